@@ -1,0 +1,37 @@
+"""The records that pass between data, models, losses and training.
+
+Axes: B batch, N tokens, M prompts, D width, H heads, L prompted layers, C classes.
+This module imports no JAX, so reading data and configs stays quick.
+"""
+
+from typing import Any, NamedTuple, TypeAlias
+
+Tree: TypeAlias = Any
+"""Nested dicts of arrays."""
+
+
+class Batch(NamedTuple):
+    image: Any  # uint8 [B, height, width, 3]
+    label: Any  # int32 [B]
+    mask: Any  # bool [B]; False marks the padding of the last evaluation batch.
+
+
+class LayerState(NamedTuple):
+    """A block's output, without prompts and before any norm."""
+
+    tokens: Any  # [B, N, D]
+    pooled: Any  # [B, D]: the class token, or the token mean where there is none.
+
+
+class Output(NamedTuple):
+    logits: Any  # float32 [B, C]
+    features: Any  # float32 [B, D]: what the head reads.
+    layers: tuple[LayerState, ...]  # One per block; Swin changes N and D on the way.
+
+
+class TrainState(NamedTuple):
+    """With the config, all that a resume needs."""
+
+    step: Any
+    trainable: Tree
+    opt_state: Tree

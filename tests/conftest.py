@@ -1,0 +1,65 @@
+"""Settings that every test shares: four virtual CPU devices, a scratch cache, and `--all`."""
+
+import os
+import tarfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+os.environ["NO_GCE_CHECK"] = "true"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests marked heavy")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("heavy")])
+        items[:] = [item for item in items if not item.get_closest_marker("heavy")]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def scratch_cache(tmp_path_factory):
+    """Keeps the tests out of the user's own cache and TFDS folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PIB_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("TFDS_DATA_DIR", str(tmp_path_factory.mktemp("tfds")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def require():
+    """Returns a path of reference material; without it the test skips, or fails in CI."""
+
+    def check(path):
+        if not Path(path).exists():
+            stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+            stop(f"{path} is missing: it is reference material that a clone does not include")
+        return Path(path)
+
+    return check
+
+
+@pytest.fixture(scope="session")
+def shared_archive(require, tmp_path_factory):
+    """Unpacks `../shared/data/NAME.tar.gz` once, and returns the one folder in it."""
+    unpacked = {}
+
+    def unpack(name):
+        if name not in unpacked:
+            target = tmp_path_factory.mktemp(name)
+            with tarfile.open(require(SHARED / "data" / f"{name}.tar.gz")) as archive:
+                archive.extractall(target, filter="data")
+            (unpacked[name],) = target.iterdir()
+        return unpacked[name]
+
+    return unpack
