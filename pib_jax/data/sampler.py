@@ -1,0 +1,64 @@
+"""Which images make up the batch of a step. A resume needs the seed and the step, nothing more."""
+
+import numpy as np
+
+_SHUFFLE, _BALANCE, _AUGMENT = range(3)
+
+
+def image_rng(seed: int, step: int, position: int) -> np.random.Generator:
+    """The generator that augments one position of a step's global batch."""
+    return _rng(seed, _AUGMENT, step, position)
+
+
+def _rng(seed: int, *stream: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed % 2**64, spawn_key=stream))
+
+
+class ShuffledSampler:
+    """Each epoch is a new shuffle, cut into full batches. A set smaller than a batch repeats."""
+
+    def __init__(self, count: int, batch_size: int, seed: int) -> None:
+        self.count, self.batch_size, self.seed = count, batch_size, seed
+        self._latest: tuple[int, np.ndarray] = (-1, np.empty(0))
+
+    def __call__(self, step: int) -> np.ndarray:
+        epoch, batch = divmod(step, max(1, self.count // self.batch_size))
+        known, order = self._latest
+        if known != epoch:
+            order = _rng(self.seed, _SHUFFLE, epoch).permutation(self.count).astype(np.int32)
+            self._latest = (epoch, order)
+        return np.resize(order[batch * self.batch_size :][: self.batch_size], self.batch_size)
+
+
+class BalancedSampler:
+    """Batches of as many classes as fit with two images each, in shares as even as can be.
+
+    Every class is equally likely, whatever its size. An image appears twice in a batch only when
+    the classes drawn have no others left.
+    """
+
+    def __init__(self, labels: np.ndarray, batch_size: int, seed: int) -> None:
+        self.batch_size, self.seed = batch_size, seed
+        self._sizes = np.unique(labels, return_counts=True)[1]
+        self._members = np.split(np.argsort(labels, kind="stable"), np.cumsum(self._sizes)[:-1])
+
+    def __call__(self, step: int) -> np.ndarray:
+        rng = _rng(self.seed, _BALANCE, step)
+        shares = self._shares(rng.permutation(len(self._sizes)))
+        drawn = [rng.choice(self._members[c], n, replace=False) for c, n in shares.items()]
+        return rng.permutation(np.resize(np.concatenate(drawn), self.batch_size)).astype(np.int32)
+
+    def _shares(self, order: np.ndarray) -> dict[int, int]:
+        shares: dict[int, int] = {}
+        free = self.batch_size
+        for group in order:
+            least = min(2, self._sizes[group], self.batch_size)
+            if least > free:
+                break
+            shares[group] = least
+            free -= least
+        while free and (spare := [c for c, n in shares.items() if n < self._sizes[c]][:free]):
+            for group in spare:
+                shares[group] += 1
+            free -= len(spare)
+        return shares

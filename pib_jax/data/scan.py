@@ -1,0 +1,100 @@
+"""Decodes every image once, to learn its size and identity, and remembers what it learnt."""
+
+import dataclasses
+import hashlib
+import logging
+import zipfile
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from pib_jax import storage
+from pib_jax.data.dataset import StoredSource
+from pib_jax.data.images import ImageError, as_image
+from pib_jax.data.pool import map_ahead
+
+_FORMAT_VERSION = 1  # Raise it whenever the decoder's pixels change.
+_CHUNK = 32
+FACTS = np.dtype(
+    [("stamp", "S16"), ("content", "S16"), ("pixels", "S16"), ("width", "<i4"), ("height", "<i4")]
+)
+"""Per image: digests of `StoredSource.stamp`, of what the fingerprint covers, and of the pixels."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Scan:
+    facts: np.ndarray  # FACTS [n]; zero for an unreadable image.
+    errors: dict[int, str]  # The cause, for each unreadable image.
+
+
+def digest(data: bytes | str) -> bytes:
+    data = data.encode(errors="backslashreplace") if isinstance(data, str) else data
+    return hashlib.sha256(data).digest()[:16]
+
+
+def recall(key: str) -> np.ndarray | None:
+    """The array last remembered under this key, if it is still there."""
+    try:
+        with np.load(_memory_path(key), allow_pickle=False) as memory:
+            return memory["array"] if memory["format_version"] == _FORMAT_VERSION else None
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+        return None
+
+
+def remember(key: str, array: np.ndarray) -> None:
+    try:
+        with storage.atomic_path(_memory_path(key)) as scratch, scratch.open("wb") as file:
+            np.savez(file, format_version=_FORMAT_VERSION, array=array)
+    except OSError as error:
+        logging.getLogger(__name__).warning(
+            "The data checks will run again next time, because their outcome cannot be saved "
+            "(%s). Set PIB_CACHE_DIR to a folder that you can write to.",
+            error,
+        )
+
+
+def _memory_path(key: str) -> Path:
+    return storage.cache_dir("checks") / f"{digest(key).hex()}.npz"
+
+
+def scan(source: StoredSource, key: str, workers: int = 0, *, fresh: bool = False) -> Scan:
+    """Checks a source. Unless `fresh`, images unchanged since the last scan of `key` are skipped."""
+    facts = np.zeros(len(source), FACTS)
+    stamps = map(source.stamp, range(len(source)))
+    facts["stamp"] = [digest(stamp) if stamp else b"" for stamp in stamps]
+    if not fresh and (known := recall(key)) is not None and len(known):
+        rows = known[np.searchsorted(known["stamp"], facts["stamp"]) % len(known)]
+        facts = np.where(rows["stamp"] == facts["stamp"], rows, facts)
+    todo = np.flatnonzero(facts["width"] == 0)
+    errors: dict[int, str] = {}
+
+    def check(indices: np.ndarray) -> int:
+        for index in indices.tolist():
+            try:
+                facts[index] = (facts["stamp"][index], *_measure(source, index))
+            except ImageError as error:
+                errors[index] = error.cause
+        return len(indices)
+
+    chunks = (todo[start : start + _CHUNK] for start in range(0, len(todo), _CHUNK))
+    bar = tqdm(desc="Checking images", total=len(todo), disable=None, leave=False, delay=1)
+    try:
+        for count in map_ahead(check, chunks, workers):
+            bar.update(count)
+    finally:  # An interrupted scan keeps what it has done.
+        bar.close()
+        keep = (facts["stamp"] != b"") & (facts["width"] > 0)
+        if keep[todo].any():
+            remember(key, facts[keep][np.argsort(facts["stamp"][keep])])
+    return Scan(facts, dict(sorted(errors.items())))
+
+
+def _measure(source: StoredSource, index: int) -> tuple[bytes, bytes, int, int]:
+    stored = source.stored(index)
+    image = as_image(stored)
+    pixels = digest(b"%d %d " % image.size + digest(image.tobytes()))
+    # JPEG libraries differ in the last bit of a pixel, so a JPEG is known by its bytes. Any other
+    # image is known by its pixels, whichever lossless form holds them.
+    content = digest(stored) if isinstance(stored, bytes) and stored[:2] == b"\xff\xd8" else pixels
+    return content, pixels, image.width, image.height

@@ -1,0 +1,1 @@
+"""One reader per format. Each returns a `Listing`, and decodes no image."""

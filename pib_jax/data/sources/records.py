@@ -1,0 +1,77 @@
+"""Random access to the shard files of TFDS, in ArrayRecord or TFRecord form, without TensorFlow."""
+
+import struct
+import threading
+from pathlib import Path
+
+from pib_jax.data.dataset import file_stamp
+from pib_jax.errors import UserError
+
+_HEADER, _FOOTER = 12, 4  # A TFRecord is a length and its checksum, the data, and its checksum.
+
+
+class Shard:
+    """One file of records. It is opened or indexed on first use, and threads may share it."""
+
+    def __init__(self, path: Path, count: int) -> None:
+        self.path, self.count = path, count
+        self.stamp = file_stamp(path)
+        if self.stamp is None:
+            raise self.damaged("is missing")
+        self._lock = threading.Lock()
+
+    def read(self, index: int) -> bytes:
+        raise NotImplementedError
+
+    def damaged(self, cause: str = "is damaged or cut short") -> UserError:
+        return UserError(
+            f"{self.path} {cause}. Copy it again, or delete its folder and run `pib prepare`."
+        )
+
+
+class TFRecordShard(Shard):
+    _offsets: list[int] | None = None
+
+    def read(self, index: int) -> bytes:
+        with self._lock:
+            if self._offsets is None:
+                self._offsets = self._index()
+        start, stop = self._offsets[index : index + 2]
+        with self.path.open("rb", buffering=0) as file:
+            file.seek(start + _HEADER)
+            return file.read(stop - start - _HEADER - _FOOTER)
+
+    def _index(self) -> list[int]:
+        offsets, size = [0], self.path.stat().st_size
+        with self.path.open("rb", buffering=0) as file:
+            while offsets[-1] + _HEADER <= size and len(offsets) <= self.count:
+                file.seek(offsets[-1])
+                (length,) = struct.unpack("<Q", file.read(8))
+                offsets.append(offsets[-1] + _HEADER + length + _FOOTER)
+        if offsets[-1] != size or len(offsets) != self.count + 1:
+            raise self.damaged()
+        return offsets
+
+
+class ArrayRecordShard(Shard):
+    _reader = None
+
+    def read(self, index: int) -> bytes:
+        try:
+            from array_record.python.array_record_module import ArrayRecordReader
+        except ImportError:
+            raise UserError(f"Reading {self.path} needs `pip install array_record`.") from None
+        with self._lock:
+            try:
+                if self._reader is None:
+                    options = "readahead_buffer_size:0,max_parallelism:0"
+                    self._reader = ArrayRecordReader(
+                        str(self.path), options, file_reader_buffer_size=1 << 15
+                    )
+                return self._reader.read([index])[0]
+            except (RuntimeError, IndexError):
+                raise self.damaged() from None
+
+
+def open_shard(path: Path, count: int) -> Shard:
+    return (ArrayRecordShard if ".array_record" in path.name else TFRecordShard)(path, count)

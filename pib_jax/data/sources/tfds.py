@@ -1,0 +1,174 @@
+"""Reads data sets that TensorFlow Datasets (TFDS) has built, without TensorFlow."""
+
+import functools
+import io
+import logging
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from tqdm import tqdm
+
+from pib_jax.data.dataset import Listing, StoredSource
+from pib_jax.data.images import decode
+from pib_jax.data.scan import recall, remember
+from pib_jax.data.sources.records import Shard, open_shard
+from pib_jax.data.tasks import VTAB, Features, VtabTask
+from pib_jax.errors import UserError
+
+_RULES_VERSION = 1  # Raise it when a label rule changes, because labels are remembered.
+# Older builds that published results used; TFDS can read them but no longer make them.
+_OLDER = {"oxford_iiit_pet": "3"}
+
+
+def data_dir(root: str) -> Path:
+    """`root`, or the folder that TFDS itself uses."""
+    chosen = root or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
+    return Path(chosen).expanduser().absolute()
+
+
+def find_built(folder: Path, builder: str) -> Path | None:
+    """The pinned version's directory, or else the newest one that holds the same records."""
+    name, _, pinned = builder.partition(":")
+    built = {
+        tuple(map(int, path.parent.name.split("."))): path.parent
+        for path in (folder / name).glob("*/dataset_info.json")
+        if re.fullmatch(r"\d+\.\d+\.\d+", path.parent.name)
+    }
+    # TFDS raises the major version whenever records or their order change.
+    majors = (pinned.partition(".")[0], _OLDER.get(name))
+    usable = [p for v, p in sorted(built.items()) if not pinned or str(v[0]) in majors]
+    return next((path for path in usable if path.name == pinned), usable[-1] if usable else None)
+
+
+def read_info(directory: Path) -> Any:
+    """The `DatasetInfo` of a built data set."""
+    import tensorflow_datasets as tfds
+
+    # TFDS narrates through absl, whose messages would drown ours.
+    logging.getLogger("absl").setLevel(logging.WARNING)
+    try:
+        return tfds.builder_from_directory(directory).info
+    except Exception as error:  # TFDS raises many kinds for incomplete metadata.
+        raise UserError(
+            f"TFDS cannot read {directory} ({str(error).strip().splitlines()[0]}). "
+            "Copy it again, or delete it and run `pib prepare`."
+        ) from None
+
+
+class RecordSource(StoredSource):
+    """A slice of a built data set, such as `train[:800]`, in TFDS's stored order."""
+
+    def __init__(
+        self,
+        info: Any,
+        expression: str,
+        rule: Callable[[Features], int],
+        rule_name: str,
+        image_key: str = "image",
+        binary_pixels: bool = False,
+    ) -> None:
+        self._image_key, self._binary_pixels = image_key, binary_pixels
+        self._split = expression.partition("[")[0]
+        self._rows = _locate_records(info, expression)
+        stamps = dict.fromkeys(str(shard.stamp) for shard, _, _ in self._rows)
+        key = "|".join([str(_RULES_VERSION), rule_name, expression, *stamps])
+        labels = recall(key)
+        if labels is None:
+            rows = tqdm(
+                range(len(self._rows)), "Reading labels", disable=None, leave=False, delay=1
+            )
+            labels = np.array([rule(functools.partial(_values, self._record(i))) for i in rows])
+            remember(key, labels)
+        self.labels = labels.astype(np.int32)
+
+    def name(self, index: int) -> str:
+        return f"{self._split}[{self._rows[index][2]}]"
+
+    def stamp(self, index: int) -> str:
+        shard, row, _ = self._rows[index]
+        return f"{shard.stamp}|{row}|{self._image_key}|{self._binary_pixels}"
+
+    def stored(self, index: int) -> bytes:
+        data = self.value(index, self._image_key)
+        if not self._binary_pixels:
+            return data
+        buffer = io.BytesIO()
+        ones = np.asarray(decode(data, self.name(index)))[..., 0] > 0
+        Image.fromarray(ones).save(buffer, "PNG")
+        return buffer.getvalue()
+
+    def value(self, index: int, key: str) -> Any:
+        """The first value of one of a record's features."""
+        return _values(self._record(index), key)[0]
+
+    def _record(self, index: int) -> Any:
+        from google.protobuf.message import DecodeError
+        from tensorflow_datasets.proto import tf_example_generated_pb2 as examples
+
+        shard, row, _ = self._rows[index]
+        try:
+            return examples.Example.FromString(shard.read(row)).features.feature
+        except DecodeError:
+            raise shard.damaged() from None
+
+
+def _values(record: Any, key: str) -> Sequence[Any]:
+    kind = record[key].WhichOneof("kind")
+    return getattr(record[key], kind).value if kind else ()
+
+
+def _locate_records(info: Any, expression: str) -> list[tuple[Shard, int, int]]:
+    """The shard, the row in it and the position in the split, for each record of a slice."""
+    try:
+        whole = info.splits[expression.partition("[")[0]].file_instructions
+        pieces = info.splits[expression].file_instructions
+    except (KeyError, ValueError, AssertionError):
+        sizes = ", ".join(f"{name} {split.num_examples:,}" for name, split in info.splits.items())
+        raise UserError(
+            f"{info.data_dir} has no {expression}; it holds {sizes}. "
+            "Delete it and run `pib prepare` on the whole download."
+        ) from None
+    offsets = np.cumsum([0] + [piece.examples_in_shard for piece in whole]).tolist()
+    starts = {piece.filename: start for piece, start in zip(whole, offsets, strict=False)}
+    rows = []
+    for piece in pieces:
+        shard = open_shard(Path(piece.filename), piece.examples_in_shard)
+        taken = range(piece.skip, piece.skip + piece.take)
+        rows += [(shard, row, starts[piece.filename] + row) for row in taken]
+    return rows
+
+
+def labelled(
+    info: Any, expression: str, image: str = "image", label: str = "label"
+) -> RecordSource:
+    """A slice whose labels are one of its features."""
+    return RecordSource(info, expression, lambda record: int(record(label)[0]), label, image)
+
+
+def class_names(info: Any, label: str = "label") -> tuple[str, ...]:
+    """TFDS's names. Where two classes share one, their numbers tell them apart."""
+    names = info.features[label].names
+    return tuple(n if names.count(n) == 1 else f"{n} ({i})" for i, n in enumerate(names))
+
+
+def vtab_source(info: Any, name: str, expression: str) -> RecordSource:
+    """A slice under a VTAB task's label rule and pixel scale."""
+    task: VtabTask = VTAB[name]
+    if task.rule is None:
+        return labelled(info, expression)
+    return RecordSource(info, expression, task.rule, name, binary_pixels=task.binary_pixels)
+
+
+def read_vtab(directory: Path, name: str) -> Listing:
+    task, info = VTAB[name], read_info(directory)
+    if not task.builder.endswith(f":{directory.name}"):
+        logging.getLogger(__name__).info("Using %s in place of %s.", directory, task.builder)
+    splits = {split: vtab_source(info, name, text) for split, text in task.slices.items()}
+    classes = tuple(map(str, range(task.num_classes))) if task.rule else class_names(info)
+    official = [len(source) for source in splits.values()] == [800, 200, task.test_size]
+    return Listing(f"vtab/{name}", classes, {**splits}, "tfds", directory, official)

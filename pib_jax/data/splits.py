@@ -1,0 +1,119 @@
+"""Splits that a data set does not bring with it: the user's, and the benchmark authors'."""
+
+import collections
+import dataclasses
+import logging
+import random
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pib_jax import storage
+from pib_jax.data.scan import digest
+from pib_jax.errors import UserError
+
+FORMAT_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class SplitRule:
+    seed: int = 0
+    val_fraction: float = 0.15
+    test_fraction: float = 0.15
+
+    def __post_init__(self) -> None:
+        val, test = self.val_fraction, self.test_fraction
+        if not (val >= 0 and test >= 0 and val + test < 1):
+            raise UserError(
+                f"data.val_fraction ({val}) and data.test_fraction ({test}) must be at least 0, "
+                "and their sum below 1."
+            )
+
+
+def stratify(labels: np.ndarray, facts: np.ndarray, rule: SplitRule) -> dict[str, np.ndarray]:
+    """Indices of train, val and test, with each class in proportion.
+
+    The order within a class comes from the images and the seed, so renaming files changes nothing.
+    Copies of one picture stay together. A class keeps two pictures for training before it gives
+    any away, and then gives each split at least one while it can.
+    """
+    copies = collections.defaultdict(list)
+    for index, pixels in enumerate(facts["pixels"].tolist()):
+        copies[pixels].append(index)
+    contents = facts["content"].tolist()
+    by_class = collections.defaultdict(list)
+    for group in copies.values():
+        rank = digest(b"%d " % rule.seed + min(contents[index] for index in group))
+        by_class[min(labels[index] for index in group)].append((rank, group))
+
+    chosen: dict[str, list[int]] = {"train": [], "val": [], "test": []}
+    for ranked in by_class.values():
+        groups = [group for _, group in sorted(ranked)]
+        for split, fraction in (("val", rule.val_fraction), ("test", rule.test_fraction)):
+            wanted = max(1, round(fraction * len(ranked))) if fraction else 0
+            for _ in range(min(wanted, len(groups) - 2)):
+                chosen[split] += groups.pop()
+        chosen["train"] += [index for group in groups for index in group]
+    return {split: np.sort(indices) for split, indices in chosen.items() if indices}
+
+
+def make_record(
+    names: Sequence[str], parts: dict[str, np.ndarray], rule: SplitRule
+) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        **dataclasses.asdict(rule),
+        "splits": {split: [names[i] for i in indices] for split, indices in parts.items()},
+    }
+
+
+def replay(path: Path, names: Sequence[str]) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """The indices that a saved split gives to these images, and its record."""
+    record = storage.read_json(path)
+    storage.check_format(path, record, FORMAT_VERSION)
+    saved = record.get("splits")
+    if not isinstance(saved, dict) or not all(
+        split in ("train", "val", "test")
+        and isinstance(members, list)
+        and all(isinstance(member, str) for member in members)
+        for split, members in saved.items()
+    ):
+        raise UserError(f'{path} must list the images of train, val and test under "splits".')
+    place = {name: split for split, members in saved.items() for name in members}
+    if missing := sorted(place.keys() - set(names)):
+        raise UserError(
+            f"{path} names {len(missing)} image(s) that are gone or unreadable, such as "
+            f"{missing[0]}. Put them back, or start a new run."
+        )
+    places = np.array([place.get(name, "") for name in names])
+    if new := int((places == "").sum()):
+        logging.getLogger(__name__).warning(
+            "Left out %d image(s) that %s does not list.", new, path
+        )
+    return {s: np.flatnonzero(places == s) for s in saved if saved[s]}, record
+
+
+def carve(how: str, labels: np.ndarray, paths: Sequence[str]) -> tuple[list[int], list[int]]:
+    """Train and val indices as the PIB authors cut them from an official training set.
+
+    `per_class` takes a shuffled tenth of each class; `tail` the last fifth in the given order;
+    `shuffled` the last fifth after one shuffle.
+    """
+    rng = random.Random(42)
+    if how == "per_class":
+        train: list[int] = []
+        val: list[int] = []
+        for label in np.unique(labels):
+            members = sorted(np.flatnonzero(labels == label).tolist(), key=paths.__getitem__)
+            rng.shuffle(members)
+            count = round(0.1 * len(members))
+            val += members[:count]
+            train += members[count:]
+        return train, val
+    order = list(range(len(labels)))
+    if how == "shuffled":
+        rng.shuffle(order)
+    cut = len(order) * 4 // 5
+    return order[:cut], order[cut:]

@@ -1,0 +1,43 @@
+"""Runs the real TFDS builders without the network, by replacing only their download step."""
+
+import contextlib
+from unittest import mock
+
+from PIL import Image
+
+EUROSAT_SIZES = {
+    **dict.fromkeys(["AnnualCrop", "Forest", "HerbaceousVegetation", "Residential"], 3000),
+    **dict.fromkeys(["Highway", "Industrial", "PermanentCrop", "River"], 2500),
+    "Pasture": 2000,
+    "SeaLake": 3000,
+}
+
+
+@contextlib.contextmanager
+def downloads(result):
+    """Makes every TFDS download return `result`, or raise it if it is an exception."""
+    from tensorflow_datasets.core.download import DownloadManager
+    from tensorflow_datasets.core.utils import gcs_utils
+
+    gcs_utils._is_gcs_disabled = True
+    how = {"side_effect" if isinstance(result, Exception) else "return_value": result}
+    with (
+        mock.patch.object(DownloadManager, "download", **how),
+        mock.patch.object(DownloadManager, "download_and_extract", **how),
+    ):
+        yield
+
+
+def full_eurosat(lists, target):
+    """The official download's 27,000 names: real images where `lists` has them, else a filler."""
+    target.mkdir(parents=True)
+    filler = target / "filler.jpg"
+    Image.new("RGB", (64, 64)).save(filler)
+    blank = filler.read_bytes()
+    filler.unlink()
+    for name, count in EUROSAT_SIZES.items():
+        (target / name).mkdir()
+        for number in range(1, count + 1):
+            real = lists / "images" / f"{name}_{number}.jpg"
+            (target / name / real.name).write_bytes(real.read_bytes() if real.exists() else blank)
+    return target
