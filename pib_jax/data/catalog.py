@@ -1,21 +1,54 @@
 """Opens any data source by its name or path."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from pib_jax.data.dataset import Dataset
+from pib_jax.data import benchmarks, download, report
+from pib_jax.data.dataset import UNSPLIT, Dataset, Listing
+from pib_jax.data.images import is_image_file, list_folder
 from pib_jax.data.inspection import inspect_listing
-from pib_jax.data.sources import digits, lists, tfds
+from pib_jax.data.sources import digits, folders, lists, manifest, packed, tfds
+from pib_jax.data.sources.text import split_files
+from pib_jax.data.sources.vpt_json import read_vpt_json
 from pib_jax.data.splits import SplitRule
-from pib_jax.data.tasks import VTAB, VTAB_GROUPS, canonical_source
-from pib_jax.errors import UserError
+from pib_jax.data.tasks import TASKS, canonical_source, task_named
+from pib_jax.errors import UserError, unknown_choice
+
+BUILT_IN: dict[str, Callable[[], Listing]] = {"demo/digits": digits.read_digits}
+"""Sources that need no files from the user."""
+
+TFDS_PREFIX = "tfds:"
+_TFDS_NAME = re.compile(r"\w+(/\w[\w.+=-]*)?(:\d+\.[\d*]+\.[\d*]+)?")
 
 
 def locate(source: str, root: str = "") -> None:
     """Refuses an unknown task or a missing path, without reading any data."""
-    known = canonical_source(source) in (*VTAB_GROUPS, "demo/digits")
-    if not known and not Path(source).expanduser().exists():
-        raise UserError(f"{source} does not exist.")
+    source = canonical_source(source)
+    if source in BUILT_IN:
+        return
+    if source.startswith(TFDS_PREFIX) and not _TFDS_NAME.fullmatch(source[len(TFDS_PREFIX) :]):
+        raise UserError(f"{source!r} is not of the form tfds:NAME[/CONFIG][:VERSION].")
+    if source in TASKS or source.startswith(TFDS_PREFIX):
+        if root and not tfds.data_dir(root).is_dir():
+            raise UserError(
+                f"data.root is {root}, which is not a folder. Correct it, or create it."
+            )
+    elif not source.strip():
+        raise UserError("data.source is empty. Give a path, or a task such as vtab/eurosat.")
+    elif not _exists(source):
+        family = source.partition("/")[0]
+        if siblings := [s for s in (*TASKS, *BUILT_IN) if s.startswith(f"{family}/")]:
+            raise unknown_choice("task", source, siblings)
+        hint = f" For the benchmark task, write {task}." if (task := task_named(source)) else ""
+        raise UserError(f"{source} does not exist.{hint}")
+
+
+def _exists(source: str) -> bool:
+    try:
+        return Path(source).expanduser().exists()
+    except (OSError, RuntimeError) as error:
+        raise UserError(f"Cannot reach {source}: {getattr(error, 'strerror', error)}.") from None
 
 
 def open_dataset(
@@ -30,21 +63,77 @@ def open_dataset(
     classes: Sequence[str] | None = None,
     workers: int = 0,
 ) -> Dataset:
-    """Reads, checks and splits a data set."""
+    """Reads, checks and splits a data set. A TFDS data set is built on first use.
+
+    `split_file` holds an earlier `Dataset.split_record`, and then decides the split. `classes`
+    are those of a trained model: labels are matched to them by name, no training split is
+    needed, and unsplit images all become the test split.
+    """
+    rule = SplitRule(split_seed, val_fraction, test_fraction)
+    listing = read_listing(source, root)
+    found = inspect_listing(listing, rule, split_file=split_file, classes=classes, workers=workers)
+    if not skip_unreadable:
+        report.refuse_unreadable(found, source, root)
+    if not found.dataset.splits:
+        raise UserError(f"{source} has no readable image.")
+    if classes is None and (reason := report.why_untrainable(found)):
+        raise UserError(f"{source} {reason}")
+    report.warn(found, source, root)
+    return found.dataset
+
+
+def read_listing(source: str, root: str = "", manual_dir: Path | None = None) -> Listing:
+    """What a source holds, before any image is decoded."""
     locate(source, root)
     source = canonical_source(source)
-    if source == "demo/digits":
-        listing = digits.read_digits()
-    elif source in VTAB_GROUPS:
-        name = source.partition("/")[2]
-        directory = tfds.find_built(tfds.data_dir(root), VTAB[name].builder)
-        if directory is None:
-            raise UserError(f"{source} is not built in {tfds.data_dir(root)}.")
-        listing = tfds.read_vtab(directory, name)
-    else:
-        listing = lists.read_lists(Path(source).expanduser().absolute())
-    rule = SplitRule(split_seed, val_fraction, test_fraction)
-    found = inspect_listing(listing, rule, split_file=split_file, classes=classes, workers=workers)
-    if found.unreadable and not skip_unreadable:
-        raise UserError(f"Cannot read {', '.join(found.unreadable)}.")
-    return found.dataset
+    if source in BUILT_IN:
+        return BUILT_IN[source]()
+    if source in TASKS:
+        return benchmarks.read_task(source, tfds.data_dir(root), manual_dir)
+    if source.startswith(TFDS_PREFIX):
+        name, folder = source.removeprefix(TFDS_PREFIX), tfds.data_dir(root)
+        built = tfds.find_built(folder, name, exact=True)
+        if built is None:
+            tfds.classification_keys(download.make_builder(name, folder).info, source)
+            built = download.build(name, folder, source, manual_dir)
+        return tfds.read_any(built, source)
+    path = Path(source).expanduser().absolute()
+    return _read_folder(path) if path.is_dir() else _read_file(path)
+
+
+def _read_file(path: Path) -> Listing:
+    name = path.name.lower()
+    if name.endswith(packed.SUFFIX):
+        return packed.read_packed(path)
+    if name.endswith((".zip", ".tar", ".gz", ".tgz", ".rar", ".7z")):
+        raise UserError(f"{path} is an archive. Unpack it, and give the folder.")
+    if is_image_file(path):
+        raise UserError(f"{path} is one image. Give a folder of class folders, or a CSV manifest.")
+    if name.endswith(".json"):
+        return read_vpt_json({UNSPLIT: path}, path.parent)
+    if name.endswith((".txt", ".lst", ".list")) and not manifest.has_header(path):
+        return lists.read_lists({UNSPLIT: path}, path.parent)
+    return manifest.read_manifest(path)
+
+
+def _read_folder(folder: Path) -> Listing:
+    if (folder / "dataset_info.json").is_file() and (folder / "features.json").is_file():
+        return tfds.read_any(folder, folder.parent.name)
+    children = folders.subfolders(folder)
+    has_classes = len(children) > 1
+    # A lone test.txt beside class folders is more likely a note than a split.
+    for read, files in (
+        (lists.read_lists, lists.find_lists(folder)),
+        (read_vpt_json, split_files(folder, (".json",))),
+        (manifest.read_split_manifests, split_files(folder, manifest.SUFFIXES)),
+    ):
+        if "train" in files or (files and not has_classes):
+            return read(files, folder)
+    tables = [e.path for e in list_folder(folder) if e.name.lower().endswith(manifest.SUFFIXES)]
+    if tables and not has_classes:
+        if len(tables) > 1:
+            raise UserError(f"{folder} has several manifests. Give one, such as {tables[0]}.")
+        return manifest.read_manifest(Path(tables[0]))
+    if len(children) == 1 and folders.is_wrapper(children[0]):
+        return _read_folder(children[0])
+    return folders.read_folders(folder)

@@ -33,7 +33,8 @@ class Source(Protocol):
 class StoredSource:
     """The base of the built-in sources, which can also hand out an image as it is stored."""
 
-    labels: np.ndarray
+    def __init__(self, labels: ArrayLike) -> None:
+        self.labels = np.asarray(labels, np.int32)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -68,8 +69,8 @@ class FileSource(StoredSource):
     """One file per image."""
 
     def __init__(self, paths: Sequence[str | Path], labels: ArrayLike) -> None:
+        super().__init__(labels)
         self.paths = [str(path) for path in paths]
-        self.labels = np.asarray(labels, np.int32)
 
     def name(self, index: int) -> str:
         return self.paths[index]
@@ -95,7 +96,8 @@ class ArraySource(StoredSource):
             )
         if numbers.size and (numbers.dtype.kind not in "iub" or numbers.min() < 0):
             raise UserError("Labels must be whole numbers, counted from 0.")
-        self.images, self.labels, self.prefix = images, numbers.astype(np.int32), prefix
+        super().__init__(numbers)
+        self.images, self.prefix = images, prefix
 
     def name(self, index: int) -> str:
         image = self.images[index]
@@ -134,9 +136,7 @@ class Subset(_View):
 
     def __init__(self, source: Source, indices: ArrayLike, labels: ArrayLike | None = None) -> None:
         self.source, self.indices = source, np.asarray(indices, np.int64)
-        self.labels = np.asarray(
-            source.labels[self.indices] if labels is None else labels, np.int32
-        )
+        super().__init__(source.labels[self.indices] if labels is None else labels)
 
     def origin(self, index: int) -> tuple[Source, int]:
         return self.source, int(self.indices[index])
@@ -147,7 +147,7 @@ class Joined(_View):
 
     def __init__(self, first: Source, second: Source) -> None:
         self.first, self.second = first, second
-        self.labels = np.concatenate([first.labels, second.labels])
+        super().__init__(np.concatenate([first.labels, second.labels]))
 
     def origin(self, index: int) -> tuple[Source, int]:
         index = range(len(self))[index]
@@ -166,7 +166,8 @@ class Listing:
     variant: str
     root: Path | None = None  # Saved splits name their images relative to this folder.
     official: bool = False
-    classes_declared: bool = True  # If not, a class must appear in the training split.
+    # Classes that the training split does not know, and where each first appears.
+    strays: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)

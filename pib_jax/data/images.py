@@ -22,7 +22,7 @@ BACKGROUND = (255, 255, 255)
 """What shows through transparent pixels."""
 
 # HEIC, AVIF and JPEG XL are listed so that they are reported, not passed over.
-_SUFFIXES = tuple(
+IMAGE_SUFFIXES = tuple(
     f".{suffix}"
     for suffix in "jpg jpeg jpe jfif png webp tif tiff bmp gif ppm pgm pbm pnm "  # noqa: SIM905
     "heic heif avif jxl".split()
@@ -57,6 +57,8 @@ def read_file(path: str | Path) -> bytes:
             return file.read()
     except OSError as error:
         raise ImageError(str(path), str(error.strerror).lower()) from None
+    except ValueError:
+        raise ImageError(repr(str(path)), "no file can have this name") from None
 
 
 def decode(file: str | Path | bytes, name: str = "the image") -> Image.Image:
@@ -88,6 +90,10 @@ def as_image(image: ImageLike | bytes) -> Image.Image:
     if isinstance(image, str | Path | bytes):
         return decode(image)
     if isinstance(image, Image.Image):
+        try:
+            image.load()
+        except (OSError, ValueError) as error:
+            raise ImageError("the image", f"it is damaged or closed ({error})") from None
         if image.getexif():
             image = image.copy()
             _turn_upright(image)
@@ -162,7 +168,7 @@ def is_litter(name: str) -> bool:
 
 def is_image_file(path: str | Path) -> bool:
     """Whether a file is named like an image or starts like one."""
-    if str(path).lower().endswith(_SUFFIXES):
+    if str(path).lower().endswith(IMAGE_SUFFIXES):
         return True
     try:
         with open(path, "rb") as file:  # noqa: PTH123

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import hashlib
 import json
 import os
@@ -14,7 +15,7 @@ import numpy as np
 from pib_jax.data import splits
 from pib_jax.data.dataset import UNSPLIT, Dataset, Joined, Listing, Source, Subset
 from pib_jax.data.scan import scan
-from pib_jax.data.sources.text import fold
+from pib_jax.data.sources.text import ClassMatcher
 from pib_jax.errors import UserError, unknown_choice
 
 SPLITS = ("train", "val", "test")
@@ -38,6 +39,7 @@ class Inspection:
     facts: dict[str, np.ndarray]  # `scan.FACTS` of each split.
     unreadable: dict[str, str]  # Name to cause.
 
+    @functools.cached_property
     def copies(self) -> list[list[tuple[str, int]]]:
         """Groups of (split, index) that show the same pixels."""
         groups = collections.defaultdict(list)
@@ -49,12 +51,12 @@ class Inspection:
 
     def leaks(self) -> list[list[tuple[str, int]]]:
         """Copies that lie in more than one split."""
-        return [group for group in self.copies() if len({split for split, _ in group}) > 1]
+        return [group for group in self.copies if len({split for split, _ in group}) > 1]
 
     def conflicts(self) -> list[list[tuple[str, int]]]:
         """Copies that have more than one label."""
         sources = self.dataset.splits
-        return [g for g in self.copies() if len({sources[s].labels[i] for s, i in g}) > 1]
+        return [g for g in self.copies if len({sources[s].labels[i] for s, i in g}) > 1]
 
     def counts(self, split: str) -> np.ndarray:
         return np.bincount(self.dataset.splits[split].labels, minlength=len(self.dataset.classes))
@@ -78,8 +80,13 @@ def inspect_listing(
     """Checks every image, and makes the splits that are missing."""
     if classes is not None:
         listing = _match_classes(listing, tuple(classes))
-    elif not listing.classes_declared:
-        _refuse_untrained_classes(listing)
+    elif listing.strays:
+        name, place = next(iter(listing.strays.items()))
+        known = (other for other in listing.classes if other not in listing.strays)
+        raise UserError(
+            f"{place}: the training split has no such class. {unknown_choice('class', name, known)}"
+            " Rename it, remove it, or give it training images."
+        )
     parts, unreadable = {}, {}
     for split, source in listing.splits.items():
         key = f"{listing.root}|{listing.name}|{listing.variant}|{split}"
@@ -92,7 +99,7 @@ def inspect_listing(
             parts[split] = part
 
     record = None
-    if split_file is not None or (classes is None and not listing.official):
+    if split_file is not None or classes is None:
         record = _divide(parts, listing.root, rule, split_file)
     if UNSPLIT in parts:
         parts["test"] = parts.pop(UNSPLIT)
@@ -117,10 +124,8 @@ def _match_classes(listing: Listing, classes: tuple[str, ...]) -> Listing:
     """Renumbers the labels to follow another list of class names."""
     if listing.classes == classes:
         return listing
-    exact = {name: number for number, name in enumerate(classes)}
-    alike = collections.Counter(map(fold, classes))
-    loose = {fold(name): number for name, number in exact.items() if alike[fold(name)] == 1}
-    numbers = np.array([exact.get(name, loose.get(fold(name), -1)) for name in listing.classes])
+    match = ClassMatcher(classes)
+    numbers = np.array([-1 if (n := match(name)) is None else n for name in listing.classes])
     matched = {}
     for split, source in listing.splits.items():
         labels = numbers[source.labels]
@@ -130,20 +135,6 @@ def _match_classes(listing: Listing, classes: tuple[str, ...]) -> Listing:
             raise UserError(f"{source.name(index)} has a class that the model lacks. {error}")
         matched[split] = Subset(source, np.arange(len(source)), labels)
     return dataclasses.replace(listing, classes=classes, splits={**matched})
-
-
-def _refuse_untrained_classes(listing: Listing) -> None:
-    if "train" not in listing.splits:
-        return
-    trained = np.unique(listing.splits["train"].labels)
-    for split, source in listing.splits.items():
-        if len(strays := np.flatnonzero(~np.isin(source.labels, trained))):
-            name = listing.classes[source.labels[strays[0]]]
-            error = unknown_choice("class", name, (listing.classes[n] for n in trained))
-            raise UserError(
-                f"{source.name(int(strays[0]))} is in {split}, and its class has no training "
-                f"image. {error} Rename the class, remove it, or add it to the training split."
-            )
 
 
 def _divide(

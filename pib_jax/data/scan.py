@@ -59,7 +59,7 @@ def _memory_path(key: str) -> Path:
 
 
 def scan(source: StoredSource, key: str, workers: int = 0, *, fresh: bool = False) -> Scan:
-    """Checks a source. Unless `fresh`, images unchanged since the last scan of `key` are skipped."""
+    """Checks a source. Unless `fresh`, it skips images unchanged since the last scan of `key`."""
     facts = np.zeros(len(source), FACTS)
     stamps = map(source.stamp, range(len(source)))
     facts["stamp"] = [digest(stamp) if stamp else b"" for stamp in stamps]

@@ -3,9 +3,9 @@
 import bisect
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-Features: TypeAlias = Callable[[str], Sequence[float]]
+Features: TypeAlias = Callable[[str], Sequence[Any]]
 """Gives the flat values of one of a TFDS record's features."""
 
 
@@ -101,21 +101,22 @@ class FullTask:
     sizes: tuple[int, int]  # Of train and val together, and of test.
     carve: str | None  # How val is cut from train; None where the data set has its own.
     builder: str | None = None
+    tfds_id: str = ""  # The feature that sorts TFDS's records back into the archive's order.
     tfds_test: str = "test"
 
 
 FULL: dict[str, FullTask] = {
-    "cub": FullTask(200, (5_994, 5_794), "per_class", "caltech_birds2011:0.2.0"),
+    "cub": FullTask(200, (5_994, 5_794), "per_class", "caltech_birds2011:0.2.0", "image/filename"),
     "nabirds": FullTask(555, (23_929, 24_633), "per_class"),
     "flowers": FullTask(102, (2_040, 6_149), None, "oxford_flowers102:2.1.1"),
-    "dogs": FullTask(120, (12_000, 8_580), "per_class", "stanford_dogs:0.2.0"),
-    "cars": FullTask(196, (8_144, 8_041), "per_class", "cars196:2.1.0"),
+    "dogs": FullTask(120, (12_000, 8_580), "per_class", "stanford_dogs:0.2.0", "image/filename"),
+    "cars": FullTask(196, (8_144, 8_041), "per_class", "cars196:2.1.0", "id"),
     "dtd": FullTask(47, (3_760, 1_880), None, "dtd:3.0.1"),
-    "food101": FullTask(101, (75_750, 25_250), "shuffled", "food101:2.0.0", "validation"),
-    "cifar100": FullTask(100, (50_000, 10_000), "tail", "cifar100:3.0.2"),
-    "cifar10": FullTask(10, (50_000, 10_000), "tail", "cifar10:3.0.2"),
+    "food101": FullTask(101, (75_750, 25_250), "shuffled", "food101:2.0.0", tfds_test="validation"),
+    "cifar100": FullTask(100, (50_000, 10_000), "tail", "cifar100:3.0.2", "id"),
+    "cifar10": FullTask(10, (50_000, 10_000), "tail", "cifar10:3.0.2", "id"),
     "gtsrb": FullTask(43, (26_640, 12_630), "shuffled"),
-    "svhn": FullTask(10, (73_257, 26_032), "tail", "svhn_cropped:3.1.0"),
+    "svhn": FullTask(10, (73_257, 26_032), "tail", "svhn_cropped:3.1.0", "id"),
 }
 
 _HTA = "dtd cub nabirds dogs flowers food101 cifar100 cifar10 gtsrb svhn"
@@ -124,6 +125,7 @@ BENCHMARKS: dict[str, tuple[str, ...]] = {
     "fgvc": tuple(f"fgvc/{name}" for name in ("cub", "nabirds", "flowers", "dogs", "cars")),
     "hta": tuple(f"hta/{name}" for name in _HTA.split()),
 }
+TASKS: tuple[str, ...] = tuple(task for tasks in BENCHMARKS.values() for task in tasks)
 VTAB_GROUPS: dict[str, str] = {f"vtab/{name}": task.group for name, task in VTAB.items()}
 
 VTAB_ALIASES = {
@@ -155,3 +157,9 @@ def canonical_source(source: str) -> str:
     aliases = VTAB_ALIASES if benchmark == "vtab" else _FULL_ALIASES
     task = f"{benchmark}/{aliases.get(name, name)}"
     return task if task in BENCHMARKS.get(benchmark, ()) else source
+
+
+def task_named(name: str) -> str | None:
+    """The first task that goes by this name without its benchmark, such as `dtd`."""
+    candidates = (canonical_source(f"{benchmark}/{name}") for benchmark in BENCHMARKS)
+    return next((task for task in candidates if task in TASKS), None)

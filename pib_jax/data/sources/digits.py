@@ -6,7 +6,7 @@ from pib_jax.data.dataset import ArraySource, Listing, Subset
 
 
 def read_digits() -> Listing:
-    """1,797 images of 8 by 8 pixels. Of every five in a class, three train, one each val and test."""
+    """1,797 images of 8 by 8 pixels. Each class is dealt out 3:1:1 to train, val and test."""
     from sklearn.datasets import load_digits
 
     digits = load_digits()

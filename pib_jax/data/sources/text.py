@@ -1,13 +1,14 @@
 """Text files and names as people save and type them."""
 
 import codecs
+import collections
 import logging
-import os
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from pib_jax.data.images import list_folder
 from pib_jax.errors import UserError
 
 _MARKS = (
@@ -89,36 +90,41 @@ def natural_order(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(set(names), key=key))
 
 
-class PathFinder:
-    """Finds the files that a list or manifest names, though it was written on another system."""
+def distinct_names(names: Sequence[str]) -> tuple[str, ...]:
+    """Where two classes share a name, their numbers tell them apart."""
+    counts = collections.Counter(names)
+    return tuple(name if counts[name] == 1 else f"{name} ({i})" for i, name in enumerate(names))
 
-    def __init__(self, base: Path) -> None:
-        self.base = str(base)
-        self._entries: dict[str, dict[str, list[str]]] = {}
 
-    def __call__(self, written: str) -> str:
-        """The file's path; or, if there is none, the path where it should be."""
-        plain = self._join(written.replace("\\", "/"))
-        if os.path.isfile(plain):  # noqa: PTH113 (strings, because this runs once per image)
-            return plain
-        literal = self._join(written)
-        return literal if os.path.isfile(literal) else self._search(plain) or plain  # noqa: PTH113
+def class_key(name: str) -> str:
+    """Equal for labels that read the same. Case counts in short ones, such as `A` and `a`."""
+    name = tidy(name)
+    number = whole_number(name)
+    return str(number) if number is not None else name.casefold() if len(name) > 2 else name
 
-    def _join(self, written: str) -> str:
-        path = os.path.join(self.base, os.path.expanduser(written))  # noqa: PTH111, PTH118
-        return path if ".." in path else os.path.normpath(path)
 
-    def _search(self, path: str) -> str | None:
-        """Ignores letter case and accent encoding as Windows and macOS do, if one file matches."""
-        if os.path.lexists(path):
-            return path
-        parent, name = os.path.split(path)
-        folder = self._search(parent) if name else None
-        if folder is None:
-            return None
-        if folder not in self._entries:
-            self._entries[folder] = {}
-            for entry in os.listdir(folder) if os.path.isdir(folder) else ():  # noqa: PTH112, PTH208
-                self._entries[folder].setdefault(fold(entry), []).append(entry)
-        matches = self._entries[folder].get(fold(name), [])
-        return str(Path(folder, matches[0])) if len(matches) == 1 else None
+class ClassMatcher:
+    """Gives a class's number from its name, or from a name that can only mean that class."""
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        self._exact = {name: number for number, name in enumerate(classes)}
+        keys = [class_key(name) for name in classes]
+        counts = collections.Counter(keys)
+        self._alike = {key: number for number, key in enumerate(keys) if counts[key] == 1}
+
+    def __call__(self, name: str) -> int | None:
+        return self._exact.get(name, self._alike.get(class_key(name)))
+
+
+def split_files(folder: Path, suffixes: Sequence[str]) -> dict[str, Path]:
+    """The files that are named for a split, such as `train.txt` or `Valid_list.txt`."""
+    files: dict[str, Path] = {}
+    for entry in list_folder(folder):
+        stem, dot, suffix = entry.name.lower().rpartition(".")
+        if dot + suffix in suffixes and (split := split_name(stem.removesuffix("_list"))):
+            if split in files:
+                raise UserError(
+                    f"{files[split]} and {entry.path} are both the {split} split. Keep one."
+                )
+            files[split] = Path(entry.path)
+    return files

@@ -13,10 +13,11 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from pib_jax.data.dataset import Listing, StoredSource
+from pib_jax.data.dataset import UNSPLIT, Listing, StoredSource, Subset
 from pib_jax.data.images import decode
 from pib_jax.data.scan import recall, remember
 from pib_jax.data.sources.records import Shard, open_shard
+from pib_jax.data.sources.text import distinct_names, split_name
 from pib_jax.data.tasks import VTAB, Features, VtabTask
 from pib_jax.errors import UserError
 
@@ -31,26 +32,39 @@ def data_dir(root: str) -> Path:
     return Path(chosen).expanduser().absolute()
 
 
-def find_built(folder: Path, builder: str) -> Path | None:
-    """The pinned version's directory, or else the newest one that holds the same records."""
+def find_built(folder: Path, builder: str, *, exact: bool = False) -> Path | None:
+    """The pinned version's directory, or unless `exact` the newest that holds the same records."""
     name, _, pinned = builder.partition(":")
     built = {
         tuple(map(int, path.parent.name.split("."))): path.parent
         for path in (folder / name).glob("*/dataset_info.json")
         if re.fullmatch(r"\d+\.\d+\.\d+", path.parent.name)
     }
+    if exact and pinned:
+        return next((path for path in built.values() if path.name == pinned), None)
     # TFDS raises the major version whenever records or their order change.
     majors = (pinned.partition(".")[0], _OLDER.get(name))
     usable = [p for v, p in sorted(built.items()) if not pinned or str(v[0]) in majors]
     return next((path for path in usable if path.name == pinned), usable[-1] if usable else None)
 
 
+def import_tfds() -> Any:
+    """TFDS, kept from looking up data sets in Google's cloud or in community registries."""
+    os.environ.setdefault("NO_GCE_CHECK", "true")
+    import tensorflow_datasets as tfds
+    from tensorflow_datasets.core import visibility
+    from tensorflow_datasets.core.utils import gcs_utils
+
+    gcs_utils._is_gcs_disabled = True
+    visibility.set_availables([visibility.DatasetType.TFDS_PUBLIC])
+    # TFDS narrates through absl, whose messages would drown ours.
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    return tfds
+
+
 def read_info(directory: Path) -> Any:
     """The `DatasetInfo` of a built data set."""
-    import tensorflow_datasets as tfds
-
-    # TFDS narrates through absl, whose messages would drown ours.
-    logging.getLogger("absl").setLevel(logging.WARNING)
+    tfds = import_tfds()
     try:
         return tfds.builder_from_directory(directory).info
     except Exception as error:  # TFDS raises many kinds for incomplete metadata.
@@ -76,15 +90,22 @@ class RecordSource(StoredSource):
         self._split = expression.partition("[")[0]
         self._rows = _locate_records(info, expression)
         stamps = dict.fromkeys(str(shard.stamp) for shard, _, _ in self._rows)
-        key = "|".join([str(_RULES_VERSION), rule_name, expression, *stamps])
-        labels = recall(key)
-        if labels is None:
+        self._identity = "|".join([str(_RULES_VERSION), expression, *stamps])
+        super().__init__(self.column(rule_name, rule))
+
+    def column(self, name: str, rule: Callable[[Features], Any]) -> np.ndarray:
+        """One value per record. It takes a pass over the slice, so it is remembered by name."""
+        values = recall(f"{name}|{self._identity}")
+        if values is None:
             rows = tqdm(
-                range(len(self._rows)), "Reading labels", disable=None, leave=False, delay=1
+                range(len(self._rows)), "Reading records", disable=None, leave=False, delay=1
             )
-            labels = np.array([rule(functools.partial(_values, self._record(i))) for i in rows])
-            remember(key, labels)
-        self.labels = labels.astype(np.int32)
+            try:
+                values = np.array([rule(functools.partial(_values, self._record(i))) for i in rows])
+            except (IndexError, ValueError):
+                raise self._rows[0][0].damaged(f"has a record without {name}") from None
+            remember(f"{name}|{self._identity}", values)
+        return values
 
     def name(self, index: int) -> str:
         return f"{self._split}[{self._rows[index][2]}]"
@@ -94,17 +115,13 @@ class RecordSource(StoredSource):
         return f"{shard.stamp}|{row}|{self._image_key}|{self._binary_pixels}"
 
     def stored(self, index: int) -> bytes:
-        data = self.value(index, self._image_key)
+        data = b"".join(_values(self._record(index), self._image_key))
         if not self._binary_pixels:
             return data
         buffer = io.BytesIO()
         ones = np.asarray(decode(data, self.name(index)))[..., 0] > 0
         Image.fromarray(ones).save(buffer, "PNG")
         return buffer.getvalue()
-
-    def value(self, index: int, key: str) -> Any:
-        """The first value of one of a record's features."""
-        return _values(self._record(index), key)[0]
 
     def _record(self, index: int) -> Any:
         from google.protobuf.message import DecodeError
@@ -151,9 +168,7 @@ def labelled(
 
 
 def class_names(info: Any, label: str = "label") -> tuple[str, ...]:
-    """TFDS's names. Where two classes share one, their numbers tell them apart."""
-    names = info.features[label].names
-    return tuple(n if names.count(n) == 1 else f"{n} ({i})" for i, n in enumerate(names))
+    return distinct_names(info.features[label].names)
 
 
 def vtab_source(info: Any, name: str, expression: str) -> RecordSource:
@@ -170,5 +185,45 @@ def read_vtab(directory: Path, name: str) -> Listing:
         logging.getLogger(__name__).info("Using %s in place of %s.", directory, task.builder)
     splits = {split: vtab_source(info, name, text) for split, text in task.slices.items()}
     classes = tuple(map(str, range(task.num_classes))) if task.rule else class_names(info)
-    official = [len(source) for source in splits.values()] == [800, 200, task.test_size]
-    return Listing(f"vtab/{name}", classes, {**splits}, "tfds", directory, official)
+    return Listing(f"vtab/{name}", classes, {**splits}, "tfds", directory, official=True)
+
+
+def classification_keys(info: Any, source: str) -> tuple[str, str]:
+    """The features that hold the image and its class."""
+    kinds = import_tfds().features
+    features = dict(info.features.items()) if isinstance(info.features, kinds.FeaturesDict) else {}
+    supervised = [key for key in info.supervised_keys or () if isinstance(key, str)]
+    keys = []
+    for kind, usual in ((kinds.Image, "image"), (kinds.ClassLabel, "label")):
+        fit = [key for key, feature in features.items() if isinstance(feature, kind)]
+        fit = [key for key in fit if key in supervised] or ([usual] if usual in fit else fit)
+        if len(fit) != 1:
+            raise UserError(
+                f"{source} is not an image classification set with one image and one class label "
+                f"per record. Its features are: {', '.join(features)}."
+            )
+        keys += fit
+    return keys[0], keys[1]
+
+
+def read_any(directory: Path, source: str) -> Listing:
+    """Any image classification set. A lone split counts as unsplit."""
+    info = read_info(directory)
+    image, label = classification_keys(info, source)
+    wanted = {name: split_name(name) for name in info.splits}
+    if len(wanted) == 1:
+        wanted = dict.fromkeys(wanted, UNSPLIT)
+    splits: dict[str, StoredSource] = {}
+    for name, split in wanted.items():
+        if split is None or split in splits:
+            logging.getLogger(__name__).info("Leaving out the %s split of %s.", name, source)
+            continue
+        records = labelled(info, name, image, label)
+        known = np.flatnonzero(records.labels >= 0)  # TFDS marks a withheld label with -1.
+        if len(known) < len(records):
+            logging.getLogger(__name__).warning(
+                "Leaving out %d %s images of %s that have no label.",
+                *(len(records) - len(known), name, source),
+            )
+        splits[split] = Subset(records, known)
+    return Listing(source, class_names(info, label), splits, "tfds", directory, official=True)

@@ -1,0 +1,72 @@
+"""Finds the files that a list or manifest names, though it was written on another system."""
+
+# This runs once per image, where strings are several times quicker than pathlib.
+# ruff: noqa: PTH111, PTH112, PTH113, PTH118, PTH208
+
+import logging
+import os
+import re
+from pathlib import Path
+
+from pib_jax.data.sources.text import fold
+
+_WINDOWS_ROOT = re.compile(r"[A-Za-z]:/|//")
+
+
+class PathFinder:
+    """Resolves paths against a base folder, or else against the `images` folder in it."""
+
+    def __init__(self, base: Path) -> None:
+        self.base = str(base)
+        self._entries: dict[str, dict[str, list[str]]] = {}
+        self._windows_base: str | None = None
+
+    def __call__(self, written: str) -> str:
+        """The file's path; or, if there is none, the path where it should be."""
+        forward = written.replace("\\", "/")
+        plain = self._join(forward)
+        if os.path.isfile(plain):
+            return plain
+        if os.path.isfile(literal := self._join(written)):
+            return literal
+        if _WINDOWS_ROOT.match(forward):
+            return self._moved_here(forward) or written
+        return self._file(forward) or self._file(f"images/{forward}") or plain
+
+    def _join(self, written: str) -> str:
+        path = os.path.join(self.base, os.path.expanduser(written))
+        return path if ".." in path else os.path.normpath(path)  # `..` may follow a link.
+
+    def _file(self, written: str) -> str | None:
+        path = self._search(self._join(written))
+        return path if path and os.path.isfile(path) else None
+
+    def _moved_here(self, path: str) -> str | None:
+        """Takes one Windows folder, the same for every path, to be the base folder."""
+        if self._windows_base is None:
+            for slash in re.finditer("/+", path):
+                if self._file(path[slash.end() :]):
+                    self._windows_base = path[: slash.end()]
+                    logging.getLogger(__name__).info(
+                        "Reading paths under %s from %s.", self._windows_base, self.base
+                    )
+                    break
+        if self._windows_base and path.lower().startswith(self._windows_base.lower()):
+            return self._file(path[len(self._windows_base) :])
+        return None
+
+    def _search(self, path: str) -> str | None:
+        """Ignores letter case and accent encoding as Windows and macOS do, if one name matches."""
+        if os.path.lexists(path):
+            return path
+        parent, name = os.path.split(path)
+        folder = self._search(parent) if name else None
+        if folder is None:
+            return None
+        if folder not in self._entries:
+            self._entries[folder] = {}
+            readable = os.path.isdir(folder) and os.access(folder, os.R_OK)
+            for entry in os.listdir(folder) if readable else ():
+                self._entries[folder].setdefault(fold(entry), []).append(entry)
+        matches = self._entries[folder].get(fold(name), [])
+        return os.path.join(folder, matches[0]) if len(matches) == 1 else None
