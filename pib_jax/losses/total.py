@@ -1,0 +1,138 @@
+"""Joins the terms: depth schedules, normalisation, gates, the path penalty and the total."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from pib_jax.losses.terms import EPS, REGULARISERS, cross_entropy, path_penalty
+from pib_jax.structs import LayerState
+
+Schedule = float | Sequence[float]
+PIB_TERMS = ("compression", "sufficiency", "path")
+
+
+def depth_schedule(values: Schedule, layers: int) -> np.ndarray:
+    """One value per layer, from a constant, a (first, last) pair, or a full list."""
+    given = np.atleast_1d(np.asarray(values, np.float64))
+    if len(given) == layers:
+        return given.astype(np.float32)
+    if len(given) in (1, 2):
+        return np.linspace(given[0], given[-1], layers).astype(np.float32)
+    raise ValueError(f"needs 1, 2 or {layers} values, not {len(given)}")
+
+
+class Coefficients(NamedTuple):
+    """The objective's numbers. They may be traced, so one compiled step serves a whole search."""
+
+    weights: Mapping[str, Any]  # [L] for each regulariser: λ for compression, γ for sufficiency.
+    alpha: Any  # [L]
+    delta: Any  # [L]
+    path_weight: Any
+    label_smoothing: Any
+
+    @classmethod
+    def create(
+        cls,
+        layers: int,
+        *,
+        alpha: Schedule = 1.0,
+        delta: Schedule = 0.05,
+        path_weight: float = 0.1,
+        label_smoothing: float = 0.0,
+        **weights: Schedule,
+    ) -> "Coefficients":
+        """The paper's values unless given. Further keywords name a regulariser's weights."""
+        weights = {"compression": (0.01, 0.1), "sufficiency": (0.1, 0.01), **weights}
+        return cls(
+            {name: depth_schedule(values, layers) for name, values in weights.items()},
+            depth_schedule(alpha, layers),
+            depth_schedule(delta, layers),
+            np.float32(path_weight),
+            np.float32(label_smoothing),
+        )
+
+
+class Losses(NamedTuple):
+    total: Array  # task + ramp × (regulariser + path_weight × path)
+    task: Array
+    regulariser: Array
+    path: Array  # Before its weight.
+    raw: dict[str, Array]  # [L] for each measured regulariser, before normalisation.
+    quality: Array | None  # [L], when the path term is on.
+
+
+def objective(
+    logits: Float[Array, "B C"],
+    labels: Int[Array, "B"],
+    layers: Sequence[LayerState],
+    coefficients: Coefficients,
+    *,
+    gate_logits: Float[Array, "L"] | None = None,
+    ramp: ArrayLike = 1.0,
+    terms: Sequence[str] = PIB_TERMS,
+    monitor: Sequence[str] = (),
+    normalise: bool = True,
+    axis_name: str | None = None,
+) -> Losses:
+    """The whole PIB loss of one batch.
+
+    Args:
+        layers: The outputs of the prompted blocks, as `(tokens, pooled)` pairs.
+        gate_logits: Routes between compression and sufficiency; None for unrouted PIB.
+        ramp: Scales everything but the task loss.
+        terms: The regularisers that count, and "path".
+        monitor: Further regularisers to report in `raw`, with no gradient.
+        normalise: Divides each regulariser by its mean over the layers, held constant.
+        axis_name: The `pmap` axis. Statistics then span all devices, every device gets the same
+            loss, and `pmean` of the gradients equals the gradient on one device.
+    """
+    task = cross_entropy(logits, labels, coefficients.label_smoothing)
+    if axis_name is not None:
+        task = jax.lax.pmean(task, axis_name)
+        labels = jax.lax.all_gather(labels, axis_name, tiled=True)
+    layers = [LayerState(*layer) for layer in layers]
+    weighted = [name for name in terms if name != "path"]
+    needed = dict.fromkeys([*weighted, *(PIB_TERMS[:2] if "path" in terms else ())])
+    raw = {name: _per_layer(name, layers, labels, axis_name) for name in needed}
+    scaled = {name: _normalised(values) if normalise else values for name, values in raw.items()}
+    for name in monitor:
+        if name not in raw:
+            raw[name] = _per_layer(name, jax.lax.stop_gradient(layers), labels, axis_name)
+
+    shares = {}
+    if gate_logits is not None:
+        gates = jax.nn.sigmoid(gate_logits.astype(jnp.float32))
+        shares = {"compression": gates, "sufficiency": 1 - gates}
+    regulariser = path = jnp.zeros((), jnp.float32)
+    for name in weighted:
+        regulariser += (shares.get(name, 1.0) * coefficients.weights[name] * scaled[name]).sum()
+    quality = None
+    if "path" in terms:
+        quality = scaled["compression"] + coefficients.alpha * scaled["sufficiency"]
+        path = path_penalty(quality, coefficients.delta)
+    total = task + ramp * (regulariser + coefficients.path_weight * path)
+    return Losses(total, task, regulariser, path, raw, quality)
+
+
+def _normalised(values: Float[Array, "L"]) -> Float[Array, "L"]:
+    return values / jnp.maximum(jax.lax.stop_gradient(values.mean()), EPS)
+
+
+def _per_layer(
+    name: str, layers: Sequence[LayerState], labels: Array, axis_name: str | None
+) -> Float[Array, "L"]:
+    measure, reduce = REGULARISERS[name]
+    rows = [measure(layer) for layer in layers]
+    # Neighbours of one shape go together: one collective and one small kernel for a whole ViT.
+    starts = [i for i, row in enumerate(rows) if i == 0 or row.shape != rows[i - 1].shape]
+    values = []
+    for start, stop in zip(starts, [*starts[1:], len(rows)], strict=True):
+        group = jnp.stack(rows[start:stop]).astype(jnp.float32)  # [layers, B, ...]
+        if axis_name is not None:
+            group = jax.lax.all_gather(group, axis_name, axis=1, tiled=True)
+        values.append(jax.vmap(reduce, in_axes=(0, None))(group, labels))
+    return jnp.concatenate(values)

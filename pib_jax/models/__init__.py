@@ -1,0 +1,1 @@
+"""Frozen Flax backbones with prompt slots, and the importers of their weights."""

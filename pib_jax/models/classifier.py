@@ -1,0 +1,80 @@
+"""A backbone with pixel scaling before it and a linear head after it."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from pib_jax.models.tuning import Architecture, Tuning
+from pib_jax.structs import Output, Tree
+
+BACKBONE_COLLECTIONS = ("prompts", "peft")
+
+
+@dataclasses.dataclass(frozen=True)
+class Classifier:
+    """Holds no weights. `frozen` is the backbone's `params`; `trainable` has `head`, and where
+    they exist the backbone's `prompts` and `peft` collections and the objective's `gates`."""
+
+    architecture: Architecture
+    tuning: Tuning
+    classes: int
+    image_size: int
+    pixel_mean: tuple[float, ...]
+    pixel_std: tuple[float, ...]
+
+    def apply(
+        self,
+        frozen: Tree,
+        trainable: Tree,
+        inputs: Array,
+        noise: Array | None = None,
+        pooled_only: bool = False,
+    ) -> Output:
+        """Takes pixels in 0 to 255, [B, Y, X, 3], or features that it returned before, [B, D]."""
+        features, layers = inputs, ()
+        if inputs.ndim == 4:
+            features, layers = self._backbone(frozen, trainable, inputs, noise, pooled_only)
+        return Output(self._head(trainable, features), features, layers)
+
+    def record(self, frozen: Tree, trainable: Tree, pixels: Array) -> tuple[Output, list[Tree]]:
+        """The output, and for each block its `input` tokens and its `attention` inputs."""
+        (features, layers), state = self._backbone(
+            frozen, trainable, pixels, None, False, mutable=["intermediates"]
+        )
+        blocks = [state["intermediates"][f"block{i}"] for i in range(self.architecture.depth)]
+        seen = [{name: value for name, (value,) in block.items()} for block in blocks]
+        return Output(self._head(trainable, features), features, layers), seen
+
+    def init(self, key: Array) -> Tree:
+        """Fresh trainable weights: zero prompts, identity PEFT and a zero head."""
+        return _fresh(self)(key)
+
+    def _head(self, trainable: Tree, features: Float[Array, "B D"]) -> Float[Array, "B C"]:
+        head = trainable["head"]
+        return jnp.matmul(features, head["kernel"], precision="highest") + head["bias"]
+
+    def _backbone(self, frozen: Tree, trainable: Tree, pixels: Array, *args: Any, **kw: Any) -> Any:
+        variables = {name: trainable[name] for name in BACKBONE_COLLECTIONS if name in trainable}
+        mean, std = np.array(self.pixel_mean, np.float32), np.array(self.pixel_std, np.float32)
+        images = (pixels.astype(jnp.float32) / 255 - mean) / std
+        module = self.architecture.module(self.tuning)
+        return module.apply({"params": frozen, **variables}, images, *args, **kw)
+
+
+@functools.lru_cache(maxsize=16)
+def _fresh(model: Classifier) -> Any:
+    def init(key: Array) -> Tree:
+        images = jnp.zeros((1, model.image_size, model.image_size, 3))
+        module = model.architecture.module(model.tuning)
+        (features, _), variables = module.init_with_output(key, images)
+        shape = (features.shape[-1], model.classes)
+        head = {"kernel": jnp.zeros(shape), "bias": jnp.zeros(model.classes)}
+        kept = {name: variables[name] for name in BACKBONE_COLLECTIONS if name in variables}
+        return {**kept, "head": head}
+
+    return jax.jit(init)  # Under jit, the forward pass and the frozen weights are dead code.

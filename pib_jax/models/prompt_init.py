@@ -1,0 +1,43 @@
+"""Starting values for prompts."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from pib_jax.structs import Tree
+
+STANDARD_DEVIATION = 0.02
+
+
+def normal(prompts: Tree, rng: np.random.Generator) -> Tree:
+    return _fill(prompts, lambda _, shape: rng.normal(0, STANDARD_DEVIATION, shape))
+
+
+def xavier(prompts: Tree, rng: np.random.Generator, patch: int) -> Tree:
+    """VPT's choice: uniform, with the fans of the patch embedding."""
+
+    def draw(_: int, shape: tuple[int, ...]) -> np.ndarray:
+        bound = math.sqrt(6 / (3 * patch**2 + shape[1]))
+        return rng.uniform(-bound, bound, shape)
+
+    return _fill(prompts, draw)
+
+
+def from_tokens(prompts: Tree, rng: np.random.Generator, tokens: list[np.ndarray]) -> Tree:
+    """Rows drawn from `tokens[block]`, the patch tokens [rows, D] that enter each block."""
+
+    def draw(block: int, shape: tuple[int, ...]) -> np.ndarray:
+        return rng.choice(tokens[block], shape[0], replace=shape[0] > len(tokens[block]))
+
+    return _fill(prompts, draw)
+
+
+def _fill(prompts: Tree, draw: Callable[[int, tuple[int, ...]], np.ndarray]) -> Tree:
+    def slot(path: tuple[jax.tree_util.DictKey, ...], old: np.ndarray) -> np.ndarray:
+        # Deep prompts lie at ("block7", "tokens"); shallow ones at ("tokens",), before block 0.
+        block = int(str(path[0].key).removeprefix("block")) if len(path) > 1 else 0
+        return draw(block, old.shape).astype(np.float32)
+
+    return jax.tree.map_with_path(slot, prompts)

@@ -1,0 +1,112 @@
+"""The Swin Transformer (version 1). Every window sees a block's prompts, unmasked and unbiased."""
+
+import dataclasses
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from pib_jax.errors import UserError
+from pib_jax.models.block import BlockShape, append_shallow_prompts, make_block
+from pib_jax.models.layers import Dense, Norm, adapt, patchify
+from pib_jax.models.tuning import Tuning
+from pib_jax.models.windows import Windows
+from pib_jax.structs import LayerState, Tree
+
+
+@dataclasses.dataclass(frozen=True)
+class SwinSpec:
+    width: int  # Of the first stage; each later one doubles it.
+    depths: tuple[int, ...]
+    heads: tuple[int, ...]
+    windows: tuple[int, ...]  # Per stage. A grid smaller than its window is one window.
+    patch: int = 4
+    mlp_ratio: float = 4.0
+    eps: float = 1e-5
+    gelu: str = "exact"
+
+    @property
+    def depth(self) -> int:
+        return sum(self.depths)
+
+    def module(self, tuning: Tuning) -> nn.Module:
+        if tuning.mean_token:
+            raise UserError("Swin has no class token, and its head already reads the token mean. "
+                            "Leave model.mean_token off.")
+        return Swin(self, tuning)
+
+    def fit_image_size(self, params: Tree, size: int) -> Tree:
+        if not self._serves(size):
+            served = [side for side in range(1, 2 * size + 512) if self._serves(side)]
+            nearest = sorted(sorted(served, key=lambda side: abs(side - size))[:3])
+            raise UserError(
+                f"This Swin cannot cut data.image_size={size} into whole windows at every stage. "
+                f"The nearest sizes that it can are {', '.join(map(str, nearest))}."
+            )
+        return params
+
+    def _serves(self, size: int) -> bool:
+        if size % (self.patch << (len(self.depths) - 1)):
+            return False
+        grids = (size // self.patch >> stage for stage in range(len(self.depths)))
+        return all(g <= w or g % w == 0 for g, w in zip(grids, self.windows, strict=True))
+
+    def block_shape(self, stage: int, place: int, image_size: int) -> BlockShape:
+        """The shape of a stage's block number `place`; every second one shifts its windows."""
+        grid, trained = image_size // self.patch >> stage, self.windows[stage]
+        shift = trained // 2 if place % 2 and grid > trained else 0
+        return BlockShape(
+            self.heads[stage],
+            round((self.width << stage) * self.mlp_ratio),
+            self.eps,
+            self.gelu,
+            windows=Windows(grid, min(grid, trained), shift, trained),
+        )
+
+
+class Merge(nn.Module):
+    """Joins each 2 × 2 cell of tokens into one of twice the width."""
+
+    eps: float
+    tuning: Tuning
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "B N D"], grid: int) -> Float[Array, "B n 2D"]:
+        batch, _, width = x.shape
+        cells = x[:, : grid**2].reshape(batch, grid // 2, 2, grid // 2, 2, width)
+        cells = cells.transpose(0, 1, 3, 4, 2, 5).reshape(batch, -1, 4 * width)  # Rows vary first.
+        if self.tuning.shallow_length:  # As in VPT, a shallow prompt fills a cell by itself.
+            cells = jnp.concatenate([cells, jnp.tile(x[:, grid**2 :], 4)], axis=1)
+        cells = adapt(self, self.tuning, "merge_norm", cells, Norm(self.eps, name="norm")(cells))
+        return Dense(2 * width, self.tuning.dtype, use_bias=False, name="reduction")(cells)
+
+
+class Swin(nn.Module):
+    spec: SwinSpec
+    tuning: Tuning
+
+    @nn.compact
+    def __call__(
+        self, images: Float[Array, "B Y X 3"], noise: Array | None = None, pooled_only: bool = False
+    ) -> tuple[Float[Array, "B D"], tuple[LayerState, ...]]:
+        spec, tuning, size = self.spec, self.tuning, images.shape[1]
+        patches = patchify(images, spec.patch)
+        x = Dense(spec.width, tuning.dtype, name="patch_embed")(patches)
+        x = Norm(spec.eps, name="patch_norm")(adapt(self, tuning, "patch_proj", patches, x))
+        x = adapt(self, tuning, "patch_embed", patches, x)
+        x = append_shallow_prompts(self, tuning, x, noise, spec.depth)
+
+        layers: list[LayerState] = []
+        for stage, blocks in enumerate(spec.depths):
+            grid = size // spec.patch >> stage
+            if stage:
+                x = Merge(spec.eps, tuning, name=f"merge{stage}")(x, 2 * grid)
+            for place in range(blocks):
+                shape = spec.block_shape(stage, place, size)
+                x = make_block(shape, tuning, len(layers), spec.depth)(x, noise)
+                tokens = x[:, : grid**2]
+                layers.append(LayerState(tokens, tokens.mean(axis=1)))
+
+        x = layers[-1].tokens
+        x = adapt(self, tuning, "norm", x, Norm(spec.eps, name="norm")(x))
+        return x.mean(axis=1), tuple(layers)

@@ -1,0 +1,46 @@
+"""How a backbone is adapted and computed: everything that is fixed when a step compiles."""
+
+import dataclasses
+from typing import Any, Protocol
+
+import flax.linen as nn
+import jax.numpy as jnp
+
+from pib_jax.models.peft import Peft
+from pib_jax.structs import Tree
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    prompt_lengths: tuple[int, ...] = ()  # One per block, 0 where it has none; or empty.
+    shallow_length: int = 0  # Prompts that enter once and flow through every block.
+    prompt_dropout: float = 0.0
+    drop_path: float = 0.0  # The last block's rate; it rises linearly from 0 in the first.
+    peft: tuple[tuple[str, Peft], ...] = ()
+    mean_token: bool = False  # The head also reads the mean patch token.
+    dtype: Any = jnp.float32  # Of the matrix products. Everything between them is float32.
+    attention: str = "xla"  # Or "cudnn", for the blocks whose shapes it accepts.
+    remat: bool = False
+
+    def prompt_length(self, block: int) -> int:
+        return self.prompt_lengths[block] if self.prompt_lengths else 0
+
+
+class Architecture(Protocol):
+    """A hashable description of a backbone, free of weights."""
+
+    @property
+    def depth(self) -> int: ...
+
+    @property
+    def patch(self) -> int: ...
+
+    def module(self, tuning: Tuning) -> nn.Module:
+        """`(images, noise, pooled_only) -> (features, one LayerState per block)`.
+
+        `images` are normalised. `noise` holds a random key per image in training, and is None
+        otherwise. With `pooled_only`, nothing will read the last block's tokens.
+        """
+
+    def fit_image_size(self, params: Tree, size: int) -> Tree:
+        """The frozen weights for images of this size. Raises UserError if it cannot be served."""

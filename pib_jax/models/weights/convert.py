@@ -1,0 +1,97 @@
+"""Recognises a checkpoint's layout from its keys, converts it once, and keeps the result."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from flax import traverse_util
+
+from pib_jax.errors import UserError
+from pib_jax.models.swin import SwinSpec
+from pib_jax.models.tuning import Architecture
+from pib_jax.models.vit import ViTSpec
+from pib_jax.models.weights import swin_torch, vit_npz, vit_torch
+from pib_jax.models.weights.checkpoint import CheckpointFiles
+from pib_jax.models.weights.torch_layouts import Imported
+from pib_jax.storage import atomic_path, cache_dir
+from pib_jax.structs import Tree
+
+CACHE_FORMAT = 1
+
+LAYOUTS = {  # The first key found decides.
+    "Transformer/encoder_norm/scale": vit_npz.from_google,
+    "encoder.layers.0.blocks.0.layernorm_before.weight": swin_torch.from_hugging_face,
+    "layers.0.blocks.0.norm1.weight": swin_torch.from_timm,
+    "embeddings.patch_embeddings.projection.weight": vit_torch.from_hugging_face,
+    "patch_embed.proj.weight": vit_torch.from_timm,
+}
+_SPECS: dict[str, Any] = {"ViTSpec": ViTSpec, "SwinSpec": SwinSpec}
+
+
+def fingerprint(architecture: Architecture, params: Tree) -> str:
+    """Identifies the function that a backbone computes, whatever file it came from."""
+    digest = hashlib.sha256()
+    for name, array in sorted(traverse_util.flatten_dict(params, sep="/").items()):
+        digest.update(f"{name}{array.shape}".encode())
+        digest.update(np.ascontiguousarray(array, np.float32).data)
+    if dataclasses.is_dataclass(architecture):
+        # Fields at their defaults are left out, so a new field leaves stored runs valid.
+        for field in dataclasses.fields(architecture):
+            if (value := getattr(architecture, field.name)) != field.default:
+                digest.update(f"{field.name}={value}".encode())
+    return digest.hexdigest()[:16]
+
+
+def convert(files: CheckpointFiles, heads: int = 0) -> tuple[Imported, str]:
+    """The backbone in Flax's layout, and its fingerprint."""
+    cached = cache_dir("backbones") / f"{cache_key(files, heads)}.safetensors"
+    with contextlib.suppress(OSError, safetensors.SafetensorError):
+        return _read_cache(cached)
+    tensors = files.read()
+    importer = next((read for key, read in LAYOUTS.items() if tensors.enter(key)), None)
+    if importer is None:
+        raise UserError(
+            f"{tensors.path} is not a ViT or Swin checkpoint in a layout that pib_jax knows "
+            "(Hugging Face, timm, Google's .npz, or official MAE, MoCo v3, DINOv2 or Swin)."
+        )
+    imported = importer(tensors, files, heads)
+    flat = traverse_util.flatten_dict(imported.params, sep="/")
+    flat = {name: np.ascontiguousarray(array) for name, array in flat.items()}
+    imported = imported._replace(params=traverse_util.unflatten_dict(flat, sep="/"))
+    identity = fingerprint(imported.architecture, imported.params)
+    about = {
+        "kind": type(imported.architecture).__name__,
+        "spec": vars(imported.architecture),
+        "pixels": imported.pixels,
+        "fingerprint": identity,
+    }
+    # A full or read-only cache costs time, and nothing else.
+    with contextlib.suppress(OSError, safetensors.SafetensorError), atomic_path(cached) as scratch:
+        safetensors.numpy.save_file(flat, scratch, {"about": json.dumps(about)})
+    return imported, identity
+
+
+def cache_key(files: CheckpointFiles, heads: int) -> str:
+    try:
+        stats = [(str(path.resolve()), path.stat()) for path in files.weights]
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
+    stamps = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
+    key = json.dumps([CACHE_FORMAT, stamps, files.config, files.preprocessor, heads])
+    return hashlib.sha256(key.encode()).hexdigest()[:24]
+
+
+def _read_cache(path: Path) -> tuple[Imported, str]:
+    with safetensors.safe_open(path, "numpy") as file:
+        about = json.loads(file.metadata()["about"])
+        flat = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    fields = {k: tuple(v) if isinstance(v, list) else v for k, v in about["spec"].items()}
+    pixels = about["pixels"] and (tuple(about["pixels"][0]), tuple(about["pixels"][1]))
+    params = traverse_util.unflatten_dict(flat, sep="/")
+    return Imported(_SPECS[about["kind"]](**fields), params, pixels), about["fingerprint"]

@@ -1,0 +1,92 @@
+"""Swin checkpoints: the official files, timm's and Hugging Face's."""
+
+import math
+from typing import NamedTuple
+
+from pib_jax.models.swin import SwinSpec
+from pib_jax.models.weights import torch_layouts as shared
+from pib_jax.models.weights.checkpoint import CheckpointFiles, Tensors
+from pib_jax.models.weights.torch_layouts import BlockNames, Imported
+
+
+class _Names(NamedTuple):
+    patches: str
+    patch_norm: str
+    stages: str
+    table: str
+    norm: str
+    block: BlockNames
+
+
+_TIMM = _Names(
+    "patch_embed.proj",
+    "patch_embed.norm",
+    "layers.{}.",
+    "attn.relative_position_bias_table",
+    "norm",
+    shared.TIMM_BLOCK,
+)
+_HUGGING_FACE = _Names(
+    "embeddings.patch_embeddings.projection",
+    "embeddings.norm",
+    "encoder.layers.{}.",
+    "attention.self.relative_position_bias_table",
+    "layernorm",
+    shared.hugging_face_block("self"),
+)
+
+
+def from_timm(tensors: Tensors, files: CheckpointFiles, heads: int) -> Imported:
+    """Also reads the official files, whose names timm has kept."""
+    return _read(tensors, files, _TIMM)
+
+
+def from_hugging_face(tensors: Tensors, files: CheckpointFiles, heads: int) -> Imported:
+    return _read(tensors, files, _HUGGING_FACE)
+
+
+def _describe(tensors: Tensors, files: CheckpointFiles, names: _Names) -> SwinSpec:
+    settings = shared.settings(files)
+    width, _, patch, _ = tensors.shape(f"{names.patches}.weight", 4)
+    stages = [names.stages.format(stage) for stage in range(tensors.count(names.stages))]
+    depths = tuple(settings.get("depths") or (tensors.count(f"{at}blocks.{{}}.") for at in stages))
+    firsts = [f"{names.stages.format(stage)}blocks.0." for stage in range(len(depths))]
+    tables = [tensors.shape(at + names.table, 2) for at in firsts]
+    return SwinSpec(
+        width=width,
+        depths=depths,
+        heads=tuple(heads for _, heads in tables),
+        windows=tuple((math.isqrt(rows) + 1) // 2 for rows, _ in tables),
+        patch=patch,
+        mlp_ratio=tensors.shape(f"{firsts[0]}{names.block.fc1}.weight", 2)[0] / width,
+        eps=settings.get("layer_norm_eps", 1e-5),
+        gelu=shared.gelu_form(files),
+    )
+
+
+def _read(tensors: Tensors, files: CheckpointFiles, names: _Names) -> Imported:
+    spec = _describe(tensors, files, names)
+    qkv_bias = shared.settings(files).get("qkv_bias", True)
+    # timm files patch merging under the stage that it opens; the others, under the one it closes.
+    merge_lag = int(f"{names.stages.format(0)}downsample.reduction.weight" in tensors)
+    params = {
+        "patch_embed": tensors.patches(names.patches, spec.patch, spec.width),
+        "patch_norm": tensors.norm(names.patch_norm, spec.width),
+        "norm": tensors.norm(names.norm, spec.width << (len(spec.depths) - 1)),
+    }
+    for stage, blocks in enumerate(spec.depths):
+        width = spec.width << stage
+        if stage:
+            at = f"{names.stages.format(stage - merge_lag)}downsample."
+            reduction = tensors.take(f"{at}reduction.weight", width, 2 * width).T
+            norm = tensors.norm(f"{at}norm", 2 * width)
+            params[f"merge{stage}"] = {"norm": norm, "reduction": {"kernel": reduction}}
+        for place in range(blocks):
+            at = f"{names.stages.format(stage)}blocks.{place}."
+            mlp_width = round(width * spec.mlp_ratio)
+            block = shared.read_block(tensors, at, names.block, width, mlp_width, qkv_bias)
+            rows = (2 * spec.windows[stage] - 1) ** 2
+            block["position_bias"] = tensors.take(at + names.table, rows, spec.heads[stage])
+            params[f"block{sum(spec.depths[:stage]) + place}"] = block
+    tensors.finish(shared.NOT_BACKBONE)
+    return Imported(spec, params, shared.pixel_statistics(files, shared.IMAGENET))

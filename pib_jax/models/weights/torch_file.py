@@ -1,0 +1,121 @@
+"""Reads PyTorch's `.pth` files without PyTorch, and without running code from the file.
+
+A `.pth` file is a pickle. Here a name in it is never imported: the few that build tensors and
+dicts map to our own functions, and any other becomes an inert placeholder.
+"""
+
+import collections
+import io
+import pickle
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+_STORAGE_TYPES = {
+    "FloatStorage": np.float32,
+    "DoubleStorage": np.float64,
+    "HalfStorage": np.float16,
+    "BFloat16Storage": ml_dtypes.bfloat16,
+    "LongStorage": np.int64,
+    "IntStorage": np.int32,
+    "ShortStorage": np.int16,
+    "CharStorage": np.int8,
+    "ByteStorage": np.uint8,
+    "BoolStorage": np.bool_,
+}
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+
+
+class _Storage(NamedTuple):
+    key: str
+    dtype: np.dtype
+
+
+class _Tensor(NamedTuple):
+    storage: _Storage
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class _Inert:
+    """Stands in for any object that is not a tensor or a container, such as saved arguments."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def _ignore(self, *args: Any) -> None:
+        pass
+
+    __setstate__ = __setitem__ = __call__ = append = extend = add = _ignore
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, stream: IO[bytes]) -> None:
+        super().__init__(stream, encoding="utf-8")
+        self.storages: dict[str, _Storage] = {}
+
+    def find_class(self, module: str, name: str) -> Any:
+        # Functions and classes are made anew each time, since a pickle can set their attributes.
+        if (module, name) == ("collections", "OrderedDict"):
+            return collections.OrderedDict
+        if module == "torch" and name in _STORAGE_TYPES:
+            return name
+        if module == "torch._utils" and name in ("_rebuild_tensor", "_rebuild_tensor_v2"):
+            return lambda *fields: _Tensor(*fields[:4])
+        if (module, name) == ("torch._utils", "_rebuild_parameter"):
+            return lambda tensor, *_: tensor
+        return type("Inert", (_Inert,), {})
+
+    def persistent_load(self, saved: Any) -> Any:
+        if saved[0] != "storage":
+            return _Inert()
+        storage = _Storage(saved[2], np.dtype(_STORAGE_TYPES.get(saved[1], np.uint8)))
+        return self.storages.setdefault(storage.key, storage)
+
+
+def read(path: Path) -> dict[str, np.ndarray]:
+    """The model's tensors by name. A training checkpoint's other entries are left unread."""
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            index = [name for name in archive.namelist() if name.endswith("/data.pkl")]
+            if not index:
+                raise ValueError("it is a zip archive, but not one that PyTorch wrote")
+            folder = index[0].removesuffix("data.pkl")
+            saved = _Unpickler(io.BytesIO(archive.read(index[0]))).load()
+            return _arrays(saved, lambda key: archive.read(f"{folder}data/{key}"))
+    with path.open("rb") as stream:
+        if _Unpickler(stream).load() != _LEGACY_MAGIC:
+            raise ValueError("it is not a PyTorch file")
+        for _ in ("protocol version", "system information"):
+            _Unpickler(stream).load()
+        unpickler = _Unpickler(stream)
+        saved = unpickler.load()
+        data = {}
+        for key in _Unpickler(stream).load():
+            elements = int.from_bytes(stream.read(8), "little")
+            data[key] = stream.read(elements * unpickler.storages[key].dtype.itemsize)
+        return _arrays(saved, data.__getitem__)
+
+
+def _arrays(saved: Any, data: Callable[[str], bytes]) -> dict[str, np.ndarray]:
+    """A wrapper such as `{"model": ...}` stays in the names, since it tells the layouts apart."""
+    prefix = ""
+    for wrapper in ("model", "state_dict"):
+        if isinstance(saved, dict) and isinstance(saved.get(wrapper), dict):
+            saved, prefix = saved[wrapper], f"{prefix}{wrapper}."
+    if not isinstance(saved, dict):
+        raise ValueError("it holds a pickled object, not a state dict; save model.state_dict()")
+    arrays = {}
+    for name, tensor in saved.items():
+        if isinstance(tensor, _Tensor):
+            dtype, size = tensor.storage.dtype, tensor.storage.dtype.itemsize
+            strides = tuple(stride * size for stride in tensor.strides)
+            buffer = data(tensor.storage.key)  # NumPy refuses a view that leaves the buffer.
+            view = np.ndarray(tensor.shape, dtype, buffer, tensor.offset * size, strides)
+            arrays[f"{prefix}{name}"] = view
+    return arrays

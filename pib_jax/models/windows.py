@@ -1,0 +1,59 @@
+"""Swin's shifted windows: cutting a token grid up, joining it again, and the position bias."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+MASKED = -100.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Windows:
+    grid: int  # Tokens along one side of the image.
+    size: int
+    shift: int
+    table_size: int  # The window that the bias table was trained for; at least `size`.
+
+    @property
+    def count(self) -> int:
+        return (self.grid // self.size) ** 2
+
+    def order(self) -> np.ndarray:
+        """The row-major token at each place of each window: [windows, size²]."""
+        tokens = np.arange(self.grid**2).reshape(self.grid, self.grid)
+        return self._cut(np.roll(tokens, (-self.shift, -self.shift), axis=(0, 1)))
+
+    def split(self, x: Float[Array, "B N D"]) -> Float[Array, "G n D"]:
+        side, width = self.grid // self.size, x.shape[-1]
+        x = self._roll(x.reshape(-1, self.grid, self.grid, width), -self.shift)
+        x = x.reshape(-1, side, self.size, side, self.size, width).swapaxes(2, 3)
+        return x.reshape(-1, self.size**2, width)
+
+    def join(self, x: Float[Array, "G n D"]) -> Float[Array, "B N D"]:
+        side, width = self.grid // self.size, x.shape[-1]
+        x = x.reshape(-1, side, side, self.size, self.size, width).swapaxes(2, 3)
+        x = self._roll(x.reshape(-1, self.grid, self.grid, width), self.shift)
+        return x.reshape(-1, self.grid**2, width)
+
+    def bias(self, table: Float[Array, "T H"]) -> Float[Array, "W H n n"]:
+        """The relative position bias, and the mask between parts that the shift wrapped round."""
+        row, column = np.divmod(np.arange(self.size**2), self.size)
+        reach = self.table_size - 1
+        index = (row[:, None] - row + reach) * (2 * reach + 1) + column[:, None] - column + reach
+        bias = table[index].transpose(2, 0, 1)[None]
+        if not self.shift:
+            return bias
+        wrapped = np.arange(self.grid) >= self.grid - self.shift
+        part = self._cut(2 * wrapped[:, None] + wrapped)  # [windows, n]
+        mask = np.where(part[:, :, None] == part[:, None, :], 0, MASKED).astype(np.float32)
+        return bias + mask[:, None]
+
+    def _cut(self, plane: np.ndarray) -> np.ndarray:
+        side = self.grid // self.size
+        return plane.reshape(side, self.size, side, self.size).swapaxes(1, 2).reshape(side**2, -1)
+
+    @staticmethod
+    def _roll(x: Array, shift: int) -> Array:
+        return jnp.roll(x, (shift, shift), axis=(1, 2)) if shift else x

@@ -1,0 +1,1 @@
+"""The pmapped step, and the run around it. Importing this package itself loads no JAX."""
