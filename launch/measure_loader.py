@@ -66,7 +66,7 @@ def start_up(folder: Path, steps: int) -> str:
         pass
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     gigabytes = peak / 1e9 * (1 if sys.platform == "darwin" else 1024)
-    return f"first batch after {seconds:.1f} s, peak {gigabytes:.2f} GB after {steps} batch(es)"
+    return f"first batch after {seconds:.1f} s, peak {gigabytes:.2f} GB after {steps} batches"
 
 
 def throughput(folder: Path, augment: str, workers: int, steps: int = 10) -> str:
@@ -96,9 +96,9 @@ def main() -> None:
         for count, folder in folders.items():  # A new link changes a file's stamp, so link first.
             link_classes(photos, folder, count)
         for count, folder in folders.items():
-            for run, steps in (("first run", 1), ("later runs", args.steps)):
+            for run in ("first run", "later runs"):
                 print(
-                    f"{count:,} images, {run}: {in_new_process(start_up, folder, steps)}",
+                    f"{count:,} images, {run}: {in_new_process(start_up, folder, args.steps)}",
                     flush=True,
                 )
         for augment, workers in (("none", 1), ("crop", 1), ("rrc", 1), ("crop", 2)):

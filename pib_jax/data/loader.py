@@ -18,6 +18,7 @@ from pib_jax.structs import Batch
 
 _CHUNK = 8  # Images per task of the pool.
 _BATCHES_AHEAD = 3
+_BLOCK = 64 << 20  # Bytes. The system provides a block's pages only as they are written.
 
 
 class Plan(NamedTuple):
@@ -35,6 +36,7 @@ class _Pixels:
         self.images: dict[int, np.ndarray] = {}
         self.stack: np.ndarray | None = None
         self._bytes = 0
+        self._free = np.empty(0, np.uint8)
         self._lock = threading.Lock()
 
     def get(
@@ -47,9 +49,17 @@ class _Pixels:
             pixels = resize(source[index][0])
             with self._lock:
                 if index not in self.images and self._bytes + pixels.nbytes <= budget:
-                    self.images[index] = pixels
-                    self._bytes += pixels.nbytes
+                    self.images[index] = self._keep(pixels)
         return pixels
+
+    def _keep(self, pixels: np.ndarray) -> np.ndarray:
+        """A copy in a large block. Kept one by one, images fragment the heap by half their size."""
+        if len(self._free) < pixels.size:
+            self._free = np.empty(max(_BLOCK, pixels.size), np.uint8)
+        kept, self._free = np.split(self._free, [pixels.size])
+        kept[:] = pixels.ravel()
+        self._bytes += pixels.size
+        return kept.reshape(pixels.shape)
 
 
 # Loaders over one source share pixels, which go when the source does.

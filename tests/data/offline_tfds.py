@@ -5,6 +5,8 @@ from unittest import mock
 
 from PIL import Image
 
+from pib_jax.data.sources.tfds import import_tfds
+
 EUROSAT_SIZES = {
     **dict.fromkeys(["AnnualCrop", "Forest", "HerbaceousVegetation", "Residential"], 3000),
     **dict.fromkeys(["Highway", "Industrial", "PermanentCrop", "River"], 2500),
@@ -14,16 +16,13 @@ EUROSAT_SIZES = {
 
 
 @contextlib.contextmanager
-def downloads(result):
+def downloads(result, unextracted=None):
     """Makes every TFDS download return `result`, or raise it if it is an exception."""
-    from tensorflow_datasets.core.download import DownloadManager
-    from tensorflow_datasets.core.utils import gcs_utils
-
-    gcs_utils._is_gcs_disabled = True
-    how = {"side_effect" if isinstance(result, Exception) else "return_value": result}
+    manager = import_tfds().download.DownloadManager
+    how = "side_effect" if isinstance(result, Exception) else "return_value"
     with (
-        mock.patch.object(DownloadManager, "download", **how),
-        mock.patch.object(DownloadManager, "download_and_extract", **how),
+        mock.patch.object(manager, "download", **{how: unextracted or result}),
+        mock.patch.object(manager, "download_and_extract", **{how: result}),
     ):
         yield
 

@@ -17,7 +17,7 @@ from pib_jax.data.dataset import UNSPLIT, Listing, StoredSource, Subset
 from pib_jax.data.images import decode
 from pib_jax.data.scan import recall, remember
 from pib_jax.data.sources.records import Shard, open_shard
-from pib_jax.data.sources.text import distinct_names, split_name
+from pib_jax.data.sources.text import split_name
 from pib_jax.data.tasks import VTAB, Features, VtabTask
 from pib_jax.errors import UserError
 
@@ -168,7 +168,7 @@ def labelled(
 
 
 def class_names(info: Any, label: str = "label") -> tuple[str, ...]:
-    return distinct_names(info.features[label].names)
+    return tuple(info.features[label].names)
 
 
 def vtab_source(info: Any, name: str, expression: str) -> RecordSource:
