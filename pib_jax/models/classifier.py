@@ -50,9 +50,12 @@ class Classifier:
         seen = [{name: value for name, (value,) in block.items()} for block in blocks]
         return Output(self._head(trainable, features), features, layers), seen
 
-    def init(self, key: Array) -> Tree:
-        """Fresh trainable weights: zero prompts, identity PEFT and a zero head."""
-        return _fresh(self)(key)
+    def init(self, seed: int) -> Tree:
+        """Fresh trainable weights in NumPy: zero prompts, identity PEFT and a zero head."""
+        return jax.device_get(_fresh(self)(seed))
+
+    def trainable_shapes(self) -> Tree:
+        return jax.eval_shape(_fresh(self), 0)
 
     def _head(self, trainable: Tree, features: Float[Array, "B D"]) -> Float[Array, "B C"]:
         head = trainable["head"]
@@ -68,10 +71,10 @@ class Classifier:
 
 @functools.lru_cache(maxsize=16)
 def _fresh(model: Classifier) -> Any:
-    def init(key: Array) -> Tree:
+    def init(seed: Array) -> Tree:
         images = jnp.zeros((1, model.image_size, model.image_size, 3))
         module = model.architecture.module(model.tuning)
-        (features, _), variables = module.init_with_output(key, images)
+        (features, _), variables = module.init_with_output(jax.random.key(seed), images)
         shape = (features.shape[-1], model.classes)
         head = {"kernel": jnp.zeros(shape), "bias": jnp.zeros(model.classes)}
         kept = {name: variables[name] for name in BACKBONE_COLLECTIONS if name in variables}

@@ -33,7 +33,9 @@ def drop(x: Array, rate: float, noise: Array | None, salt: int, shape: tuple[int
     """Dropout with a mask of `shape` per image. A key per image hides the device count."""
     if noise is None or rate == 0:
         return x
-    keep = jax.vmap(lambda key: jax.random.bernoulli(jax.random.fold_in(key, salt), 1 - rate, shape))
+    keep = jax.vmap(
+        lambda key: jax.random.bernoulli(jax.random.fold_in(key, salt), 1 - rate, shape)
+    )
     return jnp.where(keep(noise), x / (1 - rate), 0.0)
 
 

@@ -49,7 +49,9 @@ def _trained_forward(x: Array, kernel: Array, dtype: Any) -> tuple[Array, tuple[
 def _trained_backward(dtype: Any, saved: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
     x, kernel = saved
     rows, grad_rows = x.reshape(-1, x.shape[-1]), grad.reshape(-1, grad.shape[-1])
-    return product("...o,io->...i", grad, kernel, dtype), product("ri,ro->io", rows, grad_rows, dtype)
+    return product("...o,io->...i", grad, kernel, dtype), product(
+        "ri,ro->io", rows, grad_rows, dtype
+    )
 
 
 trained_matmul.defvjp(_trained_forward, _trained_backward)

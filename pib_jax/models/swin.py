@@ -31,8 +31,10 @@ class SwinSpec:
 
     def module(self, tuning: Tuning) -> nn.Module:
         if tuning.mean_token:
-            raise UserError("Swin has no class token, and its head already reads the token mean. "
-                            "Leave model.mean_token off.")
+            raise UserError(
+                "Swin has no class token, and its head already reads the token mean. "
+                "Leave model.mean_token off."
+            )
         return Swin(self, tuning)
 
     def fit_image_size(self, params: Tree, size: int) -> Tree:

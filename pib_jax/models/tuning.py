@@ -22,6 +22,11 @@ class Tuning:
     attention: str = "xla"  # Or "cudnn", for the blocks whose shapes it accepts.
     remat: bool = False
 
+    @property
+    def adapts_backbone(self) -> bool:
+        """Whether anything below the head trains."""
+        return bool(any(self.prompt_lengths) or self.shallow_length or self.peft)
+
     def prompt_length(self, block: int) -> int:
         return self.prompt_lengths[block] if self.prompt_lengths else 0
 

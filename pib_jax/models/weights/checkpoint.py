@@ -103,7 +103,9 @@ class Tensors:
 
     def misshapen(self, name: str, expected: object) -> UserError:
         found = self._arrays[self.prefix + name].shape
-        return UserError(f"{self.path}: {self.prefix}{name} has shape {found}; expected {expected}.")
+        return UserError(
+            f"{self.path}: {self.prefix}{name} has shape {found}; expected {expected}."
+        )
 
     def take(self, name: str, *shape: int) -> np.ndarray:
         if self.shape(name, len(shape)) != shape:

@@ -66,7 +66,9 @@ def locate(name: str) -> Path:
         return _from_hub(name, "Check the id and the network, or give a local folder instead.")
     if "/" in name or name.endswith(SUFFIXES):
         raise UserError(f"model.backbone: there is no file or folder {name}.")
-    raise UserError(f"{unknown_choice('model.backbone', name, BACKBONES)} Or give a Hub id or a path.")
+    raise UserError(
+        f"{unknown_choice('model.backbone', name, BACKBONES)} Or give a Hub id or a path."
+    )
 
 
 def shard_names(index: Path) -> list[str]:
@@ -80,7 +82,9 @@ def _published(name: str, row: Published) -> Path:
         if saved.is_file():
             return saved
         fetch = shlex.join(["curl", "-fL", "--create-dirs", "-o", str(saved), row.official])
-        remedy = f"Fetch the authors' file ({row.licence}), then run the same command again:\n  {fetch}"
+        remedy = (
+            f"Fetch the authors' file ({row.licence}), then run the same command again:\n  {fetch}"
+        )
     if not row.hub:
         raise UserError(f"The weights of {name} are not on the Hugging Face Hub. {remedy}")
     return _from_hub(row.hub, remedy)

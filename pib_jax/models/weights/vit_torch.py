@@ -22,7 +22,9 @@ class _Names(NamedTuple):
     block: BlockNames
 
 
-_TIMM = _Names("cls_token", "pos_embed", "patch_embed.proj", "blocks.{}.", "norm", shared.TIMM_BLOCK)
+_TIMM = _Names(
+    "cls_token", "pos_embed", "patch_embed.proj", "blocks.{}.", "norm", shared.TIMM_BLOCK
+)
 _HUGGING_FACE = _Names(
     "embeddings.cls_token",
     "embeddings.position_embeddings",
@@ -81,7 +83,12 @@ def from_hugging_face(tensors: Tensors, files: CheckpointFiles, heads: int) -> I
 
 
 def _read(
-    tensors: Tensors, files: CheckpointFiles, names: _Names, heads: int, eps: float, depth: int | None
+    tensors: Tensors,
+    files: CheckpointFiles,
+    names: _Names,
+    heads: int,
+    eps: float,
+    depth: int | None,
 ) -> tuple[ViTSpec, Tree]:
     width, _, patch, _ = tensors.shape(f"{names.patches}.weight", 4)
     if not heads or width % heads:
@@ -122,5 +129,7 @@ def _read(
 def read_positions(tensors: Tensors, name: str, width: int) -> np.ndarray:
     rows = tensors.shape(name, 3)[1]
     if rows < 2 or math.isqrt(rows - 1) ** 2 != rows - 1:
-        raise tensors.misshapen(name, "a row for the class token and for each cell of a square grid")
+        raise tensors.misshapen(
+            name, "a row for the class token and for each cell of a square grid"
+        )
     return tensors.take(name, 1, rows, width)[0]

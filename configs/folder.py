@@ -1,0 +1,11 @@
+"""Your own images: `--config=folder:PATH`, for class folders, a CSV manifest or list files."""
+
+from ml_collections import ConfigDict
+
+from pib_jax.config import default_config
+
+
+def get_config(path: str) -> ConfigDict:
+    config = default_config()
+    config.data.source = path
+    return config

@@ -1,0 +1,41 @@
+"""Score a finished run, on its own data or on other data."""
+
+import argparse
+import json
+from pathlib import Path
+
+from pib_jax.commands import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run's work directory")
+    parser.add_argument("--split", default="test", choices=("train", "val", "trainval", "test"))
+    parser.add_argument("--data", metavar="PATH", help="other data; classes are matched by name")
+    parser.add_argument("--root", metavar="DIR", help="data.root, if benchmark data has moved")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    options.add_restore(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from pib_jax.data import catalog
+    from pib_jax.train import runtime
+    from pib_jax.train.run_folder import RunFolder
+
+    RunFolder(args.run).require_finished()
+    if args.data:
+        catalog.locate(args.data, args.root or "")
+    runtime.prepare_process()
+
+    from pib_jax.train.restore import pick_split, restore
+
+    moved = {"data.root": args.root} if args.root else {}
+    trained = restore(args.run, options.restore_overrides(args) | moved)
+    dataset = trained.dataset(args.data)
+    score = trained.score(pick_split(dataset, args.split))
+    if args.json:
+        print(json.dumps({"data": dataset.name, "split": args.split, **score._asdict()}))
+    else:
+        print(
+            f"Accuracy {score.accuracy:.2f}% on {score.images} {args.split} images of {dataset.name}"
+        )
+    return 0

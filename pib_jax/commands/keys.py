@@ -1,0 +1,28 @@
+"""List every config key with its default."""
+
+import argparse
+
+from pib_jax.config.keys import KEYS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prefix", nargs="?", default="", help="only keys that start with this")
+
+
+def table(prefix: str = "") -> str:
+    """In Markdown, as docs/config.md shows it."""
+    lines = ["| Key | Default | Meaning |", "| --- | --- | --- |"]
+    for name, key in KEYS.items():
+        if name.startswith(prefix):
+            many = isinstance(key.default, tuple)
+            default = ",".join(map(str, key.default)) if many else str(key.default)
+            choices = (
+                f" ({', '.join(f'`{choice}`' for choice in key.choices)})" if key.choices else ""
+            )
+            lines.append(f"| `{name}` | {default and f'`{default}`'} | {key.help}{choices} |")
+    return "\n".join(lines)
+
+
+def run(args: argparse.Namespace) -> int:
+    print(table(args.prefix))
+    return 0

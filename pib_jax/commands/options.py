@@ -1,0 +1,31 @@
+"""Flags that several commands share."""
+
+import argparse
+from typing import Any
+
+from pib_jax.config.keys import KEYS
+
+
+def add_config(parser: argparse.ArgumentParser) -> None:
+    """`--config`; the `--config.KEY=VALUE` flags then arrive as `args.overrides`."""
+    parser.add_argument(
+        "--config",
+        required=True,
+        metavar="FILE[:ARG]",
+        help="a config file, or a bundled one: demo, folder:PATH, vtab:TASK, fgvc:TASK, hta:TASK. "
+        "Set any key with --config.KEY=VALUE; `pib keys` lists them",
+    )
+    parser.set_defaults(overrides=[])
+
+
+def add_restore(parser: argparse.ArgumentParser) -> None:
+    """The flags of a command that opens a finished run."""
+    parser.add_argument("--backbone", metavar="PATH", help="the run's backbone, if it has moved")
+    parser.add_argument(
+        "--precision", choices=KEYS["train.precision"].choices, help="default: the run's setting"
+    )
+
+
+def restore_overrides(args: argparse.Namespace) -> dict[str, Any]:
+    given = {"model.backbone": args.backbone, "train.precision": args.precision}
+    return {name: value for name, value in given.items() if value is not None}

@@ -1,0 +1,58 @@
+"""Train one run; the same command again resumes it."""
+
+import argparse
+import json
+import logging
+from pathlib import Path
+
+from pib_jax.commands import options
+from pib_jax.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_config(parser)
+    parser.add_argument("--workdir", type=Path, help="default: under runs/, named for the settings")
+    parser.add_argument("--show_config", action="store_true", help="print the settings, and stop")
+    hosts = parser.add_argument_group("several hosts (start one process on each)")
+    hosts.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+    hosts.add_argument("--processes", type=int, default=1, help="how many there are")
+    hosts.add_argument("--process_id", type=int, default=0, help="this one's number, from 0")
+
+
+def run(args: argparse.Namespace) -> int:
+    from pib_jax.config.files import read_config
+    from pib_jax.data import catalog
+    from pib_jax.train import runtime
+    from pib_jax.train.inputs import run_config
+    from pib_jax.train.run_folder import RunFolder, default_workdir
+    from pib_jax.train.summary import summarise
+
+    given = read_config(args.config, args.overrides)
+    config = run_config(given)
+    if args.show_config:
+        print(json.dumps(config.to_dict(), indent=2))
+        return 0
+    if config.model.prompts == "none" and given.get("model.prompt_length"):
+        logger.info("%s has no prompts; --config.model.prompts=deep adds them.", config.method)
+    folder = RunFolder(args.workdir or default_workdir(config))
+    if not folder.differences(config) and folder.finished:
+        logger.info("This run is finished. To train again, choose another --workdir.")
+        print(summarise(folder.read("result.json"), folder.path))
+        return 0
+    catalog.locate(config.data.source, config.data.root)
+    runtime.prepare_process(config.train.deterministic)
+    if args.coordinator:
+        runtime.join_hosts(args.coordinator, args.processes, args.process_id)
+    elif args.processes != 1:
+        raise UserError("--processes needs --coordinator=HOST:PORT.")
+    if args.process_id:
+        logging.getLogger("pib_jax").setLevel(logging.WARNING)
+
+    from pib_jax.train.run import train
+
+    result = train(config, folder.path)
+    if not args.process_id:
+        print(summarise(result, folder.path))
+    return 0

@@ -1,0 +1,81 @@
+"""From what a user set to a complete, checked config."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from pib_jax.config.keys import KEYS, check_setting
+from pib_jax.config.presets import METHODS, RECIPES, Settings
+from pib_jax.errors import UserError, unknown_choice
+
+
+def default_config() -> ConfigDict:
+    """The config that a config file fills in. It is locked, so a misspelt key raises.
+
+    A key left at None takes its value from the method, the recipe or the default, in that order.
+    """
+    return nest({name: None if "." in name else key.default for name, key in KEYS.items()})
+
+
+def nest(settings: Mapping[str, Any]) -> ConfigDict:
+    config = ConfigDict(type_safe=False)
+    for name, value in settings.items():
+        *sections, last = name.split(".")
+        place = config
+        for section in sections:
+            if section not in place:
+                place[section] = ConfigDict(type_safe=False)
+            place = place[section]
+        place[last] = value
+    return config.lock()
+
+
+def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> Settings:
+    """The keys that have a value, by dotted name."""
+    settings: Settings = {}
+    for name, value in config.items():
+        if isinstance(value, ConfigDict | Mapping) and prefix + name not in KEYS:
+            settings |= flatten(value, f"{prefix}{name}.")
+        elif value is not None:
+            settings[prefix + name] = value
+    return settings
+
+
+def resolve(given: Mapping[str, Any]) -> ConfigDict:
+    """One run's config: the defaults, then the recipe, then the method, then `given`."""
+    given = {name: check_setting(name, value) for name, value in given.items()}
+    settings = {name: key.default for name, key in KEYS.items()} | given
+    for what, table in (("method", METHODS), ("recipe", RECIPES)):
+        if settings[what] not in table:
+            raise unknown_choice(what, settings[what], table)
+    if not settings["data.source"]:
+        raise UserError("No data was named. Use --config=folder:PATH, or set data.source.")
+    presets = RECIPES[settings["recipe"]](settings["data.source"]) | METHODS[settings["method"]]
+    settings |= {name: check_setting(name, value) for name, value in presets.items()} | given
+    _reconcile(settings, given)
+    return nest({name: value for name, value in settings.items() if not name.startswith("suite.")})
+
+
+def _reconcile(settings: Settings, given: Settings) -> None:
+    if settings["data.train_split"] == "trainval":
+        if given.get("train.select") == "best":
+            raise UserError(
+                "train.select=best would choose by images that data.train_split=trainval trains "
+                "on. Use train.select=last."
+            )
+        settings["train.select"] = "last"
+    if settings["data.val_fraction"] + settings["data.test_fraction"] >= 1:
+        raise UserError("data.val_fraction and data.test_fraction leave no images to train on.")
+    for name in ("model.pixel_mean", "model.pixel_std"):
+        if len(settings[name]) not in (0, 1, 3):
+            raise UserError(f"{name} takes one value or three, not {len(settings[name])}.")
+    for name in ("model.prompt_layers", "model.peft", "loss.terms"):
+        if len(set(settings[name])) < len(settings[name]):
+            raise UserError(f"{name} names something twice: {settings[name]}.")
+    if list(settings["model.prompt_layers"]) != sorted(settings["model.prompt_layers"]):
+        raise UserError(
+            f"List model.prompt_layers in order, not {settings['model.prompt_layers']}."
+        )
+    if not {"compression", "sufficiency"} & set(settings["loss.terms"]):
+        settings["loss.routing"] = False  # The gates would have nothing to weigh.

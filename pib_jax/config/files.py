@@ -1,0 +1,93 @@
+"""Reads `--config=FILE[:ARG]` and the `--config.KEY=VALUE` flags that follow it."""
+
+import inspect
+import os
+import runpy
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from pib_jax.config.build import flatten
+from pib_jax.config.keys import KEYS, check_setting
+from pib_jax.config.presets import Settings
+from pib_jax.errors import UserError, unknown_choice
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+BUNDLED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def run_file(path: Path) -> dict[str, Any]:
+    """Runs a Python file that the user named, and returns its globals."""
+    try:
+        return runpy.run_path(os.fspath(path), run_name=f"pib_jax_file_{path.stem}")
+    except UserError:
+        raise
+    except Exception as error:
+        raise _blame(path, error) from None
+
+
+def _blame(path: Path, error: Exception) -> UserError:
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if frame.filename == os.fspath(path)]
+    line = lines[-1] if lines else getattr(error, "lineno", None)
+    text = " ".join(str(error).replace("\\n", " ").split())
+    return UserError(f"{path}{f', line {line}' if line else ''}: {type(error).__name__}: {text}")
+
+
+def read_config(spec: str, overrides: Sequence[str] = ()) -> Settings:
+    """What the file and the flags set, checked. FILE may be the bare name of a bundled config."""
+    name, colon, argument = spec.partition(":")
+    path = Path(name).expanduser()
+    if not path.is_file():
+        bundled = {file.stem: file for file in sorted(BUNDLED.glob("[a-z]*.py"))}
+        if path.parent.name not in ("", "configs") or path.stem not in bundled:
+            if path.suffix or path.parent.name:
+                raise UserError(f"There is no config file {path}. Bundled: {', '.join(bundled)}.")
+            raise unknown_choice("config", name, bundled)
+        path = bundled[path.stem]
+    get_config = run_file(path).get("get_config")
+    if not callable(get_config):
+        raise UserError(f"{path} defines no get_config function.")
+    arguments = [argument] if colon and argument else []
+    try:
+        inspect.signature(get_config).bind(*arguments)
+    except TypeError:
+        remedy = f"takes no argument; use --config={name}" if arguments else "needs an argument"
+        raise UserError(
+            f"{path} {remedy}{'' if arguments else f': --config={name}:ARG'}."
+        ) from None
+    try:
+        config = get_config(*arguments)
+    except UserError:
+        raise
+    except Exception as error:
+        raise _blame(path, error) from None
+    if not isinstance(config, ConfigDict):
+        raise UserError(f"{path}: get_config must return the config from default_config().")
+    settings = {key: check_setting(key, value) for key, value in flatten(config).items()}
+    return settings | parse_overrides(overrides)
+
+
+def parse_overrides(flags: Sequence[str]) -> Settings:
+    """Takes `--config.KEY=VALUE` and `--config.KEY VALUE`; a bare True/False key is True."""
+    settings: Settings = {}
+    rest = list(flags)
+    while rest:
+        flag = rest.pop(0)
+        name, equals, value = flag.removeprefix("--config.").partition("=")
+        if not flag.startswith("--config."):
+            key = name.lstrip("-").removeprefix("config.")
+            known = next((full for full in KEYS if key in (full, full.rsplit(".")[-1])), "KEY")
+            raise UserError(f"Unexpected argument {flag!r}. Set a key with --config.{known}=VALUE.")
+        if not equals:
+            if rest and not rest[0].startswith("--"):
+                value = rest.pop(0)
+            elif name in KEYS and not isinstance(KEYS[name].default, bool):
+                raise UserError(f"{flag} needs a value: {flag}=VALUE.")
+            else:
+                value = "True"
+        settings[name] = check_setting(name, value)
+    return settings

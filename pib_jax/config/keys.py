@@ -1,0 +1,180 @@
+"""Every setting, once: its default, its meaning and the values it takes."""
+
+import dataclasses
+import math
+import numbers
+import os
+from typing import Any
+
+from pib_jax.errors import UserError, unknown_choice
+
+_TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_KINDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Key:
+    default: Any
+    help: str
+    choices: tuple[str, ...] = ()
+    least: float = -math.inf
+    most: float = math.inf
+    below: float = math.inf
+    item: type | None = None  # Of a tuple whose default is empty.
+    free: bool = False  # Changes how a run is carried out, not what it is; a resume may alter it.
+
+    def check(self, name: str, value: Any) -> Any:
+        """`value` in this key's type. It may be text, as typed on a command line."""
+        if not isinstance(self.default, tuple):
+            return self._one(name, value, type(self.default))
+        if isinstance(value, str):
+            inner = value.strip()
+            inner = inner[1:-1] if inner[:1] + inner[-1:] in ("()", "[]") else inner
+            value = [part.strip().strip("'\"") for part in inner.split(",") if part.strip()]
+        elif not hasattr(value, "__iter__"):
+            value = [value]
+        return tuple(self._one(name, part, self.item or type(self.default[0])) for part in value)
+
+    def _one(self, name: str, given: Any, kind: type) -> Any:
+        try:
+            value = _convert(given, kind)
+        except (ValueError, KeyError, OverflowError):
+            raise UserError(f"{name} takes {_KINDS[kind]}, not {given!r}.") from None
+        if self.choices and value not in self.choices:
+            raise unknown_choice(name, value, self.choices)
+        if kind in (int, float) and not (self.least <= value <= self.most and value < self.below):
+            limits = zip(
+                ("at least", "at most", "below"), (self.least, self.most, self.below), strict=True
+            )
+            wanted = [f"{words} {limit:g}" for words, limit in limits if math.isfinite(limit)]
+            raise UserError(f"{name} must be {' and '.join(wanted) or 'finite'}, not {given}.")
+        return value
+
+
+def _convert(value: Any, kind: type) -> Any:
+    if kind is bool:
+        return _TRUTH[str(value).strip().lower()]
+    if kind is str and isinstance(value, str | os.PathLike):
+        return os.fspath(value)
+    if kind is not str and isinstance(value, str | numbers.Real) and not isinstance(value, bool):
+        number = float(value)
+        if math.isfinite(number) and (kind is float or number.is_integer()):
+            return kind(number)
+    raise ValueError(value)
+
+
+def _rate(default: float, help: str) -> Key:
+    return Key(default, help, least=0, below=1)
+
+
+def _share(default: float, help: str) -> Key:
+    return Key(default, help, least=0, most=1)
+
+
+def _by_depth(default: tuple[float, ...], help: str) -> Key:
+    return Key(default, f"{help}: a constant, `first,last`, or one per prompted layer", least=0)
+
+
+KEYS: dict[str, Key] = {
+    "seed": Key(0, "Decides the starting weights, batches and augmentation", least=0, below=2**31),
+    "method": Key("pib_routed", "What trains, and on which losses"),
+    "recipe": Key("paper", "A named set of the other keys"),
+    "data.source": Key("", "A benchmark task such as `vtab/eurosat`, `tfds:NAME`, or a path"),
+    "data.root": Key("", "Where benchmark data lies; by default, TFDS's own folder"),
+    "data.image_size": Key(224, "Pixels along each side", least=1),
+    "data.augment": Key("rrc", "Augmentation", ("none", "flip", "d4", "crop", "rrc")),
+    "data.crop_scale": Key(
+        0.08, "The least share of the area that `rrc` keeps", least=0.001, most=1
+    ),
+    "data.balanced": Key(True, "Draws at least two images of each class in a batch"),
+    "data.train_split": Key(
+        "train", "`trainval` adds the validation images", ("train", "trainval")
+    ),
+    "data.split_seed": Key(0, "Seed of a split that pib_jax makes itself", least=0, below=2**31),
+    "data.val_fraction": _rate(0.15, "Validation share of such a split"),
+    "data.test_fraction": _rate(0.15, "Test share of such a split"),
+    "data.skip_unreadable": Key(False, "Leaves unreadable files out instead of stopping"),
+    "data.workers": Key(0, "Image decoders; 0 chooses from the cores", least=0, free=True),
+    "data.cache_mb": Key(2048, "Memory for a split's decoded images", least=0, free=True),
+    "data.resident": Key(
+        "auto",
+        "Keeps a small training set on the device; `auto` does so on accelerators",
+        ("auto", "on", "off"),
+        free=True,
+    ),
+    "model.backbone": Key("vit_b16_in21k", "A short name, a Hub id, or a local folder or file"),
+    "model.heads": Key(0, "Attention heads of a ViT file that does not state them", least=0),
+    "model.pixel_mean": Key((), "Overrides the checkpoint's; one value or three", item=float),
+    "model.pixel_std": Key((), "Likewise", item=float, least=1e-6),
+    "model.prompts": Key("deep", "How prompts enter", ("deep", "shallow", "none")),
+    "model.prompt_length": Key(10, "Tokens per prompted layer", least=0),
+    "model.prompt_lengths": Key((), "A length for each prompted layer instead", item=int, least=0),
+    "model.prompt_layers": Key((), "The prompted blocks, from 1; empty is all", item=int, least=1),
+    "model.prompt_init": Key(
+        "normal",
+        "`patches` samples the task's own tokens at each layer",
+        ("normal", "xavier", "patches"),
+    ),
+    "model.prompt_dropout": _rate(0.0, "Dropout on the prompts"),
+    "model.drop_path": _rate(
+        0.0, "Drop-path in the last frozen block; it rises from 0 in the first"
+    ),
+    "model.head_init": Key("zero", "`probe` starts from a linear probe", ("zero", "probe")),
+    "model.mean_token": Key(False, "The head also reads the mean patch token (ViT only)"),
+    "model.peft": Key((), "Any of `bias`, `lora`, `adapter` and `ssf`, trained as well", item=str),
+    "peft.lora.rank": Key(8, "Rank of LoRA's update", least=1),
+    "peft.lora.scale": Key(1.0, "Multiplies the update (alpha / rank)"),
+    "peft.lora.sites": Key(("qkv",), "The layers that get one", ("qkv", "proj", "fc1", "fc2")),
+    "peft.adapter.width": Key(32, "Width of the adapter's bottleneck", least=1),
+    "peft.adapter.scale": Key(0.1, "Multiplies the adapter's output"),
+    "loss.terms": Key(("compression", "sufficiency", "path"), "The terms beside cross-entropy"),
+    "loss.routing": Key(True, "Trains a gate per layer between compression and sufficiency"),
+    "loss.strength": Key(1.0, "Multiplies every term's weight", least=0),
+    "loss.weights.compression": _by_depth((0.01, 0.1), "λ"),
+    "loss.weights.sufficiency": _by_depth((0.1, 0.01), "γ"),
+    "loss.path_weight": Key(0.1, "β", least=0),
+    "loss.alpha": _by_depth((1.0,), "α, sufficiency's weight in the path"),
+    "loss.delta": _by_depth((0.05,), "δ, the path's margin"),
+    "loss.normalization": Key(
+        "mean", "Divides each term by its mean over layers", ("mean", "none")
+    ),
+    "loss.gate_init": Key(0.0, "The gates' starting logit"),
+    "loss.ramp_fraction": _share(0.1, "The share of the run over which the terms rise from 0"),
+    "loss.label_smoothing": _rate(0.0, "Label smoothing"),
+    "train.epochs": Key(100, "Passes over the training images", least=1),
+    "train.batch_size": Key(64, "Images per step, over all devices", least=1),
+    "train.optimizer": Key("adamw", "The optimiser", ("adamw", "sgd")),
+    "train.learning_rate": Key(1e-3, "The peak of the warm-up and cosine schedule", least=0),
+    **{
+        f"train.rate_scale.{part}": Key(1.0, f"Multiplies it for the {part}; 0 freezes", least=0)
+        for part in ("prompts", "peft", "head", "gates")
+    },
+    "train.weight_decay": Key(1e-4, "On all that trains", least=0),
+    "train.momentum": _rate(0.9, "For `sgd`"),
+    "train.warmup_fraction": _share(0.1, "The share of the run that warms up"),
+    "train.clip_norm": Key(0.0, "Clips the gradient to this norm; 0 is off", least=0),
+    "train.select": Key(
+        "best", "The epoch to keep: `best` by validation accuracy, or `last`", ("best", "last")
+    ),
+    "train.test": Key(True, "Scores the test split once, at the end"),
+    "train.layer_metrics": Key(
+        True, "Logs each layer's compression and sufficiency even where no loss uses them"
+    ),
+    "train.precision": Key(
+        "auto",
+        "Of the matrix products; `auto` is bfloat16 where the hardware has it",
+        ("auto", "bfloat16", "float32"),
+    ),
+    "train.devices": Key(0, "How many of this machine's devices; 0 is all", least=0, free=True),
+    "train.attention": Key(
+        "auto", "`auto` uses cuDNN where it can; `xla` never does", ("auto", "xla"), free=True
+    ),
+    "train.remat": Key(False, "Recomputes activations to save memory", free=True),
+    "train.deterministic": Key(False, "Asks a GPU for repeatable, slower kernels", free=True),
+}
+
+
+def check_setting(name: str, value: Any) -> Any:
+    if name not in KEYS:
+        raise unknown_choice("config key", name, KEYS)
+    return KEYS[name].check(name, value)

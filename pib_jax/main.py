@@ -1,0 +1,96 @@
+"""The command line: `python -m pib_jax.main`, also installed as `pib`."""
+
+import argparse
+import contextlib
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import pib_jax
+from pib_jax.commands import check, evaluate, keys, prepare, train
+from pib_jax.errors import RunError, UserError, unknown_choice
+
+COMMANDS = {
+    "train": train,
+    "evaluate": evaluate,
+    "prepare": prepare,
+    "check": check,
+    "keys": keys,
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 0, 2 for a mistake in the input, and 1 for any other failure."""
+    try:
+        with _messages_on_stderr():
+            args = _parse(list(sys.argv[1:] if argv is None else argv))
+            if args.extension:
+                from pib_jax import extend
+
+                for path in args.extension:
+                    extend.load(path)
+            return int(COMMANDS[args.command].run(args))
+    except SystemExit as stop:  # From argparse, after --help or a wrong flag.
+        return int(stop.code or 0)
+    except (UserError, RunError, OSError) as error:
+        print(f"pib: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        print("pib: interrupted. Training goes on from its last checkpoint.", file=sys.stderr)
+        return 1
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="pib",
+        description=pib_jax.__doc__.splitlines()[0],
+        epilog="Without a command it trains: try `pib --config=demo`. See `pib COMMAND --help`.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"pib_jax {pib_jax.__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, module in COMMANDS.items():
+        about = (module.__doc__ or "").splitlines()[0]
+        command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        module.add_arguments(command)
+        command.add_argument(
+            "--extension",
+            action="append",
+            type=Path,
+            metavar="FILE",
+            help="a Python file of yours that adds a method, regulariser or backbone",
+        )
+    if not argv:
+        parser.print_help(sys.stderr)
+        raise SystemExit(2)
+    if not argv[0].startswith("-") and argv[0] not in COMMANDS:
+        raise unknown_choice("command", argv[0], COMMANDS)
+    if argv[0].startswith("-") and argv[0] not in ("-h", "--help", "--version"):
+        argv = ["train", *argv]
+    args, rest = parser.parse_known_args(argv)
+    if hasattr(args, "overrides"):
+        args.overrides = rest
+    elif rest:
+        raise UserError(f"Unexpected argument {rest[0]!r}. See `pib {args.command} --help`.")
+    return args
+
+
+@contextlib.contextmanager
+def _messages_on_stderr() -> Iterator[None]:
+    logger, handler = logging.getLogger("pib_jax"), logging.StreamHandler(sys.stderr)
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax's notes are not the user's concern.
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,140 @@
+"""Turns a resolved config into a model, a step and its numbers, and refuses what does not fit."""
+
+import jax.numpy as jnp
+import numpy as np
+from ml_collections import ConfigDict
+
+from pib_jax.errors import UserError, unknown_choice
+from pib_jax.losses import Coefficients, depth_schedule
+from pib_jax.losses.terms import REGULARISERS
+from pib_jax.models.backbone import Backbone
+from pib_jax.models.classifier import Classifier
+from pib_jax.models.peft import PEFT, Peft
+from pib_jax.models.tuning import Tuning
+from pib_jax.train.devices import Devices
+from pib_jax.train.engine import Engine
+from pib_jax.train.optimiser import Hyper
+from pib_jax.train.step import StepSpec, needs_whole_last_block
+
+
+def check_early(config: ConfigDict, devices: Devices) -> None:
+    """The checks that need neither the data nor the weights."""
+    _peft_methods(config)
+    for name in config.loss.terms:
+        if name not in (*REGULARISERS, "path"):
+            raise unknown_choice("loss term", name, [*REGULARISERS, "path"])
+    size, count = config.train.batch_size, devices.count
+    if size % count:
+        lower = max(size // count, 1) * count
+        raise UserError(
+            f"{count} devices cannot share train.batch_size={size}. Use {lower} or "
+            f"{lower + count}, or fewer devices with train.devices."
+        )
+
+
+def prompted_layers(config: ConfigDict, depth: int) -> tuple[int, ...]:
+    """The blocks that get prompts and regularisers, from 0."""
+    if max(config.model.prompt_layers, default=0) > depth:
+        raise UserError(
+            f"model.prompt_layers names block {max(config.model.prompt_layers)}, but the backbone "
+            f"has blocks 1 to {depth}."
+        )
+    return tuple(number - 1 for number in config.model.prompt_layers) or tuple(range(depth))
+
+
+def build_engine(config: ConfigDict, backbone: Backbone, classes: int, devices: Devices) -> Engine:
+    settings, architecture = config.model, backbone.architecture
+    precision = config.train.precision
+    half = precision == "bfloat16" or (precision == "auto" and devices.fast_bfloat16)
+    repeatable = config.train.deterministic or config.train.attention == "xla"
+    tuning = Tuning(
+        prompt_lengths=_prompt_lengths(config, architecture.depth),
+        shallow_length=settings.prompt_length if settings.prompts == "shallow" else 0,
+        prompt_dropout=settings.prompt_dropout,
+        drop_path=settings.drop_path,
+        peft=_peft_methods(config),
+        mean_token=settings.mean_token,
+        dtype=jnp.bfloat16 if half else jnp.float32,
+        attention="cudnn" if half and devices.has_cudnn_attention and not repeatable else "xla",
+        remat=config.train.remat,
+    )
+    # Both raise for a setting that this architecture cannot take.
+    architecture.module(tuning)
+    architecture.fit_image_size(backbone.params, config.data.image_size)
+    pixels = backbone.pixel_statistics(settings.pixel_mean, settings.pixel_std)
+    model = Classifier(architecture, tuning, classes, config.data.image_size, *pixels)
+    return Engine(model, backbone, devices)
+
+
+def build_step_spec(config: ConfigDict, model: Classifier) -> StepSpec:
+    depth, terms = model.architecture.depth, config.loss.terms
+    if terms and not model.tuning.adapts_backbone:
+        raise UserError(
+            f"loss.terms={','.join(terms)} has nothing to act on: there are no prompts and no "
+            "model.peft. For a head alone, use method=linear."
+        )
+    layers = prompted_layers(config, depth) if model.tuning.adapts_backbone else ()
+    monitor = ("compression", "sufficiency") if layers and config.train.layer_metrics else ()
+    return StepSpec(
+        model=model,
+        layers=layers,
+        terms=terms,
+        monitor=monitor,
+        normalise=config.loss.normalization == "mean",
+        optimiser=config.train.optimizer,
+        whole_last_block=needs_whole_last_block(depth, layers, (*terms, *monitor)),
+    )
+
+
+def build_hyper(config: ConfigDict, spec: StepSpec, total_steps: int) -> Hyper:
+    loss, train, number = config.loss, config.train, np.float32
+
+    def by_depth(name: str) -> np.ndarray:
+        try:
+            return depth_schedule(config[name], len(spec.layers))
+        except ValueError as error:
+            raise UserError(f"{name} {error}: a constant, a pair, or one per layer.") from None
+
+    strength = number(loss.strength)
+    weighted = [name for name in spec.terms if name != "path"]
+    coefficients = Coefficients(
+        weights={name: strength * by_depth(f"loss.weights.{name}") for name in weighted},
+        alpha=by_depth("loss.alpha") if "path" in spec.terms else number(0),
+        delta=by_depth("loss.delta") if "path" in spec.terms else number(0),
+        path_weight=strength * number(loss.path_weight),
+        label_smoothing=number(loss.label_smoothing),
+    )
+    return Hyper(
+        coefficients=coefficients,
+        learning_rate=number(train.learning_rate),
+        rate_scale={part: number(scale) for part, scale in train.rate_scale.items()},
+        weight_decay=number(train.weight_decay),
+        momentum=number(train.momentum),
+        clip_norm=number(train.clip_norm or np.inf),
+        total_steps=np.int32(total_steps),
+        warmup_steps=np.int32(round(train.warmup_fraction * total_steps)),
+        ramp_steps=np.int32(round(loss.ramp_fraction * total_steps)),
+        seed=np.int32(config.seed),
+    )
+
+
+def _prompt_lengths(config: ConfigDict, depth: int) -> tuple[int, ...]:
+    if config.model.prompts != "deep":
+        return ()
+    layers = prompted_layers(config, depth)
+    lengths = config.model.prompt_lengths or (config.model.prompt_length,) * len(layers)
+    if len(lengths) != len(layers):
+        raise UserError(
+            f"model.prompt_lengths has {len(lengths)} values for {len(layers)} prompted layers."
+        )
+    by_block = dict(zip(layers, lengths, strict=True))
+    return tuple(by_block.get(block, 0) for block in range(depth))
+
+
+def _peft_methods(config: ConfigDict) -> tuple[tuple[str, Peft], ...]:
+    for name in config.model.peft:
+        if name not in PEFT:
+            problem = unknown_choice("PEFT method", name, PEFT)
+            raise UserError(f"{problem} If it is your own, pass its file as --extension=FILE.")
+    chosen = [name for name in PEFT if name in config.model.peft]
+    return tuple((name, PEFT[name](**config.peft.get(name, {}))) for name in chosen)

@@ -1,0 +1,126 @@
+"""The devices of a run: choosing them, and moving arrays to and from them."""
+
+import contextlib
+import dataclasses
+import functools
+import platform
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from pib_jax.errors import UserError
+from pib_jax.structs import Tree
+
+AXIS = "devices"
+
+
+@dataclasses.dataclass(frozen=True)
+class Devices:
+    local: tuple[Any, ...]
+
+    @classmethod
+    def choose(cls, count: int = 0) -> "Devices":
+        """The first `count` devices of this process; 0 is all."""
+        local = jax.local_devices()
+        if count > len(local):
+            raise UserError(f"train.devices is {count}, but JAX sees {len(local)} here.")
+        if 0 < count < len(local) and jax.process_count() > 1:
+            raise UserError("Across hosts, every device takes part. Leave train.devices at 0.")
+        return cls(tuple(local[: count or None]))
+
+    @property
+    def count(self) -> int:
+        """Over all processes."""
+        return len(self.local) * jax.process_count()
+
+    @property
+    def shard(self) -> tuple[int, int]:
+        """Which share of a batch this process loads, and of how many."""
+        return jax.process_index(), jax.process_count()
+
+    @property
+    def platform(self) -> str:
+        return str(self.local[0].platform)
+
+    @property
+    def name(self) -> str:
+        if self.platform != "cpu":
+            return str(self.local[0].device_kind)
+        return _cpu_info().get("model name") or platform.processor() or platform.machine()
+
+    @property
+    def fast_bfloat16(self) -> bool:
+        if self.platform == "cpu":
+            flags = set((_cpu_info().get("flags") or "").split())
+            return bool(flags & {"avx512_bf16", "amx_bf16"})
+        return self.platform == "tpu" or self.has_cudnn_attention
+
+    @property
+    def has_cudnn_attention(self) -> bool:
+        """True from NVIDIA's Ampere on, which also brought bf16."""
+        capability = str(getattr(self.local[0], "compute_capability", "")).split(".")[0]
+        return self.platform == "gpu" and capability.isdigit() and int(capability) >= 8
+
+    def pmap(self, function: Callable[..., Any], **options: Any) -> Any:
+        devices = self.local if jax.process_count() == 1 else None
+        return jax.pmap(function, AXIS, devices=devices, **options)
+
+    def place(self, tree: Tree) -> Tree:
+        """A copy on each device, for an argument with `in_axes=None`: never copied again."""
+        return jax.device_put(tree, self._sharding())
+
+    def replicate(self, tree: Tree) -> Tree:
+        """A copy on each device, along a new leading axis."""
+        copies = len(self.local)
+        stacked = jax.tree.map(lambda leaf: np.stack([np.asarray(leaf)] * copies), tree)
+        return jax.device_put(stacked, self._sharding(AXIS))
+
+    def split(self, tree: Tree) -> Tree:
+        """Deals this process's share of a batch out to its devices."""
+        parts = jax.tree.map(lambda x: x.reshape(len(self.local), -1, *x.shape[1:]), tree)
+        return jax.device_put(parts, self._sharding(AXIS))
+
+    def _sharding(self, *axes: str) -> jax.NamedSharding:
+        # With pmap's own axis name, the step's inputs look like its outputs and it compiles once.
+        return jax.NamedSharding(jax.sharding.Mesh(np.array(self.local), (AXIS,)), jax.P(*axes))
+
+
+def first_copy(tree: Tree) -> Tree:
+    """NumPy arrays of a result that is the same on every device. They outlive a donation."""
+    shards = jax.tree.map(lambda leaf: leaf.addressable_shards[0].data, tree)
+    return jax.tree.map(lambda shard: np.array(shard[0]), jax.device_get(shards))
+
+
+def is_primary() -> bool:
+    """Whether this is the one process that writes the run."""
+    return jax.process_index() == 0
+
+
+@contextlib.contextmanager
+def all_hosts_or_none() -> Iterator[None]:
+    """Raises one process's UserError in all of them, so that none is left waiting."""
+    if jax.process_count() == 1:
+        yield
+        return
+    message = b""
+    try:
+        yield
+    except UserError as error:
+        message = str(error).encode()[:2048]
+    rows = multihost_utils.process_allgather(np.frombuffer(message.ljust(2048), np.uint8))
+    for row in rows:
+        if text := row.tobytes().strip():
+            raise UserError(text.decode(errors="replace"))
+
+
+@functools.cache
+def _cpu_info() -> dict[str, str]:
+    with contextlib.suppress(OSError):
+        first = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
+        pairs = (line.partition(":") for line in first.splitlines())
+        return {name.strip(): value.strip() for name, _, value in pairs}
+    return {}

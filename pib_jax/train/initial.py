@@ -1,0 +1,64 @@
+"""The starting values of what trains."""
+
+import dataclasses
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from pib_jax.data.dataset import Source
+from pib_jax.models import prompt_init
+from pib_jax.models.tuning import Tuning
+from pib_jax.structs import Tree
+from pib_jax.train.engine import Engine
+from pib_jax.train.feed import eval_loader, transform_of, with_progress
+from pib_jax.train.probe import fit_probe
+from pib_jax.train.step import StepSpec
+
+_SAMPLED_IMAGES = 32
+
+
+def blank_trainable(config: ConfigDict, spec: StepSpec) -> Tree:
+    """The trainable tree before prompts and head get their values."""
+    trainable = spec.model.init(config.seed)
+    if config.loss.routing:
+        trainable["gates"] = np.full(len(spec.layers), config.loss.gate_init, np.float32)
+    return trainable
+
+
+def initial_trainable(config: ConfigDict, spec: StepSpec, engine: Engine, source: Source) -> Tree:
+    trainable, how = blank_trainable(config, spec), config.model.prompt_init
+    rng = np.random.default_rng([config.seed, *b"prompts"])
+    if prompts := trainable.get("prompts"):
+        if how == "normal":
+            prompts = prompt_init.normal(prompts, rng)
+        elif how == "xavier":
+            prompts = prompt_init.xavier(prompts, rng, spec.model.architecture.patch)
+        else:
+            tokens = _patch_tokens(config, engine, trainable["head"], source, rng)
+            prompts = prompt_init.from_tokens(prompts, rng, tokens)
+        trainable["prompts"] = prompts
+    if config.model.head_init == "probe":
+        batches = with_progress(eval_loader(config, engine, source), "Linear probe")
+        _, features, labels = engine.predict_all(trainable, batches)
+        trainable["head"] = fit_probe(features, labels, spec.model.classes)
+    return trainable
+
+
+def _patch_tokens(
+    config: ConfigDict, engine: Engine, head: Tree, source: Source, rng: np.random.Generator
+) -> list[np.ndarray]:
+    """The patch tokens that enter each block of the bare backbone, from a few training images."""
+    tuning, transform = engine.model.tuning, transform_of(config)
+    bare = Tuning(mean_token=tuning.mean_token, dtype=tuning.dtype)
+    model = dataclasses.replace(engine.model, tuning=bare)
+    chosen = rng.permutation(len(source))[:_SAMPLED_IMAGES]
+    pixels = np.stack([transform.evaluate(source[int(index)][0]) for index in chosen])
+
+    def inputs(frozen: Tree, pixels: jax.Array) -> list[jax.Array]:
+        return [block["input"] for block in model.record(frozen, {"head": head}, pixels)[1]]
+
+    blocks = jax.device_get(jax.jit(inputs)(engine.frozen, pixels))
+    # Patches fill a square grid; what is left over is the class token, which comes first.
+    patches = [x[:, -(int(np.sqrt(x.shape[1])) ** 2) :] for x in blocks]
+    return [x.reshape(-1, x.shape[-1]) for x in patches]

@@ -1,0 +1,56 @@
+"""Resolves a run's settings, and opens the data that they name. Imports no JAX."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from pib_jax.config.build import resolve
+from pib_jax.config.keys import check_setting
+from pib_jax.data import catalog
+from pib_jax.data.dataset import Dataset
+from pib_jax.data.tasks import TASKS, canonical_source
+from pib_jax.models.weights import locate
+from pib_jax.train.run_folder import RunFolder
+
+
+def run_config(given: Mapping[str, Any]) -> ConfigDict:
+    """The resolved config, with task aliases replaced and local paths made absolute."""
+    given = {name: check_setting(name, value) for name, value in given.items()}
+    if source := given.get("data.source"):
+        given["data.source"] = canonical_source(source)
+    config = resolve(given)
+    if config.data.root:
+        config.data.root = _absolute(config.data.root)
+    source = config.data.source
+    named = source in catalog.BUILT_IN or source in TASKS
+    if not named and os.path.exists(os.path.expanduser(source)):  # noqa: PTH110, PTH111 (never raise)
+        config.data.source = _absolute(source)
+    if locate.is_path(config.model.backbone):
+        config.model.backbone = _absolute(config.model.backbone)
+    return config
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def open_data(
+    config: ConfigDict, folder: RunFolder | None = None, classes: Sequence[str] | None = None
+) -> Dataset:
+    """The config's data, divided as `folder` records if it has a split of its own."""
+    data = config.data
+    saved = folder is not None and folder.started and folder.split.is_file()
+    return catalog.open_dataset(
+        data.source,
+        root=data.root,
+        split_seed=data.split_seed,
+        val_fraction=data.val_fraction,
+        test_fraction=data.test_fraction,
+        skip_unreadable=data.skip_unreadable,
+        split_file=folder.split if folder and saved else None,
+        classes=classes,
+        workers=data.workers,
+    )

@@ -1,0 +1,193 @@
+"""The training loop: epochs of steps, validation, selection and checkpoints."""
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+import logging
+import math
+import sys
+import time
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+from tqdm import tqdm
+
+from pib_jax.data.dataset import Source
+from pib_jax.structs import Batch, TrainState, Tree
+from pib_jax.train import initial, metrics
+from pib_jax.train.checkpoints import Checkpoints, Progress
+from pib_jax.train.devices import first_copy, is_primary
+from pib_jax.train.engine import Engine
+from pib_jax.train.feed import TrainFeed, validation_batches
+from pib_jax.train.logs import EpochLog
+from pib_jax.train.optimiser import Hyper
+from pib_jax.train.run_folder import RunFolder
+from pib_jax.train.step import StepSpec, initial_state, make_train_step
+
+logger = logging.getLogger(__name__)
+
+_STEPS_AHEAD = 8  # How far the host may run ahead of the devices.
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A run that has passed every check."""
+
+    config: ConfigDict
+    engine: Engine
+    spec: StepSpec
+    hyper: Hyper
+    feed: TrainFeed
+    train: Source
+    val: Source | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    selected: Tree
+    progress: Progress
+    resumed_from_step: int
+
+
+def fit(job: Job, folder: RunFolder) -> Outcome:
+    """Trains from the folder's checkpoint, or from the start, to the last epoch."""
+    with Checkpoints(folder.checkpoints) as checkpoints:
+        if checkpoints.empty:
+            selected = initial.initial_trainable(job.config, job.spec, job.engine, job.train)
+            state, progress = initial_state(job.spec, job.hyper, selected), Progress()
+        else:
+            blank = initial.blank_trainable(job.config, job.spec)
+            state, selected, progress = checkpoints.restore(
+                initial_state(job.spec, job.hyper, blank)
+            )
+            logger.info("Resuming after epoch %d (step %d).", len(progress.history), state.step)
+        resumed_from_step = int(state.step)
+        with contextlib.ExitStack() as cleanup:
+            log = EpochLog(folder, progress.history) if is_primary() else None
+            if log:
+                cleanup.callback(log.close)
+            epochs = cleanup.enter_context(contextlib.closing(_epochs(job, state, progress)))
+            for latest, row in epochs:
+                if _improves(job, row, progress):
+                    selected, progress.selected_epoch = latest.trainable, row["epoch"]
+                progress.history.append(row)
+                # An epoch on a GPU can be shorter than a save, and should not wait for one.
+                skippable = row["epoch"] < job.config.train.epochs and jax.process_count() == 1
+                if not (skippable and checkpoints.busy):
+                    checkpoints.save(latest, selected, progress)
+                if log:
+                    log.add(row)
+    return Outcome(selected, progress, resumed_from_step)
+
+
+def _improves(job: Job, row: dict[str, Any], progress: Progress) -> bool:
+    if job.val is None or job.config.train.select == "last" or not progress.history:
+        return True
+    best = progress.history[progress.selected_epoch - 1]
+    return (row["val_accuracy"], -row["val_loss"]) > (best["val_accuracy"], -best["val_loss"])
+
+
+def _epochs(
+    job: Job, start: TrainState, progress: Progress
+) -> Generator[tuple[TrainState, dict[str, Any]], None, None]:
+    """Yields the state, in NumPy, and the log row of each remaining epoch."""
+    config, engine, per_epoch = job.config, job.engine, job.feed.steps_per_epoch
+    done, total = int(start.step), int(job.hyper.total_steps)
+    if done == total:
+        return
+    validation = None
+    if job.val is not None:
+        validation = validation_batches(config, engine, start.trainable, job.val)
+    bar = tqdm(
+        total=total, initial=done, unit="step", leave=False, disable=_no_bar(), smoothing=0.1
+    )
+    with bar, contextlib.closing(job.feed.batches(start.trainable, done, total)) as batches:
+        stepper = _Stepper(job, start, bar)
+        for epoch in range(done // per_epoch + 1, config.train.epochs + 1):
+            began = time.perf_counter()
+            means = stepper.run(itertools.islice(batches, per_epoch), progress)
+            state = first_copy(stepper.state)
+            row = _row(job, epoch, state, means.compute(), validation)
+            spent = time.perf_counter() - max(began, stepper.compiled_at)
+            _announce(row, config.train.epochs, spent, bar)
+            yield state, row
+
+
+class _Stepper:
+    """Dispatches steps without waiting for them, and reads each report once it is ready."""
+
+    def __init__(self, job: Job, state: TrainState, bar: tqdm) -> None:
+        devices = job.engine.devices
+        self.state, self.compiled_at = devices.replicate(state), 0.0
+        self._step = make_train_step(job.spec, devices)
+        self._constants = job.engine.frozen, devices.place(job.hyper)
+        self._read, self._bar = int(state.step), bar
+        self._batch_size = job.config.train.batch_size
+
+    def run(self, batches: Iterator[Batch], progress: Progress) -> metrics.StepMeans:
+        pending: collections.deque[metrics.StepMeans] = collections.deque()
+        reports, began, timed = [], time.perf_counter(), 0
+        for batch in batches:
+            self.state, report = self._step(self.state, *self._constants, batch)
+            pending.append(report)
+            timed += 1
+            if not self.compiled_at:  # The first step also compiles, so it is not timed.
+                self.compiled_at = time.perf_counter()
+                self._bar.unpause()
+                logger.info("Training has started.")
+                reports.append(self._collect(pending.popleft()))
+                began, timed = time.perf_counter(), 0
+            while pending and (len(pending) > _STEPS_AHEAD or pending[0].count.is_ready()):
+                reports.append(self._collect(pending.popleft()))
+        reports.extend(map(self._collect, pending))
+        progress.timed_images += timed * self._batch_size
+        progress.timed_seconds += time.perf_counter() - began
+        for other in reports[1:]:
+            reports[0] = reports[0].merge(other)
+        return reports[0]
+
+    def _collect(self, report: metrics.StepMeans) -> metrics.StepMeans:
+        report = first_copy(report)
+        self._read += 1
+        metrics.check_finite(report, self._read)
+        self._bar.update()
+        return jax.tree.map(np.float64, report)
+
+
+def _row(
+    job: Job, epoch: int, state: TrainState, means: dict[str, Any], val: Iterable[Batch] | None
+) -> dict[str, Any]:
+    score = None if val is None else job.engine.score(state.trainable, val)
+    if score and not math.isfinite(score.loss):
+        raise metrics.diverged(int(state.step), "the validation loss")
+    logits = state.trainable.get("gates", np.zeros(0))
+    return {
+        "epoch": epoch,
+        "step": int(state.step),
+        "val_accuracy": score and score.accuracy,
+        "val_loss": score and score.loss,
+        "layers": [index + 1 for index in job.spec.layers],
+        "compression": [],
+        "sufficiency": [],
+        "gate": np.exp(-np.logaddexp(0, -logits)).tolist(),
+        **means,
+    }
+
+
+def _no_bar() -> bool:
+    return not (is_primary() and sys.stderr.isatty() and logger.isEnabledFor(logging.INFO))
+
+
+def _announce(row: dict[str, Any], epochs: int, seconds: float, bar: tqdm) -> None:
+    status = f"loss {row['task_loss']:.3f}"
+    if row["val_accuracy"] is not None:
+        status += f", validation {row['val_accuracy']:.1f}%"
+    if bar.disable:
+        left = tqdm.format_interval(seconds * (epochs - row["epoch"]))
+        logger.info("Epoch %d/%d: %s, about %s left.", row["epoch"], epochs, status, left)
+    else:
+        bar.set_description(f"Epoch {row['epoch']}/{epochs}, {status}")

@@ -1,0 +1,55 @@
+"""The optimiser and its schedules. Every number may be traced, so none causes a recompilation."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array
+
+from pib_jax.losses import Coefficients
+
+PARTITIONS = ("prompts", "peft", "head", "gates")
+
+
+class Hyper(NamedTuple):
+    """The settings that enter the step as arrays."""
+
+    coefficients: Coefficients
+    learning_rate: Any
+    rate_scale: Mapping[str, Any]  # For each of PARTITIONS.
+    weight_decay: Any
+    momentum: Any
+    clip_norm: Any  # Infinite when clipping is off.
+    total_steps: Any
+    warmup_steps: Any
+    ramp_steps: Any
+    seed: Any
+
+
+def learning_rate(hyper: Hyper, step: Array) -> Array:
+    """Linear warm-up, whose first step already moves, then a cosine down to 0."""
+    after = (step - hyper.warmup_steps) / jnp.maximum(hyper.total_steps - hyper.warmup_steps, 1)
+    rising = (step + 1) / jnp.maximum(hyper.warmup_steps, 1)
+    share = jnp.where(step < hyper.warmup_steps, rising, (1 + jnp.cos(jnp.pi * after)) / 2)
+    return hyper.learning_rate * share
+
+
+def ramp(hyper: Hyper, step: Array) -> Array:
+    return jnp.where(step < hyper.ramp_steps, step / jnp.maximum(hyper.ramp_steps, 1), 1.0)
+
+
+def make_optimiser(name: str, hyper: Hyper, rate: Any) -> optax.GradientTransformation:
+    """One transformation per partition of the trainable tree. The backbone is in none of them."""
+
+    def update_rule(rate: Any) -> optax.GradientTransformation:
+        if name == "adamw":
+            return optax.adamw(rate, weight_decay=hyper.weight_decay)
+        decay = optax.add_decayed_weights(hyper.weight_decay)
+        return optax.chain(decay, optax.sgd(rate, hyper.momentum))
+
+    rules = {part: update_rule(rate * hyper.rate_scale[part]) for part in PARTITIONS}
+    return optax.chain(
+        optax.clip_by_global_norm(hyper.clip_norm),
+        optax.partition(rules, lambda trainable: {part: part for part in trainable}),
+    )

@@ -1,0 +1,199 @@
+"""One run from end to end: checks, training, the test score and `result.json`."""
+
+import contextlib
+import importlib.metadata
+import logging
+import os
+import platform
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+import pib_jax
+from pib_jax.data.dataset import Dataset
+from pib_jax.errors import RunError, UserError
+from pib_jax.models.backbone import Backbone, load_backbone
+from pib_jax.train import assemble, loop
+from pib_jax.train.devices import Devices, all_hosts_or_none, is_primary
+from pib_jax.train.feed import TrainFeed, eval_loader, with_progress
+from pib_jax.train.inputs import open_data
+from pib_jax.train.run_folder import RUN_FORMAT, RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+def train(
+    config: ConfigDict,
+    workdir: Path | str,
+    *,
+    dataset: Dataset | None = None,
+    backbone: Backbone | None = None,
+) -> dict[str, Any]:
+    """Starts or resumes the run, and returns its result. A finished run is only read.
+
+    `dataset` and `backbone` spare loading what the config names, where the caller has them.
+    """
+    began, folder = time.perf_counter(), RunFolder(workdir)
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(folder.unlock)
+        with all_hosts_or_none():
+            devices = Devices.choose(config.train.devices)
+            assemble.check_early(config, devices)
+            if not folder.differences(config) and folder.finished:
+                return folder.read("result.json")
+            if folder.started and is_primary():
+                folder.lock()
+            dataset = dataset or open_data(config, folder)
+            backbone = backbone or load_backbone(config.model.backbone, config.model.heads)
+            job = make_job(config, dataset, backbone, devices)
+            inputs = _describe_inputs(job, dataset)
+            if is_primary():
+                folder.claim(config, inputs, dataset.split_record)
+        if folder.finished:
+            return folder.read("result.json")
+        _introduce(job, dataset, folder)
+        with explain_out_of_memory():
+            outcome = loop.fit(job, folder)
+            result = _score(job, dataset, outcome) | _describe_run(job, outcome, began) | inputs
+        if is_primary():
+            folder.write("result.json", result)
+        return {"format_version": RUN_FORMAT, **result}
+
+
+def make_job(
+    config: ConfigDict, dataset: Dataset, backbone: Backbone, devices: Devices
+) -> loop.Job:
+    """Everything that can be refused is refused here, before anything compiles."""
+    split = config.data.train_split
+    if split not in dataset.splits:
+        raise UserError(f"{dataset.name} has no {split} split. Use data.train_split=train.")
+    if len(dataset.classes) < 2:
+        raise UserError(f"{dataset.name} has only the class {dataset.classes[0]!r}; it takes two.")
+    source, val = dataset.splits[split], dataset.splits.get("val") if split == "train" else None
+    engine = assemble.build_engine(config, backbone, len(dataset.classes), devices)
+    spec, feed = assemble.build_step_spec(config, engine.model), TrainFeed(config, engine, source)
+    hyper = assemble.build_hyper(config, spec, config.train.epochs * feed.steps_per_epoch)
+    return loop.Job(config, engine, spec, hyper, feed, source, val)
+
+
+@contextlib.contextmanager
+def explain_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+            raise
+        raise RunError(
+            "The device ran out of memory. Add --config.train.remat=True, which recomputes "
+            "activations and gives the same result, or lower train.batch_size."
+        ) from None
+
+
+def peak_memory_mb(devices: Devices) -> int:
+    """On an accelerator, its own peak; on a CPU, this process's."""
+    if statistics := devices.local[0].memory_stats():
+        return int(statistics["peak_bytes_in_use"]) >> 20
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak >> (20 if sys.platform == "darwin" else 10)
+
+
+def describe_machine(devices: Devices) -> dict[str, Any]:
+    packages = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "pillow")
+    return {
+        "versions": {
+            "pib_jax": pib_jax.__version__,
+            "python": platform.python_version(),
+            **{name: importlib.metadata.version(name) for name in packages},
+        },
+        "hardware": {
+            "platform": devices.platform,
+            "device": devices.name,
+            "hosts": jax.process_count(),
+            "cpu_cores": os.cpu_count(),
+        },
+    }
+
+
+def _describe_inputs(job: loop.Job, dataset: Dataset) -> dict[str, Any]:
+    model, backbone = job.engine.model, job.engine.backbone
+    return {
+        "classes": list(dataset.classes),
+        "data": {
+            "name": dataset.name,
+            "variant": dataset.variant,
+            "official": dataset.official,
+            "fingerprint": dataset.fingerprint,
+            "images": {name: len(split) for name, split in dataset.splits.items()},
+        },
+        "backbone": {
+            "name": job.config.model.backbone,
+            "licence": backbone.licence,
+            "fingerprint": backbone.fingerprint,
+            "pixel_mean": list(model.pixel_mean),
+            "pixel_std": list(model.pixel_std),
+        },
+    }
+
+
+def _introduce(job: loop.Job, dataset: Dataset, folder: RunFolder) -> None:
+    config, devices = job.config, job.engine.devices
+    logger.info(
+        "%s on %s: %d training images, %d classes, %s at %d px, %s on %d x %s. Writing to %s.",
+        *(config.method, dataset.name, len(job.train), len(dataset.classes)),
+        *(config.model.backbone, config.data.image_size, _precision(job)),
+        *(devices.count, devices.name, folder.path),
+    )
+    if job.val is None and config.train.select == "best":
+        logger.warning("There is no validation split to choose by, so the last epoch is kept.")
+
+
+def _precision(job: loop.Job) -> str:
+    return np.dtype(job.engine.model.tuning.dtype).name
+
+
+def _score(job: loop.Job, dataset: Dataset, outcome: loop.Outcome) -> dict[str, Any]:
+    """The one time that the test split meets the model."""
+    test = None
+    if job.config.train.test and "test" in dataset.splits:
+        logger.info("Scoring %d test images.", len(dataset.splits["test"]))
+        loader = eval_loader(job.config, job.engine, dataset.splits["test"])
+        test = job.engine.score(outcome.selected, with_progress(loader, "Test"))
+    progress = outcome.progress
+    return {
+        "val_accuracy": progress.history[progress.selected_epoch - 1]["val_accuracy"],
+        "test_accuracy": test and test.accuracy,
+        "test_images": test.images if test else 0,
+        "selected_epoch": progress.selected_epoch,
+    }
+
+
+def _describe_run(job: loop.Job, outcome: loop.Outcome, began: float) -> dict[str, Any]:
+    config, devices, progress = job.config, job.engine.devices, outcome.progress
+    sizes = {
+        part: sum(leaf.size for leaf in jax.tree.leaves(tree))
+        for part, tree in outcome.selected.items()
+    }
+    rate = progress.timed_images / progress.timed_seconds if progress.timed_images else None
+    return {
+        "method": config.method,
+        "recipe": config.recipe,
+        "seed": config.seed,
+        "epochs": config.train.epochs,
+        "trainable_parameters": sum(sizes.values()),
+        "parameters_by_partition": sizes,
+        "precision": _precision(job),
+        "devices": devices.count,
+        "resumed_from_step": outcome.resumed_from_step,
+        "train_images_per_second": rate,
+        "seconds": round(time.perf_counter() - began, 1),
+        "peak_memory_mb": peak_memory_mb(devices),
+        **describe_machine(devices),
+    }

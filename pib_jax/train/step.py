@@ -1,0 +1,105 @@
+"""The pmapped training step: one forward pass, every layer's losses, one update."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from pib_jax.losses import Losses, objective
+from pib_jax.models.classifier import Classifier
+from pib_jax.structs import Batch, TrainState, Tree
+from pib_jax.train import optimiser
+from pib_jax.train.devices import AXIS, Devices
+from pib_jax.train.metrics import StepMeans
+from pib_jax.train.optimiser import Hyper
+
+
+@dataclasses.dataclass(frozen=True)
+class StepSpec:
+    """What a compiled step depends on. The numbers of a search are in `Hyper` instead."""
+
+    model: Classifier
+    layers: tuple[int, ...]  # The blocks that the regularisers read, from 0.
+    terms: tuple[str, ...]
+    monitor: tuple[str, ...]
+    normalise: bool
+    optimiser: str
+    whole_last_block: bool  # False computes only its class token.
+
+
+def needs_whole_last_block(depth: int, layers: Sequence[int], measured: Sequence[str]) -> bool:
+    return depth - 1 in layers and any(name != "sufficiency" for name in measured)
+
+
+def batch_losses(
+    spec: StepSpec, frozen: Tree, trainable: Tree, hyper: Hyper, step: Any, batch: Batch
+) -> tuple[Losses, jax.Array]:
+    """The losses of the global batch and this device's logits. Runs under `pmap`."""
+    tuning, noise = spec.model.tuning, None
+    if tuning.drop_path or tuning.prompt_dropout:
+        key = jax.random.fold_in(jax.random.key(hyper.seed), step)
+        places = jax.lax.axis_index(AXIS) * len(batch.label) + jnp.arange(len(batch.label))
+        noise = jax.vmap(jax.random.fold_in, in_axes=(None, 0))(key, places)
+    output = spec.model.apply(frozen, trainable, batch.image, noise, not spec.whole_last_block)
+    losses = objective(
+        output.logits,
+        batch.label,
+        [output.layers[index] for index in spec.layers],
+        hyper.coefficients,
+        gate_logits=trainable.get("gates"),
+        ramp=optimiser.ramp(hyper, step),
+        terms=spec.terms,
+        monitor=spec.monitor,
+        normalise=spec.normalise,
+        axis_name=AXIS,
+    )
+    return losses, output.logits
+
+
+@functools.lru_cache(maxsize=8)
+def make_train_step(spec: StepSpec, devices: Devices) -> Any:
+    """`(state, frozen, hyper, batch) -> (state, report)`.
+
+    `state` is replicated and donated, `frozen` and `hyper` are placed, and `batch` is split.
+    """
+
+    def train_step(
+        state: TrainState, frozen: Tree, hyper: Hyper, batch: Batch
+    ) -> tuple[TrainState, StepMeans]:
+        def total(trainable: Tree) -> tuple[jax.Array, tuple[Losses, jax.Array]]:
+            losses, logits = batch_losses(spec, frozen, trainable, hyper, state.step, batch)
+            return losses.total, (losses, logits)
+
+        gradients, (losses, logits) = jax.grad(total, has_aux=True)(state.trainable)
+        gradients = jax.lax.pmean(gradients, AXIS)
+        rate = optimiser.learning_rate(hyper, state.step)
+        rule = optimiser.make_optimiser(spec.optimiser, hyper, rate)
+        updates, opt_state = rule.update(gradients, state.opt_state, state.trainable)
+        trainable = optax.apply_updates(state.trainable, updates)
+        correct = (logits.argmax(axis=-1) == batch.label).mean()
+        report = StepMeans.from_model_output(
+            train_loss=losses.total,
+            task_loss=losses.task,
+            regulariser_loss=losses.regulariser,
+            path_loss=losses.path,
+            train_accuracy=100 * jax.lax.pmean(correct, AXIS),
+            learning_rate=rate,
+            gradient_norm=optax.tree.norm(gradients),
+            weight_norm=optax.tree.norm(trainable),
+            **losses.raw,
+        )
+        return TrainState(state.step + 1, trainable, opt_state), report
+
+    return devices.pmap(train_step, in_axes=(0, None, None, 0), donate_argnums=0)
+
+
+def initial_state(spec: StepSpec, hyper: Hyper, trainable: Tree) -> TrainState:
+    """In NumPy. Both optimisers start from zeros, so nothing is compiled for it."""
+    shapes = jax.eval_shape(optimiser.make_optimiser(spec.optimiser, hyper, 0.0).init, trainable)
+    opt_state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+    return TrainState(np.int32(0), trainable, opt_state)
