@@ -4,6 +4,7 @@ The exit status is 2 if an image is unreadable, and otherwise 0.
 """
 
 import argparse
+import sys
 
 from pib_jax.errors import UserError
 
@@ -31,7 +32,8 @@ def run(args: argparse.Namespace) -> int:
     listing = catalog.read_listing(args.source, args.root)
     found = inspect_listing(listing, rule, workers=args.workers, fresh=True)
     text = report.describe(found, None if args.all else 20)
-    print(text.encode(errors="backslashreplace").decode())  # File names need not be UTF-8.
+    encoding = sys.stdout.encoding or "utf-8"  # It may lack some of a name's characters.
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
     if found.unreadable:
         name, cause = next(iter(found.unreadable.items()))
         raise UserError(

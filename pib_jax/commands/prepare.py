@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
         try:
             outcome = preparation.prepare(source, folder, args.manual_dir, args.copy_to)
         except (UserError, OSError) as error:
-            print(f"{source}: {error}", file=sys.stderr)
+            print(error, file=sys.stderr)
             outcome = "FAILED"
             failed.append(source)
         print(f"{source}: {outcome}", flush=True)

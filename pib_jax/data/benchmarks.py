@@ -41,7 +41,8 @@ def find_task(source: str, folder: Path) -> Callable[[], Listing] | None:
         return functools.partial(packed.read_packed, copy)
     if benchmark == "vtab":
         return functools.partial(tfds.read_vtab, built, name) if built else _release(name, folder)
-    return _unpacked(name, folder) or (built and functools.partial(_from_tfds, name, built))
+    from_tfds = functools.partial(_from_tfds, name, built) if built else None
+    return _unpacked(name, folder) or from_tfds
 
 
 def read_task(source: str, folder: Path, manual_dir: Path | None = None) -> Listing:
@@ -52,6 +53,14 @@ def read_task(source: str, folder: Path, manual_dir: Path | None = None) -> List
         read = find_task(source, folder)
         assert read is not None
     listing = read()
+    for split in listing.splits.values():
+        if len(
+            wrong := np.flatnonzero((split.labels < 0) | (split.labels >= len(listing.classes)))
+        ):
+            raise UserError(
+                f"{listing.root}: {split.name(wrong[0])} has the label {split.labels[wrong[0]]}, "
+                f"which {source} does not have. Delete that data and run `pib prepare {source}`."
+            )
     benchmark, _, name = source.partition("/")
     train, val, test = (len(listing.splits.get(split, ())) for split in ("train", "val", "test"))
     if benchmark == "vtab":

@@ -2,7 +2,9 @@
 
 import contextlib
 import importlib.util
+import io
 import logging
+import os
 import shlex
 import sys
 from pathlib import Path
@@ -35,7 +37,8 @@ MANUAL = {
     "sun397": Manual("Its link is reported dead: put a copy of SUN397.tar.gz in {folder}."),
     "cars196": Manual("Its links are reported dead: put copies of its four files in {folder}."),
 }
-_UNUSED_FILES = {"EuroSATallBands.zip"}  # TFDS lists the files of all configs together.
+# TFDS lists the files of all of a builder's configs and past versions together.
+_UNUSED_FILES = {"eurosat/rgb": "EuroSATallBands.zip", "caltech101": "view"}
 
 
 def _family(name: str) -> str:
@@ -67,8 +70,9 @@ def make_builder(name: str, folder: Path) -> Any:
 def downloads(builder: Any) -> dict[str, tuple[str, int]]:
     """The address and the bytes of each file that TFDS lists for a builder, by file name."""
     files: dict[str, tuple[str, int]] = {}
+    unused = _UNUSED_FILES.get(builder.info.full_name.rpartition("/")[0], "")
     for url, info in (builder.url_infos or {}).items():
-        if info.filename not in _UNUSED_FILES or builder.builder_config.name != "rgb":
+        if info.filename != unused:
             files.setdefault(info.filename or url, (url, int(info.size)))
     return files
 
@@ -125,6 +129,7 @@ def build(name: str, folder: Path, source: str, manual_dir: Path | None = None) 
 
 
 def _run(builder: Any, manual: Path) -> None:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     import tensorflow as tf
 
     with contextlib.suppress(RuntimeError):  # Too late, if the caller has used TensorFlow.
@@ -134,7 +139,9 @@ def _run(builder: Any, manual: Path) -> None:
 
     downloader.MAX_RETRIES = 4  # TFDS's own ten wait over three minutes for a missing network.
     config = tfds.download.DownloadConfig(manual_dir=manual, try_download_gcs=False)
-    with contextlib.redirect_stdout(sys.stderr):
+    logging.getLogger("urllib3.connectionpool").setLevel(logging.ERROR)  # A line per retry.
+    tfds.display_progress_bar(sys.stderr.isatty())
+    with contextlib.redirect_stdout(io.StringIO()):  # TFDS would print "Unknown size" there.
         builder.download_and_prepare(download_config=config)
 
 

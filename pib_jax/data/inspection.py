@@ -87,7 +87,8 @@ def inspect_listing(
             f"{place}: the training split has no such class. {unknown_choice('class', name, known)}"
             " Rename it, remove it, or give it training images."
         )
-    parts, unreadable = {}, {}
+    parts: dict[str, _Part] = {}
+    unreadable: dict[str, str] = {}
     for split, source in listing.splits.items():
         key = f"{listing.root}|{listing.name}|{listing.variant}|{split}"
         result = scan(source, key, workers, fresh=fresh)

@@ -56,7 +56,8 @@ def why_untrainable(found: Inspection) -> str | None:
     if len(present) < 2:
         return (
             f"has training images of one class only, {found.dataset.classes[present[0]]!r}. "
-            "Give two classes or more, as folders or as labels."
+            "Give two classes or more, as folders or as labels. For a benchmark's own archive, "
+            "name the task, such as fgvc/cub, and give the folder as data.root."
         )
     return None
 
@@ -88,7 +89,7 @@ def describe(found: Inspection, limit: int | None = 20) -> str:
     splits = [split for split in SPLITS if split in dataset.splits]
     origin = "official" if dataset.official else "unofficial"
     if record := dataset.split_record:
-        origin += f"; {' and '.join(record['splits'])} drawn with seed {record['seed']}"
+        origin += f" ({', '.join(record['splits'])} drawn with seed {record['seed']})"
     total = sum(len(dataset.splits[split]) for split in splits)
     lines = [
         f"{dataset.name}: {total:,} images in {len(dataset.classes):,} classes",

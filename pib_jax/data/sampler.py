@@ -52,7 +52,7 @@ class BalancedSampler:
         shares: dict[int, int] = {}
         free = self.batch_size
         for group in order:
-            least = min(2, self._sizes[group], self.batch_size)
+            least = min(2, int(self._sizes[group]), self.batch_size)
             if least > free:
                 break
             shares[group] = least

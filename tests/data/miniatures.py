@@ -15,6 +15,7 @@ from scipy.io import savemat
 
 SIZES = {"train": 10, "test": 2}  # Images per class.
 WITH_VAL = {"train": 3, "val": 2, "test": 2}
+BREEDS = {1: "n01-Chihuahua", 2: "n02-Maltese_dog", 3: "n03-Shih-Tzu"}
 
 
 class Truth(collections.defaultdict):
@@ -72,7 +73,7 @@ def flowers(folder):
 
 
 def dogs(folder):
-    truth, classes = Truth(), {1: "n01-Chihuahua", 2: "n02-Maltese_dog", 3: "n03-Shih-Tzu"}
+    truth, classes = Truth(), BREEDS
     for wanted in SIZES:
         rows = [(f"{classes[k]}/n0{k}_{n}.jpg", k) for n, s, k in members(classes) if s == wanted]
         for path, key in rows:

@@ -9,6 +9,7 @@ from data.pictures import names, pixels
 
 from pib_jax.data.catalog import open_dataset
 from pib_jax.data.sources.pickles import read_pickled_dict
+from pib_jax.data.splits import carve
 from pib_jax.data.tasks import FULL
 from pib_jax.errors import UserError
 
@@ -50,6 +51,13 @@ def test_val_is_cut_as_the_authors_describe(tmp_path):
         rng.shuffle(paths)
         expected.append(paths[0])
     assert names(val) == expected and val.labels.tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("name", "val"), [("food101", 15_150), ("cifar10", 10_000), ("svhn", 14_652), ("gtsrb", 5_328)]
+)
+def test_val_has_the_published_size(name, val):
+    assert len(carve(FULL[name].carve, np.zeros(FULL[name].sizes[0]), [])[1]) == val
 
 
 def test_vpt_json_splits_win_over_the_carved_ones(tmp_path):

@@ -1,5 +1,6 @@
 """The real TFDS builders, run offline, with TensorFlow's own reader as the oracle."""
 
+import importlib
 import shutil
 import tarfile
 
@@ -11,6 +12,7 @@ from data.pictures import pixels
 from PIL import Image
 
 from pib_jax.data.catalog import open_dataset
+from pib_jax.data.preparation import prepare
 from pib_jax.data.sources.tfds import import_tfds, read_info, vtab_source
 from pib_jax.data.tasks import VTAB
 
@@ -73,7 +75,11 @@ def test_each_builder_reads_back_through_its_tasks(name, shared_archive, tmp_pat
     samples, options = shared_archive("tfds-builder-samples") / family, {}
     if family == "caltech101":
         module = "tensorflow_datasets.datasets.caltech101.caltech101_dataset_builder"
-        monkeypatch.setattr(f"{module}._TRAIN_POINTS_PER_CLASS", 1)
+        monkeypatch.setattr(importlib.import_module(module), "_TRAIN_POINTS_PER_CLASS", 1)
+    if family == "oxford_iiit_pet":  # The sample has a class 0, but the real lists count from 1.
+        samples = shutil.copytree(samples, tmp_path / "samples")
+        for path in samples.glob("annotations/*.txt"):
+            path.write_text(path.read_text().replace(" 0 0 0", " 37 0 0"))
     if family == "sun397":
         lists = {key: str(samples / f"sun397_tfds_{key}.txt") for key in ("tr", "te", "va")}
         options = {"tfds_split_files": lists}
@@ -84,8 +90,7 @@ def test_each_builder_reads_back_through_its_tasks(name, shared_archive, tmp_pat
 
     info = read_info(builder.data_path)
     for task_name, task in ((n, t) for n, t in VTAB.items() if t.builder == name):
-        assert {text.split("[")[0] for text in task.slices.values()} <= set(info.splits)
-        for split in set(info.splits) - ({"test"} if family == "clevr" else set()):  # No objects.
+        for split in {text.split("[")[0] for text in task.slices.values()}:
             source = vtab_source(info, task_name, split)
             records = list(tfds.as_numpy(builder.as_dataset(split=split)))
             assert len(source) == len(records) == info.splits[split].num_examples > 0
@@ -99,8 +104,8 @@ def test_each_builder_reads_back_through_its_tasks(name, shared_archive, tmp_pat
                 assert np.abs(np.asarray(image) - expected).mean() < 2
 
 
-def test_eurosat_is_the_same_in_all_four_forms(shared_archive, tmp_path):
-    lists = shared_archive("eurosat")
+def test_eurosat_is_the_same_in_every_form(shared_archive, tmp_path):
+    lists = shared_archive("eurosat-vtab1k")
     with downloads(located(full_eurosat(lists, tmp_path / "download/2750").parent, "")):
         from_tfds = open_dataset("vtab/eurosat", root=str(tmp_path))  # Builds it on first use.
     assert from_tfds.official and len(from_tfds.splits["test"]) == 5400
@@ -122,7 +127,9 @@ def test_eurosat_is_the_same_in_all_four_forms(shared_archive, tmp_path):
         return {s: sorted((im.tobytes(), label) for im, label in v) for s, v in splits.items()}
 
     expected = content(from_tfds)
-    for path in (lists, tmp_path / "manifest.csv", tmp_path / "folders"):
+    prepare("vtab/eurosat", tmp_path, None, copy_to=tmp_path / "travel")
+    copy = tmp_path / "travel/vtab-eurosat.pib.zip"
+    for path in (lists, tmp_path / "manifest.csv", tmp_path / "folders", copy):
         dataset = open_dataset(str(path))
         assert dataset.classes == from_tfds.classes == tuple(classes)
         assert content(dataset) == expected
@@ -187,7 +194,9 @@ MINIATURE_DOWNLOADS = {
 
 
 @pytest.mark.parametrize("name", MINIATURE_DOWNLOADS)
-def test_tfds_and_the_archive_give_the_same_splits(tmp_path, name):
+def test_tfds_and_the_archive_give_the_same_splits(tmp_path, monkeypatch, name):
+    if name == "dogs":  # Its builder insists on 120 breeds.
+        monkeypatch.setattr(miniatures, "BREEDS", {n: f"n{n:03d}-Breed" for n in range(1, 121)})
     source, folder, _ = miniatures.write(name, tmp_path / "archives")
     unpacked = open_dataset(source, root=str(tmp_path / "archives"))
     (tmp_path / "tfds").mkdir()

@@ -2,6 +2,7 @@
 
 import argparse
 import http.server
+import io
 import shlex
 import threading
 
@@ -57,6 +58,13 @@ def test_check_lists_every_kind_of_problem(tmp_path, capsys):
     assert report.count("the file is empty") == 60
     assert f"across splits: 1\n  {tmp_path}/train/cat/0.png (train, cat) = " in report
     assert "training images): 1\n  dog: 2" in report
+
+
+def test_check_prints_on_a_terminal_that_knows_only_ascii(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.stdout", stdout := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert run(check, write_classes(tmp_path, {"for\xeat": 1, "sea": 1})) == 0
+    stdout.seek(0)
+    assert "for\\xeat" in stdout.read()
 
 
 def test_advice_quotes_the_users_path(tmp_path, caplog):

@@ -55,6 +55,31 @@ def test_sixteen_bit_grey_is_scaled_by_depth(format):
     np.testing.assert_array_equal(decode(encoded(deep, format)), expected)
 
 
+def grey_tiff(bits, photometric, samples):
+    """Two pixels, written by hand because Pillow cannot save these kinds."""
+    tags = {256: 2, 257: 1, 258: bits, 262: photometric, 273: 86, 279: len(samples)}
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    return b"II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4) + samples
+
+
+def test_twelve_bit_and_white_is_zero_tiffs():
+    assert np.asarray(decode(grey_tiff(12, 1, b"\xff\xf3\x33")))[0, :, 0].tolist() == [255, 51]
+    assert np.asarray(decode(grey_tiff(16, 0, b"\0\0\x33\x33")))[0, :, 0].tolist() == [255, 204]
+
+
+def test_a_cmyk_profile_is_applied():
+    """Under this profile cyan ink prints as a grey of L* = 50, which is 119 in sRGB."""
+    lightness = {0: 255, 8: 128}  # Of paper and of cyan; the other mixes of inks are black.
+    corners = b"".join(bytes([lightness.get(mix, 0), 128, 128]) for mix in range(16))
+    identity = struct.pack(">9I", *(np.eye(3, dtype=int).ravel() << 16))
+    ramp = bytes(range(256))
+    table = b"mft1\0\0\0\0\4\3\2\0" + identity + ramp * 4 + corners + ramp * 3
+    header = struct.pack(">I4xI12s12x4s88x", 144 + len(table), 2 << 24, b"prtrCMYKLab ", b"acsp")
+    profile = header + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
+    image = decode(encoded(Image.new("CMYK", (8, 8), (255, 0, 0, 0)), "JPEG", icc_profile=profile))
+    np.testing.assert_allclose(image.getpixel((0, 0)), 119, atol=2)
+
+
 def test_float_images_must_lie_between_zero_and_one():
     assert decode(encoded(np.array([[0.2]], np.float32), "TIFF")).getpixel((0, 0)) == (51,) * 3
     with pytest.raises(ImageError, match="outside 0 to 1"):

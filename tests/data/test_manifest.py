@@ -93,6 +93,8 @@ def test_paths_may_be_absolute_decomposed_or_under_images(folder):
     ("labels", "classes"),
     [
         (["10", "2.0", "2"], ("2", "10")),
+        (["1.2E+01", "12", "\uff13"], ("3", "12")),
+        (["\x1b[32mcat\x1b[0m", "cat", "1e5"], ("1e5", "cat")),
         (["Cat", "cat", "cat"], ("cat",)),
         (["A", "a", "B"], ("A", "B", "a")),
         (["EU", "NA", "EU"], ("EU", "NA")),

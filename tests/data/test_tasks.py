@@ -116,7 +116,7 @@ def test_sun397_sizes_match_the_split_lists_that_tfds_ships():
 
 @pytest.mark.parametrize(
     ("name", "gigabytes"),
-    [("eurosat", 0.094), ("dtd", 0.63), ("sun397", 39), ("clevr_dist", 19), ("kitti", 12.6)],
+    [("eurosat", 0.094), ("caltech101", 0.14), ("sun397", 39), ("clevr_dist", 19), ("kitti", 12.6)],
 )
 def test_download_sizes_are_those_of_the_files_used(tmp_path, name, gigabytes):
     builder = download.make_builder(VTAB[name].builder, tmp_path)

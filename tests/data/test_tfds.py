@@ -119,6 +119,17 @@ def test_a_build_too_small_for_its_slices_is_refused(norb, tmp_path):
         open_dataset("vtab/dsprites_loc", root=str(tmp_path))
 
 
+def test_a_label_outside_the_task_is_refused(tmp_path):
+    features = {"image": import_tfds().features.Image(), "label_elevation": np.int64}
+    splits = {
+        split: [{"image": picture(0), "label_elevation": n % 10} for n in range(count)]
+        for split, count in (("train", 800), ("test", 200))
+    }
+    build_toy(tmp_path / "smallnorb/2.0.0", features, splits)
+    with pytest.raises(UserError, match="has the label 9"):
+        open_dataset("vtab/smallnorb_ele", root=str(tmp_path))
+
+
 def test_dsprites_pixels_are_stretched_to_white(tmp_path):
     sprite = np.eye(4, dtype=np.uint8)
     features = {"image": import_tfds().features.Image(), "label_x_position": np.int64}
@@ -146,7 +157,7 @@ def test_any_classification_set_is_read_and_withheld_labels_are_left_out(tmp_pat
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("eurosatt", "Did you mean 'eurosat'"), ("iris", "not an image classification set")],
+    [("eurosatt", "Did you mean 'eurosat'"), ("dsprites", "not an image classification set")],
 )
 def test_an_unfit_name_is_refused_before_any_download(tmp_path, name, message):
     with downloads(ConnectionError()), pytest.raises(UserError, match=message):

@@ -77,26 +77,28 @@ def _class_names(rows: Sequence[Row]) -> dict[str, str]:
     """The class of each label as written. Spellings that read the same are one class."""
     counts = collections.Counter(row.label for row in rows)
     first = {row.label: row for row in reversed(rows)}
-    words = [label for label in counts if whole_number(label) is None]
+    words = {label for label in counts if whole_number(label) is None}
     spellings = collections.defaultdict(list)
     for label, _ in counts.most_common():
         # NA is how R and pandas write a gap, and also a fair name among other names.
-        if _NO_VALUE.fullmatch(label) or (label.lower() == "na" and words == [label]):
+        if _NO_VALUE.fullmatch(label) or (label.lower() == "na" and words == {label}):
             found = f" ({label!r})" if label else ""
             raise UserError(
                 f"{first[label].place}: the label is missing{found}. Fill it in, or remove the row."
             )
         spellings[class_key(label)].append(label)
-    names = {}
+    names: dict[str, str] = {}
     for usual, *others in spellings.values():
-        name = usual if whole_number(usual) is None else re.split("[.,]", usual)[0].lstrip("+")
+        # `007` keeps its zeros, and `7.0` becomes `7`.
+        name = usual if usual in words or re.fullmatch("[0-9]+", usual) else class_key(usual)
         names |= dict.fromkeys([usual, *others], name)
         for other in others if usual in words else ():
             _warn("%s: reading the label %r as %r.", first[other].place, other, usual)
     if "NA" in names:
         _warn("%s: reading NA as a class. If it marks a gap, remove the row.", first["NA"].place)
     if len(words) == 1 and len(spellings) > 2:
-        _warn("%s: %r is the only label that is not a number.", first[words[0]].place, words[0])
+        (word,) = words
+        _warn("%s: %r is the only label that is not a number.", first[word].place, word)
     return names
 
 

@@ -18,6 +18,7 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u2060\u200e\u200f\u00ad"))
+_TERMINAL_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _SPLIT_NAMES = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["val", "valid", "validation", "dev"], "val"),
@@ -42,7 +43,8 @@ def read_text(path: Path) -> str:
         text = _decode_legacy(path, data, error)
     text = re.sub("\r*\n|\r", "\n", text).replace("\ufeff", "").rstrip("\x1a\0")
     if "\0" in text:
-        raise UserError(f"{path} is not a text file.")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise UserError(f"{path}, line {line}: a zero byte, so the file is damaged or is not text.")
     return text
 
 
@@ -61,7 +63,8 @@ def _decode_legacy(path: Path, data: bytes, error: UnicodeDecodeError) -> str:
 
 def tidy(name: str) -> str:
     """A name without the differences that nobody can see."""
-    return " ".join(unicodedata.normalize("NFC", name.translate(_INVISIBLE)).split())
+    visible = _TERMINAL_COLOUR.sub("", name).translate(_INVISIBLE)
+    return " ".join(unicodedata.normalize("NFC", visible).split())
 
 
 def fold(name: str) -> str:
@@ -71,13 +74,17 @@ def fold(name: str) -> str:
 
 def split_name(name: str) -> str | None:
     """`train`, `val` or `test`, if the name is a way to write one of them."""
-    return _SPLIT_NAMES.get(fold(name))
+    return _SPLIT_NAMES.get(unicodedata.normalize("NFKC", fold(name)).rstrip("."))
 
 
 def whole_number(text: str) -> int | None:
-    """The value of `7`, `007` or a spreadsheet's `7.0`. `7.000` could be seven thousand."""
-    match = re.fullmatch(r"([+-]?[0-9]{1,18})(?:[.,]00?)?", text)
-    return int(match[1]) if match else None
+    """The value of `7`, `007`, or a spreadsheet's `7.0` or `7E+00`. `7.000` could be thousands."""
+    text = unicodedata.normalize("NFKC", text) if text.isdecimal() else text
+    if match := re.fullmatch(r"([+-]?[0-9]{1,18})(?:[.,]00?)?", text):
+        return int(match[1])
+    if re.fullmatch(r"-?[0-9](\.[0-9]+)?[eE]\+0[0-9]", text) and float(text).is_integer():
+        return int(float(text))
+    return None
 
 
 def natural_order(names: Iterable[str]) -> tuple[str, ...]:
