@@ -10,6 +10,7 @@ from pathlib import Path
 import pib_jax
 from pib_jax.commands import check, evaluate, keys, prepare, train
 from pib_jax.errors import RunError, UserError, unknown_choice
+from pib_jax.train import runtime
 
 COMMANDS = {
     "train": train,
@@ -39,6 +40,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("pib: interrupted. Training goes on from its last checkpoint.", file=sys.stderr)
         return 1
+
+
+def cli() -> None:
+    """The entry point of the `pib` program."""
+    runtime.restart_with_huge_pages()
+    sys.exit(main())
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -93,4 +100,4 @@ def _messages_on_stderr() -> Iterator[None]:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    cli()

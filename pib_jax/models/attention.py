@@ -1,11 +1,11 @@
 """Attention in which prompts are extra keys and values.
 
 G is the number of groups that attend within themselves: images, or Swin's windows.
-K is the number of keys, N + M. E is the width of a head.
+K is a number of keys. E is the width of a head.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +13,16 @@ from jaxtyping import Array, Float
 
 from pib_jax.models.ops import product
 
+KeysValues = tuple[Array, Array]
+Parts = tuple[KeysValues, ...]
+
 
 class AttentionInputs(NamedTuple):
     """What a block attends with, recorded for diagnostics. Prompts come after the real tokens."""
 
-    query: Array  # [G, N + M, H, E]; the real tokens alone come first.
+    query: Array  # [G, N + M, H, E]
     key: Array  # [G, N + M, H, E]
-    bias: Array | None  # [windows or 1, H, N, N + M], for the real tokens' queries.
+    bias: Array | None  # [windows or 1, H, N, N], among the real tokens; prompts have none.
 
 
 def cudnn_accepts(queries: int, keys: int, head_width: int, biased: bool, dtype: Any) -> bool:
@@ -31,57 +34,105 @@ def cudnn_accepts(queries: int, keys: int, head_width: int, biased: bool, dtype:
 
 def attend(
     query: Float[Array, "G N H E"],
-    key: Float[Array, "G K H E"],
-    value: Float[Array, "G K H E"],
-    bias: Float[Array, "W H N K"] | None,
+    tokens: KeysValues,
+    prompts: KeysValues | None,
+    bias: Float[Array, "W H N N"] | None,
     dtype: Any,
     kernel: str,
 ) -> Float[Array, "G N H E"]:
-    """Softmax attention. `bias` is frozen, and repeats every W groups."""
-    groups, queries, _, head_width = query.shape
-    if kernel == "cudnn" and cudnn_accepts(
-        queries, key.shape[1], head_width, bias is not None, dtype
-    ):
-        if bias is not None:
-            bias = jnp.tile(bias.astype(dtype), (groups // len(bias), 1, 1, 1))
-        operands = (x.astype(dtype) for x in (query, key, value))
-        fused = jax.nn.dot_product_attention(*operands, bias=bias, implementation="cudnn")
-        return fused.astype(jnp.float32)
-    heads_first = (x.swapaxes(1, 2) for x in (query * head_width**-0.5, key, value))
-    return _attend(*heads_first, bias, dtype).swapaxes(1, 2)
+    """Softmax attention over the tokens' keys and the prompts'.
 
-
-def _logits(query: Array, key: Array, bias: Array | None, dtype: Any) -> Array:
-    logits = product("ghne,ghke->ghnk", query, key, dtype)
-    if bias is None:
-        return logits
-    return (logits.reshape(-1, *bias.shape) + bias).reshape(logits.shape)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _attend(query: Array, key: Array, value: Array, bias: Array | None, dtype: Any) -> Array:
-    return _forward(query, key, value, bias, dtype)[0]
-
-
-def _forward(
-    query: Array, key: Array, value: Array, bias: Array | None, dtype: Any
-) -> tuple[Array, tuple[Any, ...]]:
-    query, key, value = (x.astype(dtype) for x in (query, key, value))
-    weights = jax.nn.softmax(_logits(query, key, bias, dtype)).astype(dtype)
-    mixed = product("ghnk,ghke->ghne", weights, value, dtype)
-    return mixed, (query, key, value, weights)
-
-
-def _backward(dtype: Any, saved: tuple[Any, ...], grad: Array) -> tuple[Any, ...]:
-    query, key, value, weights = saved
-    pull = product("ghne,ghke->ghnk", grad, value, dtype)
-    grad_logits = weights * (pull - (weights * pull).sum(axis=-1, keepdims=True))
-    return (
-        product("ghnk,ghke->ghne", grad_logits, key, dtype),
-        product("ghnk,ghne->ghke", grad_logits, query, dtype),
-        product("ghnk,ghne->ghke", weights, grad, dtype),
-        None,
+    `prompts` are [1, M, H, E], or one set per image. `bias` is frozen, and repeats every W groups.
+    """
+    _, queries, _, head_width = query.shape
+    keys = tokens[0].shape[1] + (prompts[0].shape[1] if prompts else 0)
+    if kernel == "cudnn" and cudnn_accepts(queries, keys, head_width, bias is not None, dtype):
+        return attend_fused(query, tokens, prompts, bias, dtype, "cudnn")
+    parts = (tokens, prompts) if prompts else (tokens,)
+    query, parts = jax.tree.map(
+        lambda x: x.transpose(2, 0, 1, 3), (query * head_width**-0.5, parts)
     )
+    bias = None if bias is None else bias.swapaxes(0, 1)
+    return _attend(query, parts, bias, dtype).transpose(1, 2, 0, 3)
+
+
+def attend_fused(
+    query: Array,
+    tokens: KeysValues,
+    prompts: KeysValues | None,
+    bias: Array | None,
+    dtype: Any,
+    implementation: Literal["cudnn", "xla"],
+) -> Array:
+    """`attend` through JAX's fused kernel, which wants the keys in one array."""
+    key, value = tokens if prompts is None else map(append, tokens, prompts)
+    if bias is not None:
+        bias = jnp.pad(bias, ((0, 0), (0, 0), (0, 0), (0, key.shape[1] - bias.shape[-1])))
+        bias = jnp.tile(bias.astype(dtype), (len(query) // len(bias), 1, 1, 1))
+    operands = (x.astype(dtype) for x in (query, key, value))
+    mixed = jax.nn.dot_product_attention(*operands, bias=bias, implementation=implementation)
+    return mixed.astype(jnp.float32)
+
+
+def append(groups: Float[Array, "G N ..."], extra: Float[Array, "B M ..."]) -> Array:
+    """Appends `extra`, which is shared (B = 1) or per image, to each of an image's groups."""
+    copies = (len(extra), len(groups) // len(extra), *extra.shape[1:])
+    extra = jnp.broadcast_to(extra[:, None], copies).reshape(-1, *extra.shape[1:])
+    return jnp.concatenate([groups, extra], axis=1)
+
+
+# Below, heads come first, and the keys stay in two parts that share one softmax. So the prompts
+# are never copied for each image, and XLA's CPU code meets no concatenation, which it runs slowly.
+
+
+def _against(rows: Array, part: Array, equation: str, dtype: Any) -> Array:
+    """Multiplies [H, G, N, ·] by a part [H, P, K, E]; groups that share a part go as one matrix."""
+    result = product(equation, rows.reshape(*part.shape[:2], -1, rows.shape[-1]), part, dtype)
+    return result.reshape(*rows.shape[:3], -1)
+
+
+def _onto(part: Array, weights: Array, rows: Array, dtype: Any) -> Array:
+    """Σ over queries of weights [H, G, N, K] × rows [H, G, N, E], in the shape of `part`."""
+    weights, rows = (x.reshape(*part.shape[:2], -1, x.shape[-1]) for x in (weights, rows))
+    return product("hpnk,hpne->hpke", weights, rows, dtype)
+
+
+def _logits(query: Array, parts: Parts, bias: Array | None, dtype: Any) -> list[Array]:
+    first, *rest = (_against(query, key, "hpne,hpke->hpnk", dtype) for key, _ in parts)
+    if bias is not None:
+        first = (first.reshape(len(bias), -1, *bias.shape[1:]) + bias[:, None]).reshape(first.shape)
+    return [first, *rest]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _attend(query: Array, parts: Parts, bias: Array | None, dtype: Any) -> Array:
+    return _forward(query, parts, bias, dtype)[0]
+
+
+def _forward(query: Array, parts: Parts, bias: Array | None, dtype: Any) -> tuple[Array, Any]:
+    query, parts = jax.tree.map(lambda x: x.astype(dtype), (query, parts))
+    logits = _logits(query, parts, bias, dtype)
+    peak = functools.reduce(jnp.maximum, (x.max(axis=-1, keepdims=True) for x in logits))
+    weights = [jnp.exp(x - peak) for x in logits]
+    total = sum(x.sum(axis=-1, keepdims=True) for x in weights)
+    pairs = zip(weights, parts, strict=True)
+    mixed = sum(_against(x, value, "hpnk,hpke->hpne", dtype) for x, (_, value) in pairs) / total
+    return mixed, (query, parts, bias, peak + jnp.log(total), mixed)
+
+
+def _backward(dtype: Any, saved: Any, grad: Array) -> tuple[Array, Parts, None]:
+    # The weights are the largest array of a block, so they are made again, not kept.
+    (query, parts, bias, log_total, mixed), grad = jax.lax.optimization_barrier((saved, grad))
+    mean_pull = (grad * mixed).sum(axis=-1, keepdims=True)
+    grad_query, grad_parts = jnp.zeros_like(grad), []
+    for logits, (key, value) in zip(_logits(query, parts, bias, dtype), parts, strict=True):
+        weights = jnp.exp(logits - log_total)
+        grad_logits = weights * (_against(grad, value, "hpne,hpke->hpnk", dtype) - mean_pull)
+        grad_query += _against(grad_logits, key, "hpnk,hpke->hpne", dtype)
+        grad_parts.append(
+            (_onto(key, grad_logits, query, dtype), _onto(value, weights, grad, dtype))
+        )
+    return grad_query, tuple(grad_parts), None
 
 
 _attend.defvjp(_forward, _backward)

@@ -52,13 +52,12 @@ class Dense(nn.Module):
     use_bias: bool = True
 
     @nn.compact
-    def __call__(self, x: Array, first: int = 0) -> Array:
-        """The output features from `first` on."""
+    def __call__(self, x: Array) -> Array:
         shape = (x.shape[-1], self.features)
         kernel = self.param("kernel", nn.initializers.lecun_normal(), shape)
-        y = ops.frozen_matmul(x, kernel[:, first:].astype(self.dtype))
+        y = ops.frozen_matmul(x, kernel.astype(self.dtype))
         if self.use_bias:
-            y += self.param("bias", nn.initializers.zeros, (self.features,))[first:]
+            y += self.param("bias", nn.initializers.zeros, (self.features,))
         return y
 
 

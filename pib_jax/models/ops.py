@@ -79,6 +79,30 @@ def _standardise_backward(_: float, saved: tuple[Array, Array, Array], grad: Arr
 standardise.defvjp(_standardise_forward, _standardise_backward)
 
 
+@jax.custom_vjp
+def settle(x: Array) -> Array:
+    """The identity, but XLA must store the value and its gradient.
+
+    Otherwise it sums the whole residual stream again for each reader, and keeps every term alive.
+    """
+    return jax.lax.optimization_barrier(x)
+
+
+settle.defvjp(lambda x: (settle(x), None), lambda _, grad: (settle(grad),))
+
+
+@jax.custom_jvp
+def first_token(x: Float[Array, "B N D"]) -> Float[Array, "B D"]:
+    """`x[:, 0]`. A slice's gradient is a pad, which stops XLA from vectorising what it joins."""
+    return x[:, 0]
+
+
+@first_token.defjvp
+def _first_token_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    is_first = (jnp.arange(primals[0].shape[1]) == 0).astype(jnp.float32)[:, None]
+    return primals[0][:, 0], (tangents[0] * is_first).sum(axis=1)
+
+
 def _gelu(x: Array, form: str) -> Array:
     if form == "tanh":
         return jax.nn.gelu(x, approximate=True)
@@ -93,6 +117,7 @@ def gelu(x: Array, form: str, dtype: Any) -> Array:
 
 
 def _gelu_backward(form: str, _: Any, x: Array, grad: Array) -> tuple[Array]:
+    x, grad = jax.lax.optimization_barrier((x, grad))  # Or XLA keeps the forward erf as well.
     return (jax.jvp(lambda value: _gelu(value, form), (x.astype(jnp.float32),), (grad,))[1],)
 
 

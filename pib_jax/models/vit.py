@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from pib_jax.errors import UserError
 from pib_jax.models.block import BlockShape, append_shallow_prompts, make_block
 from pib_jax.models.layers import Dense, Norm, adapt, patchify
+from pib_jax.models.ops import first_token
 from pib_jax.models.tuning import Tuning
 from pib_jax.structs import LayerState, Tree
 
@@ -78,9 +79,9 @@ class ViT(nn.Module):
         for index in range(spec.depth):
             class_only = pooled_only and index == spec.depth - 1 and not tuning.mean_token
             x = make_block(shape, tuning, index, spec.depth, class_only)(x, noise)
-            layers.append(LayerState(x[:, :count], x[:, 0]))
+            layers.append(LayerState(x[:, :count], first_token(x)))
 
-        x = x[:, : count if tuning.mean_token else 1]
+        x = x[:, :count] if tuning.mean_token else layers[-1].pooled[:, None]
         x = adapt(self, tuning, "norm", x, Norm(spec.eps, name="norm")(x))
         if tuning.mean_token:
             return jnp.concatenate([x[:, 0], x[:, 1:].mean(axis=1)], axis=-1), tuple(layers)

@@ -1,9 +1,29 @@
 """Process-wide settings that the command line makes, and the library never does."""
 
+import contextlib
 import os
+import sys
+from pathlib import Path
 
 from pib_jax.errors import UserError
 from pib_jax.storage import cache_dir
+
+
+def restart_with_huge_pages() -> None:
+    """Replaces this process with one whose allocator asks Linux for 2 MB pages.
+
+    On a CPU, XLA maps a step's working memory anew at every step, and faulting it in 4 kB at a
+    time takes about a tenth of the step. glibc reads the switch only when a process starts.
+    """
+    tunables = os.environ.get("GLIBC_TUNABLES", "")
+    started_as = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
+    ours = started_as[-2:] == ["-m", "pib_jax.main"] or Path(started_as[-1]).name == "pib"
+    if ours and "hugetlb" not in tunables:
+        with contextlib.suppress(OSError):
+            if "[madvise]" in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text():
+                wanted = f"{tunables}:glibc.malloc.hugetlb=1".lstrip(":")
+                arguments = [sys.executable, *sys.orig_argv[1:]]
+                os.execve(sys.executable, arguments, {**os.environ, "GLIBC_TUNABLES": wanted})
 
 
 def prepare_process(deterministic: bool = False) -> None:

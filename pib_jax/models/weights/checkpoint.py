@@ -121,10 +121,13 @@ class Tensors:
         offset = self.take(f"{name}.bias", outputs) if bias else np.zeros(outputs, np.float32)
         return {"kernel": kernel, "bias": offset}
 
-    def fused(self, names: tuple[str, ...], width: int, bias: bool) -> Tree:
-        """The query, key and value layers as one, from either one tensor or three."""
-        parts = [self.linear(name, width, 3 * width // len(names), bias) for name in names]
-        return {key: np.concatenate([part[key] for part in parts], axis=-1) for key in parts[0]}
+    def attention(self, names: tuple[str, ...], width: int, bias: bool) -> Tree:
+        """The query, key and value layers, from either one fused tensor or three."""
+        layers = [self.linear(name, width, 3 * width // len(names), bias) for name in names]
+        if len(layers) == 1:
+            thirds = {key: np.split(array, 3, axis=-1) for key, array in layers[0].items()}
+            layers = [{key: parts[i] for key, parts in thirds.items()} for i in range(3)]
+        return dict(zip(("query", "key", "value"), layers, strict=True))
 
     def patches(self, name: str, patch: int, width: int) -> Tree:
         kernel = self.take(f"{name}.weight", width, 3, patch, patch).transpose(2, 3, 1, 0)

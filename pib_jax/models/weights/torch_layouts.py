@@ -64,7 +64,7 @@ def read_block(
 ) -> Tree:
     return {
         "norm1": tensors.norm(at + names.norm1, width),
-        "qkv": tensors.fused(tuple(at + name for name in names.qkv), width, qkv_bias),
+        **tensors.attention(tuple(at + name for name in names.qkv), width, qkv_bias),
         "proj": tensors.linear(at + names.proj, width, width),
         "norm2": tensors.norm(at + names.norm2, width),
         "fc1": tensors.linear(at + names.fc1, width, mlp_width),

@@ -1,7 +1,5 @@
 """Google's original ViT checkpoints: `.npz` files with Flax names."""
 
-import numpy as np
-
 from pib_jax.models.vit import ViTSpec
 from pib_jax.models.weights.checkpoint import CheckpointFiles, Tensors
 from pib_jax.models.weights.torch_layouts import SYMMETRIC, Imported
@@ -42,10 +40,12 @@ def from_google(tensors: Tensors, files: CheckpointFiles, heads: int) -> Importe
     split = (spec.heads, width // spec.heads)
     for index in range(spec.depth):
         at = _BLOCKS.format(index)
-        qkv = [dense(f"{at}{_ATTENTION}/{n}", (width,), split) for n in ("query", "key", "value")]
         params[f"block{index}"] = {
             "norm1": norm(f"{at}LayerNorm_0"),
-            "qkv": {key: np.concatenate([part[key] for part in qkv], axis=-1) for key in qkv[0]},
+            **{
+                n: dense(f"{at}{_ATTENTION}/{n}", (width,), split)
+                for n in ("query", "key", "value")
+            },
             "proj": dense(f"{at}{_ATTENTION}/out", split, (width,)),
             "norm2": norm(f"{at}LayerNorm_2"),
             "fc1": dense(f"{at}MlpBlock_3/Dense_0", (width,), (spec.mlp_width,)),
