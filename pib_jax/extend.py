@@ -15,7 +15,7 @@ from pib_jax.config.keys import KEYS, Key, check_setting
 from pib_jax.config.presets import METHODS, without_prompts
 from pib_jax.errors import UserError, unknown_choice
 from pib_jax.losses.terms import REGULARISERS, Regulariser
-from pib_jax.models.backbone import CUSTOM_BACKBONES, Backbone
+from pib_jax.models.backbone import CUSTOM_BACKBONES, Backbone, random_backbone
 from pib_jax.models.peft import PEFT, SITES
 from pib_jax.models.swin import SwinSpec
 from pib_jax.models.tuning import Tuning
@@ -34,6 +34,7 @@ __all__ = [
     "add_peft",
     "add_regulariser",
     "load",
+    "random_backbone",
 ]
 
 _BUILT_IN = frozenset({*REGULARISERS, "path", *PEFT, *METHODS, *BACKBONES})

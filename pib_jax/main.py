@@ -8,15 +8,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pib_jax
-from pib_jax.commands import check, evaluate, keys, prepare, train
+from pib_jax.commands import check, evaluate, keys, predict, prepare, speed, train
 from pib_jax.errors import RunError, UserError, unknown_choice
 from pib_jax.train import runtime
 
 COMMANDS = {
     "train": train,
     "evaluate": evaluate,
+    "predict": predict,
     "prepare": prepare,
     "check": check,
+    "speed": speed,
     "keys": keys,
 }
 

@@ -63,3 +63,64 @@ def shared_archive(require, tmp_path_factory):
         return unpacked[name]
 
     return unpack
+
+
+@pytest.fixture(scope="session")
+def vit(tmp_path_factory):
+    import toys
+
+    return toys.write_checkpoint(tmp_path_factory.mktemp("vit"), toys.vit_weights())
+
+
+@pytest.fixture(scope="session")
+def swin(tmp_path_factory):
+    import toys
+
+    return toys.write_checkpoint(tmp_path_factory.mktemp("swin"), toys.swin_weights())
+
+
+@pytest.fixture(scope="session")
+def toy_settings(tmp_path_factory, vit):
+    """A run of nine steps. Tests that keep its shapes share one compiled step."""
+    import toys
+
+    return {
+        "data.source": str(toys.write_lists(tmp_path_factory.mktemp("colours"))),
+        "data.image_size": toys.SIZE,
+        "data.augment": "d4",
+        "model.backbone": str(vit),
+        "model.prompt_length": 3,
+        "train.epochs": 3,
+        "train.batch_size": 16,
+        "train.learning_rate": 0.03,
+        "train.precision": "float32",
+        "train.devices": 1,
+    }
+
+
+@pytest.fixture(scope="session")
+def finished_run(tmp_path_factory, toy_settings):
+    """Do not change it; copy it first."""
+    import toys
+
+    from pib_jax.main import main
+
+    workdir = tmp_path_factory.mktemp("finished") / "run"
+    assert main(toys.flags(toy_settings, workdir)) == 0
+    return workdir
+
+
+@pytest.fixture
+def refused(capsys):
+    """Runs the program on bad input, and returns its one short message."""
+    from pib_jax.main import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        message = capsys.readouterr().err
+        assert status == 2, message
+        assert "Traceback" not in message and len(message) < 1500
+        return message
+
+    return run

@@ -35,7 +35,6 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps({"data": dataset.name, "split": args.split, **score._asdict()}))
     else:
-        print(
-            f"Accuracy {score.accuracy:.2f}% on {score.images} {args.split} images of {dataset.name}"
-        )
+        scored = f"{score.images} {args.split} images of {dataset.name}"
+        print(f"Accuracy {score.accuracy:.2f}% on {scored}")
     return 0

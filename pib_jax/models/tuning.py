@@ -21,6 +21,7 @@ class Tuning:
     dtype: Any = jnp.float32  # Of the matrix products. Everything between them is float32.
     attention: str = "xla"  # Or "cudnn", for the blocks whose shapes it accepts.
     remat: bool = False
+    chunk: int = 0  # The most images that go through the backbone at once; 0 is the whole batch.
 
     @property
     def adapts_backbone(self) -> bool:

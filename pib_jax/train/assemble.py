@@ -16,6 +16,9 @@ from pib_jax.train.engine import Engine
 from pib_jax.train.optimiser import Hyper
 from pib_jax.train.step import StepSpec, needs_whole_last_block
 
+# A CPU's matrix products slow down by a third once their operands outgrow its cache.
+_CPU_CHUNK_PIXELS = 8 * 224**2
+
 
 def check_early(config: ConfigDict, devices: Devices) -> None:
     """The checks that need neither the data nor the weights."""
@@ -47,6 +50,7 @@ def build_engine(config: ConfigDict, backbone: Backbone, classes: int, devices: 
     precision = config.train.precision
     half = precision == "bfloat16" or (precision == "auto" and devices.fast_bfloat16)
     repeatable = config.train.deterministic or config.train.attention == "xla"
+    on_cpu = devices.platform == "cpu"
     tuning = Tuning(
         prompt_lengths=_prompt_lengths(config, architecture.depth),
         shallow_length=settings.prompt_length if settings.prompts == "shallow" else 0,
@@ -57,6 +61,7 @@ def build_engine(config: ConfigDict, backbone: Backbone, classes: int, devices: 
         dtype=jnp.bfloat16 if half else jnp.float32,
         attention="cudnn" if half and devices.has_cudnn_attention and not repeatable else "xla",
         remat=config.train.remat,
+        chunk=max(_CPU_CHUNK_PIXELS // config.data.image_size**2, 1) if on_cpu else 0,
     )
     # Both raise for a setting that this architecture cannot take.
     architecture.module(tuning)

@@ -8,7 +8,7 @@ from pib_jax.train.run_folder import RunFolder
 
 
 class EpochLog:
-    """Starts from the checkpoint's history, which drops any row that a killed run wrote after it."""
+    """Starts from the checkpoint's history, dropping any row that a killed run wrote after it."""
 
     def __init__(self, folder: RunFolder, history: list[dict[str, Any]]) -> None:
         self._folder, self._board = folder, None

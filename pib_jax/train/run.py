@@ -5,7 +5,6 @@ import importlib.metadata
 import logging
 import os
 import platform
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,6 +23,7 @@ from pib_jax.train.devices import Devices, all_hosts_or_none, is_primary
 from pib_jax.train.feed import TrainFeed, eval_loader, with_progress
 from pib_jax.train.inputs import open_data
 from pib_jax.train.run_folder import RUN_FORMAT, RunFolder
+from pib_jax.train.runtime import peak_host_memory_mb
 
 logger = logging.getLogger(__name__)
 
@@ -99,10 +99,7 @@ def peak_memory_mb(devices: Devices) -> int:
     """On an accelerator, its own peak; on a CPU, this process's."""
     if statistics := devices.local[0].memory_stats():
         return int(statistics["peak_bytes_in_use"]) >> 20
-    import resource
-
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak >> (20 if sys.platform == "darwin" else 10)
+    return peak_host_memory_mb()
 
 
 def describe_machine(devices: Devices) -> dict[str, Any]:

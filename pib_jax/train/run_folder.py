@@ -77,7 +77,7 @@ class RunFolder:
             raise UserError(f"{self.path} is not a run: it has no config.json.")
         if not self.finished:
             raise UserError(
-                f"The run in {self.path} has not finished. Repeat its training command to resume it."
+                f"The run in {self.path} has not finished. Repeat its command to resume it."
             )
 
     def differences(self, config: ConfigDict) -> dict[str, str]:

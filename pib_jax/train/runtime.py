@@ -1,7 +1,8 @@
-"""Process-wide settings that the command line makes, and the library never does."""
+"""The process itself. The command line changes its settings; the library never does."""
 
 import contextlib
 import os
+import resource
 import sys
 from pathlib import Path
 
@@ -56,3 +57,8 @@ def join_hosts(coordinator: str, processes: int, process_id: int) -> None:
         cluster_detection_method="deactivate",
         coordinator_bind_address=coordinator if on_loopback else None,
     )
+
+
+def peak_host_memory_mb() -> int:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak >> (20 if sys.platform == "darwin" else 10)

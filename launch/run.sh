@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# Makes the environment and runs the demo. With arguments, passes them to `pib` instead.
+set -euo pipefail
+source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
+
+extras=${PIB_EXTRAS:-}
+benchmark='(^|[=/ ])((vtab|fgvc|hta)(\.py)?([:/ ]|$)|tfds:)|^prepare '
+if [[ "$*" =~ $benchmark ]]; then
+  extras=${extras:+$extras,}tfds # A benchmark task may have to be built first.
+fi
+if [[ " $* " == *" --peer "* ]]; then
+  extras=${extras:+$extras,}peer
+fi
+make_environment "$extras"
+
+[ $# -gt 0 ] || set -- "--config=$ROOT/configs/demo.py"
+exec "$VENV/bin/python" -m pib_jax.main "$@"

@@ -1,0 +1,105 @@
+"""pib_jax's own training and evaluation steps, on random pixels."""
+
+import dataclasses
+import time
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pib_jax.data.dataset import ArraySource
+from pib_jax.models import ops
+from pib_jax.models.backbone import Backbone, load_backbone, random_backbone
+from pib_jax.models.swin import SwinSpec
+from pib_jax.models.vit import ViTSpec
+from pib_jax.speed.cases import CLASSES, SHAPES, Case
+from pib_jax.structs import Batch
+from pib_jax.train import assemble
+from pib_jax.train.devices import Devices, first_copy
+from pib_jax.train.engine import make_eval_step
+from pib_jax.train.initial import initial_trainable
+from pib_jax.train.inputs import run_config
+from pib_jax.train.run import describe_machine, explain_out_of_memory, peak_memory_mb
+from pib_jax.train.step import initial_state, make_train_step
+
+
+def _backbone(case: Case) -> Backbone:
+    if case.backbone not in SHAPES:
+        return load_backbone(case.backbone)
+    shape = SHAPES[case.backbone]
+    architecture = SwinSpec(**shape) if "windows" in shape else ViTSpec(**shape)
+    return random_backbone(architecture, case.image_size)
+
+
+class Ours:
+    """Runs on one device, as the baseline does."""
+
+    def __init__(self, case: Case, settings: dict[str, Any] | None = None) -> None:
+        config = run_config(
+            {
+                "method": case.method,
+                "data.source": "demo/digits",
+                "data.image_size": case.image_size,
+                "model.prompt_length": case.prompt_length,
+                "train.batch_size": case.batch_size,
+                "train.precision": case.precision,
+                "train.layer_metrics": False,
+                **(settings or {}),
+            }
+        )
+        self._case, self._devices = case, (devices := Devices.choose(1))
+        self._engine = engine = assemble.build_engine(config, _backbone(case), CLASSES, devices)
+        # With the last block whole for every method, methods differ by their losses alone.
+        spec = assemble.build_step_spec(config, engine.model)
+        self._spec = spec = dataclasses.replace(spec, whole_last_block=True)
+        pixels, labels = case.batch()
+        self._batch = Batch(pixels, labels, np.ones(len(labels), bool))
+        trainable = initial_trainable(config, spec, engine, ArraySource(pixels, labels))
+        kernel = np.random.default_rng(0).normal(0, 0.02, trainable["head"]["kernel"].shape)
+        trainable["head"]["kernel"] = kernel.astype(np.float32)  # Zeros would pass no gradient.
+        hyper = assemble.build_hyper(config, spec, 1000)._replace(ramp_steps=np.int32(0))
+        self._state = devices.replicate(initial_state(spec, hyper, trainable))
+        self._hyper, self._trainable = devices.place((hyper, trainable))
+        self.report: Any = None
+
+    def run(self, steps: int) -> None:
+        frozen, devices = self._engine.frozen, self._devices
+        with explain_out_of_memory():
+            for _ in range(steps):
+                batch = devices.split(self._batch)
+                if self._case.kind == "eval":
+                    step = make_eval_step(self._engine.model, devices)
+                    self.report = step(frozen, self._trainable, batch)
+                else:
+                    step = make_train_step(self._spec, devices)
+                    self._state, self.report = step(self._state, frozen, self._hyper, batch)
+            jax.block_until_ready(self.report)
+
+    def state(self) -> Any:
+        return first_copy(self._state)
+
+    def describe(self) -> dict[str, Any]:
+        tuning, architecture = self._engine.model.tuning, self._engine.model.architecture
+        return {
+            "peak_memory_mb": peak_memory_mb(self._devices),
+            "precision": np.dtype(tuning.dtype).name,
+            "attention": tuning.attention,
+            "vit": vars(architecture) if isinstance(architecture, ViTSpec) else None,
+        }
+
+
+def measure_machine(precision: str) -> dict[str, Any]:
+    """The hardware, and the best rate that it reaches on one large matrix product."""
+    devices = Devices.choose(1)
+    if precision == "auto":
+        precision = "bfloat16" if devices.fast_bfloat16 else "float32"
+    multiply = jax.jit(lambda left, right: ops.product("ik,kj->ij", left, right, left.dtype))
+    best, key = 0.0, jax.random.key(0)
+    for side in (768, 1536) if devices.platform == "cpu" else (4096, 8192):
+        matrix = jax.random.normal(key, (side, side), jnp.dtype(precision))
+        for _ in range(8):
+            began = time.perf_counter()
+            jax.block_until_ready([multiply(matrix, matrix) for _ in range(4)])
+            best = max(best, 4 * 2 * side**3 / (time.perf_counter() - began))
+    return {**describe_machine(devices), "precision": precision, "matrix_gflops": best / 1e9}

@@ -1,0 +1,105 @@
+"""What takes real processes: SIGKILL, a full disk and several hosts."""
+
+import socket
+import time
+
+import pytest
+import toys
+from toys import finish, flags, history, launch, result
+
+from pib_jax.main import main
+from pib_jax.train.restore import restore
+
+EPOCHS = 200
+
+
+@pytest.fixture(scope="module")
+def settings(toy_settings):
+    return toy_settings | {"train.epochs": EPOCHS, "train.learning_rate": 0.003}
+
+
+@pytest.fixture(scope="module")
+def unbroken(settings, tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("unbroken")
+    assert main(flags(settings, workdir)) == 0
+    return workdir
+
+
+def saved_step(workdir):
+    steps = [path.name for path in workdir.glob("checkpoints/*")]
+    return max((int(name) for name in steps if name.isdigit()), default=0)
+
+
+def kill_when(condition, *processes):
+    deadline = time.monotonic() + 600
+    try:
+        while not condition():
+            for process in processes:
+                assert process.poll() is None, process.communicate()[1]
+            assert time.monotonic() < deadline
+            time.sleep(0.001)
+    finally:
+        for process in processes:
+            process.kill()
+        for process in processes:
+            process.communicate()
+
+
+def test_a_run_killed_twice_and_out_of_disk_ends_as_an_unbroken_one(settings, unbroken, tmp_path):
+    command = flags(settings, tmp_path)
+    kill_when(lambda: saved_step(tmp_path), launch(command))
+    first = saved_step(tmp_path)
+
+    # No file may grow beyond the log so far, which a checkpoint's own history must exceed.
+    blocks = sum(len(line) for line in (tmp_path / "metrics.jsonl").open()) // 1024 + 1
+    limited = ["bash", "-c", f'ulimit -f {blocks}; exec "$@"', "-"]
+    _, errors = finish(launch(command, prefix=limited), status=1)
+    assert "too large" in errors and saved_step(tmp_path) >= first
+    first = saved_step(tmp_path)
+
+    def in_a_later_save():
+        return saved_step(tmp_path) > first and any(tmp_path.glob("checkpoints/*tmp*"))
+
+    kill_when(in_a_later_save, launch(command))
+    second = saved_step(tmp_path)
+    assert not (tmp_path / "result.json").exists()
+
+    assert main(command) == 0
+    assert history(tmp_path) == history(unbroken) and len(history(tmp_path)) == EPOCHS
+    assert result(tmp_path)["resumed_from_step"] == second > first
+    assert result(tmp_path)["test_accuracy"] == result(unbroken)["test_accuracy"]
+    toys.assert_trees_close(restore(tmp_path).trainable, restore(unbroken).trainable, rtol=0)
+
+
+def test_a_failed_background_save_fails_the_run(toy_settings, tmp_path):
+    # One epoch's logs fit in 4 kB, and its checkpoint does not.
+    command = flags(toy_settings | {"train.epochs": 1}, tmp_path)
+    limited = ["bash", "-c", 'ulimit -f 4; exec "$@"', "-"]
+    _, errors = finish(launch(command, prefix=limited), status=1)
+    assert "Could not save a checkpoint" in errors and "Traceback" not in errors
+    assert not (tmp_path / "result.json").exists()
+
+
+def two_hosts(command):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        cluster = [f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--processes=2"]
+    return [launch([*command, *cluster, f"--process_id={number}"], devices=2) for number in (0, 1)]
+
+
+def test_two_hosts_train_and_resume_with_one_devices_losses(toy_settings, tmp_path):
+    settings = toy_settings | {"train.epochs": 6, "model.drop_path": 0.2}
+    assert main(flags(settings, tmp_path / "one")) == 0
+    run = tmp_path / "two"
+    command = flags(settings | {"train.devices": 0}, run)
+    kill_when(lambda: saved_step(run), *two_hosts(command))
+    primary, other = two_hosts(command)
+    try:
+        assert "Test" in finish(primary)[0] and "Test" not in finish(other)[0]
+    finally:
+        other.kill()
+    toys.assert_trees_close(history(run), history(tmp_path / "one"), rtol=1e-3, atol=1e-6)
+    record = result(run)
+    assert (record["devices"], record["test_images"], record["hardware"]["hosts"]) == (4, 203, 2)
+    assert 0 < record["resumed_from_step"] < 18
+    assert main(["evaluate", str(run)]) == 0

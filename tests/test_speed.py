@@ -1,0 +1,93 @@
+"""`pib speed`, and that its PyTorch baseline computes our loss."""
+
+import json
+
+import jax
+import pytest
+import toys
+
+from pib_jax import losses
+from pib_jax.main import main
+from pib_jax.models.backbone import load_backbone
+from pib_jax.models.classifier import Classifier
+from pib_jax.models.tuning import Tuning
+from pib_jax.speed.cases import SHAPES, Case, matrix_operations
+
+
+def tiny(vit):
+    return ["speed", f"--backbone={vit}", "--image_size=16", "--batch_size=4", "--rounds=2"]
+
+
+def test_speed_reports_each_case(vit, tmp_path, capsys):
+    output = tmp_path / "speed.json"
+    assert main([*tiny(vit), "--train_prompts=3", "--eval_prompts=", f"--output={output}"]) == 0
+    report = json.loads(output.read_text())
+    cases = [(case["kind"], case["method"], case["prompt_length"]) for case in report["cases"]]
+    assert cases == [("train", "pib_routed", 3), ("train", "vpt", 3)]
+    for case in report["cases"]:
+        assert 0 < case["slowest_images_per_second"] <= case["images_per_second"]
+        assert 0 < case["share_of_matrix_rate"] < 1 and case["peak_memory_mb"] > 50
+    assert "regularisers take" in capsys.readouterr().out
+
+
+@pytest.mark.heavy
+def test_speed_beside_pytorch(vit, tmp_path):
+    cases = ["--train_prompts=", "--eval_prompts=2", f"--output={tmp_path / 'speed.json'}"]
+    assert main([*tiny(vit), "--peer", "--no_compile", *cases]) == 0
+    (case,) = json.loads((tmp_path / "speed.json").read_text())["cases"]
+    assert case["peer_images_per_second"] == case["peers"]["eager"]["images_per_second"] > 0
+
+
+def test_bfloat16_agrees_with_float32(vit, capsys):
+    assert main([*tiny(vit), "--agreement"]) == 0
+    assert "bfloat16 against float32" in capsys.readouterr().out
+
+
+def test_bad_flags(refused):
+    assert "--train_prompts takes a whole number" in refused("speed", "--train_prompts=a")
+    assert "nothing to time" in refused("speed", "--train_prompts=", "--eval_prompts=")
+
+
+def test_the_operation_count_is_vit_bs_published_one():
+    """17.56 billion multiply-adds, of which evaluation spares most of the last block."""
+    case = Case("eval", "vpt", "vit_b16_in21k", 224, 1, 0, "float32")
+    thirteen = SHAPES["vit_b16_in21k"] | {"depth": 13}
+    last_keys_and_values = 2 * 2 * 197 * 768**2
+    assert matrix_operations(case, thirteen) - last_keys_and_values == pytest.approx(
+        35.12e9, rel=1e-3
+    )
+
+
+@pytest.mark.heavy
+def test_the_baseline_computes_our_loss_and_gradients(vit):
+    import torch
+
+    from pib_jax.speed import peer
+
+    backbone = load_backbone(str(vit))
+    network = peer.build_vit(vars(backbone.architecture), 16)
+    network.load_state_dict({k: torch.from_numpy(v) for k, v in toys.vit_weights().items()})
+    torch.manual_seed(0)
+    theirs = peer.PromptedViT(network, 3, 5)
+    pixels, labels = Case("train", "", "", 16, 7, 3, "float32").batch()
+    with torch.enable_grad():
+        logits, layers = theirs(torch.from_numpy(pixels))
+        expected = peer.routed_loss(logits, layers, torch.from_numpy(labels).long(), theirs.gates)
+        expected.backward()
+
+    def as_ours(read):
+        prompts = {f"block{i}": {"tokens": x} for i, x in enumerate(read(theirs.prompts))}
+        head = {"kernel": read(theirs.head.weight).T, "bias": read(theirs.head.bias)}
+        return {"prompts": prompts, "head": head, "gates": read(theirs.gates)}
+
+    def ours(trainable):
+        model = Classifier(backbone.architecture, Tuning((3, 3)), 5, 16, *backbone.pixels)
+        logits, _, layers = model.apply(backbone.params, trainable, pixels)
+        coefficients = losses.Coefficients.create(2)
+        return losses.objective(
+            logits, labels, layers, coefficients, gate_logits=trainable["gates"]
+        )[0]
+
+    loss, gradient = jax.jit(jax.value_and_grad(ours))(as_ours(lambda x: x.detach().numpy()))
+    assert loss == pytest.approx(expected.item(), rel=1e-5)
+    toys.assert_trees_close(gradient, as_ours(lambda x: x.grad.numpy()), rtol=1e-3, atol=1e-5)

@@ -1,0 +1,239 @@
+"""The pmapped step: what it changes, what it compiles, and what it copies."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import toys
+from toys import assert_trees_close
+
+from pib_jax.data.tasks import BENCHMARKS
+from pib_jax.models.backbone import load_backbone
+from pib_jax.structs import Batch
+from pib_jax.train import optimiser
+from pib_jax.train.devices import Devices, first_copy
+from pib_jax.train.initial import initial_trainable
+from pib_jax.train.inputs import open_data, run_config
+from pib_jax.train.run import make_job
+from pib_jax.train.step import initial_state, make_train_step
+
+
+class Rig:
+    """A job's real step, driven by hand."""
+
+    def __init__(self, settings, dataset=None, random_head=False):
+        config = run_config(settings)
+        self.devices = devices = Devices.choose(config.train.devices)
+        backbone = load_backbone(config.model.backbone)
+        self.job = job = make_job(config, dataset or open_data(config), backbone, devices)
+        self.start = initial_trainable(config, job.spec, job.engine, job.train)
+        if random_head:
+            shape = self.start["head"]["kernel"].shape
+            self.start["head"]["kernel"] = np.float32(
+                np.random.default_rng(0).normal(0, 0.3, shape)
+            )
+        self.state = devices.replicate(initial_state(job.spec, job.hyper, self.start))
+        self.step, self.hyper = make_train_step(job.spec, devices), devices.place(job.hyper)
+
+    def batches(self, count):
+        return list(self.job.feed.batches(self.start, 0, count))
+
+    def run(self, batches):
+        reports = []
+        for batch in batches:
+            self.state, report = self.step(self.state, self.job.engine.frozen, self.hyper, batch)
+            reports.append(report)
+        return reports
+
+    def losses(self, batches, name="task_loss"):
+        return [float(first_copy(report).totals[name]) for report in self.run(batches)]
+
+    def trainable(self):
+        return first_copy(self.state).trainable
+
+    def lowered(self, platform):
+        traced = self.step.trace(self.state, self.job.engine.frozen, self.hyper, self.batches(1)[0])
+        return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+@pytest.fixture
+def half(toy_settings):
+    return toy_settings | {"train.precision": "bfloat16", "train.devices": 4}
+
+
+@pytest.fixture
+def compilations():
+    seen = []
+
+    def listen(event, _, **__):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def test_only_prompts_head_and_gates_change(half):
+    rig = Rig(half)
+    before = jax.tree.map(lambda x: np.array(x).tobytes(), rig.job.engine.frozen)
+    rig.run(rig.batches(9))
+    frozen, trained = rig.job.engine.frozen, rig.trainable()
+    assert jax.tree.map(lambda x: np.array(x).tobytes(), frozen) == before
+    assert frozen["block0"]["fc1"]["kernel"].dtype == jnp.bfloat16
+    assert set(trained) == {"prompts", "head", "gates"}
+    for old, new in zip(jax.tree.leaves(rig.start), jax.tree.leaves(trained), strict=True):
+        assert new.dtype == np.float32 and (old != new).all()
+
+
+def test_one_compilation_serves_every_step_and_trial_with_no_copies(half, compilations):
+    make_train_step.cache_clear()
+    other = {"seed": 5, "train.learning_rate": 0.1, "loss.strength": 0.3, "train.epochs": 7}
+    rigs = Rig(half), Rig(half | other | {"train.clip_norm": 1.0, "loss.label_smoothing": 0.1})
+    batches = rigs[0].batches(3)
+    compilations.clear()
+    rigs[0].run(batches[:1])
+    assert len(compilations) == 1
+    with jax.transfer_guard("disallow"):
+        for rig in rigs:
+            rig.run(batches)
+    assert len(compilations) == 1
+
+
+def test_bfloat16_follows_float32_and_survives_constant_images(half):
+    rigs = Rig(half, random_head=True), Rig(half | {"train.precision": "float32"}, random_head=True)
+    np.testing.assert_allclose(
+        *(rig.losses(rig.batches(4), "train_loss") for rig in rigs), rtol=0.03
+    )
+    for labels in (np.zeros(16, np.int32), np.arange(16, dtype=np.int32) % 3):
+        grey = Batch(np.full((16, 16, 16, 3), 128, np.uint8), labels, np.ones(16, bool))
+        (report,) = rigs[0].run([rigs[0].devices.split(grey)])
+        assert all(np.isfinite(value).all() for value in first_copy(report).totals.values())
+
+
+def float32_products(text):
+    """The left operand's shape in each matrix product that is not bfloat16 x bfloat16."""
+    products = re.findall(r"dot_general.*\(tensor<(\S+)>, tensor<(\S+)>\) -> tensor<(\S+)>", text)
+    assert len(products) > 30 and all(result.endswith("f32") for *_, result in products)
+    return [pair for *pair, _ in products if not all(side.endswith("bf16") for side in pair)]
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+@pytest.mark.parametrize("kind", ["vit", "swin"])
+def test_the_backbones_products_are_bfloat16_in_both_directions(request, half, platform, kind):
+    settings = {"method": "vpt", "model.peft": "lora,adapter", "train.layer_metrics": False}
+    settings["model.backbone"] = str(request.getfixturevalue(kind))
+    remaining = float32_products(Rig(half | settings).lowered(platform))
+    # The head stays in float32: its product, and one for each of its two gradients.
+    assert len(remaining) == 3 and all("3" in re.split("x| ", " ".join(p)) for p in remaining)
+
+
+def test_vpt_logs_the_regularisers_without_their_gradients(half):
+    counts = {
+        name: len(float32_products(Rig(half | settings).lowered("cpu")))
+        for name, settings in {
+            "bare": {"method": "vpt", "train.layer_metrics": False},
+            "vpt": {"method": "vpt"},
+            "pib": {"method": "pib"},
+        }.items()
+    }
+    assert counts["bare"] < counts["vpt"] < counts["pib"]
+
+
+@pytest.mark.parametrize("name", ["adamw", "sgd"])
+def test_the_optimiser_against_its_formula(toy_settings, name):
+    settings = {"train.weight_decay": 0.1, "train.clip_norm": 2.0, "train.rate_scale.head": 0.5}
+    hyper = Rig(toy_settings | settings | {"train.rate_scale.gates": 0}).job.hyper
+    rule, rng = optimiser.make_optimiser(name, hyper, 0.2), np.random.default_rng(0)
+    weights = dict(zip(("prompts", "head", "gates"), np.float32([1, -2, 3]), strict=True))
+    state, expected, first, second = rule.init(weights), np.array([1.0, -2, 3]), 0, 0
+    for count in (1, 2, 3):
+        gradient = rng.normal(0, 3, 3)
+        updates, state = rule.update(
+            dict(zip(("prompts", "head", "gates"), np.float32(gradient), strict=True)),
+            state,
+            weights,
+        )
+        weights = optax.apply_updates(weights, updates)
+        gradient *= min(1, 2 / np.linalg.norm(gradient))
+        if name == "sgd":
+            move = first = 0.9 * first + gradient + 0.1 * expected
+        else:
+            first, second = 0.9 * first + 0.1 * gradient, 0.999 * second + 0.001 * gradient**2
+            move = first / (1 - 0.9**count) / np.sqrt(second / (1 - 0.999**count)) + 0.1 * expected
+        expected = expected - 0.2 * move * [1, 0.5, 0]
+    np.testing.assert_allclose(
+        [weights[p] for p in ("prompts", "head", "gates")], expected, rtol=1e-4
+    )
+
+
+def test_warm_up_cosine_and_ramp(toy_settings):
+    hyper = Rig(toy_settings | {"train.epochs": 10, "train.learning_rate": 1.0}).job.hyper
+    steps = np.arange(30)
+    cosine = optax.cosine_decay_schedule(1.0, 27)(steps[:27])
+    np.testing.assert_allclose(
+        optimiser.learning_rate(hyper, steps), [1 / 3, 2 / 3, 1, *cosine], atol=1e-6
+    )
+    np.testing.assert_allclose(optimiser.ramp(hyper, steps)[:5], [0, 1 / 3, 2 / 3, 1, 1], atol=1e-6)
+    instant = hyper._replace(warmup_steps=0, ramp_steps=0, total_steps=1)
+    assert optimiser.learning_rate(instant, 0) == optimiser.ramp(instant, 0) == 1
+
+
+def test_resident_images_give_the_streamed_batches(half):
+    streamed, resident = (Rig(half | {"data.resident": mode}).batches(4) for mode in ("off", "on"))
+    assert_trees_close(jax.device_get(resident), jax.device_get(streamed), rtol=0)
+
+
+def test_cached_features_give_the_linear_probes_own_losses(toy_settings):
+    settings = toy_settings | {"method": "linear", "data.augment": "none"}
+    cached, direct = Rig(settings), Rig(settings)
+    batches = cached.batches(5)
+    assert batches[0].image.shape == (1, 16, 16)
+    pixels = Rig(toy_settings | {"data.augment": "none"}).batches(5)
+    np.testing.assert_allclose(cached.losses(batches), direct.losses(pixels), rtol=1e-4)
+
+
+def test_patch_prompts_are_tokens_that_enter_their_block(toy_settings):
+    rig = Rig(toy_settings | {"model.prompt_init": "patches", "model.prompt_layers": 2})
+    images = np.stack([np.array(rig.job.train[index][0]) for index in range(48)])
+    _, layers = jax.jit(toys.plain_vit)(toys.vit_weights(), np.float32(images / 127.5 - 1), {})
+    patches = np.array(layers[0])[:, 1:].reshape(-1, 1, toys.WIDTH)
+    distances = np.abs(patches - rig.start["prompts"]["block1"]["tokens"]).max(axis=2)
+    assert distances.min(axis=0).max() < 1e-4 and len(set(distances.argmin(axis=0))) == 3
+
+
+def test_a_probe_head_starts_far_below_chance(toy_settings):
+    zero, probe = Rig(toy_settings), Rig(toy_settings | {"model.head_init": "probe"})
+    assert zero.losses(zero.batches(1)) == [pytest.approx(np.log(3))]
+    assert probe.losses(probe.batches(1))[0] < 0.85 * np.log(3)
+
+
+@pytest.mark.parametrize("kind", ["vit", "swin"])
+@pytest.mark.parametrize("method", ["bias", "lora", "adapter", "ssf"])
+def test_peft_alone_lowers_the_loss_on_real_digits(request, toy_settings, digits, method, kind):
+    settings = {"method": method, "model.backbone": str(request.getfixturevalue(kind))}
+    settings |= {"train.rate_scale.head": 0, "train.layer_metrics": False, "train.epochs": 1}
+    rig = Rig(toy_settings | settings | {"data.augment": "none"}, digits, random_head=True)
+    losses = rig.losses(rig.batches(1) * 20)
+    assert losses[-1] < 0.9 * losses[0]
+    assert set(rig.trainable()) == {"peft", "head"}
+    assert_trees_close(rig.trainable()["head"], rig.start["head"], rtol=0)
+
+
+@pytest.fixture(scope="module")
+def digits():
+    return open_data(run_config({"data.source": "demo/digits"}))
+
+
+@pytest.mark.parametrize("task", BENCHMARKS["vtab"])
+def test_every_release_setting_takes_a_step(tmp_path, digits, task):
+    backbone = toys.write_checkpoint(tmp_path, toys.vit_weights(depth=1))
+    small = {"model.backbone": backbone, "data.image_size": 16, "train.batch_size": 8}
+    rig = Rig({"data.source": task, "recipe": "release", "train.devices": 1, **small}, digits)
+    (loss,) = rig.losses(rig.batches(1))
+    assert loss == pytest.approx(np.log(10), rel=1e-4)
+    assert rig.trainable()["head"]["kernel"].any()
+    assert ("peft" in rig.start) == bool(rig.job.config.model.peft)
