@@ -14,7 +14,7 @@ if ! "$python" -c 'import jax, sys; sys.exit(jax.default_backend() != "gpu")'; t
   exit 2
 fi
 peer=()
-if "$python" -c 'import timm' 2>/dev/null; then
+if "$python" -c 'import timm, torch; assert torch.cuda.is_available()' 2>/dev/null; then
   peer=(--peer)
 fi
 

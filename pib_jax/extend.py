@@ -80,7 +80,13 @@ def add_peft(name: str, kind: type) -> None:
         if site not in SITES:
             raise unknown_choice("site", site, SITES)
     for field in dataclasses.fields(kind):
-        KEYS[f"peft.{name}.{field.name}"] = Key(getattr(default, field.name), f"Of {name}")
+        value = getattr(default, field.name)
+        sample = value[0] if isinstance(value, tuple) and value else value
+        if type(sample) not in (bool, int, float, str):
+            raise UserError(
+                f"{kind.__name__}.{field.name} must default to a number, text or a tuple of those."
+            )
+        KEYS[f"peft.{name}.{field.name}"] = Key(value, f"Of {name}")
     PEFT[name], METHODS[name] = kind, without_prompts(name)
 
 

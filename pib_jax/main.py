@@ -92,7 +92,7 @@ def _messages_on_stderr() -> Iterator[None]:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax's notes are not the user's concern.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs what it then raises.
     try:
         yield
     finally:

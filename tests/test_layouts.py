@@ -128,6 +128,7 @@ def test_official_vit_pickles(torch, tmp_path, layout):
     # MoCo v3's small ViT has twelve heads, unlike everyone else's.
     shape = {"img_size": 32, "depth": 1, "num_heads": 12 if "moco" in layout else 6}
     model = timm_model(torch, "vit_small_patch16_224", **shape)
+    model.pos_embed[:, 0] = 0  # As in the fixed tables of MAE and MoCo v3.
     state = model.state_dict()
     if "mae" in layout:
         saved = {"model": {k: v for k, v in state.items() if not k.startswith("head")}}

@@ -217,4 +217,4 @@ def test_image_sizes_that_do_not_fit_name_ones_that_do(vit, swin):
     for folder, size, remedy in ((vit, 20, "16 or 24"), (swin, 24, "8, 16, 32")):
         backbone = load_backbone(str(folder))
         with pytest.raises(UserError, match=remedy):
-            backbone.architecture.fit_image_size(backbone.params, size)
+            backbone.architecture.check_image_size(size)

@@ -193,9 +193,20 @@ def test_class_folders_keep_their_split_and_score_as_other_data(toy_settings, tm
     run = train(toy_settings | settings, tmp_path / "run")
     assert (run / "split.json").is_file() and result(run)["trainable_parameters"] == 17 * 3
     capsys.readouterr()
-    for extra, images in (([], result(run)["test_images"]), ([f"--data={tmp_path}/photos"], 60)):
-        assert main(["evaluate", str(run), "--json", *extra]) == 0
+    moved = (tmp_path / "photos").rename(tmp_path / "moved")
+    for images in (result(run)["test_images"], 59):  # Without one image, it is other data.
+        assert main(["evaluate", str(run), "--json", f"--data={moved}"]) == 0
         assert json.loads(capsys.readouterr().out)["images"] == images
+        next(moved.glob("blue/*")).unlink()
+
+
+def test_pixel_statistics_stay_those_of_training(toy_settings, tmp_path, capsys):
+    run = train(toy_settings | {"model.pixel_mean": 0.4, "method": "linear"}, tmp_path / "run")
+    assert "not the checkpoint's ((0.5, 0.5, 0.5)" in capsys.readouterr().err
+    other = toys.write_checkpoint(tmp_path / "copy", toys.vit_weights())
+    (other / "config.json").write_text((other / "config.json").read_text().replace("0.5", "0.2"))
+    model = restore(run, {"model.backbone": other}).engine.model
+    assert (model.pixel_mean, model.pixel_std) == ((0.4,) * 3, (0.5,) * 3)
 
 
 def test_a_class_without_training_images_keeps_its_place(toy_settings, own_data, tmp_path):

@@ -1,7 +1,6 @@
 """Finding and reading checkpoints, with nothing but NumPy to write them."""
 
 import json
-import logging
 import os
 import pickle
 import shlex
@@ -102,15 +101,6 @@ def test_a_bare_file_must_be_told_what_it_does_not_say(tmp_path):
     with pytest.raises(UserError, match=r"Set model\.pixel_mean"):
         backbone.pixel_statistics((), ())
     assert backbone.pixel_statistics((0.4,), (0.2,)) == ((0.4,) * 3, (0.2,) * 3)
-
-
-def test_overriding_pixel_statistics_is_logged(vit, caplog):
-    backbone = load_backbone(str(vit))
-    with caplog.at_level(logging.WARNING):
-        assert backbone.pixel_statistics((), ()) == ((0.5,) * 3, (0.5,) * 3)
-        assert not caplog.text
-        assert backbone.pixel_statistics((0.1, 0.2, 0.3), ())[0] == (0.1, 0.2, 0.3)
-    assert "not the checkpoint's (0.5, 0.5, 0.5)" in caplog.text
 
 
 class MakesAFolder:

@@ -54,7 +54,7 @@ def resolve(given: Mapping[str, Any]) -> ConfigDict:
     presets = RECIPES[settings["recipe"]](settings["data.source"]) | METHODS[settings["method"]]
     settings |= {name: check_setting(name, value) for name, value in presets.items()} | given
     _reconcile(settings, given)
-    return nest({name: value for name, value in settings.items() if not name.startswith("suite.")})
+    return nest(settings)
 
 
 def _reconcile(settings: Settings, given: Settings) -> None:
@@ -65,8 +65,6 @@ def _reconcile(settings: Settings, given: Settings) -> None:
                 "on. Use train.select=last."
             )
         settings["train.select"] = "last"
-    if settings["data.val_fraction"] + settings["data.test_fraction"] >= 1:
-        raise UserError("data.val_fraction and data.test_fraction leave no images to train on.")
     for name in ("model.pixel_mean", "model.pixel_std"):
         if len(settings[name]) not in (0, 1, 3):
             raise UserError(f"{name} takes one value or three, not {len(settings[name])}.")

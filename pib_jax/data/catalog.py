@@ -1,5 +1,6 @@
 """Opens any data source by its name or path."""
 
+import logging
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -130,10 +131,25 @@ def _read_folder(folder: Path) -> Listing:
         if "train" in files or (files and not has_classes):
             return read(files, folder)
     tables = [e.path for e in list_folder(folder) if e.name.lower().endswith(manifest.SUFFIXES)]
-    if tables and not has_classes:
+    if has_classes:
+        tables = [table for table in tables if _labels_these_folders(Path(table), children)]
+    if tables:
         if len(tables) > 1:
             raise UserError(f"{folder} has several manifests. Give one, such as {tables[0]}.")
         return manifest.read_manifest(Path(tables[0]))
     if len(children) == 1 and folders.is_wrapper(children[0]):
         return _read_folder(children[0])
     return folders.read_folders(folder)
+
+
+def _labels_these_folders(table: Path, children: Sequence[Path]) -> bool:
+    """Whether a table beside several folders gives the classes, because their names do not."""
+    try:
+        rows = manifest.manifest_rows(table) if manifest.has_header(table) else []
+    except UserError as error:
+        logging.getLogger(__name__).warning("Reading class folders, not the table: %s", error)
+        return False
+    names = {child.name.casefold() for child in children}
+    return bool(rows) and not any(
+        row.label.casefold() in names or Path(row.path).parent.name == row.label for row in rows
+    )

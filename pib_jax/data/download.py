@@ -99,8 +99,8 @@ def build(name: str, folder: Path, source: str, manual_dir: Path | None = None) 
         raise UserError(f"{source} needs a manual download. {steps} Then run: {again}")
     if importlib.util.find_spec("tensorflow") is None:
         raise UserError(
-            f"{source} is not in {folder}, and building it needs TensorFlow. Run "
-            "`pip install 'pib_jax[tfds]'`, or set data.root to a folder that has the data."
+            f"{source} is not in {folder}, and building it needs TensorFlow. In the "
+            "checkout, run `pip install '.[tfds]'`; or set data.root to a folder that has the data."
         )
     size = download_bytes(builder)
     logging.getLogger(__name__).info(

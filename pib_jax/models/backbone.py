@@ -1,7 +1,6 @@
 """A pretrained backbone, loaded once per process."""
 
 import dataclasses
-import logging
 import weakref
 from collections.abc import Callable
 
@@ -15,8 +14,6 @@ from pib_jax.models.weights import convert, locate
 from pib_jax.models.weights.checkpoint import CheckpointFiles
 from pib_jax.models.weights.torch_layouts import PixelStatistics
 from pib_jax.structs import Tree
-
-logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,14 +39,7 @@ class Backbone:
                     "and 0.229,0.224,0.225 for most others."
                 )
             return _rgb(mean), _rgb(std)
-        chosen = _rgb(mean or self.pixels[0]), _rgb(std or self.pixels[1])
-        if chosen != self.pixels:
-            logger.warning(
-                "Pixels are scaled with mean %s and std %s, not the checkpoint's %s and %s.",
-                *chosen,
-                *self.pixels,
-            )
-        return chosen
+        return _rgb(mean or self.pixels[0]), _rgb(std or self.pixels[1])
 
 
 def _rgb(values: tuple[float, ...]) -> tuple[float, ...]:
@@ -77,6 +67,7 @@ def load_backbone(name: str, heads: int = 0) -> Backbone:
 
 def random_backbone(architecture: Architecture, image_size: int, seed: int = 0) -> Backbone:
     """Random weights of a plausible scale, for measuring speed without a download."""
+    architecture.check_image_size(image_size)
     images = jax.ShapeDtypeStruct((1, image_size, image_size, 3), jnp.float32)
     shapes = jax.eval_shape(architecture.module(Tuning()).init, jax.random.key(0), images)
     rng = np.random.default_rng(seed)

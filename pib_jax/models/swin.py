@@ -37,7 +37,7 @@ class SwinSpec:
             )
         return Swin(self, tuning)
 
-    def fit_image_size(self, params: Tree, size: int) -> Tree:
+    def check_image_size(self, size: int) -> None:
         if not self._serves(size):
             served = [side for side in range(1, 2 * size + 512) if self._serves(side)]
             nearest = sorted(sorted(served, key=lambda side: abs(side - size))[:3])
@@ -45,6 +45,8 @@ class SwinSpec:
                 f"This Swin cannot cut data.image_size={size} into whole windows at every stage. "
                 f"The nearest sizes that it can are {', '.join(map(str, nearest))}."
             )
+
+    def fit_image_size(self, params: Tree, size: int) -> Tree:
         return params
 
     def _serves(self, size: int) -> bool:

@@ -48,5 +48,8 @@ class Architecture(Protocol):
         otherwise. With `pooled_only`, nothing will read the last block's tokens.
         """
 
+    def check_image_size(self, size: int) -> None:
+        """Raises UserError, naming sizes that work, if this one does not."""
+
     def fit_image_size(self, params: Tree, size: int) -> Tree:
-        """The frozen weights for images of this size. Raises UserError if it cannot be served."""
+        """The frozen weights for images of this size."""

@@ -30,13 +30,15 @@ class ViTSpec:
     def module(self, tuning: Tuning) -> nn.Module:
         return ViT(self, tuning)
 
-    def fit_image_size(self, params: Tree, size: int) -> Tree:
+    def check_image_size(self, size: int) -> None:
         if size % self.patch:
             lower = max(size // self.patch, 1) * self.patch
             raise UserError(
                 f"data.image_size={size} is not a multiple of the backbone's {self.patch} px "
                 f"patches. Use {lower} or {lower + self.patch}."
             )
+
+    def fit_image_size(self, params: Tree, size: int) -> Tree:
         return {**params, "positions": resize_positions(params["positions"], size // self.patch)}
 
 

@@ -20,11 +20,6 @@ class Windows:
     def count(self) -> int:
         return (self.grid // self.size) ** 2
 
-    def order(self) -> np.ndarray:
-        """The row-major token at each place of each window: [windows, size²]."""
-        tokens = np.arange(self.grid**2).reshape(self.grid, self.grid)
-        return self._cut(np.roll(tokens, (-self.shift, -self.shift), axis=(0, 1)))
-
     def split(self, x: Float[Array, "B N D"]) -> Float[Array, "G n D"]:
         side, width = self.grid // self.size, x.shape[-1]
         x = self._roll(x.reshape(-1, self.grid, self.grid, width), -self.shift)

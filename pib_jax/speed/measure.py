@@ -88,7 +88,7 @@ def format_report(report: dict[str, Any]) -> str:
     machine, rows = report["machine"], report["cases"]
     lines = [
         f"{machine['hardware']['device']}, {machine['precision']}, "
-        f"jax {machine['versions']['jax']}; best matrix rate {machine['matrix_gflops']:,.0f} GFLOP/s",
+        f"jax {machine['versions']['jax']}; matrix rate {machine['matrix_gflops']:,.0f} GFLOP/s",
         f"{rows[0]['backbone']}, {rows[0]['image_size']} px, batch {rows[0]['batch_size']}; "
         "images per second as median (slowest to fastest turn)",
     ]

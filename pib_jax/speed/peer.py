@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pib_jax.errors import UserError
 from pib_jax.speed.cases import CLASSES, Case
 from pib_jax.train.runtime import peak_host_memory_mb
 
@@ -80,6 +81,8 @@ def build_vit(vit: dict[str, Any], image_size: int) -> Any:
 
 class Peer:
     def __init__(self, case: Case, vit: dict[str, Any], on_gpu: bool, compiled: bool) -> None:
+        if on_gpu and not torch.cuda.is_available():
+            raise UserError("JAX has a GPU, and this PyTorch does not. Install a CUDA build of it.")
         self._case, self._device = case, torch.device("cuda" if on_gpu else "cpu")
         self._half = case.precision == "bfloat16"
         self._model = PromptedViT(build_vit(vit, case.image_size), case.prompt_length, CLASSES)

@@ -6,6 +6,7 @@ import os
 import time
 from typing import Any
 
+from pib_jax.errors import RunError
 from pib_jax.speed.cases import Contender
 
 _contender: list[Contender] = []  # The one of this worker.
@@ -16,7 +17,12 @@ class Worker(concurrent.futures.ProcessPoolExecutor):
         super().__init__(1, multiprocessing.get_context("spawn"), _share_the_gpu)
 
     def call(self, function: Any, *arguments: Any) -> Any:
-        return self.submit(function, *arguments).result()
+        try:
+            return self.submit(function, *arguments).result()
+        except concurrent.futures.BrokenExecutor:
+            raise RunError(
+                "A timed process died, perhaps out of memory. Lower --batch_size."
+            ) from None
 
 
 def _share_the_gpu() -> None:

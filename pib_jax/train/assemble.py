@@ -65,7 +65,7 @@ def build_engine(config: ConfigDict, backbone: Backbone, classes: int, devices: 
     )
     # Both raise for a setting that this architecture cannot take.
     architecture.module(tuning)
-    architecture.fit_image_size(backbone.params, config.data.image_size)
+    architecture.check_image_size(config.data.image_size)
     pixels = backbone.pixel_statistics(settings.pixel_mean, settings.pixel_std)
     model = Classifier(architecture, tuning, classes, config.data.image_size, *pixels)
     return Engine(model, backbone, devices)

@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import functools
+import hashlib
+import json
 import platform
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -109,12 +111,20 @@ def all_hosts_or_none() -> Iterator[None]:
     message = b""
     try:
         yield
-    except UserError as error:
+    except (UserError, OSError) as error:
         message = str(error).encode()[:2048]
     rows = multihost_utils.process_allgather(np.frombuffer(message.ljust(2048), np.uint8))
     for row in rows:
         if text := row.tobytes().strip():
             raise UserError(text.decode(errors="replace"))
+
+
+def require_same_on_all_hosts(value: object, what: str) -> None:
+    if jax.process_count() > 1:
+        digest = hashlib.sha256(json.dumps(value, sort_keys=True).encode()).digest()
+        rows = multihost_utils.process_allgather(np.frombuffer(digest, np.uint8))
+        if (rows != rows[0]).any():
+            raise UserError(f"The hosts differ in their {what}. Give all of them the same.")
 
 
 @functools.cache

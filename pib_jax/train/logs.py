@@ -1,6 +1,7 @@
 """A run's per-epoch logs: `metrics.jsonl` and TensorBoard."""
 
 import json
+import time
 from typing import Any
 
 from pib_jax.storage import write_text
@@ -11,33 +12,39 @@ class EpochLog:
     """Starts from the checkpoint's history, dropping any row that a killed run wrote after it."""
 
     def __init__(self, folder: RunFolder, history: list[dict[str, Any]]) -> None:
-        self._folder, self._board = folder, None
-        self._first_epoch = len(history) + 1
+        self._folder = folder
+        self._events: Any = None
         write_text(folder.metrics, "".join(map(_line, history)))
+        for old in folder.path.glob("tensorboard/events.out.tfevents.*"):
+            old.unlink()
+        for row in history:
+            self._plot(row)
 
     def add(self, row: dict[str, Any]) -> None:
         with self._folder.metrics.open("a", encoding="utf-8") as file:
             file.write(_line(row))
-        board = self._tensorboard()
-        for name, value in row.items():
-            if isinstance(value, list):
-                for number, item in zip(row["layers"], value, strict=False):
-                    if name != "layers":
-                        board.add_scalar(f"{name}/block{number:02d}", item, row["epoch"])
-            elif isinstance(value, float):
-                board.add_scalar(name, value, row["epoch"])
+        self._plot(row)
 
     def close(self) -> None:
-        if self._board is not None:
-            self._board.close()
+        if self._events is not None:
+            self._events.close()
 
-    def _tensorboard(self) -> Any:
-        if self._board is None:  # Imported late, to keep it off the way to the first step.
-            from tensorboardX import SummaryWriter
+    def _plot(self, row: dict[str, Any]) -> None:
+        # SummaryWriter's thread dies silently on a full disk, and then blocks its caller for good.
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import Event
 
-            path = str(self._folder.path.resolve() / "tensorboard")
-            self._board = SummaryWriter(path, purge_step=self._first_epoch, flush_secs=10)
-        return self._board
+        if self._events is None:
+            (board := self._folder.path.resolve() / "tensorboard").mkdir(exist_ok=True)
+            self._events = EventsWriter(str(board / "events"))
+        scalars = {name: value for name, value in row.items() if isinstance(value, float)}
+        for name, values in row.items():
+            if isinstance(values, list) and name != "layers":
+                blocks = zip(row["layers"], values, strict=False)
+                scalars |= {f"{name}/block{number:02d}": value for number, value in blocks}
+        summary = {"value": [{"tag": tag, "simple_value": x} for tag, x in scalars.items()]}
+        self._events.write_event(Event(wall_time=time.time(), step=row["epoch"], summary=summary))
+        self._events.flush()
 
 
 def _line(row: dict[str, Any]) -> str:

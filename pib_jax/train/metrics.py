@@ -53,5 +53,6 @@ def check_finite(report: StepMeans, step: int) -> None:
 def diverged(step: int, term: str) -> DivergedError:
     return DivergedError(
         f"Training diverged at step {step}: {term} stopped being finite. The last good checkpoint, "
-        "if there was one, is kept. Lower train.learning_rate, or set train.clip_norm."
+        "if there was one, is kept. In a new --workdir, lower train.learning_rate or set "
+        "train.clip_norm."
     )

@@ -1,11 +1,11 @@
 """A finished run, restored for inference on whatever devices are here."""
 
+import contextlib
 import dataclasses
+import logging
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
 from ml_collections import ConfigDict
 
 from pib_jax.config.build import flatten, nest
@@ -20,8 +20,14 @@ from pib_jax.train.checkpoints import Checkpoints
 from pib_jax.train.devices import Devices
 from pib_jax.train.engine import Engine, Score
 from pib_jax.train.feed import eval_loader, with_progress
+from pib_jax.train.initial import blank_trainable
 from pib_jax.train.inputs import open_data
 from pib_jax.train.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+# The loss terms may include a user's own, whose file inference should not need.
+_FOR_INFERENCE = {"train.devices": 0, "train.remat": False, "loss.terms": ()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,12 +45,20 @@ class TrainedRun:
     def dataset(self, other: str | None = None) -> Dataset:
         """The run's own data, wherever it now lies; or `other` data, labelled with its classes."""
         if other is not None:
-            settings = {"data.source": other, "data.val_fraction": 0.0}
-            return open_data(nest(flatten(self.config) | settings), classes=self.classes)
+            moved = nest(flatten(self.config) | {"data.source": other})
+            if self.folder.split.is_file():
+                with contextlib.suppress(UserError):  # Then these are other images.
+                    dataset = open_data(moved, self.folder)
+                    if dataset.fingerprint == self.result["data"]["fingerprint"]:
+                        logger.info("%s is the run's own data, so its saved split applies.", other)
+                        return dataset
+            return open_data(moved, classes=self.classes)
         try:
             catalog.locate(self.config.data.source, self.config.data.root)
         except UserError as error:
-            raise UserError(f"{error} If the run's data has moved, give its new place.") from None
+            raise UserError(
+                f"{error} If the run's data has moved, give its new place as --data or --root."
+            ) from None
         dataset = open_data(self.config, self.folder)
         if dataset.fingerprint != self.result["data"]["fingerprint"]:
             raise UserError(
@@ -63,8 +77,11 @@ def restore(path: Path | str, overrides: dict[str, Any] | None = None) -> Traine
     folder = RunFolder(path)
     folder.require_finished()
     changes = {name: check_setting(name, value) for name, value in (overrides or {}).items()}
-    config = nest(flatten(folder.config()) | {"train.devices": 0, "train.remat": False} | changes)
+    config = nest(flatten(folder.config()) | _FOR_INFERENCE | changes)
     result = folder.read("result.json")
+    # A copy of the weights without its preprocessor file must not change the pixels' scaling.
+    for name in ("pixel_mean", "pixel_std"):
+        config.model[name] = tuple(result["backbone"][name])
     try:
         backbone = load_backbone(config.model.backbone, config.model.heads)
     except UserError as error:
@@ -80,10 +97,7 @@ def restore(path: Path | str, overrides: dict[str, Any] | None = None) -> Traine
         )
     devices = Devices.choose(config.train.devices)
     engine = assemble.build_engine(config, backbone, len(result["classes"]), devices)
-    like = dict(engine.model.trainable_shapes())
-    if config.loss.routing:
-        layers = assemble.prompted_layers(config, backbone.architecture.depth)
-        like["gates"] = jax.ShapeDtypeStruct((len(layers),), np.float32)
+    like = blank_trainable(config, assemble.build_step_spec(config, engine.model))
     if not folder.checkpoints.is_dir():
         raise UserError(f"{folder.checkpoints} is missing. Copy the whole run folder.")
     with Checkpoints(folder.checkpoints, read_only=True) as checkpoints:

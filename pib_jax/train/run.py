@@ -19,10 +19,10 @@ from pib_jax.data.dataset import Dataset
 from pib_jax.errors import RunError, UserError
 from pib_jax.models.backbone import Backbone, load_backbone
 from pib_jax.train import assemble, loop
-from pib_jax.train.devices import Devices, all_hosts_or_none, is_primary
+from pib_jax.train.devices import Devices, all_hosts_or_none, is_primary, require_same_on_all_hosts
 from pib_jax.train.feed import TrainFeed, eval_loader, with_progress
 from pib_jax.train.inputs import open_data
-from pib_jax.train.run_folder import RUN_FORMAT, RunFolder
+from pib_jax.train.run_folder import RUN_FORMAT, RunFolder, defining
 from pib_jax.train.runtime import peak_host_memory_mb
 
 logger = logging.getLogger(__name__)
@@ -49,12 +49,17 @@ def train(
                 return folder.read("result.json")
             if folder.started and is_primary():
                 folder.lock()
-            dataset = dataset or open_data(config, folder)
             backbone = backbone or load_backbone(config.model.backbone, config.model.heads)
+            # What does not fit the backbone is refused before the data is fetched or read.
+            model = assemble.build_engine(config, backbone, 2, devices).model
+            assemble.build_hyper(config, assemble.build_step_spec(config, model), 1)
+            dataset = dataset or open_data(config, folder)
             job = make_job(config, dataset, backbone, devices)
             inputs = _describe_inputs(job, dataset)
             if is_primary():
                 folder.claim(config, inputs, dataset.split_record)
+        identity = [dataset.fingerprint, backbone.fingerprint, _precision(job), defining(config)]
+        require_same_on_all_hosts(identity, "data, backbone, precision or settings")
         if folder.finished:
             return folder.read("result.json")
         _introduce(job, dataset, folder)
@@ -91,7 +96,7 @@ def explain_out_of_memory() -> Iterator[None]:
             raise
         raise RunError(
             "The device ran out of memory. Add --config.train.remat=True, which recomputes "
-            "activations and gives the same result, or lower train.batch_size."
+            "activations and gives the same result, or lower train.batch_size in a new --workdir."
         ) from None
 
 
@@ -148,6 +153,17 @@ def _introduce(job: loop.Job, dataset: Dataset, folder: RunFolder) -> None:
         *(config.model.backbone, config.data.image_size, _precision(job)),
         *(devices.count, devices.name, folder.path),
     )
+    model, own = job.engine.model, job.engine.backbone.pixels
+    if own not in (None, (model.pixel_mean, model.pixel_std)):
+        logger.warning(
+            "Pixels are scaled with mean and std %s, not the checkpoint's %s.",
+            *((model.pixel_mean, model.pixel_std), own),
+        )
+    if dataset.variant.startswith("vtab-1k") and not config.data.source.startswith("vtab/"):
+        logger.warning(
+            "This looks like a VTAB-1k task, but as a plain folder it does not get VTAB-1k's "
+            "settings. For those, use --config=vtab:TASK with data.root."
+        )
     if job.val is None and config.train.select == "best":
         logger.warning("There is no validation split to choose by, so the last epoch is kept.")
 

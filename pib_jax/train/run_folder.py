@@ -20,14 +20,16 @@ RUN_FORMAT = 1
 
 # These say where something lies. It may move, as long as its fingerprint stays.
 LOCATIONS = {"data.source": "data", "data.root": "data", "model.backbone": "backbone"}
+_PIXELS = ("pixel_mean", "pixel_std")
 
 
-def _defining(settings: Settings) -> Settings:
-    return {name: value for name, value in settings.items() if not KEYS[name].free}
+def defining(config: ConfigDict) -> Settings:
+    """The settings that make a run what it is."""
+    return {name: value for name, value in flatten(config).items() if not KEYS[name].free}
 
 
 def default_workdir(config: ConfigDict) -> Path:
-    changed = {k: v for k, v in _defining(flatten(config)).items() if v != KEYS[k].default}
+    changed = {k: v for k, v in defining(config).items() if v != KEYS[k].default}
     digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:8]
     parts = Path(config.data.source).stem, config.method, Path(config.model.backbone).stem
     name = "-".join(re.sub(r"[^\w.]+", "_", part)[:40] for part in parts)
@@ -62,15 +64,8 @@ class RunFolder:
         """The stored config. Keys that are newer than the run take their defaults."""
         stored = flatten(self.read("config.json"))
         return nest(
-            {
-                name: key.check(name, stored.get(name, key.default))
-                for name, key in KEYS.items()
-                if not name.startswith("suite.")
-            }
+            {name: key.check(name, stored.get(name, key.default)) for name, key in KEYS.items()}
         )
-
-    def history(self) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in self.metrics.read_text().splitlines()]
 
     def require_finished(self) -> None:
         if not self.started:
@@ -92,7 +87,7 @@ class RunFolder:
                         "Choose another --workdir."
                     )
             return {}
-        old, new = flatten(self.config()), _defining(flatten(config))
+        old, new = flatten(self.config()), defining(config)
         changes = {k: f"{k} ({old[k]!r} there, {v!r} now)" for k, v in new.items() if old[k] != v}
         if changes.keys() - LOCATIONS.keys():
             raise self._another_run(list(changes.values()))
@@ -110,6 +105,8 @@ class RunFolder:
                 if known[what]["fingerprint"] != inputs[what]["fingerprint"]:
                     keys = [text for name, text in moved.items() if LOCATIONS[name] == what]
                     raise self._another_run(keys or [f"the {what} itself, which has changed"])
+            if any(known["backbone"][name] != inputs["backbone"][name] for name in _PIXELS):
+                raise self._another_run(["the backbone's pixel statistics"])
         if split is not None and not self.started:
             write_json(self.split, split)
         if moved or not self.started:

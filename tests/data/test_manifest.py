@@ -153,3 +153,24 @@ def test_a_folder_stands_for_its_manifests(tmp_path):
     (tmp_path / "labels.csv").rename(tmp_path / "train.csv")
     (tmp_path / "Test.csv").write_text("path,label\nb.png,x\n")
     assert contents(read_listing(str(tmp_path)), "test") == [("images/b.png", "x")]
+
+
+@pytest.mark.parametrize(
+    ("folders", "classes"),
+    [(("batch1", "batch2"), ("cat", "dog")), (("dog", "cat"), ("cat", "dog"))],
+)
+def test_a_manifest_beside_several_folders(tmp_path, folders, classes):
+    from PIL import Image
+
+    from pib_jax.data.catalog import read_listing
+
+    for number, folder in enumerate(folders):
+        (tmp_path / folder).mkdir()
+        Image.new("RGB", (4, 4), (number, 0, 0)).save(tmp_path / folder / "1.png")
+    rows = "".join(
+        f"{folder}/1.png,{label}\n" for folder, label in zip(folders, classes, strict=True)
+    )
+    (tmp_path / "labels.csv").write_text(f"path,label\n{rows}")
+    listing = read_listing(str(tmp_path))
+    assert listing.classes == classes
+    assert listing.variant == ("folders" if "cat" in folders else "manifest")

@@ -93,13 +93,16 @@ class Tensors:
         numbers = (re.match(start, name) for name in self._arrays)
         return 1 + max((int(match[1]) for match in numbers if match), default=-1)
 
-    def shape(self, name: str, rank: int) -> tuple[int, ...]:
+    def peek(self, name: str, rank: int) -> np.ndarray:
         if name not in self:
             raise UserError(f"{self.path} lacks the tensor {self.prefix}{name}.")
-        shape = self._arrays[self.prefix + name].shape
-        if len(shape) != rank:
+        array = self._arrays[self.prefix + name]
+        if array.ndim != rank:
             raise self.misshapen(name, f"{rank} axes")
-        return shape
+        return array
+
+    def shape(self, name: str, rank: int) -> tuple[int, ...]:
+        return self.peek(name, rank).shape
 
     def misshapen(self, name: str, expected: object) -> UserError:
         found = self._arrays[self.prefix + name].shape

@@ -1,5 +1,6 @@
 """From a short name, a Hub id or a path to files on this machine. Imports no JAX."""
 
+import contextlib
 import dataclasses
 import re
 import shlex
@@ -76,44 +77,54 @@ def shard_names(index: Path) -> list[str]:
 
 
 def _published(name: str, row: Published) -> Path:
+    # The Hub's copy comes first: its LayerNorm epsilon can differ, and runs were trained with it.
+    if row.hub and (cached := _snapshot(row.hub, offline=True)):
+        return cached
     remedy = "Check the network, or copy that folder here and set model.backbone to its path."
     if row.official:
         saved = cache_dir("downloads") / row.official.rsplit("/", 1)[1]
         if saved.is_file():
             return saved
         fetch = shlex.join(["curl", "-fL", "--create-dirs", "-o", str(saved), row.official])
-        remedy = (
-            f"Fetch the authors' file ({row.licence}), then run the same command again:\n  {fetch}"
-        )
+        remedy = f"Fetch the authors' file ({row.licence}), then run this again:\n  {fetch}"
     if not row.hub:
         raise UserError(f"The weights of {name} are not on the Hugging Face Hub. {remedy}")
     return _from_hub(row.hub, remedy)
 
 
 def _from_hub(hub_id: str, remedy: str) -> Path:
+    """What is already on disk needs no network, unless its pixel statistics may be missing."""
+    repo, cached = hub_id.partition("@")[0], _snapshot(hub_id, offline=True)
+    if cached and (repo.startswith("timm/") or (cached / "preprocessor_config.json").exists()):
+        return cached
+    try:
+        folder = _snapshot(hub_id, offline=False)
+    except Exception as error:  # The client's errors share no base across its versions.
+        if cached:
+            return cached
+        cause = (str(error) or repr(error)).splitlines()[0][:160]
+        raise UserError(
+            f"Cannot download {repo} from the Hugging Face Hub ({cause}). {remedy}"
+        ) from None
+    if folder is None:
+        raise UserError(f"{repo} on the Hugging Face Hub holds no weights that pib_jax reads.")
+    return folder
+
+
+def _snapshot(hub_id: str, offline: bool) -> Path | None:
     import huggingface_hub
 
     repo, _, revision = hub_id.partition("@")
-
-    def fetch(patterns: list[str], offline: bool) -> Path:
-        return Path(
-            huggingface_hub.snapshot_download(
-                repo, revision=revision or None, allow_patterns=patterns, local_files_only=offline
+    for weights in ("model*.safetensors*", "pytorch_model.bin"):  # A pickle is the last resort.
+        with contextlib.suppress(*[Exception] if offline else []):
+            folder = Path(
+                huggingface_hub.snapshot_download(
+                    repo,
+                    revision=revision or None,
+                    allow_patterns=[*CONFIG_FILES, weights],
+                    local_files_only=offline,
+                )
             )
-        )
-
-    # What is already on disk needs no network. Pickled weights are fetched as a last resort.
-    for offline in (True, False):
-        for weights in ("model*.safetensors*", "pytorch_model.bin"):
-            try:
-                folder = fetch([*CONFIG_FILES, weights], offline)
-            except Exception as error:  # The client's errors share no base across its versions.
-                if offline:
-                    continue
-                raise UserError(
-                    f"Cannot download {repo} from the Hugging Face Hub "
-                    f"({(str(error) or repr(error)).splitlines()[0][:160]}). {remedy}"
-                ) from None
             if (folder / "config.json").exists() and any(folder.glob(weights)):
                 return folder
-    raise UserError(f"{repo} on the Hugging Face Hub holds no weights that pib_jax reads. {remedy}")
+    return None

@@ -97,8 +97,9 @@ def pixel_statistics(
         stated = files.preprocessor
         return _channels(stated["image_mean"]), _channels(stated["image_std"])
     if usual is not None:
-        logger.info(
-            "%s states no pixel statistics, so its family's apply: mean %s, std %s.",
+        logger.warning(
+            "%s states no pixel statistics, so those of its layout's family are assumed: mean %s, "
+            "std %s. model.pixel_mean and model.pixel_std override them.",
             files.weights[0],
             *usual,
         )

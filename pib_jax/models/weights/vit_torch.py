@@ -1,5 +1,6 @@
 """ViT checkpoints with PyTorch names: timm, official MAE, MoCo v3 and DINOv2, and Hugging Face."""
 
+import logging
 import math
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from pib_jax.models.weights import torch_layouts as shared
 from pib_jax.models.weights.checkpoint import CheckpointFiles, Tensors
 from pib_jax.models.weights.torch_layouts import BlockNames, Imported
 from pib_jax.structs import Tree
+
+logger = logging.getLogger(__name__)
 
 
 class _Names(NamedTuple):
@@ -42,7 +45,7 @@ _HUGGING_FACE_DINOV2 = _HUGGING_FACE._replace(
 )
 # The number of heads leaves no trace in PyTorch weights.
 _HEADS_BY_NAME = {"tiny": 3, "small": 6, "medium": 8, "base": 12, "large": 16, "huge": 16}
-_HEADS_BY_WIDTH = {192: 3, 384: 6, 768: 12, 1024: 16, 1280: 16}
+_HEADS_BY_WIDTH = {1280: 16}  # Otherwise a head is 64 wide.
 
 
 def from_timm(tensors: Tensors, files: CheckpointFiles, heads: int) -> Imported:
@@ -54,7 +57,13 @@ def from_timm(tensors: Tensors, files: CheckpointFiles, heads: int) -> Imported:
         size = [word for word in files.config["architecture"].split("_") if word in _HEADS_BY_NAME]
         usual_heads = _HEADS_BY_NAME[size[0]] if size else 0
     else:
-        usual_heads = 12 if moco and width == 384 else _HEADS_BY_WIDTH.get(width, 0)
+        usual_heads = _HEADS_BY_WIDTH.get(width, 0 if width % 64 else width // 64)
+        # MoCo v3's small ViT has twelve heads. Its fixed position table gives it away.
+        if moco and width == 384 and not tensors.peek(_TIMM.positions, 3)[0, 0].any():
+            usual_heads = 12
+        if usual_heads and not heads:
+            message = "%s does not state its attention heads, so %d are assumed (model.heads)."
+            logger.warning(message, tensors.path, usual_heads)
     settings = shared.settings(files)
     heads = heads or settings.get("num_heads") or usual_heads
     spec, params = _read(tensors, files, _TIMM, heads, 1e-6, settings.get("depth"))
