@@ -11,7 +11,7 @@ def get_config() -> ConfigDict:
     config.data.image_size = 56
     config.data.augment = "none"  # A mirrored digit is not the same digit.
     config.model.backbone = "dinov2_s14"
-    config.train.epochs = 6
+    config.train.epochs = 4
     config.train.batch_size = 32
     config.train.learning_rate = 0.01
     return config

@@ -9,6 +9,8 @@ from hypothesis import settings
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+# The models are tiny and compiling is most of the time, so LLVM need not optimise them.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes"
 os.environ["NO_GCE_CHECK"] = "true"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)

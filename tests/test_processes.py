@@ -10,7 +10,7 @@ from toys import finish, flags, history, launch, result
 from pib_jax.main import main
 from pib_jax.train.restore import restore
 
-EPOCHS = 200
+EPOCHS = 120
 
 
 @pytest.fixture(scope="module")

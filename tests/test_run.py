@@ -278,3 +278,17 @@ def test_predict(finished_run, toy_settings, tmp_path, refused):
     )
     assert "no images" in refused("predict", finished_run, tmp_path / "out")
     assert "nowhere" in refused("predict", finished_run, tmp_path / "nowhere")
+
+
+@pytest.mark.heavy
+def test_tensorflow_reads_the_tensorboard_log(finished_run):
+    import tensorflow as tf
+
+    (path,) = (finished_run / "tensorboard").iterdir()
+    header, *events = tf.compat.v1.train.summary_iterator(str(path))
+    assert header.file_version == "brain.Event:2"
+    for event, row in zip(events, history(finished_run), strict=True):
+        values = {value.tag: value.simple_value for value in event.summary.value}
+        assert event.step == row["epoch"]
+        assert values["train_loss"] == pytest.approx(row["train_loss"])
+        assert values["compression/block02"] == pytest.approx(row["compression"][1])

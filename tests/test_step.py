@@ -55,7 +55,8 @@ class Rig:
         return first_copy(self.state).trainable
 
     def lowered(self, platform):
-        traced = self.step.trace(self.state, self.job.engine.frozen, self.hyper, self.batches(1)[0])
+        arguments = self.state, self.job.engine.frozen, self.hyper, self.batches(1)[0]
+        traced = jax.jit(self.step).trace(*arguments)
         return traced.lower(lowering_platforms=(platform,)).as_text()
 
 

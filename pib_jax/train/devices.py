@@ -71,6 +71,14 @@ class Devices:
         devices = self.local if jax.process_count() == 1 else None
         return jax.pmap(function, AXIS, devices=devices, **options)
 
+    def connect(self) -> None:
+        """Opens the links between hosts while they are in step.
+
+        Left to the first training step, a host that compiles 30 s longer than another is given up.
+        """
+        if jax.process_count() > 1:
+            first_copy(self.pmap(lambda one: jax.lax.psum(one, AXIS))(self.replicate(np.int32(1))))
+
     def place(self, tree: Tree) -> Tree:
         """A copy on each device, for an argument with `in_axes=None`: never copied again."""
         return jax.device_put(tree, self._sharding())

@@ -66,11 +66,8 @@ def fit(job: Job, folder: RunFolder) -> Outcome:
             )
             logger.info("Resuming after epoch %d (step %d).", len(progress.history), state.step)
         resumed_from_step = int(state.step)
-        with contextlib.ExitStack() as cleanup:
-            log = EpochLog(folder, progress.history) if is_primary() else None
-            if log:
-                cleanup.callback(log.close)
-            epochs = cleanup.enter_context(contextlib.closing(_epochs(job, state, progress)))
+        log = EpochLog(folder, progress.history) if is_primary() else None
+        with contextlib.closing(_epochs(job, state, progress)) as epochs:
             for latest, row in epochs:
                 if _improves(job, row, progress):
                     selected, progress.selected_epoch = latest.trainable, row["epoch"]

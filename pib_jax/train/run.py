@@ -60,6 +60,7 @@ def train(
                 folder.claim(config, inputs, dataset.split_record)
         identity = [dataset.fingerprint, backbone.fingerprint, _precision(job), defining(config)]
         require_same_on_all_hosts(identity, "data, backbone, precision or settings")
+        devices.connect()
         if folder.finished:
             return folder.read("result.json")
         _introduce(job, dataset, folder)
