@@ -10,7 +10,7 @@ supported() {
 
 find_python() {
   local name
-  # 3.13 is the newest that TensorFlow, which builds TFDS data sets, is known to install on.
+  # 3.14 comes last, since TensorFlow, which builds TFDS data sets, lags behind new releases.
   for name in ${PYTHON:+"$PYTHON"} python3.13 python3.12 python3.11 python3 python python3.14; do
     if supported "$name"; then
       echo "$name"

@@ -31,7 +31,7 @@ def saved_step(workdir):
 
 
 def kill_when(condition, *processes):
-    deadline = time.monotonic() + 600
+    deadline = time.monotonic() + 240
     try:
         while not condition():
             for process in processes:

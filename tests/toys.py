@@ -149,7 +149,7 @@ def launch(arguments, devices=1, prefix=(), **options):
 
 def finish(process, status=0):
     try:
-        output, errors = process.communicate(timeout=600)
+        output, errors = process.communicate(timeout=240)
     finally:
         process.kill()
     assert process.returncode == status, errors

@@ -69,8 +69,8 @@ def attend_fused(
     if bias is not None:
         bias = jnp.pad(bias, ((0, 0), (0, 0), (0, 0), (0, key.shape[1] - bias.shape[-1])))
         bias = jnp.tile(bias.astype(dtype), (len(query) // len(bias), 1, 1, 1))
-    operands = (x.astype(dtype) for x in (query, key, value))
-    mixed = jax.nn.dot_product_attention(*operands, bias=bias, implementation=implementation)
+    query, key, value = (x.astype(dtype) for x in (query, key, value))
+    mixed = jax.nn.dot_product_attention(query, key, value, bias, implementation=implementation)
     return mixed.astype(jnp.float32)
 
 
@@ -114,7 +114,7 @@ def _forward(query: Array, parts: Parts, bias: Array | None, dtype: Any) -> tupl
     logits = _logits(query, parts, bias, dtype)
     peak = functools.reduce(jnp.maximum, (x.max(axis=-1, keepdims=True) for x in logits))
     weights = [jnp.exp(x - peak) for x in logits]
-    total = sum(x.sum(axis=-1, keepdims=True) for x in weights)
+    total = functools.reduce(jnp.add, (x.sum(axis=-1, keepdims=True) for x in weights))
     pairs = zip(weights, parts, strict=True)
     mixed = sum(_against(x, value, "hpnk,hpke->hpne", dtype) for x, (_, value) in pairs) / total
     return mixed, (query, parts, bias, peak + jnp.log(total), mixed)

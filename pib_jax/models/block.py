@@ -116,9 +116,11 @@ class Block(nn.Module):
         query, key, value = map(heads, qkv)
         if recording:
             real = query.shape[1] - self.tuning.shallow_length
-            seen = map(append, (query, key), map(heads, prompts[:2])) if prompts else (query, key)
+            asks, keys = (
+                map(append, (query, key), map(heads, prompts[:2])) if prompts else (query, key)
+            )
             among_real = None if bias is None else bias[:, :, :real, :real]
-            self.sow("intermediates", "attention", AttentionInputs(*seen, bias=among_real))
+            self.sow("intermediates", "attention", AttentionInputs(asks, keys, among_real))
         extra = (heads(prompts[1]), heads(prompts[2])) if prompts else None
         mixed = attend(query, (key, value), extra, bias, self.tuning.dtype, self.tuning.attention)
         return mixed.reshape(qkv[0].shape)

@@ -27,7 +27,7 @@ def _one_step(case: Case, precision: str, attention: str) -> tuple[float, np.nda
     before = weights()
     ours.run(1)
     loss = float(first_copy(ours.report).totals["train_loss"])
-    return loss, np.float64(weights() - before), ours.describe()["attention"]
+    return loss, (weights() - before).astype(np.float64), ours.describe()["attention"]
 
 
 def compare(case: Case) -> list[dict[str, Any]]:

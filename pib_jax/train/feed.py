@@ -103,7 +103,7 @@ def _make_draw(devices: Devices) -> Any:
         rows, labels = (array[plan.indices] for array in bank)
         if rows.ndim == 4:
 
-            def where(chosen: jax.Array, changed: jax.Array) -> jax.Array:
+            def where(chosen: Any, changed: jax.Array) -> jax.Array:
                 return jnp.where(chosen[:, None, None, None], changed, rows)
 
             rows = where(plan.turns % 2 == 1, jnp.rot90(rows, axes=(1, 2)))

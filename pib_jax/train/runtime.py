@@ -49,6 +49,9 @@ def join_hosts(coordinator: str, processes: int, process_id: int) -> None:
         raise UserError(f"--process_id must be from 0 to {processes - 1}, not {process_id}.")
     import jax
 
+    # Only process 0 fills the cache, and a collective that it loads from there never meets the
+    # others' freshly compiled one (seen on CPUs with jax 0.12.1).
+    jax.config.update("jax_enable_compilation_cache", False)
     on_loopback = host in ("localhost", "127.0.0.1", "[::1]")
     jax.distributed.initialize(
         coordinator,
