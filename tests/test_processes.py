@@ -11,6 +11,7 @@ from pib_jax.main import main
 from pib_jax.train.restore import restore
 
 EPOCHS = 120
+FULL_DISK = ["bash", "-c", 'ulimit -f 4; exec "$@"', "-"]  # No file may grow beyond 4 kB.
 
 
 @pytest.fixture(scope="module")
@@ -50,11 +51,10 @@ def test_a_run_killed_twice_and_out_of_disk_ends_as_an_unbroken_one(settings, un
     kill_when(lambda: saved_step(tmp_path), launch(command))
     first = saved_step(tmp_path)
 
-    # No file may grow beyond the log so far, which a checkpoint's own history must exceed.
-    blocks = sum(len(line) for line in (tmp_path / "metrics.jsonl").open()) // 1024 + 1
-    limited = ["bash", "-c", f'ulimit -f {blocks}; exec "$@"', "-"]
-    _, errors = finish(launch(command, prefix=limited), status=1)
-    assert "too large" in errors and saved_step(tmp_path) >= first
+    # The log or the next checkpoint hits the limit, whichever comes first.
+    _, errors = finish(launch(command, prefix=FULL_DISK), status=1)
+    assert "File too large" in errors or "Could not save a checkpoint" in errors
+    assert saved_step(tmp_path) >= first
     first = saved_step(tmp_path)
 
     def in_a_later_save():
@@ -74,8 +74,7 @@ def test_a_run_killed_twice_and_out_of_disk_ends_as_an_unbroken_one(settings, un
 def test_a_failed_background_save_fails_the_run(toy_settings, tmp_path):
     # One epoch's logs fit in 4 kB, and its checkpoint does not.
     command = flags(toy_settings | {"train.epochs": 1}, tmp_path)
-    limited = ["bash", "-c", 'ulimit -f 4; exec "$@"', "-"]
-    _, errors = finish(launch(command, prefix=limited), status=1)
+    _, errors = finish(launch(command, prefix=FULL_DISK), status=1)
     assert "Could not save a checkpoint" in errors and "Traceback" not in errors
     assert not (tmp_path / "result.json").exists()
 

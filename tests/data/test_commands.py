@@ -107,7 +107,7 @@ def test_a_copy_is_lossless_and_serves_as_a_root(tmp_path, capsys, name):
 
 def test_without_tensorflow_the_message_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name, package=None: None)
-    with pytest.raises(UserError, match=r"pib_jax\[tfds\]"):
+    with pytest.raises(UserError, match=r"pip install '\.\[tfds\]'"):
         open_dataset("vtab/eurosat", root=str(tmp_path))
 
 
