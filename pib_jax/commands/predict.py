@@ -5,7 +5,6 @@ import contextlib
 import csv
 import logging
 import os
-import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import TextIO
 
 from pib_jax.commands import options
 from pib_jax.errors import UserError
+from pib_jax.pages.text import spreadsheet
 from pib_jax.storage import atomic_path
 
 logger = logging.getLogger(__name__)
@@ -53,20 +53,13 @@ def run(args: argparse.Namespace) -> int:
         rows = classify_files(trained, paths, unreadable.append)
         for path, chances in tqdm(rows, total=len(paths), unit="image", leave=False, disable=None):
             label = trained.classes[chances.argmax()]
-            writer.writerow([as_text(str(path)), as_text(label), f"{chances.max():.6f}"])
+            writer.writerow([spreadsheet(str(path)), spreadsheet(label), f"{chances.max():.6f}"])
     if args.output:
         logger.info("Wrote %d rows to %s.", len(paths) - len(unreadable), args.output)
     if unreadable:
         listing = "".join(f"\n  {error}" for error in unreadable)
         raise UserError(f"{len(unreadable)} of {len(paths)} files have no row:{listing}")
     return 0
-
-
-def as_text(cell: str) -> str:
-    """Puts an apostrophe before what a spreadsheet would run as a formula."""
-    cell = os.fsencode(cell).decode(errors="backslashreplace")  # A file name need not be UTF-8.
-    formula = re.match(r"\s*[=+\-@]", cell) and not re.fullmatch(r"[+-]\d+(\.\d+)?", cell)
-    return f"'{cell}" if formula else cell
 
 
 def _check_output(path: Path) -> None:

@@ -1,0 +1,76 @@
+"""A user's text as a cell of CSV, Markdown or LaTeX, and the tables made of such cells."""
+
+import csv
+import io
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from pib_jax.storage import write_text
+
+_LATEX = {
+    **{sign: f"\\{sign}" for sign in "&%$#_{}"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    # Either would be read as an argument of the \\ that ends the row above.
+    "[": "{[}",
+    "*": "{*}",
+    "±": r"$\pm$",
+    "−": "$-$",
+    "†": r"\dag{}",
+}
+_LATEX_LACKS = set("«»ÐÞðþ")  # The rest of Latin-1 is in the default font encoding.
+
+
+def printable(text: str) -> str:
+    """`text` as it can be written in UTF-8; a file name need not be."""
+    return os.fsencode(text).decode(errors="backslashreplace")
+
+
+def spreadsheet(cell: str) -> str:
+    """Puts an apostrophe before what a spreadsheet would run as a formula."""
+    cell = printable(cell)
+    formula = re.match(r"\s*[=+\-@]", cell) and not re.fullmatch(r"[+-]\d+(\.\d+)?", cell)
+    return f"'{cell}" if formula else cell
+
+
+def markdown(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", " ".join(printable(text).split()))
+
+
+def latex(text: str) -> str:
+    """A character that pdfLaTeX has no glyph for is spelt as its code point."""
+
+    def one(sign: str) -> str:
+        known = " " <= sign <= "~" or ("¡" <= sign <= "ÿ" and sign not in _LATEX_LACKS)
+        return _LATEX.get(sign) or (sign if known else f"(U+{ord(sign):04X})")
+
+    return "".join(map(one, " ".join(printable(text).split())))
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Numbers stay numbers, None is empty, and text is never a formula."""
+    buffer = io.StringIO()
+    csv.writer(buffer, lineterminator="\n").writerows(
+        [spreadsheet(cell) if isinstance(cell, str) else cell for cell in row]
+        for row in (header, *rows)
+    )
+    write_text(path, buffer.getvalue())
+
+
+def latex_table(header: Sequence[str], *sections: Iterable[Sequence[str]], left: int = 1) -> str:
+    """A booktabs `tabular` of plain text, with a rule before each section of rows."""
+
+    def line(row: Sequence[str]) -> str:
+        return " & ".join(map(latex, row)) + r" \\"
+
+    columns = "l" * left + "r" * (len(header) - left)
+    lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", line(header)]
+    for section in sections:
+        lines += [r"\midrule", *map(line, section)]
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])

@@ -1,0 +1,52 @@
+"""Real programs that open what pib_jax writes: Chromium and pdfLaTeX."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+
+import pytest
+
+
+def program(*names):
+    """The first of these on the PATH; without one the test skips, or fails in CI."""
+    found = next(filter(None, map(shutil.which, names)), None)
+    if found is None:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {names[0]}")
+    return found
+
+
+@contextlib.contextmanager
+def browse(path):
+    """Yields the loaded page, and then checks that it raised no error and asked for nothing."""
+    from playwright.sync_api import sync_playwright
+
+    chromium = program("chromium", "chromium-browser", "google-chrome")
+    trouble, address = [], path.resolve().as_uri()
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
+        page = browser.new_context(offline=True).new_page()
+        page.on("pageerror", trouble.append)
+        page.on("dialog", trouble.append)
+        page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
+        page.on("request", lambda sent: sent.url != address and trouble.append(sent.url))
+        page.goto(address)
+        assert page.locator("script").count() == 0
+        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+        yield page
+        browser.close()
+    assert not trouble
+
+
+def compile_latex(table):
+    """Typesets a file that holds a table, and returns the text of the PDF."""
+    document = table.with_name("document.tex")
+    document.write_text(
+        r"\documentclass{article}\usepackage{booktabs}\pdfpagewidth=60cm\begin{document}"
+        rf"\input{{{table.name}}}\end{{document}}"
+    )
+    options = {"cwd": table.parent, "capture_output": True, "text": True, "errors": "replace"}
+    flags = ["-interaction=nonstopmode", "-halt-on-error", "-no-shell-escape"]
+    done = subprocess.run([program("pdflatex"), *flags, document.name], **options)
+    assert done.returncode == 0, done.stdout[-2000:]
+    return subprocess.run([program("pdftotext"), "-layout", "document.pdf", "-"], **options).stdout
