@@ -1,12 +1,9 @@
-"""HTA: `--config=configs/hta.py:gtsrb`. With no task, `train` runs dtd."""
+"""HTA: `--config=configs/hta.py:gtsrb`. With no task, `train` runs dtd and `suite` all 10."""
 
 from ml_collections import ConfigDict
 
-from pib_jax.config import default_config
+from pib_jax.config import benchmark_config
 
 
 def get_config(task: str = "") -> ConfigDict:
-    config = default_config()
-    config.data.source = f"hta/{task or 'dtd'}"
-    config.model.backbone = "vit_b16_in21k"
-    return config
+    return benchmark_config("hta", task)

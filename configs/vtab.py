@@ -1,12 +1,9 @@
-"""VTAB-1k: `--config=configs/vtab.py:dtd`. With no task, `train` runs eurosat."""
+"""VTAB-1k: `--config=configs/vtab.py:dtd`. With no task, `train` runs eurosat, `suite` all 19."""
 
 from ml_collections import ConfigDict
 
-from pib_jax.config import default_config
+from pib_jax.config import benchmark_config
 
 
 def get_config(task: str = "") -> ConfigDict:
-    config = default_config()
-    config.data.source = f"vtab/{task or 'eurosat'}"
-    config.model.backbone = "vit_b16_in21k"
-    return config
+    return benchmark_config("vtab", task)

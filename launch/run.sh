@@ -11,6 +11,9 @@ fi
 if [[ " $* " == *" --peer "* ]]; then
   extras=${extras:+$extras,}peer
 fi
+if [ "${1:-}" = export ]; then
+  extras=${extras:+$extras,}export
+fi
 make_environment "$extras"
 
 [ $# -gt 0 ] || set -- "--config=$ROOT/configs/demo.py"

@@ -11,4 +11,5 @@ else
 fi
 
 cd "$ROOT"
+unset PYTHONDONTWRITEBYTECODE # Or each process that a test starts compiles JAX's source again.
 exec "$VENV/bin/python" -m pytest -q --numprocesses=2 --dist=loadfile "$@"

@@ -1,3 +1,25 @@
 """Prompted Information Bottlenecks: adapt a frozen vision transformer to a new task."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from pib_jax.errors import RunError, UserError
+
+if TYPE_CHECKING:
+    from pib_jax.api import Model, fit, load
+
 __version__ = "0.1.0"
+__all__ = ["Model", "RunError", "UserError", "fit", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    """JAX is imported only when something needs it."""
+    if name in ("Model", "fit", "load"):
+        return getattr(importlib.import_module("pib_jax.api"), name)
+    if name in ("config", "extend", "losses"):
+        return importlib.import_module(f"pib_jax.{name}")
+    raise AttributeError(f"module 'pib_jax' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -11,8 +11,9 @@ from typing import Any
 from jaxtyping import Array
 
 from pib_jax.config.files import run_file
-from pib_jax.config.keys import KEYS, Key, check_setting
+from pib_jax.config.keys import KEYS, check_setting
 from pib_jax.config.presets import METHODS, without_prompts
+from pib_jax.config.values import Key
 from pib_jax.errors import UserError, unknown_choice
 from pib_jax.losses.terms import REGULARISERS, Regulariser
 from pib_jax.models.backbone import CUSTOM_BACKBONES, Backbone, random_backbone

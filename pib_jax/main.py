@@ -8,7 +8,18 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pib_jax
-from pib_jax.commands import check, evaluate, keys, predict, prepare, speed, train
+from pib_jax.commands import (
+    check,
+    diagnose,
+    evaluate,
+    export,
+    keys,
+    predict,
+    prepare,
+    speed,
+    suite,
+    train,
+)
 from pib_jax.errors import RunError, UserError, unknown_choice
 from pib_jax.train import runtime
 
@@ -16,6 +27,9 @@ COMMANDS = {
     "train": train,
     "evaluate": evaluate,
     "predict": predict,
+    "export": export,
+    "diagnose": diagnose,
+    "suite": suite,
     "prepare": prepare,
     "check": check,
     "speed": speed,
@@ -28,6 +42,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with _messages_on_stderr():
             args = _parse(list(sys.argv[1:] if argv is None else argv))
+
+            from pib_jax.data import images
+
+            images.allow_large_images()
             if args.extension:
                 from pib_jax import extend
 

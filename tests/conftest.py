@@ -5,6 +5,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import submitit  # noqa: F401 (imported later, it has absl close the stream that pytest captures)
 from hypothesis import settings
 
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -87,6 +88,7 @@ def toy_settings(tmp_path_factory, vit):
     import toys
 
     return {
+        "recipe": "paper",
         "data.source": str(toys.write_lists(tmp_path_factory.mktemp("colours"))),
         "data.image_size": toys.SIZE,
         "data.augment": "d4",

@@ -267,7 +267,7 @@ def test_predict(finished_run, toy_settings, tmp_path, refused):
     assert [row["path"] for row in rows] == list(map(str, paths))
     names = ["'=red", "green, dark", "blue"]
     assert [row["label"] for row in rows] == [names[index] for index in logits.argmax(axis=1)]
-    confidence = np.exp(logits).max(axis=1) / np.exp(logits).sum(axis=1)
+    confidence = jax.nn.softmax(logits / result(finished_run)["temperature"]).max(axis=1)
     np.testing.assert_allclose([float(row["confidence"]) for row in rows], confidence, atol=1e-4)
 
     paths[2].write_bytes(paths[2].read_bytes()[:200])

@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", metavar="PATH", help="other data; classes are matched by name")
     parser.add_argument("--root", metavar="DIR", help="data.root, if benchmark data has moved")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parser.add_argument("--report", type=Path, metavar="FILE.html", help="also write a score page")
     options.add_restore(parser)
 
 
@@ -26,15 +27,18 @@ def run(args: argparse.Namespace) -> int:
         catalog.locate(args.data, args.root or "")
     runtime.prepare_process()
 
-    from pib_jax.train.restore import pick_split, restore
+    from pib_jax.train.restore import restore
 
     moved = {"data.root": args.root} if args.root else {}
     trained = restore(args.run, options.restore_overrides(args) | moved)
-    dataset = trained.dataset(args.data)
-    score = trained.score(pick_split(dataset, args.split))
+    score = trained.evaluate(trained.dataset(args.data), args.split, args.report)
     if args.json:
-        print(json.dumps({"data": dataset.name, "split": args.split, **score._asdict()}))
+        print(json.dumps(score))
     else:
-        scored = f"{score.images} {args.split} images of {dataset.name}"
-        print(f"Accuracy {score.accuracy:.2f}% on {scored}")
+        print(
+            "Accuracy {accuracy:.2f}% on {images} {split} images of {data} (95% interval "
+            "{interval[0]:.1f} to {interval[1]:.1f}); balanced {balanced_accuracy:.2f}%".format(
+                **score
+            )
+        )
     return 0

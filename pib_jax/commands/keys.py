@@ -2,7 +2,7 @@
 
 import argparse
 
-from pib_jax.config.keys import KEYS
+from pib_jax.config.keys import KEYS, SUITE_KEYS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def table(prefix: str = "") -> str:
     """In Markdown, as docs/config.md shows it."""
     lines = ["| Key | Default | Meaning |", "| --- | --- | --- |"]
-    for name, key in KEYS.items():
+    for name, key in (KEYS | SUITE_KEYS).items():
         if name.startswith(prefix):
             many = isinstance(key.default, tuple)
             default = ",".join(map(str, key.default)) if many else str(key.default)

@@ -6,11 +6,11 @@ from typing import Any
 from pib_jax.config.keys import KEYS
 
 
-def add_config(parser: argparse.ArgumentParser) -> None:
+def add_config(parser: argparse.ArgumentParser, required: bool = True) -> None:
     """`--config`; the `--config.KEY=VALUE` flags then arrive as `args.overrides`."""
     parser.add_argument(
         "--config",
-        required=True,
+        required=required,
         metavar="FILE[:ARG]",
         help="a config file, or a bundled one: demo, folder:PATH, vtab:TASK, fgvc:TASK, hta:TASK. "
         "Set any key with --config.KEY=VALUE; `pib keys` lists them",

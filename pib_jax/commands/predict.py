@@ -4,16 +4,16 @@ import argparse
 import contextlib
 import csv
 import logging
-import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
 from pib_jax.commands import options
+from pib_jax.config.values import Key
 from pib_jax.errors import UserError
-from pib_jax.pages.text import spreadsheet
-from pib_jax.storage import atomic_path
+from pib_jax.pages.text import excel, spreadsheet
+from pib_jax.storage import atomic_path, check_writable
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +24,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", type=Path, metavar="RUN", help="a run's work directory")
     parser.add_argument("images", type=Path, nargs="+", metavar="IMAGE_OR_FOLDER")
     parser.add_argument("--output", type=Path, metavar="FILE.csv", help="default: standard output")
+    add = parser.add_argument
+    add("--top_k", default="3", metavar="K", help="classes per image (default: 3)")
+    add("--unsure", metavar="LIMIT", help="add a column that marks confidence below this, 0 to 1")
+    add("--excel", action="store_true", help="keep names such as 007 or 1-2 as text in Excel")
     options.add_restore(parser)
 
 
@@ -34,6 +38,8 @@ def run(args: argparse.Namespace) -> int:
     from pib_jax.train import runtime
     from pib_jax.train.run_folder import RunFolder
 
+    top_k = Key(0, "", least=1).check("--top_k", args.top_k)
+    limit = args.unsure and Key(0.0, "", least=0, most=1).check("--unsure", args.unsure)
     RunFolder(args.run).require_finished()
     paths = list(find_images(args.images))
     if not paths:
@@ -42,18 +48,27 @@ def run(args: argparse.Namespace) -> int:
         _check_output(args.output)
     runtime.prepare_process()
 
-    from pib_jax.train.inference import classify_files
+    from pib_jax.train.inference import classify
     from pib_jax.train.restore import restore
 
     trained = restore(args.run, options.restore_overrides(args))
     unreadable: list[ImageError] = []
+    top_k, cell = min(top_k, len(trained.classes)), excel if args.excel else spreadsheet
+    runners_up = [f"{name}_{rank}" for rank in range(2, top_k + 1) for name in COLUMNS[1:]]
     with _open(args.output) as file:
+        file.write("\ufeff" * args.excel)  # Without the mark, Excel does not read UTF-8.
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(COLUMNS)
-        rows = classify_files(trained, paths, unreadable.append)
-        for path, chances in tqdm(rows, total=len(paths), unit="image", leave=False, disable=None):
-            label = trained.classes[chances.argmax()]
-            writer.writerow([spreadsheet(str(path)), spreadsheet(label), f"{chances.max():.6f}"])
+        writer.writerow([*COLUMNS, *["unsure"] * (limit is not None), *runners_up])
+        rows = classify(trained, paths, lambda _, error: unreadable.append(error))
+        for number, chances, _ in tqdm(
+            rows, total=len(paths), unit="image", leave=False, disable=None
+        ):
+            row = [cell(str(paths[number]))]
+            for index in (-chances).argsort(kind="stable")[:top_k]:
+                row += [cell(trained.classes[index]), f"{chances[index]:.6f}"]
+            if limit is not None:
+                row.insert(len(COLUMNS), str(chances.max() < limit).lower())
+            writer.writerow(row)
     if args.output:
         logger.info("Wrote %d rows to %s.", len(paths) - len(unreadable), args.output)
     if unreadable:
@@ -73,9 +88,8 @@ def _check_output(path: Path) -> None:
             raise UserError(
                 f"{path} holds something other than predictions. Choose another --output."
             )
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise UserError(f"Cannot write {path}: {folder} is not a writable folder.")
+    if path.is_file() or not path.exists():
+        check_writable(path.parent)
 
 
 @contextlib.contextmanager

@@ -7,8 +7,9 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pib_jax.config.keys import KEYS, Key, check_setting
+from pib_jax.config.keys import KEYS, check_setting
 from pib_jax.config.presets import METHODS
+from pib_jax.config.values import Key
 from pib_jax.errors import RunError, UserError
 from pib_jax.storage import write_json
 
@@ -37,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from pib_jax.speed import measure, workers
     from pib_jax.speed.cases import Case
+    from pib_jax.train import runtime
 
     lengths = Key((), "", item=int, least=1)
     plan = [
@@ -50,6 +52,7 @@ def run(args: argparse.Namespace) -> int:
         check_setting("train.batch_size", args.batch_size),
     )
     _check(args, plan)
+    runtime.choose_cpu_kernels()
     if args.agreement:
         return _agreement(Case("train", args.method, args.backbone, *sizes, plan[0][1], "auto"))
     with workers.Worker() as worker:

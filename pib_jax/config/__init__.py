@@ -1,5 +1,6 @@
-"""Settings. A config file starts from `default_config()`; the other modules here are internal."""
+"""Settings. A config file starts from one of these two; the modules here are internal."""
 
+from pib_jax.config.benchmarks import benchmark_config
 from pib_jax.config.build import default_config
 
-__all__ = ["default_config"]
+__all__ = ["benchmark_config", "default_config"]

@@ -5,7 +5,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from pib_jax.config.keys import KEYS, check_setting
+from pib_jax.config.keys import KEYS, SUITE_KEYS, check_setting
 from pib_jax.config.presets import METHODS, RECIPES, Settings
 from pib_jax.errors import UserError, unknown_choice
 
@@ -15,7 +15,8 @@ def default_config() -> ConfigDict:
 
     A key left at None takes its value from the method, the recipe or the default, in that order.
     """
-    return nest({name: None if "." in name else key.default for name, key in KEYS.items()})
+    shown = {name: KEYS[name].default for name in ("seed", "method", "recipe")}
+    return nest(dict.fromkeys(KEYS | SUITE_KEYS) | shown)
 
 
 def nest(settings: Mapping[str, Any]) -> ConfigDict:
@@ -25,7 +26,7 @@ def nest(settings: Mapping[str, Any]) -> ConfigDict:
         place = config
         for section in sections:
             if section not in place:
-                place[section] = ConfigDict(type_safe=False)
+                place[section] = ConfigDict(type_safe=False, convert_dict=False)
             place = place[section]
         place[last] = value
     return config.lock()
@@ -35,16 +36,28 @@ def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> Setting
     """The keys that have a value, by dotted name."""
     settings: Settings = {}
     for name, value in config.items():
-        if isinstance(value, ConfigDict | Mapping) and prefix + name not in KEYS:
+        if isinstance(value, ConfigDict | Mapping) and prefix + name not in SUITE_KEYS:
             settings |= flatten(value, f"{prefix}{name}.")
         elif value is not None:
             settings[prefix + name] = value
     return settings
 
 
+def full_name(name: str) -> str:
+    """The one key whose name ends so: `epochs` is `train.epochs`."""
+    name = name.replace("__", ".")
+    found = [name] if name in KEYS else [key for key in KEYS if key.endswith(f".{name}")]
+    if len(found) > 1:
+        raise UserError(f"{name} could be any of {', '.join(found)}. Give its full name.")
+    if not found:
+        raise unknown_choice("setting", name, [*KEYS, *(key.rsplit(".")[-1] for key in KEYS)])
+    return found[0]
+
+
 def resolve(given: Mapping[str, Any]) -> ConfigDict:
     """One run's config: the defaults, then the recipe, then the method, then `given`."""
     given = {name: check_setting(name, value) for name, value in given.items()}
+    given = {name: value for name, value in given.items() if name not in SUITE_KEYS}
     settings = {name: key.default for name, key in KEYS.items()} | given
     for what, table in (("method", METHODS), ("recipe", RECIPES)):
         if settings[what] not in table:
@@ -58,6 +71,9 @@ def resolve(given: Mapping[str, Any]) -> ConfigDict:
 
 
 def _reconcile(settings: Settings, given: Settings) -> None:
+    settings["auto"] = tuple(name for name in settings["auto"] if name not in given)
+    if settings["model.prompt_depth"] and settings["model.prompt_layers"]:
+        raise UserError("Set model.prompt_depth or model.prompt_layers, not both.")
     if settings["data.train_split"] == "trainval":
         if given.get("train.select") == "best":
             raise UserError(

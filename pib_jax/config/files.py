@@ -11,7 +11,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from pib_jax.config.build import flatten
-from pib_jax.config.keys import KEYS, check_setting
+from pib_jax.config.keys import KEYS, SUITE_KEYS, check_setting
 from pib_jax.config.presets import Settings
 from pib_jax.errors import UserError, unknown_choice
 
@@ -37,17 +37,24 @@ def _blame(path: Path, error: Exception) -> UserError:
     return UserError(f"{path}{f', line {line}' if line else ''}: {type(error).__name__}: {text}")
 
 
-def read_config(spec: str, overrides: Sequence[str] = ()) -> Settings:
-    """What the file and the flags set, checked. FILE may be the bare name of a bundled config."""
-    name, colon, argument = spec.partition(":")
+def find_config(spec: str) -> Path:
+    """The file of `FILE[:ARG]`, where FILE may be the bare name of a bundled config."""
+    name = spec.partition(":")[0]
     path = Path(name).expanduser()
-    if not path.is_file():
-        bundled = {file.stem: file for file in sorted(BUNDLED.glob("[a-z]*.py"))}
-        if path.parent.name not in ("", "configs") or path.stem not in bundled:
-            if path.suffix or path.parent.name:
-                raise UserError(f"There is no config file {path}. Bundled: {', '.join(bundled)}.")
-            raise unknown_choice("config", name, bundled)
-        path = bundled[path.stem]
+    if path.is_file():
+        return path
+    bundled = {file.stem: file for file in sorted(BUNDLED.glob("[a-z]*.py"))}
+    if path.parent.name in ("", "configs") and path.stem in bundled:
+        return bundled[path.stem]
+    if path.suffix or path.parent.name:
+        raise UserError(f"There is no config file {path}. Bundled: {', '.join(bundled)}.")
+    raise unknown_choice("config", name, bundled)
+
+
+def read_config(spec: str, overrides: Sequence[str] = ()) -> Settings:
+    """What the file and the flags set, checked."""
+    name, colon, argument = spec.partition(":")
+    path = find_config(spec)
     get_config = run_file(path).get("get_config")
     if not callable(get_config):
         raise UserError(f"{path} defines no get_config function.")
@@ -68,24 +75,27 @@ def read_config(spec: str, overrides: Sequence[str] = ()) -> Settings:
     if not isinstance(config, ConfigDict):
         raise UserError(f"{path}: get_config must return the config from default_config().")
     settings = {key: check_setting(key, value) for key, value in flatten(config).items()}
-    return settings | parse_overrides(overrides)
+    flags = parse_overrides(overrides)
+    if "data.source" in flags:  # It would otherwise lose to the file's list of tasks.
+        settings.pop("suite.tasks", None)
+    return settings | flags
 
 
 def parse_overrides(flags: Sequence[str]) -> Settings:
     """Takes `--config.KEY=VALUE` and `--config.KEY VALUE`; a bare True/False key is True."""
     settings: Settings = {}
-    rest = list(flags)
+    rest, keys = list(flags), KEYS | SUITE_KEYS
     while rest:
         flag = rest.pop(0)
         name, equals, value = flag.removeprefix("--config.").partition("=")
         if not flag.startswith("--config."):
             key = name.lstrip("-").removeprefix("config.")
-            known = next((full for full in KEYS if key in (full, full.rsplit(".")[-1])), "KEY")
+            known = next((full for full in keys if key in (full, full.rsplit(".")[-1])), "KEY")
             raise UserError(f"Unexpected argument {flag!r}. Set a key with --config.{known}=VALUE.")
         if not equals:
             if rest and not rest[0].startswith("--"):
                 value = rest.pop(0)
-            elif name in KEYS and not isinstance(KEYS[name].default, bool):
+            elif name in keys and not isinstance(keys[name].default, bool):
                 raise UserError(f"{flag} needs a value: {flag}=VALUE.")
             else:
                 value = "True"

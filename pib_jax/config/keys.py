@@ -1,66 +1,9 @@
 """Every setting, once: its default, its meaning and the values it takes."""
 
-import dataclasses
-import math
-import numbers
-import os
 from typing import Any
 
-from pib_jax.errors import UserError, unknown_choice
-
-_TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
-_KINDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
-
-
-@dataclasses.dataclass(frozen=True)
-class Key:
-    default: Any
-    help: str
-    choices: tuple[str, ...] = ()
-    least: float = -math.inf
-    most: float = math.inf
-    below: float = math.inf
-    item: type | None = None  # Of a tuple whose default is empty.
-    free: bool = False  # Changes how a run is carried out, not what it is; a resume may alter it.
-
-    def check(self, name: str, value: Any) -> Any:
-        """`value` in this key's type. It may be text, as typed on a command line."""
-        if not isinstance(self.default, tuple):
-            return self._one(name, value, type(self.default))
-        if isinstance(value, str):
-            inner = value.strip()
-            inner = inner[1:-1] if inner[:1] + inner[-1:] in ("()", "[]") else inner
-            value = [part.strip().strip("'\"") for part in inner.split(",") if part.strip()]
-        elif not hasattr(value, "__iter__"):
-            value = [value]
-        return tuple(self._one(name, part, self.item or type(self.default[0])) for part in value)
-
-    def _one(self, name: str, given: Any, kind: type) -> Any:
-        try:
-            value = _convert(given, kind)
-        except (ValueError, KeyError, OverflowError):
-            raise UserError(f"{name} takes {_KINDS[kind]}, not {given!r}.") from None
-        if self.choices and value not in self.choices:
-            raise unknown_choice(name, value, self.choices)
-        if kind in (int, float) and not (self.least <= value <= self.most and value < self.below):
-            limits = zip(
-                ("at least", "at most", "below"), (self.least, self.most, self.below), strict=True
-            )
-            wanted = [f"{words} {limit:g}" for words, limit in limits if math.isfinite(limit)]
-            raise UserError(f"{name} must be {' and '.join(wanted) or 'finite'}, not {given}.")
-        return value
-
-
-def _convert(value: Any, kind: type) -> Any:
-    if kind is bool:
-        return _TRUTH[str(value).strip().lower()]
-    if kind is str and isinstance(value, str | os.PathLike):
-        return os.fspath(value)
-    if kind is not str and isinstance(value, str | numbers.Real) and not isinstance(value, bool):
-        number = float(value)
-        if math.isfinite(number) and (kind is float or number.is_integer()):
-            return kind(number)
-    raise ValueError(value)
+from pib_jax.config.values import Arms, Grid, Key, TableKey
+from pib_jax.errors import unknown_choice
 
 
 def _rate(default: float, help: str) -> Key:
@@ -79,6 +22,16 @@ KEYS: dict[str, Key] = {
     "seed": Key(0, "Decides the starting weights, batches and augmentation", least=0, below=2**31),
     "method": Key("pib_routed", "What trains, and on which losses"),
     "recipe": Key("paper", "A named set of the other keys"),
+    "auto": Key(
+        (),
+        "The keys that are chosen from the data and the hardware, unless you set them",
+        (
+            *("data.val_fraction", "data.test_fraction", "data.image_size", "model.backbone"),
+            *("train.batch_size", "train.epochs"),
+        ),
+        item=str,
+        free=True,
+    ),
     "data.source": Key("", "A benchmark task such as `vtab/eurosat`, `tfds:NAME`, or a path"),
     "data.root": Key("", "Where benchmark data lies; by default, TFDS's own folder"),
     "data.image_size": Key(224, "Pixels along each side", least=1),
@@ -110,6 +63,7 @@ KEYS: dict[str, Key] = {
     "model.prompt_length": Key(10, "Tokens per prompted layer", least=0),
     "model.prompt_lengths": Key((), "A length for each prompted layer instead", item=int, least=0),
     "model.prompt_layers": Key((), "The prompted blocks, from 1; empty is all", item=int, least=1),
+    "model.prompt_depth": Key(0, "Prompts only this many of the first blocks; 0 is all", least=0),
     "model.prompt_init": Key(
         "normal",
         "`patches` samples the task's own tokens at each layer",
@@ -142,6 +96,7 @@ KEYS: dict[str, Key] = {
     "loss.ramp_fraction": _share(0.1, "The share of the run over which the terms rise from 0"),
     "loss.label_smoothing": _rate(0.0, "Label smoothing"),
     "train.epochs": Key(100, "Passes over the training images", least=1),
+    "train.minutes": Key(10.0, "The time that the `auto` choices aim at", least=0.01),
     "train.batch_size": Key(64, "Images per step, over all devices", least=1),
     "train.optimizer": Key("adamw", "The optimiser", ("adamw", "sgd")),
     "train.learning_rate": Key(1e-3, "The peak of the warm-up and cosine schedule", least=0),
@@ -157,6 +112,8 @@ KEYS: dict[str, Key] = {
         "best", "The epoch to keep: `best` by validation accuracy, or `last`", ("best", "last")
     ),
     "train.test": Key(True, "Scores the test split once, at the end"),
+    "train.probe": Key(False, "First fits a linear probe, to compare the result with"),
+    "train.report": Key(False, "Writes the score as `report.html`", free=True),
     "train.layer_metrics": Key(
         True, "Logs each layer's compression and sufficiency even where no loss uses them"
     ),
@@ -174,7 +131,31 @@ KEYS: dict[str, Key] = {
 }
 
 
-def check_setting(name: str, value: Any) -> Any:
+def run_key(name: str) -> Key:
     if name not in KEYS:
         raise unknown_choice("config key", name, KEYS)
-    return KEYS[name].check(name, value)
+    return KEYS[name]
+
+
+SUITE_KEYS: dict[str, Key] = {
+    "suite.tasks": Key((), "Each is a `data.source`; by default, that one", item=str),
+    "suite.methods": Key(("vpt", "pib_routed"), "Methods, or names from `suite.arms`"),
+    "suite.seeds": Key((0, 1, 2), "Of the final runs", least=0, below=2**31),
+    "suite.protocol": Key("paper", "How the final runs train", ("paper", "vtab")),
+    "suite.learning_rates": Key((0.001, 0.003, 0.01), "Searched; empty keeps the run's", least=0),
+    "suite.search": Grid("", "More keys to search, as `KEY=1,2; OTHER=3,4`", key_of=run_key),
+    "suite.search_seeds": Key((100,), "Of the search runs", least=0, below=2**31),
+    "suite.arms": Arms("", "Named sets of settings, to compare like methods", key_of=run_key),
+    "suite.sweep": Grid("", "One key whose values are all reported, as `KEY=1,2`", key_of=run_key),
+    "suite.baseline": Key("", "The method to subtract; by default `vpt`, or the first"),
+    "suite.executor": Key("here", "Where trials run", ("here", "local", "slurm")),
+    "suite.jobs": Key(0, "Trials at once; 0 is one per GPU here, and 16 on Slurm", least=0),
+    "suite.slurm": TableKey("", "For submitit, as `partition=gpu; time=240; gpus_per_node=1`"),
+}
+"""Only `pib suite` reads these, and no run stores them."""
+
+
+def check_setting(name: str, value: Any) -> Any:
+    if name not in KEYS and name not in SUITE_KEYS:
+        raise unknown_choice("config key", name, KEYS | SUITE_KEYS)
+    return (KEYS.get(name) or SUITE_KEYS[name]).check(name, value)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from pib_jax.config.keys import KEYS
 from pib_jax.errors import unknown_choice
 
 Settings = dict[str, Any]
@@ -91,5 +92,23 @@ def _release(source: str) -> Settings:
     return _RELEASE_VTAB[task]
 
 
-RECIPES: dict[str, Callable[[str], Settings]] = {"paper": _paper, "release": _release}
+def _tuned(source: str) -> Settings:
+    return {
+        "auto": KEYS["auto"].choices,
+        "data.augment": "none",  # A flip or a crop would change the label of some tasks.
+        "loss.strength": 0.1,
+        "model.head_init": "probe",  # From zero, a short run leaves many classes unlearnt.
+        "train.learning_rate": 0.01,
+        "train.rate_scale.head": 0.1,
+        "train.layer_metrics": False,
+        "train.probe": True,
+        "train.report": True,
+    }
+
+
+RECIPES: dict[str, Callable[[str], Settings]] = {
+    "paper": _paper,
+    "release": _release,
+    "tuned": _tuned,
+}
 """Each maps `data.source` to what differs from the defaults in `keys`, which are the paper's."""

@@ -10,6 +10,7 @@ from pib_jax.data.dataset import UNSPLIT, Dataset, Listing
 from pib_jax.data.images import is_image_file, list_folder
 from pib_jax.data.inspection import inspect_listing
 from pib_jax.data.sources import digits, folders, lists, manifest, packed, tfds
+from pib_jax.data.sources.arrays import IN_MEMORY
 from pib_jax.data.sources.text import split_files
 from pib_jax.data.sources.vpt_json import read_vpt_json
 from pib_jax.data.splits import SplitRule
@@ -38,6 +39,8 @@ def locate(source: str, root: str = "") -> None:
     elif not source.strip():
         raise UserError("data.source is empty. Give a path, or a task such as vtab/eurosat.")
     elif not _exists(source):
+        if source.startswith(IN_MEMORY):
+            raise UserError("The run learnt from images in memory, and did not keep them.")
         family = source.partition("/")[0]
         if siblings := [s for s in (*TASKS, *BUILT_IN) if s.startswith(f"{family}/")]:
             raise unknown_choice("task", source, siblings)
@@ -63,15 +66,16 @@ def open_dataset(
     split_file: Path | None = None,
     classes: Sequence[str] | None = None,
     workers: int = 0,
+    listing: Listing | None = None,
 ) -> Dataset:
     """Reads, checks and splits a data set. A TFDS data set is built on first use.
 
     `split_file` holds an earlier `Dataset.split_record`, and then decides the split. `classes`
     are those of a trained model: labels are matched to them by name, no training split is
-    needed, and unsplit images all become the test split.
+    needed, and unsplit images all become the test split. `listing` stands in for the source.
     """
     rule = SplitRule(split_seed, val_fraction, test_fraction)
-    listing = read_listing(source, root)
+    listing = listing or read_listing(source, root)
     found = inspect_listing(listing, rule, split_file=split_file, classes=classes, workers=workers)
     if not skip_unreadable:
         report.refuse_unreadable(found, source, root)

@@ -34,10 +34,15 @@ _SIGNATURE = re.compile(
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin"}
 _BITS_PER_SAMPLE, _PHOTOMETRIC = 258, 262  # TIFF tags.
 
-# Pillow warns at 89 megapixels and refuses twice that, which real cameras exceed.
-if Image.MAX_IMAGE_PIXELS is not None:
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+def allow_large_images() -> None:
+    """Pillow warns at 89 megapixels and refuses twice that, which real cameras exceed.
+
+    Its limit belongs to the whole process, so only the command line lifts it.
+    """
+    if Image.MAX_IMAGE_PIXELS is not None:
+        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 class ImageError(UserError):
@@ -67,7 +72,8 @@ def decode(file: str | Path | bytes, name: str = "the image") -> Image.Image:
         file, name = read_file(file), str(file)
     if not file:
         raise ImageError(name, "the file is empty")
-    too_large = ImageError(name, f"it has more than {MAX_PIXELS:,} pixels; scale it down")
+    limit = min(MAX_PIXELS, 2 * (Image.MAX_IMAGE_PIXELS or MAX_PIXELS))
+    too_large = ImageError(name, f"it has more than {limit:,} pixels; scale it down")
     try:
         image = Image.open(io.BytesIO(file), formats=FORMATS)
         if image.width * image.height > MAX_PIXELS:

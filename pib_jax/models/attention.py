@@ -39,10 +39,12 @@ def attend(
     bias: Float[Array, "W H N N"] | None,
     dtype: Any,
     kernel: str,
+    keep_weights: bool = False,
 ) -> Float[Array, "G N H E"]:
     """Softmax attention over the tokens' keys and the prompts'.
 
     `prompts` are [1, M, H, E], or one set per image. `bias` is frozen, and repeats every W groups.
+    The weights are a block's largest array, so by default the backward pass makes them again.
     """
     _, queries, _, head_width = query.shape
     keys = tokens[0].shape[1] + (prompts[0].shape[1] if prompts else 0)
@@ -53,7 +55,7 @@ def attend(
         lambda x: x.transpose(2, 0, 1, 3), (query * head_width**-0.5, parts)
     )
     bias = None if bias is None else bias.swapaxes(0, 1)
-    return _attend(query, parts, bias, dtype).transpose(1, 2, 0, 3)
+    return _attend(query, parts, bias, dtype, keep_weights).transpose(1, 2, 0, 3)
 
 
 def attend_fused(
@@ -104,12 +106,12 @@ def _logits(query: Array, parts: Parts, bias: Array | None, dtype: Any) -> list[
     return [first, *rest]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _attend(query: Array, parts: Parts, bias: Array | None, dtype: Any) -> Array:
-    return _forward(query, parts, bias, dtype)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
+def _attend(query: Array, parts: Parts, bias: Array | None, dtype: Any, keep: bool) -> Array:
+    return _forward(query, parts, bias, dtype, keep)[0]
 
 
-def _forward(query: Array, parts: Parts, bias: Array | None, dtype: Any) -> tuple[Array, Any]:
+def _forward(query: Array, parts: Parts, bias: Array | None, dtype: Any, keep: bool) -> Any:
     query, parts = jax.tree.map(lambda x: x.astype(dtype), (query, parts))
     logits = _logits(query, parts, bias, dtype)
     peak = functools.reduce(jnp.maximum, (x.max(axis=-1, keepdims=True) for x in logits))
@@ -117,16 +119,20 @@ def _forward(query: Array, parts: Parts, bias: Array | None, dtype: Any) -> tupl
     total = functools.reduce(jnp.add, (x.sum(axis=-1, keepdims=True) for x in weights))
     pairs = zip(weights, parts, strict=True)
     mixed = sum(_against(x, value, "hpnk,hpke->hpne", dtype) for x, (_, value) in pairs) / total
-    return mixed, (query, parts, bias, peak + jnp.log(total), mixed)
+    return mixed, (query, parts, weights if keep else (bias, peak), total, mixed)
 
 
-def _backward(dtype: Any, saved: Any, grad: Array) -> tuple[Array, Parts, None]:
-    # The weights are the largest array of a block, so they are made again, not kept.
-    (query, parts, bias, log_total, mixed), grad = jax.lax.optimization_barrier((saved, grad))
+def _backward(dtype: Any, keep: bool, saved: Any, grad: Array) -> tuple[Array, Parts, None]:
+    if not keep:  # Or XLA finds the forward pass's weights, and keeps those.
+        saved, grad = jax.lax.optimization_barrier((saved, grad))
+    query, parts, unscaled, total, mixed = saved
+    if not keep:
+        bias, peak = unscaled
+        unscaled = [jnp.exp(x - peak) for x in _logits(query, parts, bias, dtype)]
+    grad = grad / total  # Cheaper than dividing the weights.
     mean_pull = (grad * mixed).sum(axis=-1, keepdims=True)
     grad_query, grad_parts = jnp.zeros_like(grad), []
-    for logits, (key, value) in zip(_logits(query, parts, bias, dtype), parts, strict=True):
-        weights = jnp.exp(logits - log_total)
+    for weights, (key, value) in zip(unscaled, parts, strict=True):
         grad_logits = weights * (_against(grad, value, "hpne,hpke->hpnk", dtype) - mean_pull)
         grad_query += _against(grad_logits, key, "hpnk,hpke->hpne", dtype)
         grad_parts.append(

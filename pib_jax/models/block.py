@@ -98,6 +98,8 @@ class Block(nn.Module):
             return self._attend(qkv, prompts, None, recording)
         table_shape = ((2 * windows.table_size - 1) ** 2, self.shape.heads)
         bias = windows.bias(self.param("position_bias", nn.initializers.zeros, table_shape))
+        if recording:
+            self.sow("intermediates", "places", windows.places())
         if not carried:
             return windows.join(self._attend([*map(windows.split, qkv)], prompts, bias, recording))
         # As in VPT, shallow prompts visit every window, and take the mean of what they gather.
@@ -122,7 +124,8 @@ class Block(nn.Module):
             among_real = None if bias is None else bias[:, :, :real, :real]
             self.sow("intermediates", "attention", AttentionInputs(asks, keys, among_real))
         extra = (heads(prompts[1]), heads(prompts[2])) if prompts else None
-        mixed = attend(query, (key, value), extra, bias, self.tuning.dtype, self.tuning.attention)
+        how = self.tuning.dtype, self.tuning.attention, self.tuning.keep_attention
+        mixed = attend(query, (key, value), extra, bias, *how)
         return mixed.reshape(qkv[0].shape)
 
 

@@ -42,11 +42,12 @@ class Classifier:
         return Output(self._head(trainable, features), features, layers)
 
     def record(self, frozen: Tree, trainable: Tree, pixels: Array) -> tuple[Output, list[Tree]]:
-        """The output, and for each block its `input` tokens and its `attention` inputs."""
+        """The output, and each block's `input` tokens, `attention` inputs and window `places`."""
         (features, layers), state = self._backbone(
             frozen, trainable, pixels, None, False, mutable=["intermediates"]
         )
-        blocks = [state["intermediates"][f"block{i}"] for i in range(self.architecture.depth)]
+        sown = state.get("intermediates", {})  # A user's own architecture may record nothing.
+        blocks = [sown.get(f"block{i}", {}) for i in range(self.architecture.depth)]
         seen = [{name: value for name, (value,) in block.items()} for block in blocks]
         return Output(self._head(trainable, features), features, layers), seen
 

@@ -20,6 +20,7 @@ class Tuning:
     mean_token: bool = False  # The head also reads the mean patch token.
     dtype: Any = jnp.float32  # Of the matrix products. Everything between them is float32.
     attention: str = "xla"  # Or "cudnn", for the blocks whose shapes it accepts.
+    keep_attention: bool = False  # Keeps the attention weights for the backward pass.
     remat: bool = False
     chunk: int = 0  # The most images that go through the backbone at once; 0 is the whole batch.
 

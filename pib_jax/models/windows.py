@@ -32,6 +32,11 @@ class Windows:
         x = self._roll(x.reshape(-1, self.grid, self.grid, width), self.shift)
         return x.reshape(-1, self.grid**2, width)
 
+    def places(self) -> np.ndarray:
+        """[windows, n]: which of the grid's tokens `split` puts where."""
+        plane = np.arange(self.grid**2).reshape(self.grid, self.grid)
+        return self._cut(np.roll(plane, -self.shift, axis=(0, 1)))
+
     def bias(self, table: Float[Array, "T H"]) -> Float[Array, "W H n n"]:
         """The relative position bias, and the mask between parts that the shift wrapped round."""
         row, column = np.divmod(np.arange(self.size**2), self.size)

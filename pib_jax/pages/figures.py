@@ -3,11 +3,14 @@
 import contextlib
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from pib_jax.pages.text import printable
 
 # Okabe and Ito's palette, without its yellow. Markers repeat on another cycle, so no two are alike.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -39,6 +42,23 @@ def new_figure(width: float, height: float) -> Iterator[Figure]:
 
 def series_style(number: int) -> dict[str, Any]:
     return {"color": COLOURS[number % len(COLOURS)], "marker": MARKERS[number % len(MARKERS)]}
+
+
+def shorten(text: str, limit: int = 28) -> str:
+    text = " ".join(printable(text).split())
+    return text if len(text) <= limit else f"{text[: limit - 1]}…"
+
+
+def legend(figure: Figure, names: Sequence[str], *more: tuple[str, dict[str, Any]]) -> None:
+    """Above the panels: the series in their order, and then lines of other styles."""
+    entries = [*((name, series_style(number)) for number, name in enumerate(names)), *more]
+    labels = [shorten(name, 70) for name, _ in entries]
+    across = max(int(figure.get_figwidth() / (0.7 + 0.07 * max(map(len, labels)))), 1)
+    lines = [Line2D([], [], **style) for _, style in entries]
+    # matplotlib leaves out a label that starts with an underscore.
+    figure.legend(
+        lines, [f" {label}" for label in labels], loc="outside upper center", ncols=across
+    )
 
 
 def render(figure: Figure, kind: str = "png") -> bytes:

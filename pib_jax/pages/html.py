@@ -7,9 +7,11 @@ from urllib.parse import quote
 
 from markupsafe import Markup
 
+from pib_jax.errors import UserError
 from pib_jax.pages.text import printable
-from pib_jax.storage import write_text
+from pib_jax.storage import check_writable, write_text
 
+_GENERATOR = '<meta name="generator" content="pib_jax">'
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;
@@ -68,12 +70,21 @@ def figure(image: bytes, alt: str, *caption: str, kind: str = "png") -> Markup:
     return tag("figure", picture, tag("figcaption", *caption))
 
 
+def check_page_path(path: Path) -> None:
+    """Only an earlier page of pib_jax's is replaced."""
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Name a file, such as report.html.")
+    if path.is_file() and _GENERATOR.encode() not in path.read_bytes()[:400]:
+        raise UserError(f"{path} exists, and pib_jax did not write it. Choose another name.")
+    check_writable(path.parent)
+
+
 def write_page(path: Path, title: str, *parts: str) -> None:
     """The page can run no script and fetch nothing."""
     page = Markup(
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">{4}'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         '<meta http-equiv="Content-Security-Policy" content="{0}"><link rel="icon" href="data:,">'
         "<title>{1}</title><style>{2}</style></head>\n<body><h1>{1}</h1>\n{3}\n</body></html>\n"
-    ).format(_POLICY, title, Markup(_STYLE), join(parts, "\n"))
+    ).format(_POLICY, title, Markup(_STYLE), join(parts, "\n"), Markup(_GENERATOR))
     write_text(path, printable(str(page)))

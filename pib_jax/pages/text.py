@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pib_jax.storage import write_text
 
+_LONGEST_EXCEL_TEXT = 255  # Inside a formula.
 _LATEX = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
     "\\": r"\textbackslash{}",
@@ -37,6 +38,15 @@ def spreadsheet(cell: str) -> str:
     cell = printable(cell)
     formula = re.match(r"\s*[=+\-@]", cell) and not re.fullmatch(r"[+-]\d+(\.\d+)?", cell)
     return f"'{cell}" if formula else cell
+
+
+def excel(cell: str) -> str:
+    """Also keeps what a spreadsheet would turn into a number, a date or a truth value."""
+    cell = printable(cell)
+    changes = re.search(r"\d|^\s*([=+\-@#']|(true|false)\s*$)", cell, re.IGNORECASE)
+    if changes and len(cell) <= _LONGEST_EXCEL_TEXT:
+        return '="{}"'.format(cell.replace('"', '""'))
+    return spreadsheet(cell)
 
 
 def markdown(text: str) -> str:

@@ -27,7 +27,7 @@ def check_early(config: ConfigDict, devices: Devices) -> None:
         if name not in (*REGULARISERS, "path"):
             raise unknown_choice("loss term", name, [*REGULARISERS, "path"])
     size, count = config.train.batch_size, devices.count
-    if size % count:
+    if size % count and "train.batch_size" not in config.auto:
         lower = max(size // count, 1) * count
         raise UserError(
             f"{count} devices cannot share train.batch_size={size}. Use {lower} or "
@@ -35,14 +35,21 @@ def check_early(config: ConfigDict, devices: Devices) -> None:
         )
 
 
+def check_fit(config: ConfigDict, backbone: Backbone, devices: Devices) -> None:
+    """The checks that need the backbone, but not the data."""
+    model = build_engine(config, backbone, 2, devices).model
+    build_hyper(config, build_step_spec(config, model), 1)
+
+
 def prompted_layers(config: ConfigDict, depth: int) -> tuple[int, ...]:
     """The blocks that get prompts and regularisers, from 0."""
-    if max(config.model.prompt_layers, default=0) > depth:
+    numbers = config.model.prompt_layers or range(1, (config.model.prompt_depth or depth) + 1)
+    if max(numbers) > depth:
+        key = "prompt_layers" if config.model.prompt_layers else "prompt_depth"
         raise UserError(
-            f"model.prompt_layers names block {max(config.model.prompt_layers)}, but the backbone "
-            f"has blocks 1 to {depth}."
+            f"model.{key} names block {max(numbers)}, but the backbone has blocks 1 to {depth}."
         )
-    return tuple(number - 1 for number in config.model.prompt_layers) or tuple(range(depth))
+    return tuple(number - 1 for number in numbers)
 
 
 def build_engine(config: ConfigDict, backbone: Backbone, classes: int, devices: Devices) -> Engine:
@@ -51,6 +58,7 @@ def build_engine(config: ConfigDict, backbone: Backbone, classes: int, devices: 
     half = precision == "bfloat16" or (precision == "auto" and devices.fast_bfloat16)
     repeatable = config.train.deterministic or config.train.attention == "xla"
     on_cpu = devices.platform == "cpu"
+    chunk = max(_CPU_CHUNK_PIXELS // config.data.image_size**2, 1) if on_cpu else 0
     tuning = Tuning(
         prompt_lengths=_prompt_lengths(config, architecture.depth),
         shallow_length=settings.prompt_length if settings.prompts == "shallow" else 0,
@@ -61,7 +69,8 @@ def build_engine(config: ConfigDict, backbone: Backbone, classes: int, devices: 
         dtype=jnp.bfloat16 if half else jnp.float32,
         attention="cudnn" if half and devices.has_cudnn_attention and not repeatable else "xla",
         remat=config.train.remat,
-        chunk=max(_CPU_CHUNK_PIXELS // config.data.image_size**2, 1) if on_cpu else 0,
+        keep_attention=config.train.batch_size <= chunk,  # Memory is no concern then.
+        chunk=chunk,
     )
     # Both raise for a setting that this architecture cannot take.
     architecture.module(tuning)

@@ -2,12 +2,10 @@
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
 import json
 import platform
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,6 +14,7 @@ from jax.experimental import multihost_utils
 
 from pib_jax.errors import UserError
 from pib_jax.structs import Tree
+from pib_jax.train.runtime import cpu_info
 
 AXIS = "devices"
 
@@ -52,12 +51,12 @@ class Devices:
     def name(self) -> str:
         if self.platform != "cpu":
             return str(self.local[0].device_kind)
-        return _cpu_info().get("model name") or platform.processor() or platform.machine()
+        return cpu_info().get("model name") or platform.processor() or platform.machine()
 
     @property
     def fast_bfloat16(self) -> bool:
         if self.platform == "cpu":
-            flags = set((_cpu_info().get("flags") or "").split())
+            flags = set((cpu_info().get("flags") or "").split())
             return bool(flags & {"avx512_bf16", "amx_bf16"})
         return self.platform == "tpu" or self.has_cudnn_attention
 
@@ -133,12 +132,3 @@ def require_same_on_all_hosts(value: object, what: str) -> None:
         rows = multihost_utils.process_allgather(np.frombuffer(digest, np.uint8))
         if (rows != rows[0]).any():
             raise UserError(f"The hosts differ in their {what}. Give all of them the same.")
-
-
-@functools.cache
-def _cpu_info() -> dict[str, str]:
-    with contextlib.suppress(OSError):
-        first = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
-        pairs = (line.partition(":") for line in first.splitlines())
-        return {name.strip(): value.strip() for name, _, value in pairs}
-    return {}

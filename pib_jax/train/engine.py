@@ -12,6 +12,7 @@ import numpy as np
 
 from pib_jax.models.backbone import Backbone
 from pib_jax.models.classifier import Classifier
+from pib_jax.models.tuning import Tuning
 from pib_jax.structs import Batch, Tree
 from pib_jax.train.devices import AXIS, Devices, first_copy
 
@@ -55,6 +56,13 @@ class Engine:
             placed[key] = self.devices.place(params)
         return placed[key]
 
+    def bare(self) -> tuple["Engine", Tree]:
+        """The backbone without prompts or PEFT weights, and a blank head for it."""
+        kept = ("mean_token", "dtype", "attention", "chunk")
+        tuning = Tuning(**{name: getattr(self.model.tuning, name) for name in kept})
+        model = dataclasses.replace(self.model, tuning=tuning)
+        return dataclasses.replace(self, model=model), model.init(0)
+
     def batch_size(self, wanted: int) -> int:
         """The nearest size, upward, that the devices can share."""
         return -(-wanted // self.devices.count) * self.devices.count
@@ -73,6 +81,12 @@ class Engine:
     def predict_all(self, trainable: Tree, batches: Iterable[Batch]) -> Predictions:
         columns = zip(*self.predict(trainable, batches), strict=True)
         return Predictions(*map(np.concatenate, columns))
+
+    def logits(self, trainable: Tree, batches: Iterable[Batch]) -> tuple[np.ndarray, np.ndarray]:
+        """And the labels. The features, which are far larger, are let go."""
+        rows = [(logits, labels) for logits, _, labels in self.predict(trainable, batches)]
+        logits, labels = map(np.concatenate, zip(*rows, strict=True))
+        return logits, labels
 
     def score(self, trainable: Tree, batches: Iterable[Batch]) -> Score:
         correct, loss, images = 0, 0.0, 0

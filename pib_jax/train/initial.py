@@ -1,14 +1,11 @@
 """The starting values of what trains."""
 
-import dataclasses
-
 import jax
 import numpy as np
 from ml_collections import ConfigDict
 
 from pib_jax.data.dataset import Source
 from pib_jax.models import prompt_init
-from pib_jax.models.tuning import Tuning
 from pib_jax.structs import Tree
 from pib_jax.train.engine import Engine
 from pib_jax.train.feed import eval_loader, transform_of, with_progress
@@ -35,28 +32,28 @@ def initial_trainable(config: ConfigDict, spec: StepSpec, engine: Engine, source
         elif how == "xavier":
             prompts = prompt_init.xavier(prompts, rng, spec.model.architecture.patch)
         else:
-            tokens = _patch_tokens(config, engine, trainable["head"], source, rng)
+            tokens = _patch_tokens(config, engine, source, rng)
             prompts = prompt_init.from_tokens(prompts, rng, tokens)
         trainable["prompts"] = prompts
     if config.model.head_init == "probe":
         batches = with_progress(eval_loader(config, engine, source), "Linear probe")
         _, features, labels = engine.predict_all(trainable, batches)
-        trainable["head"] = fit_probe(features, labels, spec.model.classes)
+        trainable["head"] = fit_probe(
+            features, labels, spec.model.classes, balanced=config.data.balanced
+        )
     return trainable
 
 
 def _patch_tokens(
-    config: ConfigDict, engine: Engine, head: Tree, source: Source, rng: np.random.Generator
+    config: ConfigDict, engine: Engine, source: Source, rng: np.random.Generator
 ) -> list[np.ndarray]:
     """The patch tokens that enter each block of the bare backbone, from a few training images."""
-    tuning, transform = engine.model.tuning, transform_of(config)
-    bare = Tuning(mean_token=tuning.mean_token, dtype=tuning.dtype)
-    model = dataclasses.replace(engine.model, tuning=bare)
+    (bare, head), transform = engine.bare(), transform_of(config)
     chosen = rng.permutation(len(source))[:_SAMPLED_IMAGES]
     pixels = np.stack([transform.evaluate(source[int(index)][0]) for index in chosen])
 
     def inputs(frozen: Tree, pixels: jax.Array) -> list[jax.Array]:
-        return [block["input"] for block in model.record(frozen, {"head": head}, pixels)[1]]
+        return [block["input"] for block in bare.model.record(frozen, head, pixels)[1]]
 
     blocks = jax.device_get(jax.jit(inputs)(engine.frozen, pixels))
     # Patches fill a square grid; what is left over is the class token, which comes first.

@@ -10,10 +10,16 @@ from ml_collections import ConfigDict
 from pib_jax.config.build import resolve
 from pib_jax.config.keys import check_setting
 from pib_jax.data import catalog
-from pib_jax.data.dataset import Dataset
+from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.data.tasks import TASKS, canonical_source
 from pib_jax.models.weights import locate
 from pib_jax.train.run_folder import RunFolder
+
+DATA_KEYS = tuple(
+    f"data.{name}"
+    for name in ("source", "root", "split_seed", "val_fraction", "test_fraction", "skip_unreadable")
+)
+"""Runs that agree in these have the same `Dataset`."""
 
 
 def run_config(given: Mapping[str, Any]) -> ConfigDict:
@@ -38,7 +44,10 @@ def _absolute(path: str) -> str:
 
 
 def open_data(
-    config: ConfigDict, folder: RunFolder | None = None, classes: Sequence[str] | None = None
+    config: ConfigDict,
+    folder: RunFolder | None = None,
+    classes: Sequence[str] | None = None,
+    listing: Listing | None = None,
 ) -> Dataset:
     """The config's data, divided as `folder` records if it has a split of its own."""
     data = config.data
@@ -53,4 +62,5 @@ def open_data(
         split_file=folder.split if folder and saved else None,
         classes=classes,
         workers=data.workers,
+        listing=listing,
     )

@@ -9,8 +9,13 @@ from pib_jax.structs import Tree
 _ABSENT_BIAS = -10.0  # Below the others, for a class that the training split lacks.
 
 
-def fit_probe(features: np.ndarray, labels: np.ndarray, classes: int, c: float = 0.1) -> Tree:
-    """A head's `kernel` and `bias`. `c` is the inverse L2 weight, on standardised features."""
+def fit_probe(
+    features: np.ndarray, labels: np.ndarray, classes: int, c: float = 0.1, balanced: bool = False
+) -> Tree:
+    """A head's `kernel` and `bias`. `c` is the inverse L2 weight, on standardised features.
+
+    With `balanced`, every class weighs the same, as it does in balanced batches.
+    """
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression
 
@@ -24,7 +29,10 @@ def fit_probe(features: np.ndarray, labels: np.ndarray, classes: int, c: float =
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)
             warnings.filterwarnings("ignore", "The number of unique classes")
-            fit = LogisticRegression(C=c, max_iter=300).fit((features - mean) / spread, labels)
+            fit = LogisticRegression(max_iter=300, class_weight="balanced" if balanced else None)
+            # scikit-learn 1.10 replaced C with its inverse.
+            fit.set_params(**{"alpha": 1 / c} if "alpha" in fit.get_params() else {"C": c})
+            fit.fit((features - mean) / spread, labels)
         columns = present[-len(fit.coef_) :]  # Two classes get one row, for the second.
         kernel[:, columns] = (fit.coef_ / spread).T
         bias[columns] = fit.intercept_ - mean @ kernel[:, columns]

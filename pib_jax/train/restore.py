@@ -6,23 +6,26 @@ import logging
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from pib_jax.config.build import flatten, nest
 from pib_jax.config.keys import check_setting
 from pib_jax.data import catalog
-from pib_jax.data.dataset import Dataset, Source
+from pib_jax.data.dataset import Dataset, Listing, Source
 from pib_jax.errors import UserError
 from pib_jax.models.backbone import load_backbone
+from pib_jax.pages.html import check_page_path
 from pib_jax.structs import Tree
-from pib_jax.train import assemble
+from pib_jax.train import assemble, summary
 from pib_jax.train.checkpoints import Checkpoints
 from pib_jax.train.devices import Devices
-from pib_jax.train.engine import Engine, Score
+from pib_jax.train.engine import Engine
 from pib_jax.train.feed import eval_loader, with_progress
 from pib_jax.train.initial import blank_trainable
 from pib_jax.train.inputs import open_data
 from pib_jax.train.run_folder import RunFolder
+from pib_jax.train.scores import Scores
 
 logger = logging.getLogger(__name__)
 
@@ -42,8 +45,15 @@ class TrainedRun:
     def classes(self) -> tuple[str, ...]:
         return tuple(self.result["classes"])
 
-    def dataset(self, other: str | None = None) -> Dataset:
-        """The run's own data, wherever it now lies; or `other` data, labelled with its classes."""
+    @property
+    def temperature(self) -> float:
+        """Divides the logits, so that confidence matches accuracy on the validation split."""
+        return float(self.result["temperature"])
+
+    def dataset(self, other: str | None = None, listing: Listing | None = None) -> Dataset:
+        """The run's own data, wherever it now lies; or other data, labelled with its classes."""
+        if listing is not None:
+            return catalog.open_dataset(listing.name, classes=self.classes, listing=listing)
         if other is not None:
             moved = nest(flatten(self.config) | {"data.source": other})
             if self.folder.split.is_file():
@@ -67,9 +77,22 @@ class TrainedRun:
             )
         return dataset
 
-    def score(self, source: Source) -> Score:
-        loader = eval_loader(self.config, self.engine, source)
-        return self.engine.score(self.trainable, with_progress(loader, "Scoring"))
+    def evaluate(self, dataset: Dataset, split: str, page: Path | None = None) -> dict[str, Any]:
+        """The split's scores. With `page`, they are also written there as HTML."""
+        source = pick_split(dataset, split)
+        if page:
+            check_page_path(page)
+        batches = with_progress(eval_loader(self.config, self.engine, source), "Scoring")
+        scores = Scores(*self.engine.logits(self.trainable, batches), self.temperature)
+        if page:
+            from pib_jax.train.score_page import write_score_page
+
+            own = dataset.fingerprint == self.result["data"]["fingerprint"]
+            title, notes = summary.page_text(self.result, dataset.name, split, own)
+            write_score_page(page, title, notes, scores, self.classes, source)
+        recall = zip(self.classes, scores.recall.tolist(), strict=True)
+        by_class = {name: None if np.isnan(value) else value for name, value in recall}
+        return {"data": dataset.name, "split": split, **scores.summary(), "recall": by_class}
 
 
 def restore(path: Path | str, overrides: dict[str, Any] | None = None) -> TrainedRun:

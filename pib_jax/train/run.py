@@ -15,13 +15,12 @@ import numpy as np
 from ml_collections import ConfigDict
 
 import pib_jax
-from pib_jax.data.dataset import Dataset
+from pib_jax.data.dataset import Dataset, Listing, Source
 from pib_jax.errors import RunError, UserError
 from pib_jax.models.backbone import Backbone, load_backbone
-from pib_jax.train import assemble, loop
+from pib_jax.train import assemble, auto, baseline, loop, scores, summary
 from pib_jax.train.devices import Devices, all_hosts_or_none, is_primary, require_same_on_all_hosts
 from pib_jax.train.feed import TrainFeed, eval_loader, with_progress
-from pib_jax.train.inputs import open_data
 from pib_jax.train.run_folder import RUN_FORMAT, RunFolder, defining
 from pib_jax.train.runtime import peak_host_memory_mb
 
@@ -32,12 +31,12 @@ def train(
     config: ConfigDict,
     workdir: Path | str,
     *,
-    dataset: Dataset | None = None,
+    data: Dataset | Listing | None = None,
     backbone: Backbone | None = None,
 ) -> dict[str, Any]:
     """Starts or resumes the run, and returns its result. A finished run is only read.
 
-    `dataset` and `backbone` spare loading what the config names, where the caller has them.
+    `data` and `backbone` spare loading what the config names, where the caller has them.
     """
     began, folder = time.perf_counter(), RunFolder(workdir)
     with contextlib.ExitStack() as cleanup:
@@ -49,11 +48,15 @@ def train(
                 return folder.read("result.json")
             if folder.started and is_primary():
                 folder.lock()
-            backbone = backbone or load_backbone(config.model.backbone, config.model.heads)
             # What does not fit the backbone is refused before the data is fetched or read.
-            model = assemble.build_engine(config, backbone, 2, devices).model
-            assemble.build_hyper(config, assemble.build_step_spec(config, model), 1)
-            dataset = dataset or open_data(config, folder)
+            if "model.backbone" not in config.auto:
+                backbone = backbone or load_backbone(config.model.backbone, config.model.heads)
+                if "data.image_size" not in config.auto:
+                    assemble.check_fit(config, backbone, devices)
+            config, dataset = auto.settle(config, folder, data)
+            if config.auto:
+                logger.info("%s", auto.describe(config, dataset))
+            backbone = backbone or load_backbone(config.model.backbone, config.model.heads)
             job = make_job(config, dataset, backbone, devices)
             inputs = _describe_inputs(job, dataset)
             if is_primary():
@@ -65,9 +68,17 @@ def train(
             return folder.read("result.json")
         _introduce(job, dataset, folder)
         with explain_out_of_memory():
+            probe = _before_tuning(job, dataset, folder)
             outcome = loop.fit(job, folder)
-            result = _score(job, dataset, outcome) | _describe_run(job, outcome, began) | inputs
+            # A caller that holds the data will score it again, so its pixels are worth keeping.
+            scored, headline = _score(job, dataset, outcome, keep=dataset is data)
+        result = scored | _describe_run(job, outcome, began) | inputs
+        result["probe"] = probe and headline and baseline.against_probe(probe, headline)
         if is_primary():
+            if config.train.report and headline:
+                _write_report(
+                    folder, result, headline, dataset, str(baseline.judged_on(job, dataset))
+                )
             folder.write("result.json", result)
         return {"format_version": RUN_FORMAT, **result}
 
@@ -173,20 +184,59 @@ def _precision(job: loop.Job) -> str:
     return np.dtype(job.engine.model.tuning.dtype).name
 
 
-def _score(job: loop.Job, dataset: Dataset, outcome: loop.Outcome) -> dict[str, Any]:
-    """The one time that the test split meets the model."""
-    test = None
-    if job.config.train.test and "test" in dataset.splits:
+def _before_tuning(job: loop.Job, dataset: Dataset, folder: RunFolder) -> dict[str, Any] | None:
+    """Says how long the run will take, and returns the linear probe's record if it has one."""
+    # Hosts must do the same work, and only one of them writes the record.
+    if jax.process_count() == 1 and (folder.path / "probe.json").is_file():
+        return folder.read("probe.json")
+    if job.config.auto:
+        logger.info("%s", baseline.forecast(job, dataset))
+    if not baseline.wants_probe(job, dataset):
+        return None
+    probe = baseline.run_probe(job, dataset)
+    if is_primary():
+        folder.write("probe.json", probe)
+    return probe
+
+
+def _score(
+    job: loop.Job, dataset: Dataset, outcome: loop.Outcome, keep: bool
+) -> tuple[dict[str, Any], scores.Scores | None]:
+    """The one time that the test split meets the model. Also returns the headline's scores."""
+
+    def predict(source: Source, label: str) -> tuple[np.ndarray, np.ndarray]:
+        loader = eval_loader(job.config, job.engine, source, keep)
+        return job.engine.logits(outcome.selected, with_progress(loader, label))
+
+    temperature, headline, test = 1.0, None, {}
+    if job.val is not None:
+        val = predict(job.val, "Calibration")
+        temperature = scores.fit_temperature(*val)
+        headline = scores.Scores(*val, temperature)
+    if baseline.judged_on(job, dataset) == "test":
         logger.info("Scoring %d test images.", len(dataset.splits["test"]))
-        loader = eval_loader(job.config, job.engine, dataset.splits["test"])
-        test = job.engine.score(outcome.selected, with_progress(loader, "Test"))
+        headline = scores.Scores(*predict(dataset.splits["test"], "Test"), temperature)
+        test = headline.summary()
     progress = outcome.progress
     return {
         "val_accuracy": progress.history[progress.selected_epoch - 1]["val_accuracy"],
-        "test_accuracy": test and test.accuracy,
-        "test_images": test.images if test else 0,
+        **{
+            f"test_{name}": test.get(name) for name in ("accuracy", "interval", "balanced_accuracy")
+        },
+        "test_images": test.get("images", 0),
         "selected_epoch": progress.selected_epoch,
-    }
+        "temperature": temperature,
+    }, headline
+
+
+def _write_report(
+    folder: RunFolder, result: dict[str, Any], headline: scores.Scores, dataset: Dataset, split: str
+) -> None:
+    from pib_jax.train.score_page import write_score_page
+
+    title, notes = summary.page_text(result, dataset.name, split, own_data=True)
+    page = folder.path / "report.html"
+    write_score_page(page, title, notes, headline, dataset.classes, dataset.splits[split])
 
 
 def _describe_run(job: loop.Job, outcome: loop.Outcome, began: float) -> dict[str, Any]:
@@ -201,6 +251,8 @@ def _describe_run(job: loop.Job, outcome: loop.Outcome, began: float) -> dict[st
         "recipe": config.recipe,
         "seed": config.seed,
         "epochs": config.train.epochs,
+        "learning_rate": config.train.learning_rate,
+        "image_size": config.data.image_size,
         "trainable_parameters": sum(sizes.values()),
         "parameters_by_partition": sizes,
         "precision": _precision(job),

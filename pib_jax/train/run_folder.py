@@ -16,7 +16,7 @@ from pib_jax.errors import UserError
 from pib_jax.storage import check_format, read_json, write_json
 
 RUN_FORMAT = 1
-"""Of config.json, inputs.json, metrics.jsonl and result.json."""
+"""Of config.json, inputs.json, metrics.jsonl, probe.json and result.json."""
 
 # These say where something lies. It may move, as long as its fingerprint stays.
 LOCATIONS = {"data.source": "data", "data.root": "data", "model.backbone": "backbone"}
@@ -30,8 +30,10 @@ def defining(config: ConfigDict) -> Settings:
 
 def default_workdir(config: ConfigDict) -> Path:
     changed = {k: v for k, v in defining(config).items() if v != KEYS[k].default}
+    changed |= dict.fromkeys(config.auto, "auto")
     digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:8]
-    parts = Path(config.data.source).stem, config.method, Path(config.model.backbone).stem
+    backbone = changed.get("model.backbone", config.model.backbone)
+    parts = Path(config.data.source).stem, config.method, Path(backbone).stem
     name = "-".join(re.sub(r"[^\w.]+", "_", part)[:40] for part in parts)
     return Path("runs") / f"{name}-seed{config.seed}-{digest}"
 
@@ -88,6 +90,7 @@ class RunFolder:
                     )
             return {}
         old, new = flatten(self.config()), defining(config)
+        new |= {name: old[name] if name in old["auto"] else "auto" for name in config.auto}
         changes = {k: f"{k} ({old[k]!r} there, {v!r} now)" for k, v in new.items() if old[k] != v}
         if changes.keys() - LOCATIONS.keys():
             raise self._another_run(list(changes.values()))

@@ -1,6 +1,7 @@
 """The process itself. The command line changes its settings; the library never does."""
 
 import contextlib
+import functools
 import os
 import resource
 import sys
@@ -27,15 +28,43 @@ def restart_with_huge_pages() -> None:
                 os.execve(sys.executable, arguments, {**os.environ, "GLIBC_TUNABLES": wanted})
 
 
-def prepare_process(deterministic: bool = False) -> None:
+@functools.cache
+def cpu_info() -> dict[str, str]:
+    with contextlib.suppress(OSError):
+        first = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
+        pairs = (line.partition(":") for line in first.splitlines())
+        return {name.strip(): value.strip() for name, _, value in pairs}
+    return {}
+
+
+def choose_cpu_kernels() -> None:
+    """With AVX2 and no AVX-512, Eigen multiplies large matrices faster than XLA's default, YNNPACK.
+
+    Other CPUs keep the default, which is where their bfloat16 instructions are used.
+    """
+    features = cpu_info().get("flags", "").split()
+    if "avx2" in features and "avx512f" not in features:
+        _add_xla_flag("xla_cpu_experimental_ynn_fusion_type", "reduce")
+
+
+def _add_xla_flag(name: str, value: str) -> None:
+    """Unless the user has set it."""
+    if name not in (flags := os.environ.get("XLA_FLAGS", "")):
+        os.environ["XLA_FLAGS"] = f"{flags} --{name}={value}".strip()
+
+
+def prepare_process(
+    deterministic: bool = False, cpu_only: bool = False, cache: bool = True
+) -> None:
     """Call before JAX first touches a device."""
     if deterministic:
-        os.environ["XLA_FLAGS"] = (
-            f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_deterministic_ops=true"
-        )
+        _add_xla_flag("xla_gpu_deterministic_ops", "true")
+    choose_cpu_kernels()
     import jax
 
-    if not jax.config.values["jax_compilation_cache_dir"]:
+    if cpu_only:  # Leaves the GPUs to the processes that this one starts.
+        jax.config.update("jax_platforms", "cpu")
+    if cache and not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_dir("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 

@@ -12,7 +12,7 @@ from pib_jax.data.images import ImageError
 from pib_jax.data.sources.text import class_key, natural_order, whole_number
 from pib_jax.errors import UserError
 
-_NO_VALUE = re.compile(r"|[-–—?]+|n/a|nan|null|<na>|\\n|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)  # noqa: RUF001
+_NO_VALUE = re.compile(r"|[-–—?]+|n/a|nan|null|<na>|\\n|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
 
 
 class Row(NamedTuple):

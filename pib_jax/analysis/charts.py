@@ -1,0 +1,219 @@
+"""The line plots: scores against depth, training against epochs, and accuracy under damage."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from pib_jax.analysis.corruptions import CORRUPTIONS
+from pib_jax.analysis.findings import BARE, Finding, Panel
+from pib_jax.pages import figures
+
+TITLES = {
+    "trajectory": "Trajectory",
+    "redundancy": "Redundancy",
+    "separability": "Separability",
+    "path_score": "Path score",
+    "cka": "CKA with the last block",
+    "ncm_accuracy": "Nearest class mean, %",
+    "attention_entropy": "Attention entropy, nats",
+    "prompt_share": "Share of attention on prompts",
+}
+_LOSSES = {
+    "task_loss": "Cross-entropy",
+    "regulariser_loss": "Regulariser",
+    "path_loss": "Path penalty",
+    "val_accuracy": "Validation accuracy, %",
+}
+_BY_LAYER = {"gate": "Gate", "compression": "Raw compression", "sufficiency": "Raw sufficiency"}
+_BARE_STYLE = {"color": figures.GREY, "linestyle": "--"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Chart:
+    """A finished figure, with its data and how to read it."""
+
+    name: str
+    title: str
+    caption: str
+    png: bytes
+    pdf: bytes
+    header: Sequence[str]
+    rows: list[Sequence[Any]]
+
+    @classmethod
+    def of(
+        cls, figure: Figure, name: str, title: str, caption: str, header: str, rows: list[Any]
+    ) -> "Chart":
+        files = figures.render(figure), figures.render(figure, "pdf")
+        return cls(name, title, caption, *files, header.split(), rows)
+
+
+def layer_curves(panel: Panel) -> Chart:
+    return _against_depth(
+        panel,
+        list(TITLES)[:6],
+        "layers",
+        "What each block keeps",
+        "Trajectory and CKA rise as a block's pooled vector comes to resemble the last block's. "
+        "Redundancy is lower where its channels repeat each other less. Separability and the "
+        "nearest class mean are higher where the classes lie further apart, and the path score "
+        "is high where redundancy and class overlap are both low.",
+    )
+
+
+def attention_curves(panel: Panel) -> Chart:
+    return _against_depth(
+        panel,
+        list(TITLES)[6:],
+        "attention",
+        "How attention is spread",
+        "Higher entropy means that a token attends more evenly. Prompts add keys and so raise its "
+        "ceiling, log(keys). The share is how much of the real tokens' attention the prompts draw.",
+    )
+
+
+def _against_depth(panel: Panel, scores: list[str], name: str, title: str, caption: str) -> Chart:
+    across, rows = min(len(scores), 3), list[Any]()
+    with figures.new_figure(9.5, 0.4 + 2.7 * len(scores) / across) as figure:
+        for axes, score in zip(
+            figure.subplots(len(scores) // across, across).flat, scores, strict=True
+        ):
+            curves = panel.curves(score)
+            blocks = np.arange(1, curves[BARE].shape[1] + 1)
+            for series, values in curves.items():
+                rows += [
+                    (score, series, *row) for row in _band(axes, panel, series, blocks, values)
+                ]
+            axes.set(title=TITLES[score], xlabel="Block", xlim=(0.6, len(blocks) + 0.4))
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        _legend(figure, panel, (BARE, _BARE_STYLE))
+        if np.isnan(panel.curves("trajectory")[BARE]).any() and "trajectory" in scores:
+            caption += " Trajectory is undefined for blocks of another width than the last."
+        return Chart.of(figure, name, title, caption, "score series layer mean low high", rows)
+
+
+def training_curves(panel: Panel) -> Chart:
+    rows: list[Any] = []
+    with figures.new_figure(9.5, 2.8) as figure:
+        for axes, (key, title) in zip(figure.subplots(1, 4), _LOSSES.items(), strict=True):
+            for series, runs in _first_task(panel).items():
+                values = _logged(runs, key)
+                epochs = np.arange(1, values.shape[1] + 1)
+                rows += [(key, series, *row) for row in _band(axes, panel, series, epochs, values)]
+            axes.set(title=title, xlabel="Epoch")
+            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        _legend(figure, panel)
+        caption = (
+            f"Each loss is an epoch's mean on {panel.tasks[0]}. The regulariser and the path "
+            "penalty are zero for a method without them. The regulariser is normalised, so its "
+            "level says little about the raw penalties in the next figure."
+        )
+        return Chart.of(
+            figure, "training", "The losses", caption, "value series epoch mean low high", rows
+        )
+
+
+def layer_histories(panel: Panel) -> Iterator[Chart]:
+    """Nothing if no run logged its layers."""
+    shown = {
+        series: {
+            key: _logged(runs, key).mean(axis=0) for key in _BY_LAYER if runs[0].history[0][key]
+        }
+        for series, runs in _first_task(panel).items()
+    }
+    if not (shown := {series: maps for series, maps in shown.items() if maps}):
+        return
+    rows: list[Any] = []
+    with figures.new_figure(9.5, 0.2 + 2.3 * len(shown)) as figure:
+        grid = figure.subplots(len(shown), len(_BY_LAYER), squeeze=False)
+        for line, (series, maps) in zip(grid, shown.items(), strict=True):
+            blocks = _first_task(panel)[series][0].history[0]["layers"]
+            for axes, key in zip(line, _BY_LAYER, strict=True):
+                if key not in maps:
+                    axes.text(
+                        0.5, 0.5, f"{figures.shorten(series)}: none", ha="center", c=figures.GREY
+                    )
+                    axes.set_axis_off()
+                    continue
+                values = maps[key]
+                scale: dict[str, Any] = {"cmap": "PuOr", "vmin": 0, "vmax": 1}
+                if key != "gate":
+                    every = np.concatenate([m[key].ravel() for m in shown.values() if key in m])
+                    scale = {"vmin": every.min(), "vmax": every.max()}
+                    scale["norm"] = "log" if every.min() > 0 else "linear"
+                extent = (0.5, len(values) + 0.5, -0.5, len(blocks) - 0.5)
+                image = axes.imshow(values.T, aspect="auto", origin="lower", extent=extent, **scale)
+                figure.colorbar(image)
+                axes.set(title=f"{figures.shorten(series)}: {_BY_LAYER[key].lower()}")
+                axes.set(xlabel="Epoch", ylabel="Block")
+                step = -(-len(blocks) // 8)
+                axes.set_yticks(range(0, len(blocks), step), blocks[::step])
+                axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+                rows += [(key, series, e + 1, blocks[b], v) for (e, b), v in np.ndenumerate(values)]
+        caption = (
+            f"Means over the seeds on {panel.tasks[0]}; read each row from left to right. A gate "
+            "near 1 weighs compression alone, and one near 0 sufficiency alone. Lower is better "
+            "for both penalties."
+        )
+        title = "Each block's gate and penalties"
+        yield Chart.of(figure, "gates", title, caption, "value series epoch layer mean", rows)
+
+
+def robustness_curves(panel: Panel) -> Iterator[Chart]:
+    if not panel.findings[0].robustness:
+        return
+    rows: list[Any] = []
+    with figures.new_figure(9.5, 3) as figure:
+        grid = figure.subplots(1, len(CORRUPTIONS), sharey=True)
+        for axes, (kind, (_, unit, strengths)) in zip(grid, CORRUPTIONS.items(), strict=True):
+            keys = [("clean", 0), *((kind, strength) for strength in strengths)]
+            labels = ["clean", *(f"{strength:g}" for strength in strengths)]
+            for series in panel.series:
+                values = panel.by_seed(series, lambda f, keys=keys: [f.robustness[k] for k in keys])  # type: ignore[misc]
+                drawn = _band(axes, panel, series, np.arange(len(keys)), values)
+                rows += [(kind, series, labels[x], *rest) for x, *rest in drawn]
+            axes.set(
+                title="JPEG" if kind == "jpeg" else kind.capitalize(),
+                xlabel=unit.replace(", ", ",\n"),
+            )
+            axes.set_xticks(range(len(keys)), labels)
+        grid[0].set_ylabel("Accuracy, %")
+        _legend(figure, panel)
+        caption = (
+            "The damage grows from left to right, and every run sees the same damaged images. A "
+            "flatter line is more robust."
+        )
+        header = "corruption series strength mean low high"
+        yield Chart.of(figure, "robustness", "Accuracy on damaged images", caption, header, rows)
+
+
+def _first_task(panel: Panel) -> dict[str, list[Finding]]:
+    runs = {
+        s: [f for f in found if f.subject.task == panel.tasks[0]]
+        for s, found in panel.series.items()
+    }
+    return {series: found for series, found in runs.items() if found}
+
+
+def _logged(runs: list[Finding], key: str) -> np.ndarray:
+    """[seeds, epochs, ...]"""
+    return np.array([[row[key] for row in run.history] for run in runs], float)
+
+
+def _band(axes: Any, panel: Panel, series: str, x: np.ndarray, values: np.ndarray) -> list[Any]:
+    """Draws the mean and the range of the seeds, and returns them by row."""
+    style = _BARE_STYLE if series == BARE else figures.series_style(panel.all_series.index(series))
+    mean, low, high = values.mean(axis=0), values.min(axis=0), values.max(axis=0)
+    axes.plot(x, mean, markevery=-(-len(x) // 24), linewidth=1.3, **style)
+    axes.fill_between(x, low, high, color=style["color"], alpha=0.2, linewidth=0)
+    axes.grid(True, axis="y")
+    return list(zip(x.tolist(), mean, low, high, strict=True))
+
+
+def _legend(figure: Figure, panel: Panel, *more: tuple[str, dict[str, Any]]) -> None:
+    own = ((name, figures.series_style(panel.all_series.index(name))) for name in panel.series)
+    figures.legend(figure, [], *own, *more)

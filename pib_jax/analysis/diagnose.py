@@ -1,0 +1,126 @@
+"""Restores each run, measures it on the same images, and writes the report."""
+
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pib_jax.analysis import layers, report
+from pib_jax.analysis.corruptions import CORRUPTIONS, Corrupted
+from pib_jax.analysis.findings import Finding, grouped
+from pib_jax.analysis.observe import observe
+from pib_jax.analysis.options import Options
+from pib_jax.analysis.subjects import Subject
+from pib_jax.data.dataset import Dataset, Source, Subset
+from pib_jax.errors import UserError
+from pib_jax.models.swin import SwinSpec
+from pib_jax.structs import Tree
+from pib_jax.train.engine import Engine
+from pib_jax.train.feed import eval_loader, transform_of, with_progress
+from pib_jax.train.restore import TrainedRun, pick_split, restore
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """The images that all runs of a task are measured on."""
+
+    split: str
+    held_out: Source  # Shuffled.
+    train: Source
+
+    @classmethod
+    def draw(cls, dataset: Dataset, options: Options) -> "Sample":
+        split = options.split or ("test" if "test" in dataset.splits else "val")
+
+        def shuffled(source: Source, count: int) -> Source:
+            order = np.random.default_rng(options.seed).permutation(len(source))
+            return Subset(source, order[: count or None])
+
+        held_out = shuffled(pick_split(dataset, split), options.images)
+        return cls(split, held_out, shuffled(dataset.splits["train"], options.train_images))
+
+
+def diagnose(subjects: list[Subject], output: Path, options: Options) -> Path:
+    """Returns the path of `report.html`."""
+    options.check_output(output)
+    histories = {subject.name: subject.history() for subject in subjects}
+    # One run of each backbone and each task is opened first, so that what is missing shows early.
+    on_backbone = grouped(subjects, lambda subject: subject.result["backbone"]["fingerprint"])
+    held = {key: _restore(runs[0], options) for key, runs in on_backbone.items()}
+    by_task = grouped(subjects, lambda subject: subject.task)
+    samples = {task: _sample(runs, options) for task, runs in by_task.items()}
+
+    findings, bare = [], dict[Any, layers.Measured]()
+    for number, subject in enumerate(subjects, 1):
+        logger.info("Measuring %s (%d of %d).", subject.name, number, len(subjects))
+        run, sample = _restore(subject, options), samples[subject.task]
+        transform, model = transform_of(run.config), run.engine.model
+        key = (subject.task, subject.panel, transform.crops, model.pixel_mean, model.pixel_std)
+        if key not in bare:
+            bare[key] = measure_layers(run, *run.engine.bare(), sample, "Bare backbone")
+        measured = bare[key]
+        if model.tuning.adapts_backbone:
+            measured = measure_layers(run, run.engine, run.trainable, sample, "Layers")
+        first = [sample.held_out[i] for i in range(min(layers.SHOWN_IMAGES, len(sample.held_out)))]
+        findings.append(
+            Finding(
+                subject=subject,
+                measured=measured,
+                bare=bare[key],
+                shown=np.stack([transform.evaluate(image) for image, _ in first]),
+                shown_classes=[run.classes[label] for _, label in first],
+                robustness=measure_robustness(run, sample.held_out, options),
+                history=histories[subject.name],
+                windowed=isinstance(model.architecture, SwinSpec),
+            )
+        )
+    del held
+    splits = " or ".join(dict.fromkeys(sample.split for sample in samples.values()))
+    return report.write(findings, output, options, splits)
+
+
+def measure_layers(
+    run: TrainedRun, engine: Engine, trainable: Tree, sample: Sample, label: str
+) -> layers.Measured:
+    def stream(source: Source) -> layers.Stream:
+        return observe(
+            engine, trainable, with_progress(eval_loader(run.config, engine, source), label)
+        )
+
+    means = layers.class_means(stream(sample.train), len(run.classes))
+    return layers.measure(stream(sample.held_out), means)
+
+
+def measure_robustness(
+    run: TrainedRun, source: Source, options: Options
+) -> dict[tuple[str, float], float]:
+    """Accuracy on the first images of `source`: clean, and under each corruption."""
+    if not options.robustness_images:
+        return {}
+    clean = Subset(source, np.arange(min(options.robustness_images, len(source))))
+    sources: dict[tuple[str, float], Source] = {("clean", 0): clean}
+    for kind, (_, _, strengths) in CORRUPTIONS.items():
+        sources |= {
+            (kind, value): Corrupted(clean, kind, value, options.seed) for value in strengths
+        }
+    loaders = {key: eval_loader(run.config, run.engine, images) for key, images in sources.items()}
+    return {
+        key: run.engine.score(run.trainable, with_progress(loader, key[0].capitalize())).accuracy
+        for key, loader in loaders.items()
+    }
+
+
+def _restore(subject: Subject, options: Options) -> TrainedRun:
+    return restore(subject.folder.path, options.overrides())
+
+
+def _sample(subjects: list[Subject], options: Options) -> Sample:
+    dataset = _restore(subjects[0], options).dataset(options.data)
+    for subject in subjects:
+        if dataset.fingerprint != subject.result["data"]["fingerprint"]:
+            raise UserError(f"{dataset.name} is not the data that {subject.name} was trained on.")
+    return Sample.draw(dataset, options)

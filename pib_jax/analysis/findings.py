@@ -1,0 +1,90 @@
+"""What was measured of each run, and the same arranged by panel, series and seed."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from pib_jax.analysis.layers import Measured
+from pib_jax.analysis.subjects import Subject
+
+BARE = "bare backbone"
+THIRDS = ("early", "middle", "late")
+
+Item = TypeVar("Item")
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    subject: Subject
+    measured: Measured
+    bare: Measured  # The same backbone and images, with nothing trained.
+    shown: np.ndarray  # The images behind the maps, as the model saw them.
+    shown_classes: list[str]
+    robustness: dict[tuple[str, float], float]  # Accuracy by corruption and strength.
+    history: list[dict[str, Any]]
+    windowed: bool
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Any]) -> dict[Any, list[Item]]:
+    groups: dict[Any, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+@dataclasses.dataclass(frozen=True)
+class Panel:
+    """The runs on one backbone and one kind of data."""
+
+    name: str
+    findings: list[Finding]
+    all_series: list[str]  # Of the whole report, so that each keeps its colour.
+
+    @property
+    def series(self) -> dict[str, list[Finding]]:
+        return grouped(self.findings, lambda finding: finding.subject.series)
+
+    @property
+    def tasks(self) -> list[str]:
+        return list(grouped(self.findings, lambda finding: finding.subject.task))
+
+    @property
+    def baseline(self) -> str:
+        plain = [
+            name for name, runs in self.series.items() if runs[0].subject.result["method"] == "vpt"
+        ]
+        return (plain or list(self.series))[0]
+
+    def by_seed(self, series: str, value: Callable[[Finding], Any]) -> np.ndarray:
+        """[seeds, ...]: each seed's mean over the tasks."""
+        seeds = grouped(self.series[series], lambda finding: finding.subject.seed)
+        return np.array([np.mean([value(f) for f in runs], axis=0) for runs in seeds.values()])
+
+    def curves(self, score: str) -> dict[str, np.ndarray]:
+        """[seeds, blocks] for each series, and then for the bare backbone."""
+        curves = {s: self.by_seed(s, lambda f: f.measured.scores[score]) for s in self.series}
+        bare = {finding.subject.task: finding.bare.scores[score] for finding in self.findings}
+        return curves | {BARE: np.mean(list(bare.values()), axis=0)[None]}
+
+    def examples(self) -> dict[str, Finding]:
+        """Each series' first seed, on the first task."""
+        runs = [finding for finding in self.findings if finding.subject.task == self.tasks[0]]
+        return {name: found[0] for name, found in grouped(runs, lambda f: f.subject.series).items()}
+
+
+def panels(findings: list[Finding]) -> list[Panel]:
+    series = list(grouped(findings, lambda finding: finding.subject.series))
+    by_panel = grouped(findings, lambda finding: finding.subject.panel)
+    return [Panel(name, members, series) for name, members in by_panel.items()]
+
+
+def thirds(curves: np.ndarray) -> np.ndarray:
+    """[seeds, 3]: the mean over each third of the blocks, leaving out undefined scores."""
+    depth = curves.shape[1]
+    which = (3 * (2 * np.arange(depth) + 1)) // (2 * depth)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # A third with no score is NaN.
+        return np.stack([np.nanmean(curves[:, which == n], axis=1) for n in range(3)], axis=1)

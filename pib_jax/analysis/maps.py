@@ -1,0 +1,114 @@
+"""The pictures of attention: mean logits, and maps laid over real images."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from pib_jax.analysis.charts import Chart
+from pib_jax.analysis.findings import BARE, Panel
+from pib_jax.analysis.observe import LOGIT_IMAGES, Picture
+from pib_jax.pages import figures
+
+
+def attention_pictures(panel: Panel) -> Iterator[Chart]:
+    """Of each series' first seed. Nothing for an architecture that records no attention."""
+    examples = panel.examples()
+    first = next(iter(examples.values()))
+    if not first.bare.pictures:
+        return
+    pictures = {BARE: first.bare.pictures} | {s: f.measured.pictures for s, f in examples.items()}
+    images = {BARE: first.shown} | {series: found.shown for series, found in examples.items()}
+    last, windowed = max(pictures[BARE]), first.windowed
+    source = f"From each method's first seed, on {panel.tasks[0]}."
+    yield _logits(pictures, min(first.measured.images, LOGIT_IMAGES), windowed, source)
+
+    subject = (
+        "each patch draws from its own window" if windowed else "the class token pays to each patch"
+    )
+    yield _overlays(
+        {(series, last): (images[series], p[last].focus) for series, p in pictures.items()},
+        first.shown_classes,
+        "focus",
+        "Where the last block looks",
+        f"The attention that {subject}. {source}",
+    )
+    maps = {
+        (series, block): (images[series], picture.prompt_maps)
+        for series, by_block in pictures.items()
+        for block, picture in by_block.items()
+        if picture.prompt_maps is not None
+    }
+    if maps:
+        yield _overlays(
+            dict(sorted(maps.items(), key=lambda item: item[0][1])),
+            first.shown_classes,
+            "prompt_maps",
+            "Where the prompts look",
+            f"The prompts' attention to each patch{' within its window' * windowed}, averaged over "
+            "prompts and heads. A deep prompt's own output is discarded, so its map shows what it "
+            f"resembles, and has no effect on the prediction. {source}",
+        )
+
+
+def _logits(
+    pictures: dict[str, dict[int, Picture]], images: int, windowed: bool, source: str
+) -> Chart:
+    blocks, rows = list(pictures[BARE]), list[Any]()
+    with figures.new_figure(0.6 + 3 * len(blocks), 0.3 + 2.4 * len(pictures)) as figure:
+        grid = figure.subplots(len(pictures), len(blocks), squeeze=False)
+        for column, block in zip(grid.T, blocks, strict=True):
+            logits = {series: by_block[block].logits for series, by_block in pictures.items()}
+            low, high = np.percentile(np.concatenate([m.ravel() for m in logits.values()]), (1, 99))
+            real = len(logits[BARE])
+            for axes, (series, matrix) in zip(column, logits.items(), strict=True):
+                image = axes.imshow(matrix, vmin=low, vmax=high, interpolation="nearest")
+                if len(matrix) > real:
+                    axes.axhline(real - 0.5, color="white", linewidth=1)
+                    axes.axvline(real - 0.5, color="white", linewidth=1)
+                axes.set(
+                    title=f"{figures.shorten(series)}, block {block + 1}",
+                    xlabel="Key",
+                    ylabel="Query",
+                )
+                figure.colorbar(image, shrink=0.85)
+                rows += [(series, block + 1, *place, v) for place, v in np.ndenumerate(matrix)]
+        caption = (
+            f"Means over heads and {images} images"
+            + ", and over windows, without the position bias and the mask" * windowed
+            + ". Prompts lie beyond the white lines. A bright column is a key that every query "
+            f"favours, and a bright diagonal is a token that attends to itself. {source}"
+        )
+        return Chart.of(
+            figure, "logits", "Mean attention logits", caption, "series layer query key logit", rows
+        )
+
+
+def _overlays(
+    maps: dict[tuple[str, int], tuple[np.ndarray, np.ndarray]],
+    classes: list[str],
+    name: str,
+    title: str,
+    caption: str,
+) -> Chart:
+    rows: list[Any] = []
+    with figures.new_figure(1.7 + 1.25 * len(classes), 0.3 + 1.25 * (len(maps) + 1)) as figure:
+        top, *grid = figure.subplots(len(maps) + 1, len(classes), squeeze=False)
+        for axes, pixels, label in zip(top, next(iter(maps.values()))[0], classes, strict=True):
+            axes.imshow(pixels)
+            axes.set_title(figures.shorten(label, 18), size=8)
+        for line, ((series, block), (images, weights)) in zip(grid, maps.items(), strict=True):
+            line[0].set_ylabel(
+                f"{figures.shorten(series, 22)}\nblock {block + 1}",
+                rotation=0,
+                ha="right",
+                va="center",
+            )
+            for axes, pixels, weight in zip(line, images, weights, strict=True):
+                axes.imshow(pixels.mean(axis=2), cmap="gray", extent=(0, 1, 0, 1))
+                axes.imshow(weight, alpha=0.6, vmin=0, extent=(0, 1, 0, 1), interpolation="nearest")
+            rows += [(series, block + 1, *place, float(v)) for place, v in np.ndenumerate(weights)]
+        for axes in figure.axes:
+            axes.set(xticks=[], yticks=[], frame_on=False)
+        caption += " Each map runs from none (dark blue) to its own highest value (yellow)."
+        return Chart.of(figure, name, title, caption, "series layer image row column weight", rows)

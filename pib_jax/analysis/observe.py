@@ -1,0 +1,129 @@
+"""The pmapped forward pass that reduces every block to a few numbers per image.
+
+G is the number of groups that attend within themselves, and n the real tokens in a group.
+"""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from pib_jax.losses.terms import compression_per_image
+from pib_jax.models.attention import AttentionInputs
+from pib_jax.models.classifier import Classifier
+from pib_jax.structs import Batch, Tree
+from pib_jax.train.devices import AXIS, Devices, first_copy
+from pib_jax.train.engine import Engine
+
+LOGIT_IMAGES = 256
+"""The mean attention logits are taken over this many images."""
+
+
+class Block(NamedTuple):
+    """One row per image. Attention is NaN for an architecture that does not record it."""
+
+    pooled: Any  # [B, D]
+    compression: Any  # [B]
+    entropy: Any  # [B]
+    prompt_share: Any  # [B]
+
+
+class Picture(NamedTuple):
+    """A block's attention, with the heads averaged."""
+
+    logits: Any  # [n + M, n + M], summed over the images that count; Swin's windows are averaged.
+    prompt_maps: Any  # [B, side, side], averaged over the prompts; None without any.
+    focus: Any  # [B, side, side]: the class token's attention, or else what each token receives.
+
+
+def pictured_blocks(depth: int) -> tuple[int, ...]:
+    """The first, the middle and the last, from 0."""
+    return tuple(dict.fromkeys((0, (depth - 1) // 2, depth - 1)))
+
+
+def attention_logits(inputs: AttentionInputs) -> Float[Array, "G H K K"]:
+    """Among real tokens and then prompts, as if the prompts had been joined to the tokens."""
+    query, key, bias = inputs
+    logits = jnp.einsum("gqhe,gkhe->ghqk", query, key, precision="highest") / query.shape[-1] ** 0.5
+    if bias is None:
+        return logits
+    extra = logits.shape[-1] - bias.shape[-1]
+    bias = jnp.pad(bias, ((0, 0), (0, 0), (0, extra), (0, extra)))
+    return (logits.reshape(-1, *bias.shape) + bias).reshape(logits.shape)
+
+
+def on_grid(values: Float[Array, "G ... n"], places: Array | None) -> Float[Array, "B ... Y X"]:
+    """A value per real token, laid out as the image's patches. A class token's is dropped."""
+    if places is not None:
+        windows = values.reshape(-1, len(places), *values.shape[1:])
+        joined = jnp.moveaxis(windows, 1, -2).reshape(len(windows), *values.shape[1:-1], -1)
+        values = joined[..., jnp.argsort(places.ravel())]
+    side = math.isqrt(values.shape[-1])
+    return values[..., -(side**2) :].reshape(*values.shape[:-1], side, side)
+
+
+def prompt_maps(seen: Tree, real: int) -> Float[Array, "B M Y X"]:
+    """How much each prompt attends to each patch: in Swin, within that patch's window."""
+    weights = jax.nn.softmax(attention_logits(seen["attention"])).mean(axis=1)
+    return on_grid(weights[:, real:, :real], seen.get("places"))
+
+
+def _reduce(tokens: Array, seen: Tree, counted: Array) -> tuple[Array, Array, Picture]:
+    places, count = seen.get("places"), len(tokens)
+    real = tokens.shape[1] if places is None else places.shape[1]
+    logits = attention_logits(seen["attention"])
+    logs = jax.nn.log_softmax(logits[:, :, :real])
+    weights = jnp.exp(logs)
+    entropy = -(weights * logs).sum(axis=-1).reshape(count, -1).mean(axis=1)
+    share = weights[..., real:].sum(axis=-1).reshape(count, -1).mean(axis=1)
+
+    # Swin's mask would swamp the picture, so its logits are shown without mask and bias.
+    plain = logits if places is None else attention_logits(seen["attention"]._replace(bias=None))
+    by_image = plain.reshape(count, -1, *plain.shape[2:]).mean(axis=1)
+    among_real = weights[..., :real].mean(axis=1)
+    has_class_token = places is None and math.isqrt(real) ** 2 < real
+    picture = Picture(
+        jax.lax.psum((by_image * counted[:, None, None]).sum(axis=0), AXIS),
+        prompt_maps(seen, real).mean(axis=1) if logits.shape[-1] > real else None,
+        on_grid(among_real[:, 0] if has_class_token else among_real.mean(axis=1), places),
+    )
+    return entropy, share, picture
+
+
+@functools.lru_cache(maxsize=8)
+def _make_step(model: Classifier, devices: Devices) -> Any:
+    def gather(tree: Tree) -> Tree:
+        return jax.lax.all_gather(tree, AXIS, tiled=True)
+
+    def step(frozen: Tree, trainable: Tree, pixels: Array, counted: Array) -> Tree:
+        output, recorded = model.record(frozen, trainable, pixels)
+        blocks, pictures = [], {}
+        for index, (layer, seen) in enumerate(zip(output.layers, recorded, strict=True)):
+            entropy = share = jnp.full(len(pixels), jnp.nan)
+            if "attention" in seen:
+                entropy, share, picture = _reduce(layer.tokens, seen, counted)
+                if index in pictured_blocks(len(recorded)):
+                    pictures[index] = Picture(picture.logits, *gather(picture[1:]))
+            blocks.append(Block(layer.pooled, compression_per_image(layer.tokens), entropy, share))
+        return gather(blocks), pictures
+
+    return devices.pmap(step, in_axes=(None, None, 0, 0))
+
+
+def observe(
+    engine: Engine, trainable: Tree, batches: Iterable[Batch]
+) -> Iterator[tuple[list[Block], dict[int, Picture], np.ndarray]]:
+    """For each batch: the blocks' rows, the pictures and the labels, without the padding."""
+    step, devices = _make_step(engine.model, engine.devices), engine.devices
+    frozen, weights, done = engine.frozen, devices.place(trainable), 0
+    for batch in batches:
+        real = int(batch.mask.sum())
+        counted = batch.mask & (done + np.arange(len(batch.mask)) < LOGIT_IMAGES)
+        blocks, pictures = first_copy(step(frozen, weights, *devices.split((batch.image, counted))))
+        done += real
+        yield [Block(*(rows[:real] for rows in b)) for b in blocks], pictures, batch.label[:real]

@@ -1,0 +1,60 @@
+"""The choices of a diagnosis. Imports no JAX."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from pib_jax.config.keys import check_setting
+from pib_jax.config.values import Key
+from pib_jax.errors import UserError
+from pib_jax.pages.html import check_page_path
+
+FILES = ("layers.csv", "reference.csv", "thirds.csv", "thirds.tex", "robustness.csv", "figures")
+
+
+@dataclasses.dataclass
+class Options:
+    split: str | None = None  # By default test, or val where there is none.
+    images: int = 0  # 0 is the whole split.
+    train_images: int = 5000  # For the class means; 0 is all.
+    robustness_images: int = 256  # 0 leaves robustness out.
+    seed: int = 0
+    batch_size: int = 32
+    devices: int = 0
+    precision: str = "float32"
+    backbone: str | None = None  # These three are for what has moved since training.
+    data: str | None = None
+    root: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in (
+            "images",
+            "train_images",
+            "robustness_images",
+            "seed",
+            "batch_size",
+            "devices",
+        ):
+            key = Key(0, "", least=name == "batch_size")
+            setattr(self, name, key.check(f"--{name}", getattr(self, name)))
+
+    def overrides(self) -> dict[str, Any]:
+        given = {
+            "train.batch_size": self.batch_size,
+            "train.devices": self.devices,
+            "train.precision": self.precision,
+            "model.backbone": self.backbone,
+            "data.root": self.root,
+        }
+        return {name: check_setting(name, v) for name, v in given.items() if v is not None}
+
+    @staticmethod
+    def check_output(output: Path) -> None:
+        """Only an earlier diagnosis is replaced."""
+        check_page_path(output / "report.html")
+        ours = (output / "report.html").is_file() and (output / "layers.csv").is_file()
+        for name in () if ours else ("report.html", *FILES):
+            if (output / name).exists():
+                raise UserError(
+                    f"{output} holds a {name} from no diagnosis. Choose another --output."
+                )

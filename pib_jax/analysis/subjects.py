@@ -1,0 +1,105 @@
+"""Which runs are compared, and how they are grouped. Imports no JAX."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pib_jax.config.build import flatten, resolve
+from pib_jax.config.presets import Settings
+from pib_jax.data.tasks import VTAB_GROUPS
+from pib_jax.errors import UserError
+from pib_jax.train.run_folder import LOCATIONS, RunFolder, defining
+
+# They change neither the model nor what it learns, or the panels show them already.
+_UNLABELLED = {*LOCATIONS, "seed", "method", "recipe", "data.image_size", "train.minutes"}
+_UNLABELLED |= {"train.test", "train.probe", "train.layer_metrics"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    """One run. Those of a series differ only in seed or task, and a panel has axes of its own."""
+
+    folder: RunFolder
+    name: str
+    series: str
+    panel: str
+    task: str
+    result: dict[str, Any]
+
+    @property
+    def seed(self) -> int:
+        return int(self.result["seed"])
+
+    def history(self) -> list[dict[str, Any]]:
+        try:
+            lines = self.folder.metrics.read_text(encoding="utf-8-sig").splitlines()
+            return [json.loads(line) for line in lines if line.strip()]
+        except (OSError, ValueError):
+            raise UserError(
+                f"{self.folder.metrics} is missing or damaged. Copy the whole run folder."
+            ) from None
+
+
+def from_runs(paths: Sequence[Path]) -> list[Subject]:
+    """Runs on the same data. Each series is named by its method, and by what else sets it apart."""
+    folders = list({RunFolder(p).path.resolve(): RunFolder(p) for p in paths}.values())
+    for folder in folders:
+        folder.require_finished()
+    results = [folder.read("result.json") for folder in folders]
+    for folder, result in zip(folders, results, strict=True):
+        first, data = results[0]["data"], result["data"]
+        if data["fingerprint"] != first["fingerprint"]:
+            raise UserError(
+                f"{folders[0].path} ({first['name']}) and {folder.path} ({data['name']}) were "
+                "trained on different data or splits, so their layers cannot be compared. "
+                "Diagnose them separately, or give a suite's folder."
+            )
+    settings = [defining(folder.config()) for folder in folders]
+    panels = _backbones(results)
+    return [
+        Subject(folder, str(folder.path), _series(own, settings), panel, first["name"], result)
+        for folder, own, panel, result in zip(folders, settings, panels, results, strict=True)
+    ]
+
+
+def from_suite(runs: Sequence[tuple[Path, str, str]]) -> list[Subject]:
+    """From each final run's folder, task and method. VTAB-1k's tasks are joined by group."""
+    folders = [RunFolder(path) for path, _, _ in runs]
+    results = [folder.read("result.json") for folder in folders]
+    subjects = []
+    for folder, (_, task, method), result, backbone in zip(
+        folders, runs, results, _backbones(results), strict=True
+    ):
+        panel = f"{backbone}, {VTAB_GROUPS[task].capitalize() if task in VTAB_GROUPS else task}"
+        subjects.append(Subject(folder, str(folder.path), method, panel, task, result))
+    return subjects
+
+
+def _backbones(results: list[dict[str, Any]]) -> list[str]:
+    """A name for each run's backbone and image size, the same only where the weights are."""
+    names: dict[str, str] = {}
+    for backbone in (result["backbone"] for result in results):
+        name = Path(backbone["name"]).name
+        taken = f" ({backbone['fingerprint'][:6]})" * (name in names.values())
+        names.setdefault(backbone["fingerprint"], name + taken)
+    return [f"{names[r['backbone']['fingerprint']]} at {r['image_size']} px" for r in results]
+
+
+def _series(own: Settings, everyone: list[Settings]) -> str:
+    def departures(settings: Settings) -> Settings:
+        """From what the method would have set anyway."""
+        try:
+            usual = flatten(resolve({"method": settings["method"], "data.source": "any"}))
+        except UserError:  # A method of the user's own, whose file was not given.
+            usual = {}
+        return {k: v for k, v in settings.items() if k not in _UNLABELLED and usual.get(k) != v}
+
+    keys = dict.fromkeys(key for settings in everyone for key in departures(settings))
+    telling = [key for key in keys if any(other[key] != own[key] for other in everyone)]
+    shown = {
+        key: ",".join(map(str, v)) if isinstance(v := own[key], tuple) else v for key in telling
+    }
+    extra = " ".join(f"{key.split('.', 1)[1]}={value}" for key, value in shown.items())
+    return f"{own['method']} ({extra})" if extra else str(own["method"])

@@ -1,0 +1,179 @@
+"""pib_jax from Python: `fit`, `load`, and the model that both return."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from PIL import Image
+
+from pib_jax.config.build import flatten, full_name
+from pib_jax.data.images import ImageError, ImageLike, find_images
+from pib_jax.data.sources.arrays import IN_MEMORY, read_arrays
+from pib_jax.errors import UserError
+from pib_jax.train import inference
+from pib_jax.train.inputs import run_config
+from pib_jax.train.restore import TrainedRun, restore
+from pib_jax.train.run import train
+from pib_jax.train.run_folder import RunFolder, default_workdir
+from pib_jax.train.summary import summarise
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Images: TypeAlias = ImageLike | Iterable[ImageLike]
+"""A path, a folder, a PIL image or a uint8 array; a list of those; or an array of images."""
+
+
+class Model:
+    """A finished run. Get one from `pib_jax.fit` or `pib_jax.load`."""
+
+    def __init__(self, run: TrainedRun) -> None:
+        self._run = run
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self._run.classes
+
+    @property
+    def workdir(self) -> Path:
+        return self._run.folder.path
+
+    @property
+    def result(self) -> dict[str, Any]:
+        """The run's `result.json`."""
+        return self._run.folder.read("result.json")
+
+    def __repr__(self) -> str:
+        return summarise(self._run.result, self.workdir)
+
+    def predict(self, images: Images) -> list[str]:
+        """A class name for each image. A folder gives its images in the order of their paths."""
+        return [self.classes[index] for index in self.predict_proba(images).argmax(axis=1)]
+
+    def predict_proba(self, images: Images) -> np.ndarray:
+        """Calibrated probabilities, [images, classes], in the order of `classes`."""
+        rows = [row.probabilities for row in self._classify(images)]
+        return np.array(rows, np.float32).reshape(len(rows), len(self.classes))
+
+    def embed(self, images: Images) -> np.ndarray:
+        """The features that the head reads, [images, width]."""
+        rows = [row.features for row in self._classify(images)]
+        width = len(self._run.trainable["head"]["kernel"])
+        return np.array(rows, np.float32).reshape(len(rows), width)
+
+    def evaluate(
+        self,
+        data: PathLike | Images | None = None,
+        labels: Sequence[Any] | np.ndarray | None = None,
+        *,
+        split: str = "test",
+        report: PathLike | None = None,
+    ) -> dict[str, Any]:
+        """`accuracy`, its `interval`, `balanced_accuracy`, `recall` by class, and more.
+
+        Scores the run's own data, the data at a path, or images with their labels. `report`
+        names an HTML page to write.
+        """
+        data, listing = _data(data, labels)
+        dataset = self._run.dataset(data, listing)
+        return self._run.evaluate(dataset, split, None if report is None else Path(report))
+
+    def diagnose(self, output: PathLike, *others: "Model | PathLike", **options: Any) -> Path:
+        """Writes the diagnostics of this run and any others, and returns the report's path.
+
+        `options` are those of `pib diagnose`: `images`, `robustness_images`, `split` and so on.
+        """
+        from pib_jax.analysis.diagnose import diagnose
+        from pib_jax.analysis.options import Options
+        from pib_jax.analysis.subjects import from_runs
+
+        paths = [o.workdir if isinstance(o, Model) else Path(o) for o in (self, *others)]
+        moved = {"backbone": self._run.config.model.backbone} if not others else {}
+        return diagnose(from_runs(paths), Path(output), Options(**moved | options))
+
+    def export(self, output: PathLike, formats: Sequence[str] = ("onnx", "stablehlo")) -> Path:
+        """Writes the model for serving without pib_jax, and returns the folder."""
+        from pib_jax.export.bundle import export
+        from pib_jax.export.request import check_request
+
+        check_request(Path(output), formats)
+        export(self._run, Path(output), formats)
+        return Path(output)
+
+    def _classify(self, images: Images) -> Iterable[inference.Classified]:
+        def refuse(number: int, error: ImageError) -> None:
+            raise UserError(f"Image {number}: {error}")
+
+        return inference.classify(self._run, _each_image(images), refuse)
+
+
+def fit(
+    data: PathLike | Images | tuple[Images, Sequence[Any]],
+    labels: Sequence[Any] | np.ndarray | None = None,
+    *,
+    workdir: PathLike | None = None,
+    **settings: Any,
+) -> Model:
+    """Trains a model, as `pib --config=folder:DATA` does. The same call again resumes it.
+
+    Args:
+        data: Anything that `data.source` takes; or images, with their `labels`.
+        labels: A name or number for each image.
+        workdir: By default a folder under `runs/`, named for the data and the settings.
+        settings: Config keys, by the end of their name (`epochs=5`) or in full, as
+            `train={"epochs": 5}`.
+    """
+    source, listing = _data(data, labels)
+    if listing is not None:
+        digest = hashlib.sha256(repr(listing.classes).encode())
+        for images in listing.splits.values():
+            digest.update(images.labels.tobytes())
+            for index in range(len(images)):
+                stored = images.stored(index)
+                digest.update(stored if isinstance(stored, bytes) else stored.tobytes())  # type: ignore[union-attr]
+        source = IN_MEMORY + digest.hexdigest()[:12]
+    given = {full_name(name): value for name, value in flatten(settings).items()}
+    config = run_config({"recipe": "tuned", **given, "data.source": source or ""})
+    folder = RunFolder(default_workdir(config) if workdir is None else os.fspath(workdir))
+    again = folder.finished
+    train(config, folder.path, data=listing)
+    run = restore(folder.path.absolute())
+    if again and listing is None:
+        run.dataset()  # Raises or warns if the files have changed since.
+    return Model(run)
+
+
+def load(run: PathLike, *, backbone: PathLike | None = None, precision: str | None = None) -> Model:
+    """Opens a finished run. Models on the same backbone share one copy of its weights.
+
+    Args:
+        backbone: Where the run's backbone now lies, if it has moved.
+        precision: `float32`, `bfloat16` or `auto`; by default the run's setting.
+    """
+    overrides = {"model.backbone": backbone, "train.precision": precision}
+    return Model(restore(Path(run).expanduser().absolute(), flatten(overrides)))
+
+
+def _data(data: Any, labels: Any) -> tuple[str | None, Any]:
+    """A source's name, or a listing of images in memory."""
+    if labels is None and isinstance(data, tuple) and len(data) == 2:
+        data, labels = data
+    if labels is not None:
+        return None, read_arrays(_each_image(data), labels)
+    if data is None or isinstance(data, str | os.PathLike):
+        return None if data is None else os.fspath(data), None
+    raise UserError("Give a path, or images together with their labels: (images, labels).")
+
+
+def _each_image(images: Any) -> Sequence[ImageLike] | np.ndarray:
+    if isinstance(images, str | os.PathLike):
+        return list(find_images([Path(images).expanduser()]))
+    if isinstance(images, Image.Image):
+        return [images]
+    if hasattr(images, "shape") and (array := np.asarray(images)).dtype.kind not in "OUS":
+        # Three axes are one colour image if the last could be channels, and else grey images.
+        return array[None] if array.ndim < 3 or (array.ndim == 3 and array.shape[2] <= 4) else array
+    if isinstance(images, Mapping) or not isinstance(images, Iterable):
+        raise UserError(f"Images are paths, PIL images or arrays, not {type(images).__name__}.")
+    return [os.fspath(one) if isinstance(one, os.PathLike) else one for one in images]

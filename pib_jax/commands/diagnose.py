@@ -1,0 +1,68 @@
+"""Measure what each layer of finished runs keeps and drops, and write a report."""
+
+import argparse
+import dataclasses
+import logging
+from pathlib import Path
+
+from pib_jax.config.keys import KEYS
+from pib_jax.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("runs", type=Path, nargs="+", metavar="RUN", help="runs on the same data, or suites")
+    add("--output", type=Path, required=True, metavar="DIR")
+    add("--split", choices=("train", "val", "test"), help="default: test, or else val")
+    add("--images", metavar="N", help="a seeded sample of that split (default: all of it)")
+    add("--train_images", metavar="N", help="at most so many for the class means (default: 5000)")
+    add("--robustness_images", metavar="N", help="per corruption; 0 is off (default: 256)")
+    add("--seed", help="of the sample and the corruptions (default: 0)")
+    add("--batch_size", metavar="N", help="changes memory and speed only (default: 32)")
+    add("--devices", metavar="N", help="default: all")
+    add("--precision", choices=KEYS["train.precision"].choices, help="default: float32")
+    add("--backbone", metavar="PATH", help="the runs' backbone, if it has moved")
+    add("--data", metavar="PATH", help="the runs' data, if it has moved")
+    add("--root", metavar="DIR", help="data.root, if benchmark data has moved")
+
+
+def run(args: argparse.Namespace) -> int:
+    from pib_jax.analysis import subjects
+    from pib_jax.analysis.options import Options
+    from pib_jax.suite.folder import SuiteFolder
+    from pib_jax.train import runtime
+
+    given = {field.name: getattr(args, field.name) for field in dataclasses.fields(Options)}
+    options = Options(**{name: value for name, value in given.items() if value is not None})
+    suites = [path for path in args.runs if SuiteFolder(path).started]
+    if suites and len(suites) < len(args.runs):
+        raise UserError(f"{suites[0]} is a suite. Give suites or single runs, not both.")
+    chosen = subjects.from_suite(_final_runs(suites)) if suites else subjects.from_runs(args.runs)
+    options.check_output(args.output)
+    runtime.prepare_process()
+
+    from pib_jax.analysis.diagnose import diagnose
+
+    print(diagnose(chosen, args.output, options))
+    return 0
+
+
+def _final_runs(paths: list[Path]) -> list[tuple[Path, str, str]]:
+    """Of the tasks that every method has finished, so that the curves average the same runs."""
+    from pib_jax.suite.folder import SuiteFolder
+    from pib_jax.suite.results import Results
+
+    runs = []
+    for folder in map(SuiteFolder, paths):
+        results = Results(folder, plan := folder.plan())
+        for task in plan.tasks:
+            done = [trial for cell in plan.cells([task]) for trial, _ in results.finished(cell)]
+            if len(done) < len(plan.columns) * len(plan.seeds):
+                logger.warning("Leaving out %s, where some final runs have no result.", task)
+                continue
+            runs += [(folder.run(trial).path, task, trial.cell.column.name) for trial in done]
+    if not runs:
+        raise UserError(f"{paths[0]} has no finished task. Repeat its command to resume it.")
+    return runs

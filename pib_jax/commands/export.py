@@ -1,0 +1,36 @@
+"""Write a finished run as ONNX and StableHLO, to serve without pib_jax."""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("run", type=Path, metavar="RUN", help="a run's work directory")
+    add("--output", type=Path, required=True, metavar="DIR")
+    add("--formats", default="onnx,stablehlo", help="either or both (the default)")
+    add("--backbone", metavar="PATH", help="the run's backbone, if it has moved")
+
+
+def run(args: argparse.Namespace) -> int:
+    from pib_jax.export.request import FILES, check_request
+    from pib_jax.train import runtime
+    from pib_jax.train.run_folder import RunFolder
+
+    formats = args.formats.lower().replace(",", " ").split()
+    RunFolder(args.run).require_finished()
+    check_request(args.output, formats)
+    runtime.prepare_process(cache=False)  # The weights are constants, and would be stored too.
+
+    from pib_jax.export.bundle import export
+    from pib_jax.train.restore import restore
+
+    moved = {"model.backbone": args.backbone} if args.backbone else {}
+    card = export(restore(args.run, moved), args.output, formats)
+    for path in (args.output / name for name in FILES):
+        if path.exists():
+            print(f"{path.stat().st_size / 1e6:9.2f} MB  {path}")
+    errors = " and ".join(f"{error:.1e} ({kind})" for kind, error in card["parity"].items())
+    print(f"Probabilities are within {errors} of the run's float32 ones.")
+    print("The files hold {name}, whose licence is {licence}.".format(**card["backbone"]))
+    return 0

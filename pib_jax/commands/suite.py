@@ -1,0 +1,118 @@
+"""Search, final runs over seeds, and tables, for many tasks and methods."""
+
+import argparse
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pib_jax.commands import options
+from pib_jax.errors import RunError, UserError
+
+if TYPE_CHECKING:
+    from pib_jax.suite.executors import Executor
+    from pib_jax.suite.folder import SuiteFolder
+    from pib_jax.suite.plan import Cell, Plan
+    from pib_jax.suite.results import Results
+
+logger = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_config(parser, required=False)
+    add = parser.add_argument
+    add("--workdir", type=Path, help="the same command again resumes it")
+    add("--dry_run", action="store_true", help="list the runs and estimate the hours")
+    add("--no_estimate", action="store_true", help="with --dry_run, measure nothing")
+    add("--tables_only", action="store_true", help="write the tables of what has finished")
+
+
+def run(args: argparse.Namespace) -> int:
+    from pib_jax.config.files import find_config, read_config
+    from pib_jax.data import catalog
+    from pib_jax.suite.executors import Assignment, Executor
+    from pib_jax.suite.folder import SuiteFolder
+    from pib_jax.suite.plan import make_plan
+    from pib_jax.train import runtime
+
+    if not args.workdir and not args.dry_run:
+        raise UserError("A suite needs --workdir=DIR.")
+    folder = SuiteFolder(args.workdir or "suite that does not exist")
+    if args.tables_only:
+        return _tables_only(folder, args.overrides)
+    if not args.config:
+        raise UserError("A suite needs --config=FILE[:ARG], such as --config=vtab.")
+    given = read_config(args.config, args.overrides)
+    asked, executor = make_plan(given), Executor.from_settings(given)
+    plan = folder.extended_by(asked)
+    cells = plan.cells(asked.tasks)
+    for source in asked.tasks.values():
+        catalog.locate(source, plan.settings.get("data.root", ""))
+    if args.dry_run:
+        return _dry_run(folder, plan, cells, executor, not args.no_estimate)
+    executor.check()
+    runtime.prepare_process(given.get("train.deterministic", False), not executor.in_this_process)
+
+    from pib_jax.suite.worker import Worker
+
+    worker = Worker(folder, plan)
+    folder.save(plan, worker.check(cells))
+    folder.forget_failures(plan, cells)
+    open_cells = [cell for cell in cells if folder.pending(plan, cell)]
+    if executor.in_this_process:
+        worker.work(open_cells)
+    elif open_cells:
+        del worker  # It holds the backbone.
+        files = [path.absolute() for path in (*(args.extension or ()), find_config(args.config))]
+        executor.run(Assignment(folder.path.absolute(), open_cells, files))
+    outcomes = [o for o in _tables(folder, plan).outcomes() if o.trial.cell in cells]
+    if lost := [outcome for outcome in outcomes if not outcome.result]:
+        cause = lost[0].failure["message"].strip() if lost[0].failure else "Its process ended."
+        raise RunError(
+            f"{len(lost)} of {len(outcomes)} runs have no result; report.html lists them. The same "
+            f"command retries all that did not diverge. The first is {lost[0].trial}: {cause}"
+        )
+    return 0
+
+
+def _tables(folder: "SuiteFolder", plan: "Plan") -> "Results":
+    from pib_jax.suite import report, tables
+    from pib_jax.suite.results import Results
+
+    results = Results(folder, plan)
+    report.write_all(results, folder.path)
+    print(tables.as_text(results))
+    logger.info("The tables are in %s; open report.html.", folder.path)
+    return results
+
+
+def _tables_only(folder: "SuiteFolder", overrides: list[str]) -> int:
+    """From the stored plan. Only the baseline may be changed."""
+    import dataclasses
+
+    from pib_jax.config.files import parse_overrides
+
+    baseline = parse_overrides(overrides).get("suite.baseline", "")
+    _tables(folder, folder.extended_by(dataclasses.replace(folder.plan(), baseline=baseline)))
+    return 0
+
+
+def _dry_run(
+    folder: "SuiteFolder", plan: "Plan", cells: list["Cell"], executor: "Executor", measure: bool
+) -> int:
+    from pib_jax.suite import estimate
+    from pib_jax.train import runtime
+
+    left = list(estimate.remaining(folder, plan, cells))
+    trials = [trial for trial, _ in left]
+    for trial in trials:
+        trial.config()
+    searches = sum(trial.stage == "search" for trial in trials)
+    print(*(line for _, line in left), plan.describe_protocol(), sep="\n")
+    print(f"{len(trials)} runs to do: {searches} search and {len(trials) - searches} final.")
+    if measure and trials:
+        runtime.prepare_process()
+        hours = estimate.seconds(trials) / 3600
+        print(f"About {hours:,.2f} hours on one device of this machine, without compiling.")
+        if executor.gpus and executor.jobs > 1:
+            print(f"About {hours / executor.jobs:,.2f} hours on its {executor.jobs} GPUs.")
+    return 0

@@ -1,0 +1,182 @@
+"""Writes an export, and puts it in place only if it gives the run's own probabilities."""
+
+import dataclasses
+import json
+import logging
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from PIL import Image
+from safetensors.numpy import save_file
+
+import pib_jax
+from pib_jax.errors import RunError, UserError
+from pib_jax.export.fold import CannotFoldError, Folded, fold
+from pib_jax.export.request import EXPORT_FORMAT, FILES
+from pib_jax.models.weights import locate
+from pib_jax.storage import write_json
+from pib_jax.train.feed import transform_of
+from pib_jax.train.restore import TrainedRun
+
+logger = logging.getLogger(__name__)
+
+TOLERANCE = 1e-3
+_LOG_TOLERANCE = 0.02  # Saturated probabilities would hide a fault that their logarithms show.
+_LARGEST_FILE = 2**31 - 2**26  # Protocol buffers and FlatBuffers both stop at 2 GB.
+
+Predict = Callable[[np.ndarray], Any]
+
+
+def export(run: TrainedRun, output: Path, formats: Sequence[str]) -> dict[str, Any]:
+    """Returns the content of `model.json`."""
+    original = _in_float32(run)
+    if sum(leaf.nbytes for leaf in jax.tree.leaves(original.params)) > _LARGEST_FILE:
+        raise UserError("This backbone is over the 2 GB that one ONNX or StableHLO file can hold.")
+    try:
+        folded = fold(*original)
+    except CannotFoldError:
+        if "onnx" in formats:
+            raise
+        folded = original
+    images = _test_images()
+    pixels = np.stack([transform_of(run.config).evaluate(image) for image in images])
+    expected = np.asarray(jax.jit(_probabilities, static_argnums=0)(*original, pixels))
+
+    output.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=output) as name:
+        scratch, parity = Path(name), {}
+        for kind in dict.fromkeys(formats):
+            logger.info("Writing and checking model.%s.", kind)
+            predict = {"onnx": _write_onnx, "stablehlo": _write_stablehlo}[kind](folded, scratch)
+            parity[kind] = _check_parity(kind, predict, pixels, expected)
+        images[0].save(scratch / "reference.png")
+        np.save(scratch / "reference_input.npy", pixels[:1])
+        np.save(scratch / "reference_output.npy", expected[:1])
+        card = _card(run, parity)
+        _write_trained(run, card, scratch / "trained.safetensors")
+        write_json(scratch / "model.json", card)
+        for file in FILES:
+            if (scratch / file).exists():
+                (scratch / file).replace(output / file)
+            else:
+                (output / file).unlink(missing_ok=True)  # It would be another model's.
+    return card
+
+
+def _in_float32(run: TrainedRun) -> Folded:
+    """The run's model as it was trained, with the temperature inside its head."""
+    model, backbone = run.engine.model, run.engine.backbone
+    tuning = dataclasses.replace(model.tuning, dtype=jnp.float32, attention="xla", chunk=0)
+    head = {
+        name: value / np.float32(run.temperature) for name, value in run.trainable["head"].items()
+    }
+    return Folded(
+        dataclasses.replace(model, tuning=tuning),
+        backbone.architecture.fit_image_size(backbone.params, model.image_size),
+        {**run.trainable, "head": head},
+    )
+
+
+def _probabilities(model: Any, params: Any, trainable: Any, pixels: Any) -> jax.Array:
+    return jax.nn.softmax(model.apply(params, trainable, pixels, pooled_only=True).logits)
+
+
+def _write_onnx(folded: Folded, folder: Path) -> Predict:
+    import onnx
+    import onnxruntime
+
+    from pib_jax.export import onnx_model
+
+    onnx.save(onnx_model.build(folded), path := folder / "model.onnx")
+    onnx.checker.check_model(path, full_check=True)
+    shutil.copyfile(Path(__file__).with_name("classify.py"), folder / "classify.py")
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    return lambda pixels: session.run(None, {onnx_model.INPUT: pixels})[0]
+
+
+def _write_stablehlo(folded: Folded, folder: Path) -> Predict:
+    # The model's code needs a known batch size, and under vmap it sees one image.
+    function = jax.jit(jax.vmap(lambda image: _probabilities(*folded, image[None])[0]))
+    size = folded.model.image_size
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"batch, {size}, {size}, 3"), np.uint8)
+    exported = jax.export.export(function, platforms=("cpu", "cuda", "tpu"))(shape)
+    (path := folder / "model.stablehlo").write_bytes(exported.serialize())
+    return jax.export.deserialize(bytearray(path.read_bytes())).call
+
+
+def _check_parity(kind: str, predict: Predict, pixels: np.ndarray, expected: np.ndarray) -> float:
+    """The largest difference in a probability."""
+    got = np.asarray(predict(pixels))
+    error = float(np.abs(got - expected).max())
+    logs = np.log(np.maximum([got, expected], 1e-20))
+    if not (error <= TOLERANCE and np.abs(logs[0] - logs[1]).max() <= _LOG_TOLERANCE):
+        raise RunError(
+            f"model.{kind} does not give the run's probabilities (they are up to {error:.1e} "
+            "apart), so nothing was exported. Please report this, with the run's config.json."
+        )
+    return error
+
+
+def _test_images() -> list[Image.Image]:
+    """Coloured clouds under fine stripes. Not square, so that a wrong resize or crop shows."""
+    rng, images = np.random.default_rng(0), []
+    for cells in (6, 2, 24):
+        cloud = Image.fromarray(rng.integers(0, 200, (cells, cells, 3), np.uint8))
+        smooth = np.asarray(cloud.resize((400, 300), Image.Resampling.BILINEAR))
+        images.append(Image.fromarray(smooth + (np.arange(400) % 3 == 0)[:, None] * np.uint8(55)))
+    return images
+
+
+def _card(run: TrainedRun, parity: dict[str, float]) -> dict[str, Any]:
+    result, size = run.result, run.engine.model.image_size
+    name = result["backbone"]["name"]
+    local = name not in locate.BACKBONES and Path(name).is_absolute()
+    scores = ("test_accuracy", "test_interval", "test_images", "val_accuracy")
+    return {
+        "format_version": EXPORT_FORMAT,
+        "classes": list(run.classes),
+        "image_size": size,
+        "input": {
+            "name": "image",
+            "dtype": "uint8",
+            "shape": ["batch", size, size, 3],
+            "order": "RGB",
+        },
+        "output": {
+            "name": "probabilities",
+            "dtype": "float32",
+            "shape": ["batch", len(run.classes)],
+        },
+        "preprocessing": transform_of(run.config).describe(),
+        "backbone": result["backbone"] | {"name": Path(name).name if local else name},
+        "method": result["method"],
+        "temperature": run.temperature,
+        "scores": {key: result[key] for key in scores},
+        "parity": parity,
+        "versions": {"pib_jax": pib_jax.__version__, "jax": jax.__version__},
+    }
+
+
+def _write_trained(run: TrainedRun, card: dict[str, Any], path: Path) -> None:
+    """As trained: nothing is folded, and the head is without the temperature."""
+    leaves = jax.tree.leaves_with_path(run.trainable)
+    tensors = {
+        jax.tree_util.keystr(place, simple=True, separator="."): np.ascontiguousarray(leaf)
+        for place, leaf in leaves
+    }
+    model = {
+        name: value for name, value in run.config.model.to_dict().items() if name != "backbone"
+    }
+    about = {"model": model, "peft": run.config.peft.to_dict()}
+    about |= {
+        key: card[key]
+        for key in ("format_version", "classes", "image_size", "backbone", "temperature")
+    }
+    save_file(tensors, path, {key: json.dumps(value) for key, value in about.items()})
+    shutil.copymode(path.with_name("reference.png"), path)  # safetensors makes it private.

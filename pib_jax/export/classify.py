@@ -1,0 +1,109 @@
+"""Labels images with the model in this folder. It needs onnxruntime, NumPy and Pillow.
+
+python classify.py IMAGE... [--batch_size=8]    A CSV row per image, with every probability.
+python classify.py --check                      Compares this machine with the reference.
+"""
+
+import argparse
+import csv
+import io
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from PIL import Image, ImageCms, ImageOps
+
+FOLDER = Path(__file__).resolve().parent
+
+
+def read(path: str | Path) -> Image.Image:
+    """An image as a viewer shows it: upright, 8-bit RGB, on white."""
+    image: Image.Image = Image.open(
+        path, formats=("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM")
+    )
+    image.load()
+    tags = getattr(image, "tag_v2", {})
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip deep grey to white.
+        top = 1 if image.mode == "F" else 4095 if tags.get(258) == (12,) else 65535
+        grey = np.rint(np.asarray(image, np.float32) * np.float32(255 / top)).astype(np.uint8)
+        image = Image.fromarray(255 - grey if tags.get(262) == 0 else grey)
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        source, screen = (
+            ImageCms.ImageCmsProfile(io.BytesIO(profile)),
+            ImageCms.createProfile("sRGB"),
+        )
+        image = ImageCms.profileToProfile(image, source, screen, outputMode="RGB") or image
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+class Classifier:
+    def __init__(self, folder: str | Path = FOLDER) -> None:
+        self.card = json.loads(Path(folder, "model.json").read_text(encoding="utf-8"))
+        self.classes = self.card["classes"]
+        self.session = onnxruntime.InferenceSession(Path(folder, "model.onnx"))
+
+    def prepare(self, image: Image.Image) -> np.ndarray:
+        """uint8 [size, size, 3]. Another resize filter gives other predictions."""
+        size, resize = self.card["image_size"], self.card["preprocessing"]["resize"]
+        width = height = size
+        if resize["mode"] == "shorter_side":
+            width, height = (
+                resize["shorter_side"] * side // min(image.size) for side in image.size
+            )
+        left, top = round((width - size) / 2), round((height - size) / 2)
+        image = image.resize((width, height), Image.Resampling.BICUBIC)
+        return np.asarray(image.crop((left, top, left + size, top + size)))
+
+    def __call__(self, pixels: Sequence[np.ndarray]) -> np.ndarray:
+        """Probabilities [images, classes] of prepared images."""
+        return self.session.run(None, {"image": np.stack(pixels)})[0]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("images", nargs="*")
+    parser.add_argument("--batch_size", type=int, default=8)
+    parser.add_argument("--check", action="store_true")
+    args = parser.parse_args()
+    if args.batch_size < 1 or not (args.images or args.check):
+        parser.error("give images, or --check; the batch size is at least 1")
+    model, status = Classifier(), 0
+    if args.check:
+        got = model([model.prepare(read(FOLDER / "reference.png"))])
+        error = np.abs(got - np.load(FOLDER / "reference_output.npy")).max()
+        print(f"The probabilities are within {error:.1e} of the reference.")
+        return int(not error <= 1e-3)
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(["path", "label", "confidence", *(f"p({name})" for name in model.classes)])
+    for start in range(0, len(args.images), args.batch_size):
+        batch = []
+        for path in args.images[start : start + args.batch_size]:
+            try:
+                batch.append((path, model.prepare(read(path))))
+            except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as problem:
+                print(f"Cannot read {path}: {problem}", file=sys.stderr)
+                status = 2
+        for (path, _), row in zip(
+            batch, model([p for _, p in batch]) if batch else (), strict=True
+        ):
+            names = (path, model.classes[row.argmax()])
+            text = [
+                f"'{name}"
+                if name.lstrip()[:1] in tuple("=+-@") and not name[1:].isdigit()
+                else name
+                for name in names
+            ]
+            writer.writerow([*text, *(f"{value:.6f}" for value in (row.max(), *row))])
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,83 @@
+"""A thin layer over the `onnx` package's builder, in which a NumPy array becomes a constant."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+
+from pib_jax.structs import Tree
+
+OPSET, _IR_VERSION = 17, 8  # The first with LayerNormalization; onnxruntime has it from 1.13.
+
+Value: TypeAlias = str
+"""The name of a tensor in the graph."""
+
+
+class Graph:
+    def __init__(self) -> None:
+        self._nodes: list[onnx.NodeProto] = []
+        self._constants: list[onnx.TensorProto] = []
+
+    def op(self, kind: str, *inputs: Any, name: str = "", **attributes: Any) -> Value:
+        names = [one if isinstance(one, str) else self._constant(one) for one in inputs]
+        name = name or f"{kind.lower()}_{len(self._nodes)}"
+        self._nodes.append(onnx.helper.make_node(kind, names, [name], f"{name}_node", **attributes))
+        return name
+
+    def reshape(self, x: Value, *shape: int) -> Value:
+        """A 0 keeps that axis as it is, which is how the batch size stays free."""
+        return self.op("Reshape", x, shape)
+
+    def transpose(self, x: Value, *order: int) -> Value:
+        return self.op("Transpose", x, perm=order)
+
+    def take(self, x: Value, indices: Any, axis: int = 1) -> Value:
+        return self.op("Gather", x, indices, axis=axis)
+
+    def cut(self, x: Value, start: int, stop: int, axis: int = 1) -> Value:
+        return self.op("Slice", x, [start], [stop], [axis])
+
+    def mean(self, x: Value, axis: int = 1) -> Value:
+        return self.op("ReduceMean", x, axes=[axis], keepdims=0)
+
+    def dense(self, x: Value, layer: Tree) -> Value:
+        y = self.op("MatMul", x, layer["kernel"])
+        return self.op("Add", y, layer["bias"]) if "bias" in layer else y
+
+    def norm(self, x: Value, layer: Tree, eps: float) -> Value:
+        return self.op("LayerNormalization", x, layer["scale"], layer["bias"], epsilon=eps)
+
+    def gelu(self, x: Value, form: str) -> Value:
+        """Spelt out in the order that runtimes recognise and fuse."""
+        if form == "exact":
+            gate = self.op("Erf", self.op("Div", x, 2**0.5))
+        else:
+            inner = self.op("Add", x, self.op("Mul", self.op("Pow", x, 3.0), 0.044715))
+            gate = self.op("Tanh", self.op("Mul", inner, (2 / np.pi) ** 0.5))
+        return self.op("Mul", self.op("Mul", x, self.op("Add", gate, 1.0)), 0.5)
+
+    def model(
+        self, inputs: dict[str, Any], outputs: dict[str, Any], **fields: Any
+    ) -> onnx.ModelProto:
+        """`inputs` and `outputs` give each name's dtype and shape."""
+
+        def declare(values: dict[str, Any]) -> Sequence[onnx.ValueInfoProto]:
+            return [
+                onnx.helper.make_tensor_value_info(
+                    name, onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape
+                )
+                for name, (dtype, shape) in values.items()
+            ]
+
+        graph = onnx.helper.make_graph(
+            self._nodes, "classifier", declare(inputs), declare(outputs), self._constants
+        )
+        opsets = [onnx.helper.make_opsetid("", OPSET)]
+        return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, **fields)
+
+    def _constant(self, value: Any) -> Value:
+        array, name = np.asarray(value), f"constant_{len(self._constants)}"
+        array = array.astype(np.int64 if array.dtype.kind in "iu" else np.float32, copy=False)
+        self._constants.append(onnx.numpy_helper.from_array(array, name))
+        return name

@@ -1,0 +1,165 @@
+"""A suite's folder: the stored plan, and how far each trial has come. Imports no JAX.
+
+The runs' own files are the only state, so any process may be killed at any moment.
+"""
+
+import dataclasses
+import statistics
+from pathlib import Path
+from typing import Any
+
+from pib_jax.config.presets import Settings
+from pib_jax.errors import UserError, unknown_choice
+from pib_jax.storage import check_format, read_json, write_json
+from pib_jax.suite.plan import Cell, Plan, Trial, fixed, in_order
+from pib_jax.train.run_folder import RunFolder
+
+SUITE_FORMAT = 1
+"""Of suite.json, failure.json and the names of the run folders."""
+
+TABLES = ("results.csv", "search.csv", "summary.csv", "table.md", "table.tex", "report.html")
+
+
+class SuiteFolder:
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path).expanduser()
+        self._record = self.path / "suite.json"
+
+    @property
+    def started(self) -> bool:
+        return self._record.is_file()
+
+    def plan(self) -> Plan:
+        return Plan(**_with_tuples(self._read()["plan"]))
+
+    def extended_by(self, new: Plan) -> Plan:
+        """All that the suite holds and all that `new` adds. Any other change is refused."""
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"The work directory {self.path} is a file. Choose another --workdir.")
+        if not self.started:
+            if RunFolder(self.path).started:
+                raise UserError(f"{self.path} holds a single run. Choose another --workdir.")
+            for name in TABLES:
+                if (self.path / name).exists() and not (self.path / "runs").is_dir():
+                    raise UserError(
+                        f"{self.path} holds a {name} that belongs to no suite. "
+                        "Choose another --workdir."
+                    )
+        plan = self._joined(self.plan(), new) if self.started else new
+        if plan.baseline and plan.baseline not in plan.arms:
+            raise unknown_choice("suite.baseline", plan.baseline, plan.arms)
+        return plan
+
+    def save(self, plan: Plan, backbone: dict[str, str]) -> None:
+        """`backbone` has the name and fingerprint of the weights that all runs share, if any."""
+        known = self._read()["backbone"] if self.started else {}
+        if known and known["fingerprint"] != backbone.get("fingerprint"):
+            raise self._another_suite([f"its backbone, which is {known['name']}"])
+        record = {"plan": dataclasses.asdict(plan), "backbone": backbone}
+        write_json(self._record, {"format_version": SUITE_FORMAT, **record})
+
+    def run(self, trial: Trial) -> RunFolder:
+        return RunFolder(self.path / trial.path)
+
+    def result(self, trial: Trial) -> dict[str, Any] | None:
+        run = self.run(trial)
+        return run.read("result.json") if run.finished else None
+
+    def failure(self, trial: Trial) -> dict[str, Any] | None:
+        """`diverged` and `message`, of a trial that ended without a result."""
+        path = self._failure(trial)
+        return read_json(path) if path.is_file() and not self.run(trial).finished else None
+
+    def record_failure(self, trial: Trial, message: str, diverged: bool) -> None:
+        record = {"format_version": SUITE_FORMAT, "diverged": diverged, "message": message}
+        write_json(self._failure(trial), record)
+
+    def forget_failures(self, plan: Plan, cells: list[Cell]) -> None:
+        """So that those trials are tried again. One that diverged would only do so again."""
+        for cell in cells:
+            finals = (trial for choice in plan.choices for trial in plan.finals(cell, choice))
+            for trial in (*plan.search(cell), *finals):
+                if (failure := self.failure(trial)) and not failure["diverged"]:
+                    self._failure(trial).unlink()
+
+    def ended(self, trial: Trial) -> bool:
+        return self.run(trial).finished or self._failure(trial).is_file()
+
+    def choice(self, plan: Plan, cell: Cell) -> Settings | None:
+        """The search's winner, once it has one. A tie goes to the lower learning rate."""
+        trials = plan.search(cell)
+        if not trials:
+            return plan.choices[0]
+        if not all(map(self.ended, trials)):
+            return None
+        scores = {}
+        for number, choice in enumerate(plan.choices):
+            results = [self.result(trial) for trial in trials if trial.choice == choice]
+            if all(results):
+                scores[number] = round(statistics.mean(r["val_accuracy"] for r in results if r), 9)
+        return plan.choices[max(scores, key=scores.__getitem__)] if scores else None
+
+    def finals(self, plan: Plan, cell: Cell) -> list[Trial]:
+        """Empty until the search has a winner."""
+        choice = self.choice(plan, cell)
+        return [] if choice is None else plan.finals(cell, choice)
+
+    def trials(self, plan: Plan, cell: Cell) -> list[Trial]:
+        return [*plan.search(cell), *self.finals(plan, cell)]
+
+    def pending(self, plan: Plan, cell: Cell) -> list[Trial]:
+        return [trial for trial in self.trials(plan, cell) if not self.ended(trial)]
+
+    def _failure(self, trial: Trial) -> Path:
+        return self.path / trial.path / "failure.json"
+
+    def _read(self) -> dict[str, Any]:
+        if not self.started:
+            raise UserError(f"{self.path} is not a suite: it has no suite.json.")
+        record = read_json(self._record)
+        check_format(self._record, record, SUITE_FORMAT)
+        fields = {field.name for field in dataclasses.fields(Plan)}
+        if "backbone" not in record or set(record.get("plan", ())) != fields:
+            raise UserError(f"{self._record} is damaged. Delete it, and repeat the command.")
+        return record
+
+    def _joined(self, old: Plan, new: Plan) -> Plan:
+        def defining(plan: Plan) -> Settings:
+            return {
+                **fixed(plan.settings),
+                "suite.protocol": plan.protocol,
+                "the searched keys": list(plan.grid),
+                "the swept key": list(plan.sweep),
+                **{f"the arm {a}": plan.arms[a] for a in old.arms if a in new.arms},
+            }
+
+        there, now = defining(old), defining(new)
+        changes = [
+            f"{name} ({there.get(name, 'unset')} there, {now.get(name, 'unset')} now)"
+            for name in there | now
+            if there.get(name) != now.get(name)
+        ]
+        if changes:
+            raise self._another_suite(changes)
+        return dataclasses.replace(
+            new,
+            tasks=old.tasks | new.tasks,
+            arms=old.arms | new.arms,
+            sweep={key: in_order(old.sweep[key] + new.sweep[key]) for key in old.sweep},
+            grid={key: in_order(old.grid[key] + new.grid[key]) for key in old.grid},
+            seeds=in_order(old.seeds + new.seeds),
+            search_seeds=in_order(old.search_seeds + new.search_seeds),
+            baseline=new.baseline or old.baseline,
+        )
+
+    def _another_suite(self, changes: list[str]) -> UserError:
+        return UserError(
+            f"{self.path} holds a suite that differs in {'; '.join(changes)}. "
+            "Choose another --workdir, or repeat that suite's settings."
+        )
+
+
+def _with_tuples(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_tuples(inner) for key, inner in value.items()}
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value

@@ -1,0 +1,60 @@
+"""The arithmetic of the tables: means over tasks, paired intervals and outliers."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from scipy import special
+
+from pib_jax.data.tasks import BENCHMARKS, VTAB_GROUPS
+
+
+class Difference(NamedTuple):
+    mean: float
+    interval: tuple[float, float] | None  # None with a single pair.
+
+
+def mean_rows(tasks: Sequence[str]) -> dict[str, list[list[str]]]:
+    """Each mean that these tasks allow, as the groups of tasks whose means it averages.
+
+    A benchmark's or a group's name is used only where all of its tasks are there.
+    """
+    groups: dict[str, list[str]] = {}
+    for task, group in VTAB_GROUPS.items():
+        groups.setdefault(group.capitalize(), []).append(task)
+    rows = {name: [group] for name, group in groups.items() if set(group) <= set(tasks)}
+    if len(rows) == len(groups):
+        rows["Mean of the 3 groups"] = list(groups.values())
+    for name, members in BENCHMARKS.items():
+        if set(members) < set(tasks):
+            rows[f"Mean of {name.upper()}'s {len(members)} tasks"] = [list(members)]
+    if len(tasks) > 1:
+        rows[f"Mean of the {len(tasks)} tasks"] = [list(tasks)]
+    return rows
+
+
+def mean_of(groups: list[list[str]], scores: Mapping[str, float]) -> float | None:
+    """None while a task is missing."""
+    if not all(task in scores for group in groups for task in group):
+        return None
+    return statistics.fmean(statistics.fmean(scores[task] for task in group) for group in groups)
+
+
+def paired_difference(ours: Mapping[int, float], base: Mapping[int, float]) -> Difference | None:
+    """Over the seeds that both have, with Student's 95% interval."""
+    gaps = [ours[seed] - base[seed] for seed in ours if seed in base]
+    if len(gaps) < 2:
+        return Difference(gaps[0], None) if gaps else None
+    mean, error = statistics.fmean(gaps), statistics.stdev(gaps) / len(gaps) ** 0.5
+    reach = float(special.stdtrit(len(gaps) - 1, 0.975)) * error
+    return Difference(mean, (mean - reach, mean + reach))
+
+
+def outliers(scores: Mapping[int, float]) -> list[int]:
+    """Seeds over 3 points, and over 5 of the others' standard deviations, from the others' mean."""
+    found = []
+    for seed, score in scores.items() if len(scores) > 2 else ():
+        others = [value for other, value in scores.items() if other != seed]
+        if abs(score - statistics.fmean(others)) > max(3, 5 * statistics.stdev(others)):
+            found.append(seed)
+    return found

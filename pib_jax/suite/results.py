@@ -1,0 +1,159 @@
+"""What a suite's runs have scored so far, and what a reader should be warned of."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pib_jax.config.keys import KEYS
+from pib_jax.data.tasks import VTAB_GROUPS
+from pib_jax.errors import UserError
+from pib_jax.suite import means, published
+from pib_jax.suite.folder import SuiteFolder
+from pib_jax.suite.plan import Cell, Column, Plan, Trial, show
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    trial: Trial
+    result: dict[str, Any] | None
+    failure: dict[str, Any] | None
+
+    @property
+    def status(self) -> str:
+        if self.failure:
+            return "diverged" if self.failure["diverged"] else "failed"
+        return "finished" if self.result else "waiting"
+
+
+class Results:
+    def __init__(self, folder: SuiteFolder, plan: Plan) -> None:
+        def outcomes(trials: list[Trial]) -> list[Outcome]:
+            return [Outcome(t, folder.result(t), folder.failure(t)) for t in trials]
+
+        self.plan, self.means = plan, means.mean_rows(list(plan.tasks))
+        self.searches = {cell: outcomes(plan.search(cell)) for cell in plan.cells()}
+        self.finals = {cell: outcomes(folder.finals(plan, cell)) for cell in plan.cells()}
+        data = [(o.trial.cell.task, o.result["data"]) for o in self.outcomes() if o.result]
+        if problem := mixed_data(plan, data):
+            raise UserError(f"{problem} Delete the runs that do not belong in {folder.path}.")
+
+    @property
+    def baseline(self) -> str:
+        arms = self.plan.arms
+        return self.plan.baseline or ("vpt" if "vpt" in arms else next(iter(arms)))
+
+    def outcomes(self) -> Iterator[Outcome]:
+        for cell in self.plan.cells():
+            yield from (*self.searches[cell], *self.finals[cell])
+
+    def finished(self, cell: Cell | None = None) -> list[tuple[Trial, dict[str, Any]]]:
+        """The final runs that have a result, of one cell or of all."""
+        cells = [cell] if cell else self.finals
+        return [(o.trial, o.result) for one in cells for o in self.finals[one] if o.result]
+
+    def scores(self, row: str, column: Column) -> dict[int, float]:
+        """By seed, for a task or a mean. A mean needs every seed of each of its tasks."""
+        if row in self.plan.tasks:
+            name = f"{self.plan.scored_split}_accuracy"
+            return {trial.seed: result[name] for trial, result in self.finished(Cell(row, column))}
+        tasks = {task: self.scores(task, column) for task in self.plan.tasks}
+        whole = {task: got for task, got in tasks.items() if len(got) == len(self.plan.seeds)}
+        by_seed = {
+            seed: means.mean_of(self.means[row], {task: got[seed] for task, got in whole.items()})
+            for seed in self.plan.seeds
+        }
+        return {seed: value for seed, value in by_seed.items() if value is not None}
+
+    def difference(self, row: str, column: Column) -> means.Difference | None:
+        if column.method == self.baseline:
+            return None
+        base = self.scores(row, column._replace(method=self.baseline))
+        return means.paired_difference(self.scores(row, column), base)
+
+    @functools.cached_property
+    def published(self) -> dict[str, dict[str, float]]:
+        """By method and row, where every run of the task had the published set-up."""
+        fits: dict[str, bool] = {}
+        for trial, result in self.finished():
+            task = trial.cell.task
+            fits[task] = fits.get(task, True) and published.comparable(result)
+        table = {}
+        for method, figures in published.PUBLISHED.items():
+            shown = {task: figure for task, figure in figures.items() if fits.get(task)}
+            rows = {row: means.mean_of(groups, shown) for row, groups in self.means.items()}
+            if shown:
+                table[method] = shown | {row: v for row, v in rows.items() if v is not None}
+        return table
+
+    def describe_inputs(self) -> str:
+        results = [result for _, result in self.finished()]
+
+        def each(values: Iterable[object]) -> str:
+            return ", ".join(map(str, dict.fromkeys(values)))
+
+        data = (
+            f"{r['data']['variant']} ({'un' * (not r['data']['official'])}official split)"
+            for r in results
+        )
+        return (
+            f"Backbone: {each(r['backbone']['name'] for r in results)} at "
+            f"{each(r['image_size'] for r in results)} px. "
+            f"Recipe: {each(r['recipe'] for r in results)}; "
+            f"epochs: {each(r['epochs'] for r in results)}. Data: {each(data)}."
+            if results
+            else "No final run has finished."
+        )
+
+    def warnings(self) -> list[str]:
+        notes, seeds = [], len(self.plan.seeds)
+        for column in self.plan.columns:
+            counts = {task: len(self.scores(task, column)) for task in self.plan.tasks}
+            missing = [f"{task} ({n} of {seeds} seeds)" for task, n in counts.items() if n < seeds]
+            if missing:
+                effect = "has no overall mean, as it lacks" if self.means else "lacks"
+                notes.append(f"{column.name} {effect} {', '.join(missing)}.")
+        for cell in self.plan.cells():
+            place = f"{cell.task}, {cell.column.name}"
+            if edges := self._edges(cell):
+                notes.append(f"{place}: the winner lies at the edge of its grid ({edges}).")
+            scores = self.scores(*cell)
+            notes += [
+                f"{place}: seed {seed} is an outlier at {scores[seed]:.2f}, and is kept."
+                for seed in means.outliers(scores)
+            ]
+            for status in ("diverged", "failed"):
+                lost = [o for o in (*self.searches[cell], *self.finals[cell]) if o.status == status]
+                if lost:
+                    stages = " and ".join(dict.fromkeys(o.trial.stage for o in lost))
+                    notes.append(f"{place}: {len(lost)} {stages} run(s) {status}.")
+        return notes
+
+    def _edges(self, cell: Cell) -> str:
+        found = []
+        for key, value in self.finals[cell][0].trial.choice.items() if self.finals[cell] else ():
+            values, limits = self.plan.grid[key], KEYS.get(key)
+            at_limit = limits is not None and value in (limits.least, limits.most)
+            numeric = type(value) in (int, float) and len(values) > 1
+            if numeric and value in (values[0], values[-1]) and not at_limit:
+                end = "lowest" if value == values[0] else "highest"
+                found.append(f"{key}={show(value)} is the {end}")
+        return "; ".join(found)
+
+
+def mixed_data(plan: Plan, seen: list[tuple[str, dict[str, Any]]]) -> str | None:
+    """Why these tasks' `data` records cannot stand in one table, if they cannot."""
+    varied = {key for table in (*plan.arms.values(), plan.grid, plan.sweep) for key in table}
+    fingerprints: dict[str, str] = {}
+    if not varied & {"data.split_seed", "data.val_fraction", "data.test_fraction"}:
+        for task, data in seen:
+            if fingerprints.setdefault(task, data["fingerprint"]) != data["fingerprint"]:
+                return f"The data of {task} is not the same for all of the suite's runs."
+    lossy = [task for task, data in seen if data["variant"] == "vtab-1k-jpeg"]
+    exact = [task for task, _ in seen if task in VTAB_GROUPS and task not in lossy]
+    if lossy and exact:
+        return (
+            f"{lossy[0]} is from the JPEG folder release and {exact[0]} has the original pixels, "
+            "and one table never mixes the two."
+        )
+    return None

@@ -1,0 +1,214 @@
+"""A suite's tables as CSV, Markdown and LaTeX."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from pib_jax.pages import text
+from pib_jax.storage import write_text
+from pib_jax.suite import means, published
+from pib_jax.suite.plan import RATE, Cell, Column, show
+from pib_jax.suite.results import Results
+
+
+class Table(NamedTuple):
+    title: str
+    caption: str
+    header: list[str]
+    sections: list[list[list[str]]]
+
+
+def main_tables(results: Results) -> list[Table]:
+    """Accuracy, and the paired differences if there are any."""
+    plan, columns = results.plan, results.plan.columns
+    split = {"test": "Test", "val": "Validation"}[plan.scored_split]
+    setting = f"{plan.describe_protocol()} {results.describe_inputs()}"
+
+    def sections(cells: Callable[[str], list[str]]) -> list[list[list[str]]]:
+        return [
+            [[row, *cells(row)] for row in rows] for rows in (plan.tasks, results.means) if rows
+        ]
+
+    def accuracies(row: str) -> list[str]:
+        theirs = [f"{got[row]:.2f}" if row in got else "" for got in results.published.values()]
+        return [*(_spread(results.scores(row, c), len(plan.seeds)) for c in columns), *theirs]
+
+    sizes = [_parameters(results, column) for column in columns] + [""] * len(results.published)
+    tables = [
+        Table(
+            f"{split} accuracy, %",
+            f"Mean ± standard deviation over {len(plan.seeds)} seed(s); † marks a cell with an "
+            f"outlier. Trainable parameters include the head. {setting}"
+            + f" {published.SOURCES}"
+            * bool(results.published),
+            ["Task", *(c.name for c in columns), *(f"{m} (published)" for m in results.published)],
+            [*sections(accuracies), [["Trainable parameters", *sizes]]],
+        )
+    ]
+    if rivals := [column for column in columns if column.method != results.baseline]:
+        tables.append(
+            Table(
+                f"Difference from {results.baseline}, in points",
+                "Paired by seed, with Student's 95% interval. The interval covers the chance in "
+                f"training, not in the choice of images or tasks. {setting}",
+                ["Task", *(column.name for column in rivals)],
+                sections(lambda row: [_interval(results.difference(row, c)) for c in rivals]),
+            )
+        )
+    return tables
+
+
+def seed_table(
+    results: Results, link: Callable[[str, Path], str], plain: Callable[..., str]
+) -> Table:
+    """Every final run. `link` and `plain` make the cells, in the format of the page."""
+    plan, rows = results.plan, []
+    for cell, outcomes in results.finals.items():
+        scores = results.scores(*cell)
+        shown = [
+            link(f"{scores[o.trial.seed]:.2f}" if o.result else o.status, o.trial.path)
+            for o in outcomes
+        ]
+        chosen = [show(outcomes[0].trial.choice[key]) if outcomes else "" for key in plan.grid]
+        names = map(plain, (cell.task, cell.column.name, *chosen))
+        rows.append([*names, *(shown or [""] * len(plan.seeds))])
+    header = ["Task", "Method", *plan.grid, *(f"Seed {seed}" for seed in plan.seeds)]
+    caption = f"Each score leads to its run folder. {plan.describe_protocol()}"
+    return Table("Every seed", caption, header, [rows])
+
+
+def _spread(scores: dict[int, float], seeds: int) -> str:
+    if not scores:
+        return "missing"
+    cell = f"{statistics.fmean(scores.values()):.2f}"
+    if len(scores) > 1:
+        cell += f" ± {statistics.stdev(scores.values()):.2f}"
+    if len(scores) < seeds:
+        cell += f" ({len(scores)} of {seeds} seeds)"
+    return cell + " †" * bool(means.outliers(scores))
+
+
+def _interval(difference: means.Difference | None) -> str:
+    if difference is None:
+        return "missing"
+    ends = " ({:+.2f} to {:+.2f})".format(*difference.interval) if difference.interval else ""
+    return f"{difference.mean:+.2f}{ends}".replace("-", "−")
+
+
+def _counts(results: Results, column: Column, tasks: Sequence[str]) -> list[int]:
+    cells = (Cell(task, column) for task in tasks)
+    return sorted({r["trainable_parameters"] for c in cells for _, r in results.finished(c)})
+
+
+def _parameters(results: Results, column: Column) -> str:
+    counts = _counts(results, column, list(results.plan.tasks))
+    return " to ".join(f"{count:,}" for count in dict.fromkeys(counts[:1] + counts[-1:]))
+
+
+def as_text(results: Results) -> str:
+    """For a terminal."""
+    lines, tables = [], main_tables(results)
+    for table in tables:
+        rows = [table.header, *(row for section in table.sections for row in section)]
+        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+        lines.append(table.title)
+        lines += ["  ".join([r[0].ljust(first), *map(str.rjust, r[1:], widths)]) for r in rows]
+        lines.append("")
+    return text.printable("\n".join([*lines, tables[0].caption, *results.warnings()]))
+
+
+def write_markdown(results: Results, path: Path) -> None:
+    def block(table: Table, cell: Callable[[str], str]) -> list[str]:
+        rule = ["---", *["---:"] * (len(table.header) - 1)]
+        rows = [map(cell, row) for section in table.sections for row in section]
+        grid = [f"| {' | '.join(row)} |" for row in (map(text.markdown, table.header), rule, *rows)]
+        return [f"## {text.markdown(table.title)}", "", *grid, "", text.markdown(table.caption), ""]
+
+    lines = [line for table in main_tables(results) for line in block(table, text.markdown)]
+    seeds = seed_table(results, lambda label, run: f"[{label}]({run.as_posix()})", text.markdown)
+    lines += block(seeds, str)
+    if warnings := results.warnings():
+        lines += ["## Warnings", "", *(f"- {text.markdown(warning)}" for warning in warnings), ""]
+    write_text(path, "\n".join(lines))
+
+
+def write_latex(results: Results, path: Path) -> None:
+    lines = [r"% Needs \usepackage{booktabs}. results.csv names the run behind each number."]
+    for number, table in enumerate(main_tables(results)):
+        notes = " ".join([table.caption, *(() if number else results.warnings())])
+        lines += [
+            rf"\begin{{table*}}\centering\small\caption{{{text.latex(table.title)}}}",
+            text.latex_table(table.header, *table.sections),
+            rf"\smallskip\raggedright\footnotesize {text.latex(notes)}",
+            r"\end{table*}",
+        ]
+    write_text(path, "\n".join([*lines, ""]))
+
+
+def write_csvs(results: Results, folder: Path) -> None:
+    plan = results.plan
+    more = [key for key in (*plan.sweep, *plan.grid) if key != RATE]
+
+    def values(settings: dict[str, object]) -> list[object]:
+        return [show(settings[k]) if isinstance(settings[k], tuple) else settings[k] for k in more]
+
+    copied = ("learning_rate", "test_accuracy", "val_accuracy", "trainable_parameters")
+    text.write_csv(
+        folder / "results.csv",
+        ["task", "method", "seed", *copied, *more, "protocol", "variant", "run"],
+        (
+            [
+                *(t.cell.task, t.cell.column.method, t.seed, *(result[name] for name in copied)),
+                *(*values(t.settings), plan.protocol, result["data"]["variant"], t.path.as_posix()),
+            ]
+            for t, result in results.finished()
+        ),
+    )
+    text.write_csv(
+        folder / "search.csv",
+        [
+            "task",
+            "method",
+            "seed",
+            "learning_rate",
+            *more,
+            "val_accuracy",
+            "chosen",
+            "status",
+            "run",
+        ],
+        (
+            [
+                *(cell.task, cell.column.method, o.trial.seed, o.trial.settings.get(RATE)),
+                *(*values(o.trial.settings), o.result and o.result["val_accuracy"]),
+                any(final.trial.choice == o.trial.choice for final in results.finals[cell]),
+                *(o.status, o.trial.path.as_posix()),
+            ]
+            for cell, outcomes in results.searches.items()
+            for o in outcomes
+        ),
+    )
+    header = "task method split mean std seeds difference low high baseline trainable_parameters"
+    text.write_csv(folder / "summary.csv", [*header.split(), "protocol"], _summary(results))
+
+
+def _summary(results: Results) -> list[list[object]]:
+    plan, rows = results.plan, list[list[object]]()
+    for row in (*plan.tasks, *results.means):
+        for column in plan.columns:
+            scores, gap = results.scores(row, column).values(), results.difference(row, column)
+            counts = _counts(results, column, [row] if row in plan.tasks else [])
+            rows.append(
+                [
+                    *(row, column.name, plan.scored_split),
+                    statistics.fmean(scores) if scores else None,
+                    statistics.stdev(scores) if len(scores) > 1 else None,
+                    *(len(scores), gap and gap.mean, *((gap and gap.interval) or (None, None))),
+                    *(results.baseline, counts[0] if counts else None, plan.protocol),
+                ]
+            )
+        for method, figures in results.published.items():
+            if row in figures:
+                rows.append([row, f"{method} (published)", "test", figures[row], *[None] * 8])
+    return rows

@@ -1,0 +1,134 @@
+"""Runs trials one after another, sharing the backbone, the decoded data and the compiled step."""
+
+import logging
+import time
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import filelock
+from ml_collections import ConfigDict
+
+from pib_jax.data.dataset import Dataset
+from pib_jax.errors import DivergedError, RunError, UserError
+from pib_jax.models.backbone import Backbone, load_backbone
+from pib_jax.suite.folder import SuiteFolder
+from pib_jax.suite.plan import Cell, Plan, Trial
+from pib_jax.suite.results import mixed_data
+from pib_jax.train import assemble, auto
+from pib_jax.train.devices import Devices
+from pib_jax.train.inputs import DATA_KEYS, open_data
+from pib_jax.train.run import train
+
+logger = logging.getLogger(__name__)
+
+
+class Worker:
+    """Several may work on one suite: a trial belongs to whichever holds its lock."""
+
+    def __init__(self, folder: SuiteFolder, plan: Plan) -> None:
+        self._folder, self._plan = folder, plan
+        self._backbones: dict[tuple[str, int], Backbone] = {}
+        self._data: tuple[Any, Dataset | UserError] | None = None
+
+    def check(self, cells: list[Cell]) -> dict[str, str]:
+        """Refuses what no data could make work. Returns the backbone that all runs share."""
+        devices, used = Devices.choose(1), {}
+        for cell in cells:
+            for choice in self._plan.choices:
+                config = self._plan.finals(cell, choice)[0].config()
+                assemble.check_early(config, devices)
+                if "model.backbone" not in config.auto:
+                    backbone = self._backbone(config)
+                    used[backbone.fingerprint] = config.model.backbone
+                    if "data.image_size" not in config.auto:
+                        assemble.check_fit(config, backbone, devices)
+        varied = (*self._plan.arms.values(), self._plan.grid, self._plan.sweep)
+        if len(used) != 1 or any("model.backbone" in table for table in varied):
+            return {}
+        return dict(zip(("fingerprint", "name"), used.popitem(), strict=True))
+
+    def work(self, cells: list[Cell], stop_at: tuple[type[Exception], ...] = ()) -> None:
+        """Any error but those of `stop_at` is recorded as the failure of one trial."""
+        for trial in self._claim(cells):
+            began = time.perf_counter()
+            logger.info("Starting %s.", trial)
+            try:
+                result = self._run(trial)
+            except stop_at:
+                raise
+            except Exception as error:
+                known = isinstance(error, UserError | RunError | OSError)
+                message = str(error) if known else traceback.format_exc()
+                self._folder.record_failure(trial, message, isinstance(error, DivergedError))
+                logger.warning("Failed: %s. %s", trial, message)
+            else:
+                split = "val" if trial.stage == "search" else self._plan.scored_split
+                score, seconds = result[f"{split}_accuracy"], time.perf_counter() - began
+                logger.info("Finished %s: %s %.2f%% in %.0f s.", trial, split, score, seconds)
+
+    def _claim(self, cells: list[Cell]) -> Iterator[Trial]:
+        """Yields each trial while holding its lock, until all of these cells' have ended."""
+        while cells:
+            for cell in list(cells):
+                pending = self._folder.pending(self._plan, cell)
+                if not pending:
+                    cells = [other for other in cells if other != cell]
+                elif claimed := next(filter(None, map(self._lock, pending)), None):
+                    trial, lock = claimed
+                    try:
+                        if not self._folder.ended(trial):
+                            yield trial
+                    finally:
+                        lock.release()
+                    break
+            else:
+                time.sleep(1 if cells else 0)  # The rest are with other workers.
+
+    def _lock(self, trial: Trial) -> tuple[Trial, filelock.BaseFileLock] | None:
+        (path := self._folder.run(trial).path).mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(path / ".claim")
+        try:
+            lock.acquire(timeout=0)
+        except filelock.Timeout:
+            return None
+        return trial, lock
+
+    def _run(self, trial: Trial) -> dict[str, Any]:
+        config, run = trial.config(), self._folder.run(trial)
+        dataset = self._dataset(config, trial.cell.task)
+        needed = "val" if trial.stage == "search" else self._plan.scored_split
+        if needed not in dataset.splits:
+            raise UserError(f"{dataset.name} has no {needed} split, and this run is scored on it.")
+        config, _ = auto.settle(config, run, dataset)
+        return train(config, run.path, data=dataset, backbone=self._backbone(config))
+
+    def _backbone(self, config: ConfigDict) -> Backbone:
+        key = config.model.backbone, config.model.heads
+        if key not in self._backbones:
+            self._backbones[key] = load_backbone(*key)
+        return self._backbones[key]
+
+    def _dataset(self, config: ConfigDict, task: str) -> Dataset:
+        """The latest is kept, and so is its error: a dead link is tried once."""
+        key = [config[name] for name in DATA_KEYS]
+        if self._data is None or self._data[0] != key:
+            self._data = None
+            try:
+                dataset = open_data(auto.with_split(config))
+                self._refuse_mixing(task, dataset)
+                self._data = key, dataset
+            except UserError as error:
+                self._data = key, error
+        if isinstance(self._data[1], UserError):
+            raise self._data[1]
+        return self._data[1]
+
+    def _refuse_mixing(self, task: str, dataset: Dataset) -> None:
+        seen = [(task, {"fingerprint": dataset.fingerprint, "variant": dataset.variant})]
+        for cell in self._plan.cells():
+            results = map(self._folder.result, self._folder.trials(self._plan, cell))
+            if result := next(filter(None, results), None):
+                seen.append((cell.task, result["data"]))
+        if problem := mixed_data(self._plan, seen):
+            raise UserError(f"{problem} Restore the data, or choose another --workdir.")

@@ -1,0 +1,129 @@
+"""Chooses the settings that the `auto` key names, from the data's size and the hardware.
+
+The choices follow from counts and nominal rates, never from a timing, so they can be repeated.
+"""
+
+import math
+from collections.abc import Mapping
+
+from ml_collections import ConfigDict
+
+from pib_jax.config.build import flatten, nest
+from pib_jax.data import catalog
+from pib_jax.data.dataset import UNSPLIT, Dataset, Listing
+from pib_jax.data.pool import worker_count
+from pib_jax.data.tasks import TASKS
+from pib_jax.errors import UserError
+from pib_jax.models.backbone import load_backbone
+from pib_jax.train.devices import Devices
+from pib_jax.train.inputs import open_data
+from pib_jax.train.run_folder import RunFolder
+
+TRAINING_COST = 2.3
+"""Of a training step, in forward passes of the same images."""
+
+_SMALL, _BASE = "dinov2_s14", "dinov2_b14"  # Both are under Apache-2.0.
+_SIZES = (224, 168, 112)
+_WANTED_EPOCHS, _LEAST_EPOCHS = 10, 3
+_SPLIT_KEYS = ("data.val_fraction", "data.test_fraction")
+
+
+def settle(
+    config: ConfigDict, folder: RunFolder, data: Dataset | Listing | None = None
+) -> tuple[ConfigDict, Dataset]:
+    """The config with its choices made, and its data. A started run keeps those that it made."""
+    if config.auto and folder.started:
+        config = copy_choices(config, folder.config())
+    if not isinstance(data, Dataset):
+        config = config if folder.started else with_split(config, data)
+        data = open_data(config, folder, listing=data)
+    if config.auto and not folder.started:
+        record = data.split_record or {}
+        made = {key: record[name] for key in _SPLIT_KEYS if (name := key[5:]) in record}
+        config = choose(_set(config, made), {name: len(s) for name, s in data.splits.items()})
+    return config, data
+
+
+def copy_choices(config: ConfigDict, other: ConfigDict) -> ConfigDict:
+    return _set(config, flatten(other))
+
+
+def with_split(config: ConfigDict, listing: Listing | None = None) -> ConfigDict:
+    """A fifth each for validation and test in a small set, and 1,500 images in a large one."""
+    if not set(_SPLIT_KEYS) & set(config.auto) or config.data.source in TASKS:
+        return config
+    splits = (listing or catalog.read_listing(config.data.source, config.data.root)).splits
+    count = max(len(splits.get(UNSPLIT, splits.get("train", ()))), 1)
+    share = 0.2 if count < 500 else min(0.15, round(1500 / count, 4))
+    return _set(config, dict.fromkeys(_SPLIT_KEYS, share))
+
+
+def choose(config: ConfigDict, sizes: Mapping[str, int]) -> ConfigDict:
+    """The largest backbone and image that get ten epochs in `train.minutes`, and then as many
+    epochs as fit. The test split plays no part."""
+    devices, learnt, checked = (
+        Devices.choose(config.train.devices),
+        sizes["train"],
+        sizes.get("val"),
+    )
+    budget = 60 * config.train.minutes * _nominal_rate(devices)
+
+    def affordable_epochs(backbone: str, size: int) -> int:
+        weights = 21.3e6 if backbone == _SMALL else 85e6
+        forward = 2.1 * weights * ((size // (14 if backbone in (_SMALL, _BASE) else 16)) ** 2 + 1)
+        return int((budget / forward - learnt) / (TRAINING_COST * learnt + (checked or 0)))
+
+    backbones = (_BASE, _SMALL) if "model.backbone" in config.auto else (config.model.backbone,)
+    options = [
+        (backbone, size)
+        for backbone in backbones
+        for size in _image_sizes(config, backbone, shrink=backbone == backbones[-1])
+    ]
+    backbone, size = next(
+        (o for o in options if affordable_epochs(*o) >= _WANTED_EPOCHS), options[-1]
+    )
+    batch = config.train.batch_size
+    if "train.batch_size" in config.auto:
+        batch = 8 if learnt < 64 else 16 if learnt < 256 else 32 if learnt < 5000 else 64
+        batch = devices.count * math.ceil(batch / devices.count)
+    most = max(30, 100 // max(learnt // batch, 1))  # A tiny set still needs some steps.
+    epochs = min(max(affordable_epochs(backbone, size), _LEAST_EPOCHS), most)
+    chosen = {"model.backbone": backbone, "data.image_size": size}
+    return _set(config, chosen | {"train.batch_size": batch, "train.epochs": epochs})
+
+
+def describe(config: ConfigDict, dataset: Dataset) -> str:
+    names = [name for name in config.auto if dataset.split_record or name not in _SPLIT_KEYS]
+    sizes = (f"{len(s):,} {name}" for name, s in dataset.splits.items() if name != "trainval")
+    return (
+        f"For {', '.join(sizes)} images on this machine, chose "
+        f"{', '.join(f'{name}={config[name]}' for name in names)}. "
+        "Set any of them with --config.KEY=VALUE, or allow more time with --config.train.minutes."
+    )
+
+
+def _set(config: ConfigDict, values: Mapping[str, object]) -> ConfigDict:
+    return nest(flatten(config) | {name: values[name] for name in config.auto if name in values})
+
+
+def _image_sizes(config: ConfigDict, backbone: str, shrink: bool) -> tuple[int, ...]:
+    """Only DINOv2 was trained on small crops as well. Other backbones get 224 px, or near it."""
+    if "data.image_size" not in config.auto:
+        return (config.data.image_size,)
+    if backbone in (_SMALL, _BASE):
+        return _SIZES if shrink else _SIZES[:1]
+    architecture = load_backbone(backbone, config.model.heads).architecture
+    for size in sorted(range(32, 1025), key=lambda size: abs(size - _SIZES[0])):
+        try:
+            architecture.check_image_size(size)
+        except UserError:
+            continue
+        return (size,)
+    return _SIZES[:1]
+
+
+def _nominal_rate(devices: Devices) -> float:
+    """Floating-point operations per second that a training step can count on."""
+    if devices.platform == "cpu":
+        return worker_count(0) * (75e9 if devices.fast_bfloat16 else 50e9)
+    return devices.count * (30e12 if devices.fast_bfloat16 else 3e12)

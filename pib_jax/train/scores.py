@@ -1,0 +1,108 @@
+"""What logits say about a model: accuracy with its interval, recall, and calibration."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+_Z = 1.959963984540054  # The normal distribution's 97.5% point.
+_TEMPERATURES = (0.1, 10.0)
+_BINS = 10
+
+
+def probabilities(logits: np.ndarray, temperature: float = 1.0) -> np.ndarray:
+    weights = np.exp((logits - logits.max(axis=-1, keepdims=True)) / temperature)
+    return weights / weights.sum(axis=-1, keepdims=True)
+
+
+def wilson_interval(right: int, total: int) -> tuple[float, float]:
+    """At 95%, in percent."""
+    centre = (right + _Z**2 / 2) / (total + _Z**2)
+    reach = _Z * math.sqrt(right * (total - right) / total + _Z**2 / 4) / (total + _Z**2)
+    return 100 * max(centre - reach, 0), 100 * min(centre + reach, 1)
+
+
+def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
+    """Minimises cross-entropy on held-out images (Guo et al., 2017).
+
+    As in Platt scaling, the targets stop at (n + 1) / (n + 2). Otherwise a few images that are
+    all right would drive every confidence to 1.
+    """
+    from scipy import optimize, special
+
+    count, classes = logits.shape
+    targets = np.full(logits.shape, 1 / (count + 2) / (classes - 1))
+    targets[np.arange(count), labels] = (count + 1) / (count + 2)
+
+    def loss(power: float) -> float:
+        return -float((targets * special.log_softmax(logits * np.exp(-power), axis=1)).sum())
+
+    best = optimize.minimize_scalar(loss, bounds=np.log(_TEMPERATURES), method="bounded")
+    return round(math.exp(best.x), 4)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scores:
+    """Of one split. Accuracies are in percent."""
+
+    logits: np.ndarray
+    labels: np.ndarray
+    temperature: float = 1.0
+
+    @functools.cached_property
+    def predicted(self) -> np.ndarray:
+        return self.logits.argmax(axis=1)
+
+    @functools.cached_property
+    def confidence(self) -> np.ndarray:
+        return probabilities(self.logits, self.temperature).max(axis=1)
+
+    @property
+    def right(self) -> np.ndarray:
+        return self.predicted == self.labels
+
+    @property
+    def accuracy(self) -> float:
+        return 100 * int(self.right.sum()) / len(self.labels)
+
+    @functools.cached_property
+    def confusion(self) -> np.ndarray:
+        """Counts, by true class and then by predicted class."""
+        counts = np.zeros(self.logits.shape[1:] * 2, np.int32)
+        np.add.at(counts, (self.labels, self.predicted), 1)
+        return counts
+
+    @property
+    def recall(self) -> np.ndarray:
+        """NaN for a class without images."""
+        with np.errstate(invalid="ignore"):
+            return 100 * self.confusion.diagonal() / self.confusion.sum(axis=1)
+
+    @property
+    def calibration_error(self) -> float:
+        """The mean gap between confidence and accuracy, over ten bins of confidence, in points."""
+        bins = np.minimum((self.confidence * _BINS).astype(int), _BINS - 1)
+        gaps = np.bincount(bins, self.confidence - self.right)
+        return 100 * float(np.abs(gaps).sum()) / len(self.labels)
+
+    def summary(self) -> dict[str, Any]:
+        logits, rows = self.logits.astype(np.float64), np.arange(len(self.labels))
+        return {
+            "accuracy": self.accuracy,
+            "interval": list(wilson_interval(int(self.right.sum()), len(rows))),
+            "balanced_accuracy": float(np.nanmean(self.recall)),
+            "calibration_error": self.calibration_error,
+            "loss": float((np.logaddexp.reduce(logits, axis=1) - logits[rows, self.labels]).mean()),
+            "images": len(rows),
+        }
+
+
+def compare(right: np.ndarray, rival_right: np.ndarray) -> dict[str, Any]:
+    """Two models on the same images, with McNemar's exact test."""
+    from scipy import special
+
+    wins, losses = int((right & ~rival_right).sum()), int((rival_right & ~right).sum())
+    tail = float(special.bdtr(min(wins, losses), wins + losses, 0.5))
+    return {"only_tuned_right": wins, "only_probe_right": losses, "p_value": min(2 * tail, 1.0)}

@@ -1,0 +1,230 @@
+"""Exports, run by onnxruntime and by their own script, against the run that they came from."""
+
+import csv
+import dataclasses
+import importlib.util
+import json
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import jax
+import numpy as np
+import onnx
+import pytest
+import toys
+from PIL import Image
+from safetensors.numpy import load_file
+
+import pib_jax
+from pib_jax import extend
+from pib_jax.config.presets import METHODS
+from pib_jax.data.images import decode
+from pib_jax.errors import RunError
+from pib_jax.export import bundle, classify, onnx_model
+from pib_jax.export.fold import CannotFoldError, Folded, fold
+from pib_jax.main import main
+from pib_jax.models.backbone import random_backbone
+from pib_jax.models.classifier import Classifier
+from pib_jax.models.tuning import Tuning
+from pib_jax.train import assemble
+from pib_jax.train.devices import Devices
+from pib_jax.train.inputs import run_config
+
+VIT = extend.ViTSpec(width=16, depth=2, heads=2, mlp_width=24, patch=8, layer_scale=True)
+SWIN = extend.SwinSpec(width=8, depths=(2, 1), heads=(2, 4), windows=(2, 2))
+EVERYTHING = {"model.peft": "bias,ssf,lora,adapter", "peft.lora.sites": "qkv,proj,fc1,fc2"}
+
+
+def with_random_weights(model):
+    rng = np.random.default_rng(0)
+    shapes = model.trainable_shapes()
+    trainable = jax.tree.map(lambda x: rng.normal(0, 0.3, x.shape).astype(np.float32), shapes)
+    return Folded(model, random_backbone(model.architecture, 16).params, trainable)
+
+
+def assert_onnx_matches(original, tmp_path):
+    pixels = np.random.default_rng(1).integers(0, 256, (7, 16, 16, 3), np.uint8)
+    expected = jax.nn.softmax(jax.jit(original.model.apply)(*original[1:], pixels).logits)
+    predict = bundle._write_onnx(fold(*original), tmp_path)
+    for count in (1, 7):
+        np.testing.assert_allclose(predict(pixels[:count]), expected[:count], rtol=2e-4, atol=1e-7)
+
+
+@pytest.mark.parametrize("spec", [VIT, SWIN], ids=["vit", "swin"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *(
+            {"method": m}
+            for m in ("pib_routed", "vpt_shallow", "linear", "bias", "lora", "adapter", "ssf")
+        ),
+        EVERYTHING | {"model.prompt_layers": 2},
+    ],
+    ids=lambda settings: settings.get("method", "everything"),
+)
+def test_onnx_gives_the_models_probabilities(spec, settings, tmp_path):
+    shared = {"data.source": "demo/digits", "data.image_size": 16, "train.precision": "float32"}
+    config = run_config(shared | {"model.prompt_length": 3} | settings)
+    model = assemble.build_engine(config, random_backbone(spec, 16), 5, Devices.choose(1)).model
+    assert_onnx_matches(with_random_weights(model), tmp_path)
+
+
+def test_pib_and_vpt_are_the_model_that_pib_routed_is():
+    assert all(key.startswith("loss.") for name in ("pib", "vpt") for key in METHODS[name])
+
+
+def model_with(spec=VIT, **tuning):
+    return Classifier(spec, Tuning(**tuning), 5, 16, (0.4, 0.5, 0.6), (0.2, 0.3, 0.4))
+
+
+def test_the_mean_token_and_tanh_gelu(tmp_path):
+    model = model_with(dataclasses.replace(VIT, gelu="tanh"), mean_token=True, shallow_length=2)
+    assert_onnx_matches(with_random_weights(model), tmp_path)
+
+
+@dataclasses.dataclass(frozen=True)
+class Own:
+    linear: bool
+    sites = ("proj", "norm2")
+
+    def init(self, key, inputs, outputs):
+        return {"gain": jax.numpy.zeros(outputs)}
+
+    def apply(self, weights, x, y, dtype):
+        return y + weights["gain"] * (y if self.linear else jax.numpy.tanh(y))
+
+
+def test_a_users_method_is_folded_if_it_is_linear_and_refused_if_not(tmp_path):
+    assert_onnx_matches(with_random_weights(model_with(peft=(("own", Own(True)),))), tmp_path)
+    with pytest.raises(CannotFoldError, match="own, which is not linear at proj"):
+        fold(*with_random_weights(model_with(peft=(("own", Own(False)),))))
+
+
+def test_folded_methods_add_no_node():
+    def kinds(**tuning):
+        graph = onnx_model.build(fold(*with_random_weights(model_with(**tuning)))).graph
+        return [node.op_type for node in graph.node]
+
+    config = run_config({"data.source": "demo/digits", "model.peft": "bias,ssf,lora"})
+    assert kinds(peft=assemble._peft_methods(config)) == kinds()
+    assert kinds(prompt_lengths=(50, 50)).count("MatMul") == kinds().count("MatMul")
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    """Seven files, among them a large, finely striped JPEG that is stored on its side."""
+    folder, rng = tmp_path_factory.mktemp("photos"), np.random.default_rng(0)
+    striped = np.zeros((3000, 2001, 3), np.uint8)
+    striped[:1000, ::2, 0] = striped[::3, 900:, 2] = 255
+    (exif := Image.Exif())[0x0112] = 6
+    Image.fromarray(striped).save(folder / "striped.jpg", exif=exif, quality=95)
+    Image.fromarray(rng.integers(0, 65536, (30, 20), np.uint16)).save(folder / "deep.png")
+    noise = Image.fromarray(rng.integers(0, 256, (21, 40, 4), np.uint8))
+    noise.save(folder / "clear.png")
+    noise.convert("CMYK").save(folder / "print.tif")
+    noise.convert("P").save(folder / "palette.gif")
+    noise.convert("L").save(folder / "grey.bmp")
+    noise.convert("RGB").save(folder / "web.webp")
+    return sorted(folder.iterdir())
+
+
+@pytest.fixture(scope="module")
+def lean_python(tmp_path_factory):
+    """Starts a Python that sees onnxruntime, NumPy and Pillow, and no other package."""
+    folder = tmp_path_factory.mktemp("packages")
+    for name in ("onnxruntime", "numpy", "PIL", "numpy.libs", "pillow.libs"):
+        if (package := Path(sysconfig.get_path("platlib"), name)).exists():
+            (folder / name).symlink_to(package)
+
+    def run(*arguments):
+        command = [sys.executable, "-S", *map(str, arguments)]
+        return subprocess.run(
+            command, env={"PYTHONPATH": str(folder)}, capture_output=True, text=True
+        )
+
+    assert "No module named 'jax'" in run("-c", "import numpy, jax").stderr
+    return run
+
+
+@pytest.mark.parametrize("backbone", ["vit", "swin"])
+def test_the_script_gives_predicts_answers_without_jax(
+    toy_settings, photos, lean_python, tmp_path, request, capsys, backbone
+):
+    settings = {"model.backbone": request.getfixturevalue(backbone)}
+    settings |= {"data.augment": "rrc", "model.peft": "lora"} if backbone == "swin" else {}
+    assert main(toys.flags(toy_settings | settings, run := tmp_path / "run")) == 0
+    assert main(["export", str(run), f"--output={tmp_path / 'model'}"]) == 0
+    capsys.readouterr()
+    assert main(["predict", str(run), *map(str, photos)]) == 0
+    ours = list(csv.DictReader(capsys.readouterr().out.splitlines()))
+    expected, script = pib_jax.load(run).predict_proba(photos), tmp_path / "model" / "classify.py"
+    for batch in (1, 7):
+        _, *rows = csv.reader(
+            lean_python(script, *photos, f"--batch_size={batch}").stdout.splitlines()
+        )
+        assert [row[:2] for row in rows] == [[row["path"], row["label"]] for row in ours]
+        np.testing.assert_allclose(np.array([row[3:] for row in rows], float), expected, atol=1e-4)
+    assert lean_python(script, "--check").returncode == 0
+    broken = lean_python(script, run / "result.json", photos[0])
+    assert (
+        broken.returncode == 2
+        and "result.json" in broken.stderr
+        and len(broken.stdout.splitlines()) == 2
+    )
+
+
+def test_the_script_decodes_as_training_does(photos):
+    for path in photos:
+        np.testing.assert_array_equal(classify.read(path), decode(path))
+
+
+def test_the_files_of_an_export(finished_run, tmp_path):
+    model = pib_jax.load(finished_run)
+    folder = model.export(tmp_path / "model")
+    card = json.loads((folder / "model.json").read_text())
+    assert (card["format_version"], card["classes"], card["image_size"]) == (
+        1,
+        list(toys.CLASSES),
+        16,
+    )
+    assert card["backbone"]["licence"] == "mit" and "/" not in card["backbone"]["name"]
+    assert card["preprocessing"]["resize"]["filter"] == "bicubic"
+    (image,) = onnx.load(folder / "model.onnx").graph.input
+    assert [d.dim_param or d.dim_value for d in image.type.tensor_type.shape.dim] == [
+        "batch",
+        16,
+        16,
+        3,
+    ]
+
+    pixels, expected = (np.load(folder / f"reference_{name}.npy") for name in ("input", "output"))
+    np.testing.assert_allclose(model.predict_proba(folder / "reference.png"), expected, atol=1e-5)
+    stablehlo = jax.export.deserialize(bytearray((folder / "model.stablehlo").read_bytes()))
+    np.testing.assert_allclose(
+        stablehlo.call(pixels.repeat(7, axis=0)), expected.repeat(7, axis=0), atol=1e-5
+    )
+    tensors = load_file(folder / "trained.safetensors")
+    assert sum(tensor.size for tensor in tensors.values()) == model.result["trainable_parameters"]
+    model.export(folder, formats=["onnx"])
+    assert not (folder / "model.stablehlo").exists() and len(list(folder.iterdir())) == 7
+
+
+def test_an_export_that_is_off_fails_and_leaves_nothing(finished_run, tmp_path, monkeypatch):
+    monkeypatch.setattr(onnx_model.Graph, "gelu", lambda self, x, form: self.op("Relu", x))
+    with pytest.raises(RunError, match="does not give the run's probabilities"):
+        pib_jax.load(finished_run).export(tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_bad_requests(finished_run, tmp_path, refused, monkeypatch):
+    command = ("export", finished_run, f"--output={tmp_path}")
+    assert "Did you mean 'onnx'" in refused(*command, "--formats=onx")
+    (tmp_path / "model.onnx").write_text("mine")
+    assert "from no export" in refused(*command)
+    assert "not a writable folder" in refused(
+        "export", finished_run, f"--output={tmp_path / 'model.onnx'}"
+    )
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    assert ".[export]" in refused(*command)

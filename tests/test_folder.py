@@ -1,0 +1,185 @@
+"""A folder of photos with no settings: the choices, the probe, and the score."""
+
+import csv
+import json
+import shutil
+
+import numpy as np
+import pytest
+import toys
+import viewers
+from PIL import Image
+from scipy import stats
+from sklearn import metrics
+
+from pib_jax.main import main
+from pib_jax.models.weights.locate import BACKBONES
+from pib_jax.pages import text
+from pib_jax.train import auto, scores, summary
+from pib_jax.train.inputs import run_config
+
+
+def write_folders(folder, sizes):
+    """Each class has a colour of its own, under noise."""
+    rng = np.random.default_rng(0)
+    for name, count in sizes.items():
+        (folder / name).mkdir(parents=True)
+        colour = rng.integers(0, 156, 3)
+        for number in range(count):
+            pixels = np.uint8(colour + rng.integers(0, 100, (16, 16, 3)))
+            Image.fromarray(pixels).save(folder / name / f"{number}.png")
+    return folder
+
+
+def command(photos, vit, workdir, **more):
+    small = {"model.backbone": vit, "data.image_size": 16, "train.devices": 1, "train.epochs": 6}
+    return toys.flags({"data.source": photos} | small | more, workdir)
+
+
+def choice(train, rate, monkeypatch, **given):
+    monkeypatch.setattr(auto, "_nominal_rate", lambda devices: rate)
+    config = run_config({"data.source": "demo/digits", "recipe": "tuned"} | given)
+    chosen = auto.choose(config, {"train": train, "val": train // 5, "test": 10**6})
+    return [
+        chosen[k] for k in ("model.backbone", "data.image_size", "train.batch_size", "train.epochs")
+    ]
+
+
+def test_the_choices_follow_the_data_and_the_hardware(monkeypatch):
+    two_cores, gpu = 100e9, 30e12
+    assert choice(6, two_cores, monkeypatch)[:3] == ["dinov2_b14", 224, 8]
+    assert choice(90, two_cores, monkeypatch)[:3] == ["dinov2_s14", 224, 16]
+    assert choice(700, two_cores, monkeypatch) == ["dinov2_s14", 112, 32, 11]
+    assert choice(700, gpu, monkeypatch) == ["dinov2_b14", 224, 32, 30]
+    assert choice(10**5, two_cores, monkeypatch) == ["dinov2_s14", 112, 64, 3]
+    assert choice(700, two_cores, monkeypatch, **{"train.minutes": 60})[1] == 224
+    mine = {"model.backbone": "dinov2_b14", "train.epochs": 2, "train.devices": 3}
+    assert choice(700, two_cores, monkeypatch, **mine) == ["dinov2_b14", 112, 33, 2]
+    assert {BACKBONES[name].licence for name in ("dinov2_s14", "dinov2_b14")} == {"Apache-2.0"}
+
+
+@pytest.fixture(scope="module")
+def skewed(vit, tmp_path_factory):
+    """A run on classes of 250, 20 and 5 images."""
+    folder = tmp_path_factory.mktemp("skewed")
+    write_folders(folder / "photos", {"<script>": 250, "007": 20, "$x^$": 5})
+    shutil.copy(folder / "photos" / "007" / "0.png", folder / "wrong.png")
+    assert main(command(folder / "photos", vit, folder / "run")) == 0
+    return folder
+
+
+def test_a_fifty_to_one_imbalance(skewed):
+    result = toys.result(skewed / "run")
+    assert result["recipe"] == "tuned" and result["data"]["images"]["test"] == 50 + 4 + 1
+    assert result["test_balanced_accuracy"] > 90 and result["probe"]["split"] == "test"
+    assert "fewer than 5 images" in (skewed / "run" / "report.html").read_text()
+
+
+@pytest.mark.parametrize("classes", [2, 500])
+def test_five_images_per_class(vit, tmp_path, capsys, classes):
+    photos = write_folders(tmp_path / "photos", {str(number): 5 for number in range(classes)})
+    assert main(command(photos, vit, tmp_path / "run")) == 0
+    shown, result = capsys.readouterr(), toys.result(tmp_path / "run")
+    assert [result["data"]["images"][s] // classes for s in ("train", "val", "test")] == [3, 1, 1]
+    assert result["test_accuracy"] > min(20 * 100 / classes, 99)
+    assert "chose data.val_fraction=0.2" in shown.err and "should take about" in shown.err
+    assert shown.err.index("linear probe scores") < shown.err.index("Training has started")
+    assert "a linear probe, which scores" in shown.out and "95% interval" in shown.out
+
+
+def test_a_resumed_run_keeps_its_choices(skewed, vit, tmp_path, refused):
+    run = shutil.copytree(skewed / "run", tmp_path / "run")
+    (run / "result.json").unlink()
+    before = json.loads((run / "config.json").read_text())
+    assert main(command(skewed / "photos", vit, run, **{"train.devices": 2})) == 0
+    assert json.loads((run / "config.json").read_text()) == before
+    assert toys.result(run)["probe"] == toys.result(skewed / "run")["probe"]
+    without_epochs = [flag for flag in command(skewed / "photos", vit, run) if "epochs" not in flag]
+    assert "train.epochs (6 there, 'auto' now)" in refused(*without_epochs)
+
+
+@pytest.mark.heavy
+def test_the_score_page_shows_the_worst_mistakes(skewed, tmp_path, refused):
+    swapped = shutil.copytree(skewed / "photos" / "007", tmp_path / "photos" / "<script>").parent
+    shutil.copytree(skewed / "photos" / "$x^$", swapped / "$x^$")
+    arguments = ["evaluate", str(skewed / "run"), f"--data={swapped}"]
+    assert main([*arguments, f"--report={tmp_path / 'score.html'}"]) == 0
+    with viewers.browse(tmp_path / "score.html") as page:
+        assert page.locator(".gallery img").count() == 20
+        assert "Labelled <script>" in page.inner_text(".gallery")
+        assert "Accuracy 20.0% on 25 images" in page.inner_text("body")
+    with viewers.browse(skewed / "run" / "report.html") as page:
+        assert "a linear probe" in page.inner_text("body")
+    assert "did not write it" in refused(*arguments, f"--report={skewed / 'wrong.png'}")
+
+
+def test_predict_adds_runners_up_and_marks_the_unsure(skewed, tmp_path, capsys, refused):
+    arguments = ["predict", str(skewed / "run"), str(skewed / "photos" / "007")]
+    assert main(arguments) == 0
+    rows = list(csv.DictReader(capsys.readouterr().out.splitlines()))
+    for row in rows:
+        chances = [float(row[f"confidence{rank}"]) for rank in ("", "_2", "_3")]
+        assert chances == sorted(chances)[::-1] and sum(chances) == pytest.approx(1, abs=1e-5)
+        assert {row[f"label{rank}"] for rank in ("", "_2", "_3")} == {"<script>", "007", "$x^$"}
+    limit = np.median([float(row["confidence"]) for row in rows])
+    for _ in range(2):  # The second replaces the first.
+        flags = ["--top_k=1", f"--unsure={limit}", "--excel", f"--output={tmp_path / 'out.csv'}"]
+        assert main([*arguments, *flags]) == 0
+    header, *marked = csv.reader((tmp_path / "out.csv").read_text(encoding="utf-8").splitlines())
+    assert header == ["\ufeffpath", "label", "confidence", "unsure"] and marked[0][1] == '="007"'
+    assert [row[3] for row in marked] == [str(float(r["confidence"]) < limit).lower() for r in rows]
+    assert "at most 1" in refused(*arguments, "--unsure=80")
+
+
+@pytest.mark.parametrize(
+    ("name", "cell"),
+    [("cat", "cat"), ("1-2", '="1-2"'), ("TRUE", '="TRUE"'), ('=A1&"x"', '="=A1&""x"""')],
+)
+def test_excel_cells(name, cell):
+    assert text.excel(name) == cell
+
+
+@pytest.mark.parametrize(("right", "total"), [(0, 3), (5, 5), (139, 150), (4999, 5400)])
+def test_the_interval_is_wilsons(right, total):
+    expected = stats.binomtest(right, total).proportion_ci(method="wilson")
+    assert scores.wilson_interval(right, total) == pytest.approx(100 * np.array(expected), abs=1e-9)
+
+
+def test_scores_match_scikit_learn_and_the_temperature_is_recovered():
+    rng = np.random.default_rng(0)
+    logits = rng.normal([2, 0, 0, -1], 2, (20_000, 4))
+    labels = (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)  # Drawn from their softmax.
+    temperature = scores.fit_temperature(3 * logits, labels)
+    ours, guesses = scores.Scores(3 * logits, labels, temperature), logits.argmax(axis=1)
+    assert temperature == pytest.approx(3, rel=0.03)
+    assert ours.calibration_error < 1.5 and scores.Scores(3 * logits, labels).calibration_error > 10
+    np.testing.assert_array_equal(ours.confusion, metrics.confusion_matrix(labels, guesses))
+    assert ours.summary()["balanced_accuracy"] == pytest.approx(
+        100 * metrics.balanced_accuracy_score(labels, guesses)
+    )
+
+
+def test_a_few_right_answers_do_not_make_a_model_certain():
+    logits = 4 * np.eye(2)[[0, 1, 0, 1]]
+    temperature = scores.fit_temperature(logits, np.array([0, 1, 0, 1]))
+    assert scores.probabilities(logits, temperature).max() == pytest.approx(5 / 6, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("wins", "losses", "words"),
+    [
+        (30, 10, ("Tuning beat", "unlikely")),
+        (4, 2, ("Tuning beat", "could be chance")),
+        (0, 0, ("did not beat",)),
+        (1, 9, ("did not beat", "method=linear")),
+    ],
+)
+def test_the_verdict_on_the_probe(wins, losses, words):
+    tuned = np.array([True] * wins + [False] * losses + [True, False])
+    record = scores.compare(tuned, np.r_[~tuned[:-2], tuned[-2:]])
+    assert record["p_value"] == pytest.approx(
+        stats.binomtest(wins, wins + losses).pvalue if wins else 1
+    )
+    assert all(
+        word in summary._verdict(record | {"accuracy": 1, "split": "test"}) for word in words
+    )
