@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import logging
 import sys
 from collections.abc import Iterator, Sequence
@@ -65,6 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def cli() -> None:
     """The entry point of the `pib` program."""
     runtime.restart_with_huge_pages()
+    gc.set_threshold(50_000)  # Importing and tracing make many objects and little garbage.
     sys.exit(main())
 
 

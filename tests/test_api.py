@@ -29,8 +29,8 @@ import pib_jax
 assert not {{"jax", "numpy", "PIL"}} & set(sys.modules) and before == (warnings.filters, os.environ)
 import jax, numpy, PIL.Image
 def state():
-    handlers = logging.getLogger("pib_jax").handlers
-    return PIL.Image.MAX_IMAGE_PIXELS, os.environ["XLA_FLAGS"], list(handlers), jax.config.jax_compilation_cache_dir
+    handlers, cache = logging.getLogger("pib_jax").handlers, jax.config.jax_compilation_cache_dir
+    return PIL.Image.MAX_IMAGE_PIXELS, os.environ["XLA_FLAGS"], list(handlers), cache
 before = state()
 pib_jax.load({str(finished_run)!r}).predict(numpy.zeros((9, 9), "uint8"))
 assert state() == before
@@ -57,7 +57,7 @@ def test_fit_on_arrays(vit, tmp_path, monkeypatch):
     with pytest.raises(pib_jax.UserError, match="did not keep them"):
         model.evaluate()
     with pytest.raises(pib_jax.UserError, match="differs in data"):
-        pib_jax.fit(images[:70], names[:70], backbone=vit, workdir=model.workdir, **SETTINGS)
+        pib_jax.fit(images, names[::-1], backbone=vit, workdir=model.workdir, **SETTINGS)
 
 
 def test_fit_on_a_path_is_the_command_lines_run(toy_settings, finished_run, tmp_path):

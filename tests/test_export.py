@@ -154,7 +154,8 @@ def test_the_script_gives_predicts_answers_without_jax(
 ):
     settings = {"model.backbone": request.getfixturevalue(backbone)}
     settings |= {"data.augment": "rrc", "model.peft": "lora"} if backbone == "swin" else {}
-    assert main(toys.flags(toy_settings | settings, run := tmp_path / "run")) == 0
+    run = tmp_path / "run"
+    assert main(toys.flags(toy_settings | settings, run)) == 0
     assert main(["export", str(run), f"--output={tmp_path / 'model'}"]) == 0
     capsys.readouterr()
     assert main(["predict", str(run), *map(str, photos)]) == 0

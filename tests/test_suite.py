@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import time
+from pathlib import Path
 
 import pytest
 import toys
@@ -165,9 +166,8 @@ def test_vtabs_protocol(settings, tmp_path):
 
 
 def test_shuffled_test_labels_change_the_scores_and_no_choice(suite, settings, tmp_path):
-    data = shutil.copytree(
-        settings["data.source"], tmp_path / os.path.basename(settings["data.source"])
-    )  # noqa: PTH119
+    data = tmp_path / Path(settings["data.source"]).name
+    shutil.copytree(settings["data.source"], data)
     paths, labels = zip(*map(str.split, (data / "test.txt").read_text().splitlines()), strict=True)
     shuffled = toys.np.random.default_rng(0).permutation(labels)
     (data / "test.txt").write_text(

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--train_prompts", default="10,50,200", help="prompt lengths to time training at")
     add("--eval_prompts", default="50", help="the same for evaluation; either may be empty")
     add("--precision", default="auto", choices=KEYS["train.precision"].choices)
-    add("--rounds", default="7", help="timed turns of each contender")
+    add("--rounds", default="5", help="timed turns of each contender")
     add("--agreement", action="store_true", help="instead, check bfloat16 and cuDNN for accuracy")
 
 
@@ -71,6 +71,8 @@ def run(args: argparse.Namespace) -> int:
             regularised, plain = (row["images_per_second"] for row in rows)
             report["regulariser_cost"] = plain / regularised - 1
         report["cases"] += rows
+        with workers.Worker() as worker:  # A shared machine's rate drifts, and its best counts.
+            measure.set_shares(report, worker.call(workers.measure_machine, args.precision))
         if args.output:
             write_json(args.output, report)
     if args.peer and "peers" not in report["cases"][0]:

@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -25,6 +26,14 @@ class BlockShape:
     windows: Windows | None = None
 
 
+class Noise(NamedTuple):
+    """A block's share of the chance in a training step."""
+
+    keys: Array  # One per image.
+    salt: Any  # The first of three numbers that no other block uses.
+    drop_path: Any
+
+
 class Block(nn.Module):
     """Its prompts pass through the first norm and become keys and values.
 
@@ -34,12 +43,11 @@ class Block(nn.Module):
 
     shape: BlockShape
     tuning: Tuning
-    index: int
-    depth: int
+    prompt_length: int
     class_only: bool = False  # Returns the first token alone, and spares the others' work.
 
     @nn.compact
-    def __call__(self, x: Float[Array, "B N D"], noise: Array | None) -> Float[Array, "B N D"]:
+    def __call__(self, x: Float[Array, "B N D"], noise: Noise | None) -> Float[Array, "B N D"]:
         shape, tuning, width = self.shape, self.tuning, x.shape[-1]
         dense = functools.partial(Dense, dtype=tuning.dtype)
         norm1 = Norm(shape.eps, name="norm1")
@@ -61,9 +69,10 @@ class Block(nn.Module):
             return [projections[0](askers.reshape(-1, width)).reshape(askers.shape), key, value]
 
         prompts: Any = None
-        if length := tuning.prompt_length(self.index):
+        if length := self.prompt_length:
             prompts = prompt_slot(self, length, width)[None]
-            prompts = drop(prompts, tuning.prompt_dropout, noise, self._salt(0), (length, width))
+            if noise and tuning.prompt_dropout:
+                prompts = drop(prompts, tuning.prompt_dropout, *noise[:2], (length, width))
             prompts = project(prompts, None if recording else 0)
         mixed = self._mix(project(x, 1 if self.class_only else None), prompts, recording)
 
@@ -80,17 +89,14 @@ class Block(nn.Module):
     def _site(self, layer: nn.Module, x: Array) -> Array:
         return adapt(self, self.tuning, str(layer.name), x, layer(x))
 
-    def _salt(self, use: int) -> int:
-        return 3 * self.index + use
-
-    def _branch(self, update: Array, noise: Array | None, number: int) -> Array:
+    def _branch(self, update: Array, noise: Noise | None, number: int) -> Array:
         if self.shape.layer_scale:
             update *= self.param(f"scale{number}", nn.initializers.ones, update.shape[-1:])
-        rate = self.tuning.drop_path * self.index / max(self.depth - 1, 1)
-        if noise is None or rate == 0:
+        if noise is None or not self.tuning.drop_path:
             return update
-        by_image = update.reshape(len(noise), -1)
-        return drop(by_image, rate, noise, self._salt(number), (1,)).reshape(update.shape)
+        by_image = update.reshape(len(noise.keys), -1)
+        kept = drop(by_image, noise.drop_path, noise.keys, noise.salt + number, (1,))
+        return kept.reshape(update.shape)
 
     def _mix(self, qkv: list[Array], prompts: list[Array] | None, recording: bool) -> Array:
         windows, carried = self.shape.windows, self.tuning.shallow_length
@@ -129,11 +135,44 @@ class Block(nn.Module):
         return mixed.reshape(qkv[0].shape)
 
 
-def make_block(
-    shape: BlockShape, tuning: Tuning, index: int, depth: int, class_only: bool = False
-) -> Block:
-    kind = nn.remat(Block) if tuning.remat else Block
-    return kind(shape, tuning, index, depth, class_only, name=f"block{index}")
+def run_block(
+    parent: nn.Module,
+    shape: BlockShape,
+    tuning: Tuning,
+    place: tuple[int, int],
+    x: Float[Array, "B N D"],
+    keys: Array | None,
+    class_only: bool = False,
+) -> Float[Array, "B N D"]:
+    """Applies the parent's block at `place`, which is its index and the depth."""
+    (index, depth), name = place, f"block{place[0]}"
+    fields = shape, tuning, tuning.prompt_length(index), class_only
+    rate = tuning.drop_path * index / max(depth - 1, 1)
+    noise = None if keys is None else Noise(keys, 3 * index, rate)
+    if parent.is_mutable_collection("intermediates"):
+        return Block(*fields, name=name)(x, noise)
+    if parent.is_initializing():
+        x, fresh = _init_block(fields, parent.make_rng("params"), x)
+        for kind, values in fresh.items():
+            parent.put_variable(kind, name, values)
+        return x
+    variables = {kind: own[name] for kind, own in parent.variables.items() if name in own}
+    return _apply_block(fields, variables, x, noise)
+
+
+# Under `jit`, blocks that are alike are traced, differentiated and lowered only once.
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _init_block(fields: tuple[Any, ...], key: Array, x: Array) -> Any:
+    return Block(*fields, parent=None).init_with_output(key, x, None)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _apply_block(fields: tuple[Any, ...], variables: Any, x: Array, noise: Noise | None) -> Array:
+    block = Block(*fields, parent=None)
+    apply: Any = jax.checkpoint(block.apply) if block.tuning.remat else block.apply
+    return apply(variables, x, noise)
 
 
 def append_shallow_prompts(
@@ -142,4 +181,6 @@ def append_shallow_prompts(
     if not tuning.shallow_length:
         return x
     prompts = prompt_slot(module, tuning.shallow_length, x.shape[-1])
+    if noise is None or not tuning.prompt_dropout:
+        return append(x, prompts[None])
     return append(x, drop(prompts[None], tuning.prompt_dropout, noise, 3 * depth, prompts.shape))

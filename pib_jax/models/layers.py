@@ -1,5 +1,7 @@
 """Frozen layers. `params` holds their weights, and `peft` and `prompts` hold what trains."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -29,10 +31,8 @@ def prompt_slot(module: nn.Module, length: int, width: int) -> Float[Array, "M D
     return prompts
 
 
-def drop(x: Array, rate: float, noise: Array | None, salt: int, shape: tuple[int, ...]) -> Array:
+def drop(x: Array, rate: Any, noise: Array, salt: Any, shape: tuple[int, ...]) -> Array:
     """Dropout with a mask of `shape` per image. A key per image hides the device count."""
-    if noise is None or rate == 0:
-        return x
     keep = jax.vmap(
         lambda key: jax.random.bernoulli(jax.random.fold_in(key, salt), 1 - rate, shape)
     )

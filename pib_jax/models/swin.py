@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pib_jax.errors import UserError
-from pib_jax.models.block import BlockShape, append_shallow_prompts, make_block
+from pib_jax.models.block import BlockShape, append_shallow_prompts, run_block
 from pib_jax.models.layers import Dense, Norm, adapt, patchify
 from pib_jax.models.tuning import Tuning
 from pib_jax.models.windows import Windows
@@ -107,7 +107,7 @@ class Swin(nn.Module):
                 x = Merge(spec.eps, tuning, name=f"merge{stage}")(x, 2 * grid)
             for place in range(blocks):
                 shape = spec.block_shape(stage, place, size)
-                x = make_block(shape, tuning, len(layers), spec.depth)(x, noise)
+                x = run_block(self, shape, tuning, (len(layers), spec.depth), x, noise)
                 tokens = x[:, : grid**2]
                 layers.append(LayerState(tokens, tokens.mean(axis=1)))
 

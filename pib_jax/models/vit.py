@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from pib_jax.errors import UserError
-from pib_jax.models.block import BlockShape, append_shallow_prompts, make_block
+from pib_jax.models.block import BlockShape, append_shallow_prompts, run_block
 from pib_jax.models.layers import Dense, Norm, adapt, patchify
 from pib_jax.models.ops import first_token
 from pib_jax.models.tuning import Tuning
@@ -80,7 +80,7 @@ class ViT(nn.Module):
         layers = []
         for index in range(spec.depth):
             class_only = pooled_only and index == spec.depth - 1 and not tuning.mean_token
-            x = make_block(shape, tuning, index, spec.depth, class_only)(x, noise)
+            x = run_block(self, shape, tuning, (index, spec.depth), x, noise, class_only)
             layers.append(LayerState(x[:, :count], first_token(x)))
 
         x = x[:, :count] if tuning.mean_token else layers[-1].pooled[:, None]

@@ -67,7 +67,7 @@ def measure_group(
         for turn in range(rounds):
             for timed in everyone[:: -1 if turn % 2 else 1]:
                 timed.take_turn()
-        rows = [_row(case, timed, machine) for case, timed in zip(cases, ours, strict=True)]
+        rows = [_row(case, timed) for case, timed in zip(cases, ours, strict=True)]
         if rivals:
             forms = {form: timed.summary(cases[0].batch_size) for form, timed in rivals.items()}
             rows[0]["peers"] = forms
@@ -75,13 +75,20 @@ def measure_group(
         return rows
 
 
-def _row(case: Case, timed: _Timed, machine: dict[str, Any]) -> dict[str, Any]:
+def _row(case: Case, timed: _Timed) -> dict[str, Any]:
     row = dataclasses.asdict(case) | timed.summary(case.batch_size)
-    vit, share = row.pop("vit"), None
+    vit, rate = row.pop("vit"), None
     if vit and case.method in ("vpt", "pib", "pib_routed"):
-        rate = matrix_operations(case, vit) * row["images_per_second"]
-        share = rate / (machine["matrix_gflops"] * 1e9)
-    return row | {"share_of_matrix_rate": share}
+        rate = matrix_operations(case, vit) * row["images_per_second"] / 1e9
+    return row | {"gflops": rate}
+
+
+def set_shares(report: dict[str, Any], measured_again: dict[str, Any]) -> None:
+    """Relates each case to the best matrix rate seen so far."""
+    machine = report["machine"]
+    best = machine["matrix_gflops"] = max(machine["matrix_gflops"], measured_again["matrix_gflops"])
+    for row in report["cases"]:
+        row["share_of_matrix_rate"] = row["gflops"] and row["gflops"] / best
 
 
 def format_report(report: dict[str, Any]) -> str:

@@ -5,7 +5,6 @@ Importing submitit reconfigures logging, so that waits until it is needed.
 
 import dataclasses
 import importlib.metadata
-import inspect
 import logging
 import multiprocessing
 import os
@@ -175,7 +174,7 @@ class Executor:
 def _slurm_options(given: dict[str, Any]) -> dict[str, Any]:
     import submitit
 
-    known = set(inspect.signature(submitit.slurm.slurm._make_sbatch_string).parameters)
+    known = submitit.SlurmExecutor._valid_parameters()
     known -= {"command", "folder", "map_count", "array_parallelism", "nodes", "ntasks_per_node"}
     options = dict(_SLURM_DEFAULTS)
     for name, value in given.items():

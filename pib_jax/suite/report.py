@@ -15,7 +15,7 @@ def write_all(results: Results, folder: Path) -> None:
     tables.write_csvs(results, folder)
     tables.write_markdown(results, folder / "table.md")
     tables.write_latex(results, folder / "table.tex")
-    parts = []
+    parts: list[str] = []
     if warnings := results.warnings():
         parts.append(html.tag("div", html.bullets(warnings), kind="warning"))
     for table in tables.main_tables(results):
@@ -63,7 +63,7 @@ def _plots(results: Results) -> Iterator[str]:
     rows = [*plan.tasks, *results.means]
     if plan.sweep:
         yield html.figure(
-            _panels(rows, *plan.sweep, _sweep_lines(results, rows)),
+            _panels(rows, next(iter(plan.sweep)), _sweep_lines(results, rows)),
             "Accuracy against the swept key",
             "Lines join the means over seeds, and each small dot is one seed.",
         )

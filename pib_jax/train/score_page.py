@@ -47,7 +47,7 @@ def _share(right: int, total: int) -> str:
 def _headline(scores: Scores) -> list[str]:
     summary, sizes = scores.summary(), scores.confusion.sum(axis=1)
     low, high = summary["interval"]
-    parts = [
+    parts: list[str] = [
         html.tag(
             "p",
             html.tag("strong", f"Accuracy {summary['accuracy']:.1f}%"),
