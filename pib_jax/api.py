@@ -1,6 +1,6 @@
 """pib_jax from Python: `fit`, `load`, and the model that both return."""
 
-import hashlib
+import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -10,11 +10,12 @@ import numpy as np
 from PIL import Image
 
 from pib_jax.config.build import flatten, full_name
+from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.data.images import ImageError, ImageLike, find_images
-from pib_jax.data.sources.arrays import IN_MEMORY, read_arrays
-from pib_jax.errors import UserError
+from pib_jax.data.sources.arrays import read_arrays, source_name
+from pib_jax.errors import UserError, unknown_choice
 from pib_jax.train import inference
-from pib_jax.train.inputs import run_config
+from pib_jax.train.inputs import open_data, run_config
 from pib_jax.train.restore import TrainedRun, restore
 from pib_jax.train.run import train
 from pib_jax.train.run_folder import RunFolder, default_workdir
@@ -28,8 +29,8 @@ Images: TypeAlias = ImageLike | Iterable[ImageLike]
 class Model:
     """A finished run. Get one from `pib_jax.fit` or `pib_jax.load`."""
 
-    def __init__(self, run: TrainedRun) -> None:
-        self._run = run
+    def __init__(self, run: TrainedRun, given: Listing | None = None) -> None:
+        self._run, self._given = run, given  # Images in memory, which the run's folder lacks.
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -75,9 +76,8 @@ class Model:
         Scores the run's own data, the data at a path, or images with their labels. `report`
         names an HTML page to write.
         """
-        data, listing = _data(data, labels)
-        dataset = self._run.dataset(data, listing)
-        return self._run.evaluate(dataset, split, None if report is None else Path(report))
+        dataset = (data is None and self._in_memory()) or self._run.dataset(*_data(data, labels))
+        return self._run.evaluate(dataset, split, None if report is None else _path(report))
 
     def diagnose(self, output: PathLike, *others: "Model | PathLike", **options: Any) -> Path:
         """Writes the diagnostics of this run and any others, and returns the report's path.
@@ -88,18 +88,29 @@ class Model:
         from pib_jax.analysis.options import Options
         from pib_jax.analysis.subjects import from_runs
 
-        paths = [o.workdir if isinstance(o, Model) else Path(o) for o in (self, *others)]
+        known = [field.name for field in dataclasses.fields(Options)]
+        for name in options.keys() - known:
+            raise unknown_choice("option", name, known)
+        paths = [o.workdir if isinstance(o, Model) else _path(o) for o in (self, *others)]
         moved = {"backbone": self._run.config.model.backbone} if not others else {}
-        return diagnose(from_runs(paths), Path(output), Options(**moved | options))
+        return diagnose(
+            from_runs(paths), _path(output), Options(**moved | options), self._in_memory()
+        )
 
     def export(self, output: PathLike, formats: Sequence[str] = ("onnx", "stablehlo")) -> Path:
         """Writes the model for serving without pib_jax, and returns the folder."""
         from pib_jax.export.bundle import export
         from pib_jax.export.request import check_request
 
-        check_request(Path(output), formats)
-        export(self._run, Path(output), formats)
-        return Path(output)
+        formats = [formats] if isinstance(formats, str) else formats
+        check_request(_path(output), formats)
+        export(self._run, _path(output), formats)
+        return _path(output)
+
+    def _in_memory(self) -> Dataset | None:
+        if self._given is None:
+            return None
+        return open_data(self._run.config, self._run.folder, listing=self._given)
 
     def _classify(self, images: Images) -> Iterable[inference.Classified]:
         def refuse(number: int, error: ImageError) -> None:
@@ -126,13 +137,7 @@ def fit(
     """
     source, listing = _data(data, labels)
     if listing is not None:
-        digest = hashlib.sha256(repr(listing.classes).encode())
-        for images in listing.splits.values():
-            digest.update(images.labels.tobytes())
-            for index in range(len(images)):
-                stored = images.stored(index)
-                digest.update(stored if isinstance(stored, bytes) else stored.tobytes())  # type: ignore[union-attr]
-        source = IN_MEMORY + digest.hexdigest()[:12]
+        source = source_name(listing)
     given = {full_name(name): value for name, value in flatten(settings).items()}
     config = run_config({"recipe": "tuned", **given, "data.source": source or ""})
     folder = RunFolder(default_workdir(config) if workdir is None else os.fspath(workdir))
@@ -141,7 +146,7 @@ def fit(
     run = restore(folder.path.absolute())
     if again and listing is None:
         run.dataset()  # Raises or warns if the files have changed since.
-    return Model(run)
+    return Model(run, listing)
 
 
 def load(run: PathLike, *, backbone: PathLike | None = None, precision: str | None = None) -> Model:
@@ -152,10 +157,14 @@ def load(run: PathLike, *, backbone: PathLike | None = None, precision: str | No
         precision: `float32`, `bfloat16` or `auto`; by default the run's setting.
     """
     overrides = {"model.backbone": backbone, "train.precision": precision}
-    return Model(restore(Path(run).expanduser().absolute(), flatten(overrides)))
+    return Model(restore(_path(run).absolute(), flatten(overrides)))
 
 
-def _data(data: Any, labels: Any) -> tuple[str | None, Any]:
+def _path(path: PathLike) -> Path:
+    return Path(path).expanduser()
+
+
+def _data(data: Any, labels: Any) -> tuple[str | None, Listing | None]:
     """A source's name, or a listing of images in memory."""
     if labels is None and isinstance(data, tuple) and len(data) == 2:
         data, labels = data
@@ -168,12 +177,18 @@ def _data(data: Any, labels: Any) -> tuple[str | None, Any]:
 
 def _each_image(images: Any) -> Sequence[ImageLike] | np.ndarray:
     if isinstance(images, str | os.PathLike):
-        return list(find_images([Path(images).expanduser()]))
+        return list(find_images([_path(images)]))
     if isinstance(images, Image.Image):
         return [images]
     if hasattr(images, "shape") and (array := np.asarray(images)).dtype.kind not in "OUS":
+        if array.ndim == 3 and len(array) == 3 and array.shape[2] > 4:
+            raise UserError(
+                f"An array of shape {array.shape} could be one image with its channels first, or "
+                "three grey ones. Move the channels last, or give a list of images."
+            )
         # Three axes are one colour image if the last could be channels, and else grey images.
         return array[None] if array.ndim < 3 or (array.ndim == 3 and array.shape[2] <= 4) else array
     if isinstance(images, Mapping) or not isinstance(images, Iterable):
         raise UserError(f"Images are paths, PIL images or arrays, not {type(images).__name__}.")
-    return [os.fspath(one) if isinstance(one, os.PathLike) else one for one in images]
+    parts = (_each_image(one) if isinstance(one, str | os.PathLike) else [one] for one in images)
+    return [image for part in parts for image in part]

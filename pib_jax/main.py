@@ -98,6 +98,9 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     if argv[0].startswith("-") and argv[0] not in ("-h", "--help", "--version"):
         argv = ["train", *argv]
     args, rest = parser.parse_known_args(argv)
+    for name, value in vars(args).items():  # A shell leaves the ~ of --output=~/model alone.
+        if isinstance(value, Path):
+            setattr(args, name, value.expanduser())
     if hasattr(args, "overrides"):
         args.overrides = rest
     elif rest:

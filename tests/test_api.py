@@ -54,8 +54,9 @@ def test_fit_on_arrays(vit, tmp_path, monkeypatch):
     other = pib_jax.fit(list(map(Image.fromarray, images)), labels * 5, backbone=vit, **SETTINGS)
     assert other.workdir != model.workdir and other.classes == ("0", "5", "10")
     assert other.predict(fresh) == [str(5 * label) for label in truth]
+    assert model.evaluate()["accuracy"] == model.result["test_accuracy"]
     with pytest.raises(pib_jax.UserError, match="did not keep them"):
-        model.evaluate()
+        pib_jax.load(model.workdir).evaluate()
     with pytest.raises(pib_jax.UserError, match="differs in data"):
         pib_jax.fit(images, names[::-1], backbone=vit, workdir=model.workdir, **SETTINGS)
 
@@ -92,7 +93,10 @@ def test_every_form_of_an_image_gives_the_textbook_models_answer(finished_run, t
         np.testing.assert_allclose(model.embed(many), expected, atol=1e-5)
     for one in (images[0], paths[0], str(paths[0]), Image.open(paths[0])):
         np.testing.assert_allclose(model.embed(one), expected[:1], atol=1e-5)
-    assert model.predict([]) == [] and model.predict_proba(images[..., 0]).shape == (3, 3)
+    assert model.predict([]) == [] and model.predict_proba(images[:2, ..., 0]).shape == (2, 3)
+    assert len(model.predict([tmp_path, tmp_path])) == 6
+    with pytest.raises(pib_jax.UserError, match="channels first"):
+        model.predict(images[0].transpose(2, 0, 1))
     with pytest.raises(pib_jax.UserError, match=r"Image 1: .* convert it to uint8"):
         model.predict([images[0], images[1] / 255])
 

@@ -175,7 +175,7 @@ def test_memory_does_not_grow_with_the_images():
 def test_thirds():
     np.testing.assert_array_equal(findings.thirds(np.arange(12.0)[None]), [[1.5, 5.5, 9.5]])
     np.testing.assert_array_equal(
-        findings.thirds(np.array([[np.nan] * 3 + [1, 2, 4]])), [[np.nan, 1, 3]]
+        findings.thirds(np.array([[np.nan] * 3 + [1, 2, 4]])), [[np.nan, np.nan, 3]]
     )
 
 

@@ -123,7 +123,7 @@ def photos(tmp_path_factory):
     Image.fromarray(rng.integers(0, 65536, (30, 20), np.uint16)).save(folder / "deep.png")
     noise = Image.fromarray(rng.integers(0, 256, (21, 40, 4), np.uint8))
     noise.save(folder / "clear.png")
-    noise.convert("CMYK").save(folder / "print.tif")
+    noise.convert("CMYK").save(folder / "print.tif", exif=exif, icc_profile=b"not a profile")
     noise.convert("P").save(folder / "palette.gif")
     noise.convert("L").save(folder / "grey.bmp")
     noise.convert("RGB").save(folder / "web.webp")

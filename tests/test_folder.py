@@ -63,7 +63,6 @@ def skewed(vit, tmp_path_factory):
     """A run on classes of 250, 20 and 5 images."""
     folder = tmp_path_factory.mktemp("skewed")
     write_folders(folder / "photos", {"<script>": 250, "007": 20, "$x^$": 5})
-    shutil.copy(folder / "photos" / "007" / "0.png", folder / "wrong.png")
     assert main(command(folder / "photos", vit, folder / "run")) == 0
     return folder
 
@@ -87,6 +86,14 @@ def test_five_images_per_class(vit, tmp_path, capsys, classes):
     assert "a linear probe, which scores" in shown.out and "95% interval" in shown.out
 
 
+def test_tuning_that_only_does_harm_keeps_the_start(skewed, vit, tmp_path):
+    wild = {"train.learning_rate": 30, "train.rate_scale.head": 1, "train.epochs": 1}
+    assert main(command(skewed / "photos", vit, tmp_path, **wild)) == 0
+    result = toys.result(tmp_path)
+    assert result["selected_epoch"] == 0 and result["test_accuracy"] > 90
+    assert result["val_accuracy"] > toys.history(tmp_path)[0]["val_accuracy"]
+
+
 def test_a_resumed_run_keeps_its_choices(skewed, vit, tmp_path, refused):
     run = shutil.copytree(skewed / "run", tmp_path / "run")
     (run / "result.json").unlink()
@@ -96,6 +103,22 @@ def test_a_resumed_run_keeps_its_choices(skewed, vit, tmp_path, refused):
     assert toys.result(run)["probe"] == toys.result(skewed / "run")["probe"]
     without_epochs = [flag for flag in command(skewed / "photos", vit, run) if "epochs" not in flag]
     assert "train.epochs (6 there, 'auto' now)" in refused(*without_epochs)
+    without_backbone = [f for f in command(skewed / "photos", vit, run) if "backbone" not in f]
+    assert "there, 'auto' now" in refused(*without_backbone)
+
+
+def test_check_shows_the_split_that_training_makes(skewed, capsys):
+    assert main(["check", str(skewed / "photos")]) == 0
+    assert toys.result(skewed / "run")["data"]["fingerprint"] in capsys.readouterr().out
+
+
+def test_a_tilde_in_a_flag_is_the_home_folder(skewed, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert (
+        main(["predict", str(skewed / "run"), str(skewed / "photos" / "007"), "--output=~/a.csv"])
+        == 0
+    )
+    assert (tmp_path / "a.csv").is_file()
 
 
 @pytest.mark.heavy
@@ -110,7 +133,7 @@ def test_the_score_page_shows_the_worst_mistakes(skewed, tmp_path, refused):
         assert "Accuracy 20.0% on 25 images" in page.inner_text("body")
     with viewers.browse(skewed / "run" / "report.html") as page:
         assert "a linear probe" in page.inner_text("body")
-    assert "did not write it" in refused(*arguments, f"--report={skewed / 'wrong.png'}")
+    assert "did not write it" in refused(*arguments, f"--report={skewed / 'run' / 'result.json'}")
 
 
 def test_predict_adds_runners_up_and_marks_the_unsure(skewed, tmp_path, capsys, refused):
@@ -181,5 +204,6 @@ def test_the_verdict_on_the_probe(wins, losses, words):
         stats.binomtest(wins, wins + losses).pvalue if wins else 1
     )
     assert all(
-        word in summary._verdict(record | {"accuracy": 1, "split": "test"}) for word in words
+        word in summary._verdict(record | {"accuracy": 1, "balanced_accuracy": 1, "split": "test"})
+        for word in words
     )

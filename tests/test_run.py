@@ -196,7 +196,9 @@ def test_class_folders_keep_their_split_and_score_as_other_data(toy_settings, tm
     moved = (tmp_path / "photos").rename(tmp_path / "moved")
     for images in (result(run)["test_images"], 59):  # Without one image, it is other data.
         assert main(["evaluate", str(run), "--json", f"--data={moved}"]) == 0
-        assert json.loads(capsys.readouterr().out)["images"] == images
+        shown = capsys.readouterr()
+        assert json.loads(shown.out)["images"] == images
+        assert ("this score is too high" in shown.err) == (images == 59)
         next(moved.glob("blue/*")).unlink()
 
 

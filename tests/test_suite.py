@@ -15,6 +15,7 @@ from pib_jax.config.files import read_config
 from pib_jax.main import main
 from pib_jax.suite import executors
 from pib_jax.suite.plan import make_plan
+from pib_jax.train import auto
 from pib_jax.train.step import make_train_step
 
 SMALL = {"suite.seeds": "0,1", "suite.learning_rates": "0.001,0.03", "train.epochs": 2}
@@ -195,6 +196,26 @@ def test_seeds_and_methods_are_added_without_redoing_a_run(suite, settings, tmp_
         main(["suite", f"--workdir={copy}", "--tables_only", "--config.suite.baseline=linear"]) == 0
     )
     assert "Difference from linear" in (copy / "table.md").read_text()
+
+
+def test_tasks_keep_their_names_their_data_and_the_suites_grid(suite, settings, tmp_path, refused):
+    copy, old = shutil.copytree(suite, tmp_path / "suite"), settings["data.source"]
+    other = toys.write_lists(
+        tmp_path / "b" / Path(old).name, (("train", 48), ("val", 9), ("test", 9))
+    )
+    plain = {key: value for key, value in settings.items() if not key.startswith("suite.")}
+    assert "is not the same" in refused("suite", *toys.flags(plain | {"data.source": other}, copy))
+    before = stamps(copy)
+    assert main(["suite", *toys.flags(plain | {"suite.tasks": f"{old},{other}"}, copy)]) == 0
+    assert rows(copy)[:4] == rows(suite) and len(stamps(copy)) == 2 * len(before)
+
+
+def test_all_runs_of_a_task_get_the_first_ones_automatic_choices(settings, tmp_path, monkeypatch):
+    chosen = {k: v for k, v in (settings | {"recipe": "tuned"}).items() if k != "train.epochs"}
+    for rate, method in ((1e6, "vpt"), (1e15, "pib_routed")):
+        monkeypatch.setattr(auto, "_nominal_rate", lambda devices, rate=rate: rate)
+        assert main(["suite", *toys.flags(chosen | {"suite.methods": method}, tmp_path)]) == 0
+    assert [toys.result(tmp_path / row["run"])["epochs"] for row in rows(tmp_path)] == [3] * 4
 
 
 def test_failures_are_recorded_and_the_rest_go_on(settings, tmp_path, capsys):

@@ -121,7 +121,9 @@ def layer_histories(panel: Panel) -> Iterator[Chart]:
     """Nothing if no run logged its layers."""
     shown = {
         series: {
-            key: _logged(runs, key).mean(axis=0) for key in _BY_LAYER if runs[0].history[0][key]
+            key: _logged(runs, key).mean(axis=0)
+            for key in _BY_LAYER
+            if any(r.history[0][key] for r in runs)
         }
         for series, runs in _first_task(panel).items()
     }
@@ -201,7 +203,9 @@ def _first_task(panel: Panel) -> dict[str, list[Finding]]:
 
 def _logged(runs: list[Finding], key: str) -> np.ndarray:
     """[seeds, epochs, ...]"""
-    return np.array([[row[key] for row in run.history] for run in runs], float)
+    return np.array(
+        [[row[key] for row in run.history] for run in runs if run.history[0][key] != []], float
+    )
 
 
 def _band(axes: Any, panel: Panel, series: str, x: np.ndarray, values: np.ndarray) -> list[Any]:

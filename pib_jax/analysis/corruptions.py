@@ -68,5 +68,7 @@ class Corrupted:
         if (scale := _LARGEST_SIDE / min(image.size)) < 1:
             size = round(image.width * scale), round(image.height * scale)
             image = image.resize(size, Image.Resampling.BICUBIC)
+        if self._kind == "clean":
+            return image, label
         rng = np.random.default_rng([self._seed, index, *self._kind.encode()])
         return CORRUPTIONS[self._kind][0](image, self._strength, rng), label

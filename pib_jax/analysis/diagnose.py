@@ -33,9 +33,7 @@ class Sample:
     train: Source
 
     @classmethod
-    def draw(cls, dataset: Dataset, options: Options) -> "Sample":
-        split = options.split or ("test" if "test" in dataset.splits else "val")
-
+    def draw(cls, dataset: Dataset, split: str, options: Options) -> "Sample":
         def shuffled(source: Source, count: int) -> Source:
             order = np.random.default_rng(options.seed).permutation(len(source))
             return Subset(source, order[: count or None])
@@ -44,15 +42,17 @@ class Sample:
         return cls(split, held_out, shuffled(dataset.splits["train"], options.train_images))
 
 
-def diagnose(subjects: list[Subject], output: Path, options: Options) -> Path:
-    """Returns the path of `report.html`."""
+def diagnose(
+    subjects: list[Subject], output: Path, options: Options, data: Dataset | None = None
+) -> Path:
+    """Returns the path of `report.html`. `data` is the runs' own, if the caller holds it."""
     options.check_output(output)
     histories = {subject.name: subject.history() for subject in subjects}
     # One run of each backbone and each task is opened first, so that what is missing shows early.
     on_backbone = grouped(subjects, lambda subject: subject.result["backbone"]["fingerprint"])
     held = {key: _restore(runs[0], options) for key, runs in on_backbone.items()}
     by_task = grouped(subjects, lambda subject: subject.task)
-    samples = {task: _sample(runs, options) for task, runs in by_task.items()}
+    samples = {task: _sample(runs, options, data) for task, runs in by_task.items()}
 
     findings, bare = [], dict[Any, layers.Measured]()
     for number, subject in enumerate(subjects, 1):
@@ -102,7 +102,7 @@ def measure_robustness(
     if not options.robustness_images:
         return {}
     clean = Subset(source, np.arange(min(options.robustness_images, len(source))))
-    sources: dict[tuple[str, float], Source] = {("clean", 0): clean}
+    sources: dict[tuple[str, float], Source] = {("clean", 0): Corrupted(clean, "clean", 0, 0)}
     for kind, (_, _, strengths) in CORRUPTIONS.items():
         sources |= {
             (kind, value): Corrupted(clean, kind, value, options.seed) for value in strengths
@@ -118,9 +118,14 @@ def _restore(subject: Subject, options: Options) -> TrainedRun:
     return restore(subject.folder.path, options.overrides())
 
 
-def _sample(subjects: list[Subject], options: Options) -> Sample:
-    dataset = _restore(subjects[0], options).dataset(options.data)
+def _sample(subjects: list[Subject], options: Options, data: Dataset | None) -> Sample:
+    dataset = data or _restore(subjects[0], options).dataset(options.data)
     for subject in subjects:
         if dataset.fingerprint != subject.result["data"]["fingerprint"]:
             raise UserError(f"{dataset.name} is not the data that {subject.name} was trained on.")
-    return Sample.draw(dataset, options)
+    # A test split that a run was told to leave alone is not looked at unasked.
+    tested = all(subject.result["test_accuracy"] is not None for subject in subjects)
+    split = options.split or ("test" if tested else "val")
+    if split == "val" and any(s.folder.config().data.train_split == "trainval" for s in subjects):
+        raise UserError("These runs trained on their validation images. Use --split=test.")
+    return Sample.draw(dataset, split, options)

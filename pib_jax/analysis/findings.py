@@ -1,7 +1,6 @@
 """What was measured of each run, and the same arranged by panel, series and seed."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -51,12 +50,12 @@ class Panel:
     def tasks(self) -> list[str]:
         return list(grouped(self.findings, lambda finding: finding.subject.task))
 
-    @property
-    def baseline(self) -> str:
-        plain = [
-            name for name, runs in self.series.items() if runs[0].subject.result["method"] == "vpt"
-        ]
-        return (plain or list(self.series))[0]
+    def baseline(self, series: str) -> str:
+        """What a series is set against: the suite's choice, or VPT; alone, the bare backbone."""
+        subjects = {name: runs[0].subject for name, runs in self.series.items()}
+        plain = [name for name, subject in subjects.items() if subject.result["method"] == "vpt"]
+        base = subjects[series].baseline or (plain or list(subjects))[0]
+        return base if base in subjects and len(subjects) > 1 else BARE
 
     def by_seed(self, series: str, value: Callable[[Finding], Any]) -> np.ndarray:
         """[seeds, ...]: each seed's mean over the tasks."""
@@ -82,9 +81,8 @@ def panels(findings: list[Finding]) -> list[Panel]:
 
 
 def thirds(curves: np.ndarray) -> np.ndarray:
-    """[seeds, 3]: the mean over each third of the blocks, leaving out undefined scores."""
+    """[seeds, 3]: the mean over each third of the blocks; NaN where a block's is undefined."""
     depth = curves.shape[1]
     which = (3 * (2 * np.arange(depth) + 1)) // (2 * depth)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RuntimeWarning)  # A third with no score is NaN.
-        return np.stack([np.nanmean(curves[:, which == n], axis=1) for n in range(3)], axis=1)
+    parts = (curves[:, which == third] for third in range(3))
+    return np.stack([p.mean(axis=1) if p.size else np.full(len(p), np.nan) for p in parts], axis=1)

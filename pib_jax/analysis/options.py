@@ -14,7 +14,7 @@ FILES = ("layers.csv", "reference.csv", "thirds.csv", "thirds.tex", "robustness.
 
 @dataclasses.dataclass
 class Options:
-    split: str | None = None  # By default test, or val where there is none.
+    split: str | None = None  # By default test, or val for runs without a test score.
     images: int = 0  # 0 is the whole split.
     train_images: int = 5000  # For the class means; 0 is all.
     robustness_images: int = 256  # 0 leaves robustness out.

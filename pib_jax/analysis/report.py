@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pib_jax.analysis import charts, maps
-from pib_jax.analysis.findings import BARE, THIRDS, Finding, Panel, panels, thirds
+from pib_jax.analysis.findings import THIRDS, Finding, Panel, panels, thirds
 from pib_jax.analysis.layers import GROUP, SCORES, Measured
 from pib_jax.analysis.options import Options
 from pib_jax.pages import html, text
@@ -86,7 +86,6 @@ def _compared(groups: list[Panel], options: Options, split: str) -> list[str]:
 
 def _differences(panel: Panel) -> Iterator[str]:
     """Each series against the baseline, or a lone series against the bare backbone."""
-    base = panel.baseline if len(panel.series) > 1 else BARE
     late = {
         f"{title}, late third": {s: thirds(c)[:, 2] for s, c in panel.curves(score).items()}
         for score, title in charts.TITLES.items()
@@ -96,7 +95,9 @@ def _differences(panel: Panel) -> Iterator[str]:
             series: panel.by_seed(series, lambda f: np.mean([f.robustness[k] for k in damage]))
             for series in panel.series
         }
-    for series in (name for name in panel.series if name != base):
+    for series in panel.series:
+        if (base := panel.baseline(series)) == series:
+            continue
         rows = [
             [
                 name,

@@ -27,6 +27,7 @@ class Subject:
     panel: str
     task: str
     result: dict[str, Any]
+    baseline: str = ""  # The series to set it against, where a suite says.
 
     @property
     def seed(self) -> int:
@@ -64,16 +65,15 @@ def from_runs(paths: Sequence[Path]) -> list[Subject]:
     ]
 
 
-def from_suite(runs: Sequence[tuple[Path, str, str]]) -> list[Subject]:
-    """From each final run's folder, task and method. VTAB-1k's tasks are joined by group."""
-    folders = [RunFolder(path) for path, _, _ in runs]
-    results = [folder.read("result.json") for folder in folders]
+def from_suite(runs: Sequence[tuple[Path, str, str, str]]) -> list[Subject]:
+    """From each final run's folder, task, method and baseline. VTAB's tasks are joined by group."""
+    results = [RunFolder(path).read("result.json") for path, *_ in runs]
     subjects = []
-    for folder, (_, task, method), result, backbone in zip(
-        folders, runs, results, _backbones(results), strict=True
+    for (path, task, method, base), result, backbone in zip(
+        runs, results, _backbones(results), strict=True
     ):
         panel = f"{backbone}, {VTAB_GROUPS[task].capitalize() if task in VTAB_GROUPS else task}"
-        subjects.append(Subject(folder, str(folder.path), method, panel, task, result))
+        subjects.append(Subject(RunFolder(path), str(path), method, panel, task, result, base))
     return subjects
 
 

@@ -17,8 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--root", default="", help="where benchmark data lies (data.root)")
     parser.add_argument("--split-seed", type=int, default=0, help="as data.split_seed")
-    parser.add_argument("--val-fraction", type=float, default=0.15, help="as data.val_fraction")
-    parser.add_argument("--test-fraction", type=float, default=0.15, help="as data.test_fraction")
+    parser.add_argument("--val-fraction", type=float, help="default: as --config=folder chooses")
+    parser.add_argument("--test-fraction", type=float, help="likewise")
     parser.add_argument("--workers", type=int, default=0, help="decoders (default: one per core)")
     parser.add_argument("--all", action="store_true", help="list every duplicate and tiny class")
 
@@ -26,10 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from pib_jax.data import catalog, report
     from pib_jax.data.inspection import inspect_listing
-    from pib_jax.data.splits import SplitRule
+    from pib_jax.data.splits import SplitRule, held_out_share
 
-    rule = SplitRule(args.split_seed, args.val_fraction, args.test_fraction)
     listing = catalog.read_listing(args.source, args.root)
+    given = args.val_fraction, args.test_fraction
+    rule = SplitRule(args.split_seed, *(held_out_share(listing) if f is None else f for f in given))
     found = inspect_listing(listing, rule, workers=args.workers, fresh=True)
     text = report.describe(found, None if args.all else 20)
     encoding = sys.stdout.encoding or "utf-8"  # It may lack some of a name's characters.

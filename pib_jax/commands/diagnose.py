@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("runs", type=Path, nargs="+", metavar="RUN", help="runs on the same data, or suites")
     add("--output", type=Path, required=True, metavar="DIR")
-    add("--split", choices=("train", "val", "test"), help="default: test, or else val")
+    add("--split", choices=("train", "val", "test"), help="default: test, if the runs scored it")
     add("--images", metavar="N", help="a seeded sample of that split (default: all of it)")
     add("--train_images", metavar="N", help="at most so many for the class means (default: 5000)")
     add("--robustness_images", metavar="N", help="per corruption; 0 is off (default: 256)")
@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _final_runs(paths: list[Path]) -> list[tuple[Path, str, str]]:
+def _final_runs(paths: list[Path]) -> list[tuple[Path, str, str, str]]:
     """Of the tasks that every method has finished, so that the curves average the same runs."""
     from pib_jax.suite.folder import SuiteFolder
     from pib_jax.suite.results import Results
@@ -62,7 +62,10 @@ def _final_runs(paths: list[Path]) -> list[tuple[Path, str, str]]:
             if len(done) < len(plan.columns) * len(plan.seeds):
                 logger.warning("Leaving out %s, where some final runs have no result.", task)
                 continue
-            runs += [(folder.run(trial).path, task, trial.cell.column.name) for trial in done]
+            for trial in done:
+                columns = trial.cell.column, trial.cell.column._replace(method=results.baseline)
+                name, base = (f"{folder.path}: " * (len(paths) > 1) + c.name for c in columns)
+                runs.append((folder.run(trial).path, task, name, base))
     if not runs:
         raise UserError(f"{paths[0]} has no finished task. Repeat its command to resume it.")
     return runs

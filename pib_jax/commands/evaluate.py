@@ -12,6 +12,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--split", default="test", choices=("train", "val", "trainval", "test"))
     parser.add_argument("--data", metavar="PATH", help="other data; classes are matched by name")
     parser.add_argument("--root", metavar="DIR", help="data.root, if benchmark data has moved")
+    parser.add_argument(
+        "--skip_unreadable", action="store_true", help="leave out broken files of --data"
+    )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.add_argument("--report", type=Path, metavar="FILE.html", help="also write a score page")
     options.add_restore(parser)
@@ -30,6 +33,7 @@ def run(args: argparse.Namespace) -> int:
     from pib_jax.train.restore import restore
 
     moved = {"data.root": args.root} if args.root else {}
+    moved |= {"data.skip_unreadable": True} if args.skip_unreadable else {}
     trained = restore(args.run, options.restore_overrides(args) | moved)
     score = trained.evaluate(trained.dataset(args.data), args.split, args.report)
     if args.json:

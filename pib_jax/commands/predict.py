@@ -39,7 +39,8 @@ def run(args: argparse.Namespace) -> int:
     from pib_jax.train.run_folder import RunFolder
 
     top_k = Key(0, "", least=1).check("--top_k", args.top_k)
-    limit = args.unsure and Key(0.0, "", least=0, most=1).check("--unsure", args.unsure)
+    share = Key(0.0, "", least=0, most=1)
+    limit = None if args.unsure is None else share.check("--unsure", args.unsure)
     RunFolder(args.run).require_finished()
     paths = list(find_images(args.images))
     if not paths:

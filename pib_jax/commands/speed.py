@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--train_prompts", default="10,50,200", help="prompt lengths to time training at")
     add("--eval_prompts", default="50", help="the same for evaluation; either may be empty")
     add("--precision", default="auto", choices=KEYS["train.precision"].choices)
-    add("--rounds", default="5", help="timed turns of each contender")
+    add("--rounds", default="4", help="timed turns of each contender")
     add("--agreement", action="store_true", help="instead, check bfloat16 and cuDNN for accuracy")
 
 

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_config(parser, required=False)
     add = parser.add_argument
-    add("--workdir", type=Path, help="the same command again resumes it")
+    add("--workdir", type=Path, default="runs/suite", help="the same command again resumes it")
     add("--dry_run", action="store_true", help="list the runs and estimate the hours")
     add("--no_estimate", action="store_true", help="with --dry_run, measure nothing")
     add("--tables_only", action="store_true", help="write the tables of what has finished")
@@ -34,17 +34,15 @@ def run(args: argparse.Namespace) -> int:
     from pib_jax.suite.plan import make_plan
     from pib_jax.train import runtime
 
-    if not args.workdir and not args.dry_run:
-        raise UserError("A suite needs --workdir=DIR.")
-    folder = SuiteFolder(args.workdir or "suite that does not exist")
+    folder = SuiteFolder(args.workdir)
     if args.tables_only:
         return _tables_only(folder, args.overrides)
     if not args.config:
         raise UserError("A suite needs --config=FILE[:ARG], such as --config=vtab.")
     given = read_config(args.config, args.overrides)
-    asked, executor = make_plan(given), Executor.from_settings(given)
+    asked, executor = make_plan(folder.with_own_defaults(given)), Executor.from_settings(given)
     plan = folder.extended_by(asked)
-    cells = plan.cells(asked.tasks)
+    cells = folder.to_run(plan, asked)
     for source in asked.tasks.values():
         catalog.locate(source, plan.settings.get("data.root", ""))
     if args.dry_run:
@@ -55,7 +53,8 @@ def run(args: argparse.Namespace) -> int:
     from pib_jax.suite.worker import Worker
 
     worker = Worker(folder, plan)
-    folder.save(plan, worker.check(cells))
+    worker.check(cells)
+    folder.save(plan)
     folder.forget_failures(plan, cells)
     open_cells = [cell for cell in cells if folder.pending(plan, cell)]
     if executor.in_this_process:

@@ -181,3 +181,5 @@ class Dataset:
     official: bool  # Whether these are a benchmark's own splits.
     fingerprint: str  # Of images, labels, splits and class names; not of paths or dates.
     split_record: dict[str, Any] | None = None  # Repeats a home-made split; fit for JSON.
+    # For each split, a digest of each image.
+    contents: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, compare=False)

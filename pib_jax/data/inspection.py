@@ -117,6 +117,7 @@ def inspect_listing(
         official=listing.official and not unreadable and record is None,
         fingerprint=_fingerprint(listing.classes, parts),
         split_record=record,
+        contents={split: part.facts["content"] for split, part in parts.items()},
     )
     return Inspection(dataset, {split: part.facts for split, part in parts.items()}, unreadable)
 

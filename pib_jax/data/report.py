@@ -43,7 +43,8 @@ def refuse_unreadable(found: Inspection, source: str, root: str) -> None:
         lines = [
             f"{len(found.unreadable):,} image(s) of {source} cannot be read:",
             *_indented(_unreadable(found), _UNREADABLE_SHOWN, more),
-            "Repair or remove them, or set data.skip_unreadable=True to go on without them.",
+            "Repair or remove them, or set data.skip_unreadable=True to go on without them "
+            "(for `pib evaluate`, --skip_unreadable).",
         ]
         raise UserError("\n".join(lines))
 

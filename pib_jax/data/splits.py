@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from pib_jax import storage
+from pib_jax.data.dataset import UNSPLIT, Listing
 from pib_jax.data.scan import digest
 from pib_jax.errors import UserError
 
@@ -30,6 +31,12 @@ class SplitRule:
                 f"data.val_fraction ({val}) and data.test_fraction ({test}) must be at least 0, "
                 "and their sum below 1."
             )
+
+
+def held_out_share(listing: Listing) -> float:
+    """For validation, and again for the test: a fifth of a small set, 1,500 of a large one."""
+    count = len(listing.splits.get(UNSPLIT, listing.splits.get("train", ())))
+    return 0.2 if count < 500 else min(0.15, round(1500 / count, 4))
 
 
 def stratify(labels: np.ndarray, facts: np.ndarray, rule: SplitRule) -> dict[str, np.ndarray]:

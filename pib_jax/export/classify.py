@@ -5,6 +5,7 @@ python classify.py --check                      Compares this machine with the r
 """
 
 import argparse
+import contextlib
 import csv
 import io
 import json
@@ -21,22 +22,23 @@ FOLDER = Path(__file__).resolve().parent
 
 def read(path: str | Path) -> Image.Image:
     """An image as a viewer shows it: upright, 8-bit RGB, on white."""
-    image: Image.Image = Image.open(
-        path, formats=("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM")
-    )
+    formats = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM")
+    image: Image.Image = Image.open(io.BytesIO(Path(path).read_bytes()), formats=formats)
     image.load()
     tags = getattr(image, "tag_v2", {})
-    ImageOps.exif_transpose(image, in_place=True)
+    with contextlib.suppress(Exception):  # Viewers show a picture whose EXIF block is broken.
+        ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip deep grey to white.
         top = 1 if image.mode == "F" else 4095 if tags.get(258) == (12,) else 65535
-        grey = np.rint(np.asarray(image, np.float32) * np.float32(255 / top)).astype(np.uint8)
+        values = np.asarray(image, np.float32)
+        if not (values.min() >= 0 and values.max() <= top):
+            raise ValueError(f"its values lie outside 0 to {top}")
+        grey = np.rint(values * np.float32(255 / top)).astype(np.uint8)
         image = Image.fromarray(255 - grey if tags.get(262) == 0 else grey)
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        source, screen = (
-            ImageCms.ImageCmsProfile(io.BytesIO(profile)),
-            ImageCms.createProfile("sRGB"),
-        )
-        image = ImageCms.profileToProfile(image, source, screen, outputMode="RGB") or image
+        with contextlib.suppress(OSError, ImageCms.PyCMSError):
+            spaces = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, *spaces, outputMode="RGB") or image
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
@@ -63,6 +65,12 @@ class Classifier:
     def __call__(self, pixels: Sequence[np.ndarray]) -> np.ndarray:
         """Probabilities [images, classes] of prepared images."""
         return self.session.run(None, {"image": np.stack(pixels)})[0]
+
+
+def as_text(name: str) -> str:
+    """Keeps a spreadsheet from running a name as a formula."""
+    formula = name.lstrip().startswith(("=", "+", "-", "@")) and not name[1:].isdigit()
+    return f"'{name}" if formula else name
 
 
 def main() -> int:
@@ -94,14 +102,8 @@ def main() -> int:
         for (path, _), row in zip(
             batch, model([p for _, p in batch]) if batch else (), strict=True
         ):
-            names = (path, model.classes[row.argmax()])
-            text = [
-                f"'{name}"
-                if name.lstrip()[:1] in tuple("=+-@") and not name[1:].isdigit()
-                else name
-                for name in names
-            ]
-            writer.writerow([*text, *(f"{value:.6f}" for value in (row.max(), *row))])
+            names = map(as_text, (path, model.classes[row.argmax()]))
+            writer.writerow([*names, *(f"{value:.6f}" for value in (row.max(), *row))])
     return status
 
 

@@ -46,7 +46,7 @@ def series_style(number: int) -> dict[str, Any]:
 
 def shorten(text: str, limit: int = 28) -> str:
     text = " ".join(printable(text).split())
-    return text if len(text) <= limit else f"{text[: limit - 1]}…"
+    return text if len(text) <= limit else f"{text[: limit // 2]}…{text[1 - limit // 2 :]}"
 
 
 def legend(figure: Figure, names: Sequence[str], *more: tuple[str, dict[str, Any]]) -> None:

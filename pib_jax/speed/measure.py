@@ -21,19 +21,19 @@ class _Timed:
 
     def __init__(self, worker: workers.Worker, turn_seconds: float) -> None:
         self.worker, self.seconds = worker, list[float]()
-        first, warm = (worker.call(workers.seconds_per_step, 1) for _ in range(2))
-        self.compile_seconds = max(first - warm, 0.0)
-        self.steps = max(1, round(turn_seconds / warm))
+        self._first, self._turn_seconds = worker.call(workers.seconds_per_step, 1), turn_seconds
 
     def take_turn(self) -> None:
-        self.seconds.append(self.worker.call(workers.seconds_per_step, self.steps))
+        # The first step after a wait finds its memory cold, as no step of a real run does.
+        steps = max(1, round(self._turn_seconds / self.worker.call(workers.seconds_per_step, 1)))
+        self.seconds.append(self.worker.call(workers.seconds_per_step, steps))
 
     def summary(self, batch_size: int) -> dict[str, Any]:
         return {
             "images_per_second": batch_size / statistics.median(self.seconds),
             "slowest_images_per_second": batch_size / max(self.seconds),
             "fastest_images_per_second": batch_size / min(self.seconds),
-            "compile_seconds": self.compile_seconds,
+            "compile_seconds": max(self._first - statistics.median(self.seconds), 0.0),
             **self.worker.call(workers.describe),
         }
 

@@ -8,10 +8,11 @@ import statistics
 from pathlib import Path
 from typing import Any
 
+from pib_jax.config.keys import KEYS
 from pib_jax.config.presets import Settings
 from pib_jax.errors import UserError, unknown_choice
 from pib_jax.storage import check_format, read_json, write_json
-from pib_jax.suite.plan import Cell, Plan, Trial, fixed, in_order
+from pib_jax.suite.plan import RATE, Cell, Plan, Trial, fixed, in_order
 from pib_jax.train.run_folder import RunFolder
 
 SUITE_FORMAT = 1
@@ -40,7 +41,7 @@ class SuiteFolder:
             if RunFolder(self.path).started:
                 raise UserError(f"{self.path} holds a single run. Choose another --workdir.")
             for name in TABLES:
-                if (self.path / name).exists() and not (self.path / "runs").is_dir():
+                if (self.path / name).exists() and not any(self.path.glob("runs/*/*/*-seed*")):
                     raise UserError(
                         f"{self.path} holds a {name} that belongs to no suite. "
                         "Choose another --workdir."
@@ -50,13 +51,40 @@ class SuiteFolder:
             raise unknown_choice("suite.baseline", plan.baseline, plan.arms)
         return plan
 
-    def save(self, plan: Plan, backbone: dict[str, str]) -> None:
-        """`backbone` has the name and fingerprint of the weights that all runs share, if any."""
-        known = self._read()["backbone"] if self.started else {}
-        if known and known["fingerprint"] != backbone.get("fingerprint"):
-            raise self._another_suite([f"its backbone, which is {known['name']}"])
-        record = {"plan": dataclasses.asdict(plan), "backbone": backbone}
-        write_json(self._record, {"format_version": SUITE_FORMAT, **record})
+    def with_own_defaults(self, given: Settings) -> Settings:
+        """A `suite.*` key that a later command leaves out keeps the value that it has here."""
+        if not self.started:
+            return given
+        plan = self.plan()
+        known: Settings = {
+            "suite.seeds": None if given.get("seed") else plan.seeds,
+            "suite.search_seeds": plan.search_seeds,
+            "suite.protocol": plan.protocol,
+            "suite.learning_rates": plan.grid.get(RATE, ()),
+            "suite.search": {key: values for key, values in plan.grid.items() if key != RATE},
+            "suite.sweep": plan.sweep,
+        }
+        named = {"suite.methods", "suite.arms"} & given.keys()
+        if not named and given.get("method") in (None, KEYS["method"].default):
+            known["suite.arms"] = plan.arms
+        return known | given
+
+    def to_run(self, plan: Plan, asked: Plan) -> list[Cell]:
+        """The tasks that were asked for; or all, as a wider search reopens each one's choice."""
+        old = self.plan() if self.started else plan
+        wider = (old.grid, old.search_seeds) != (plan.grid, plan.search_seeds)
+        return plan.cells(
+            t for t, source in plan.tasks.items() if wider or source in asked.tasks.values()
+        )
+
+    def moved_tasks(self, plan: Plan) -> set[str]:
+        """Those whose data is now sought in another place."""
+        old = self.plan() if self.started else plan
+        same_root = old.settings.get("data.root") == plan.settings.get("data.root")
+        return {task for task in old.tasks if old.tasks[task] != plan.tasks[task] or not same_root}
+
+    def save(self, plan: Plan) -> None:
+        write_json(self._record, {"format_version": SUITE_FORMAT, "plan": dataclasses.asdict(plan)})
 
     def run(self, trial: Trial) -> RunFolder:
         return RunFolder(self.path / trial.path)
@@ -107,6 +135,10 @@ class SuiteFolder:
     def trials(self, plan: Plan, cell: Cell) -> list[Trial]:
         return [*plan.search(cell), *self.finals(plan, cell)]
 
+    def first_finished(self, plan: Plan, cell: Cell) -> tuple[Trial, dict[str, Any]] | None:
+        results = ((trial, self.result(trial)) for trial in self.trials(plan, cell))
+        return next(((trial, result) for trial, result in results if result), None)
+
     def pending(self, plan: Plan, cell: Cell) -> list[Trial]:
         return [trial for trial in self.trials(plan, cell) if not self.ended(trial)]
 
@@ -119,7 +151,7 @@ class SuiteFolder:
         record = read_json(self._record)
         check_format(self._record, record, SUITE_FORMAT)
         fields = {field.name for field in dataclasses.fields(Plan)}
-        if "backbone" not in record or set(record.get("plan", ())) != fields:
+        if set(record.get("plan", ())) != fields:
             raise UserError(f"{self._record} is damaged. Delete it, and repeat the command.")
         return record
 
@@ -128,6 +160,7 @@ class SuiteFolder:
             return {
                 **fixed(plan.settings),
                 "suite.protocol": plan.protocol,
+                "model.backbone": "set" if "model.backbone" in plan.settings else "unset",
                 "the searched keys": list(plan.grid),
                 "the swept key": list(plan.sweep),
                 **{f"the arm {a}": plan.arms[a] for a in old.arms if a in new.arms},
@@ -140,22 +173,19 @@ class SuiteFolder:
             if there.get(name) != now.get(name)
         ]
         if changes:
-            raise self._another_suite(changes)
+            raise UserError(
+                f"{self.path} holds a suite that differs in {'; '.join(changes)}. "
+                "Choose another --workdir, or repeat that suite's settings."
+            )
         return dataclasses.replace(
             new,
-            tasks=old.tasks | new.tasks,
+            tasks=old.tasks | {t: s for t, s in new.tasks.items() if s not in old.tasks.values()},
             arms=old.arms | new.arms,
             sweep={key: in_order(old.sweep[key] + new.sweep[key]) for key in old.sweep},
             grid={key: in_order(old.grid[key] + new.grid[key]) for key in old.grid},
             seeds=in_order(old.seeds + new.seeds),
             search_seeds=in_order(old.search_seeds + new.search_seeds),
             baseline=new.baseline or old.baseline,
-        )
-
-    def _another_suite(self, changes: list[str]) -> UserError:
-        return UserError(
-            f"{self.path} holds a suite that differs in {'; '.join(changes)}. "
-            "Choose another --workdir, or repeat that suite's settings."
         )
 
 

@@ -1,5 +1,6 @@
 """Runs trials one after another, sharing the backbone, the decoded data and the compiled step."""
 
+import itertools
 import logging
 import time
 import traceback
@@ -31,22 +32,25 @@ class Worker:
         self._backbones: dict[tuple[str, int], Backbone] = {}
         self._data: tuple[Any, Dataset | UserError] | None = None
 
-    def check(self, cells: list[Cell]) -> dict[str, str]:
-        """Refuses what no data could make work. Returns the backbone that all runs share."""
-        devices, used = Devices.choose(1), {}
+    def check(self, cells: list[Cell]) -> None:
+        """Refuses what no data could make work, and inputs that finished runs did not have."""
+        devices, moved = Devices.choose(1), self._folder.moved_tasks(self._plan)
         for cell in cells:
             for choice in self._plan.choices:
                 config = self._plan.finals(cell, choice)[0].config()
                 assemble.check_early(config, devices)
-                if "model.backbone" not in config.auto:
-                    backbone = self._backbone(config)
-                    used[backbone.fingerprint] = config.model.backbone
-                    if "data.image_size" not in config.auto:
-                        assemble.check_fit(config, backbone, devices)
-        varied = (*self._plan.arms.values(), self._plan.grid, self._plan.sweep)
-        if len(used) != 1 or any("model.backbone" in table for table in varied):
-            return {}
-        return dict(zip(("fingerprint", "name"), used.popitem(), strict=True))
+                if not {"model.backbone", "data.image_size"} & set(config.auto):
+                    assemble.check_fit(config, self._backbone(config), devices)
+            if finished := self._folder.first_finished(self._plan, cell):
+                config, used = finished[0].config(), finished[1]["backbone"]
+                named = "model.backbone" not in config.auto
+                if named and self._backbone(config).fingerprint != used["fingerprint"]:
+                    raise UserError(
+                        f"{self._folder.path} holds a suite that differs in its backbone, which is "
+                        f"{used['name']}. Choose another --workdir."
+                    )
+                if cell.task in moved:
+                    self._dataset(config, cell.task)
 
     def work(self, cells: list[Cell], stop_at: tuple[type[Exception], ...] = ()) -> None:
         """Any error but those of `stop_at` is recorded as the failure of one trial."""
@@ -70,20 +74,25 @@ class Worker:
     def _claim(self, cells: list[Cell]) -> Iterator[Trial]:
         """Yields each trial while holding its lock, until all of these cells' have ended."""
         while cells:
-            for cell in list(cells):
-                pending = self._folder.pending(self._plan, cell)
-                if not pending:
-                    cells = [other for other in cells if other != cell]
-                elif claimed := next(filter(None, map(self._lock, pending)), None):
-                    trial, lock = claimed
-                    try:
-                        if not self._folder.ended(trial):
-                            yield trial
-                    finally:
-                        lock.release()
-                    break
-            else:
-                time.sleep(1 if cells else 0)  # The rest are with other workers.
+            # One that was begun before may be what killed its process, so it goes last.
+            begun = (
+                trial for trial in self._pending(cells) if self._folder.run(trial).path.exists()
+            )
+            fresh = (t for t in self._pending(cells) if not self._folder.run(t).path.exists())
+            if claimed := next(filter(None, map(self._lock, itertools.chain(fresh, begun))), None):
+                trial, lock = claimed
+                try:
+                    if not self._folder.ended(trial):
+                        yield trial
+                finally:
+                    lock.release()
+                if not self._folder.pending(self._plan, trial.cell):
+                    cells = [cell for cell in cells if cell != trial.cell]
+            elif cells := [cell for cell in cells if self._folder.pending(self._plan, cell)]:
+                time.sleep(1)  # The rest are with other workers.
+
+    def _pending(self, cells: list[Cell]) -> Iterator[Trial]:
+        return (trial for cell in cells for trial in self._folder.pending(self._plan, cell))
 
     def _lock(self, trial: Trial) -> tuple[Trial, filelock.BaseFileLock] | None:
         (path := self._folder.run(trial).path).mkdir(parents=True, exist_ok=True)
@@ -100,8 +109,20 @@ class Worker:
         needed = "val" if trial.stage == "search" else self._plan.scored_split
         if needed not in dataset.splits:
             raise UserError(f"{dataset.name} has no {needed} split, and this run is scored on it.")
-        config, _ = auto.settle(config, run, dataset)
+        if config.auto:
+            config = self._with_the_tasks_choices(config, trial, dataset)
         return train(config, run.path, data=dataset, backbone=self._backbone(config))
+
+    def _with_the_tasks_choices(
+        self, config: ConfigDict, trial: Trial, data: Dataset
+    ) -> ConfigDict:
+        """A task's first run makes them for all, so other hardware cannot change a budget."""
+        folder, cells = self._folder, self._plan.cells([trial.cell.task])
+        trials = (trial, *(other for cell in cells for other in folder.trials(self._plan, cell)))
+        alike = (t for t in trials if folder.run(t).started and t.config().auto == config.auto)
+        config, _ = auto.settle(config, folder.run(next(alike, trial)), data)
+        config.auto = ()
+        return config
 
     def _backbone(self, config: ConfigDict) -> Backbone:
         key = config.model.backbone, config.model.heads
@@ -127,8 +148,7 @@ class Worker:
     def _refuse_mixing(self, task: str, dataset: Dataset) -> None:
         seen = [(task, {"fingerprint": dataset.fingerprint, "variant": dataset.variant})]
         for cell in self._plan.cells():
-            results = map(self._folder.result, self._folder.trials(self._plan, cell))
-            if result := next(filter(None, results), None):
-                seen.append((cell.task, result["data"]))
+            if finished := self._folder.first_finished(self._plan, cell):
+                seen.append((cell.task, finished[1]["data"]))
         if problem := mixed_data(self._plan, seen):
             raise UserError(f"{problem} Restore the data, or choose another --workdir.")

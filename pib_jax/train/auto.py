@@ -10,8 +10,9 @@ from ml_collections import ConfigDict
 
 from pib_jax.config.build import flatten, nest
 from pib_jax.data import catalog
-from pib_jax.data.dataset import UNSPLIT, Dataset, Listing
+from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.data.pool import worker_count
+from pib_jax.data.splits import held_out_share
 from pib_jax.data.tasks import TASKS
 from pib_jax.errors import UserError
 from pib_jax.models.backbone import load_backbone
@@ -49,13 +50,10 @@ def copy_choices(config: ConfigDict, other: ConfigDict) -> ConfigDict:
 
 
 def with_split(config: ConfigDict, listing: Listing | None = None) -> ConfigDict:
-    """A fifth each for validation and test in a small set, and 1,500 images in a large one."""
     if not set(_SPLIT_KEYS) & set(config.auto) or config.data.source in TASKS:
         return config
-    splits = (listing or catalog.read_listing(config.data.source, config.data.root)).splits
-    count = max(len(splits.get(UNSPLIT, splits.get("train", ()))), 1)
-    share = 0.2 if count < 500 else min(0.15, round(1500 / count, 4))
-    return _set(config, dict.fromkeys(_SPLIT_KEYS, share))
+    listing = listing or catalog.read_listing(config.data.source, config.data.root)
+    return _set(config, dict.fromkeys(_SPLIT_KEYS, held_out_share(listing)))
 
 
 def choose(config: ConfigDict, sizes: Mapping[str, int]) -> ConfigDict:

@@ -71,7 +71,9 @@ def run_probe(job: Job, dataset: Dataset) -> dict[str, Any]:
 
     train, val = embed(job.config.data.train_split), None if job.val is None else embed("val")
     probes = {
-        c: fit_probe(train.features, train.labels, engine.model.classes, c)
+        c: fit_probe(
+            train.features, train.labels, engine.model.classes, c, job.config.data.balanced
+        )
         for c in (_STRENGTHS if val else _STRENGTHS[:1])
     }
     accuracy = {c: val and judge(probe, val).accuracy for c, probe in probes.items()}

@@ -26,6 +26,11 @@ class Progress:
     selected_epoch: int = 0
     timed_images: int = 0
     timed_seconds: float = 0.0  # In training steps, without compilation or validation.
+    start: dict[str, Any] | None = None  # The scores before training, where they can be kept.
+
+    @property
+    def selected(self) -> dict[str, Any] | None:
+        return self.history[self.selected_epoch - 1] if self.selected_epoch else self.start
 
 
 class Checkpoints:

@@ -22,7 +22,7 @@ from pib_jax.train import initial, metrics
 from pib_jax.train.checkpoints import Checkpoints, Progress
 from pib_jax.train.devices import first_copy, is_primary
 from pib_jax.train.engine import Engine
-from pib_jax.train.feed import TrainFeed, validation_batches
+from pib_jax.train.feed import TrainFeed, eval_loader, validation_batches
 from pib_jax.train.logs import EpochLog
 from pib_jax.train.optimiser import Hyper
 from pib_jax.train.run_folder import RunFolder
@@ -58,7 +58,8 @@ def fit(job: Job, folder: RunFolder) -> Outcome:
     with Checkpoints(folder.checkpoints) as checkpoints:
         if checkpoints.empty:
             selected = initial.initial_trainable(job.config, job.spec, job.engine, job.train)
-            state, progress = initial_state(job.spec, job.hyper, selected), Progress()
+            state = initial_state(job.spec, job.hyper, selected)
+            progress = Progress(start=_score_start(job, selected))
         else:
             blank = initial.blank_trainable(job.config, job.spec)
             state, selected, progress = checkpoints.restore(
@@ -81,10 +82,19 @@ def fit(job: Job, folder: RunFolder) -> Outcome:
     return Outcome(selected, progress, resumed_from_step)
 
 
+def _score_start(job: Job, trainable: Tree) -> dict[str, Any] | None:
+    """A head from a probe is a model already, and an epoch has to beat it to be kept."""
+    config = job.config
+    if job.val is None or config.model.head_init != "probe" or config.train.select != "best":
+        return None
+    score = job.engine.score(trainable, eval_loader(config, job.engine, job.val, keep=True))
+    return {"val_accuracy": score.accuracy, "val_loss": score.loss}
+
+
 def _improves(job: Job, row: dict[str, Any], progress: Progress) -> bool:
-    if job.val is None or job.config.train.select == "last" or not progress.history:
+    best = progress.selected
+    if job.val is None or job.config.train.select == "last" or best is None:
         return True
-    best = progress.history[progress.selected_epoch - 1]
     return (row["val_accuracy"], -row["val_loss"]) > (best["val_accuracy"], -best["val_loss"])
 
 

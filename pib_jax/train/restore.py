@@ -84,15 +84,27 @@ class TrainedRun:
             check_page_path(page)
         batches = with_progress(eval_loader(self.config, self.engine, source), "Scoring")
         scores = Scores(*self.engine.logits(self.trainable, batches), self.temperature)
+        own = dataset.fingerprint == self.result["data"]["fingerprint"]
+        warnings = [] if own else self._overlap(dataset, split)
+        for warning in warnings:
+            logger.warning("%s", warning)
         if page:
             from pib_jax.train.score_page import write_score_page
 
-            own = dataset.fingerprint == self.result["data"]["fingerprint"]
             title, notes = summary.page_text(self.result, dataset.name, split, own)
-            write_score_page(page, title, notes, scores, self.classes, source)
+            write_score_page(page, title, warnings + notes, scores, self.classes, source)
         recall = zip(self.classes, scores.recall.tolist(), strict=True)
         by_class = {name: None if np.isnan(value) else value for name, value in recall}
         return {"data": dataset.name, "split": split, **scores.summary(), "recall": by_class}
+
+    def _overlap(self, dataset: Dataset, split: str) -> list[str]:
+        seen = np.load(self.folder.seen) if self.folder.seen.is_file() else ()
+        if not (count := int(np.isin(dataset.contents[split], seen).sum()) if len(seen) else 0):
+            return []
+        return [
+            f"{count:,} of these {len(dataset.splits[split]):,} images are among the model's "
+            "training or validation images, so this score is too high."
+        ]
 
 
 def restore(path: Path | str, overrides: dict[str, Any] | None = None) -> TrainedRun:

@@ -18,6 +18,7 @@ import pib_jax
 from pib_jax.data.dataset import Dataset, Listing, Source
 from pib_jax.errors import RunError, UserError
 from pib_jax.models.backbone import Backbone, load_backbone
+from pib_jax.storage import atomic_path
 from pib_jax.train import assemble, auto, baseline, loop, scores, summary
 from pib_jax.train.devices import Devices, all_hosts_or_none, is_primary, require_same_on_all_hosts
 from pib_jax.train.feed import TrainFeed, eval_loader, with_progress
@@ -61,6 +62,7 @@ def train(
             inputs = _describe_inputs(job, dataset)
             if is_primary():
                 folder.claim(config, inputs, dataset.split_record)
+                _record_seen(folder, dataset)
         identity = [dataset.fingerprint, backbone.fingerprint, _precision(job), defining(config)]
         require_same_on_all_hosts(identity, "data, backbone, precision or settings")
         devices.connect()
@@ -157,6 +159,13 @@ def _describe_inputs(job: loop.Job, dataset: Dataset) -> dict[str, Any]:
     }
 
 
+def _record_seen(folder: RunFolder, dataset: Dataset) -> None:
+    seen = [digests for split, digests in dataset.contents.items() if split != "test"]
+    if seen and not folder.seen.is_file():
+        with atomic_path(folder.seen) as scratch, scratch.open("wb") as file:
+            np.save(file, np.unique(np.concatenate(seen)))
+
+
 def _introduce(job: loop.Job, dataset: Dataset, folder: RunFolder) -> None:
     config, devices = job.config, job.engine.devices
     logger.info(
@@ -219,7 +228,7 @@ def _score(
         test = headline.summary()
     progress = outcome.progress
     return {
-        "val_accuracy": progress.history[progress.selected_epoch - 1]["val_accuracy"],
+        "val_accuracy": progress.selected and progress.selected["val_accuracy"],
         **{
             f"test_{name}": test.get(name) for name in ("accuracy", "interval", "balanced_accuracy")
         },

@@ -44,6 +44,7 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.metrics = self.path / "metrics.jsonl"
         self.split = self.path / "split.json"
+        self.seen = self.path / "seen_images.npy"  # Digests of the training and validation images.
         self._lock: filelock.BaseFileLock | None = None
 
     @property
@@ -82,17 +83,27 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"The work directory {self.path} is a file. Choose another --workdir.")
         if not self.started:
-            for name in ("result.json", self.metrics.name, self.checkpoints.name):
+            for name in (
+                "result.json",
+                "metrics.jsonl",
+                "checkpoints",
+                "probe.json",
+                "suite.json",
+                "report.html",
+            ):
                 if (self.path / name).exists():
                     raise UserError(
                         f"{self.path} holds a {name} that belongs to no pib_jax run. "
                         "Choose another --workdir."
                     )
+            for name in ("inputs.json", self.split.name):  # A kill may have left our own.
+                if (self.path / name).exists():
+                    self.read(name)
             return {}
         old, new = flatten(self.config()), defining(config)
         new |= {name: old[name] if name in old["auto"] else "auto" for name in config.auto}
         changes = {k: f"{k} ({old[k]!r} there, {v!r} now)" for k, v in new.items() if old[k] != v}
-        if changes.keys() - LOCATIONS.keys():
+        if changes.keys() - (LOCATIONS.keys() - set(config.auto)):
             raise self._another_run(list(changes.values()))
         return changes
 

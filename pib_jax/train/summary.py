@@ -54,9 +54,11 @@ def _verdict(probe: dict[str, Any]) -> str:
     outcome = "beat" if wins > losses else "did not beat"
     text = (
         f"Tuning {outcome} a linear probe, which scores {probe['accuracy']:.2f}% on the "
-        f"{_SPLITS[probe['split']]} images."
+        f"{_SPLITS[probe['split']]} images (balanced {probe['balanced_accuracy']:.2f}%)."
     )
-    if wins != losses:
+    if probe["split"] != "test":
+        text += " These images also chose the epoch, which favours tuning."
+    elif wins != losses:
         weight = "could be chance" if probe["p_value"] >= 0.05 else "is unlikely to be chance"
         text += (
             f" Tuning alone gets {wins} right and the probe alone {losses}, a gap that {weight} "

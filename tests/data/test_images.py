@@ -8,7 +8,14 @@ import pytest
 from data.pictures import encoded, noise, write_image
 from PIL import Image
 
-from pib_jax.data.images import MAX_PIXELS, ImageError, as_image, decode, find_images
+from pib_jax.data.images import (
+    MAX_PIXELS,
+    ImageError,
+    allow_large_images,
+    as_image,
+    decode,
+    find_images,
+)
 from pib_jax.errors import UserError
 
 PICTURE = noise(0, 6, 4)
@@ -142,11 +149,13 @@ def png_claiming(width, height):
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [17_400, 100_000])
 def test_too_many_pixels_are_refused_from_the_header(side):
+    allow_large_images()
     with pytest.raises(ImageError, match=f"more than {MAX_PIXELS:,} pixels"):
         decode(png_claiming(side, side))
 
 
 def test_a_200_megapixel_photo_is_within_the_limit():
+    allow_large_images()
     assert Image.open(io.BytesIO(png_claiming(16_320, 12_240))).size == (16_320, 12_240)
     assert MAX_PIXELS > 16_320 * 12_240
 

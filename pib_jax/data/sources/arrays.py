@@ -1,12 +1,13 @@
 """Images and labels that a Python program hands over."""
 
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from pib_jax.data.dataset import UNSPLIT, ArraySource, Listing
-from pib_jax.data.images import ImageLike
+from pib_jax.data.images import ImageLike, as_image
 from pib_jax.errors import UserError
 
 IN_MEMORY = "arrays/"
@@ -27,6 +28,15 @@ def read_arrays(images: Sequence[ImageLike] | np.ndarray, labels: Any) -> Listin
     numbers = {name: number for number, name in enumerate(classes)}
     source = ArraySource(images, np.array([numbers[name] for name in names], int))
     return Listing("the given images", tuple(classes), {UNSPLIT: source}, "arrays")
+
+
+def source_name(listing: Listing) -> str:
+    """A `data.source` that changes with any image or label."""
+    source = listing.splits[UNSPLIT]
+    digest = hashlib.sha256(repr(listing.classes).encode() + source.labels.tobytes())
+    for image in map(source.stored, range(len(source))):
+        digest.update(image if isinstance(image, bytes) else as_image(image).tobytes())
+    return IN_MEMORY + digest.hexdigest()[:12]
 
 
 def _name(place: int, label: Any) -> str:

@@ -1,0 +1,85 @@
+"""The docs' commands and code, run as they stand, with a tiny backbone under the real names."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import toys
+from PIL import Image
+
+from pib_jax.config.files import read_config
+from pib_jax.main import main
+from pib_jax.models.backbone import CUSTOM_BACKBONES, random_backbone
+from pib_jax.models.vit import ViTSpec
+from pib_jax.suite.plan import make_plan
+
+PAGES = [toys.ROOT / "README.md", *sorted((toys.ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (toys.ROOT / page).read_text("utf-8"), re.S)
+
+
+def run_line(line):
+    program, *words = shlex.split(line, comments=True)
+    words = [str(p) for w in words for p in (sorted(Path().glob(w)) if "*" in w else [w])]
+    if program == "pib":
+        assert main(words) == 0, line
+    else:
+        assert program == "python" and subprocess.run([sys.executable, *words]).returncode == 0
+
+
+@pytest.fixture
+def desk(tmp_path, monkeypatch):
+    """A working folder with the photos that the docs speak of."""
+    tiny = random_backbone(ViTSpec(width=16, depth=2, heads=2, mlp_width=32, patch=56), 224)
+    for name in ("dinov2_s14", "dinov2_b14"):
+        monkeypatch.setitem(CUSTOM_BACKBONES, name, lambda: tiny)
+    monkeypatch.chdir(tmp_path)
+    for shade, top in enumerate(("photos", "more_photos", "new_photos")):
+        for name, colour in (("Forest", (0, 200)), ("River", (200, 0))):
+            (folder := Path(top, name * (top != "new_photos"))).mkdir(parents=True, exist_ok=True)
+            for number in range(20):
+                image = Image.new("RGB", (40, 30), (12 * number + 3 * shade, *colour))
+                image.save(folder / f"{name}{number}.jpg")
+
+
+def test_the_tutorial_and_the_readme(desk):
+    for line in "".join(blocks("docs/tutorial.md", "sh")).splitlines():
+        run_line(line)
+    scope = {}
+    exec(*blocks("docs/tutorial.md", "python"), scope)
+    assert scope["names"] == ["Forest"] * 20 + ["River"] * 20 and scope["features"].shape == (2, 16)
+    assert len(Path("review.csv").read_text().splitlines()) == 41
+    (photos,) = (block for block in blocks("README.md", "sh") if "folder:photos" in block)
+    for line in photos.splitlines():
+        run_line(line)
+
+
+def test_the_python_page(desk):
+    scope = {}
+    exec(*blocks("docs/python.md", "python"), scope)
+    assert scope["model"].predict(scope["images"]) == scope["labels"]
+    assert Path("diagnosis/report.html").exists() and Path("exported/model.onnx").exists()
+
+
+def test_the_suite_examples_make_plans(desk, capsys):
+    lines = "".join(blocks("docs/suites.md", "(?:sh|console)") + blocks("README.md", "sh"))
+    for line in lines.replace("\\\n", "").splitlines():
+        if line.startswith("pib suite"):
+            run_line(f"{line.split('#')[0]} --dry_run --no_estimate")
+            assert "runs to do" in capsys.readouterr().out
+    Path("mine.py").write_text(*blocks("docs/suites.md", "python"))
+    assert len(make_plan(read_config("mine.py:dtd")).columns) == 4
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        assert (path := page.parent / (target or page.name)).exists(), target  # noqa: RUF018
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]

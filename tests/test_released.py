@@ -1,0 +1,48 @@
+"""What a release stored must open in every later one. Never regenerate `released/`; add to it."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import toys
+
+import pib_jax
+from pib_jax.main import main
+
+RELEASES = sorted((toys.ROOT / "tests" / "released").iterdir())
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def stored(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "stored")
+
+
+def test_a_run_gives_the_probabilities_that_it_gave(stored, vit):
+    model = pib_jax.load(stored / "run", backbone=vit)
+    images = (np.arange(2 * 16 * 16 * 3) * 7 % 251).astype(np.uint8).reshape(2, 16, 16, 3)
+    expected = json.loads((stored / "probabilities.json").read_text())
+    np.testing.assert_allclose(model.predict_proba(images), expected, atol=1e-5)
+    assert model.classes == toys.CLASSES and "pib_routed" in repr(model)
+    assert (model.export(stored / "model", ["onnx"]) / "model.onnx").exists()
+
+
+def test_a_run_is_diagnosed_and_resumed(stored, vit, toy_settings):
+    run, before = stored / "run", toys.result(stored / "run")
+    moved = [f"--data={toy_settings['data.source']}", f"--backbone={vit}", "--devices=1"]
+    assert (
+        main(["diagnose", str(run), f"--output={stored / 'out'}", "--robustness_images=0", *moved])
+        == 0
+    )
+    (run / "result.json").unlink()
+    assert main(toys.flags(toy_settings | {"model.peft": "lora", "train.probe": True}, run)) == 0
+    after = toys.result(run)
+    assert (after["resumed_from_step"], after["probe"]) == (9, before["probe"])
+    assert after["test_accuracy"] == before["test_accuracy"]
+
+
+def test_a_suite_gives_the_results_that_it_gave(stored):
+    expected = (stored / "suite" / "results.csv").read_text()
+    (stored / "suite" / "results.csv").unlink()
+    assert main(["suite", f"--workdir={stored / 'suite'}", "--tables_only"]) == 0
+    assert (stored / "suite" / "results.csv").read_text() == expected and expected.count("\n") == 2
