@@ -114,10 +114,7 @@ def test_check_shows_the_split_that_training_makes(skewed, capsys):
 
 def test_a_tilde_in_a_flag_is_the_home_folder(skewed, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert (
-        main(["predict", str(skewed / "run"), str(skewed / "photos" / "007"), "--output=~/a.csv"])
-        == 0
-    )
+    assert main(["predict", f"{skewed}/run", f"{skewed}/photos/007", "--output=~/a.csv"]) == 0
     assert (tmp_path / "a.csv").is_file()
 
 

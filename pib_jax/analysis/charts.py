@@ -149,7 +149,8 @@ def layer_histories(panel: Panel) -> Iterator[Chart]:
                     scale["norm"] = "log" if every.min() > 0 else "linear"
                 extent = (0.5, len(values) + 0.5, -0.5, len(blocks) - 0.5)
                 image = axes.imshow(values.T, aspect="auto", origin="lower", extent=extent, **scale)
-                figure.colorbar(image)
+                ticks = image.norm.inverse(np.linspace(0, 1, 5))
+                figure.colorbar(image, ticks=ticks, format="%.2g").minorticks_off()
                 axes.set(title=f"{figures.shorten(series)}: {_BY_LAYER[key].lower()}")
                 axes.set(xlabel="Epoch", ylabel="Block")
                 step = -(-len(blocks) // 8)

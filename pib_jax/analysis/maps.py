@@ -71,6 +71,7 @@ def _logits(
                     xlabel="Key",
                     ylabel="Query",
                 )
+                axes.locator_params(integer=True, nbins=5)
                 figure.colorbar(image, shrink=0.85)
                 rows += [(series, block + 1, *place, v) for place, v in np.ndenumerate(matrix)]
         caption = (
@@ -105,7 +106,7 @@ def _overlays(
                 va="center",
             )
             for axes, pixels, weight in zip(line, images, weights, strict=True):
-                axes.imshow(pixels.mean(axis=2), cmap="gray", extent=(0, 1, 0, 1))
+                axes.imshow(pixels.mean(axis=2), cmap="gray", vmin=0, vmax=255, extent=(0, 1, 0, 1))
                 axes.imshow(weight, alpha=0.6, vmin=0, extent=(0, 1, 0, 1), interpolation="nearest")
             rows += [(series, block + 1, *place, float(v)) for place, v in np.ndenumerate(weights)]
         for axes in figure.axes:

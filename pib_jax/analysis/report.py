@@ -80,6 +80,8 @@ def _compared(groups: list[Panel], options: Options, split: str) -> list[str]:
         "the mean over seeds, and its band their range. Where a panel has several tasks, each "
         "seed is first averaged over them. The bare backbone has nothing trained."
     )
+    if options.robustness_images:
+        method += f" Robustness is scored on {min(options.robustness_images, counts[-1]):,} images."
     header = ["Backbone", "Method", "Data", "Runs", "Test accuracy by seed, %"]
     return [html.table(header, rows, left=4), html.tag("p", method)]
 

@@ -27,7 +27,7 @@ tbody + tbody { border-top: 2px solid #8a94a3 } .left { text-align: left }
 figure { margin: 1.5rem 0 } img { max-width: 100% }
 figcaption, small { color: #4d5766; font-size: .88rem }
 .warning { background: #fff6e0; border-left: 4px solid #e69f00; padding: .5rem .8rem }
-.gallery { display: grid; grid-template-columns: repeat(auto-fill, minmax(10rem, 1fr)); gap: 1rem }
+.gallery { display: grid; grid-template-columns: repeat(auto-fill, minmax(12rem, 1fr)); gap: 1rem }
 .gallery figure { margin: 0 } .gallery img { width: 100%; aspect-ratio: 1; object-fit: contain;
   background: #f1f3f6 }
 """

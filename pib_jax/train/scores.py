@@ -27,14 +27,14 @@ def wilson_interval(right: int, total: int) -> tuple[float, float]:
 def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
     """Minimises cross-entropy on held-out images (Guo et al., 2017).
 
-    As in Platt scaling, the targets stop at (n + 1) / (n + 2). Otherwise a few images that are
-    all right would drive every confidence to 1.
+    As in Platt scaling, the targets stop at (n + 1) / (n + 2), and the rest goes to the closest
+    rival. Otherwise a few images that are all right would drive every confidence to 1.
     """
     from scipy import optimize, special
 
-    count, classes = logits.shape
-    targets = np.full(logits.shape, 1 / (count + 2) / (classes - 1))
-    targets[np.arange(count), labels] = (count + 1) / (count + 2)
+    count, truth = len(labels), np.eye(logits.shape[1], dtype=bool)[labels]
+    targets = truth * (count + 1) / (count + 2)
+    targets[np.arange(count), np.where(truth, -np.inf, logits).argmax(axis=1)] = 1 / (count + 2)
 
     def loss(power: float) -> float:
         return -float((targets * special.log_softmax(logits * np.exp(-power), axis=1)).sum())
