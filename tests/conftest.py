@@ -1,6 +1,7 @@
 """Settings that every test shares: four virtual CPU devices, a scratch cache, and `--all`."""
 
 import os
+import sys
 import tarfile
 from pathlib import Path
 
@@ -8,11 +9,16 @@ import pytest
 import submitit  # noqa: F401 (imported later, it has absl close the stream that pytest captures)
 from hypothesis import settings
 
+from pib_jax.train import runtime
+
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 # The models are tiny and compiling is most of the time, so LLVM need not optimise them.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes"
+runtime.choose_cpu_kernels()  # As the program does, so that its runs equal ours to the last bit.
 os.environ["NO_GCE_CHECK"] = "true"
+# Loading Triton after TensorFlow crashes the process, and PyTorch needs it only on a GPU.
+sys.modules["triton"] = None
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")

@@ -214,7 +214,7 @@ def test_pixel_statistics_stay_those_of_training(toy_settings, tmp_path, capsys)
 def test_a_class_without_training_images_keeps_its_place(toy_settings, own_data, tmp_path):
     lines = (own_data / "train800.txt").read_text().splitlines(keepends=True)
     (own_data / "train800.txt").write_text("".join(x for x in lines if not x.endswith(" 1\n")))
-    settings = {"data.source": own_data, "model.head_init": "probe"}
+    settings = {"data.source": own_data, "model.head_init": "probe", "train.select": "last"}
     run = train(toy_settings | settings, tmp_path / "run")
     assert result(run)["classes"] == list(toys.CLASSES) and result(run)["test_accuracy"] > 50
 

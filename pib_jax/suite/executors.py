@@ -11,6 +11,7 @@ import os
 import platform
 import shutil
 import subprocess
+import sys
 import threading
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,7 @@ class Assignment:
         logging.getLogger("pib_jax").propagate = False
         logging.getLogger("pib_jax.train").setLevel("INFO" if epochs_in_log else "WARNING")
         logger.info("Process %d is at work on %s.", os.getpid(), platform.node())
+        sys.unraisablehook = _honour_exit
         images.allow_large_images()
         for file in self.files:
             run_file(file)
@@ -63,6 +65,14 @@ class Assignment:
         import submitit
 
         return submitit.helpers.DelayedSubmission(self)
+
+
+def _honour_exit(unraisable: Any) -> None:
+    """submitit exits from a signal handler, and Python drops an exit that lands in a `__del__`."""
+    if isinstance(unraisable.exc_value, SystemExit):
+        code = unraisable.exc_value.code
+        os._exit(code if isinstance(code, int) else 1)
+    sys.__unraisablehook__(unraisable)
 
 
 def visible_gpus() -> list[str]:
