@@ -39,7 +39,7 @@ def command(photos, vit, workdir, **more):
 def choice(train, rate, monkeypatch, **given):
     monkeypatch.setattr(auto, "_nominal_rate", lambda devices: rate)
     config = run_config({"data.source": "demo/digits", "recipe": "tuned"} | given)
-    chosen = auto.choose(config, {"train": train, "val": train // 5, "test": 10**6})
+    chosen = auto.choose(config, {"train": train, "val": train // 5, "test": 10**6}, 10)
     return [
         chosen[k] for k in ("model.backbone", "data.image_size", "train.batch_size", "train.epochs")
     ]
@@ -56,6 +56,13 @@ def test_the_choices_follow_the_data_and_the_hardware(monkeypatch):
     mine = {"model.backbone": "dinov2_b14", "train.epochs": 2, "train.devices": 3}
     assert choice(700, two_cores, monkeypatch, **mine) == ["dinov2_b14", 112, 33, 2]
     assert {BACKBONES[name].licence for name in ("dinov2_s14", "dinov2_b14")} == {"Apache-2.0"}
+
+
+@pytest.mark.parametrize(("classes", "head"), [(10, ("zero", 1.0)), (100, ("probe", 0.1))])
+def test_the_head_starts_from_a_probe_when_steps_are_few(classes, head):
+    config = run_config({"data.source": "demo/digits", "recipe": "tuned", "train.epochs": 11})
+    chosen = auto.choose(config, {"train": 700}, classes)
+    assert (chosen.model.head_init, chosen.train.rate_scale.head) == head
 
 
 @pytest.fixture(scope="module")

@@ -27,7 +27,7 @@ KEYS: dict[str, Key] = {
         "The keys that are chosen from the data and the hardware, unless you set them",
         (
             *("data.val_fraction", "data.test_fraction", "data.image_size", "model.backbone"),
-            *("train.batch_size", "train.epochs"),
+            *("train.batch_size", "train.epochs", "model.head_init", "train.rate_scale.head"),
         ),
         item=str,
         free=True,

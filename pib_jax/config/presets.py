@@ -97,9 +97,7 @@ def _tuned(source: str) -> Settings:
         "auto": KEYS["auto"].choices,
         "data.augment": "none",  # A flip or a crop would change the label of some tasks.
         "loss.strength": 0.1,
-        "model.head_init": "probe",  # From zero, a short run leaves many classes unlearnt.
         "train.learning_rate": 0.01,
-        "train.rate_scale.head": 0.1,
         "train.layer_metrics": False,
         "train.probe": True,
         "train.report": True,

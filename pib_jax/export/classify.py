@@ -46,7 +46,7 @@ def read(path: str | Path) -> Image.Image:
 
 class Classifier:
     def __init__(self, folder: str | Path = FOLDER) -> None:
-        self.card = json.loads(Path(folder, "model.json").read_text(encoding="utf-8"))
+        self.card = json.loads(Path(folder, "model.json").read_bytes())
         self.classes = self.card["classes"]
         self.session = onnxruntime.InferenceSession(Path(folder, "model.onnx"))
 

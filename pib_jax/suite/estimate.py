@@ -64,6 +64,7 @@ def _settle(config: ConfigDict) -> tuple[ConfigDict, dict[str, int]]:
 
     if config.data.source in TASKS:
         benchmark, name = config.data.source.split("/")
+        classes = (VTAB[name] if benchmark == "vtab" else FULL[name]).num_classes
         if benchmark == "vtab":
             sizes = {"train": 800, "val": 200, "test": VTAB[name].test_size}
         else:
@@ -74,9 +75,10 @@ def _settle(config: ConfigDict) -> tuple[ConfigDict, dict[str, int]]:
                 "test": test,
             }
     else:
-        splits = open_data(auto.with_split(config)).splits
+        dataset = open_data(auto.with_split(config))
+        splits, classes = dataset.splits, len(dataset.classes)
         sizes = {split: len(splits.get(split, ())) for split in ("train", "val", "test")}
-    return auto.choose(config, sizes) if config.auto else config, sizes
+    return auto.choose(config, sizes, classes) if config.auto else config, sizes
 
 
 def _seconds_per_image(config: ConfigDict, kind: str) -> float:

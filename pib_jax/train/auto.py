@@ -41,7 +41,9 @@ def settle(
     if config.auto and not folder.started:
         record = data.split_record or {}
         made = {key: record[name] for key in _SPLIT_KEYS if (name := key[5:]) in record}
-        config = choose(_set(config, made), {name: len(s) for name, s in data.splits.items()})
+        config = choose(
+            _set(config, made), {name: len(s) for name, s in data.splits.items()}, len(data.classes)
+        )
     return config, data
 
 
@@ -56,7 +58,7 @@ def with_split(config: ConfigDict, listing: Listing | None = None) -> ConfigDict
     return _set(config, dict.fromkeys(_SPLIT_KEYS, held_out_share(listing)))
 
 
-def choose(config: ConfigDict, sizes: Mapping[str, int]) -> ConfigDict:
+def choose(config: ConfigDict, sizes: Mapping[str, int], classes: int) -> ConfigDict:
     """The largest backbone and image that get ten epochs in `train.minutes`, and then as many
     epochs as fit. The test split plays no part."""
     devices, learnt, checked = (
@@ -87,7 +89,11 @@ def choose(config: ConfigDict, sizes: Mapping[str, int]) -> ConfigDict:
     most = max(30, 100 // max(learnt // batch, 1))  # A tiny set still needs some steps.
     epochs = min(max(affordable_epochs(backbone, size), _LEAST_EPOCHS), most)
     chosen = {"model.backbone": backbone, "data.image_size": size}
-    return _set(config, chosen | {"train.batch_size": batch, "train.epochs": epochs})
+    config = _set(config, chosen | {"train.batch_size": batch, "train.epochs": epochs})
+    # A head from zero follows the features as the prompts change them, if it has the steps.
+    enough = config.train.epochs * (learnt // batch) >= max(200, 20 * classes)
+    config = _set(config, {"model.head_init": "zero" if enough else "probe"})
+    return _set(config, {"train.rate_scale.head": 1.0 if config.model.head_init == "zero" else 0.1})
 
 
 def describe(config: ConfigDict, dataset: Dataset) -> str:
