@@ -58,11 +58,13 @@ def test_the_choices_follow_the_data_and_the_hardware(monkeypatch):
     assert {BACKBONES[name].licence for name in ("dinov2_s14", "dinov2_b14")} == {"Apache-2.0"}
 
 
-@pytest.mark.parametrize(("classes", "head"), [(10, ("zero", 1.0)), (100, ("probe", 0.1))])
+@pytest.mark.parametrize(
+    ("classes", "head"), [(10, ("zero", 1, "last")), (100, ("probe", 0.1, "best"))]
+)
 def test_the_head_starts_from_a_probe_when_steps_are_few(classes, head):
     config = run_config({"data.source": "demo/digits", "recipe": "tuned", "train.epochs": 11})
     chosen = auto.choose(config, {"train": 700}, classes)
-    assert (chosen.model.head_init, chosen.train.rate_scale.head) == head
+    assert (chosen.model.head_init, chosen.train.rate_scale.head, chosen.train.select) == head
 
 
 @pytest.fixture(scope="module")

@@ -137,7 +137,11 @@ def layer_histories(panel: Panel) -> Iterator[Chart]:
             for axes, key in zip(line, _BY_LAYER, strict=True):
                 if key not in maps:
                     axes.text(
-                        0.5, 0.5, f"{figures.shorten(series)}: none", ha="center", c=figures.GREY
+                        0.5,
+                        0.5,
+                        f"{figures.shorten(series)}: no {key}",
+                        ha="center",
+                        c=figures.GREY,
                     )
                     axes.set_axis_off()
                     continue

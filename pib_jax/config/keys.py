@@ -28,6 +28,7 @@ KEYS: dict[str, Key] = {
         (
             *("data.val_fraction", "data.test_fraction", "data.image_size", "model.backbone"),
             *("train.batch_size", "train.epochs", "model.head_init", "train.rate_scale.head"),
+            "train.select",
         ),
         item=str,
         free=True,

@@ -130,7 +130,7 @@ class Plan:
         # Data and weights may move, so where they lie is no part of a trial's name.
         identity = json.dumps(fixed(self.settings) | own, sort_keys=True)
         name = f"{stage}-seed{seed}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
-        extras = {"train.probe": False, "train.report": False}
+        extras = {"train.probe": False, "train.report": False, "train.select": "best"}
         settings = extras | self.settings | own | {"data.source": self.tasks[cell.task]}
         path = Path("runs", _slug(cell.task), _slug(cell.column.name), name)
         return Trial(cell, stage, seed, choice, settings, path)

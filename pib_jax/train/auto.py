@@ -88,12 +88,17 @@ def choose(config: ConfigDict, sizes: Mapping[str, int], classes: int) -> Config
         batch = devices.count * math.ceil(batch / devices.count)
     most = max(30, 100 // max(learnt // batch, 1))  # A tiny set still needs some steps.
     epochs = min(max(affordable_epochs(backbone, size), _LEAST_EPOCHS), most)
-    chosen = {"model.backbone": backbone, "data.image_size": size}
+    chosen: dict[str, object] = {"model.backbone": backbone, "data.image_size": size}
     config = _set(config, chosen | {"train.batch_size": batch, "train.epochs": epochs})
     # A head from zero follows the features as the prompts change them, if it has the steps.
     enough = config.train.epochs * (learnt // batch) >= max(200, 20 * classes)
     config = _set(config, {"model.head_init": "zero" if enough else "probe"})
-    return _set(config, {"train.rate_scale.head": 1.0 if config.model.head_init == "zero" else 0.1})
+    from_zero = config.model.head_init == "zero"
+    # A small validation split picks a lucky epoch more often than a better one. From a probe it
+    # still chooses, since tuning may never beat its start.
+    last = (from_zero and (checked or 0) < 1000) or config.data.train_split == "trainval"
+    chosen = {"train.rate_scale.head": 1.0 if from_zero else 0.1}
+    return _set(config, chosen | {"train.select": "last" if last else "best"})
 
 
 def describe(config: ConfigDict, dataset: Dataset) -> str:
