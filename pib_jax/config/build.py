@@ -74,6 +74,8 @@ def _reconcile(settings: Settings, given: Settings) -> None:
     settings["auto"] = tuple(name for name in settings["auto"] if name not in given)
     if settings["model.prompt_depth"] and settings["model.prompt_layers"]:
         raise UserError("Set model.prompt_depth or model.prompt_layers, not both.")
+    if settings["data.folds"] == 1:
+        raise UserError("data.folds=1 leaves nothing to train on. Use 2 or more, or 0 for none.")
     if settings["data.train_split"] == "trainval":
         if given.get("train.select") == "best":
             raise UserError(

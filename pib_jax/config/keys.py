@@ -47,6 +47,9 @@ KEYS: dict[str, Key] = {
     "data.split_seed": Key(0, "Seed of a split that pib_jax makes itself", least=0, below=2**31),
     "data.val_fraction": _rate(0.15, "Validation share of such a split"),
     "data.test_fraction": _rate(0.15, "Test share of such a split"),
+    "data.folds": Key(
+        0, "Pools train and val into this many folds, of which `seed` picks one; 0 is off", least=0
+    ),
     "data.skip_unreadable": Key(False, "Leaves unreadable files out instead of stopping"),
     "data.workers": Key(0, "Image decoders; 0 chooses from the cores", least=0, free=True),
     "data.cache_mb": Key(2048, "Memory for a split's decoded images", least=0, free=True),
@@ -111,6 +114,12 @@ KEYS: dict[str, Key] = {
     "train.clip_norm": Key(0.0, "Clips the gradient to this norm; 0 is off", least=0),
     "train.select": Key(
         "best", "The epoch to keep: `best` by validation accuracy, or `last`", ("best", "last")
+    ),
+    "train.validate": Key(
+        "epoch",
+        "`end` validates only the last epoch, unless `train.select` is `best`",
+        ("epoch", "end"),
+        free=True,
     ),
     "train.test": Key(True, "Scores the test split once, at the end"),
     "train.probe": Key(False, "First fits a linear probe, to compare the result with"),

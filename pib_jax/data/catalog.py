@@ -1,5 +1,6 @@
 """Opens any data source by its name or path."""
 
+import functools
 import logging
 import re
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ from pib_jax.data import benchmarks, download, report
 from pib_jax.data.dataset import UNSPLIT, Dataset, Listing
 from pib_jax.data.images import is_image_file, list_folder
 from pib_jax.data.inspection import inspect_listing
-from pib_jax.data.sources import digits, folders, lists, manifest, packed, tfds
+from pib_jax.data.sources import digits, folders, lists, manifest, packed, synthetic, tfds
 from pib_jax.data.sources.arrays import IN_MEMORY
 from pib_jax.data.sources.text import split_files
 from pib_jax.data.sources.vpt_json import read_vpt_json
@@ -17,7 +18,10 @@ from pib_jax.data.splits import SplitRule
 from pib_jax.data.tasks import TASKS, canonical_source, task_named
 from pib_jax.errors import UserError, unknown_choice
 
-BUILT_IN: dict[str, Callable[[], Listing]] = {"demo/digits": digits.read_digits}
+BUILT_IN: dict[str, Callable[[], Listing]] = {
+    "demo/digits": digits.read_digits,
+    **{name: functools.partial(synthetic.read_synthetic, name) for name in synthetic.TASKS},
+}
 """Sources that need no files from the user."""
 
 TFDS_PREFIX = "tfds:"

@@ -18,7 +18,7 @@ from pib_jax.suite.plan import Cell, Plan, Trial
 from pib_jax.suite.results import mixed_data
 from pib_jax.train import assemble, auto
 from pib_jax.train.devices import Devices
-from pib_jax.train.inputs import DATA_KEYS, open_data
+from pib_jax.train.inputs import data_identity, open_data
 from pib_jax.train.run import train
 
 logger = logging.getLogger(__name__)
@@ -132,7 +132,7 @@ class Worker:
 
     def _dataset(self, config: ConfigDict, task: str) -> Dataset:
         """The latest is kept, and so is its error: a dead link is tried once."""
-        key = [config[name] for name in DATA_KEYS]
+        key = data_identity(config)
         if self._data is None or self._data[0] != key:
             self._data = None
             try:

@@ -11,15 +11,18 @@ from pib_jax.config.build import resolve
 from pib_jax.config.keys import check_setting
 from pib_jax.data import catalog
 from pib_jax.data.dataset import Dataset, Listing
+from pib_jax.data.folds import with_fold
 from pib_jax.data.tasks import TASKS, canonical_source
 from pib_jax.models.weights import locate
 from pib_jax.train.run_folder import RunFolder
 
-DATA_KEYS = tuple(
-    f"data.{name}"
-    for name in ("source", "root", "split_seed", "val_fraction", "test_fraction", "skip_unreadable")
-)
-"""Runs that agree in these have the same `Dataset`."""
+_DATA_KEYS = ("source", "root", "split_seed", "val_fraction", "test_fraction", "skip_unreadable")
+
+
+def data_identity(config: ConfigDict) -> list[Any]:
+    """Runs that agree in this have the same `Dataset`."""
+    fold = config.data.folds and (config.data.folds, config.seed)
+    return [*(config.data[name] for name in _DATA_KEYS), fold]
 
 
 def run_config(given: Mapping[str, Any]) -> ConfigDict:
@@ -52,7 +55,7 @@ def open_data(
     """The config's data, divided as `folder` records if it has a split of its own."""
     data = config.data
     saved = folder is not None and folder.started and folder.split.is_file()
-    return catalog.open_dataset(
+    dataset = catalog.open_dataset(
         data.source,
         root=data.root,
         split_seed=data.split_seed,
@@ -64,3 +67,5 @@ def open_data(
         workers=data.workers,
         listing=listing,
     )
+    folded = data.folds and classes is None
+    return with_fold(dataset, data.folds, config.seed) if folded else dataset

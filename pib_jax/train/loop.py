@@ -107,6 +107,7 @@ def _epochs(
     if done == total:
         return
     validation = None
+    every_epoch = config.train.validate == "epoch" or config.train.select == "best"
     if job.val is not None:
         validation = validation_batches(config, engine, start.trainable, job.val)
     bar = tqdm(
@@ -118,7 +119,8 @@ def _epochs(
             began = time.perf_counter()
             means = stepper.run(itertools.islice(batches, per_epoch), progress)
             state = first_copy(stepper.state)
-            row = _row(job, epoch, state, means.compute(), validation)
+            due = every_epoch or epoch == config.train.epochs
+            row = _row(job, epoch, state, means.compute(), validation if due else None)
             spent = time.perf_counter() - max(began, stepper.compiled_at)
             _announce(row, config.train.epochs, spent, bar)
             yield state, row
