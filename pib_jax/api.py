@@ -15,10 +15,9 @@ from pib_jax.data.images import ImageError, ImageLike, find_images
 from pib_jax.data.sources.arrays import read_arrays, source_name
 from pib_jax.errors import UserError, unknown_choice
 from pib_jax.train import inference
-from pib_jax.train.inputs import open_data, run_config
+from pib_jax.train.inputs import locate_run, open_data
 from pib_jax.train.restore import TrainedRun, restore
 from pib_jax.train.run import train
-from pib_jax.train.run_folder import RunFolder, default_workdir
 from pib_jax.train.summary import summarise
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -139,8 +138,8 @@ def fit(
     if listing is not None:
         source = source_name(listing)
     given = {full_name(name): value for name, value in flatten(settings).items()}
-    config = run_config({"recipe": "tuned", **given, "data.source": source or ""})
-    folder = RunFolder(default_workdir(config) if workdir is None else os.fspath(workdir))
+    given = {"recipe": "tuned", **given, "data.source": source or ""}
+    config, folder = locate_run(given, None if workdir is None else os.fspath(workdir))
     again = folder.finished
     train(config, folder.path, data=listing)
     run = restore(folder.path.absolute())

@@ -25,18 +25,16 @@ def run(args: argparse.Namespace) -> int:
     from pib_jax.config.files import read_config
     from pib_jax.data import catalog
     from pib_jax.train import runtime
-    from pib_jax.train.inputs import run_config
-    from pib_jax.train.run_folder import RunFolder, default_workdir
+    from pib_jax.train.inputs import locate_run
     from pib_jax.train.summary import summarise
 
     given = read_config(args.config, args.overrides)
-    config = run_config(given)
+    config, folder = locate_run(given, args.workdir)
     if args.show_config:
         print(json.dumps(config.to_dict(), indent=2))
         return 0
     if config.model.prompts == "none" and given.get("model.prompt_length"):
         logger.info("%s has no prompts; --config.model.prompts=deep adds them.", config.method)
-    folder = RunFolder(args.workdir or default_workdir(config))
     if not folder.differences(config) and folder.finished:
         logger.info("This run is finished. To train again, choose another --workdir.")
         print(summarise(folder.read("result.json"), folder.path))

@@ -6,7 +6,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from pib_jax.config.keys import KEYS, SUITE_KEYS, check_setting
-from pib_jax.config.presets import METHODS, RECIPES, Settings
+from pib_jax.config.presets import LATEST_EDITION, METHODS, RECIPES, Settings, recipe_settings
 from pib_jax.errors import UserError, unknown_choice
 
 
@@ -64,7 +64,9 @@ def resolve(given: Mapping[str, Any]) -> ConfigDict:
             raise unknown_choice(what, settings[what], table)
     if not settings["data.source"]:
         raise UserError("No data was named. Use --config=folder:PATH, or set data.source.")
-    presets = RECIPES[settings["recipe"]](settings["data.source"]) | METHODS[settings["method"]]
+    edition = given.pop("recipe_edition", LATEST_EDITION)
+    presets = recipe_settings(settings["recipe"], settings["data.source"], edition)
+    presets |= METHODS[settings["method"]]
     settings |= {name: check_setting(name, value) for name, value in presets.items()} | given
     _reconcile(settings, given)
     return nest(settings)
@@ -72,6 +74,9 @@ def resolve(given: Mapping[str, Any]) -> ConfigDict:
 
 def _reconcile(settings: Settings, given: Settings) -> None:
     settings["auto"] = tuple(name for name in settings["auto"] if name not in given)
+    if settings["data.augment"] == "auto":
+        settings["data.augment"] = "none"  # Until the choice is made.
+        settings["auto"] = tuple(dict.fromkeys([*settings["auto"], "data.augment"]))
     if settings["model.prompt_depth"] and settings["model.prompt_layers"]:
         raise UserError("Set model.prompt_depth or model.prompt_layers, not both.")
     if settings["data.folds"] == 1:

@@ -22,13 +22,16 @@ KEYS: dict[str, Key] = {
     "seed": Key(0, "Decides the starting weights, batches and augmentation", least=0, below=2**31),
     "method": Key("pib_routed", "What trains, and on which losses"),
     "recipe": Key("paper", "A named set of the other keys"),
+    "recipe_edition": Key(
+        1, "Unless set: that of the run in the work directory, or else the latest", least=1, most=2
+    ),
     "auto": Key(
         (),
         "The keys that are chosen from the data and the hardware, unless you set them",
         (
             *("data.val_fraction", "data.test_fraction", "data.image_size", "model.backbone"),
             *("train.batch_size", "train.epochs", "model.head_init", "train.rate_scale.head"),
-            "train.select",
+            *("train.select", "data.augment"),
         ),
         item=str,
         free=True,
@@ -36,7 +39,11 @@ KEYS: dict[str, Key] = {
     "data.source": Key("", "A benchmark task such as `vtab/eurosat`, `tfds:NAME`, or a path"),
     "data.root": Key("", "Where benchmark data lies; by default, TFDS's own folder"),
     "data.image_size": Key(224, "Pixels along each side", least=1),
-    "data.augment": Key("rrc", "Augmentation", ("none", "flip", "d4", "crop", "rrc")),
+    "data.augment": Key(
+        "rrc",
+        "`auto` tests whether `flip` or `d4` keeps the labels",
+        ("none", "flip", "d4", "crop", "rrc", "auto"),
+    ),
     "data.crop_scale": Key(
         0.08, "The least share of the area that `rrc` keeps", least=0.001, most=1
     ),
@@ -94,7 +101,12 @@ KEYS: dict[str, Key] = {
     "loss.alpha": _by_depth((1.0,), "α, sufficiency's weight in the path"),
     "loss.delta": _by_depth((0.05,), "δ, the path's margin"),
     "loss.normalization": Key(
-        "mean", "Divides each term by its mean over layers", ("mean", "none")
+        "mean",
+        "Divides each term by its mean over layers; `fixed` takes the untuned backbone's",
+        ("mean", "fixed", "none"),
+    ),
+    "loss.gate_rule": Key(
+        "published", "What trains the gates", ("published", "relative", "held_out")
     ),
     "loss.gate_init": Key(0.0, "The gates' starting logit"),
     "loss.ramp_fraction": _share(0.1, "The share of the run over which the terms rise from 0"),

@@ -92,10 +92,14 @@ def _release(source: str) -> Settings:
     return _RELEASE_VTAB[task]
 
 
-def _tuned(source: str) -> Settings:
+def _first_tuned(source: str) -> Settings:
     return {
-        "auto": KEYS["auto"].choices,
-        "data.augment": "none",  # A flip or a crop would change the label of some tasks.
+        "auto": (
+            *("data.val_fraction", "data.test_fraction", "data.image_size", "model.backbone"),
+            *("train.batch_size", "train.epochs", "model.head_init", "train.rate_scale.head"),
+            "train.select",
+        ),
+        "data.augment": "none",
         "loss.strength": 0.1,
         "train.learning_rate": 0.01,
         "train.layer_metrics": False,
@@ -104,9 +108,25 @@ def _tuned(source: str) -> Settings:
     }
 
 
+def _tuned(source: str) -> Settings:
+    """What won in docs/results.md."""
+    return _first_tuned(source) | {"data.augment": "auto"}
+
+
 RECIPES: dict[str, Callable[[str], Settings]] = {
     "paper": _paper,
     "release": _release,
     "tuned": _tuned,
 }
 """Each maps `data.source` to what differs from the defaults in `keys`, which are the paper's."""
+
+EARLIER_EDITIONS: dict[str, tuple[Callable[[str], Settings], ...]] = {"tuned": (_first_tuned,)}
+"""Never change these: runs and suites that began under one are resumed under it."""
+
+LATEST_EDITION = int(KEYS["recipe_edition"].most)
+
+
+def recipe_settings(name: str, source: str, edition: int = LATEST_EDITION) -> Settings:
+    editions = (*EARLIER_EDITIONS.get(name, ()), RECIPES[name])
+    edition = min(edition, len(editions))
+    return editions[edition - 1](source) | {"recipe_edition": edition}

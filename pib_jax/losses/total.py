@@ -76,6 +76,7 @@ def objective(
     terms: Sequence[str] = PIB_TERMS,
     monitor: Sequence[str] = (),
     normalise: bool = True,
+    divisors: Mapping[str, ArrayLike] | None = None,
     axis_name: str | None = None,
 ) -> Losses:
     """The whole PIB loss of one batch.
@@ -87,6 +88,7 @@ def objective(
         terms: The regularisers that count, and "path".
         monitor: Further regularisers to report in `raw`, with no gradient.
         normalise: Divides each regulariser by its mean over the layers, held constant.
+        divisors: A fixed number for each regulariser, in place of that mean.
         axis_name: The `pmap` axis. Statistics then span all devices, every device gets the same
             loss, and `pmean` of the gradients equals the gradient on one device.
     """
@@ -96,9 +98,10 @@ def objective(
         labels = jax.lax.all_gather(labels, axis_name, tiled=True)
     layers = [LayerState(*layer) for layer in layers]
     weighted = [name for name in terms if name != "path"]
-    needed = dict.fromkeys([*weighted, *(PIB_TERMS[:2] if "path" in terms else ())])
-    raw = {name: _per_layer(name, layers, labels, axis_name) for name in needed}
-    scaled = {name: _normalised(values) if normalise else values for name, values in raw.items()}
+    raw = {name: _per_layer(name, layers, labels, axis_name) for name in measured_by(terms)}
+    scaled = {name: normalised(values) if normalise else values for name, values in raw.items()}
+    if divisors is not None:
+        scaled = {name: values / divisors[name] for name, values in raw.items()}
     for name in monitor:
         if name not in raw:
             raw[name] = _per_layer(name, jax.lax.stop_gradient(layers), labels, axis_name)
@@ -118,7 +121,13 @@ def objective(
     return Losses(total, task, regulariser, path, raw, quality)
 
 
-def _normalised(values: Float[Array, "L"]) -> Float[Array, "L"]:
+def measured_by(terms: Sequence[str]) -> tuple[str, ...]:
+    """The regularisers that these terms are made of."""
+    weighted = [name for name in terms if name != "path"]
+    return tuple(dict.fromkeys([*weighted, *(PIB_TERMS[:2] if "path" in terms else ())]))
+
+
+def normalised(values: Float[Array, "L"]) -> Float[Array, "L"]:
     return values / jnp.maximum(jax.lax.stop_gradient(values.mean()), EPS)
 
 

@@ -12,7 +12,7 @@ from pib_jax.config.keys import KEYS
 from pib_jax.config.presets import Settings
 from pib_jax.errors import UserError, unknown_choice
 from pib_jax.storage import check_format, read_json, write_json
-from pib_jax.suite.plan import RATE, Cell, Plan, Trial, fixed, in_order
+from pib_jax.suite.plan import EDITION, RATE, Cell, Plan, Trial, fixed, in_order
 from pib_jax.train.run_folder import RunFolder
 
 SUITE_FORMAT = 1
@@ -52,7 +52,7 @@ class SuiteFolder:
         return plan
 
     def with_own_defaults(self, given: Settings) -> Settings:
-        """A `suite.*` key that a later command leaves out keeps the value that it has here."""
+        """The recipe's edition and the `suite.*` keys stay, where a later command omits them."""
         if not self.started:
             return given
         plan = self.plan()
@@ -63,6 +63,7 @@ class SuiteFolder:
             "suite.learning_rates": plan.grid.get(RATE, ()),
             "suite.search": {key: values for key, values in plan.grid.items() if key != RATE},
             "suite.sweep": plan.sweep,
+            EDITION: plan.settings.get(EDITION, 1),
         }
         named = {"suite.methods", "suite.arms"} & given.keys()
         if not named and given.get("method") in (None, KEYS["method"].default):

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 from ml_collections import ConfigDict
 
 from pib_jax.config.keys import KEYS, SUITE_KEYS
-from pib_jax.config.presets import METHODS, Settings
+from pib_jax.config.presets import EARLIER_EDITIONS, LATEST_EDITION, METHODS, Settings
 from pib_jax.data import catalog
 from pib_jax.data.tasks import BENCHMARKS, TASKS
 from pib_jax.errors import UserError, unknown_choice
 from pib_jax.train.inputs import run_config
 from pib_jax.train.run_folder import LOCATIONS
 
-RATE = "train.learning_rate"
+RATE, EDITION = "train.learning_rate", "recipe_edition"
 _PER_TRIAL = {
     "seed": "suite.seeds",
     "data.source": "suite.tasks",
@@ -128,9 +128,12 @@ class Plan:
             if stage == "final":
                 own["data.train_split"] = "trainval"
         # Data and weights may move, so where they lie is no part of a trial's name.
-        identity = json.dumps(fixed(self.settings) | own, sort_keys=True)
+        named = fixed(self.settings) | own
+        if named.get("recipe") not in EARLIER_EDITIONS:
+            named.pop(EDITION, None)
+        identity = json.dumps(named, sort_keys=True)
         name = f"{stage}-seed{seed}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
-        extras = {"train.probe": False, "train.report": False, "train.select": "best"}
+        extras = {"train.probe": False, "train.report": False, "train.select": "best", EDITION: 1}
         settings = extras | self.settings | own | {"data.source": self.tasks[cell.task]}
         path = Path("runs", _slug(cell.task), _slug(cell.column.name), name)
         return Trial(cell, stage, seed, choice, settings, path)
@@ -167,6 +170,8 @@ def make_plan(given: Settings) -> Plan:
     settings = {name: value for name, value in given.items() if name not in SUITE_KEYS}
     method, seed = settings.pop("method", None), settings.pop("seed", 0)
     source = settings.pop("data.source", "")
+    if (edition := settings.pop(EDITION, LATEST_EDITION)) > 1:  # A plan of the first names none.
+        settings[EDITION] = edition
     protocol = suite["protocol"] or SUITE_KEYS["suite.protocol"].default
 
     arms = _arms(suite["methods"], suite["arms"] or {}, method)

@@ -13,6 +13,7 @@ from pib_jax.models.peft import PEFT, Peft
 from pib_jax.models.tuning import Tuning
 from pib_jax.train.devices import Devices
 from pib_jax.train.engine import Engine
+from pib_jax.train.gates import GATED
 from pib_jax.train.optimiser import Hyper
 from pib_jax.train.step import StepSpec, needs_whole_last_block
 
@@ -27,6 +28,14 @@ def check_early(config: ConfigDict, devices: Devices) -> None:
         if name not in (*REGULARISERS, "path"):
             raise unknown_choice("loss term", name, [*REGULARISERS, "path"])
     size, count = config.train.batch_size, devices.count
+    rule = config.loss.gate_rule if config.loss.routing else "published"
+    if rule != "published" and not set(GATED) <= set(config.loss.terms):
+        raise UserError(f"loss.gate_rule={rule} needs both {' and '.join(GATED)} in loss.terms.")
+    if rule == "held_out" and size % (2 * count) and "train.batch_size" not in config.auto:
+        raise UserError(
+            "loss.gate_rule=held_out halves each device's batch, so train.batch_size must be a "
+            f"multiple of {2 * count}, not {size}."
+        )
     if size % count and "train.batch_size" not in config.auto:
         lower = max(size // count, 1) * count
         raise UserError(
@@ -97,6 +106,7 @@ def build_step_spec(config: ConfigDict, model: Classifier) -> StepSpec:
         normalise=config.loss.normalization == "mean",
         optimiser=config.train.optimizer,
         whole_last_block=needs_whole_last_block(depth, layers, (*terms, *monitor)),
+        gate_rule=config.loss.gate_rule if config.loss.routing else "published",
     )
 
 

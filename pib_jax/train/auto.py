@@ -16,6 +16,7 @@ from pib_jax.data.splits import held_out_share
 from pib_jax.data.tasks import TASKS
 from pib_jax.errors import UserError
 from pib_jax.models.backbone import load_backbone
+from pib_jax.train import assemble, symmetry
 from pib_jax.train.devices import Devices
 from pib_jax.train.inputs import open_data
 from pib_jax.train.run_folder import RunFolder
@@ -44,6 +45,12 @@ def settle(
         config = choose(
             _set(config, made), {name: len(s) for name, s in data.splits.items()}, len(data.classes)
         )
+        if "data.augment" in config.auto:
+            backbone = load_backbone(config.model.backbone, config.model.heads)
+            devices = Devices.choose(config.train.devices)
+            assemble.check_fit(config, backbone, devices)
+            engine = assemble.build_engine(config, backbone, len(data.classes), devices)
+            config.data.augment = symmetry.choose_augmentation(config, data, engine)
     return config, data
 
 
@@ -85,7 +92,8 @@ def choose(config: ConfigDict, sizes: Mapping[str, int], classes: int) -> Config
     batch = config.train.batch_size
     if "train.batch_size" in config.auto:
         batch = 8 if learnt < 64 else 16 if learnt < 256 else 32 if learnt < 5000 else 64
-        batch = devices.count * math.ceil(batch / devices.count)
+        unit = devices.count * (2 if config.loss.gate_rule == "held_out" else 1)
+        batch = unit * math.ceil(batch / unit)
     most = max(30, 100 // max(learnt // batch, 1))  # A tiny set still needs some steps.
     epochs = min(max(affordable_epochs(backbone, size), _LEAST_EPOCHS), most)
     chosen: dict[str, object] = {"model.backbone": backbone, "data.image_size": size}

@@ -1,18 +1,25 @@
-"""The starting values of what trains."""
+"""The starting values of what trains, and of the regularisers."""
+
+import contextlib
+import dataclasses
 
 import jax
 import numpy as np
 from ml_collections import ConfigDict
 
 from pib_jax.data.dataset import Source
+from pib_jax.losses.total import measured_by
 from pib_jax.models import prompt_init
-from pib_jax.structs import Tree
+from pib_jax.structs import Batch, Tree
+from pib_jax.train.devices import first_copy
 from pib_jax.train.engine import Engine
-from pib_jax.train.feed import eval_loader, transform_of, with_progress
+from pib_jax.train.feed import TrainFeed, eval_loader, transform_of, with_progress
+from pib_jax.train.optimiser import Hyper
 from pib_jax.train.probe import fit_probe
-from pib_jax.train.step import StepSpec
+from pib_jax.train.step import StepSpec, batch_losses
 
 _SAMPLED_IMAGES = 32
+_SAMPLED_BATCHES = 4
 
 
 def blank_trainable(config: ConfigDict, spec: StepSpec) -> Tree:
@@ -42,6 +49,24 @@ def initial_trainable(config: ConfigDict, spec: StepSpec, engine: Engine, source
             features, labels, spec.model.classes, balanced=config.data.balanced
         )
     return trainable
+
+
+def fixed_divisors(spec: StepSpec, hyper: Hyper, engine: Engine, feed: TrainFeed) -> Tree:
+    """Each regulariser's mean over the layers of the bare backbone, on the run's first batches.
+
+    No trained weight enters, so a resumed run finds the same numbers.
+    """
+    (bare, head), names = engine.bare(), measured_by(spec.terms)
+    watching = dataclasses.replace(spec, model=bare.model, terms=(), monitor=names)
+
+    def measure(frozen: Tree, batch: Batch) -> Tree:
+        return batch_losses(watching, frozen, head, hyper, 0, batch)[0].raw
+
+    step = engine.devices.pmap(measure, in_axes=(None, 0))
+    with contextlib.closing(feed.batches(head, 0, _SAMPLED_BATCHES)) as batches:
+        seen = [first_copy(step(engine.frozen, batch)) for batch in batches]
+    # Sufficiency is 0 where no class repeats in a batch.
+    return {name: np.float32(np.mean([raw[name] for raw in seen]) or 1) for name in names}
 
 
 def _patch_tokens(

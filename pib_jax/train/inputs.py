@@ -14,7 +14,7 @@ from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.data.folds import with_fold
 from pib_jax.data.tasks import TASKS, canonical_source
 from pib_jax.models.weights import locate
-from pib_jax.train.run_folder import RunFolder
+from pib_jax.train.run_folder import RunFolder, default_workdir
 
 _DATA_KEYS = ("source", "root", "split_seed", "val_fraction", "test_fraction", "skip_unreadable")
 
@@ -40,6 +40,19 @@ def run_config(given: Mapping[str, Any]) -> ConfigDict:
     if locate.is_path(config.model.backbone):
         config.model.backbone = _absolute(config.model.backbone)
     return config
+
+
+def locate_run(
+    given: Mapping[str, Any], workdir: Path | str | None
+) -> tuple[ConfigDict, RunFolder]:
+    """A run's config and folder. One that has started keeps its edition of the recipe."""
+    config = run_config(given)
+    earlier = () if "recipe_edition" in given else range(config.recipe_edition - 1, 0, -1)
+    for edition in (config, *(run_config({**given, "recipe_edition": n}) for n in earlier)):
+        folder = RunFolder(default_workdir(edition) if workdir is None else workdir)
+        if folder.started and folder.config().recipe_edition == edition.recipe_edition:
+            return edition, folder
+    return config, RunFolder(default_workdir(config) if workdir is None else workdir)
 
 
 def _absolute(path: str) -> str:

@@ -133,7 +133,11 @@ class _Stepper:
         devices = job.engine.devices
         self.state, self.compiled_at = devices.replicate(state), 0.0
         self._step = make_train_step(job.spec, devices)
-        self._constants = job.engine.frozen, devices.place(job.hyper)
+        hyper = job.hyper
+        if job.spec.terms and job.config.loss.normalization == "fixed":
+            divisors = initial.fixed_divisors(job.spec, hyper, job.engine, job.feed)
+            hyper = hyper._replace(divisors=divisors)
+        self._constants = job.engine.frozen, devices.place(hyper)
         self._read, self._bar = int(state.step), bar
         self._batch_size = job.config.train.batch_size
 

@@ -25,6 +25,7 @@ class Hyper(NamedTuple):
     warmup_steps: Any
     ramp_steps: Any
     seed: Any
+    divisors: Mapping[str, Any] | None = None  # Of the regularisers, where they are fixed.
 
 
 def learning_rate(hyper: Hyper, step: Array) -> Array:

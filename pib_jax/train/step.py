@@ -11,9 +11,10 @@ import numpy as np
 import optax
 
 from pib_jax.losses import Losses, objective
+from pib_jax.losses.terms import EPS
 from pib_jax.models.classifier import Classifier
 from pib_jax.structs import Batch, TrainState, Tree
-from pib_jax.train import optimiser
+from pib_jax.train import gates, optimiser
 from pib_jax.train.devices import AXIS, Devices
 from pib_jax.train.metrics import StepMeans
 from pib_jax.train.optimiser import Hyper
@@ -30,6 +31,7 @@ class StepSpec:
     normalise: bool
     optimiser: str
     whole_last_block: bool  # False computes only its class token.
+    gate_rule: str = "published"
 
 
 def needs_whole_last_block(depth: int, layers: Sequence[int], measured: Sequence[str]) -> bool:
@@ -46,19 +48,42 @@ def batch_losses(
         places = jax.lax.axis_index(AXIS) * len(batch.label) + jnp.arange(len(batch.label))
         noise = jax.vmap(jax.random.fold_in, in_axes=(None, 0))(key, places)
     output = spec.model.apply(frozen, trainable, batch.image, noise, not spec.whole_last_block)
+    gate_logits = trainable.get("gates")
+    if spec.gate_rule != "published":
+        gate_logits = jax.lax.stop_gradient(gate_logits)
     losses = objective(
         output.logits,
         batch.label,
         [output.layers[index] for index in spec.layers],
         hyper.coefficients,
-        gate_logits=trainable.get("gates"),
+        gate_logits=gate_logits,
         ramp=optimiser.ramp(hyper, step),
         terms=spec.terms,
         monitor=spec.monitor,
         normalise=spec.normalise,
+        divisors=hyper.divisors,
         axis_name=AXIS,
     )
     return losses, output.logits
+
+
+def gate_loss(
+    spec: StepSpec, frozen: Tree, trainable: Tree, hyper: Hyper, step: Any, batch: Batch, raw: Tree
+) -> Any:
+    """What trains the gates, where the objective does not. `raw` is the whole batch's."""
+    if spec.gate_rule == "published":
+        return 0.0
+    if spec.gate_rule == "relative":
+        return gates.relative_loss(trainable["gates"], raw)
+
+    def losses_of(weights: Tree, half: Batch) -> Losses:
+        return batch_losses(spec, frozen, weights, hyper, step, half)[0]
+
+    divisors = hyper.divisors or {
+        name: jax.lax.stop_gradient(jnp.maximum(raw[name].mean(), EPS)) if spec.normalise else 1.0
+        for name in gates.GATED
+    }
+    return gates.held_out_loss(trainable, batch, losses_of, hyper.coefficients.weights, divisors)
 
 
 @functools.lru_cache(maxsize=8)
@@ -73,7 +98,8 @@ def make_train_step(spec: StepSpec, devices: Devices) -> Any:
     ) -> tuple[TrainState, StepMeans]:
         def total(trainable: Tree) -> tuple[jax.Array, tuple[Losses, jax.Array]]:
             losses, logits = batch_losses(spec, frozen, trainable, hyper, state.step, batch)
-            return losses.total, (losses, logits)
+            own = gate_loss(spec, frozen, trainable, hyper, state.step, batch, losses.raw)
+            return losses.total + own, (losses, logits)
 
         gradients, (losses, logits) = jax.grad(total, has_aux=True)(state.trainable)
         gradients = jax.lax.pmean(gradients, AXIS)

@@ -14,6 +14,7 @@ import numpy as np
 from pib_jax.data.dataset import ArraySource, Listing, Subset
 
 _SIDE, _OVERSAMPLING = 64, 2
+_GAP = 0.03  # Of the side: two pixels.
 _SPLITS = {"train": range(800), "val": range(800, 1000), "test": range(1000, 3000)}
 _TRIANGLE = (0, 155, 205)  # Corners on a circle, in degrees from the tip.
 _DISTRACTORS = ((0, 90, 180, 270), tuple(range(0, 360, 20)))
@@ -39,7 +40,7 @@ def _scatter(
     """The scene with one more shape, which touches no other; unchanged if there is no room."""
     for _ in range(100):
         x, y = (_between(rng, radius, 1 - radius) for _ in range(2))
-        if all(math.hypot(x - other.x, y - other.y) > radius + other.radius for other in scene):
+        if all(math.hypot(x - o.x, y - o.y) > radius + o.radius + _GAP for o in scene):
             return [*scene, Shape(corners, x, y, radius, _between(rng, 0, 360))]
     return scene
 
@@ -57,7 +58,8 @@ def _position(rng: random.Random, label: int) -> list[Shape]:
 def _count(rng: random.Random, label: int) -> list[Shape]:
     scene: list[Shape] = []
     while len(scene) <= label:
-        scene = _scatter(rng, scene, _TRIANGLE, _between(rng, 0.1, 0.14))
+        fuller = _scatter(rng, scene, _TRIANGLE, _between(rng, 0.1, 0.14))
+        scene = fuller if len(fuller) > len(scene) else []  # No room was left, so start again.
     return scene
 
 
