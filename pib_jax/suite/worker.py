@@ -39,7 +39,7 @@ class Worker:
             for choice in self._plan.choices:
                 config = self._plan.finals(cell, choice)[0].config()
                 assemble.check_early(config, devices)
-                if not {"model.backbone", "data.image_size"} & set(config.auto):
+                if "model.backbone" not in config.auto:
                     assemble.check_fit(config, self._backbone(config), devices)
             if finished := self._folder.first_finished(self._plan, cell):
                 config, used = finished[0].config(), finished[1]["backbone"]

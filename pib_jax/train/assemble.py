@@ -45,9 +45,10 @@ def check_early(config: ConfigDict, devices: Devices) -> None:
 
 
 def check_fit(config: ConfigDict, backbone: Backbone, devices: Devices) -> None:
-    """The checks that need the backbone, but not the data."""
-    model = build_engine(config, backbone, 2, devices).model
-    build_hyper(config, build_step_spec(config, model), 1)
+    """The checks that need the backbone, but not the data. An automatic size needs the data."""
+    if "data.image_size" not in config.auto:
+        model = build_engine(config, backbone, 2, devices).model
+        build_hyper(config, build_step_spec(config, model), 1)
 
 
 def prompted_layers(config: ConfigDict, depth: int) -> tuple[int, ...]:

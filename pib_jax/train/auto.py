@@ -48,7 +48,6 @@ def settle(
         if "data.augment" in config.auto:
             backbone = load_backbone(config.model.backbone, config.model.heads)
             devices = Devices.choose(config.train.devices)
-            assemble.check_fit(config, backbone, devices)
             engine = assemble.build_engine(config, backbone, len(data.classes), devices)
             config.data.augment = symmetry.choose_augmentation(config, data, engine)
     return config, data

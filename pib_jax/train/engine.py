@@ -15,6 +15,7 @@ from pib_jax.models.classifier import Classifier
 from pib_jax.models.tuning import Tuning
 from pib_jax.structs import Batch, Tree
 from pib_jax.train.devices import AXIS, Devices, first_copy
+from pib_jax.train.scores import Scores
 
 _PLACED: weakref.WeakKeyDictionary[Backbone, dict[tuple[Any, ...], Tree]] = (
     weakref.WeakKeyDictionary()
@@ -27,12 +28,6 @@ class Predictions(NamedTuple):
     logits: np.ndarray
     features: np.ndarray
     labels: np.ndarray
-
-
-class Score(NamedTuple):
-    accuracy: float  # Percent.
-    loss: float
-    images: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,21 +77,11 @@ class Engine:
         columns = zip(*self.predict(trainable, batches), strict=True)
         return Predictions(*map(np.concatenate, columns))
 
-    def logits(self, trainable: Tree, batches: Iterable[Batch]) -> tuple[np.ndarray, np.ndarray]:
-        """And the labels. The features, which are far larger, are let go."""
+    def score(self, trainable: Tree, batches: Iterable[Batch]) -> Scores:
+        """The features, which are far larger than the logits, are let go."""
         rows = [(logits, labels) for logits, _, labels in self.predict(trainable, batches)]
         logits, labels = map(np.concatenate, zip(*rows, strict=True))
-        return logits, labels
-
-    def score(self, trainable: Tree, batches: Iterable[Batch]) -> Score:
-        correct, loss, images = 0, 0.0, 0
-        for logits, _, labels in self.predict(trainable, batches):
-            correct += int((logits.argmax(axis=1) == labels).sum())
-            with np.errstate(invalid="ignore"):
-                picked = logits[np.arange(len(labels)), labels]
-                loss += float((np.logaddexp.reduce(logits, axis=1) - picked).sum())
-            images += len(labels)
-        return Score(100 * correct / images, loss / images, images)
+        return Scores(logits, labels)
 
 
 def _real_rows(result: Tree) -> Predictions:

@@ -8,7 +8,7 @@ import logging
 import math
 import sys
 import time
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import jax
@@ -26,6 +26,7 @@ from pib_jax.train.feed import TrainFeed, eval_loader, validation_batches
 from pib_jax.train.logs import EpochLog
 from pib_jax.train.optimiser import Hyper
 from pib_jax.train.run_folder import RunFolder
+from pib_jax.train.scores import Scores
 from pib_jax.train.step import StepSpec, initial_state, make_train_step
 
 logger = logging.getLogger(__name__)
@@ -51,6 +52,7 @@ class Outcome:
     selected: Tree
     progress: Progress
     resumed_from_step: int
+    validation: Scores | None  # Of `selected`, if this process has scored it.
 
 
 def fit(job: Job, folder: RunFolder) -> Outcome:
@@ -66,12 +68,13 @@ def fit(job: Job, folder: RunFolder) -> Outcome:
                 initial_state(job.spec, job.hyper, blank)
             )
             logger.info("Resuming after epoch %d (step %d).", len(progress.history), state.step)
-        resumed_from_step = int(state.step)
+        resumed_from_step, validation = int(state.step), None
         log = EpochLog(folder, progress.history) if is_primary() else None
         with contextlib.closing(_epochs(job, state, progress)) as epochs:
-            for latest, row in epochs:
+            for latest, row, score in epochs:
                 if _improves(job, row, progress):
                     selected, progress.selected_epoch = latest.trainable, row["epoch"]
+                    validation = score
                 progress.history.append(row)
                 # An epoch on a GPU can be shorter than a save, and should not wait for one.
                 skippable = row["epoch"] < job.config.train.epochs and jax.process_count() == 1
@@ -79,7 +82,7 @@ def fit(job: Job, folder: RunFolder) -> Outcome:
                     checkpoints.save(latest, selected, progress)
                 if log:
                     log.add(row)
-    return Outcome(selected, progress, resumed_from_step)
+    return Outcome(selected, progress, resumed_from_step, validation)
 
 
 def _score_start(job: Job, trainable: Tree) -> dict[str, Any] | None:
@@ -100,8 +103,8 @@ def _improves(job: Job, row: dict[str, Any], progress: Progress) -> bool:
 
 def _epochs(
     job: Job, start: TrainState, progress: Progress
-) -> Generator[tuple[TrainState, dict[str, Any]], None, None]:
-    """Yields the state, in NumPy, and the log row of each remaining epoch."""
+) -> Generator[tuple[TrainState, dict[str, Any], Scores | None], None, None]:
+    """Yields the state, in NumPy, the log row and the validation of each remaining epoch."""
     config, engine, per_epoch = job.config, job.engine, job.feed.steps_per_epoch
     done, total = int(start.step), int(job.hyper.total_steps)
     if done == total:
@@ -119,11 +122,13 @@ def _epochs(
             began = time.perf_counter()
             means = stepper.run(itertools.islice(batches, per_epoch), progress)
             state = first_copy(stepper.state)
-            due = every_epoch or epoch == config.train.epochs
-            row = _row(job, epoch, state, means.compute(), validation if due else None)
+            score = None
+            if validation is not None and (every_epoch or epoch == config.train.epochs):
+                score = engine.score(state.trainable, validation)
+            row = _row(job, epoch, state, means.compute(), score)
             spent = time.perf_counter() - max(began, stepper.compiled_at)
             _announce(row, config.train.epochs, spent, bar)
-            yield state, row
+            yield state, row, score
 
 
 class _Stepper:
@@ -172,9 +177,8 @@ class _Stepper:
 
 
 def _row(
-    job: Job, epoch: int, state: TrainState, means: dict[str, Any], val: Iterable[Batch] | None
+    job: Job, epoch: int, state: TrainState, means: dict[str, Any], score: Scores | None
 ) -> dict[str, Any]:
-    score = None if val is None else job.engine.score(state.trainable, val)
     if score and not math.isfinite(score.loss):
         raise metrics.diverged(int(state.step), "the validation loss")
     logits = state.trainable.get("gates", np.zeros(0))

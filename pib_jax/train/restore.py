@@ -25,7 +25,6 @@ from pib_jax.train.feed import eval_loader, with_progress
 from pib_jax.train.initial import blank_trainable
 from pib_jax.train.inputs import open_data
 from pib_jax.train.run_folder import RunFolder
-from pib_jax.train.scores import Scores
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +82,7 @@ class TrainedRun:
         if page:
             check_page_path(page)
         batches = with_progress(eval_loader(self.config, self.engine, source), "Scoring")
-        scores = Scores(*self.engine.logits(self.trainable, batches), self.temperature)
+        scores = self.engine.score(self.trainable, batches).at(self.temperature)
         own = dataset.fingerprint == self.result["data"]["fingerprint"]
         warnings = [] if own else self._overlap(dataset, split)
         for warning in warnings:

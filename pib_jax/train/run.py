@@ -15,13 +15,13 @@ import numpy as np
 from ml_collections import ConfigDict
 
 import pib_jax
-from pib_jax.data.dataset import Dataset, Listing, Source
+from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.errors import RunError, UserError
 from pib_jax.models.backbone import Backbone, load_backbone
 from pib_jax.storage import atomic_path
-from pib_jax.train import assemble, auto, baseline, loop, scores, summary
+from pib_jax.train import assemble, auto, baseline, loop, verdict
 from pib_jax.train.devices import Devices, all_hosts_or_none, is_primary, require_same_on_all_hosts
-from pib_jax.train.feed import TrainFeed, eval_loader, with_progress
+from pib_jax.train.feed import TrainFeed
 from pib_jax.train.run_folder import RUN_FORMAT, RunFolder, defining
 from pib_jax.train.runtime import peak_host_memory_mb
 
@@ -52,8 +52,7 @@ def train(
             # What does not fit the backbone is refused before the data is fetched or read.
             if "model.backbone" not in config.auto:
                 backbone = backbone or load_backbone(config.model.backbone, config.model.heads)
-                if "data.image_size" not in config.auto:
-                    assemble.check_fit(config, backbone, devices)
+                assemble.check_fit(config, backbone, devices)
             config, dataset = auto.settle(config, folder, data)
             if config.auto:
                 logger.info("%s", auto.describe(config, dataset))
@@ -73,14 +72,13 @@ def train(
             probe = _before_tuning(job, dataset, folder)
             outcome = loop.fit(job, folder)
             # A caller that holds the data will score it again, so its pixels are worth keeping.
-            scored, headline = _score(job, dataset, outcome, keep=dataset is data)
+            scored, headline = verdict.score(job, dataset, outcome, keep=dataset is data)
         result = scored | _describe_run(job, outcome, began) | inputs
         result["probe"] = probe and headline and baseline.against_probe(probe, headline)
         if is_primary():
             if config.train.report and headline:
-                _write_report(
-                    folder, result, headline, dataset, str(baseline.judged_on(job, dataset))
-                )
+                split = str(baseline.judged_on(job, dataset))
+                verdict.write_page(folder, result, headline, dataset, split)
             folder.write("result.json", result)
         return {"format_version": RUN_FORMAT, **result}
 
@@ -206,46 +204,6 @@ def _before_tuning(job: loop.Job, dataset: Dataset, folder: RunFolder) -> dict[s
     if is_primary():
         folder.write("probe.json", probe)
     return probe
-
-
-def _score(
-    job: loop.Job, dataset: Dataset, outcome: loop.Outcome, keep: bool
-) -> tuple[dict[str, Any], scores.Scores | None]:
-    """The one time that the test split meets the model. Also returns the headline's scores."""
-
-    def predict(source: Source, label: str) -> tuple[np.ndarray, np.ndarray]:
-        loader = eval_loader(job.config, job.engine, source, keep)
-        return job.engine.logits(outcome.selected, with_progress(loader, label))
-
-    temperature, headline, test = 1.0, None, {}
-    if job.val is not None:
-        val = predict(job.val, "Calibration")
-        temperature = scores.fit_temperature(*val)
-        headline = scores.Scores(*val, temperature)
-    if baseline.judged_on(job, dataset) == "test":
-        logger.info("Scoring %d test images.", len(dataset.splits["test"]))
-        headline = scores.Scores(*predict(dataset.splits["test"], "Test"), temperature)
-        test = headline.summary()
-    progress = outcome.progress
-    return {
-        "val_accuracy": progress.selected and progress.selected["val_accuracy"],
-        **{
-            f"test_{name}": test.get(name) for name in ("accuracy", "interval", "balanced_accuracy")
-        },
-        "test_images": test.get("images", 0),
-        "selected_epoch": progress.selected_epoch,
-        "temperature": temperature,
-    }, headline
-
-
-def _write_report(
-    folder: RunFolder, result: dict[str, Any], headline: scores.Scores, dataset: Dataset, split: str
-) -> None:
-    from pib_jax.train.score_page import write_score_page
-
-    title, notes = summary.page_text(result, dataset.name, split, own_data=True)
-    page = folder.path / "report.html"
-    write_score_page(page, title, notes, headline, dataset.classes, dataset.splits[split])
 
 
 def _describe_run(job: loop.Job, outcome: loop.Outcome, began: float) -> dict[str, Any]:

@@ -40,11 +40,12 @@ def cpu_info() -> dict[str, str]:
 def choose_cpu_kernels() -> None:
     """With AVX2 and no AVX-512, Eigen multiplies large matrices faster than XLA's default, YNNPACK.
 
-    Other CPUs keep the default, which is where their bfloat16 instructions are used.
+    Without YNNPACK's sums, Swin's narrow norms are faster too. Other CPUs keep the default, which
+    is where their bfloat16 instructions are used.
     """
     features = cpu_info().get("flags", "").split()
     if "avx2" in features and "avx512f" not in features:
-        _add_xla_flag("xla_cpu_experimental_ynn_fusion_type", "reduce")
+        _add_xla_flag("xla_cpu_experimental_ynn_fusion_type", "")
 
 
 def _add_xla_flag(name: str, value: str) -> None:

@@ -87,15 +87,24 @@ class Scores:
         gaps = np.bincount(bins, self.confidence - self.right)
         return 100 * float(np.abs(gaps).sum()) / len(self.labels)
 
-    def summary(self) -> dict[str, Any]:
+    @property
+    def loss(self) -> float:
+        """Mean cross-entropy, without the temperature."""
         logits, rows = self.logits.astype(np.float64), np.arange(len(self.labels))
+        with np.errstate(invalid="ignore"):
+            return float((np.logaddexp.reduce(logits, axis=1) - logits[rows, self.labels]).mean())
+
+    def at(self, temperature: float) -> "Scores":
+        return Scores(self.logits, self.labels, temperature)
+
+    def summary(self) -> dict[str, Any]:
         return {
             "accuracy": self.accuracy,
-            "interval": list(wilson_interval(int(self.right.sum()), len(rows))),
+            "interval": list(wilson_interval(int(self.right.sum()), len(self.labels))),
             "balanced_accuracy": float(np.nanmean(self.recall)),
             "calibration_error": self.calibration_error,
-            "loss": float((np.logaddexp.reduce(logits, axis=1) - logits[rows, self.labels]).mean()),
-            "images": len(rows),
+            "loss": self.loss,
+            "images": len(self.labels),
         }
 
 
