@@ -5,24 +5,45 @@ from ml_collections import ConfigDict
 from pib_jax import UserError
 from pib_jax.config import default_config
 
-RATE, STRENGTH = "train.learning_rate", "loss.strength"
+RATE, HEAD, STRENGTH = "train.learning_rate", "train.rate_scale.head", "loss.strength"
 
 QUICK = {
+    "method": "vpt",
     "model.prompt_length": 10,
     "train.batch_size": 32,
     RATE: 0.01,
     "data.augment": "none",
     "data.balanced": False,
 }
-VPT, PIB, ROUTED = ({"method": method, **QUICK} for method in ("vpt", "pib", "pib_routed"))
+CENTRED = QUICK | {HEAD: 0.1, "train.centre_head": True}
+VPT = CENTRED | {"model.prompt_init": "patches"}
+PIB, ROUTED = VPT | {"method": "pib"}, VPT | {"method": "pib_routed"}
 
+START = {
+    "quick_vpt": QUICK,
+    "quick_routed": QUICK | {"method": "pib_routed"},
+    "quick_linear": QUICK | {"method": "linear"},
+    "quick_linear_slower": QUICK | {"method": "linear", RATE: 0.003},
+    "quick_slow_head": QUICK | {HEAD: 0.1},
+    "quick_centred": CENTRED,
+    "vpt": VPT,
+}
+QUICK_LEVERS = {
+    "quick_vpt": QUICK,
+    "quick_slower": QUICK | {RATE: 0.003},
+    "quick_patches": QUICK | {"model.prompt_init": "patches"},
+    "quick_one_prompt": QUICK | {"model.prompt_length": 1},
+    "quick_probe_head": QUICK | {"model.head_init": "probe", HEAD: 0.1},
+    "quick_mean_token": QUICK | {"model.mean_token": True},
+    "quick_d4": QUICK | {"data.augment": "d4"},
+}
 METHODS = {
     "vpt": VPT,
-    "vpt_slow": VPT | {RATE: 0.003},
-    "linear": VPT | {"method": "linear"},
-    "linear_slow": VPT | {"method": "linear", RATE: 0.003},
-    "lora": VPT | {"method": "lora", RATE: 0.001},
-    "lora_slow": VPT | {"method": "lora", RATE: 0.0003},
+    "faster": VPT | {RATE: 0.03},
+    "linear": CENTRED | {"method": "linear"},
+    "linear_faster": CENTRED | {"method": "linear", RATE: 0.03},
+    "lora": CENTRED | {"method": "lora", RATE: 0.001, HEAD: 1.0},
+    "lora_slower": CENTRED | {"method": "lora", RATE: 0.0003, HEAD: 1.0},
     "pib": PIB,
     "pib_tenth": PIB | {STRENGTH: 0.1},
     "routed": ROUTED,
@@ -44,21 +65,31 @@ GATES = {
 }
 LEVERS = {
     "vpt": VPT,
-    "vpt_slow": VPT | {RATE: 0.003},
-    "vpt_fast": VPT | {RATE: 0.03},
+    "faster": VPT | {RATE: 0.03},
+    "slower": VPT | {RATE: 0.003, HEAD: 0.3},
     "drop_path": VPT | {"model.drop_path": 0.1},
-    "patch_prompts": VPT | {"model.prompt_init": "patches"},
     "long_prompts": VPT | {"model.prompt_length": 50},
-    "probe_head": VPT | {"model.head_init": "probe", "train.rate_scale.head": 0.1},
-    "slow_head": VPT | {"train.rate_scale.head": 0.1},
-    "mean_token": VPT | {"model.mean_token": True},
+    "probe_head": VPT | {"model.head_init": "probe"},
+    "fast_head": VPT | {HEAD: 1.0},
     "balanced": VPT | {"data.balanced": True},
     "small_batch": VPT | {"train.batch_size": 16},
     "smoothing": VPT | {"loss.label_smoothing": 0.1},
-    "d4": VPT | {"data.augment": "d4"},
+    "auto_augment": VPT | {"data.augment": "auto"},
 }
-FINAL = {"quick": ROUTED}
-STAGES = {"methods": METHODS, "ladder": LADDER, "gates": GATES, "levers": LEVERS, "final": FINAL}
+CONFIRM = {name: LEVERS[name] for name in ("vpt", "small_batch", "auto_augment")} | {
+    "together": VPT | {"train.batch_size": 16, "data.augment": "auto"},
+}
+FINAL = {"quick": QUICK | {"method": "pib_routed"}}
+STAGES = {
+    "start": START,
+    "quick_levers": QUICK_LEVERS,
+    "methods": METHODS,
+    "ladder": LADDER,
+    "gates": GATES,
+    "levers": LEVERS,
+    "confirm": CONFIRM,
+    "final": FINAL,
+}
 
 
 def get_config(stage: str) -> ConfigDict:

@@ -238,3 +238,39 @@ def test_every_release_setting_takes_a_step(tmp_path, digits, task):
     assert loss == pytest.approx(np.log(10), rel=1e-4)
     assert rig.trainable()["head"]["kernel"].any()
     assert ("peft" in rig.start) == bool(rig.job.config.model.peft)
+
+
+@pytest.mark.parametrize("name", ["adamw", "sgd"])
+def test_a_centred_update_is_a_plain_one_on_centred_features(toy_settings, name):
+    rng, hyper = np.random.default_rng(0), Rig(toy_settings | {"train.weight_decay": 0}).job.hyper
+    features, labels = np.float32(rng.normal(5, 1, (12, 4))), np.arange(12) % 3
+    mean, rule = features.mean(axis=0), optimiser.make_optimiser(name, hyper, 0.05)
+
+    def trained_logits(rule, features):
+        def logits(weights):
+            return features @ weights["head"]["kernel"] + weights["head"]["bias"]
+
+        def loss(weights):
+            return optax.softmax_cross_entropy_with_integer_labels(logits(weights), labels).mean()
+
+        weights = {"head": {"kernel": np.zeros((4, 3), "f"), "bias": np.float32([0.5, 0, -1])}}
+        state = rule.init(weights)
+        for _ in range(5):
+            updates, state = rule.update(jax.grad(loss)(weights), state, weights)
+            weights = optax.apply_updates(weights, updates)
+        return logits(weights)
+
+    ours = trained_logits(optimiser.centred(rule, mean), features)
+    np.testing.assert_allclose(ours, trained_logits(rule, features - mean), atol=1e-4)
+    assert not np.allclose(ours, trained_logits(rule, features), atol=0.05)
+
+
+def test_the_head_is_centred_on_the_global_batch(toy_settings):
+    def head(**changes):
+        rig = Rig(toy_settings | {"train.optimizer": "sgd", "train.centre_head": True} | changes)
+        rig.run(rig.batches(2))
+        return rig.trainable()["head"]
+
+    one = head()
+    toys.assert_trees_close(head(**{"train.devices": 4}), one, atol=1e-5)
+    assert not np.allclose(head(**{"train.centre_head": False})["bias"], one["bias"], atol=1e-4)

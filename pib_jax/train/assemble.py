@@ -108,6 +108,7 @@ def build_step_spec(config: ConfigDict, model: Classifier) -> StepSpec:
         optimiser=config.train.optimizer,
         whole_last_block=needs_whole_last_block(depth, layers, (*terms, *monitor)),
         gate_rule=config.loss.gate_rule if config.loss.routing else "published",
+        centre_head=config.train.centre_head,
     )
 
 

@@ -8,6 +8,7 @@ import optax
 from jaxtyping import Array
 
 from pib_jax.losses import Coefficients
+from pib_jax.structs import Tree
 
 PARTITIONS = ("prompts", "peft", "head", "gates")
 
@@ -54,3 +55,22 @@ def make_optimiser(name: str, hyper: Hyper, rate: Any) -> optax.GradientTransfor
         optax.clip_by_global_norm(hyper.clip_norm),
         optax.partition(rules, lambda trainable: {part: part for part in trainable}),
     )
+
+
+def centred(rule: optax.GradientTransformation, mean: Array) -> optax.GradientTransformation:
+    """Updates the head as if it read the features less their `mean`.
+
+    A backbone's features share a large common part. Through it, one step on a plain head shifts a
+    class's logit for every image at once. Here the bias takes that shift back.
+    """
+
+    def update(gradients: Tree, state: Tree, weights: Tree = None) -> tuple[Tree, Tree]:
+        head = gradients["head"]
+        head = head | {"kernel": head["kernel"] - jnp.outer(mean, head["bias"])}
+        updates: Tree
+        updates, state = rule.update(gradients | {"head": head}, state, weights)
+        head = updates["head"]
+        shift = jnp.matmul(mean, head["kernel"], precision="highest")
+        return updates | {"head": head | {"bias": head["bias"] - shift}}, state
+
+    return optax.GradientTransformation(rule.init, update)

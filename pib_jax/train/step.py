@@ -13,7 +13,7 @@ import optax
 from pib_jax.losses import Losses, objective
 from pib_jax.losses.terms import EPS
 from pib_jax.models.classifier import Classifier
-from pib_jax.structs import Batch, TrainState, Tree
+from pib_jax.structs import Batch, Output, TrainState, Tree
 from pib_jax.train import gates, optimiser
 from pib_jax.train.devices import AXIS, Devices
 from pib_jax.train.metrics import StepMeans
@@ -32,6 +32,7 @@ class StepSpec:
     optimiser: str
     whole_last_block: bool  # False computes only its class token.
     gate_rule: str = "published"
+    centre_head: bool = False
 
 
 def needs_whole_last_block(depth: int, layers: Sequence[int], measured: Sequence[str]) -> bool:
@@ -40,8 +41,8 @@ def needs_whole_last_block(depth: int, layers: Sequence[int], measured: Sequence
 
 def batch_losses(
     spec: StepSpec, frozen: Tree, trainable: Tree, hyper: Hyper, step: Any, batch: Batch
-) -> tuple[Losses, jax.Array]:
-    """The losses of the global batch and this device's logits. Runs under `pmap`."""
+) -> tuple[Losses, Output]:
+    """The losses of the global batch and this device's outputs. Runs under `pmap`."""
     tuning, noise = spec.model.tuning, None
     if tuning.drop_path or tuning.prompt_dropout:
         key = jax.random.fold_in(jax.random.key(hyper.seed), step)
@@ -64,7 +65,7 @@ def batch_losses(
         divisors=hyper.divisors,
         axis_name=AXIS,
     )
-    return losses, output.logits
+    return losses, output._replace(layers=())
 
 
 def gate_loss(
@@ -96,18 +97,20 @@ def make_train_step(spec: StepSpec, devices: Devices) -> Any:
     def train_step(
         state: TrainState, frozen: Tree, hyper: Hyper, batch: Batch
     ) -> tuple[TrainState, StepMeans]:
-        def total(trainable: Tree) -> tuple[jax.Array, tuple[Losses, jax.Array]]:
-            losses, logits = batch_losses(spec, frozen, trainable, hyper, state.step, batch)
+        def total(trainable: Tree) -> tuple[jax.Array, tuple[Losses, Output]]:
+            losses, output = batch_losses(spec, frozen, trainable, hyper, state.step, batch)
             own = gate_loss(spec, frozen, trainable, hyper, state.step, batch, losses.raw)
-            return losses.total + own, (losses, logits)
+            return losses.total + own, (losses, output)
 
-        gradients, (losses, logits) = jax.grad(total, has_aux=True)(state.trainable)
+        gradients, (losses, output) = jax.grad(total, has_aux=True)(state.trainable)
         gradients = jax.lax.pmean(gradients, AXIS)
         rate = optimiser.learning_rate(hyper, state.step)
         rule = optimiser.make_optimiser(spec.optimiser, hyper, rate)
+        if spec.centre_head:
+            rule = optimiser.centred(rule, jax.lax.pmean(output.features.mean(axis=0), AXIS))
         updates, opt_state = rule.update(gradients, state.opt_state, state.trainable)
         trainable = optax.apply_updates(state.trainable, updates)
-        correct = (logits.argmax(axis=-1) == batch.label).mean()
+        correct = (output.logits.argmax(axis=-1) == batch.label).mean()
         report = StepMeans.from_model_output(
             train_loss=losses.total,
             task_loss=losses.task,
