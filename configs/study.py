@@ -49,19 +49,19 @@ METHODS = {
     "routed": ROUTED,
     "routed_tenth": ROUTED | {STRENGTH: 0.1},
 }
+GENTLE_PIB, GENTLE_ROUTED = METHODS["pib_tenth"], METHODS["routed_tenth"]
 LADDER = {
     "vpt": VPT,
-    "with_compression": PIB | {"loss.terms": ("compression",)},
-    "with_sufficiency": PIB | {"loss.terms": ("compression", "sufficiency")},
-    "pib": PIB,
-    "routed": ROUTED,
+    "with_compression": GENTLE_PIB | {"loss.terms": ("compression",)},
+    "with_sufficiency": GENTLE_PIB | {"loss.terms": ("compression", "sufficiency")},
+    "pib_tenth": GENTLE_PIB,
+    "routed_tenth": GENTLE_ROUTED,
 }
 GATES = {
-    "vpt": VPT,
-    "routed": ROUTED,
-    "relative_gates": ROUTED | {"loss.gate_rule": "relative"},
-    "held_out_gates": ROUTED | {"loss.gate_rule": "held_out"},
-    "fixed_normaliser": ROUTED | {"loss.normalization": "fixed"},
+    "routed_tenth": GENTLE_ROUTED,
+    "relative_gates": GENTLE_ROUTED | {"loss.gate_rule": "relative"},
+    "held_out_gates": GENTLE_ROUTED | {"loss.gate_rule": "held_out"},
+    "fixed_normaliser": GENTLE_ROUTED | {"loss.normalization": "fixed"},
 }
 LEVERS = {
     "vpt": VPT,
@@ -76,10 +76,12 @@ LEVERS = {
     "smoothing": VPT | {"loss.label_smoothing": 0.1},
     "auto_augment": VPT | {"data.augment": "auto"},
 }
-CONFIRM = {name: LEVERS[name] for name in ("vpt", "small_batch", "auto_augment")} | {
-    "together": VPT | {"train.batch_size": 16, "data.augment": "auto"},
+CONFIRM = {name: LEVERS[name] for name in ("vpt", "small_batch", "auto_augment")}
+FINAL = {
+    "quick": QUICK | {"method": "pib_routed"},
+    "tuned": {"method": "pib_routed", "recipe": "tuned"},
+    "tuned_vpt": {"method": "vpt", "recipe": "tuned"},
 }
-FINAL = {"quick": QUICK | {"method": "pib_routed"}}
 STAGES = {
     "start": START,
     "quick_levers": QUICK_LEVERS,

@@ -49,20 +49,28 @@ def test_the_choices_follow_the_data_and_the_hardware(monkeypatch):
     two_cores, gpu = 100e9, 30e12
     assert choice(6, two_cores, monkeypatch)[:3] == ["dinov2_b14", 224, 8]
     assert choice(90, two_cores, monkeypatch)[:3] == ["dinov2_s14", 224, 16]
-    assert choice(700, two_cores, monkeypatch) == ["dinov2_s14", 112, 32, 11]
-    assert choice(700, gpu, monkeypatch) == ["dinov2_b14", 224, 32, 30]
+    assert choice(700, two_cores, monkeypatch) == ["dinov2_s14", 112, 16, 11]
+    assert choice(700, two_cores, monkeypatch, recipe_edition=1) == ["dinov2_s14", 112, 32, 11]
+    assert choice(700, gpu, monkeypatch) == ["dinov2_b14", 224, 16, 30]
     assert choice(10**5, two_cores, monkeypatch) == ["dinov2_s14", 112, 64, 3]
     assert choice(700, two_cores, monkeypatch, **{"train.minutes": 60})[1] == 224
     mine = {"model.backbone": "dinov2_b14", "train.epochs": 2, "train.devices": 3}
-    assert choice(700, two_cores, monkeypatch, **mine) == ["dinov2_b14", 112, 33, 2]
+    assert choice(700, two_cores, monkeypatch, **mine) == ["dinov2_b14", 112, 18, 2]
     assert {BACKBONES[name].licence for name in ("dinov2_s14", "dinov2_b14")} == {"Apache-2.0"}
 
 
 @pytest.mark.parametrize(
-    ("classes", "head"), [(10, ("zero", 1, "last")), (100, ("probe", 0.1, "best"))]
+    ("edition", "epochs", "classes", "head"),
+    [
+        (2, 11, 100, ("zero", 0.1, "last")),
+        (2, 2, 10, ("probe", 0.1, "best")),
+        (1, 11, 10, ("zero", 1, "last")),
+        (1, 11, 100, ("probe", 0.1, "best")),
+    ],
 )
-def test_the_head_starts_from_a_probe_when_steps_are_few(classes, head):
-    config = run_config({"data.source": "demo/digits", "recipe": "tuned", "train.epochs": 11})
+def test_the_head_starts_from_a_probe_when_steps_are_few(edition, epochs, classes, head):
+    given = {"recipe": "tuned", "recipe_edition": edition, "train.epochs": epochs}
+    config = run_config({"data.source": "demo/digits"} | given)
     chosen = auto.choose(config, {"train": 700}, classes)
     assert (chosen.model.head_init, chosen.train.rate_scale.head, chosen.train.select) == head
 
@@ -80,6 +88,7 @@ def test_a_fifty_to_one_imbalance(skewed):
     result = toys.result(skewed / "run")
     assert result["recipe"] == "tuned" and result["data"]["images"]["test"] == 50 + 4 + 1
     assert result["test_balanced_accuracy"] > 90 and result["probe"]["split"] == "test"
+    assert json.loads((skewed / "run" / "config.json").read_text())["data"]["balanced"]
     assert "fewer than 5 images" in (skewed / "run" / "report.html").read_text()
 
 
@@ -90,6 +99,7 @@ def test_five_images_per_class(vit, tmp_path, capsys, classes):
     shown, result = capsys.readouterr(), toys.result(tmp_path / "run")
     assert [result["data"]["images"][s] // classes for s in ("train", "val", "test")] == [3, 1, 1]
     assert result["test_accuracy"] > min(20 * 100 / classes, 99)
+    assert "data.balanced=False" in shown.err
     assert "chose data.val_fraction=" in shown.err and "should take about" in shown.err
     assert shown.err.index("linear probe scores") < shown.err.index("Training has started")
     assert "a linear probe, which scores" in shown.out and "95% interval" in shown.out

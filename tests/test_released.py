@@ -8,7 +8,11 @@ import pytest
 import toys
 
 import pib_jax
+from pib_jax.config.build import flatten
 from pib_jax.main import main
+from pib_jax.suite.folder import SuiteFolder
+from pib_jax.suite.plan import make_plan
+from pib_jax.train.inputs import locate_run
 
 RELEASES = sorted((toys.ROOT / "tests" / "released").iterdir())
 
@@ -46,3 +50,28 @@ def test_a_suite_gives_the_results_that_it_gave(stored):
     (stored / "suite" / "results.csv").unlink()
     assert main(["suite", f"--workdir={stored / 'suite'}", "--tables_only"]) == 0
     assert (stored / "suite" / "results.csv").read_text() == expected and expected.count("\n") == 2
+
+
+FIRST_TUNED = toys.ROOT / "tests" / "released" / "0.1.0" / "tuned"
+TUNED = {"data.source": "demo/digits", "recipe": "tuned"}
+
+
+def test_a_run_begun_under_the_first_tuned_recipe_is_found_and_continued(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    latest, fresh = locate_run(TUNED, None)
+    shutil.copytree(FIRST_TUNED, tmp_path / "runs")
+    config, folder = locate_run(TUNED, None)
+    assert folder.started and folder.path != fresh.path
+    assert flatten(config) == flatten(folder.config()) and not folder.differences(config)
+    assert flatten(locate_run(TUNED, folder.path)[0]) == flatten(config)
+    assert (config.recipe_edition, config.train.centre_head) == (1, False)
+    assert (latest.recipe_edition, latest.train.centre_head) == (2, True)
+
+
+def test_a_suite_begun_under_the_first_tuned_recipe_stays_under_it():
+    folder = SuiteFolder(FIRST_TUNED / "suite")
+    old = folder.extended_by(make_plan(folder.with_own_defaults(TUNED | {"suite.seeds": (0, 1)})))
+    new = make_plan(TUNED | {"suite.methods": ("vpt",), "suite.learning_rates": (0.01,)})
+    before, now = (plan.finals(plan.cells()[0], plan.choices[0]) for plan in (old, new))
+    assert before[0].path.name == "final-seed0-647570cb" != now[0].path.name
+    assert [trial.config().recipe_edition for trial in (*before, now[0])] == [1, 1, 2]

@@ -206,6 +206,17 @@ def test_patch_prompts_are_tokens_that_enter_their_block(toy_settings):
     assert distances.min(axis=0).max() < 1e-4 and len(set(distances.argmin(axis=0))) == 3
 
 
+def test_shrunk_prompts_give_the_same_loss(toy_settings):
+    settings = toy_settings | {"model.prompt_init": "patches"}
+    plain, small, roomy = (
+        Rig(settings | {"model.prompt_spread": spread}, random_head=True) for spread in (0, 0.1, 99)
+    )
+    spreads = [tokens.std() for tokens in jax.tree.leaves(small.start["prompts"])]
+    assert np.median(spreads) == pytest.approx(0.1, rel=1e-4)
+    assert_trees_close(roomy.start, plain.start, atol=0)
+    assert small.losses(small.batches(1)) == pytest.approx(plain.losses(plain.batches(1)), rel=1e-3)
+
+
 def test_a_probe_head_starts_far_below_chance(toy_settings):
     zero, probe = Rig(toy_settings), Rig(toy_settings | {"model.head_init": "probe"})
     assert zero.losses(zero.batches(1)) == [pytest.approx(np.log(3))]

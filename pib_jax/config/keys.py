@@ -31,7 +31,7 @@ KEYS: dict[str, Key] = {
         (
             *("data.val_fraction", "data.test_fraction", "data.image_size", "model.backbone"),
             *("train.batch_size", "train.epochs", "model.head_init", "train.rate_scale.head"),
-            *("train.select", "data.augment"),
+            *("train.select", "data.augment", "data.balanced"),
         ),
         item=str,
         free=True,
@@ -79,6 +79,9 @@ KEYS: dict[str, Key] = {
         "normal",
         "`patches` samples the task's own tokens at each layer",
         ("normal", "xavier", "patches"),
+    ),
+    "model.prompt_spread": Key(
+        0.0, "Shrinks deep `patches` prompts to at most this standard deviation; 0 is off", least=0
     ),
     "model.prompt_dropout": _rate(0.0, "Dropout on the prompts"),
     "model.drop_path": _rate(

@@ -110,7 +110,23 @@ def _first_tuned(source: str) -> Settings:
 
 def _tuned(source: str) -> Settings:
     """What won in docs/results.md."""
-    return _first_tuned(source) | {"data.augment": "auto"}
+    return {
+        "auto": (
+            *("data.val_fraction", "data.test_fraction", "data.image_size", "model.backbone"),
+            *("train.batch_size", "train.epochs", "model.head_init", "train.select"),
+            "data.balanced",
+        ),
+        "data.augment": "auto",
+        "model.prompt_init": "patches",
+        "model.prompt_spread": 0.1,
+        "loss.strength": 0.1,
+        "train.learning_rate": 0.01,
+        "train.rate_scale.head": 0.1,
+        "train.centre_head": True,
+        "train.layer_metrics": False,
+        "train.probe": True,
+        "train.report": True,
+    }
 
 
 RECIPES: dict[str, Callable[[str], Settings]] = {

@@ -34,6 +34,16 @@ def from_tokens(prompts: Tree, rng: np.random.Generator, tokens: list[np.ndarray
     return _fill(prompts, draw)
 
 
+def shrunk(prompts: Tree, spread: float) -> Tree:
+    """Scaled as one, so that the median block's standard deviation is at most `spread`.
+
+    Deep prompts enter through a LayerNorm, so their scale decides only how far a step moves them.
+    """
+    typical = np.median([tokens.std() for tokens in jax.tree.leaves(prompts)])
+    factor = np.float32(spread / max(typical, spread))
+    return jax.tree.map(lambda tokens: factor * tokens, prompts)
+
+
 def _fill(prompts: Tree, draw: Callable[[int, tuple[int, ...]], np.ndarray]) -> Tree:
     def slot(path: tuple[jax.tree_util.DictKey, ...], old: np.ndarray) -> np.ndarray:
         # Deep prompts lie at ("block7", "tokens"); shallow ones at ("tokens",), before block 0.

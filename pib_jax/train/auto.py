@@ -6,6 +6,7 @@ The choices follow from counts and nominal rates, never from a timing, so they c
 import math
 from collections.abc import Mapping
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from pib_jax.config.build import flatten, nest
@@ -42,9 +43,9 @@ def settle(
     if config.auto and not folder.started:
         record = data.split_record or {}
         made = {key: record[name] for key in _SPLIT_KEYS if (name := key[5:]) in record}
-        config = choose(
-            _set(config, made), {name: len(s) for name, s in data.splits.items()}, len(data.classes)
-        )
+        made["data.balanced"] = _is_lopsided(data.splits["train"].labels)
+        sizes = {name: len(split) for name, split in data.splits.items()}
+        config = choose(_set(config, made), sizes, len(data.classes))
         if "data.augment" in config.auto:
             backbone = load_backbone(config.model.backbone, config.model.heads)
             devices = Devices.choose(config.train.devices)
@@ -90,7 +91,8 @@ def choose(config: ConfigDict, sizes: Mapping[str, int], classes: int) -> Config
     )
     batch = config.train.batch_size
     if "train.batch_size" in config.auto:
-        batch = 8 if learnt < 64 else 16 if learnt < 256 else 32 if learnt < 5000 else 64
+        few = 256 if config.recipe_edition == 1 else 2000
+        batch = 8 if learnt < 64 else 16 if learnt < few else 32 if learnt < 5000 else 64
         unit = devices.count * (2 if config.loss.gate_rule == "held_out" else 1)
         batch = unit * math.ceil(batch / unit)
     most = max(30, 100 // max(learnt // batch, 1))  # A tiny set still needs some steps.
@@ -98,7 +100,8 @@ def choose(config: ConfigDict, sizes: Mapping[str, int], classes: int) -> Config
     chosen: dict[str, object] = {"model.backbone": backbone, "data.image_size": size}
     config = _set(config, chosen | {"train.batch_size": batch, "train.epochs": epochs})
     # A head from zero follows the features as the prompts change them, if it has the steps.
-    enough = config.train.epochs * (learnt // batch) >= max(200, 20 * classes)
+    needed = 100 if config.train.centre_head else max(200, 20 * classes)
+    enough = config.train.epochs * (learnt // batch) >= needed
     config = _set(config, {"model.head_init": "zero" if enough else "probe"})
     from_zero = config.model.head_init == "zero"
     # A small validation split picks a lucky epoch more often than a better one. From a probe it
@@ -116,6 +119,12 @@ def describe(config: ConfigDict, dataset: Dataset) -> str:
         f"{', '.join(f'{name}={config[name]}' for name in names)}. "
         "Set any of them with --config.KEY=VALUE, or allow more time with --config.train.minutes."
     )
+
+
+def _is_lopsided(labels: np.ndarray) -> bool:
+    """Whether the classes differ in size by far more than a random draw would make them."""
+    counts = np.unique(labels, return_counts=True)[1]
+    return bool(counts.max() >= 3 * counts.min() + 20)
 
 
 def _set(config: ConfigDict, values: Mapping[str, object]) -> ConfigDict:

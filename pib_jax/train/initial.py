@@ -41,6 +41,8 @@ def initial_trainable(config: ConfigDict, spec: StepSpec, engine: Engine, source
         else:
             tokens = _patch_tokens(config, engine, source, rng)
             prompts = prompt_init.from_tokens(prompts, rng, tokens)
+            if config.model.prompt_spread and config.model.prompts == "deep":
+                prompts = prompt_init.shrunk(prompts, config.model.prompt_spread)
         trainable["prompts"] = prompts
     if config.model.head_init == "probe":
         batches = with_progress(eval_loader(config, engine, source), "Linear probe")
