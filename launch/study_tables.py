@@ -20,7 +20,7 @@ from pib_jax.suite.means import Difference, paired_difference
 from pib_jax.suite.results import Results
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
-COLUMNS = "task arm seed split accuracy val_loss trainable_parameters gates".split()
+COLUMNS = ["task", "arm", "seed", "split", "accuracy", "val_loss", "trainable_parameters", "gates"]
 TASKS = {
     "cifar100": "CIFAR-100",
     "eurosat": "EuroSAT",
@@ -113,8 +113,8 @@ def fill(page: str, rows: Rows) -> str:
 
 def plot_differences(table: Table) -> bytes:
     """Each seed's difference from the baseline, and their mean."""
-    arms = [arm for arm in table.scores if arm != table.baseline]
     columns = list(table.scores[table.baseline])
+    arms = [a for a, cells in table.scores.items() if a != table.baseline and any(cells.values())]
     with figures.new_figure(2.1 * len(columns) + 1, 0.28 * len(arms) + 1) as figure:
         panels = figure.subplots(1, len(columns), sharey=True, squeeze=False)[0]
         for axes, column in zip(panels, columns, strict=True):
@@ -134,11 +134,11 @@ def plot_differences(table: Table) -> bytes:
 
 def plot_gates(rows: Rows) -> bytes:
     """Each run's last gates."""
-    arms = [arm for arm in read_config("study:gates")["suite.arms"] if arm != "vpt"]
+    arms = list(read_config("study:gates")["suite.arms"])
     with figures.new_figure(6.5, 3) as figure:
         axes = figure.add_subplot(xlabel="Block", ylabel="Gate (1 is compression)", ylim=(0, 1))
-        for (_, arm, _), row in rows.items():
-            if arm in arms:
+        for (task, arm, _), row in rows.items():
+            if task == "cifar100" and arm in arms:
                 gates = list(map(float, row["gates"].split()))
                 style = figures.series_style(arms.index(arm))
                 axes.plot(range(1, len(gates) + 1), gates, linewidth=0.8, alpha=0.7, **style)
@@ -150,7 +150,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", type=Path, metavar="SUITE")
     stored, page = DOCS / "results" / "runs.csv", DOCS / "results.md"
-    rows = read_rows(stored)
+    rows = read_rows(stored) if stored.exists() else {}
     for suite in parser.parse_args().suites:
         rows |= collect(suite)
     text.write_csv(stored, COLUMNS, (list(rows[key].values()) for key in sorted(rows)))

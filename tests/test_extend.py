@@ -4,13 +4,16 @@ import dataclasses
 import json
 import re
 
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
 import pytest
 import toys
 
 from pib_jax import extend
 from pib_jax.errors import UserError
 from pib_jax.main import main
-from pib_jax.models.backbone import load_backbone
+from pib_jax.models.backbone import CUSTOM_BACKBONES, load_backbone
 
 
 def test_the_documented_file_trains_resumes_and_evaluates(toy_settings, tmp_path):
@@ -52,3 +55,44 @@ def test_mistakes_in_an_extension(tmp_path, refused):
     (tmp_path / "broken.py").write_text("\nimport no_such_package\n")
     assert "broken.py, line 2" in refused("keys", f"--extension={tmp_path / 'broken.py'}")
     assert "no extension file" in refused("keys", f"--extension={tmp_path / 'absent.py'}")
+
+
+class Mixer(nn.Module):
+    """The least that an architecture of one's own must do."""
+
+    lengths: tuple
+
+    @nn.compact
+    def __call__(self, images, noise=None, pooled_only=False):
+        tokens = nn.Dense(8)(images.reshape(len(images), 4, -1))
+        if self.lengths:
+            slots = self.variable("prompts", "block0", lambda: {"tokens": jnp.zeros((2, 8))})
+            tokens = jnp.tanh(tokens + slots.value["tokens"].mean(axis=0))
+        return tokens.mean(axis=1), (extend.LayerState(tokens, tokens.mean(axis=1)),)
+
+
+@dataclasses.dataclass(frozen=True)
+class MixerSpec:
+    depth: int = 1
+    patch: int = 8
+
+    def check_image_size(self, size):
+        pass
+
+    def fit_image_size(self, params, size):
+        return params
+
+    def module(self, tuning):
+        return Mixer(tuning.prompt_lengths)
+
+
+def test_an_architecture_of_ones_own_trains_under_tuned(
+    toy_settings, tmp_path, monkeypatch, capsys
+):
+    params = {"Dense_0": {"kernel": np.eye(192, 8, dtype="f"), "bias": np.zeros(8, "f")}}
+    backbone = extend.Backbone(MixerSpec(), params, ((0.5,) * 3, (0.5,) * 3), "MIT")
+    monkeypatch.setitem(CUSTOM_BACKBONES, "mixer", lambda: backbone)
+    changes = {"recipe": "tuned", "model.backbone": "mixer"}
+    assert main(toys.flags(toy_settings | changes, tmp_path)) == 0
+    assert "prompts start at random" in capsys.readouterr().err
+    assert toys.result(tmp_path)["parameters_by_partition"]["prompts"] == 16

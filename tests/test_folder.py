@@ -12,6 +12,7 @@ from PIL import Image
 from scipy import stats
 from sklearn import metrics
 
+import pib_jax
 from pib_jax.main import main
 from pib_jax.models.weights.locate import BACKBONES
 from pib_jax.pages import text
@@ -223,3 +224,13 @@ def test_the_verdict_on_the_probe(wins, losses, words):
         word in summary._verdict(record | {"accuracy": 1, "balanced_accuracy": 1, "split": "test"})
         for word in words
     )
+
+
+def test_a_tuned_run_is_diagnosed_beside_a_paper_run(toy_settings, finished_run, tmp_path):
+    assert main(toys.flags(toy_settings | {"recipe": "tuned"}, tmp_path / "tuned")) == 0
+    page = pib_jax.load(tmp_path / "tuned").diagnose(tmp_path / "d", finished_run, images=16)
+    assert "centre_head=True" in page.read_text()
+
+
+def test_only_what_auto_names_is_chosen():
+    assert run_config({"data.source": "demo/digits", "recipe": "tuned", "auto": ()}).auto == ()

@@ -3,8 +3,10 @@
 import csv
 
 import numpy as np
+import pytest
 import toys
 
+import pib_jax
 from pib_jax.data.folds import deal
 from pib_jax.main import main
 from pib_jax.train.inputs import open_data, run_config
@@ -43,8 +45,15 @@ def test_a_suite_gives_each_seed_its_fold(toy_settings, tmp_path):
     runs = [tmp_path / row["run"] for row in rows]
     assert [toys.result(run)["data"]["images"]["val"] for run in runs] == [31, 30]
     assert [row["val_accuracy"] is None for row in toys.history(runs[0])] == [True, True, False]
-    output = f"--output={tmp_path / 'diagnosis'}"
-    assert main(["diagnose", *map(str, runs[:1]), output, "--robustness_images=0"]) == 0
+    # Each is diagnosed and scored on its own fold, also when the data is named anew.
+    options = [f"--output={tmp_path / 'diagnosis'}", "--robustness_images=99"]
+    assert main(["diagnose", *map(str, runs), *options]) == 0
+    table = (tmp_path / "diagnosis" / "robustness.csv").read_text("utf-8-sig").splitlines()
+    clean = [float(row["accuracy"]) for row in csv.DictReader(table) if "clean" in row.values()]
+    expected = [toys.result(run)["val_accuracy"] for run in runs]
+    assert clean == pytest.approx(expected, abs=0.01)
+    again = pib_jax.load(runs[1]).evaluate(toy_settings["data.source"], split="val")
+    assert (again["images"], again["accuracy"]) == (30, pytest.approx(expected[1]))
 
 
 def test_impossible_folds_are_refused(toy_settings, tmp_path, refused):

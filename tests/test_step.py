@@ -285,3 +285,10 @@ def test_the_head_is_centred_on_the_global_batch(toy_settings):
     one = head()
     toys.assert_trees_close(head(**{"train.devices": 4}), one, atol=1e-5)
     assert not np.allclose(head(**{"train.centre_head": False})["bias"], one["bias"], atol=1e-4)
+
+
+def test_a_batch_of_one_still_moves_the_head(toy_settings):
+    settings = {"train.optimizer": "sgd", "train.centre_head": True, "train.batch_size": 1}
+    rig = Rig(toy_settings | settings)
+    rig.run(rig.batches(1))
+    assert np.abs(rig.trainable()["head"]["kernel"]).max() > 1e-4

@@ -19,6 +19,7 @@ from pib_jax.models.swin import SwinSpec
 from pib_jax.structs import Tree
 from pib_jax.train.engine import Engine
 from pib_jax.train.feed import eval_loader, transform_of, with_progress
+from pib_jax.train.inputs import fold_of
 from pib_jax.train.restore import TrainedRun, pick_split, restore
 
 logger = logging.getLogger(__name__)
@@ -51,15 +52,18 @@ def diagnose(
     # One run of each backbone and each task is opened first, so that what is missing shows early.
     on_backbone = grouped(subjects, lambda subject: subject.result["backbone"]["fingerprint"])
     held = {key: _restore(runs[0], options) for key, runs in on_backbone.items()}
-    by_task = grouped(subjects, lambda subject: subject.task)
-    samples = {task: _sample(runs, options, data) for task, runs in by_task.items()}
+    by_images = grouped(subjects, _images_of)
+    if data and len({fold for _, fold in by_images}) > 1:
+        raise UserError("These runs have different folds of images in memory. Take one at a time.")
+    samples = {images: _sample(runs, options, data) for images, runs in by_images.items()}
 
     findings, bare = [], dict[Any, layers.Measured]()
     for number, subject in enumerate(subjects, 1):
         logger.info("Measuring %s (%d of %d).", subject.name, number, len(subjects))
-        run, sample = _restore(subject, options), samples[subject.task]
+        run, sample = _restore(subject, options), samples[_images_of(subject)]
         transform, model = transform_of(run.config), run.engine.model
-        key = (subject.task, subject.panel, transform.crops, model.pixel_mean, model.pixel_std)
+        pixels = transform.crops, model.pixel_mean, model.pixel_std
+        key = (_images_of(subject), subject.panel, pixels)
         if key not in bare:
             bare[key] = measure_layers(run, *run.engine.bare(), sample, "Bare backbone")
         measured = bare[key]
@@ -116,6 +120,11 @@ def measure_robustness(
 
 def _restore(subject: Subject, options: Options) -> TrainedRun:
     return restore(subject.folder.path, options.overrides())
+
+
+def _images_of(subject: Subject) -> tuple[str, object]:
+    """One fold's held-out images are another's training images."""
+    return subject.task, fold_of(subject.folder.config())
 
 
 def _sample(subjects: list[Subject], options: Options, data: Dataset | None) -> Sample:

@@ -14,7 +14,7 @@ from pib_jax.train.run_folder import LOCATIONS, RunFolder, defining
 
 # They change neither the model nor what it learns, or the panels show them already.
 _UNLABELLED = {*LOCATIONS, "seed", "method", "recipe", "data.image_size", "train.minutes"}
-_UNLABELLED |= {"train.test", "train.probe", "train.layer_metrics"}
+_UNLABELLED |= {"train.test", "train.probe", "train.layer_metrics", "recipe_edition"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,5 +101,5 @@ def _series(own: Settings, everyone: list[Settings]) -> str:
     shown = {
         key: ",".join(map(str, v)) if isinstance(v := own[key], tuple) else v for key in telling
     }
-    extra = " ".join(f"{key.split('.', 1)[1]}={value}" for key, value in shown.items())
+    extra = " ".join(f"{key.split('.', 1)[-1]}={value}" for key, value in shown.items())
     return f"{own['method']} ({extra})" if extra else str(own["method"])

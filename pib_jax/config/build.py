@@ -73,7 +73,9 @@ def resolve(given: Mapping[str, Any]) -> ConfigDict:
 
 
 def _reconcile(settings: Settings, given: Settings) -> None:
-    settings["auto"] = tuple(name for name in settings["auto"] if name not in given)
+    # A method's own sizes give way to `auto`, but what it says of the data does not.
+    taken = {*given, *METHODS[settings["method"]].keys() & {"data.balanced", "data.augment"}}
+    settings["auto"] = tuple(name for name in settings["auto"] if name not in taken)
     if settings["data.augment"] == "auto":
         settings["data.augment"] = "none"  # Until the choice is made.
         settings["auto"] = tuple(dict.fromkeys([*settings["auto"], "data.augment"]))

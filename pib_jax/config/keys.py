@@ -123,7 +123,9 @@ KEYS: dict[str, Key] = {
         f"train.rate_scale.{part}": Key(1.0, f"Multiplies it for the {part}; 0 freezes", least=0)
         for part in ("prompts", "peft", "head", "gates")
     },
-    "train.centre_head": Key(False, "Updates the head as if the features had zero mean"),
+    "train.centre_head": Key(
+        False, "Updates the head as if the features had zero mean; needs a batch of 4"
+    ),
     "train.weight_decay": Key(1e-4, "On all that trains", least=0),
     "train.momentum": _rate(0.9, "For `sgd`"),
     "train.warmup_fraction": _share(0.1, "The share of the run that warms up"),

@@ -114,9 +114,9 @@ def _tuned(source: str) -> Settings:
         "auto": (
             *("data.val_fraction", "data.test_fraction", "data.image_size", "model.backbone"),
             *("train.batch_size", "train.epochs", "model.head_init", "train.select"),
-            "data.balanced",
+            *("data.balanced", "data.augment"),
         ),
-        "data.augment": "auto",
+        "data.augment": "none",  # Until `auto` has chosen.
         "model.prompt_init": "patches",
         "model.prompt_spread": 0.1,
         "loss.strength": 0.1,

@@ -32,6 +32,7 @@ def remaining(folder: SuiteFolder, plan: Plan, cells: list[Cell]) -> Iterator[tu
 def seconds(trials: list[Trial]) -> float:
     """From a few steps of each method, on random pixels and on one device."""
     from pib_jax.train import auto
+    from pib_jax.train.loop import validations
 
     by_method = collections.defaultdict(list)
     settled: dict[str, tuple[ConfigDict, dict[str, int]]] = {}
@@ -49,8 +50,9 @@ def seconds(trials: list[Trial]) -> float:
         for config, sizes in runs:
             both = config.data.train_split == "trainval"
             learnt, checked = sizes["train"] + both * sizes["val"], (not both) * sizes["val"]
-            cost = config.train.epochs * (learnt * training + checked * scoring)
-            if config.method == "linear" and config.data.augment == "none":  # Features are kept.
+            cost = config.train.epochs * learnt * training + validations(config) * checked * scoring
+            plain = config.data.augment == "none" and "data.augment" not in config.auto
+            if config.method == "linear" and plain:  # Features are kept.
                 cost = (learnt + checked) * scoring
             cost += (checked + config.train.test * sizes["test"]) * scoring
             total += cost * (config.data.image_size / typical.data.image_size) ** 2
@@ -74,6 +76,9 @@ def _settle(config: ConfigDict) -> tuple[ConfigDict, dict[str, int]]:
                 "val": round(share * known),
                 "test": test,
             }
+        if config.data.folds:
+            pool = sizes["train"] + sizes["val"]
+            sizes |= {"train": pool - pool // config.data.folds, "val": pool // config.data.folds}
     else:
         dataset = open_data(auto.with_split(config))
         splits, classes = dataset.splits, len(dataset.classes)

@@ -108,7 +108,8 @@ def build_step_spec(config: ConfigDict, model: Classifier) -> StepSpec:
         optimiser=config.train.optimizer,
         whole_last_block=needs_whole_last_block(depth, layers, (*terms, *monitor)),
         gate_rule=config.loss.gate_rule if config.loss.routing else "published",
-        centre_head=config.train.centre_head,
+        # A smaller batch can be of one class, and centring then cancels its whole gradient.
+        centre_head=config.train.centre_head and config.train.batch_size >= 4,
     )
 
 

@@ -12,7 +12,7 @@ from pib_jax.train import scores
 from pib_jax.train.auto import TRAINING_COST
 from pib_jax.train.engine import Predictions
 from pib_jax.train.feed import eval_loader, features_are_fixed, with_progress
-from pib_jax.train.loop import Job
+from pib_jax.train.loop import Job, validations
 from pib_jax.train.probe import fit_probe
 
 logger = logging.getLogger(__name__)
@@ -46,10 +46,11 @@ def forecast(job: Job, dataset: Dataset) -> str:
     per_image = (time.perf_counter() - began) / size
     learnt, checked = len(job.train), len(job.val or ())
     scored = checked + config.train.test * len(dataset.splits.get("test", ()))
-    passes = config.train.epochs * (TRAINING_COST * job.feed.steps_per_epoch * size + checked)
+    passes = config.train.epochs * TRAINING_COST * job.feed.steps_per_epoch * size
+    passes += validations(config) * checked
     if features_are_fixed(config, job.engine):
         passes = learnt + checked
-    passes += scored + wants_probe(job, dataset) * (learnt + scored)
+    passes += scored - checked + wants_probe(job, dataset) * (learnt + scored)
     passes += (config.model.head_init == "probe") * learnt
     minutes = max(round(passes * per_image / 60 + 0.5), 1)  # Half a minute is for compiling.
     length = (

@@ -13,6 +13,7 @@ import optax
 from jaxtyping import Array, Float
 
 from pib_jax.losses import Losses
+from pib_jax.losses.terms import EPS
 from pib_jax.losses.total import normalised
 from pib_jax.models.classifier import BACKBONE_COLLECTIONS
 from pib_jax.structs import Batch, Tree
@@ -36,12 +37,13 @@ def held_out_loss(
     batch: Batch,
     losses_of: Callable[[Tree, Batch], Losses],
     weights: Mapping[str, Any],
-    divisors: Mapping[str, Any],
+    divisors: Mapping[str, Any] | None,
 ) -> Array:
     """How a step on one half's gated penalties would change the other half's task loss.
 
     To first order that is minus the penalties' slope along the task loss's gradient. It is taken
     by a central difference, as in DARTS (Liu et al., 2019): the blocks have no forward-mode rule.
+    Without `divisors`, each penalty is divided by its mean over the layers.
     """
     now = jax.lax.stop_gradient(trainable)
     learnt, held_out = (Batch(*(part[start::2] for part in batch)) for start in (0, 1))
@@ -53,6 +55,7 @@ def held_out_loss(
         losses_of(now | optax.tree.add_scale(moving, sign * reach, uphill), learnt).raw
         for sign in (1, -1)
     )
+    divisors = divisors or {n: jnp.maximum((above[n] + below[n]).mean() / 2, EPS) for n in GATED}
     c, s = (
         weights[name] * (above[name] - below[name]) / (2 * _NUDGE * divisors[name])
         for name in GATED

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 
 import jax
 import numpy as np
@@ -17,6 +18,8 @@ from pib_jax.train.feed import TrainFeed, eval_loader, transform_of, with_progre
 from pib_jax.train.optimiser import Hyper
 from pib_jax.train.probe import fit_probe
 from pib_jax.train.step import StepSpec, batch_losses
+
+logger = logging.getLogger(__name__)
 
 _SAMPLED_IMAGES = 32
 _SAMPLED_BATCHES = 4
@@ -34,15 +37,15 @@ def initial_trainable(config: ConfigDict, spec: StepSpec, engine: Engine, source
     trainable, how = blank_trainable(config, spec), config.model.prompt_init
     rng = np.random.default_rng([config.seed, *b"prompts"])
     if prompts := trainable.get("prompts"):
-        if how == "normal":
-            prompts = prompt_init.normal(prompts, rng)
-        elif how == "xavier":
-            prompts = prompt_init.xavier(prompts, rng, spec.model.architecture.patch)
-        else:
-            tokens = _patch_tokens(config, engine, source, rng)
+        tokens = _patch_tokens(config, engine, source, rng) if how == "patches" else None
+        if tokens:
             prompts = prompt_init.from_tokens(prompts, rng, tokens)
             if config.model.prompt_spread and config.model.prompts == "deep":
                 prompts = prompt_init.shrunk(prompts, config.model.prompt_spread)
+        elif how == "xavier":
+            prompts = prompt_init.xavier(prompts, rng, spec.model.architecture.patch)
+        else:
+            prompts = prompt_init.normal(prompts, rng)
         trainable["prompts"] = prompts
     if config.model.head_init == "probe":
         batches = with_progress(eval_loader(config, engine, source), "Linear probe")
@@ -80,9 +83,12 @@ def _patch_tokens(
     pixels = np.stack([transform.evaluate(source[int(index)][0]) for index in chosen])
 
     def inputs(frozen: Tree, pixels: jax.Array) -> list[jax.Array]:
-        return [block["input"] for block in bare.model.record(frozen, head, pixels)[1]]
+        return [block.get("input") for block in bare.model.record(frozen, head, pixels)[1]]
 
     blocks = jax.device_get(jax.jit(inputs)(engine.frozen, pixels))
+    if any(block is None for block in blocks):
+        logger.warning("This architecture records no block inputs, so the prompts start at random.")
+        return []
     # Patches fill a square grid; what is left over is the class token, which comes first.
     patches = [x[:, -(int(np.sqrt(x.shape[1])) ** 2) :] for x in blocks]
     return [x.reshape(-1, x.shape[-1]) for x in patches]

@@ -21,8 +21,11 @@ _DATA_KEYS = ("source", "root", "split_seed", "val_fraction", "test_fraction", "
 
 def data_identity(config: ConfigDict) -> list[Any]:
     """Runs that agree in this have the same `Dataset`."""
-    fold = config.data.folds and (config.data.folds, config.seed)
-    return [*(config.data[name] for name in _DATA_KEYS), fold]
+    return [*(config.data[name] for name in _DATA_KEYS), fold_of(config)]
+
+
+def fold_of(config: ConfigDict) -> tuple[int, int] | None:
+    return (config.data.folds, config.seed) if config.data.folds else None
 
 
 def run_config(given: Mapping[str, Any]) -> ConfigDict:

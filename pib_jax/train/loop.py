@@ -85,6 +85,12 @@ def fit(job: Job, folder: RunFolder) -> Outcome:
     return Outcome(selected, progress, resumed_from_step, validation)
 
 
+def validations(config: ConfigDict) -> int:
+    """How many of the last epochs are scored on the validation split."""
+    each = config.train.validate == "epoch" or config.train.select == "best"
+    return int(config.train.epochs) if each else 1
+
+
 def _score_start(job: Job, trainable: Tree) -> dict[str, Any] | None:
     """A head from a probe is a model already, and an epoch has to beat it to be kept."""
     config = job.config
@@ -110,7 +116,6 @@ def _epochs(
     if done == total:
         return
     validation = None
-    every_epoch = config.train.validate == "epoch" or config.train.select == "best"
     if job.val is not None:
         validation = validation_batches(config, engine, start.trainable, job.val)
     bar = tqdm(
@@ -123,7 +128,7 @@ def _epochs(
             means = stepper.run(itertools.islice(batches, per_epoch), progress)
             state = first_copy(stepper.state)
             score = None
-            if validation is not None and (every_epoch or epoch == config.train.epochs):
+            if validation is not None and epoch > config.train.epochs - validations(config):
                 score = engine.score(state.trainable, validation)
             row = _row(job, epoch, state, means.compute(), score)
             spent = time.perf_counter() - max(began, stepper.compiled_at)

@@ -55,7 +55,7 @@ class TrainedRun:
             return catalog.open_dataset(listing.name, classes=self.classes, listing=listing)
         if other is not None:
             moved = nest(flatten(self.config) | {"data.source": other})
-            if self.folder.split.is_file():
+            if self.folder.split.is_file() or self.config.data.folds:
                 with contextlib.suppress(UserError):  # Then these are other images.
                     dataset = open_data(moved, self.folder)
                     if dataset.fingerprint == self.result["data"]["fingerprint"]:

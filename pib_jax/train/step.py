@@ -11,7 +11,6 @@ import numpy as np
 import optax
 
 from pib_jax.losses import Losses, objective
-from pib_jax.losses.terms import EPS
 from pib_jax.models.classifier import Classifier
 from pib_jax.structs import Batch, Output, TrainState, Tree
 from pib_jax.train import gates, optimiser
@@ -80,10 +79,7 @@ def gate_loss(
     def losses_of(weights: Tree, half: Batch) -> Losses:
         return batch_losses(spec, frozen, weights, hyper, step, half)[0]
 
-    divisors = hyper.divisors or {
-        name: jax.lax.stop_gradient(jnp.maximum(raw[name].mean(), EPS)) if spec.normalise else 1.0
-        for name in gates.GATED
-    }
+    divisors = None if spec.normalise else hyper.divisors or dict.fromkeys(gates.GATED, 1.0)
     return gates.held_out_loss(trainable, batch, losses_of, hyper.coefficients.weights, divisors)
 
 
