@@ -24,13 +24,13 @@ START = {
     "quick_routed": QUICK | {"method": "pib_routed"},
     "quick_linear": QUICK | {"method": "linear"},
     "quick_linear_slower": QUICK | {"method": "linear", RATE: 0.003},
+    "quick_slower": QUICK | {RATE: 0.003},
     "quick_slow_head": QUICK | {HEAD: 0.1},
     "quick_centred": CENTRED,
     "vpt": VPT,
 }
 QUICK_LEVERS = {
     "quick_vpt": QUICK,
-    "quick_slower": QUICK | {RATE: 0.003},
     "quick_patches": QUICK | {"model.prompt_init": "patches"},
     "quick_one_prompt": QUICK | {"model.prompt_length": 1},
     "quick_probe_head": QUICK | {"model.head_init": "probe", HEAD: 0.1},

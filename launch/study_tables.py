@@ -72,7 +72,9 @@ class Table(NamedTuple):
         cell = f"{statistics.fmean(scores.values()):.1f}"
         if gap := self.difference(arm, column):
             cell += f"<br>{gap.mean:+.1f}"
-            if gap.interval:
+            if gap.interval and gap.interval[1] - gap.interval[0] < 1e-6:
+                cell += " (on each seed)"  # An interval of no width would claim too much.
+            elif gap.interval:
                 cell += " ({:+.1f} to {:+.1f})".format(*gap.interval)
         return cell.replace("-", "−")
 

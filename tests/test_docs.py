@@ -1,6 +1,7 @@
 """The docs' commands and code, run as they stand, with a tiny backbone under the real names."""
 
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 import toys
 from PIL import Image
+from scipy import stats
 
 from pib_jax.config.files import read_config
 from pib_jax.main import main
@@ -62,7 +64,8 @@ def test_the_tutorial_and_the_readme(desk):
 def test_the_python_page(desk):
     scope = {}
     exec(*blocks("docs/python.md", "python"), scope)
-    assert scope["model"].predict(scope["images"]) == scope["labels"]
+    pairs = zip(scope["model"].predict(scope["images"]), scope["labels"], strict=True)
+    assert sum(found == label for found, label in pairs) >= 18  # Two steps, on random weights.
     assert Path("diagnosis/report.html").exists() and Path("exported/model.onnx").exists()
 
 
@@ -83,3 +86,26 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
+
+
+def test_the_results_page_shows_the_committed_rows():
+    tool = runpy.run_path(str(toys.ROOT / "launch" / "study_tables.py"))
+    page = (toys.ROOT / "docs" / "results.md").read_text("utf-8")
+    rows = tool["read_rows"](toys.ROOT / "docs" / "results" / "runs.csv")
+    assert tool["fill"](page, rows) == page
+    quick, tuned = (
+        [float(rows["eurosat", arm, seed]["accuracy"]) for seed in (11, 12, 13)]
+        for arm in ("quick", "tuned")
+    )
+    low, high = stats.ttest_rel(tuned, quick).confidence_interval()
+    assert f"({low:+.1f} to {high:+.1f})" in page
+
+
+def test_every_stage_of_the_study_makes_a_plan():
+    stages = runpy.run_path(str(toys.ROOT / "configs" / "study.py"))["STAGES"]
+    arms = {}
+    for stage in stages:
+        plan = make_plan(read_config(f"study:{stage}", ["--config.suite.tasks=synthetic/count"]))
+        assert plan.scored_split == ("test" if stage == "final" else "val")
+        for name, arm in plan.arms.items():
+            assert arms.setdefault(name, arm) == arm  # The rows know an arm by its name alone.

@@ -48,11 +48,11 @@ def choose_augmentation(config: ConfigDict, dataset: Dataset, engine: Engine) ->
         cache_bytes=config.data.cache_mb << 20,
     )
     # No collective, so every host comes to its answer alone.
-    forward = jax.jit(lambda *inputs: bare.model.apply(*inputs, pooled_only=True).features)
+    forward = jax.jit(lambda frozen, x: bare.model.apply(frozen, head, x, None, True).features)
 
     def embed(change: Change) -> np.ndarray:
         batches = with_progress(loader, "Choosing the augmentation")
-        rows = [np.asarray(forward(bare.frozen, head, change(batch.image))) for batch in batches]
+        rows = [np.asarray(forward(bare.frozen, change(batch.image))) for batch in batches]
         return np.concatenate(rows)[: len(source)]
 
     return judge(embed, source.labels)
