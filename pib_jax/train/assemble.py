@@ -28,7 +28,7 @@ def check_early(config: ConfigDict, devices: Devices) -> None:
         if name not in (*REGULARISERS, "path"):
             raise unknown_choice("loss term", name, [*REGULARISERS, "path"])
     size, count = config.train.batch_size, devices.count
-    rule = config.loss.gate_rule if config.loss.routing else "published"
+    rule = _gate_rule(config)
     if rule != "published" and not set(GATED) <= set(config.loss.terms):
         raise UserError(f"loss.gate_rule={rule} needs both {' and '.join(GATED)} in loss.terms.")
     if rule == "held_out" and size % (2 * count) and "train.batch_size" not in config.auto:
@@ -107,7 +107,7 @@ def build_step_spec(config: ConfigDict, model: Classifier) -> StepSpec:
         normalise=config.loss.normalization == "mean",
         optimiser=config.train.optimizer,
         whole_last_block=needs_whole_last_block(depth, layers, (*terms, *monitor)),
-        gate_rule=config.loss.gate_rule if config.loss.routing else "published",
+        gate_rule=_gate_rule(config),
         # A smaller batch can be of one class, and centring then cancels its whole gradient.
         centre_head=config.train.centre_head and config.train.batch_size >= 4,
     )
@@ -143,6 +143,11 @@ def build_hyper(config: ConfigDict, spec: StepSpec, total_steps: int) -> Hyper:
         ramp_steps=np.int32(round(loss.ramp_fraction * total_steps)),
         seed=np.int32(config.seed),
     )
+
+
+def _gate_rule(config: ConfigDict) -> str:
+    """A method without gates ignores the key, so that one setting serves a whole suite."""
+    return str(config.loss.gate_rule) if config.loss.routing else "published"
 
 
 def _prompt_lengths(config: ConfigDict, depth: int) -> tuple[int, ...]:

@@ -45,12 +45,12 @@ def forecast(job: Job, dataset: Dataset) -> str:
         engine.predict_all(head, [batch])
     per_image = (time.perf_counter() - began) / size
     learnt, checked = len(job.train), len(job.val or ())
-    scored = checked + config.train.test * len(dataset.splits.get("test", ()))
+    tested = config.train.test * len(dataset.splits.get("test", ()))
     passes = config.train.epochs * TRAINING_COST * job.feed.steps_per_epoch * size
     passes += validations(config) * checked
     if features_are_fixed(config, job.engine):
         passes = learnt + checked
-    passes += scored - checked + wants_probe(job, dataset) * (learnt + scored)
+    passes += tested + wants_probe(job, dataset) * (learnt + checked + tested)
     passes += (config.model.head_init == "probe") * learnt
     minutes = max(round(passes * per_image / 60 + 0.5), 1)  # Half a minute is for compiling.
     length = (
