@@ -183,3 +183,8 @@ class Dataset:
     split_record: dict[str, Any] | None = None  # Repeats a home-made split; fit for JSON.
     # For each split, a digest of each image.
     contents: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, compare=False)
+
+    def train_and_val(self) -> Source:
+        """All that may choose a setting. A `trainval` list of the user's can hold other images."""
+        train = self.splits["train"]
+        return Joined(train, self.splits["val"]) if "val" in self.splits else train

@@ -5,7 +5,7 @@ import dataclasses
 
 import numpy as np
 
-from pib_jax.data.dataset import Dataset, Joined, Subset
+from pib_jax.data.dataset import Dataset, Subset
 from pib_jax.data.scan import digest
 from pib_jax.errors import UserError
 
@@ -24,9 +24,8 @@ def deal(labels: np.ndarray, contents: np.ndarray, folds: int, shuffle: int) -> 
 def with_fold(dataset: Dataset, folds: int, seed: int) -> Dataset:
     """Seeds 0 to `folds` − 1 validate on each image once; the next ones shuffle again."""
     splits, contents = dataset.splits, dataset.contents
-    pool, digests = splits["train"], contents["train"]
-    if "val" in splits:
-        pool, digests = Joined(pool, splits["val"]), np.concatenate([digests, contents["val"]])
+    pool = dataset.train_and_val()
+    digests = np.concatenate([contents[name] for name in ("train", "val") if name in splits])
     shuffle, chosen = divmod(seed, folds)
     fold = deal(pool.labels, digests, folds, shuffle)
     if fold.max() < folds - 1:

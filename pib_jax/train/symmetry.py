@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from pib_jax.data.dataset import Dataset, Joined, Source, Subset
+from pib_jax.data.dataset import Dataset, Source, Subset
 from pib_jax.data.loader import EvalLoader
 from pib_jax.data.transforms import Transform
 from pib_jax.train.engine import Engine
@@ -108,9 +108,7 @@ def _at_least(successes: int, trials: int, probability: float) -> float:
 
 def _sample(dataset: Dataset) -> Source:
     """As many of each class as can be, so that a rare one has its say."""
-    pool = dataset.splits["train"]
-    if "val" in dataset.splits:
-        pool = Joined(pool, dataset.splits["val"])
+    pool = dataset.train_and_val()
     order = np.random.default_rng(0).permutation(len(pool))
     by_class = (order[pool.labels[order] == label] for label in np.unique(pool.labels))
     dealt = [
