@@ -14,6 +14,7 @@ from sklearn import metrics
 
 import pib_jax
 from pib_jax.main import main
+from pib_jax.models.backbone import Backbone
 from pib_jax.models.weights.locate import BACKBONES
 from pib_jax.pages import text
 from pib_jax.train import auto, scores, summary
@@ -72,8 +73,28 @@ def test_the_choices_follow_the_data_and_the_hardware(monkeypatch):
 def test_the_head_starts_from_a_probe_when_steps_are_few(edition, epochs, classes, head):
     given = {"recipe": "tuned", "recipe_edition": edition, "train.epochs": epochs}
     config = run_config({"data.source": "demo/digits"} | given)
-    chosen = auto.choose(config, {"train": 700}, classes)
+    chosen = auto.with_head_rate(auto.choose(config, {"train": 700}, classes), final_norm(384, 3))
     assert (chosen.model.head_init, chosen.train.rate_scale.head, chosen.train.select) == head
+
+
+def final_norm(width, scale):
+    params = {"norm": {"scale": np.full(width, scale) * np.resize([1, -1], width)}} if width else {}
+    return Backbone(None, params, None, fingerprint="toy")
+
+
+@pytest.mark.parametrize(
+    ("width", "scale", "given", "rate"),
+    [
+        (768, 2.02, {}, 0.1),  # The mean sizes in DINOv2-B, MAE and ViT-B/16.
+        (768, 0.51, {}, 0.3),
+        (768, 0.21, {}, 1),
+        (768, 0.21, {"train.rate_scale.head": 0.5}, 0.5),
+        (0, 0, {}, 0.1),  # An architecture without such a norm.
+    ],
+)
+def test_smaller_features_get_a_faster_head(width, scale, given, rate):
+    config = run_config({"data.source": "demo/digits", "recipe": "tuned"} | given)
+    assert auto.with_head_rate(config, final_norm(width, scale)).train.rate_scale.head == rate
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +110,8 @@ def test_a_fifty_to_one_imbalance(skewed):
     result = toys.result(skewed / "run")
     assert result["recipe"] == "tuned" and result["data"]["images"]["test"] == 50 + 4 + 1
     assert result["test_balanced_accuracy"] > 90 and result["probe"]["split"] == "test"
-    assert json.loads((skewed / "run" / "config.json").read_text())["data"]["balanced"]
+    config = json.loads((skewed / "run" / "config.json").read_text())
+    assert config["data"]["balanced"] and config["train"]["rate_scale"]["head"] == 1
     assert "fewer than 5 images" in (skewed / "run" / "report.html").read_text()
 
 

@@ -16,6 +16,7 @@ from pib_jax.main import main
 from pib_jax.suite import executors
 from pib_jax.suite.plan import make_plan
 from pib_jax.train import auto
+from pib_jax.train.run_folder import RunFolder
 from pib_jax.train.step import make_train_step
 
 SMALL = {"suite.seeds": "0,1", "suite.learning_rates": "0.001,0.03", "train.epochs": 2}
@@ -216,6 +217,22 @@ def test_all_runs_of_a_task_get_the_first_ones_automatic_choices(settings, tmp_p
         monkeypatch.setattr(auto, "_nominal_rate", lambda devices, rate=rate: rate)
         assert main(["suite", *toys.flags(chosen | {"suite.methods": method}, tmp_path)]) == 0
     assert [toys.result(tmp_path / row["run"])["epochs"] for row in rows(tmp_path)] == [3] * 4
+
+
+def test_each_backbone_of_a_suite_gets_its_own_head_rate(settings, tmp_path):
+    weights = toys.vit_weights()
+    weights["norm.weight"] *= 99
+    small, large = settings["model.backbone"], toys.write_checkpoint(tmp_path / "large", weights)
+    shared = {key: value for key, value in settings.items() if key != "model.backbone"}
+    more = {
+        "recipe": "tuned",
+        "suite.methods": "vpt",
+        "suite.sweep": f"model.backbone={small},{large}",
+    }
+    more |= {"suite.seeds": 0, "suite.learning_rates": 0.01}
+    assert main(flags(shared | more, tmp_path / "suite")) == 0
+    configs = (RunFolder(tmp_path / "suite" / r["run"]).config() for r in rows(tmp_path / "suite"))
+    assert [config.train.rate_scale.head for config in configs] == [1, 0.1]
 
 
 def test_failures_are_recorded_and_the_rest_go_on(settings, tmp_path, capsys):

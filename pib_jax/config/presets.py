@@ -114,14 +114,13 @@ def _tuned(source: str) -> Settings:
         "auto": (
             *("data.val_fraction", "data.test_fraction", "data.image_size", "model.backbone"),
             *("train.batch_size", "train.epochs", "model.head_init", "train.select"),
-            *("data.balanced", "data.augment"),
+            *("train.rate_scale.head", "data.balanced", "data.augment"),
         ),
         "data.augment": "none",  # Until `auto` has chosen.
         "model.prompt_init": "patches",
         "model.prompt_spread": 0.1,
         "loss.strength": 0.1,
         "train.learning_rate": 0.01,
-        "train.rate_scale.head": 0.1,
         "train.centre_head": True,
         "train.layer_metrics": False,
         "train.probe": True,

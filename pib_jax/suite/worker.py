@@ -121,6 +121,7 @@ class Worker:
         trials = (trial, *(other for cell in cells for other in folder.trials(self._plan, cell)))
         alike = (t for t in trials if folder.run(t).started and t.config().auto == config.auto)
         config, _ = auto.settle(config, folder.run(next(alike, trial)), data)
+        config = auto.with_head_rate(config, self._backbone(config))  # Arms may differ in that.
         config.auto = ()
         return config
 

@@ -1,4 +1,4 @@
-"""Chooses the settings that the `auto` key names, from the data's size and the hardware.
+"""Chooses the settings that the `auto` key names, from the data, the backbone and the hardware.
 
 The choices follow from counts and nominal rates, never from a timing, so they can be repeated.
 """
@@ -16,7 +16,7 @@ from pib_jax.data.pool import worker_count
 from pib_jax.data.splits import held_out_share
 from pib_jax.data.tasks import TASKS
 from pib_jax.errors import UserError
-from pib_jax.models.backbone import load_backbone
+from pib_jax.models.backbone import Backbone, load_backbone
 from pib_jax.train import assemble, symmetry
 from pib_jax.train.devices import Devices
 from pib_jax.train.inputs import open_data
@@ -46,8 +46,9 @@ def settle(
         made["data.balanced"] = _is_lopsided(data.splits["train"].labels)
         sizes = {name: len(split) for name, split in data.splits.items()}
         config = choose(_set(config, made), sizes, len(data.classes))
+        backbone = load_backbone(config.model.backbone, config.model.heads)
+        config = with_head_rate(config, backbone)
         if "data.augment" in config.auto:
-            backbone = load_backbone(config.model.backbone, config.model.heads)
             devices = Devices.choose(config.train.devices)
             engine = assemble.build_engine(config, backbone, len(data.classes), devices)
             config.data.augment = symmetry.choose_augmentation(config, data, engine)
@@ -107,8 +108,18 @@ def choose(config: ConfigDict, sizes: Mapping[str, int], classes: int) -> Config
     # A small validation split picks a lucky epoch more often than a better one. From a probe it
     # still chooses, since tuning may never beat its start.
     last = (from_zero and (checked or 0) < 1000) or config.data.train_split == "trainval"
-    chosen = {"train.rate_scale.head": 1.0 if from_zero else 0.1}
-    return _set(config, chosen | {"train.select": "last" if last else "best"})
+    return _set(config, {"train.select": "last" if last else "best"})
+
+
+def with_head_rate(config: ConfigDict, backbone: Backbone) -> ConfigDict:
+    """A step of Adam moves a logit by the rate times the features' summed size, which the final
+    norm sets. ViT-B/16's is a seventh of DINOv2-S's, so its head needs a higher rate."""
+    if config.recipe_edition == 1:
+        rate = 1.0 if config.model.head_init == "zero" else 0.1
+    else:
+        size = np.abs(backbone.params.get("norm", {}).get("scale", np.inf)).sum()
+        rate = 1.0 if size < 200 else 0.3 if size < 650 else 0.1  # DINOv2-S has 1,140.
+    return _set(config, {"train.rate_scale.head": rate})
 
 
 def describe(config: ConfigDict, dataset: Dataset) -> str:
