@@ -82,6 +82,22 @@ FINAL = {
     "tuned": {"method": "pib_routed", "recipe": "tuned"},
     "tuned_vpt": {"method": "vpt", "recipe": "tuned"},
 }
+TUNED_BASE = {
+    "method": "pib_routed",
+    "recipe": "tuned",
+    "model.backbone": "vit_b16_in21k",
+    "data.image_size": 64,
+    "data.augment": "d4",
+    "train.epochs": 4,
+    "train.probe": False,
+    "train.report": False,
+}
+PILOT = {
+    "base_slow_head": TUNED_BASE | {HEAD: 0.1},
+    "base": TUNED_BASE | {HEAD: 1.0},
+    "base_faster": TUNED_BASE | {RATE: 0.03, HEAD: 0.3},
+    "base_unshrunk": TUNED_BASE | {HEAD: 1.0, "model.prompt_spread": 0.0},
+}
 STAGES = {
     "start": START,
     "quick_levers": QUICK_LEVERS,
@@ -91,6 +107,7 @@ STAGES = {
     "levers": LEVERS,
     "confirm": CONFIRM,
     "final": FINAL,
+    "pilot": PILOT,
 }
 
 
