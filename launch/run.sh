@@ -4,7 +4,7 @@ set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 
 extras=${PIB_EXTRAS:-}
-benchmark='(^|[=/ ])((vtab|fgvc|hta)(\.py)?([:/ ]|$)|tfds:)|^prepare '
+benchmark='(^|[=/ ])((vtab|fgvc|hta|ladder|path_weighting|depth|length)(\.py)?([:/ ]|$)|tfds:)|^prepare '
 if [[ "$*" =~ $benchmark ]]; then
   extras=${extras:+$extras,}tfds # A benchmark task may have to be built first.
 fi

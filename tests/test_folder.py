@@ -64,8 +64,8 @@ def test_the_choices_follow_the_data_and_the_hardware(monkeypatch):
 @pytest.mark.parametrize(
     ("edition", "epochs", "classes", "head"),
     [
-        (2, 11, 100, ("zero", 0.1, "last")),
-        (2, 2, 10, ("probe", 0.1, "best")),
+        (3, 11, 100, ("zero", 0.1, "last")),
+        (3, 2, 10, ("probe", 0.1, "best")),
         (1, 11, 10, ("zero", 1, "last")),
         (1, 11, 100, ("probe", 0.1, "best")),
     ],

@@ -65,7 +65,18 @@ def test_a_run_begun_under_the_first_tuned_recipe_is_found_and_continued(tmp_pat
     assert flatten(config) == flatten(folder.config()) and not folder.differences(config)
     assert flatten(locate_run(TUNED, folder.path)[0]) == flatten(config)
     assert (config.recipe_edition, config.train.centre_head) == (1, False)
-    assert (latest.recipe_edition, latest.train.centre_head) == (2, True)
+    assert (latest.recipe_edition, latest.train.centre_head) == (3, True)
+
+
+def test_a_run_begun_under_the_second_tuned_recipe_is_found(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    begun, folder = locate_run(TUNED | {"recipe_edition": 2}, None)
+    assert folder.path.name == "digits-pib_routed-auto-seed0-70eb7124"  # As 193389b named it.
+    folder.path.mkdir(parents=True)
+    folder.write("config.json", begun.to_dict())
+    config, found = locate_run(TUNED, None)
+    assert found.path == folder.path and not found.differences(config)
+    assert config.train.rate_scale.head == 0.1 and "train.rate_scale.head" not in config.auto
 
 
 def test_a_suite_begun_under_the_first_tuned_recipe_stays_under_it():
@@ -74,4 +85,4 @@ def test_a_suite_begun_under_the_first_tuned_recipe_stays_under_it():
     new = make_plan(TUNED | {"suite.methods": ("vpt",), "suite.learning_rates": (0.01,)})
     before, now = (plan.finals(plan.cells()[0], plan.choices[0]) for plan in (old, new))
     assert before[0].path.name == "final-seed0-647570cb" != now[0].path.name
-    assert [trial.config().recipe_edition for trial in (*before, now[0])] == [1, 1, 2]
+    assert [trial.config().recipe_edition for trial in (*before, now[0])] == [1, 1, 3]

@@ -32,6 +32,8 @@ def run(args: argparse.Namespace) -> int:
     config, folder = locate_run(given, args.workdir)
     if args.show_config:
         print(json.dumps(config.to_dict(), indent=2))
+        if config.auto:
+            logger.info("The keys that `auto` lists hold placeholders. The run chooses them.")
         return 0
     if config.model.prompts == "none" and given.get("model.prompt_length"):
         logger.info("%s has no prompts; --config.model.prompts=deep adds them.", config.method)

@@ -23,11 +23,11 @@ KEYS: dict[str, Key] = {
     "method": Key("pib_routed", "What trains, and on which losses"),
     "recipe": Key("paper", "A named set of the other keys"),
     "recipe_edition": Key(
-        1, "Unless set: that of the run in the work directory, or else the latest", least=1, most=2
+        1, "Unless set: that of the run in the work directory, or else the latest", least=1, most=3
     ),
     "auto": Key(
         (),
-        "The keys that are chosen from the data and the hardware, unless you set them",
+        "The keys that are chosen from the data, backbone and hardware, unless you set them",
         (
             *("data.val_fraction", "data.test_fraction", "data.image_size", "model.backbone"),
             *("train.batch_size", "train.epochs", "model.head_init", "train.rate_scale.head"),

@@ -108,24 +108,30 @@ def _first_tuned(source: str) -> Settings:
     }
 
 
-def _tuned(source: str) -> Settings:
-    """What won in docs/results.md."""
+def _second_tuned(source: str) -> Settings:
     return {
         "auto": (
             *("data.val_fraction", "data.test_fraction", "data.image_size", "model.backbone"),
             *("train.batch_size", "train.epochs", "model.head_init", "train.select"),
-            *("train.rate_scale.head", "data.balanced", "data.augment"),
+            *("data.balanced", "data.augment"),
         ),
         "data.augment": "none",  # Until `auto` has chosen.
         "model.prompt_init": "patches",
         "model.prompt_spread": 0.1,
         "loss.strength": 0.1,
         "train.learning_rate": 0.01,
+        "train.rate_scale.head": 0.1,
         "train.centre_head": True,
         "train.layer_metrics": False,
         "train.probe": True,
         "train.report": True,
     }
+
+
+def _tuned(source: str) -> Settings:
+    """What won in docs/results.md, with the head's rate left to the backbone."""
+    settings = _second_tuned(source)
+    return settings | {"auto": (*settings["auto"], "train.rate_scale.head")}
 
 
 RECIPES: dict[str, Callable[[str], Settings]] = {
@@ -135,7 +141,9 @@ RECIPES: dict[str, Callable[[str], Settings]] = {
 }
 """Each maps `data.source` to what differs from the defaults in `keys`, which are the paper's."""
 
-EARLIER_EDITIONS: dict[str, tuple[Callable[[str], Settings], ...]] = {"tuned": (_first_tuned,)}
+EARLIER_EDITIONS: dict[str, tuple[Callable[[str], Settings], ...]] = {
+    "tuned": (_first_tuned, _second_tuned)
+}
 """Never change these: runs and suites that began under one are resumed under it."""
 
 LATEST_EDITION = int(KEYS["recipe_edition"].most)

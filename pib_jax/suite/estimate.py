@@ -35,12 +35,12 @@ def seconds(trials: list[Trial]) -> float:
     from pib_jax.train.loop import validations
 
     by_method = collections.defaultdict(list)
-    settled: dict[str, tuple[ConfigDict, dict[str, int]]] = {}
+    settled: dict[object, tuple[ConfigDict, dict[str, int]]] = {}
     for trial in trials:
         config = trial.config()
-        if trial.cell.task not in settled:
-            settled[trial.cell.task] = _settle(config)
-        chosen, sizes = settled[trial.cell.task]
+        if (key := (trial.cell.task, auto.request(config))) not in settled:
+            settled[key] = _settle(config)
+        chosen, sizes = settled[key]
         by_method[trial.cell.column.method].append((auto.copy_choices(config, chosen), sizes))
     total = 0.0
     for method, runs in by_method.items():

@@ -116,12 +116,13 @@ class Worker:
     def _with_the_tasks_choices(
         self, config: ConfigDict, trial: Trial, data: Dataset
     ) -> ConfigDict:
-        """A task's first run makes them for all, so other hardware cannot change a budget."""
+        """A task's first run makes them for all that name the same backbone, so other hardware
+        cannot change a budget."""
         folder, cells = self._folder, self._plan.cells([trial.cell.task])
         trials = (trial, *(other for cell in cells for other in folder.trials(self._plan, cell)))
-        alike = (t for t in trials if folder.run(t).started and t.config().auto == config.auto)
+        started = (t for t in trials if folder.run(t).started)
+        alike = (t for t in started if auto.request(t.config()) == auto.request(config))
         config, _ = auto.settle(config, folder.run(next(alike, trial)), data)
-        config = auto.with_head_rate(config, self._backbone(config))  # Arms may differ in that.
         config.auto = ()
         return config
 

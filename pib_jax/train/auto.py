@@ -55,6 +55,11 @@ def settle(
     return config, data
 
 
+def request(config: ConfigDict) -> tuple[object, ...]:
+    """On one task, configs that agree in this can share their choices."""
+    return config.auto, config.model.backbone
+
+
 def copy_choices(config: ConfigDict, other: ConfigDict) -> ConfigDict:
     return _set(config, flatten(other))
 
