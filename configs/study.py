@@ -21,7 +21,6 @@ PIB, ROUTED = VPT | {"method": "pib"}, VPT | {"method": "pib_routed"}
 
 START = {
     "quick_vpt": QUICK,
-    "quick_routed": QUICK | {"method": "pib_routed"},
     "quick_linear": QUICK | {"method": "linear"},
     "quick_linear_slower": QUICK | {"method": "linear", RATE: 0.003},
     "quick_slower": QUICK | {RATE: 0.003},
@@ -44,12 +43,14 @@ METHODS = {
     "linear_faster": CENTRED | {"method": "linear", RATE: 0.03},
     "lora": CENTRED | {"method": "lora", RATE: 0.001, HEAD: 1.0},
     "lora_slower": CENTRED | {"method": "lora", RATE: 0.0003, HEAD: 1.0},
+    "lora_faster": CENTRED | {"method": "lora", RATE: 0.003, HEAD: 0.3},
     "pib": PIB,
     "pib_tenth": PIB | {STRENGTH: 0.1},
     "routed": ROUTED,
     "routed_tenth": ROUTED | {STRENGTH: 0.1},
 }
 GENTLE_PIB, GENTLE_ROUTED = METHODS["pib_tenth"], METHODS["routed_tenth"]
+REPEAT = {name: METHODS[name] for name in ("vpt", "routed_tenth")}
 LADDER = {
     "vpt": VPT,
     "with_compression": GENTLE_PIB | {"loss.terms": ("compression",)},
@@ -102,6 +103,7 @@ STAGES = {
     "start": START,
     "quick_levers": QUICK_LEVERS,
     "methods": METHODS,
+    "repeat": REPEAT,
     "ladder": LADDER,
     "gates": GATES,
     "levers": LEVERS,
@@ -109,6 +111,7 @@ STAGES = {
     "final": FINAL,
     "pilot": PILOT,
 }
+SEEDS = {"repeat": (0, 1, 2, 3), "final": (11, 12, 13), "pilot": (0,)}
 
 
 def get_config(stage: str) -> ConfigDict:
@@ -123,10 +126,8 @@ def get_config(stage: str) -> ConfigDict:
     config.train.precision = "float32"
     config.suite.arms = STAGES[stage]
     config.suite.learning_rates = ()
-    if stage == "final":
-        config.suite.seeds = (11, 12, 13)
-    else:
+    config.suite.seeds = SEEDS.get(stage, (0, 1))
+    if stage != "final":
         config.data.folds = 2
         config.train.test = False
-        config.suite.seeds = (0, 1)
     return config

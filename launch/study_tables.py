@@ -43,8 +43,9 @@ class Table(NamedTuple):
 
     @classmethod
     def of(cls, rows: Rows, stage: str, tasks: list[str], baseline: str) -> "Table":
-        scores = {}
-        for arm in read_config(f"study:{stage}")["suite.arms"]:
+        scores, plan = {}, read_config(f"study:{stage}")
+        rows = {key: row for key, row in rows.items() if key[2] in plan["suite.seeds"]}
+        for arm in plan["suite.arms"]:
             cells = {TASKS[task]: seeds_of(rows, task, arm, "accuracy") for task in tasks}
             if len(tasks) > 1:
                 shared = set.intersection(*(set(cell) for cell in cells.values()))
