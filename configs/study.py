@@ -50,7 +50,7 @@ METHODS = {
     "routed_tenth": ROUTED | {STRENGTH: 0.1},
 }
 GENTLE_PIB, GENTLE_ROUTED = METHODS["pib_tenth"], METHODS["routed_tenth"]
-REPEAT = {name: METHODS[name] for name in ("vpt", "routed_tenth")}
+REPEAT = {name: METHODS[name] for name in ("vpt", "pib", "pib_tenth", "routed", "routed_tenth")}
 LADDER = {
     "vpt": VPT,
     "with_compression": GENTLE_PIB | {"loss.terms": ("compression",)},
@@ -111,7 +111,8 @@ STAGES = {
     "final": FINAL,
     "pilot": PILOT,
 }
-SEEDS = {"repeat": (0, 1, 2, 3), "final": (11, 12, 13), "pilot": (0,)}
+FOUR = (0, 1, 2, 3)
+SEEDS = {"repeat": FOUR, "ladder": FOUR, "gates": FOUR, "final": (11, 12, 13), "pilot": (0,)}
 
 
 def get_config(stage: str) -> ConfigDict:
