@@ -1,24 +1,23 @@
 """Batches for training and evaluation, decoded ahead of their use."""
 
 import contextlib
-import threading
-import weakref
+import itertools
 from collections.abc import Callable, Generator, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 
+from pib_jax.data import patches
+from pib_jax.data.cache import BASE_BYTES, fits, shared_cache
 from pib_jax.data.dataset import Source
 from pib_jax.data.pool import map_ahead
-from pib_jax.data.sampler import BalancedSampler, ShuffledSampler, image_rng
-from pib_jax.data.transforms import Transform
+from pib_jax.data.sampler import BalancedSampler, ShuffledSampler, image_rng, image_seeds
+from pib_jax.data.transforms import Cut, Transform
 from pib_jax.errors import UserError
 from pib_jax.structs import Batch
 
 _CHUNK = 8  # Images per task of the pool.
 _BATCHES_AHEAD = 3
-_BLOCK = 64 << 20  # Bytes. The system provides a block's pages only as they are written.
 
 
 class Plan(NamedTuple):
@@ -27,52 +26,6 @@ class Plan(NamedTuple):
     indices: np.ndarray  # int32 [B]
     turns: np.ndarray  # int32 [B]
     flips: np.ndarray  # bool [B]
-
-
-class _Pixels:
-    """A source's images after one resize, kept until a budget is spent."""
-
-    def __init__(self) -> None:
-        self.images: dict[int, np.ndarray] = {}
-        self.stack: np.ndarray | None = None
-        self._bytes = 0
-        self._free = np.empty(0, np.uint8)
-        self._lock = threading.Lock()
-
-    def get(
-        self, source: Source, index: int, resize: Callable[[Image.Image], np.ndarray], budget: int
-    ) -> np.ndarray:
-        if self.stack is not None:
-            return self.stack[index]
-        pixels = self.images.get(index)
-        if pixels is None:
-            pixels = resize(source[index][0])
-            with self._lock:
-                if index not in self.images and self._bytes + pixels.nbytes <= budget:
-                    self.images[index] = self._keep(pixels)
-        return pixels
-
-    def _keep(self, pixels: np.ndarray) -> np.ndarray:
-        """A copy in a large block. Kept one by one, images fragment the heap by half their size."""
-        if len(self._free) < pixels.size:
-            self._free = np.empty(max(_BLOCK, pixels.size), np.uint8)
-        kept, self._free = np.split(self._free, [pixels.size])
-        kept[:] = pixels.ravel()
-        self._bytes += pixels.size
-        return kept.reshape(pixels.shape)
-
-
-# Loaders over one source share pixels, which go when the source does.
-_SHARED: weakref.WeakKeyDictionary[Source, dict[tuple[str, int], _Pixels]] = (
-    weakref.WeakKeyDictionary()
-)
-
-
-def _shared_pixels(source: Source, form: str, size: int) -> _Pixels:
-    try:
-        return _SHARED.setdefault(source, {}).setdefault((form, size), _Pixels())
-    except TypeError:  # A source that cannot be hashed.
-        return _Pixels()
 
 
 def _share(batch_size: int, shard: tuple[int, int]) -> range:
@@ -125,7 +78,7 @@ class TrainLoader:
         balanced: bool,
         shard: tuple[int, int] = (0, 1),
         workers: int = 0,
-        cache_bytes: int = 2 << 30,
+        cache_bytes: int = BASE_BYTES,
     ) -> None:
         if not len(source):
             raise UserError("The training split has no images.")
@@ -139,7 +92,7 @@ class TrainLoader:
             else ShuffledSampler(len(source), batch_size, seed)
         )
         form = transform.augment if transform.crops else "square"
-        self._pixels = _shared_pixels(source, form, transform.size)
+        self._pixels = shared_cache(source, form, transform.size)
 
     def batches(self, start_step: int, stop_step: int) -> Generator[Batch, None, None]:
         """The batches of these steps. `close()` ends the background work early."""
@@ -150,22 +103,50 @@ class TrainLoader:
             return step, indices, _blank_batch(self.source.labels[indices], mask, size)
 
         def load(step: int, position: int, index: int) -> np.ndarray:
-            pixels = self._pixels.get(self.source, index, self.transform.prepare, self.cache_bytes)
-            return self.transform.randomise(pixels, image_rng(self.seed, step, position))
+            return self.transform.randomise(
+                self._prepared(index), image_rng(self.seed, step, position)
+            )
 
         size, steps = self.transform.size, range(start_step, stop_step)
         return _fill_ahead(map(blank, steps), self._positions, load, self.workers)
 
+    def cuts(
+        self, start_step: int, stop_step: int
+    ) -> Generator[tuple[list[Cut], np.ndarray], None, None]:
+        """For a device to finish: the cuts and the labels that make up each of `batches`."""
+        transform, chunks = self.transform, _chunks(self._positions)
+
+        def tasks() -> Generator[tuple[np.ndarray, list[Any], slice], None, None]:
+            for step in range(start_step, stop_step):
+                indices, seeds = self._indices(step), image_seeds(self.seed, step, self._positions)
+                yield from ((indices, seeds, chunk) for chunk in chunks)
+
+        def cut(task: tuple[np.ndarray, list[Any], slice]) -> tuple[np.ndarray, list[Cut]]:
+            indices, seeds, chunk = task
+            images = map(self._prepared, indices[chunk].tolist())
+            return indices, [
+                patches.limit(transform.cut(image, np.random.default_rng(seed)), image, transform)
+                for image, seed in zip(images, seeds[chunk], strict=True)
+            ]
+
+        ahead = _BATCHES_AHEAD * len(chunks)
+        with contextlib.closing(map_ahead(cut, tasks(), self.workers, ahead)) as done:
+            while parts := list(itertools.islice(done, len(chunks))):
+                yield [cut for _, cuts in parts for cut in cuts], self.source.labels[parts[0][0]]
+
     def plan(self, step: int) -> Plan:
         """How to make a step's batch from the `resident` pixels."""
-        generators = (image_rng(self.seed, step, position) for position in self._positions)
-        turns, flips = np.array([self.transform.draw_symmetry(g) for g in generators], np.int32).T
+        drawn = [(0, False)] * len(self._positions)
+        if self.transform.augment != "none":
+            seeds: list[Any] = image_seeds(self.seed, step, self._positions)
+            drawn = [self.transform.draw_symmetry(np.random.default_rng(seed)) for seed in seeds]
+        turns, flips = np.array(drawn, np.int32).T
         return Plan(self._indices(step), turns.copy(), flips.astype(bool))
 
     def resident(self) -> np.ndarray | None:
         """All images as uint8 [n, size, size, 3], if they fit the cache and none is cropped."""
         count, size, cache = len(self.source), self.transform.size, self._pixels
-        if self.transform.crops or count * size * size * 3 > self.cache_bytes:
+        if self.transform.crops or not fits(count * size * size * 3, self.cache_bytes):
             return None
         if cache.stack is None:
             stack = np.empty((count, size, size, 3), np.uint8)
@@ -179,6 +160,9 @@ class TrainLoader:
             stack.flags.writeable = False
             cache.stack = stack
         return cache.stack
+
+    def _prepared(self, index: int) -> np.ndarray:
+        return self._pixels.get(self.source, index, self.transform.prepare, self.cache_bytes)
 
     def _indices(self, step: int) -> np.ndarray:
         return self._sampler(step)[self._positions.start : self._positions.stop]
@@ -198,12 +182,10 @@ class EvalLoader:
         cache_bytes: int = 0,
     ) -> None:
         self.source, self.transform, self.batch_size = source, transform, batch_size
-        self.workers = workers
+        self.workers, self.cache_bytes = workers, cache_bytes
         self._positions = _share(batch_size, shard)
-        needed = len(source) * transform.size**2 * 3 // shard[1]
-        self._budget = cache_bytes if needed <= cache_bytes else 0
         form = "centre" if transform.crops else "square"
-        self._pixels = _shared_pixels(source, form, transform.size)
+        self._pixels = shared_cache(source, form, transform.size)
 
     def __len__(self) -> int:
         return -(-len(self.source) // self.batch_size)
@@ -216,6 +198,6 @@ class EvalLoader:
             return step, indices, _blank_batch(labels, mask, self.transform.size)
 
         def load(step: int, position: int, index: int) -> np.ndarray:
-            return self._pixels.get(self.source, index, self.transform.evaluate, self._budget)
+            return self._pixels.get(self.source, index, self.transform.evaluate, self.cache_bytes)
 
         return _fill_ahead(map(blank, range(len(self))), self._positions, load, self.workers)

@@ -10,12 +10,12 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 
-def worker_count(workers: int) -> int:
-    """`workers`, or for 0 the cores that this process may use, up to 16."""
+def worker_count(workers: int, cards: int = 1) -> int:
+    """`workers`, or for 0 the cores that this process may use, up to 16 for each card it feeds."""
     if workers > 0:
         return workers
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, 16)
+    return min(cores or 1, 16 * cards)
 
 
 def map_ahead(

@@ -1,13 +1,48 @@
 """Which images make up the batch of a step. A resume needs the seed and the step, nothing more."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
+from numpy.random.bit_generator import ISeedSequence
 
 _SHUFFLE, _BALANCE, _AUGMENT = range(3)
+
+# The constants of SeedSequence's two hashes. The first has been used 24 times before a position.
+_ABSORB = np.array([0x43B0D7E5 * 0x931E8875**n % 2**32 for n in range(24, 29)], np.uint32)
+_EMIT = np.array([0x8B51F9DD * 0x58F38DED**n % 2**32 for n in range(9)], np.uint32)
 
 
 def image_rng(seed: int, step: int, position: int) -> np.random.Generator:
     """The generator that augments one position of a step's global batch."""
     return _rng(seed, _AUGMENT, step, position)
+
+
+def image_seeds(seed: int, step: int, positions: Sequence[int]) -> list[ISeedSequence]:
+    """For each position, what `np.random.default_rng` turns into its `image_rng`.
+
+    A SeedSequence per image would take most of the time that one process has for an image. So
+    this does the last round of its hash, where the position enters, for all positions at once.
+    """
+
+    def fold(words: np.ndarray) -> np.ndarray:
+        return words ^ (words >> 16)
+
+    pool = np.random.SeedSequence(seed % 2**64, spawn_key=(_AUGMENT, step)).pool
+    hashed = fold((np.array(positions, np.uint32)[:, None] ^ _ABSORB[:-1]) * _ABSORB[1:])
+    pools = fold(pool * np.uint32(0xCA01F9DD) - hashed * np.uint32(0x4973F715))  # [B, 4]
+    words = fold((np.tile(pools, 2) ^ _EMIT[:-1]) * _EMIT[1:]).astype(np.uint64)  # [B, 8]
+    return list(map(_Hashed, words[:, ::2] | words[:, 1::2] << 32))
+
+
+class _Hashed(ISeedSequence):
+    """The four 64-bit words that PCG64 asks a SeedSequence for."""
+
+    def __init__(self, words: np.ndarray) -> None:
+        self._words = words
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint64) -> np.ndarray:
+        return self._words
 
 
 def _rng(seed: int, *stream: int) -> np.random.Generator:

@@ -60,6 +60,19 @@ def test_a_plan_over_resident_pixels_gives_the_streamed_batch(augment):
         assert [field.dtype for field in plan] == [np.int32, np.int32, bool]
 
 
+def test_the_boxes_and_flips_are_those_of_release_0_1():
+    y, x = np.mgrid[:180, :250]
+    source = ArraySource([np.uint8(np.dstack([x, y, x]))], [0])
+    rrc = TrainLoader(source, Transform(224, "rrc"), batch_size=4, seed=7, balanced=False)
+    ((cuts, _),) = rrc.cuts(11, 12)
+    assert [(*cut.pixels[0, 0, :2], *cut.pixels.shape[1::-1], cut.flip) for cut in cuts] == [
+        (29, 41, 111, 101, False),
+        (33, 5, 216, 170, False),
+        (51, 68, 109, 91, True),
+        (56, 3, 138, 175, False),
+    ]
+
+
 def test_nothing_is_resident_when_cropped_or_too_large():
     assert loader("crop").resident() is None
     assert loader(cache_bytes=50 * 8 * 8 * 3 - 1).resident() is None
@@ -126,11 +139,11 @@ def test_evaluation_counts_203_images_as_203(shards):
     np.testing.assert_array_equal(image[mask], [transform.evaluate(im) for im, _ in source])
 
 
-@pytest.mark.parametrize(("cache_bytes", "passes"), [(1 << 20, 1), (1000, 2)])
-def test_evaluation_repeats_and_caches_only_what_fits(cache_bytes, passes):
+@pytest.mark.parametrize(("cache_bytes", "read_again"), [(1 << 20, 0), (1000, 45), (0, 50)])
+def test_evaluation_repeats_and_caches_as_much_as_fits(cache_bytes, read_again):
     again = EvalLoader(Counting(), Transform(8), batch_size=16, cache_bytes=cache_bytes)
     np.testing.assert_equal(stacked(again), stacked(again))
-    assert len(again.source.reads) == 50 * passes
+    assert len(again.source.reads) == 50 + read_again
 
 
 def test_views_keep_images_labels_and_names_together():

@@ -2,9 +2,16 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pib_jax.data.sampler import BalancedSampler, ShuffledSampler
+from pib_jax.data.sampler import BalancedSampler, ShuffledSampler, image_seeds
 
 SEEDS = st.integers(-5, 2**40)
+
+
+@given(SEEDS, st.integers(0, 2**31), st.lists(st.integers(0, 10**5), min_size=1, max_size=5))
+def test_image_seeds_are_numpys_own(seed, step, positions):
+    for position, ours in zip(positions, image_seeds(seed, step, positions), strict=True):
+        numpys = np.random.SeedSequence(seed % 2**64, spawn_key=(2, step, position))
+        assert np.random.PCG64(ours).state == np.random.PCG64(numpys).state
 
 
 @given(st.integers(1, 90), st.integers(1, 40), SEEDS, st.integers(0, 1000))
