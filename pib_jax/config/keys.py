@@ -58,11 +58,19 @@ KEYS: dict[str, Key] = {
         0, "Pools train and val into this many folds, of which `seed` picks one; 0 is off", least=0
     ),
     "data.skip_unreadable": Key(False, "Leaves unreadable files out instead of stopping"),
-    "data.workers": Key(0, "Image decoders; 0 chooses from the cores", least=0, free=True),
-    "data.cache_mb": Key(2048, "Memory for a split's decoded images", least=0, free=True),
+    "data.workers": Key(
+        0, "Image decoders; 0 is one per core, up to 16 for each card", least=0, free=True
+    ),
+    "data.cache_mb": Key(
+        -1,
+        "Memory for a split's decoded images; -1 is 2048, and on an accelerator more while half "
+        "of the host's memory is free",
+        least=-1,
+        free=True,
+    ),
     "data.resident": Key(
         "auto",
-        "Keeps a small training set on the device; `auto` does so on accelerators",
+        "Augments on the device, and keeps small splits there; `auto` does so on accelerators",
         ("auto", "on", "off"),
         free=True,
     ),
@@ -137,6 +145,13 @@ KEYS: dict[str, Key] = {
         "epoch",
         "`end` validates only the last epoch, unless `train.select` is `best`",
         ("epoch", "end"),
+        free=True,
+    ),
+    "train.save_seconds": Key(
+        60.0,
+        "Saves at the end of an epoch once this long has passed; 0 saves every epoch",
+        least=0,
+        most=86_400,
         free=True,
     ),
     "train.test": Key(True, "Scores the test split once, at the end"),
