@@ -47,7 +47,7 @@ def kill_when(condition, *processes):
 
 
 def test_a_run_killed_twice_and_out_of_disk_ends_as_an_unbroken_one(settings, unbroken, tmp_path):
-    command = flags(settings, tmp_path)
+    command = flags(settings | {"train.save_seconds": 0.01}, tmp_path)
     kill_when(lambda: saved_step(tmp_path), launch(command))
     first = saved_step(tmp_path)
 
@@ -79,11 +79,12 @@ def test_a_failed_background_save_fails_the_run(toy_settings, tmp_path):
     assert not (tmp_path / "result.json").exists()
 
 
-def two_hosts(command):
+def two_hosts(command, first=(), second=()):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         cluster = [f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--processes=2"]
-    return [launch([*command, *cluster, f"--process_id={number}"], devices=2) for number in (0, 1)]
+    own = ["--process_id=0", *first], ["--process_id=1", *second]
+    return [launch([*command, *cluster, *more], devices=2) for more in own]
 
 
 def test_two_hosts_train_and_resume_with_one_devices_losses(toy_settings, tmp_path):
@@ -91,7 +92,10 @@ def test_two_hosts_train_and_resume_with_one_devices_losses(toy_settings, tmp_pa
     assert main(flags(settings, tmp_path / "one")) == 0
     run = tmp_path / "two"
     command = flags(settings | {"train.devices": 0}, run)
-    kill_when(lambda: saved_step(run), *two_hosts(command))
+    # The second host's clock never says that it is time, and only it makes its batches on devices.
+    first = ["--config.train.save_seconds=0.001"]
+    second = ["--config.train.save_seconds=9999", "--config.data.resident=on"]
+    kill_when(lambda: saved_step(run), *two_hosts(command, first, second))
     primary, other = two_hosts(command)
     try:
         assert "Test" in finish(primary)[0] and "Test" not in finish(other)[0]
@@ -102,3 +106,17 @@ def test_two_hosts_train_and_resume_with_one_devices_losses(toy_settings, tmp_pa
     assert (record["devices"], record["test_images"], record["hardware"]["hosts"]) == (4, 203, 2)
     assert 0 < record["resumed_from_step"] < 18
     assert main(["evaluate", str(run)]) == 0
+
+
+def test_two_hosts_crop_on_their_devices_and_save_when_they_diverge(toy_settings, tmp_path):
+    settings = toy_settings | {"train.learning_rate": 1.0, "train.weight_decay": 1000}
+    settings |= {"train.epochs": 10, "data.augment": "rrc", "data.resident": "on"}
+    assert main(flags(settings, tmp_path / "one")) == 1
+    hosts = two_hosts(flags(settings | {"train.devices": 0}, tmp_path / "two"))
+    try:
+        assert all("diverged at step" in finish(host, status=1)[1] for host in hosts)
+    finally:
+        hosts[1].kill()
+    one, two = history(tmp_path / "one"), history(tmp_path / "two")
+    assert saved_step(tmp_path / "two") == two[-1]["step"] == one[-1]["step"]
+    assert two[0]["task_loss"] == pytest.approx(one[0]["task_loss"], rel=1e-2)

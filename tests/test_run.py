@@ -238,7 +238,8 @@ def test_a_diverging_run_stops_and_keeps_its_last_good_checkpoint(toy_settings, 
     message = capsys.readouterr().err
     assert "diverged at step" in message and "stopped being finite" in message
     (saved,) = (tmp_path / "checkpoints").iterdir()
-    assert int(saved.name) < int(message.split("at step ")[1].split(":")[0])
+    assert 0 < int(message.split("at step ")[1].split(":")[0]) - int(saved.name) <= 3
+    assert int(saved.name) == history(tmp_path)[-1]["step"]
     assert not (tmp_path / "result.json").exists() and history(tmp_path)
 
 

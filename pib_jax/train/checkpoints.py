@@ -65,11 +65,9 @@ class Checkpoints:
 
     def save(self, state: TrainState, selected: Tree, progress: Progress) -> None:
         """Starts a save in the background, and raises if the one before it failed."""
-        arrays = {
-            "latest": state.trainable,
-            "selected": selected,
-            "optimiser": _named(state.opt_state),
-        }
+        arrays = jax.device_get(
+            {"latest": state.trainable, "selected": selected, "optimiser": _named(state.opt_state)}
+        )
         record = {"format_version": CHECKPOINT_FORMAT, **dataclasses.asdict(progress)}
         items = {"arrays": ocp.args.StandardSave(arrays), "progress": ocp.args.JsonSave(record)}
         try:

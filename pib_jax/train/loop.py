@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import itertools
 import logging
 import math
@@ -20,12 +21,13 @@ from pib_jax.data.dataset import Source
 from pib_jax.structs import Batch, TrainState, Tree
 from pib_jax.train import initial, metrics
 from pib_jax.train.checkpoints import Checkpoints, Progress
-from pib_jax.train.devices import first_copy, is_primary
+from pib_jax.train.devices import Devices, first_copy, is_primary
 from pib_jax.train.engine import Engine
 from pib_jax.train.feed import TrainFeed, eval_loader, validation_batches
 from pib_jax.train.logs import EpochLog
 from pib_jax.train.optimiser import Hyper
 from pib_jax.train.run_folder import RunFolder
+from pib_jax.train.saving import Saver
 from pib_jax.train.scores import Scores
 from pib_jax.train.step import StepSpec, initial_state, make_train_step
 
@@ -70,19 +72,19 @@ def fit(job: Job, folder: RunFolder) -> Outcome:
             logger.info("Resuming after epoch %d (step %d).", len(progress.history), state.step)
         resumed_from_step, validation = int(state.step), None
         log = EpochLog(folder, progress.history) if is_primary() else None
-        with contextlib.closing(_epochs(job, state, progress)) as epochs:
+        saver = Saver(checkpoints, job.config.train.save_seconds)
+        with saver, contextlib.closing(_epochs(job, state, progress)) as epochs:
             for latest, row, score in epochs:
                 if _improves(job, row, progress):
                     selected, progress.selected_epoch = latest.trainable, row["epoch"]
                     validation = score
                 progress.history.append(row)
-                # An epoch on a GPU can be shorter than a save, and should not wait for one.
-                skippable = row["epoch"] < job.config.train.epochs and jax.process_count() == 1
-                if not (skippable and checkpoints.busy):
-                    checkpoints.save(latest, selected, progress)
+                saver.offer(
+                    latest, selected, progress, last=row["epoch"] == job.config.train.epochs
+                )
                 if log:
                     log.add(row)
-    return Outcome(selected, progress, resumed_from_step, validation)
+    return Outcome(jax.tree.map(np.array, selected), progress, resumed_from_step, validation)
 
 
 def validations(config: ConfigDict) -> int:
@@ -110,7 +112,7 @@ def _improves(job: Job, row: dict[str, Any], progress: Progress) -> bool:
 def _epochs(
     job: Job, start: TrainState, progress: Progress
 ) -> Generator[tuple[TrainState, dict[str, Any], Scores | None], None, None]:
-    """Yields the state, in NumPy, the log row and the validation of each remaining epoch."""
+    """Yields each remaining epoch's state, still on the devices, its log row and its validation."""
     config, engine, per_epoch = job.config, job.engine, job.feed.steps_per_epoch
     done, total = int(start.step), int(job.hyper.total_steps)
     if done == total:
@@ -125,8 +127,7 @@ def _epochs(
         stepper = _Stepper(job, start, bar)
         for epoch in range(done // per_epoch + 1, config.train.epochs + 1):
             began = time.perf_counter()
-            means = stepper.run(itertools.islice(batches, per_epoch), progress)
-            state = first_copy(stepper.state)
+            state, means = stepper.run(itertools.islice(batches, per_epoch), progress)
             score = None
             if validation is not None and epoch > config.train.epochs - validations(config):
                 score = engine.score(state.trainable, validation)
@@ -141,8 +142,8 @@ class _Stepper:
 
     def __init__(self, job: Job, state: TrainState, bar: tqdm) -> None:
         devices = job.engine.devices
-        self.state, self.compiled_at = devices.replicate(state), 0.0
-        self._step = make_train_step(job.spec, devices)
+        self._state, self.compiled_at = devices.replicate(state), 0.0
+        self._step, self._copy = make_train_step(job.spec, devices), _make_copy(devices)
         hyper = job.hyper
         if job.spec.terms and job.config.loss.normalization == "fixed":
             divisors = initial.fixed_divisors(job.spec, hyper, job.engine, job.feed)
@@ -150,46 +151,64 @@ class _Stepper:
         self._constants = job.engine.frozen, devices.place(hyper)
         self._read, self._bar = int(state.step), bar
         self._batch_size = job.config.train.batch_size
+        self._pending: collections.deque[metrics.StepMeans] = collections.deque()
+        self._means: Any = None
 
-    def run(self, batches: Iterator[Batch], progress: Progress) -> metrics.StepMeans:
-        pending: collections.deque[metrics.StepMeans] = collections.deque()
-        reports, began, timed = [], time.perf_counter(), 0
+    def run(
+        self, batches: Iterator[Batch], progress: Progress
+    ) -> tuple[TrainState, metrics.StepMeans]:
+        """The state after these batches, in a copy that later steps leave alone, and the means."""
+        began, timed, self._means = time.perf_counter(), 0, None
         for batch in batches:
-            self.state, report = self._step(self.state, *self._constants, batch)
-            pending.append(report)
+            self._state, report = self._step(self._state, *self._constants, batch)
+            self._pending.append(report)
             timed += 1
             if not self.compiled_at:  # The first step also compiles, so it is not timed.
                 self.compiled_at = time.perf_counter()
                 self._bar.unpause()
                 logger.info("Training has started.")
-                reports.append(self._collect(pending.popleft()))
+                self._collect()
+                self._copy(self._state)  # Nor is this compilation.
                 began, timed = time.perf_counter(), 0
-            while pending and (len(pending) > _STEPS_AHEAD or pending[0].count.is_ready()):
-                reports.append(self._collect(pending.popleft()))
-        reports.extend(map(self._collect, pending))
+            while self._report_is_due():
+                self._collect()
+        state = self._copy(self._state)
+        while self._pending:
+            self._collect()
         progress.timed_images += timed * self._batch_size
         progress.timed_seconds += time.perf_counter() - began
-        for other in reports[1:]:
-            reports[0] = reports[0].merge(other)
-        return reports[0]
+        return state, self._means
 
-    def _collect(self, report: metrics.StepMeans) -> metrics.StepMeans:
-        report = first_copy(report)
+    def _report_is_due(self) -> bool:
+        # Hosts read at a fixed lag, so that all have dispatched the same steps if one diverges.
+        early = self._pending and jax.process_count() == 1 and self._pending[0].count.is_ready()
+        return bool(early) or len(self._pending) > _STEPS_AHEAD
+
+    def _collect(self) -> None:
+        report = first_copy(self._pending.popleft())
         self._read += 1
         metrics.check_finite(report, self._read)
         self._bar.update()
-        return jax.tree.map(np.float64, report)
+        report = jax.tree.map(np.float64, report)
+        self._means = report if self._means is None else self._means.merge(report)
+
+
+@functools.cache
+def _make_copy(devices: Devices) -> Any:
+    """From a replicated state to a placed one, with no trip through the host."""
+    return devices.pmap(lambda state: jax.tree.map(jax.numpy.copy, state), out_axes=None)
 
 
 def _row(
     job: Job, epoch: int, state: TrainState, means: dict[str, Any], score: Scores | None
 ) -> dict[str, Any]:
+    step = epoch * job.feed.steps_per_epoch
     if score and not math.isfinite(score.loss):
-        raise metrics.diverged(int(state.step), "the validation loss")
-    logits = state.trainable.get("gates", np.zeros(0))
+        raise metrics.diverged(step, "the validation loss")
+    logits = np.asarray(state.trainable.get("gates", ()))
     return {
         "epoch": epoch,
-        "step": int(state.step),
+        "step": step,
         "val_accuracy": score and score.accuracy,
         "val_loss": score and score.loss,
         "layers": [index + 1 for index in job.spec.layers],
