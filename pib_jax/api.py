@@ -14,7 +14,8 @@ from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.data.images import ImageError, ImageLike, find_images
 from pib_jax.data.sources.arrays import read_arrays, source_name
 from pib_jax.errors import UserError, unknown_choice
-from pib_jax.train import inference
+from pib_jax.storage import local_path
+from pib_jax.train import gpus, inference
 from pib_jax.train.inputs import locate_run, open_data
 from pib_jax.train.restore import TrainedRun, restore
 from pib_jax.train.run import train
@@ -75,8 +76,9 @@ class Model:
         Scores the run's own data, the data at a path, or images with their labels. `report`
         names an HTML page to write.
         """
+        page = None if report is None else local_path(report)
         dataset = (data is None and self._in_memory()) or self._run.dataset(*_data(data, labels))
-        return self._run.evaluate(dataset, split, None if report is None else _path(report))
+        return self._run.evaluate(dataset, split, page)
 
     def diagnose(self, output: PathLike, *others: "Model | PathLike", **options: Any) -> Path:
         """Writes the diagnostics of this run and any others, and returns the report's path.
@@ -90,10 +92,11 @@ class Model:
         known = [field.name for field in dataclasses.fields(Options)]
         for name in options.keys() - known:
             raise unknown_choice("option", name, known)
-        paths = [o.workdir if isinstance(o, Model) else _path(o) for o in (self, *others)]
+        options = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
+        paths = [o.workdir if isinstance(o, Model) else local_path(o) for o in (self, *others)]
         moved = {"backbone": self._run.config.model.backbone} if not others else {}
         return diagnose(
-            from_runs(paths), _path(output), Options(**moved | options), self._in_memory()
+            from_runs(paths), local_path(output), Options(**moved | options), self._in_memory()
         )
 
     def export(self, output: PathLike, formats: Sequence[str] = ("onnx", "stablehlo")) -> Path:
@@ -102,9 +105,9 @@ class Model:
         from pib_jax.export.request import check_request
 
         formats = [formats] if isinstance(formats, str) else formats
-        check_request(_path(output), formats)
-        export(self._run, _path(output), formats)
-        return _path(output)
+        check_request(local_path(output), formats)
+        export(self._run, local_path(output), formats)
+        return local_path(output)
 
     def _in_memory(self) -> Dataset | None:
         if self._given is None:
@@ -140,7 +143,8 @@ def fit(
     given = {full_name(name): value for name, value in flatten(settings).items()}
     given = {"recipe": "tuned", **given, "data.source": source or ""}
     config, folder = locate_run(given, None if workdir is None else os.fspath(workdir))
-    again = folder.finished
+    if not (again := folder.finished):
+        gpus.require_if_asked()
     train(config, folder.path, data=listing)
     run = restore(folder.path.absolute())
     if again and listing is None:
@@ -156,11 +160,7 @@ def load(run: PathLike, *, backbone: PathLike | None = None, precision: str | No
         precision: `float32`, `bfloat16` or `auto`; by default the run's setting.
     """
     overrides = {"model.backbone": backbone, "train.precision": precision}
-    return Model(restore(_path(run).absolute(), flatten(overrides)))
-
-
-def _path(path: PathLike) -> Path:
-    return Path(path).expanduser()
+    return Model(restore(local_path(run).absolute(), flatten(overrides)))
 
 
 def _data(data: Any, labels: Any) -> tuple[str | None, Listing | None]:
@@ -176,7 +176,7 @@ def _data(data: Any, labels: Any) -> tuple[str | None, Listing | None]:
 
 def _each_image(images: Any) -> Sequence[ImageLike] | np.ndarray:
     if isinstance(images, str | os.PathLike):
-        return list(find_images([_path(images)]))
+        return list(find_images([local_path(images)]))
     if isinstance(images, Image.Image):
         return [images]
     if hasattr(images, "shape") and (array := np.asarray(images)).dtype.kind not in "OUS":

@@ -22,6 +22,7 @@ from pib_jax.commands import (
     train,
 )
 from pib_jax.errors import RunError, UserError, unknown_choice
+from pib_jax.storage import local_path, refuse_url
 from pib_jax.train import runtime
 
 COMMANDS = {
@@ -36,6 +37,7 @@ COMMANDS = {
     "speed": speed,
     "keys": keys,
 }
+_NOT_PATHS = ("config", "coordinator")  # --config=folder:/photos only looks like a URL.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -98,14 +100,23 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     if argv[0].startswith("-") and argv[0] not in ("-h", "--help", "--version"):
         argv = ["train", *argv]
     args, rest = parser.parse_known_args(argv)
-    for name, value in vars(args).items():  # A shell leaves the ~ of --output=~/model alone.
-        if isinstance(value, Path):
-            setattr(args, name, value.expanduser())
+    for name, value in vars(args).items():
+        if name not in _NOT_PATHS:
+            setattr(args, name, _local(value))
     if hasattr(args, "overrides"):
         args.overrides = rest
     elif rest:
         raise UserError(f"Unexpected argument {rest[0]!r}. See `pib {args.command} --help`.")
     return args
+
+
+def _local(value: object) -> object:
+    """Refuses a URL, and expands the ~ of --output=~/model, which a shell leaves alone."""
+    if isinstance(value, list):
+        return [_local(part) for part in value]
+    if isinstance(value, str):
+        refuse_url(value)
+    return local_path(value) if isinstance(value, Path) else value
 
 
 @contextlib.contextmanager

@@ -1,8 +1,9 @@
-"""Where pib_jax keeps its caches, and how it writes files that a kill must not tear."""
+"""Which paths pib_jax takes, where it keeps its caches, and how it writes files safely."""
 
 import contextlib
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,11 +11,30 @@ from typing import Any
 
 from pib_jax.errors import UserError
 
+# pathlib turns gs://bucket into gs:/bucket, so one slash counts. One letter is a Windows drive.
+_URL = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]+):[/\\]{1,2}(?P<rest>.*)", re.DOTALL)
+
+
+def refuse_url(path: str | os.PathLike[str], what: str = "") -> None:
+    """A URL would otherwise become a local folder named `gs:`. `what` says where it was given."""
+    if url := _URL.fullmatch(os.fspath(path)):
+        raise UserError(
+            f"{what}{': ' if what else ''}{url['scheme']}://{url['rest']} is a URL, and pib_jax "
+            "takes only local paths. Copy the files, or mount the bucket (as with gcsfuse), and "
+            "give the local path."
+        )
+
+
+def local_path(path: str | os.PathLike[str], what: str = "") -> Path:
+    """A path that the user gave, with its `~` expanded. A URL is refused."""
+    refuse_url(path, what)
+    return Path(path).expanduser()
+
 
 def cache_dir(name: str) -> Path:
     """A folder under `$PIB_CACHE_DIR` (default `~/.cache/pib_jax`). It may not exist yet."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("PIB_CACHE_DIR") or home / "pib_jax").expanduser() / name
+    return local_path(os.environ.get("PIB_CACHE_DIR") or home / "pib_jax", "The cache") / name
 
 
 @contextlib.contextmanager

@@ -12,10 +12,11 @@ import pytest
 import toys
 
 from pib_jax.config.files import read_config
+from pib_jax.errors import UserError
 from pib_jax.main import main
 from pib_jax.suite import executors
 from pib_jax.suite.plan import make_plan
-from pib_jax.train import auto
+from pib_jax.train import auto, gpus
 from pib_jax.train.run_folder import RunFolder
 from pib_jax.train.step import make_train_step
 
@@ -283,6 +284,11 @@ def test_failures_are_recorded_and_the_rest_go_on(settings, tmp_path, capsys):
         ({"data.train_split": "trainval"}, "suite.protocol"),
         ({"suite.protocol": "vtab", "train.select": "best"}, "Leave out train.select"),
         ({"suite.executor": "slurm", "suite.slurm": "partiton=a"}, "Did you mean 'partition'"),
+        ({"suite.executor": "slurm", "suite.slurm": "additional_parameters=x"}, "JSON object"),
+        (
+            {"suite.executor": "slurm", "suite.slurm": "gres=gpu", "train.devices": 2},
+            "asks for 1 GPU",
+        ),
     ],
 )
 def test_a_bad_suite_is_refused_before_anything_is_written(
@@ -361,10 +367,14 @@ def test_submitit_requeues_a_preempted_job(suite, settings, tmp_path):
     assert log.read_text().count("is at work") == 2 and tables(tmp_path) == tables(suite)
 
 
-def test_each_gpu_gets_a_job(monkeypatch):
-    monkeypatch.setattr(executors.importlib.metadata, "entry_points", lambda group: ["cuda"])
+def test_each_job_gets_its_own_gpus(monkeypatch):
+    monkeypatch.setattr(gpus, "has_plugin", lambda: True)
     monkeypatch.delenv("JAX_PLATFORMS")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2, 5,7")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2, 5,7,0,1")
     executor = executors.Executor.from_settings({})
-    assert (executor.jobs, executor.gpus) == (3, ["2", "5", "7"])
+    assert (executor.jobs, executor.gpus) == (5, ["2", "5", "7", "0", "1"])
+    assert executors.Executor.from_settings({"train.devices": 2}).jobs == 2
     assert executors.Executor.from_settings({"train.devices": 3}).in_this_process
+    for too_many in ({"train.devices": 2, "suite.jobs": 3}, {"train.devices": 6}):
+        with pytest.raises(UserError, match="need 6, but there are 5"):
+            executors.Executor.from_settings(too_many)

@@ -28,11 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from pib_jax.config.files import find_config, read_config
-    from pib_jax.data import catalog
+    from pib_jax.data import catalog, preparation
     from pib_jax.suite.executors import Assignment, Executor
     from pib_jax.suite.folder import SuiteFolder
     from pib_jax.suite.plan import make_plan
-    from pib_jax.train import runtime
+    from pib_jax.train import gpus, runtime
 
     folder = SuiteFolder(args.workdir)
     if args.tables_only:
@@ -49,6 +49,8 @@ def run(args: argparse.Namespace) -> int:
         return _dry_run(folder, plan, cells, executor, not args.no_estimate)
     executor.check()
     runtime.prepare_process(given.get("train.deterministic", False), not executor.in_this_process)
+    if executor.in_this_process:
+        gpus.require_if_asked()
 
     from pib_jax.suite.worker import Worker
 
@@ -56,16 +58,23 @@ def run(args: argparse.Namespace) -> int:
     worker.check(cells)
     folder.save(plan)
     folder.forget_failures(plan, cells)
-    open_cells = [cell for cell in cells if folder.pending(plan, cell)]
+    if gpus.slurm_gave_gpus():
+        sources = dict.fromkeys(plan.tasks[c.task] for c in cells if folder.pending(plan, c))
+        for advice in preparation.missing(sources, plan.settings.get("data.root", "")).values():
+            logger.warning("This job's GPUs will be idle during a download. %s", advice)
+    if not executor.in_this_process:
+        worker.fetch(cells)
+    open_cells, ended = [cell for cell in cells if folder.pending(plan, cell)], ""
     if executor.in_this_process:
         worker.work(open_cells)
     elif open_cells:
         del worker  # It holds the backbone.
         files = [path.absolute() for path in (*(args.extension or ()), find_config(args.config))]
-        executor.run(Assignment(folder.path.absolute(), open_cells, files))
+        ended = executor.run(Assignment(folder.path.absolute(), open_cells, files))
     outcomes = [o for o in _tables(folder, plan).outcomes() if o.trial.cell in cells]
     if lost := [outcome for outcome in outcomes if not outcome.result]:
-        cause = lost[0].failure["message"].strip() if lost[0].failure else "Its process ended."
+        failure = lost[0].failure
+        cause = failure["message"].strip() if failure else ended or "Its process ended."
         raise RunError(
             f"{len(lost)} of {len(outcomes)} runs have no result; report.html lists them. The same "
             f"command retries all that did not diverge. The first is {lost[0].trial}: {cause}"

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from pib_jax.config.files import read_config
     from pib_jax.data import catalog
-    from pib_jax.train import runtime
+    from pib_jax.train import gpus, runtime
     from pib_jax.train.inputs import locate_run
     from pib_jax.train.summary import summarise
 
@@ -42,11 +42,13 @@ def run(args: argparse.Namespace) -> int:
         print(summarise(folder.read("result.json"), folder.path))
         return 0
     catalog.locate(config.data.source, config.data.root)
+    gpus.require_plugin_in_allocation()
     runtime.prepare_process(config.train.deterministic)
     if args.coordinator:
         runtime.join_hosts(args.coordinator, args.processes, args.process_id)
     elif args.processes != 1:
         raise UserError("--processes needs --coordinator=HOST:PORT.")
+    gpus.require_if_asked()
     if args.process_id:
         logging.getLogger("pib_jax").setLevel(logging.WARNING)
 

@@ -14,6 +14,7 @@ from pib_jax.config.build import flatten
 from pib_jax.config.keys import KEYS, SUITE_KEYS, check_setting
 from pib_jax.config.presets import Settings
 from pib_jax.errors import UserError, unknown_choice
+from pib_jax.storage import refuse_url
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 BUNDLED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -46,6 +47,8 @@ def find_config(spec: str) -> Path:
     bundled = {file.stem: file for file in sorted(BUNDLED.glob("[a-z]*.py"))}
     if path.parent.name in ("", "configs") and path.stem in bundled:
         return bundled[path.stem]
+    if spec.startswith(f"{name}://"):
+        refuse_url(spec, "--config")
     if path.suffix or path.parent.name:
         raise UserError(f"There is no config file {path}. Bundled: {', '.join(bundled)}.")
     raise unknown_choice("config", name, bundled)

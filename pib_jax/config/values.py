@@ -10,9 +10,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from pib_jax.errors import UserError, unknown_choice
+from pib_jax.storage import refuse_url
 
 _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _KINDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
+_PATH_KEYS = ("data.source", "data.root", "model.backbone", "suite.tasks")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +45,8 @@ class Key:
             value = _convert(given, kind)
         except (ValueError, KeyError, OverflowError):
             raise UserError(f"{name} takes {_KINDS[kind]}, not {given!r}.") from None
+        if name in _PATH_KEYS:
+            refuse_url(value, name)
         if self.choices and value not in self.choices:
             raise unknown_choice(name, value, self.choices)
         if kind in (int, float) and not (self.least <= value <= self.most and value < self.below):

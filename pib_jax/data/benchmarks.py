@@ -64,8 +64,9 @@ def read_task(source: str, folder: Path, manual_dir: Path | None = None) -> List
     benchmark, _, name = source.partition("/")
     train, val, test = (len(listing.splits.get(split, ())) for split in ("train", "val", "test"))
     if benchmark == "vtab":
-        found, expected = (train, val, test), (800, 200, VTAB[name].test_size)
-        complete = found == expected and len(listing.classes) == VTAB[name].num_classes
+        task = VTAB[name]
+        complete = (train, val, len(listing.classes)) == (800, 200, task.num_classes)
+        complete &= test in (task.test_size, *task.other_test_sizes)
     else:
         complete = (train + val, test) == FULL[name].sizes
     if not complete:

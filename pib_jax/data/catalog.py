@@ -17,6 +17,7 @@ from pib_jax.data.sources.vpt_json import read_vpt_json
 from pib_jax.data.splits import SplitRule
 from pib_jax.data.tasks import TASKS, canonical_source, task_named
 from pib_jax.errors import UserError, unknown_choice
+from pib_jax.storage import local_path
 
 BUILT_IN: dict[str, Callable[[], Listing]] = {
     "demo/digits": digits.read_digits,
@@ -36,7 +37,7 @@ def locate(source: str, root: str = "") -> None:
     if source.startswith(TFDS_PREFIX) and not _TFDS_NAME.fullmatch(source[len(TFDS_PREFIX) :]):
         raise UserError(f"{source!r} is not of the form tfds:NAME[/CONFIG][:VERSION].")
     if source in TASKS or source.startswith(TFDS_PREFIX):
-        if root and not tfds.data_dir(root).is_dir():
+        if not tfds.data_dir(root).is_dir() and root:
             raise UserError(
                 f"data.root is {root}, which is not a folder. Correct it, or create it."
             )
@@ -54,7 +55,7 @@ def locate(source: str, root: str = "") -> None:
 
 def _exists(source: str) -> bool:
     try:
-        return Path(source).expanduser().exists()
+        return local_path(source).exists()
     except (OSError, RuntimeError) as error:
         raise UserError(f"Cannot reach {source}: {getattr(error, 'strerror', error)}.") from None
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock
 
+from pib_jax.data import resume
 from pib_jax.data.sources.tfds import import_tfds
 from pib_jax.errors import UserError, unknown_choice
 
@@ -21,6 +22,7 @@ class Manual(NamedTuple):
 
     steps: str
     needs: tuple[str, ...] = ()  # What must be in the manual folder before a build can start.
+    size: str = ""  # Of those files, which TFDS's list of downloads leaves out.
 
 
 MANUAL = {
@@ -33,8 +35,11 @@ MANUAL = {
         "Download the data of https://www.kaggle.com/c/diabetic-retinopathy-detection and unpack "
         "it into {folder}, giving train/, test/, sample/ and trainLabels.csv.",
         ("train", "test", "sample", "trainLabels.csv"),
+        "about 96 GB",  # TFDS's catalogue gives 89.15 GiB for the original images.
     ),
-    "sun397": Manual("Its link is reported dead: put a copy of SUN397.tar.gz in {folder}."),
+    "sun397": Manual(
+        "Its links are reported dead: put copies of SUN397.tar.gz and Partitions.zip in {folder}."
+    ),
     "cars196": Manual("Its links are reported dead: put copies of its four files in {folder}."),
 }
 # TFDS lists the files of all of a builder's configs and past versions together.
@@ -53,6 +58,15 @@ def manual_steps(name: str, folder: Path) -> str:
     """What the user has to fetch by hand into this folder, if anything."""
     manual = MANUAL.get(_family(name))
     return manual.steps.format(folder=folder) if manual else ""
+
+
+def manual_size(name: str) -> str:
+    return MANUAL.get(_family(name), Manual("")).size
+
+
+def prepare_command(source: str, folder: Path, manual_dir: Path | None = None) -> str:
+    manual = [f"--manual-dir={manual_dir}"] if manual_dir else []
+    return shlex.join(["pib", "prepare", source, f"--root={folder}", *manual])
 
 
 def make_builder(name: str, folder: Path) -> Any:
@@ -91,10 +105,7 @@ def build(name: str, folder: Path, source: str, manual_dir: Path | None = None) 
     if builder.is_prepared():
         return Path(builder.data_dir)
     manual = manual_folder(folder, manual_dir)
-    again = shlex.join(["pib", "prepare", source, f"--root={folder}"])
-    if manual_dir:
-        again += " " + shlex.quote(f"--manual-dir={manual_dir}")
-    steps = manual_steps(name, manual)
+    again, steps = prepare_command(source, folder, manual_dir), manual_steps(name, manual)
     if not all((manual / need).exists() for need in MANUAL.get(builder.name, Manual("")).needs):
         raise UserError(f"{source} needs a manual download. {steps} Then run: {again}")
     if importlib.util.find_spec("tensorflow") is None:
@@ -109,7 +120,7 @@ def build(name: str, folder: Path, source: str, manual_dir: Path | None = None) 
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / f".{builder.name}.lock"):
-            _run(builder, manual)
+            _run(builder, folder, manual)
     except Exception as error:  # Each builder fails in its own ways.
         files = downloads(builder)
         listed = [f"  {file} from {url}" for file, (url, _) in list(files.items())[:8]]
@@ -128,7 +139,7 @@ def build(name: str, folder: Path, source: str, manual_dir: Path | None = None) 
     return Path(builder.data_dir)
 
 
-def _run(builder: Any, manual: Path) -> None:
+def _run(builder: Any, folder: Path, manual: Path) -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     import tensorflow as tf
 
@@ -141,10 +152,13 @@ def _run(builder: Any, manual: Path) -> None:
     config = tfds.download.DownloadConfig(manual_dir=manual, try_download_gcs=False)
     logging.getLogger("urllib3.connectionpool").setLevel(logging.ERROR)  # A line per retry.
     tfds.display_progress_bar(sys.stderr.isatty())
-    with contextlib.redirect_stdout(io.StringIO()):  # TFDS would print "Unknown size" there.
+    with (
+        contextlib.redirect_stdout(io.StringIO()),  # TFDS would print "Unknown size" there.
+        resume.resuming(folder / "downloads" / builder.name),
+    ):
         builder.download_and_prepare(download_config=config)
 
 
 def _first_line(error: Exception) -> str:
     lines = str(error).strip().splitlines() or [type(error).__name__]
-    return lines[0][:300].rstrip(".:") + "."
+    return lines[0][:400].rstrip(".:") + "."

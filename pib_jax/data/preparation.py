@@ -1,11 +1,11 @@
-"""The work of `pib prepare`: what to fetch, and making one task ready."""
+"""Which data is missing, and the work of `pib prepare`: making it ready."""
 
 from collections.abc import Iterable
 from pathlib import Path
 
 from pib_jax.data import benchmarks, catalog, download, report
 from pib_jax.data.inspection import SPLITS, inspect_listing
-from pib_jax.data.sources import packed
+from pib_jax.data.sources import packed, tfds
 from pib_jax.data.splits import SplitRule
 from pib_jax.data.tasks import BENCHMARKS, TASKS, canonical_source, task_named
 from pib_jax.errors import UserError, unknown_choice
@@ -32,6 +32,59 @@ def check_copyable(sources: Iterable[str]) -> None:
         raise UserError(f"--copy-to is for benchmark tasks. For {others[0]}, copy its TFDS folder.")
 
 
+def missing(sources: Iterable[str], root: str = "") -> dict[str, str]:
+    """For each `data.source` that is not on this machine, some sentences on what to do.
+
+    `root` is `data.root`. This uses no network, reads no image and writes nothing.
+    """
+    return {source: advice for source in sources if (advice := _advice(source, root))}
+
+
+def _advice(source: str, root: str) -> str:
+    source = canonical_source(source)
+    try:
+        if source not in TASKS and not source.startswith(catalog.TFDS_PREFIX):
+            catalog.locate(source)
+            return ""
+        folder = tfds.data_dir(root)
+        if _is_present(source, folder):
+            return ""
+        if (name := _builder_name(source)) is None:
+            return f"{source} is not in {folder}. {benchmarks.archive_advice(source, folder)}"
+        amount = _amount(name, download.download_bytes(download.make_builder(name, folder)))
+    except UserError as error:
+        return str(error)
+    steps = download.manual_steps(name, download.manual_folder(folder))
+    return (
+        f"{source} is not in {folder}{f' ({amount})' if amount else ''}. "
+        f"{f'{steps} Then run' if steps else 'Run'} `{download.prepare_command(source, folder)}`."
+    )
+
+
+def _is_present(source: str, folder: Path) -> bool:
+    if source in TASKS:
+        return benchmarks.find_task(source, folder) is not None
+    name = source.removeprefix(catalog.TFDS_PREFIX)
+    built = tfds.find_built(folder, name, exact=True)
+    return bool(built or download.make_builder(name, folder).is_prepared())
+
+
+def _builder_name(source: str) -> str | None:
+    return benchmarks.builder_of(source) if source in TASKS else source.partition(":")[2]
+
+
+def _amount(name: str, size: int) -> str:
+    by_hand = download.manual_size(name)
+    parts = [f"{by_hand} by hand" if by_hand else "", download.format_bytes(size) if size else ""]
+    return " and ".join(filter(None, parts))
+
+
+def fetch(source: str, root: str) -> None:
+    """Downloads and builds a source, unless it is there."""
+    if missing([source], root):
+        catalog.read_listing(source, root)
+
+
 def plan(sources: list[str], folder: Path, manual_dir: Path | None) -> str:
     """One line per source on what it needs, and the size of all downloads."""
     sizes: dict[str, int] = {}
@@ -41,7 +94,8 @@ def plan(sources: list[str], folder: Path, manual_dir: Path | None) -> str:
     ]
     total = sum(sizes.values())
     summary = (
-        f"To download: {download.format_bytes(total)}. Unpacking and building take more space."
+        f"To download: {download.format_bytes(total)}. Files fetched by hand, unpacking and "
+        "building take more space."
         if total
         else "Nothing of known size to download."
     )
@@ -49,20 +103,17 @@ def plan(sources: list[str], folder: Path, manual_dir: Path | None) -> str:
 
 
 def _need(source: str, folder: Path, manual_dir: Path | None, sizes: dict[str, int]) -> str:
-    if source in TASKS and benchmarks.find_task(source, folder):
+    if _is_present(source, folder):
         return "present"
-    name = benchmarks.builder_of(source) if source in TASKS else source.partition(":")[2]
+    name = _builder_name(source)
     if name is None:
         return f"by hand. {benchmarks.archive_advice(source, folder)}"
     if name in sizes:
         return f"shares {name}"
-    builder = download.make_builder(name, folder)
-    if builder.is_prepared():
-        return "present"
-    size = sizes[name] = download.download_bytes(builder)
+    size = sizes[name] = download.download_bytes(download.make_builder(name, folder))
     steps = download.manual_steps(name, download.manual_folder(folder, manual_dir))
-    amount = f", {download.format_bytes(size)}" if size else ""
-    return f"{name}{amount}. {steps}" if steps else f"{name}{amount}"
+    need = ", ".join(filter(None, (name, _amount(name, size))))
+    return f"{need}. {steps}" if steps else need
 
 
 def prepare(source: str, folder: Path, manual_dir: Path | None, copy_to: Path | None) -> str:

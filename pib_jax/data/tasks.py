@@ -39,6 +39,7 @@ class VtabTask:
     test: str = "test"
     rule: Callable[[Features], int] | None = None  # None takes the `label` feature and its names.
     binary_pixels: bool = False  # Stored as 0 and 1.
+    other_test_sizes: tuple[int, ...] = ()  # That the official builder also gives.
 
     @property
     def slices(self) -> dict[str, str]:
@@ -52,6 +53,11 @@ def _natural(builder: str, classes: int, test_size: int, val_start: int = 0) -> 
     return VtabTask("natural", builder, classes, test_size, val_from)
 
 
+# Its builder draws 30 files of each class for training, and only then drops one that is no image.
+# When it draws that one, the splits have 3,059 and 6,085 images.
+_CALTECH = dataclasses.replace(
+    _natural("caltech101:3.0.2", 102, 6_084, 2_754), other_test_sizes=(6_085,)
+)
 _CLEVR = VtabTask("structured", "clevr:3.1.0", 8, 15_000, ("train", 63_000), "validation")
 _DSPRITES = VtabTask(
     "structured",
@@ -66,7 +72,7 @@ _NORB = VtabTask("structured", "smallnorb:2.0.0", 18, 12_150, ("test", 0), "test
 
 VTAB: dict[str, VtabTask] = {
     "cifar": _natural("cifar100:3.0.2", 100, 10_000, 45_000),
-    "caltech101": _natural("caltech101:3.0.2", 102, 6_084, 2_754),
+    "caltech101": _CALTECH,
     "dtd": _natural("dtd:3.0.1", 47, 1_880),
     "oxford_flowers102": _natural("oxford_flowers102:2.1.1", 102, 6_149),
     "oxford_iiit_pet": _natural("oxford_iiit_pet:4.0.0", 37, 3_669, 2_944),

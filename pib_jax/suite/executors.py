@@ -4,13 +4,11 @@ Importing submitit reconfigures logging, so that waits until it is needed.
 """
 
 import dataclasses
-import importlib.metadata
 import logging
 import multiprocessing
 import os
 import platform
-import shutil
-import subprocess
+import re
 import sys
 import threading
 from pathlib import Path
@@ -18,16 +16,16 @@ from typing import Any
 
 from pib_jax.config.files import run_file
 from pib_jax.data import images
-from pib_jax.errors import RunError, UserError, unknown_choice
+from pib_jax.errors import UserError
+from pib_jax.suite import slurm
 from pib_jax.suite.folder import SuiteFolder
 from pib_jax.suite.plan import Cell
-from pib_jax.train import runtime
+from pib_jax.train import gpus, runtime
+from pib_jax.train.gpus import visible_gpus
 
 logger = logging.getLogger(__name__)
 
-_SLURM_DEFAULTS = {"job_name": "pib", "time": 240, "cpus_per_task": 8, "gpus_per_node": 1}
 _SLURM_JOBS = 16
-_TIMEOUTS = 50  # How often a job may run out of time and be requeued.
 _LOCAL_MINUTES = 30 * 24 * 60
 
 
@@ -38,8 +36,12 @@ class Assignment:
     workdir: Path
     cells: list[Cell]
     files: list[Path]  # The user's config and extensions, which may add methods.
+    cards: tuple[str, ...] = ()  # Its own GPUs, where we share them out and Slurm does not.
+    needs_gpu: bool = False
 
     def __call__(self, epochs_in_log: bool = True) -> None:
+        if self.cards:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(self.cards)
         logging.getLogger("pib_jax").addHandler(logging.StreamHandler())
         logging.getLogger("pib_jax").setLevel(logging.INFO)
         logging.getLogger("pib_jax").propagate = False
@@ -52,13 +54,15 @@ class Assignment:
         folder = SuiteFolder(self.workdir)
         plan = folder.plan()
         runtime.prepare_process(plan.settings.get("train.deterministic", False))
+        runtime.keep_autotuning_private()
+        gpus.require_if_asked(self.needs_gpu)
 
         from submitit.core.utils import UncompletedJobError
 
         from pib_jax.suite.worker import Worker
 
         # That error says that Slurm's time is up, which is no fault of the trial.
-        Worker(folder, plan).work(self.cells, stop_at=(UncompletedJobError,))
+        Worker(folder, plan, downloads=False).work(self.cells, stop_at=(UncompletedJobError,))
 
     def checkpoint(self) -> Any:
         """submitit calls this on pre-emption. The runs resume from their own checkpoints."""
@@ -75,52 +79,52 @@ def _honour_exit(unraisable: Any) -> None:
     sys.__unraisablehook__(unraisable)
 
 
-def visible_gpus() -> list[str]:
-    """Found without JAX, which would take memory on every one of them."""
-    if os.environ.get("JAX_PLATFORMS") == "cpu":
-        return []
-    if not importlib.metadata.entry_points(group="jax_plugins"):
-        return []
-    if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [name for name in named.replace(" ", "").split(",") if name not in ("", "-1")]
-    if not shutil.which("nvidia-smi"):
-        return []
-    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-    listed = subprocess.run(query, capture_output=True, text=True, check=False).stdout
-    return [name for name in listed.split() if name.startswith("GPU-")]
-
-
 @dataclasses.dataclass(frozen=True)
 class Executor:
     kind: str  # A value of `suite.executor`.
     jobs: int
     gpus: list[str]
     slurm: dict[str, Any]
+    gpus_per_job: int = 0
 
     @classmethod
     def from_settings(cls, given: dict[str, Any]) -> "Executor":
         kind, jobs = given.get("suite.executor", "here"), given.get("suite.jobs", 0)
         if kind == "slurm":
-            return cls(kind, jobs or _SLURM_JOBS, [], _slurm_options(given.get("suite.slurm", {})))
-        gpus = visible_gpus() if given.get("train.devices", 0) <= 1 else []
-        if gpus and jobs > len(gpus):
-            raise UserError(f"suite.jobs is {jobs}, but there are {len(gpus)} GPUs, one per job.")
-        return cls(kind, jobs or len(gpus) or 1, gpus, {})
+            options = slurm.options(given)
+            return cls(kind, jobs or _SLURM_JOBS, [], options, slurm.gpus_per_job(options))
+        cards, each = visible_gpus(), given.get("train.devices", 0) or 1
+        jobs = jobs or len(cards) // each or 1
+        if cards and jobs * each > len(cards):
+            raise UserError(
+                f"{jobs} job(s) with {each} GPU(s) each need {jobs * each}, but there are "
+                f"{len(cards)}. Lower suite.jobs or train.devices."
+            )
+        return cls(kind, jobs, cards, {}, each if cards else 0)
 
     @property
     def in_this_process(self) -> bool:
         return self.kind == "here" and self.jobs == 1
 
     def check(self) -> None:
-        if self.kind == "slurm" and not shutil.which("sbatch"):
-            raise UserError("suite.executor=slurm needs sbatch. Run this on a login node.")
-
-    def run(self, assignment: Assignment) -> None:
-        """Returns when every worker has ended."""
-        if self.kind == "here":
-            self._processes(assignment)
+        """Refuses what the workers could not do, before any of them starts."""
+        if self.kind == "slurm":
+            slurm.check(self.slurm)
         else:
-            self._submit(assignment)
+            gpus.require_plugin_in_allocation()
+
+    def run(self, assignment: Assignment) -> str:
+        """Returns when every worker has ended, with what is known of one that ended early."""
+        assignment = dataclasses.replace(assignment, needs_gpu=self.gpus_per_job > 0)
+        if self.kind != "here":
+            return self._submit(assignment)
+        self._processes(assignment)
+        return ""
+
+    def _share(self, assignment: Assignment, number: int) -> Assignment:
+        """With the GPUs of this machine that belong to one worker."""
+        cards = self.gpus[number * self.gpus_per_job :][: self.gpus_per_job]
+        return dataclasses.replace(assignment, cards=tuple(cards))
 
     def _processes(self, assignment: Assignment) -> None:
         context = multiprocessing.get_context("spawn")
@@ -144,14 +148,15 @@ class Executor:
                 os._exit(1)
 
         threading.Thread(target=follow_parent, daemon=True).start()
-        if self.gpus:
-            os.environ["CUDA_VISIBLE_DEVICES"] = self.gpus[number]
-        elif hasattr(os, "sched_getaffinity"):
+        if not self.gpus and hasattr(os, "sched_getaffinity"):
             cores = sorted(os.sched_getaffinity(0))
             os.sched_setaffinity(0, cores[number :: self.jobs] or cores)
-        assignment(epochs_in_log=False)
+        try:
+            self._share(assignment, number)(epochs_in_log=False)
+        except UserError as error:
+            sys.exit(f"pib: {error}")
 
-    def _submit(self, assignment: Assignment) -> None:
+    def _submit(self, assignment: Assignment) -> str:
         import submitit
 
         logs = assignment.workdir / "jobs"
@@ -160,39 +165,31 @@ class Executor:
         jobs: list[Any] = []
         try:
             if self.kind == "slurm":
-                cluster = submitit.SlurmExecutor(logs, max_num_timeout=_TIMEOUTS)
-                cluster.update_parameters(array_parallelism=self.jobs, **self.slurm)
                 parts = [dataclasses.replace(assignment, cells=[c]) for c in assignment.cells]
-                jobs = cluster.submit_array(parts)
+                jobs = slurm.submit(parts, logs, self.jobs, self.slurm)
             else:
+                machine = submitit.LocalExecutor(logs)
+                machine.update_parameters(timeout_min=_LOCAL_MINUTES)
                 for number in range(self.jobs):
-                    machine = submitit.LocalExecutor(logs)
-                    card = [f"export CUDA_VISIBLE_DEVICES={gpu}" for gpu in self.gpus[number:][:1]]
-                    machine.update_parameters(timeout_min=_LOCAL_MINUTES, setup=card)
-                    jobs.append(machine.submit(assignment))
+                    jobs.append(machine.submit(self._share(assignment, number)))
             logger.info("Submitted %d job(s); their logs are in %s.", len(jobs), logs)
-            for job in jobs:
-                job.wait()
-        except submitit.core.utils.FailedJobError as error:
-            raise RunError(f"Slurm refused the jobs. Check suite.slurm. {error}") from None
+            if self.kind == "slurm":
+                slurm.wait(jobs, self.slurm)
+            else:
+                for job in jobs:
+                    job.wait()
         except KeyboardInterrupt:
             for job in jobs:
                 job.cancel(check=False)
             raise
+        return next(filter(None, map(_early_end, jobs)), "")
 
 
-def _slurm_options(given: dict[str, Any]) -> dict[str, Any]:
-    import submitit
-
-    known = submitit.SlurmExecutor._valid_parameters()
-    known -= {"command", "folder", "map_count", "array_parallelism", "nodes", "ntasks_per_node"}
-    options = dict(_SLURM_DEFAULTS)
-    for name, value in given.items():
-        if name not in known:
-            raise unknown_choice("suite.slurm option", name, sorted(known))
-        if name == "time" and not str(value).isdigit():
-            raise UserError(f"suite.slurm takes time in whole minutes, not {value!r}.")
-        if name in ("setup", "teardown", "srun_args") and isinstance(value, str):
-            value = [value]
-        options[name] = int(value) if isinstance(value, str) and value.isdigit() else value
-    return {name: value for name, value in options.items() if value != 0}
+def _early_end(job: Any) -> str:
+    """Why a job did not do its share, or nothing if it did."""
+    if not job.paths.result_pickle.exists():
+        return f"Job {job.job_id} was cancelled or killed; see {job.paths.stderr}."
+    if not (error := job.exception()):
+        return ""
+    ours = re.search(r"^pib_jax\.errors\.UserError: (.*)", str(error), re.MULTILINE)
+    return ours[1] if ours else f"Job {job.job_id} failed; see {job.paths.stderr}."

@@ -11,7 +11,7 @@ from typing import Any
 from pib_jax.config.keys import KEYS
 from pib_jax.config.presets import Settings
 from pib_jax.errors import UserError, unknown_choice
-from pib_jax.storage import check_format, read_json, write_json
+from pib_jax.storage import check_format, local_path, read_json, write_json
 from pib_jax.suite.plan import EDITION, RATE, Cell, Plan, Trial, fixed, in_order
 from pib_jax.train.run_folder import RunFolder
 
@@ -23,7 +23,7 @@ TABLES = ("results.csv", "search.csv", "summary.csv", "table.md", "table.tex", "
 
 class SuiteFolder:
     def __init__(self, path: Path | str) -> None:
-        self.path = Path(path).expanduser()
+        self.path = local_path(path)
         self._record = self.path / "suite.json"
 
     @property

@@ -10,6 +10,7 @@ from typing import Any
 import filelock
 from ml_collections import ConfigDict
 
+from pib_jax.data import preparation
 from pib_jax.data.dataset import Dataset
 from pib_jax.errors import DivergedError, RunError, UserError
 from pib_jax.models.backbone import Backbone, load_backbone
@@ -25,10 +26,13 @@ logger = logging.getLogger(__name__)
 
 
 class Worker:
-    """Several may work on one suite: a trial belongs to whichever holds its lock."""
+    """Several may work on one suite: a trial belongs to whichever holds its lock.
 
-    def __init__(self, folder: SuiteFolder, plan: Plan) -> None:
-        self._folder, self._plan = folder, plan
+    One without `downloads` fails a trial whose data is missing, rather than hold a GPU to fetch it.
+    """
+
+    def __init__(self, folder: SuiteFolder, plan: Plan, downloads: bool = True) -> None:
+        self._folder, self._plan, self._downloads = folder, plan, downloads
         self._backbones: dict[tuple[str, int], Backbone] = {}
         self._data: tuple[Any, Dataset | UserError] | None = None
 
@@ -51,6 +55,22 @@ class Worker:
                     )
                 if cell.task in moved:
                     self._dataset(config, cell.task)
+
+    def fetch(self, cells: list[Cell]) -> None:
+        """Builds the data that is missing. If that fails, so do the trials that need it."""
+        problems: dict[tuple[str, str], str] = {}
+        for cell in cells:
+            for trial in self._folder.pending(self._plan, cell):
+                place = trial.settings["data.source"], trial.settings.get("data.root", "")
+                if place not in problems:
+                    problems[place] = ""
+                    try:
+                        preparation.fetch(*place)
+                    except (UserError, OSError) as error:
+                        problems[place] = str(error)
+                        logger.warning("Failed: %s. %s", cell.task, error)
+                if problems[place]:
+                    self._folder.record_failure(trial, problems[place], diverged=False)
 
     def work(self, cells: list[Cell], stop_at: tuple[type[Exception], ...] = ()) -> None:
         """Any error but those of `stop_at` is recorded as the failure of one trial."""
@@ -138,6 +158,9 @@ class Worker:
         if self._data is None or self._data[0] != key:
             self._data = None
             try:
+                source, root = config.data.source, config.data.root
+                if not self._downloads and (absent := preparation.missing([source], root)):
+                    raise UserError(f"{absent[source]} Every node must see that folder.")
                 dataset = open_data(auto.with_split(config))
                 self._refuse_mixing(task, dataset)
                 self._data = key, dataset

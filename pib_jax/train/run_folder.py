@@ -13,7 +13,7 @@ from pib_jax.config.build import flatten, nest
 from pib_jax.config.keys import KEYS
 from pib_jax.config.presets import Settings
 from pib_jax.errors import UserError
-from pib_jax.storage import check_format, read_json, write_json
+from pib_jax.storage import check_format, local_path, read_json, write_json
 
 RUN_FORMAT = 1
 """Of config.json, inputs.json, metrics.jsonl, probe.json and result.json."""
@@ -40,7 +40,7 @@ def default_workdir(config: ConfigDict) -> Path:
 
 class RunFolder:
     def __init__(self, path: Path | str) -> None:
-        self.path = Path(path).expanduser()
+        self.path = local_path(path)
         self.checkpoints = self.path / "checkpoints"
         self.metrics = self.path / "metrics.jsonl"
         self.split = self.path / "split.json"

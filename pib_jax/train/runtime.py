@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import resource
 import sys
 from pathlib import Path
 
@@ -70,6 +69,17 @@ def prepare_process(
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
+def keep_autotuning_private() -> None:
+    """For one of several workers. XLA's folder of autotuning results allows only one writer.
+
+    The workers still share the compiled programs, which hold the kernels that autotuning chose.
+    """
+    import jax
+
+    if "JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES" not in os.environ:
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+
+
 def join_hosts(coordinator: str, processes: int, process_id: int) -> None:
     """Joins the other processes of a run. Nothing is detected from the environment."""
     host, _, port = coordinator.rpartition(":")
@@ -82,6 +92,9 @@ def join_hosts(coordinator: str, processes: int, process_id: int) -> None:
     # Only process 0 fills the cache, and a collective that it loads from there never meets the
     # others' freshly compiled one (seen on CPUs with jax 0.12.1).
     jax.config.update("jax_enable_compilation_cache", False)
+    # That service catches SIGTERM and expects the program to ask it when to stop. A run can resume
+    # from any moment, so it should simply end when Slurm cancels it.
+    jax.config.update("jax_enable_preemption_service", False)
     on_loopback = host in ("localhost", "127.0.0.1", "[::1]")
     jax.distributed.initialize(
         coordinator,
@@ -93,5 +106,11 @@ def join_hosts(coordinator: str, processes: int, process_id: int) -> None:
 
 
 def peak_host_memory_mb() -> int:
+    if sys.platform == "win32":  # It has no `resource` module.
+        import psutil
+
+        return int(psutil.Process().memory_info().peak_wset) >> 20
+    import resource
+
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak >> (20 if sys.platform == "darwin" else 10)

@@ -9,6 +9,7 @@ import re
 from pathlib import Path
 
 from pib_jax.data.sources.text import fold
+from pib_jax.storage import refuse_url
 
 _WINDOWS_ROOT = re.compile(r"[A-Za-z]:/|//")
 
@@ -20,9 +21,13 @@ class PathFinder:
         self.base = str(base)
         self._entries: dict[str, dict[str, list[str]]] = {}
         self._windows_base: str | None = None
+        self._first = True
 
     def __call__(self, written: str) -> str:
         """The file's path; or, if there is none, the path where it should be."""
+        if self._first:  # A stray URL further down is one missing file, which can be skipped.
+            self._first = False
+            refuse_url(written, f"An image listed in {self.base}")
         forward = written.replace("\\", "/")
         plain = self._join(forward)
         if os.path.isfile(plain):

@@ -20,6 +20,7 @@ from pib_jax.data.sources.records import Shard, open_shard
 from pib_jax.data.sources.text import split_name
 from pib_jax.data.tasks import VTAB, Features, VtabTask
 from pib_jax.errors import UserError
+from pib_jax.storage import local_path
 
 _RULES_VERSION = 1  # Raise it when a label rule changes, because labels are remembered.
 # Older builds that published results used; TFDS can read them but no longer make them.
@@ -29,7 +30,7 @@ _OLDER = {"oxford_iiit_pet": "3"}
 def data_dir(root: str) -> Path:
     """`root`, or the folder that TFDS itself uses."""
     chosen = root or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
-    return Path(chosen).expanduser().absolute()
+    return local_path(chosen, "data.root" if root else "$TFDS_DATA_DIR").absolute()
 
 
 def find_built(folder: Path, builder: str, *, exact: bool = False) -> Path | None:
