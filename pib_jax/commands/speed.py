@@ -1,20 +1,20 @@
-"""Measure this machine's training and evaluation speed, optionally beside PyTorch."""
+"""Measure this machine's speed, optionally beside PyTorch, or forecast a GPU's."""
 
 import argparse
 import dataclasses
+import importlib.metadata
 import importlib.util
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pib_jax.config.keys import KEYS, check_setting
 from pib_jax.config.presets import METHODS
 from pib_jax.config.values import Key
 from pib_jax.errors import RunError, UserError
-from pib_jax.storage import write_json
-
-if TYPE_CHECKING:
-    from pib_jax.speed.cases import Case
+from pib_jax.speed.cards import CARDS
+from pib_jax.speed.cases import SPEED_FORMAT, Case
+from pib_jax.storage import check_writable, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -27,17 +27,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--backbone", default="vit_b16_in21k", help="a short name (random weights) or a path")
     add("--method", default="pib_routed", choices=METHODS)
     add("--image_size", default="224")
-    add("--batch_size", default="8")
+    add("--batch_size", help="default: 8, or 64 with --target")
     add("--train_prompts", default="10,50,200", help="prompt lengths to time training at")
     add("--eval_prompts", default="50", help="the same for evaluation; either may be empty")
     add("--precision", default="auto", choices=KEYS["train.precision"].choices)
+    add("--attention", default="auto", choices=KEYS["train.attention"].choices)
     add("--rounds", default="4", help="timed turns of each contender")
     add("--agreement", action="store_true", help="instead, check bfloat16 and cuDNN for accuracy")
+    add("--data", metavar="SOURCE", help="the images for --agreement; default: demo/digits")
+    add("--target", choices=CARDS, help="instead, forecast for this card, which need not be here")
+    add("--hlo", type=Path, metavar="DIR", help="with --target, save each step's optimised HLO")
 
 
 def run(args: argparse.Namespace) -> int:
-    from pib_jax.speed import measure, workers
-    from pib_jax.speed.cases import Case
     from pib_jax.train import runtime
 
     lengths = Key((), "", item=int, least=1)
@@ -47,24 +49,37 @@ def run(args: argparse.Namespace) -> int:
         for length in lengths.check(f"--{kind}_prompts", given)
     ]
     rounds = Key(0, "", least=1).check("--rounds", args.rounds)
+    batch_size = (64 if args.target else 8) if args.batch_size is None else args.batch_size
     sizes = (
         check_setting("data.image_size", args.image_size),
-        check_setting("train.batch_size", args.batch_size),
+        check_setting("train.batch_size", batch_size),
     )
     _check(args, plan)
+    cases = [
+        Case(kind, args.method, args.backbone, *sizes, length, args.precision, args.attention)
+        for kind, length in plan
+    ]
     runtime.choose_cpu_kernels()
+    runtime.choose_gpu_kernels()
     if args.agreement:
-        return _agreement(Case("train", args.method, args.backbone, *sizes, plan[0][1], "auto"))
+        return _agreement(dataclasses.replace(cases[0], kind="train"), args.data or "demo/digits")
+    return _forecast(args, cases) if args.target else _measure(args, cases, rounds)
+
+
+def _measure(args: argparse.Namespace, cases: list[Case], rounds: int) -> int:
+    from pib_jax.speed import measure, workers
+
     with workers.Worker() as worker:
         machine = worker.call(workers.measure_machine, args.precision)
     peers = ("eager", "compiled")[: 1 if args.no_compile else 2] if args.peer else ()
-    trained = sorted(length for kind, length in plan if kind == "train")
-    report: dict[str, Any] = {"format_version": measure.SPEED_FORMAT, "machine": machine}
+    trained = sorted(case.prompt_length for case in cases if case.kind == "train")
+    report: dict[str, Any] = {"format_version": SPEED_FORMAT, "machine": machine}
     report |= {"cases": [], "regulariser_cost": None}
-    for kind, length in plan:
-        logger.info("Timing %s with %d prompts.", kind, length)
-        group = [Case(kind, args.method, args.backbone, *sizes, length, machine["precision"])]
-        if kind == "train" and args.method == "pib_routed" and length == trained[len(trained) // 2]:
+    for case in cases:
+        logger.info("Timing %s with %d prompts.", case.kind, case.prompt_length)
+        group = [dataclasses.replace(case, precision=machine["precision"])]
+        routed = case.kind == "train" and case.method == "pib_routed"
+        if routed and case.prompt_length == trained[len(trained) // 2]:
             group.append(dataclasses.replace(group[0], method="vpt"))
         rows = measure.measure_group(group, machine, peers, rounds)
         if len(rows) > 1:
@@ -86,21 +101,49 @@ def _check(args: argparse.Namespace, plan: list[tuple[str, int]]) -> None:
         raise UserError("There is nothing to time: --train_prompts and --eval_prompts are empty.")
     if args.output and args.output.is_dir():
         raise UserError(f"--output={args.output} is a folder. Name a file, such as speed.json.")
+    if args.target and (args.peer or args.agreement):
+        raise UserError("--target runs nothing, so it goes with neither --peer nor --agreement.")
+    if args.hlo and not args.target:
+        raise UserError("--hlo saves what --target compiles. Add --target=h100.")
+    if args.data and not args.agreement:
+        raise UserError("--data is for --agreement. Speed does not depend on the pixels.")
+    if args.hlo:
+        check_writable(args.hlo)
+    if args.output:
+        check_writable(args.output.parent)
     if args.peer and not all(map(importlib.util.find_spec, ("torch", "timm"))):
         raise UserError('--peer needs PyTorch and timm. In the checkout: pip install ".[peer]"')
     if args.peer and args.method != "pib_routed":
         raise UserError("The PyTorch baseline implements pib_routed only. Leave out --method.")
 
 
-def _agreement(case: "Case") -> int:
+def _forecast(args: argparse.Namespace, cases: list[Case]) -> int:
+    from pib_jax.speed import forecast, target
+
+    card = CARDS[args.target]
+    report: dict[str, Any] = {"format_version": SPEED_FORMAT, "forecast": True, "cases": []}
+    report |= {"target": card.name, "jax": importlib.metadata.version("jax")}
+    target.require_compiler()
+    for case in cases:
+        logger.info("Compiling %s with %d prompts.", case.kind, case.prompt_length)
+        report["cases"].append(forecast.forecast(case, card, args.hlo))
+        if args.output:
+            write_json(args.output, report)
+    print(forecast.format_forecast(report, card))
+    return 0
+
+
+def _agreement(case: Case, source: str) -> int:
+    from pib_jax.data.catalog import open_dataset
     from pib_jax.speed.agreement import compare
 
-    rows = compare(case)
+    rows = list(compare(case, open_dataset(source).splits["train"]))
     for row in rows:
         print(
-            f"{row['name']}: loss off by {row['loss_error']:.2%}, "
-            f"gradient cosine {row['gradient_cosine']:.5f}: {'ok' if row['passed'] else 'FAILED'}"
+            f"{row.name}: losses within {row.loss_error:.2%} ({row.worst_term}), gradient cosine "
+            f"{row.cosine:.4f} and at least {row.least_block_cosine:.4f} in a block: "
+            f"{'ok' if row.passed else 'FAILED'}"
         )
-    if not all(row["passed"] for row in rows):
+    if not all(row.passed for row in rows):
         raise RunError("A fast path disagrees. Use train.attention=xla or train.precision=float32.")
     return 0

@@ -169,6 +169,12 @@ KEYS: dict[str, Key] = {
     "train.attention": Key(
         "auto", "`auto` uses cuDNN where it can; `xla` never does", ("auto", "xla"), free=True
     ),
+    "train.layout": Key(
+        "auto",
+        "Whose form of the bfloat16 step runs; `gpu` on a CPU is slow, and rehearses a GPU's run",
+        ("auto", "cpu", "gpu"),
+        free=True,
+    ),
     "train.remat": Key(False, "Recomputes activations to save memory", free=True),
     "train.deterministic": Key(False, "Asks a GPU for repeatable, slower kernels", free=True),
 }

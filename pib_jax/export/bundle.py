@@ -72,7 +72,9 @@ def export(run: TrainedRun, output: Path, formats: Sequence[str]) -> dict[str, A
 def _in_float32(run: TrainedRun) -> Folded:
     """The run's model as it was trained, with the temperature inside its head."""
     model, backbone = run.engine.model, run.engine.backbone
-    tuning = dataclasses.replace(model.tuning, dtype=jnp.float32, attention="xla", chunk=0)
+    tuning = dataclasses.replace(
+        model.tuning, dtype=jnp.float32, attention="xla", chunk=0, narrow=False
+    )
     head = {
         name: value / np.float32(run.temperature) for name, value in run.trainable["head"].items()
     }

@@ -1,7 +1,8 @@
 """The single terms of the objective (arXiv 2607.21973), and the table of regularisers."""
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,39 +13,66 @@ from pib_jax.structs import LayerState
 EPS = 1e-8
 
 
-@jax.custom_jvp
-def _gram(rows: Float[Array, "B R K"]) -> Float[Array, "B R R"]:
-    return jnp.einsum("brk,bsk->brs", rows, rows, precision="highest")
+@functools.partial(jax.jit, static_argnums=1)
+def compression_per_image(
+    tokens: Float[Array, "B N D"], dtype: Any = jnp.float32
+) -> Float[Array, "B"]:
+    """Summed squared off-diagonal entries of C = HᵀH / N, where H holds the unit-length tokens.
+
+    The two matrix products take operands in `dtype`. Every sum is in float32.
+    """
+    return _compression(tokens.astype(jnp.float32), dtype)
 
 
-@_gram.defjvp
-def _gram_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    # Using the symmetry leaves one matrix product in the backward pass, not two.
-    half = jnp.einsum("brk,bsk->brs", tangents[0], primals[0], precision="highest")
-    return _gram(primals[0]), half + half.swapaxes(1, 2)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _compression(tokens: Array, dtype: Any) -> Array:
+    return _compression_and_gradient(tokens, dtype)[0]
 
 
-def _inverse_length(squared: Array) -> Array:
-    """1 / (length + eps), with a zero gradient for a zero token."""
-    zero = squared == 0
-    return 1 / (jnp.where(zero, 0.0, jnp.sqrt(jnp.where(zero, 1.0, squared))) + EPS)
+@_compression.defjvp
+def _compression_jvp(
+    dtype: Any, primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
+    value, gradient = _compression_and_gradient(primals[0], dtype)
+    return value, (gradient * tangents[0]).sum(axis=(1, 2))
 
 
-@jax.jit
-def compression_per_image(tokens: Float[Array, "B N D"]) -> Float[Array, "B"]:
-    """Summed squared off-diagonal entries of C = HᵀH / N, where H holds the unit-length tokens."""
-    tokens = tokens.astype(jnp.float32)
+def _compression_and_gradient(tokens: Array, dtype: Any) -> tuple[Array, Array]:
+    """Written out, the gradient takes one product and half of autodiff's passes over the tokens."""
+
+    def product(equation: str, left: Array, right: Array, out: Any = jnp.float32) -> Array:
+        operands = left.astype(dtype), right.astype(dtype)
+        precision = "highest" if dtype == jnp.float32 else None
+        return jnp.einsum(equation, *operands, precision=precision, preferred_element_type=out)
+
     _, count, width = tokens.shape
-    squares = jnp.square(tokens)
-    inverse = _inverse_length(squares.sum(axis=2))  # [B, N]
+    rounded = tokens.astype(dtype)  # All parts read these, so that their differences are exact.
+    if dtype != jnp.float32:  # Tensor cores take rows in eights, and a zero token adds nothing.
+        rounded = jax.lax.optimization_barrier(jnp.pad(rounded, ((0, 0), (0, -count % 8), (0, 0))))
+    rows = rounded.astype(jnp.float32)
+    squared_length = jnp.square(rows).sum(axis=2, keepdims=True)  # [B, N, 1]
+    zero = squared_length == 0  # Such a token gets a zero gradient.
+    length = jnp.sqrt(jnp.where(zero, 1.0, squared_length))
+    inverse = jnp.where(zero, 0.0, 1 / (length + EPS))
+    unit = rows * inverse
+    # `pull` is a quarter of the gradient with respect to `unit`, and `along` its part along `unit`.
     if count >= width:
-        correlation = _gram((tokens * inverse[..., None]).swapaxes(1, 2)) / count  # [B, D, D]
-        return jnp.square(correlation * (1 - jnp.eye(width))).sum(axis=(1, 2))
-    # ‖HᵀH‖ = ‖HHᵀ‖, and scaling the small Gram matrix spares a normalised copy of the tokens.
-    cosines = _gram(tokens) * inverse[:, :, None] * inverse[:, None, :]  # [B, N, N]
-    diagonal = jnp.einsum("bn,bnd->bd", jnp.square(inverse), squares, precision="highest")
-    excess = jnp.square(cosines).sum(axis=(1, 2)) - jnp.square(diagonal).sum(axis=1)
-    return jnp.maximum(excess / count**2, 0.0)
+        off_diagonal = product("bnd,bne->bde", unit, unit) * (1 - jnp.eye(width))
+        excess = jnp.square(off_diagonal).sum(axis=(1, 2))
+        pull = product("bnd,bde->bne", unit, off_diagonal)
+        along = (pull * unit).sum(axis=2, keepdims=True)
+    else:
+        # ‖HᵀH‖ = ‖HHᵀ‖, and scaling that small matrix spares a normalised copy of the tokens.
+        across = inverse.swapaxes(1, 2)
+        cosines = product("bnd,bmd->bnm", rounded, rounded) * inverse * across
+        by_token = jnp.square(cosines).sum(axis=2, keepdims=True)
+        diagonal = jnp.square(unit).sum(axis=1, keepdims=True)  # [B, 1, D]
+        excess = by_token.sum(axis=(1, 2)) - jnp.square(diagonal).sum(axis=(1, 2))
+        pull = product("bnm,bmd->bnd", cosines * across, rounded, dtype) - unit * diagonal
+        along = by_token - (jnp.square(unit) * diagonal).sum(axis=2, keepdims=True)
+    gain = (excess > 0)[:, None, None] * inverse * (4 / count**2)
+    gradient = (gain * (pull - rows * (along / length)))[:, :count]
+    return jnp.maximum(excess / count**2, 0.0), gradient
 
 
 def compression(tokens: Float[Array, "B N D"]) -> Float[Array, ""]:
@@ -106,9 +134,14 @@ class Regulariser(NamedTuple):
     """Takes the rows and labels of the whole batch, and returns a scalar."""
 
 
+def compression_in(dtype: Any) -> Regulariser:
+    """Compression, with its matrix products in this dtype."""
+    return Regulariser(
+        lambda layer: compression_per_image(layer.tokens, dtype), lambda rows, _: rows.mean()
+    )
+
+
 REGULARISERS: dict[str, Regulariser] = {
-    "compression": Regulariser(
-        lambda layer: compression_per_image(layer.tokens), lambda rows, _: rows.mean()
-    ),
+    "compression": compression_in(jnp.float32),
     "sufficiency": Regulariser(lambda layer: layer.pooled, sufficiency),
 }

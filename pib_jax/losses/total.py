@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from pib_jax.losses.terms import EPS, REGULARISERS, cross_entropy, path_penalty
+from pib_jax.losses.terms import EPS, REGULARISERS, Regulariser, compression_in, cross_entropy, path_penalty
 from pib_jax.structs import LayerState
 
 Schedule = float | Sequence[float]
@@ -78,6 +78,7 @@ def objective(
     normalise: bool = True,
     divisors: Mapping[str, ArrayLike] | None = None,
     axis_name: str | None = None,
+    gram_dtype: Any = jnp.float32,
 ) -> Losses:
     """The whole PIB loss of one batch.
 
@@ -91,6 +92,8 @@ def objective(
         divisors: A fixed number for each regulariser, in place of that mean.
         axis_name: The `pmap` axis. Statistics then span all devices, every device gets the same
             loss, and `pmean` of the gradients equals the gradient on one device.
+        gram_dtype: Of the operands of compression's matrix products. bfloat16 puts them on a
+            GPU's tensor cores; they still accumulate in float32.
     """
     task = cross_entropy(logits, labels, coefficients.label_smoothing)
     if axis_name is not None:
@@ -98,13 +101,14 @@ def objective(
         labels = jax.lax.all_gather(labels, axis_name, tiled=True)
     layers = [LayerState(*layer) for layer in layers]
     weighted = [name for name in terms if name != "path"]
-    raw = {name: _per_layer(name, layers, labels, axis_name) for name in measured_by(terms)}
+    table = REGULARISERS | {"compression": compression_in(gram_dtype)}
+    raw = {name: _per_layer(table[name], layers, labels, axis_name) for name in measured_by(terms)}
     scaled = {name: normalised(values) if normalise else values for name, values in raw.items()}
     if divisors is not None:
         scaled = {name: values / divisors[name] for name, values in raw.items()}
     for name in monitor:
         if name not in raw:
-            raw[name] = _per_layer(name, jax.lax.stop_gradient(layers), labels, axis_name)
+            raw[name] = _per_layer(table[name], jax.lax.stop_gradient(layers), labels, axis_name)
 
     shares = {}
     if gate_logits is not None:
@@ -132,9 +136,9 @@ def normalised(values: Float[Array, "L"]) -> Float[Array, "L"]:
 
 
 def _per_layer(
-    name: str, layers: Sequence[LayerState], labels: Array, axis_name: str | None
+    regulariser: Regulariser, layers: Sequence[LayerState], labels: Array, axis_name: str | None
 ) -> Float[Array, "L"]:
-    measure, reduce = REGULARISERS[name]
+    measure, reduce = regulariser
     rows = [measure(layer) for layer in layers]
     # Neighbours of one shape go together: one collective and one small kernel for a whole ViT.
     starts = [i for i, row in enumerate(rows) if i == 0 or row.shape != rows[i - 1].shape]

@@ -5,13 +5,14 @@ K is a number of keys. E is the width of a head.
 """
 
 import functools
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pib_jax.models.ops import product
+from pib_jax.models.tuning import Tuning
 
 KeysValues = tuple[Array, Array]
 Parts = tuple[KeysValues, ...]
@@ -25,11 +26,9 @@ class AttentionInputs(NamedTuple):
     bias: Array | None  # [windows or 1, H, N, N], among the real tokens; prompts have none.
 
 
-def cudnn_accepts(queries: int, keys: int, head_width: int, biased: bool, dtype: Any) -> bool:
-    """Whether cuDNN's fused attention can compute and differentiate this shape."""
-    odd = queries % 2 == 1 or keys % 2 == 1
-    fits = head_width % 8 == 0 and head_width <= 128 and queries > 1
-    return dtype == jnp.bfloat16 and fits and not (biased and odd)
+def cudnn_takes(head_width: int) -> bool:
+    """The limits are those of Ampere, the first cards with fused attention."""
+    return head_width % 8 == 0 and head_width <= 128
 
 
 def attend(
@@ -37,43 +36,46 @@ def attend(
     tokens: KeysValues,
     prompts: KeysValues | None,
     bias: Float[Array, "W H N N"] | None,
-    dtype: Any,
-    kernel: str,
-    keep_weights: bool = False,
+    tuning: Tuning,
 ) -> Float[Array, "G N H E"]:
     """Softmax attention over the tokens' keys and the prompts'.
 
     `prompts` are [1, M, H, E], or one set per image. `bias` is frozen, and repeats every W groups.
-    The weights are a block's largest array, so by default the backward pass makes them again.
     """
     _, queries, _, head_width = query.shape
-    keys = tokens[0].shape[1] + (prompts[0].shape[1] if prompts else 0)
-    if kernel == "cudnn" and cudnn_accepts(queries, keys, head_width, bias is not None, dtype):
-        return attend_fused(query, tokens, prompts, bias, dtype, "cudnn")
+    if tuning.attention != "xla" and bias is None and queries > 1:
+        return _attend_joined(query, tokens, prompts, tuning)
     parts = (tokens, prompts) if prompts else (tokens,)
     query, parts = jax.tree.map(
-        lambda x: x.transpose(2, 0, 1, 3), (query * head_width**-0.5, parts)
+        lambda x: x.astype(jnp.float32).transpose(2, 0, 1, 3), (query * head_width**-0.5, parts)
     )
     bias = None if bias is None else bias.swapaxes(0, 1)
-    return _attend(query, parts, bias, dtype, keep_weights).transpose(1, 2, 0, 3)
+    mixed = _attend(query, parts, bias, tuning.dtype, tuning.keep_attention)
+    return mixed.astype(tuning.stored).transpose(1, 2, 0, 3)
 
 
-def attend_fused(
-    query: Array,
-    tokens: KeysValues,
-    prompts: KeysValues | None,
-    bias: Array | None,
-    dtype: Any,
-    implementation: Literal["cudnn", "xla"],
+def _attend_joined(
+    query: Array, tokens: KeysValues, prompts: KeysValues | None, tuning: Tuning
 ) -> Array:
-    """`attend` through JAX's fused kernel, which wants the keys in one array."""
+    """Through JAX's own call, which wants the keys in one array.
+
+    To be differentiated, cuDNN needs even lengths. The caller has seen to the queries.
+    """
     key, value = tokens if prompts is None else map(append, tokens, prompts)
-    if bias is not None:
-        bias = jnp.pad(bias, ((0, 0), (0, 0), (0, 0), (0, key.shape[1] - bias.shape[-1])))
-        bias = jnp.tile(bias.astype(dtype), (len(query) // len(bias), 1, 1, 1))
-    query, key, value = (x.astype(dtype) for x in (query, key, value))
-    mixed = jax.nn.dot_product_attention(query, key, value, bias, implementation=implementation)
-    return mixed.astype(jnp.float32)
+    (groups, keys, *_), queries, cudnn = key.shape, query.shape[1], tuning.attention == "cudnn"
+    mixed = jax.nn.dot_product_attention(
+        (query if cudnn else _in_eights(query)).astype(tuning.dtype),
+        _in_eights(key).astype(tuning.dtype),
+        _in_eights(value).astype(tuning.dtype),
+        key_value_seq_lengths=jnp.full(groups, keys, jnp.int32) if keys % 8 else None,
+        implementation="cudnn" if cudnn else "xla",
+    )
+    return mixed[:, :queries].astype(tuning.stored)
+
+
+def _in_eights(x: Float[Array, "G K H E"]) -> Array:
+    """Padded for tensor cores. Left to XLA, that would cost a copy of the attention weights."""
+    return jnp.pad(x, ((0, 0), (0, -x.shape[1] % 8), (0, 0), (0, 0)))
 
 
 def append(groups: Float[Array, "G N ..."], extra: Float[Array, "B M ..."]) -> Array:

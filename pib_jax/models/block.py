@@ -45,28 +45,37 @@ class Block(nn.Module):
     tuning: Tuning
     prompt_length: int
     class_only: bool = False  # Returns the first token alone, and spares the others' work.
+    padding: int = 0  # Rows at the end of `x` that are no tokens. Nothing attends to them.
 
     @nn.compact
     def __call__(self, x: Float[Array, "B N D"], noise: Noise | None) -> Float[Array, "B N D"]:
         shape, tuning, width = self.shape, self.tuning, x.shape[-1]
-        dense = functools.partial(Dense, dtype=tuning.dtype)
+        dense = functools.partial(Dense, dtype=tuning.dtype, out=tuning.stored)
         norm1 = Norm(shape.eps, name="norm1")
         projections = [dense(width, name=name) for name in ("query", "key", "value")]
         recording = self.is_mutable_collection("intermediates")
         if recording:
-            self.sow("intermediates", "input", x)
+            self.sow("intermediates", "input", x[:, : x.shape[1] - self.padding])
 
-        def project(tokens: Array, asking: int | None) -> list[Array]:
-            """Queries for the first `asking` tokens, and keys and values for all."""
-            rows = self._site(norm1, tokens.reshape(-1, width))
-            if any("qkv" in method.sites for _, method in tuning.peft):
-                fused = jnp.concatenate([layer(rows) for layer in projections], axis=-1)
-                parts = jnp.split(adapt(self, tuning, "qkv", rows, fused), 3, axis=-1)
-                query, key, value = (part.reshape(tokens.shape) for part in parts)
-                return [query[:, :asking], key, value]
-            key, value = (layer(rows).reshape(tokens.shape) for layer in projections[1:])
-            askers = rows.reshape(tokens.shape)[:, :asking]
-            return [projections[0](askers.reshape(-1, width)).reshape(askers.shape), key, value]
+        def project(tokens: Array, queries: int | None) -> list[Array]:
+            """Queries for the first `queries` tokens, and keys and values for all.
+
+            The key's bias adds the same to every logit of a row, so attention can do without it.
+            DINOv2-B's reaches 80, which would leave bfloat16 no digits for the key itself.
+            """
+            rows = self._site(norm1, tokens.reshape(-1, width)).astype(tuning.stored)
+            if self._adapted("qkv"):
+                fused = jnp.concatenate([layer(rows, add_bias=False) for layer in projections], -1)
+                biases = [layer.get_variable("params", "bias") for layer in projections]
+                fused = adapt(self, tuning, "qkv", rows, fused + jnp.concatenate(biases))
+                query, key, value = (part.reshape(tokens.shape) for part in jnp.split(fused, 3, -1))
+                parts = query[:, :queries], key if recording else key - biases[1], value
+                return [part.astype(tuning.stored) for part in parts]
+            inputs = ops.apart(rows) if tuning.narrow else (rows,) * 3
+            key, value = projections[1](inputs[1], add_bias=recording), projections[2](inputs[2])
+            asking = inputs[0].reshape(tokens.shape)[:, :queries]
+            query = projections[0](asking.reshape(-1, width)).reshape(asking.shape)
+            return [query, key.reshape(tokens.shape), value.reshape(tokens.shape)]
 
         prompts: Any = None
         if length := self.prompt_length:
@@ -78,25 +87,39 @@ class Block(nn.Module):
 
         # A row per token from here on: XLA's CPU code does not vectorise across a reshape.
         rows = x[:, : mixed.shape[1]].reshape(-1, width)
-        update = self._site(dense(width, name="proj"), mixed.reshape(-1, width))
-        rows = ops.settle(rows + self._branch(update, noise, 1))
-        normed = self._site(Norm(shape.eps, name="norm2"), rows)
+        rows = self._add_branch(rows, "proj", mixed.reshape(-1, width), noise)
+        normed = self._site(Norm(shape.eps, name="norm2"), rows).astype(tuning.stored)
         hidden = self._site(dense(shape.mlp_width, name="fc1"), normed)
-        update = self._site(dense(width, name="fc2"), ops.gelu(hidden, shape.gelu, tuning.dtype))
-        update = adapt(self, tuning, "mlp", normed, update)
-        return ops.settle(rows + self._branch(update, noise, 2)).reshape(mixed.shape)
+        # cuBLAS computes the tanh form inside fc1's product. It is within 0.0005 of the exact one.
+        hidden = ops.gelu(hidden, "tanh" if tuning.narrow else shape.gelu, tuning.dtype)
+        return self._add_branch(rows, "fc2", hidden, noise, normed).reshape(mixed.shape)
+
+    def _adapted(self, *sites: str) -> bool:
+        return any(site in method.sites for _, method in self.tuning.peft for site in sites)
 
     def _site(self, layer: nn.Module, x: Array) -> Array:
         return adapt(self, self.tuning, str(layer.name), x, layer(x))
 
-    def _branch(self, update: Array, noise: Noise | None, number: int) -> Array:
+    def _add_branch(
+        self, rows: Array, name: str, x: Array, noise: Noise | None, mlp_input: Array | None = None
+    ) -> Array:
+        """Adds a branch's last layer, `proj` or `fc2`, to the residual stream."""
+        tuning, width = self.tuning, rows.shape[-1]
+        number, sites = (1, [name]) if mlp_input is None else (2, [name, "mlp"])
+        layer, scale = Dense(width, tuning.dtype, name=name), None
         if self.shape.layer_scale:
-            update *= self.param(f"scale{number}", nn.initializers.ones, update.shape[-1:])
-        if noise is None or not self.tuning.drop_path:
-            return update
-        by_image = update.reshape(len(noise.keys), -1)
-        kept = drop(by_image, noise.drop_path, noise.keys, noise.salt + number, (1,))
-        return kept.reshape(update.shape)
+            scale = self.param(f"scale{number}", nn.initializers.ones, (width,))
+        if tuning.narrow and not self._adapted(*sites):
+            update = layer(x, scale)  # With nothing after it, cuBLAS adds it to the stream itself.
+        else:
+            update = self._site(layer, x)
+            update = update if mlp_input is None else adapt(self, tuning, "mlp", mlp_input, update)
+            update = update if scale is None else update * scale
+        if noise and tuning.drop_path:
+            by_image = update.reshape(len(noise.keys), -1)
+            kept = drop(by_image, noise.drop_path, noise.keys, noise.salt + number, (1,))
+            update = kept.reshape(update.shape)
+        return ops.settle(rows + update, tuning.stored)
 
     def _mix(self, qkv: list[Array], prompts: list[Array] | None, recording: bool) -> Array:
         windows, carried = self.shape.windows, self.tuning.shallow_length
@@ -122,17 +145,16 @@ class Block(nn.Module):
             return x.reshape(*x.shape[:2], self.shape.heads, x.shape[2] // self.shape.heads)
 
         query, key, value = map(heads, qkv)
+        count = key.shape[1] - self.padding
+        key, value = key[:, :count], value[:, :count]
         if recording:
-            real = query.shape[1] - self.tuning.shallow_length
-            asks, keys = (
-                map(append, (query, key), map(heads, prompts[:2])) if prompts else (query, key)
-            )
+            real, own = count - self.tuning.shallow_length, (query[:, :count], key)
+            joined = map(append, own, map(heads, prompts[:2])) if prompts else own
+            asks, keys = (part.astype(jnp.float32) for part in joined)
             among_real = None if bias is None else bias[:, :, :real, :real]
             self.sow("intermediates", "attention", AttentionInputs(asks, keys, among_real))
         extra = (heads(prompts[1]), heads(prompts[2])) if prompts else None
-        how = self.tuning.dtype, self.tuning.attention, self.tuning.keep_attention
-        mixed = attend(query, (key, value), extra, bias, *how)
-        return mixed.reshape(qkv[0].shape)
+        return attend(query, (key, value), extra, bias, self.tuning).reshape(qkv[0].shape)
 
 
 def run_block(
@@ -143,10 +165,11 @@ def run_block(
     x: Float[Array, "B N D"],
     keys: Array | None,
     class_only: bool = False,
+    padding: int = 0,
 ) -> Float[Array, "B N D"]:
     """Applies the parent's block at `place`, which is its index and the depth."""
     (index, depth), name = place, f"block{place[0]}"
-    fields = shape, tuning, tuning.prompt_length(index), class_only
+    fields = shape, tuning, tuning.prompt_length(index), class_only, padding
     rate = tuning.drop_path * index / max(depth - 1, 1)
     noise = None if keys is None else Noise(keys, 3 * index, rate)
     if parent.is_mutable_collection("intermediates"):

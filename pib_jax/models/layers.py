@@ -12,15 +12,17 @@ from pib_jax.models.tuning import Tuning
 
 
 def adapt(module: nn.Module, tuning: Tuning, site: str, x: Array, y: Array) -> Array:
-    """Passes a site's output `y` through each PEFT method that names the site."""
+    """Passes a site's output `y` through each PEFT method that names the site, in float32."""
+    stored = y.dtype
     for name, method in tuning.peft:
         if site in method.sites:
             slot = f"{site}_{name}"
             if module.is_initializing() and not module.has_variable("peft", slot):
                 fresh = method.init(module.make_rng("params"), x.shape[-1], y.shape[-1])
                 module.put_variable("peft", slot, fresh)
+            x, y = x.astype(jnp.float32), y.astype(jnp.float32)
             y = method.apply(module.get_variable("peft", slot), x, y, tuning.dtype)
-    return y
+    return y.astype(stored)
 
 
 def prompt_slot(module: nn.Module, length: int, width: int) -> Float[Array, "M D"]:
@@ -50,15 +52,35 @@ class Dense(nn.Module):
     features: int
     dtype: jnp.dtype
     use_bias: bool = True
+    out: Any = jnp.float32
 
     @nn.compact
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array, scale: Array | None = None, add_bias: bool = True) -> Array:
+        """`scale` multiplies the output. It goes into the weights, which are the smaller array."""
         shape = (x.shape[-1], self.features)
         kernel = self.param("kernel", nn.initializers.lecun_normal(), shape)
-        y = ops.frozen_matmul(x, kernel.astype(self.dtype))
-        if self.use_bias:
-            y += self.param("bias", nn.initializers.zeros, (self.features,))
-        return y
+        bias = self.param("bias", nn.initializers.zeros, shape[1:]) if self.use_bias else None
+        bias = bias if add_bias else None
+        if scale is not None:
+            kernel, bias = jax.tree.map(lambda weights: weights * scale, (kernel, bias))
+        return ops.frozen_matmul(x, kernel.astype(self.dtype), bias, self.out)
+
+
+class PatchEmbedding(nn.Module):
+    """Never in bfloat16, whose eight bits would drown a smooth image's detail in its brightness.
+
+    That would double the error of all later tokens. Beside bfloat16 blocks, TF32 is fine enough.
+    """
+
+    features: int
+    dtype: jnp.dtype  # Of the blocks.
+
+    @nn.compact
+    def __call__(self, patches: Array) -> Array:
+        shape = (patches.shape[-1], self.features)
+        kernel = jax.lax.stop_gradient(self.param("kernel", nn.initializers.lecun_normal(), shape))
+        y = jnp.matmul(patches, kernel, precision="highest" if self.dtype == jnp.float32 else "high")
+        return y + self.param("bias", nn.initializers.zeros, (self.features,))
 
 
 class Norm(nn.Module):

@@ -13,26 +13,48 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 
-def product(equation: str, left: Array, right: Array, dtype: Any) -> Array:
-    """An einsum with operands in `dtype`, accumulated in float32. Never TF32."""
+def product(equation: str, left: Array, right: Array, dtype: Any, out: Any = jnp.float32) -> Array:
+    """An einsum with operands in `dtype`, accumulated in float32 and rounded to `out`. No TF32."""
     return jnp.einsum(
         equation,
         left.astype(dtype),
         right.astype(dtype),
         precision="highest" if dtype == jnp.float32 else None,
-        preferred_element_type=jnp.float32,
+        preferred_element_type=out,
     )
 
 
-@jax.custom_vjp
-def frozen_matmul(x: Float[Array, "... I"], kernel: Float[Array, "I O"]) -> Float[Array, "... O"]:
-    """float32 `x @ kernel`, multiplied in the kernel's dtype. The kernel gets no gradient."""
-    return product("...i,io->...o", x, kernel, kernel.dtype)
+def frozen_matmul(
+    x: Float[Array, "... I"],
+    kernel: Float[Array, "I O"],
+    bias: Float[Array, "O"] | None = None,
+    out: Any = jnp.float32,
+) -> Float[Array, "... O"]:
+    """`x @ kernel + bias`, multiplied in the kernel's dtype. Only `x` gets a gradient."""
+    return _frozen_matmul(x, kernel, bias, x.dtype, out)
 
 
-frozen_matmul.defvjp(
-    lambda x, kernel: (frozen_matmul(x, kernel), kernel),
-    lambda kernel, grad: (product("...o,io->...i", grad, kernel, kernel.dtype), None),
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
+def _frozen_matmul(x: Array, kernel: Array, bias: Array | None, given: Any, out: Any) -> Array:
+    def summed_in(dtype: Any) -> Array:
+        y = product("...i,io->...o", x, kernel, kernel.dtype, dtype)
+        return (y if bias is None else y + bias.astype(out)).astype(out)
+
+    if bias is None or out == jnp.float32:
+        return summed_in(out)
+    # The bias must be added before the product is rounded, since the two often nearly cancel.
+    # cuBLAS does that itself, but XLA hands it the bias only if it is written the other way round.
+    return jax.lax.platform_dependent(
+        cuda=lambda: summed_in(out), default=lambda: summed_in(jnp.float32)
+    )
+
+
+def _frozen_backward(given: Any, _: Any, kernel: Array, grad: Array) -> tuple[Array, None, None]:
+    return product("...o,io->...i", grad, kernel, kernel.dtype, given), None, None
+
+
+_frozen_matmul.defvjp(
+    lambda x, kernel, *rest: (_frozen_matmul(x, kernel, *rest), kernel), _frozen_backward
 )
 
 
@@ -79,28 +101,43 @@ def _standardise_backward(_: float, saved: tuple[Array, Array, Array], grad: Arr
 standardise.defvjp(_standardise_forward, _standardise_backward)
 
 
-@jax.custom_vjp
-def settle(x: Array) -> Array:
-    """The identity, but XLA must store the value and its gradient.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def settle(x: Array, dtype: Any) -> Array:
+    """The identity, but XLA must store the value, and its gradient in `dtype`.
 
     Otherwise it sums the whole residual stream again for each reader, and keeps every term alive.
     """
     return jax.lax.optimization_barrier(x)
 
 
-settle.defvjp(lambda x: (settle(x), None), lambda _, grad: (settle(grad),))
+settle.defvjp(
+    lambda x, dtype: (settle(x, dtype), None),
+    lambda dtype, _, grad: (jax.lax.optimization_barrier(grad.astype(dtype)).astype(grad.dtype),),
+)
+
+
+@jax.custom_vjp
+def apart(x: Array) -> tuple[Array, Array, Array]:
+    """`x` three times, for the query, key and value, as what XLA takes for different arrays.
+
+    On a GPU it would join three products of one input, and then copy the result apart for cuDNN.
+    """
+    return jax.lax.optimization_barrier((x, x, x))
+
+
+apart.defvjp(lambda x: (apart(x), None), lambda _, grads: (grads[0] + grads[1] + grads[2],))
 
 
 @jax.custom_jvp
 def first_token(x: Float[Array, "B N D"]) -> Float[Array, "B D"]:
     """`x[:, 0]`. A slice's gradient is a pad, which stops XLA from vectorising what it joins."""
-    return x[:, 0]
+    return jax.lax.optimization_barrier(x[:, 0])  # Or the whole of `x` lives on for its readers.
 
 
 @first_token.defjvp
 def _first_token_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     is_first = (jnp.arange(primals[0].shape[1]) == 0).astype(jnp.float32)[:, None]
-    return primals[0][:, 0], (tangents[0] * is_first).sum(axis=1)
+    return first_token(primals[0]), (tangents[0] * is_first).sum(axis=1)
 
 
 def _gelu(x: Array, form: str) -> Array:
@@ -118,7 +155,8 @@ def gelu(x: Array, form: str, dtype: Any) -> Array:
 
 def _gelu_backward(form: str, _: Any, x: Array, grad: Array) -> tuple[Array]:
     x, grad = jax.lax.optimization_barrier((x, grad))  # Or XLA keeps the forward erf as well.
-    return (jax.jvp(lambda value: _gelu(value, form), (x.astype(jnp.float32),), (grad,))[1],)
+    wide = (x.astype(jnp.float32),), (grad.astype(jnp.float32),)
+    return (jax.jvp(lambda value: _gelu(value, form), *wide)[1].astype(grad.dtype),)
 
 
 gelu.defvjp(lambda x, form, dtype: (_gelu(x, form), x.astype(dtype)), _gelu_backward)

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from pib_jax.errors import UserError
 from pib_jax.models.block import BlockShape, append_shallow_prompts, run_block
-from pib_jax.models.layers import Dense, Norm, adapt, patchify
+from pib_jax.models.layers import Dense, Norm, PatchEmbedding, adapt, patchify
 from pib_jax.models.tuning import Tuning
 from pib_jax.models.windows import Windows
 from pib_jax.structs import LayerState, Tree
@@ -95,7 +95,7 @@ class Swin(nn.Module):
     ) -> tuple[Float[Array, "B D"], tuple[LayerState, ...]]:
         spec, tuning, size = self.spec, self.tuning, images.shape[1]
         patches = patchify(images, spec.patch)
-        x = Dense(spec.width, tuning.dtype, name="patch_embed")(patches)
+        x = PatchEmbedding(spec.width, tuning.dtype, name="patch_embed")(patches)
         x = Norm(spec.eps, name="patch_norm")(adapt(self, tuning, "patch_proj", patches, x))
         x = adapt(self, tuning, "patch_embed", patches, x)
         x = append_shallow_prompts(self, tuning, x, noise, spec.depth)

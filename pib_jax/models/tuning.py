@@ -18,11 +18,21 @@ class Tuning:
     drop_path: float = 0.0  # The last block's rate; it rises linearly from 0 in the first.
     peft: tuple[tuple[str, Peft], ...] = ()
     mean_token: bool = False  # The head also reads the mean patch token.
-    dtype: Any = jnp.float32  # Of the matrix products. Everything between them is float32.
-    attention: str = "xla"  # Or "cudnn", for the blocks whose shapes it accepts.
+    dtype: Any = jnp.float32  # Of the matrix products' operands.
+    # "xla" keeps tokens' and prompts' keys apart, which suits a CPU. The other two join and pad
+    # them for a ViT on tensor cores: "cudnn" for the fused kernel, and "padded" for XLA's own.
+    attention: str = "xla"
     keep_attention: bool = False  # Keeps the attention weights for the backward pass.
     remat: bool = False
     chunk: int = 0  # The most images that go through the backbone at once; 0 is the whole batch.
+    # Stores what passes between products in `dtype`, not float32. The residual stream's values
+    # stay in float32. It suits accelerators, whose time goes on moving these arrays.
+    narrow: bool = False
+
+    @property
+    def stored(self) -> Any:
+        """The dtype of the arrays between a block's products."""
+        return self.dtype if self.narrow else jnp.float32
 
     @property
     def adapts_backbone(self) -> bool:

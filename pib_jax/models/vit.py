@@ -10,8 +10,8 @@ from jaxtyping import Array, Float
 
 from pib_jax.errors import UserError
 from pib_jax.models.block import BlockShape, append_shallow_prompts, run_block
-from pib_jax.models.layers import Dense, Norm, adapt, patchify
-from pib_jax.models.ops import first_token
+from pib_jax.models.layers import Norm, PatchEmbedding, adapt, patchify
+from pib_jax.models.ops import first_token, settle
 from pib_jax.models.tuning import Tuning
 from pib_jax.structs import LayerState, Tree
 
@@ -68,20 +68,23 @@ class ViT(nn.Module):
     ) -> tuple[Float[Array, "B D"], tuple[LayerState, ...]]:
         spec, tuning = self.spec, self.tuning
         patches = patchify(images, spec.patch)
-        x = Dense(spec.width, tuning.dtype, name="patch_embed")(patches)
+        x = PatchEmbedding(spec.width, tuning.dtype, name="patch_embed")(patches)
         x = adapt(self, tuning, "patch_embed", patches, x)
         token = self.param("class_token", nn.initializers.normal(0.02), (spec.width,))
         x = jnp.concatenate([jnp.broadcast_to(token, (len(x), 1, spec.width)), x], axis=1)
         x += self.param("positions", nn.initializers.normal(0.02), x.shape[1:])
         count = x.shape[1]
         x = append_shallow_prompts(self, tuning, x, noise, spec.depth)
+        # cuDNN wants an even number of queries. One row more here spares a copy in every block.
+        padding = x.shape[1] % 2 if tuning.attention != "xla" else 0
+        x = jnp.pad(x, ((0, 0), (0, padding), (0, 0))) if padding else x
 
         shape = BlockShape(spec.heads, spec.mlp_width, spec.eps, spec.gelu, spec.layer_scale)
         layers = []
         for index in range(spec.depth):
             class_only = pooled_only and index == spec.depth - 1 and not tuning.mean_token
-            x = run_block(self, shape, tuning, (index, spec.depth), x, noise, class_only)
-            layers.append(LayerState(x[:, :count], first_token(x)))
+            x = run_block(self, shape, tuning, (index, spec.depth), x, noise, class_only, padding)
+            layers.append(LayerState(settle(x, tuning.stored)[:, :count], first_token(x)))
 
         x = x[:, :count] if tuning.mean_token else layers[-1].pooled[:, None]
         x = adapt(self, tuning, "norm", x, Norm(spec.eps, name="norm")(x))

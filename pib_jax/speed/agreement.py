@@ -1,50 +1,97 @@
-"""Checks that the fast paths compute what the plain one does, on this hardware."""
+"""Checks that one training step in bfloat16 computes what it does in float32, on this hardware."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from pib_jax.speed.cases import Case
+from pib_jax.data.dataset import Source
+from pib_jax.data.sampler import BalancedSampler
+from pib_jax.data.transforms import Transform
+from pib_jax.speed.cases import CLASSES, Case
 from pib_jax.speed.ours import Ours
-from pib_jax.train.devices import first_copy
+from pib_jax.train.devices import Devices, first_copy
 
-LOSS_LIMIT, COSINE_LIMIT = 0.02, 0.99
+LOSS_LIMIT, COSINE_LIMIT, BLOCK_COSINE_LIMIT = 0.02, 0.99, 0.98
+
+_TERMS = ("task_loss", "regulariser_loss", "path_loss", "compression", "sufficiency")
+_PLAIN_SGD = {
+    "train.optimizer": "sgd",
+    "train.weight_decay": 0,
+    "train.learning_rate": 1e9,  # So that the smallest gradient still shows in the weights.
+    "train.warmup_fraction": 0,
+}
 
 
-def _one_step(case: Case, precision: str, attention: str) -> tuple[float, np.ndarray, str]:
-    """The loss, the update that plain SGD makes below the head, and the attention kernel used."""
-    settings = {"train.attention": attention, "train.optimizer": "sgd", "train.weight_decay": 0}
-    settings |= {"train.learning_rate": 1.0, "train.warmup_fraction": 0}
-    ours = Ours(dataclasses.replace(case, precision=precision), settings)
+class Agreement(NamedTuple):
+    name: str
+    worst_term: str
+    loss_error: float  # Relative. Compression and sufficiency count layer by layer.
+    cosine: float  # Of the gradient below the head.
+    least_block_cosine: float
 
-    def weights() -> np.ndarray:
+    @property
+    def passed(self) -> bool:
+        near = self.cosine > COSINE_LIMIT and self.least_block_cosine > BLOCK_COSINE_LIMIT
+        return near and self.loss_error < LOSS_LIMIT
+
+
+class _Step(NamedTuple):
+    terms: dict[str, np.ndarray]
+    gradient: list[np.ndarray]  # By block.
+    attention: str
+
+
+def compare(case: Case, source: Source) -> Iterator[Agreement]:
+    """Each form of the bfloat16 step that can run here, on one balanced batch of these images."""
+    chosen = BalancedSampler(source.labels, case.batch_size, seed=0)(0)
+    pixels = np.stack([Transform(case.image_size).evaluate(source[int(i)][0]) for i in chosen])
+    images = pixels, source.labels[chosen].astype(np.int32) % CLASSES
+    plain = _one_step(case, "float32", {}, images)
+    default = _one_step(case, "bfloat16", {}, images)
+    forms = {f"bfloat16 against float32, with {default.attention} attention": default}
+    if Devices.choose(1).platform == "cpu":
+        rehearsal = _one_step(case, "bfloat16", {"train.layout": "gpu"}, images)
+        forms["The same in a GPU's layout"] = rehearsal
+    elif default.attention == "cudnn":
+        fallback = _one_step(case, "bfloat16", {"train.attention": "xla"}, images)
+        forms["The same without cuDNN"] = fallback
+    for name, step in forms.items():
+        errors = {term: _error(step.terms[term], true) for term, true in plain.terms.items()}
+        worst = max(errors, key=lambda term: errors[term])
+        whole = _cosine(np.concatenate(step.gradient), np.concatenate(plain.gradient))
+        blocks = np.min([*map(_cosine, step.gradient, plain.gradient)])
+        yield Agreement(name, worst, errors[worst], whole, float(blocks))
+
+
+def _one_step(
+    case: Case, precision: str, settings: dict[str, Any], images: tuple[np.ndarray, np.ndarray]
+) -> _Step:
+    """Under plain SGD, the first update is a multiple of the gradient."""
+    ours = Ours(dataclasses.replace(case, precision=precision), _PLAIN_SGD | settings, None, images)
+
+    def weights() -> list[np.ndarray]:
         trainable = ours.state().trainable
-        below = [trainable[part] for part in ("prompts", "peft") if part in trainable]
-        return np.concatenate([x.ravel() for x in jax.tree.leaves(below or trainable)])
+        below = [*trainable.get("prompts", {}).values(), *trainable.get("peft", {}).values()]
+        return [
+            np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(block)], dtype=np.float64)
+            for block in below or [trainable["head"]]
+        ]
 
     before = weights()
     ours.run(1)
-    loss = float(first_copy(ours.report).totals["train_loss"])
-    return loss, (weights() - before).astype(np.float64), ours.describe()["attention"]
+    totals = first_copy(ours.report).totals
+    gradient = [old - new for old, new in zip(before, weights(), strict=True)]
+    terms = {name: totals[name] for name in _TERMS if name in totals}
+    return _Step(terms, gradient, ours.choices()["attention"])
 
 
-def compare(case: Case) -> list[dict[str, Any]]:
-    """bfloat16 against float32, and cuDNN's attention against XLA's where there is cuDNN."""
-    plain, half = _one_step(case, "float32", "xla"), _one_step(case, "bfloat16", "xla")
-    pairs = {"bfloat16 against float32": (half, plain)}
-    if (
-        jax.default_backend() == "gpu"
-        and (fused := _one_step(case, "bfloat16", "auto"))[2] != "xla"
-    ):
-        pairs["cuDNN against XLA"] = (fused, half)
-    rows = []
-    for name, ((loss, update, _), (true_loss, true_update, _)) in pairs.items():
-        error = abs(loss - true_loss) / abs(true_loss)
-        cosine = float(update @ true_update / np.linalg.norm(update) / np.linalg.norm(true_update))
-        passed = error < LOSS_LIMIT and cosine > COSINE_LIMIT
-        rows.append(
-            {"name": name, "loss_error": error, "gradient_cosine": cosine, "passed": passed}
-        )
-    return rows
+def _error(found: np.ndarray, true: np.ndarray) -> float:
+    errors = np.abs(found - true) / np.maximum(np.abs(true), np.finfo(np.float32).tiny)
+    return float(np.nan_to_num(errors, nan=np.inf).max())
+
+
+def _cosine(found: np.ndarray, true: np.ndarray) -> float:
+    return float(found @ true / (np.linalg.norm(found) * np.linalg.norm(true)))

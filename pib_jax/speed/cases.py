@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+SPEED_FORMAT = 1
 CLASSES = 100
 
 _VIT_B16 = {"width": 768, "depth": 12, "heads": 12, "mlp_width": 3072, "patch": 16}
@@ -34,6 +35,7 @@ class Case:
     batch_size: int
     prompt_length: int
     precision: str
+    attention: str = "auto"
 
     def batch(self) -> tuple[np.ndarray, np.ndarray]:
         """Random pixels, and labels in pairs as in a balanced batch."""

@@ -12,7 +12,6 @@ from pib_jax.speed.cases import Case, matrix_operations
 
 logger = logging.getLogger(__name__)
 
-SPEED_FORMAT = 1
 _TURN_SECONDS = 0.5  # A turn takes at least this long, however quick a step is.
 
 

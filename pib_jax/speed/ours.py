@@ -35,7 +35,13 @@ def _backbone(case: Case) -> Backbone:
 class Ours:
     """Runs on one device, as the baseline does."""
 
-    def __init__(self, case: Case, settings: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        case: Case,
+        settings: dict[str, Any] | None = None,
+        devices: Devices | None = None,
+        images: tuple[np.ndarray, np.ndarray] | None = None,
+    ) -> None:
         config = run_config(
             {
                 "method": case.method,
@@ -44,16 +50,17 @@ class Ours:
                 "model.prompt_length": case.prompt_length,
                 "train.batch_size": case.batch_size,
                 "train.precision": case.precision,
+                "train.attention": case.attention,
                 "train.layer_metrics": False,
                 **(settings or {}),
             }
         )
-        self._case, self._devices = case, (devices := Devices.choose(1))
+        self._case, self._devices = case, (devices := devices or Devices.choose(1))
         self._engine = engine = assemble.build_engine(config, _backbone(case), CLASSES, devices)
         # With the last block whole for every method, methods differ by their losses alone.
         spec = assemble.build_step_spec(config, engine.model)
         self._spec = spec = dataclasses.replace(spec, whole_last_block=True)
-        pixels, labels = case.batch()
+        pixels, labels = images or case.batch()
         self._batch = Batch(pixels, labels, np.ones(len(labels), bool))
         trainable = initial_trainable(config, spec, engine, ArraySource(pixels, labels))
         kernel = np.random.default_rng(0).normal(0, 0.02, trainable["head"]["kernel"].shape)
@@ -63,28 +70,35 @@ class Ours:
         self._hyper, self._trainable = devices.place((hyper, trainable))
         self.report: Any = None
 
+    def call(self) -> tuple[Any, tuple[Any, ...]]:
+        """The pmapped step, and its next arguments."""
+        frozen, batch = self._engine.frozen, self._devices.split(self._batch)
+        if self._case.kind == "eval":
+            return make_eval_step(self._engine.model, self._devices), (frozen, self._trainable, batch)
+        return make_train_step(self._spec, self._devices), (self._state, frozen, self._hyper, batch)
+
     def run(self, steps: int) -> None:
-        frozen, devices = self._engine.frozen, self._devices
         with explain_out_of_memory():
             for _ in range(steps):
-                batch = devices.split(self._batch)
+                step, arguments = self.call()
                 if self._case.kind == "eval":
-                    step = make_eval_step(self._engine.model, devices)
-                    self.report = step(frozen, self._trainable, batch)
+                    self.report = step(*arguments)
                 else:
-                    step = make_train_step(self._spec, devices)
-                    self._state, self.report = step(self._state, frozen, self._hyper, batch)
+                    self._state, self.report = step(*arguments)
             jax.block_until_ready(self.report)
 
     def state(self) -> Any:
         return first_copy(self._state)
 
+    def choices(self) -> dict[str, str]:
+        tuning = self._engine.model.tuning
+        return {"precision": np.dtype(tuning.dtype).name, "attention": tuning.attention}
+
     def describe(self) -> dict[str, Any]:
-        tuning, architecture = self._engine.model.tuning, self._engine.model.architecture
+        architecture = self._engine.model.architecture
         return {
             "peak_memory_mb": peak_memory_mb(self._devices),
-            "precision": np.dtype(tuning.dtype).name,
-            "attention": tuning.attention,
+            **self.choices(),
             "vit": vars(architecture) if isinstance(architecture, ViTSpec) else None,
         }
 

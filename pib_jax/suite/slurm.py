@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from pib_jax.config.keys import KEYS
+from pib_jax.data.cache import BASE_BYTES
 from pib_jax.errors import RunError, UserError, unknown_choice
 from pib_jax.train import gpus
 
@@ -48,7 +48,7 @@ def options(settings: dict[str, Any]) -> dict[str, Any]:
             value = [value]
         given[name] = int(value) if isinstance(value, str) and value.isdigit() else value
     devices = settings.get("train.devices", 0) or 1
-    cache_mb = settings.get("data.cache_mb", KEYS["data.cache_mb"].default)
+    cache_mb = max(settings.get("data.cache_mb", 0), BASE_BYTES >> 20)
     defaults = {
         "job_name": "pib",
         "time": 240,

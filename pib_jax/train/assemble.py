@@ -1,16 +1,22 @@
 """Turns a resolved config into a model, a step and its numbers, and refuses what does not fit."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
+from pib_jax.config.build import flatten, nest
 from pib_jax.errors import UserError, unknown_choice
 from pib_jax.losses import Coefficients, depth_schedule
 from pib_jax.losses.terms import REGULARISERS
+from pib_jax.models.attention import cudnn_takes
 from pib_jax.models.backbone import Backbone
 from pib_jax.models.classifier import Classifier
 from pib_jax.models.peft import PEFT, Peft
-from pib_jax.models.tuning import Tuning
+from pib_jax.models.tuning import Architecture, Tuning
+from pib_jax.models.vit import ViTSpec
+from pib_jax.train.attention_check import cudnn_is_right, fused_shapes
 from pib_jax.train.devices import Devices
 from pib_jax.train.engine import Engine
 from pib_jax.train.gates import GATED
@@ -47,7 +53,7 @@ def check_early(config: ConfigDict, devices: Devices) -> None:
 def check_fit(config: ConfigDict, backbone: Backbone, devices: Devices) -> None:
     """The checks that need the backbone, but not the data. An automatic size needs the data."""
     if "data.image_size" not in config.auto:
-        model = build_engine(config, backbone, 2, devices).model
+        model = build_model(config, backbone, 2, devices)
         build_hyper(config, build_step_spec(config, model), 1)
 
 
@@ -63,12 +69,23 @@ def prompted_layers(config: ConfigDict, depth: int) -> tuple[int, ...]:
 
 
 def build_engine(config: ConfigDict, backbone: Backbone, classes: int, devices: Devices) -> Engine:
+    """With cuDNN's attention only if it gives the right answers on this card."""
+    model = build_model(config, backbone, classes, devices)
+    if model.tuning.attention == "cudnn" and devices.present:
+        shapes = fused_shapes(model, -(-config.train.batch_size // devices.count))
+        if not cudnn_is_right(shapes, devices.local[0]):
+            model = build_model(without_cudnn(config), backbone, classes, devices)
+    return Engine(model, backbone, devices)
+
+
+def without_cudnn(config: ConfigDict) -> ConfigDict:
+    return nest(flatten(config) | {"train.attention": "xla"})
+
+
+def build_model(
+    config: ConfigDict, backbone: Backbone, classes: int, devices: Devices
+) -> Classifier:
     settings, architecture = config.model, backbone.architecture
-    precision = config.train.precision
-    half = precision == "bfloat16" or (precision == "auto" and devices.fast_bfloat16)
-    repeatable = config.train.deterministic or config.train.attention == "xla"
-    on_cpu = devices.platform == "cpu"
-    chunk = max(_CPU_CHUNK_PIXELS // config.data.image_size**2, 1) if on_cpu else 0
     tuning = Tuning(
         prompt_lengths=_prompt_lengths(config, architecture.depth),
         shallow_length=settings.prompt_length if settings.prompts == "shallow" else 0,
@@ -76,18 +93,39 @@ def build_engine(config: ConfigDict, backbone: Backbone, classes: int, devices: 
         drop_path=settings.drop_path,
         peft=_peft_methods(config),
         mean_token=settings.mean_token,
-        dtype=jnp.bfloat16 if half else jnp.float32,
-        attention="cudnn" if half and devices.has_cudnn_attention and not repeatable else "xla",
         remat=config.train.remat,
-        keep_attention=config.train.batch_size <= chunk,  # Memory is no concern then.
-        chunk=chunk,
+        **_hardware_choices(config, architecture, devices),
     )
     # Both raise for a setting that this architecture cannot take.
     architecture.module(tuning)
     architecture.check_image_size(config.data.image_size)
     pixels = backbone.pixel_statistics(settings.pixel_mean, settings.pixel_std)
-    model = Classifier(architecture, tuning, classes, config.data.image_size, *pixels)
-    return Engine(model, backbone, devices)
+    return Classifier(architecture, tuning, classes, config.data.image_size, *pixels)
+
+
+def _hardware_choices(
+    config: ConfigDict, architecture: Architecture, devices: Devices
+) -> dict[str, Any]:
+    """The fields of `Tuning` that depend on the devices. They change only speed and rounding."""
+    train, on_cpu = config.train, devices.platform == "cpu"
+    rehearsal = on_cpu and train.layout == "gpu"
+    accelerated = rehearsal or (not on_cpu and train.layout != "cpu")
+    fast = rehearsal or devices.fast_bfloat16
+    half = train.precision == "bfloat16" or (train.precision == "auto" and fast)
+    chunk = max(_CPU_CHUNK_PIXELS // config.data.image_size**2, 1) if on_cpu else 0
+    attention = "xla"
+    tensor_cores = half and accelerated and (rehearsal or devices.has_cudnn_attention)
+    if tensor_cores and isinstance(architecture, ViTSpec):
+        wanted = train.attention == "auto" and not (train.deterministic or rehearsal)
+        fits = cudnn_takes(architecture.width // architecture.heads)
+        attention = "cudnn" if wanted and fits else "padded"
+    return {
+        "dtype": jnp.bfloat16 if half else jnp.float32,
+        "narrow": half and accelerated,
+        "attention": attention,
+        "chunk": chunk,
+        "keep_attention": train.batch_size <= chunk,  # Memory is no concern then.
+    }
 
 
 def build_step_spec(config: ConfigDict, model: Classifier) -> StepSpec:

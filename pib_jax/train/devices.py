@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import json
 import platform
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,6 +18,8 @@ from pib_jax.structs import Tree
 from pib_jax.train.runtime import cpu_info
 
 AXIS = "devices"
+
+_AMD_WITH_BFLOAT16 = re.compile(r"gfx(908|90a|9[4-9]|1[1-9]\d\d)")  # From CDNA and RDNA 3 on.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +47,11 @@ class Devices:
         return jax.process_index(), jax.process_count()
 
     @property
+    def present(self) -> bool:
+        """Whether they can compute. Those of a forecast only compile."""
+        return True
+
+    @property
     def platform(self) -> str:
         return str(self.local[0].platform)
 
@@ -58,13 +66,19 @@ class Devices:
         if self.platform == "cpu":
             flags = set((cpu_info().get("flags") or "").split())
             return bool(flags & {"avx512_bf16", "amx_bf16"})
-        return self.platform == "tpu" or self.has_cudnn_attention
+        amd = _AMD_WITH_BFLOAT16.match(self._capability)
+        return self.platform == "tpu" or self.has_cudnn_attention or bool(amd)
 
     @property
     def has_cudnn_attention(self) -> bool:
         """True from NVIDIA's Ampere on, which also brought bf16."""
-        capability = str(getattr(self.local[0], "compute_capability", "")).split(".")[0]
-        return self.platform == "gpu" and capability.isdigit() and int(capability) >= 8
+        major = self._capability.split(".")[0]
+        return self.platform == "gpu" and major.isdigit() and int(major) >= 8
+
+    @property
+    def _capability(self) -> str:
+        """Such as 9.0 for an NVIDIA card, and gfx942 for AMD's."""
+        return str(getattr(self.local[0], "compute_capability", ""))
 
     def pmap(self, function: Callable[..., Any], **options: Any) -> Any:
         devices = self.local if jax.process_count() == 1 else None
@@ -80,18 +94,21 @@ class Devices:
 
     def place(self, tree: Tree) -> Tree:
         """A copy on each device, for an argument with `in_axes=None`: never copied again."""
-        return jax.device_put(tree, self._sharding())
+        return self._put(tree, self._sharding())
 
     def replicate(self, tree: Tree) -> Tree:
         """A copy on each device, along a new leading axis."""
         copies = len(self.local)
         stacked = jax.tree.map(lambda leaf: np.stack([np.asarray(leaf)] * copies), tree)
-        return jax.device_put(stacked, self._sharding(AXIS))
+        return self._put(stacked, self._sharding(AXIS))
 
     def split(self, tree: Tree) -> Tree:
         """Deals this process's share of a batch out to its devices."""
         parts = jax.tree.map(lambda x: x.reshape(len(self.local), -1, *x.shape[1:]), tree)
-        return jax.device_put(parts, self._sharding(AXIS))
+        return self._put(parts, self._sharding(AXIS))
+
+    def _put(self, tree: Tree, sharding: jax.NamedSharding) -> Tree:
+        return jax.device_put(tree, sharding)
 
     def _sharding(self, *axes: str) -> jax.NamedSharding:
         # With pmap's own axis name, the step's inputs look like its outputs and it compiles once.
@@ -102,6 +119,10 @@ def first_copy(tree: Tree) -> Tree:
     """NumPy arrays of a result that is the same on every device. They outlive a donation."""
     shards = jax.tree.map(lambda leaf: leaf.addressable_shards[0].data, tree)
     return jax.tree.map(lambda shard: np.array(shard[0]), jax.device_get(shards))
+
+
+def is_out_of_memory(error: object) -> bool:
+    return "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
 
 
 def is_primary() -> bool:
@@ -124,6 +145,12 @@ def all_hosts_or_none() -> Iterator[None]:
     for row in rows:
         if text := row.tobytes().strip():
             raise UserError(text.decode(errors="replace"))
+
+
+def true_on_all_hosts(value: bool) -> bool:
+    if jax.process_count() == 1:
+        return value
+    return bool(multihost_utils.process_allgather(np.bool_(value)).all())
 
 
 def require_same_on_all_hosts(value: object, what: str) -> None:

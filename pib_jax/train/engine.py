@@ -45,15 +45,14 @@ class Engine:
         if key not in placed:
             params = self.backbone.architecture.fit_image_size(self.backbone.params, size)
             params = jax.tree.map_with_path(
-                lambda path, x: x.astype(dtype, copy=False) if path[-1].key == "kernel" else x,
-                params,
+                lambda path, x: x.astype(dtype, copy=False) if _is_multiplied(path) else x, params
             )
             placed[key] = self.devices.place(params)
         return placed[key]
 
     def bare(self) -> tuple["Engine", Tree]:
         """The backbone without prompts or PEFT weights, and a blank head for it."""
-        kept = ("mean_token", "dtype", "attention", "chunk")
+        kept = ("mean_token", "dtype", "attention", "chunk", "narrow")
         tuning = Tuning(**{name: getattr(self.model.tuning, name) for name in kept})
         model = dataclasses.replace(self.model, tuning=tuning)
         return dataclasses.replace(self, model=model), model.init(0)
@@ -82,6 +81,11 @@ class Engine:
         rows = [(logits, labels) for logits, _, labels in self.predict(trainable, batches)]
         logits, labels = map(np.concatenate, zip(*rows, strict=True))
         return Scores(logits, labels)
+
+
+def _is_multiplied(path: tuple[Any, ...]) -> bool:
+    """Whether a frozen weight is an operand in the products' dtype."""
+    return path[-1].key == "kernel" and path[0].key != "patch_embed"
 
 
 def _real_rows(result: Tree) -> Predictions:

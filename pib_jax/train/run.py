@@ -20,7 +20,14 @@ from pib_jax.errors import RunError, UserError
 from pib_jax.models.backbone import Backbone, load_backbone
 from pib_jax.storage import atomic_path
 from pib_jax.train import assemble, auto, baseline, loop, verdict
-from pib_jax.train.devices import Devices, all_hosts_or_none, is_primary, require_same_on_all_hosts
+from pib_jax.train.devices import (
+    Devices,
+    all_hosts_or_none,
+    is_out_of_memory,
+    is_primary,
+    require_same_on_all_hosts,
+    true_on_all_hosts,
+)
 from pib_jax.train.feed import TrainFeed
 from pib_jax.train.run_folder import RUN_FORMAT, RunFolder, defining
 from pib_jax.train.runtime import peak_host_memory_mb
@@ -65,6 +72,7 @@ def train(
         identity = [dataset.fingerprint, backbone.fingerprint, _precision(job), defining(config)]
         require_same_on_all_hosts(identity, "data, backbone, precision or settings")
         devices.connect()
+        job = _with_the_hosts_attention(job, dataset)
         if folder.finished:
             return folder.read("result.json")
         _introduce(job, dataset, folder)
@@ -99,12 +107,22 @@ def make_job(
     return loop.Job(config, engine, spec, hyper, feed, source, val)
 
 
+def _with_the_hosts_attention(job: loop.Job, dataset: Dataset) -> loop.Job:
+    """Every host must run the same program, so one that cannot use cuDNN decides for all."""
+    fused = job.engine.model.tuning.attention == "cudnn"
+    if true_on_all_hosts(fused) == fused:
+        return job
+    logger.warning("Using XLA's slower attention, because another host does.")
+    config = assemble.without_cudnn(job.config)
+    return make_job(config, dataset, job.engine.backbone, job.engine.devices)
+
+
 @contextlib.contextmanager
 def explain_out_of_memory() -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
         raise RunError(
             "The device ran out of memory. Add --config.train.remat=True, which recomputes "
@@ -223,6 +241,7 @@ def _describe_run(job: loop.Job, outcome: loop.Outcome, began: float) -> dict[st
         "trainable_parameters": sum(sizes.values()),
         "parameters_by_partition": sizes,
         "precision": _precision(job),
+        "attention": job.engine.model.tuning.attention,
         "devices": devices.count,
         "resumed_from_step": outcome.resumed_from_step,
         "train_images_per_second": rate,

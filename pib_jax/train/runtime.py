@@ -47,6 +47,14 @@ def choose_cpu_kernels() -> None:
         _add_xla_flag("xla_cpu_experimental_ynn_fusion_type", "")
 
 
+def choose_gpu_kernels() -> None:
+    """cuBLAS adds biases, GELU and the residual within a product, which the step is shaped for.
+
+    XLA's own products (Triton's) would also be timed one by one in every first compilation.
+    """
+    _add_xla_flag("xla_gpu_enable_triton_gemm", "false")
+
+
 def _add_xla_flag(name: str, value: str) -> None:
     """Unless the user has set it."""
     if name not in (flags := os.environ.get("XLA_FLAGS", "")):
@@ -60,6 +68,7 @@ def prepare_process(
     if deterministic:
         _add_xla_flag("xla_gpu_deterministic_ops", "true")
     choose_cpu_kernels()
+    choose_gpu_kernels()
     import jax
 
     if cpu_only:  # Leaves the GPUs to the processes that this one starts.

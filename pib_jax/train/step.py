@@ -63,6 +63,7 @@ def batch_losses(
         normalise=spec.normalise,
         divisors=hyper.divisors,
         axis_name=AXIS,
+        gram_dtype=tuning.dtype,
     )
     return losses, output._replace(layers=())
 
