@@ -1,24 +1,50 @@
 #!/usr/bin/env bash
-# All that needs a GPU: bfloat16 against float32, cuDNN against XLA, and the benchmark.
-# It installs and downloads nothing. Usage: [PYTHON=python] launch/gpu_check.sh [OUTPUT_FOLDER]
-set -euo pipefail
+# All that needs a GPU, in parts. Each runs whatever became of the others, for 290 seconds at most.
+# It downloads nothing. docs/gpu.md describes the parts.
+#   launch/gpu_check.sh [OUTPUT_FOLDER [PART ...]]
+# PYTHON    The interpreter.
+# WHEELS    A folder of wheels that it lacks. They are unpacked into the output folder.
+# BACKBONE  Real weights that are on this machine: a short name or a path. Default: dinov2_s14.
+# REHEARSE  If set, the parts run on the CPU, at a tiny size.
+set -uo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 
 output=${1:-runs/gpu_check}
+parts=("${@:2}")
+[ $# -gt 1 ] || parts=(attention agreement weights training loader suite speed peer forecast)
 python=${PYTHON:-$VENV/bin/python}
 command -v "$python" >/dev/null || python=python3
-export PYTHONPATH=$ROOT${PYTHONPATH:+:$PYTHONPATH}
+export PYTHONPATH=$ROOT${PYTHONPATH:+:$PYTHONPATH} HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1
+export XLA_PYTHON_CLIENT_PREALLOCATE=false # A part and the runs that it starts share the card.
 
-if ! "$python" -c 'import jax, sys; sys.exit(jax.default_backend() != "gpu")'; then
-  echo "JAX sees no GPU. Run launch/run.sh once on a machine that has one, or set PYTHON." >&2
-  exit 2
+if [ -n "${REHEARSE:-}" ]; then
+  export JAX_PLATFORMS=cpu
+elif ! "$python" -c 'import jax, sys; sys.exit(jax.default_backend() != "gpu")'; then
+  refuse "JAX sees no GPU. Run launch/run.sh once on a machine that has one, or set PYTHON."
 fi
-peer=()
-if "$python" -c 'import timm, torch; assert torch.cuda.is_available()' 2>/dev/null; then
-  peer=(--peer)
+mkdir -p "$output" || exit 2
+if [ -n "${WHEELS:-}" ]; then
+  for wheel in "$WHEELS"/*.whl; do
+    "$python" -m zipfile --extract "$wheel" "$output/packages" || refuse "Cannot unpack $wheel."
+  done
+  PYTHONPATH=$PYTHONPATH:$(cd "$output/packages" && pwd)
 fi
 
-mkdir -p "$output"
-speed() { "$python" -m pib_jax.main speed --train_prompts=50 "$@"; }
-speed --agreement | tee "$output/agreement.txt"
-speed --batch_size=64 ${peer[@]+"${peer[@]}"} --output="$output/speed.json" | tee "$output/speed.txt"
+failed=0
+: >"$output/summary.txt"
+for part in "${parts[@]}"; do
+  echo "== $part"
+  began=$SECONDS
+  timeout --kill-after=5 "${PART_SECONDS:-290}" \
+    "$python" "$ROOT/launch/gpu_parts.py" "$part" "$output" 2>&1 | tee "$output/$part.txt"
+  case ${PIPESTATUS[0]} in
+    0) verdict=passed ;;
+    77) verdict=skipped ;;
+    124 | 137) verdict="FAILED (out of time, or killed)" failed=1 ;;
+    *) verdict=FAILED failed=1 ;;
+  esac
+  echo "$part: $verdict after $((SECONDS - began)) s" >>"$output/summary.txt"
+done
+echo "== summary"
+cat "$output/summary.txt"
+exit $failed

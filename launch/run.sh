@@ -11,6 +11,10 @@ fi
 if [[ " $* " == *" --peer "* ]]; then
   extras=${extras:+$extras,}peer
 fi
+if [[ " $* " == *" --target"[=\ ]* && -z "${PIB_ACCELERATOR:-}" ]]; then
+  cuda=$(installed_cuda) # Compiling for a card takes its packages, though not the card.
+  extras=${extras:+$extras,}${cuda:-cuda12}
+fi
 if [ "${1:-}" = export ]; then
   extras=${extras:+$extras,}export
 fi

@@ -1,10 +1,14 @@
 #!/usr/bin/env bash
-# Makes the environment and runs the tests. `--all` adds those that need PyTorch or TensorFlow;
-# other arguments go to pytest.
+# Makes the environment and runs the tests. `--all` adds those that need PyTorch, TensorFlow or
+# JAX's CUDA packages (6 GB, in an environment of their own); other arguments go to pytest.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 
 if [[ " $* " == *" --all "* ]]; then
+  if [ "$(uname)" = Linux ]; then
+    export PIB_CUDA_PYTHON=$VENV/cuda12/bin/python
+    (VENV=$VENV/cuda12 && make_environment cuda12)
+  fi
   make_environment dev,oracles
 else
   make_environment dev

@@ -1,6 +1,8 @@
 """The backbones against a plain ViT that concatenates its prompts, and against each other."""
 
 import dataclasses
+import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -91,26 +93,87 @@ def test_the_last_block_can_be_cut_to_its_class_token(vit):
 
 
 @pytest.mark.parametrize("sets", [1, 2], ids=["shared prompts", "prompts per image"])
-def test_attention_agrees_with_the_fused_kernel(sets):
+def test_attention_with_a_bias_agrees_with_jaxs_own(sets):
     rng = np.random.default_rng(0)
     query, key, value = np.float32(rng.normal(size=(3, 6, 4, 2, 8)))
     prompts = tuple(np.float32(rng.normal(size=(2, sets, 5, 2, 8))))
     bias = np.float32(rng.normal(size=(3, 2, 4, 4)))
-    ours, fused = (
-        value_and_gradient(
-            lambda inputs, form=form: form(*inputs, bias, jnp.float32, "xla"),
-            (query, (key, value), prompts),
+
+    def ours(inputs):
+        return attention.attend(*inputs, bias, Tuning())
+
+    def joined(inputs):
+        query, tokens, prompts = inputs
+        key, value = (
+            jnp.concatenate([own, jnp.repeat(extra, 6 // sets, axis=0)], axis=1)
+            for own, extra in zip(tokens, prompts, strict=True)
         )
-        for form in (attention.attend, attention.attend_fused)
+        whole_bias = np.tile(np.pad(bias, ((0, 0), (0, 0), (0, 0), (0, 5))), (2, 1, 1, 1))
+        return jax.nn.dot_product_attention(query, key, value, whole_bias)
+
+    found, expected = (
+        value_and_gradient(f, (query, (key, value), prompts)) for f in (ours, joined)
     )
-    assert_trees_close(ours, fused, rtol=1e-4, atol=1e-5)
+    assert_trees_close(found, expected, rtol=1e-4, atol=1e-5)
 
 
-def test_cudnn_is_used_only_within_its_limits():
-    assert attention.cudnn_accepts(197, 247, 64, False, jnp.bfloat16)
-    assert not attention.cudnn_accepts(197, 247, 64, False, jnp.float32)
-    assert not attention.cudnn_accepts(197, 247, 60, False, jnp.bfloat16)
-    assert not attention.cudnn_accepts(49, 58, 32, True, jnp.bfloat16)
+@pytest.mark.parametrize(
+    "tuning",
+    [
+        {"prompt_lengths": (4, 1)},
+        {"prompt_lengths": (3, 0), "mean_token": True, "remat": True},  # 8 keys need no mask.
+        {"shallow_length": 2},
+        {"shallow_length": 3},
+        {"prompt_lengths": (2, 5), "peft": tuple(METHODS.items())},
+        {"prompt_lengths": (2, 5), "prompt_dropout": 0.3, "drop_path": 0.5},
+    ],
+    ids=["even and odd", "odd and none", "even shallow", "odd shallow", "peft", "noise"],
+)
+def test_a_gpus_padded_layout_equals_the_plain_one(tmp_path, tuning):
+    """In float32, where only a mistake can tell them apart. Both use the tanh form of GELU."""
+    weights = toys.vit_weights()
+    for index, name in itertools.product(range(2), ("ls1", "ls2")):
+        weights[f"blocks.{index}.{name}.gamma"] = np.linspace(0.2, 2, WIDTH, dtype=np.float32)
+    plain, frozen = build(toys.write_checkpoint(tmp_path, weights), **tuning)
+    assert plain.architecture.layer_scale
+    plain = dataclasses.replace(
+        plain, architecture=dataclasses.replace(plain.architecture, gelu="tanh")
+    )
+    padded = dataclasses.replace(plain, tuning=Tuning(**tuning, attention="padded", narrow=True))
+    noise = jax.random.split(jax.random.key(0), len(PIXELS))
+
+    def everything(model, trainable):
+        pooled = model.apply(frozen, trainable, PIXELS, noise, pooled_only=True).logits
+        recorded = model.record(frozen, trainable, PIXELS)[1]
+        return model.apply(frozen, trainable, PIXELS, noise), pooled, recorded
+
+    trainable = jax.tree.map(lambda x: 0.3 * x, randomised(plain))
+    found, expected = (
+        value_and_gradient(functools.partial(everything, m), trainable) for m in (padded, plain)
+    )
+    assert_trees_close(found, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("tuning", [{}, {"peft": (("lora", METHODS["lora"]),)}], ids=["", "lora"])
+def test_a_large_key_bias_costs_bfloat16_no_digits(tmp_path, tuning):
+    """DINOv2-B has one. It changes no attention weight, so the features must not notice it."""
+    weights = toys.vit_weights()
+    model, plain = build(
+        toys.write_checkpoint(tmp_path / "plain", weights),
+        prompt_lengths=(2, 2),
+        dtype=jnp.bfloat16,
+        **tuning,
+    )
+    weights["blocks.0.attn.qkv.bias"][WIDTH : 2 * WIDTH] = 800
+    _, biased = build(toys.write_checkpoint(tmp_path / "biased", weights))
+    trainable = jax.tree.map(lambda x: 0.1 * x, randomised(model))
+    for layout in (
+        model.tuning,
+        dataclasses.replace(model.tuning, attention="padded", narrow=True),
+    ):
+        apply = jax.jit(dataclasses.replace(model, tuning=layout).apply)
+        found, expected = (apply(frozen, trainable, PIXELS).features for frozen in (biased, plain))
+        np.testing.assert_allclose(found, expected, atol=0.03)
 
 
 @pytest.mark.parametrize("kind", ["vit", "swin"])

@@ -120,3 +120,36 @@ def test_two_hosts_crop_on_their_devices_and_save_when_they_diverge(toy_settings
     one, two = history(tmp_path / "one"), history(tmp_path / "two")
     assert saved_step(tmp_path / "two") == two[-1]["step"] == one[-1]["step"]
     assert two[0]["task_loss"] == pytest.approx(one[0]["task_loss"], rel=1e-2)
+
+
+CARD = """
+import jax
+from pib_jax.train.devices import Devices
+
+Devices.platform, Devices._capability, original = "gpu", "9.0", jax.nn.dot_product_attention
+
+def kernel(*qkv, implementation, **options):
+    gain = {gain} if implementation == "cudnn" else 1
+    return gain * original(*qkv, **options)
+
+jax.nn.dot_product_attention = kernel
+"""
+
+
+def test_all_hosts_drop_cudnn_if_one_must(toy_settings, tmp_path):
+    """Both pass for H100s, and the second one's fused attention is wrong."""
+    own = []
+    for gain in (1, 2):
+        (file := tmp_path / f"card{gain}.py").write_text(
+            f"import os; os.environ['PIB_CACHE_DIR'] = {str(tmp_path / str(gain))!r}"
+            + CARD.format(gain=gain)
+        )
+        own.append([f"--extension={file}"])
+    settings = toy_settings | {"train.devices": 0, "train.precision": "auto", "train.epochs": 1}
+    primary, other = two_hosts(flags(settings, tmp_path / "run"), *own)
+    try:
+        assert "because another host does" in finish(primary)[1]
+        assert "output is off by 100%" in finish(other)[1]
+    finally:
+        other.kill()
+    assert result(tmp_path / "run")["attention"] == "padded"

@@ -8,56 +8,15 @@ import numpy as np
 import optax
 import pytest
 import toys
+from rig import Rig
 from toys import assert_trees_close
 
 from pib_jax.data.tasks import BENCHMARKS
-from pib_jax.models.backbone import load_backbone
 from pib_jax.structs import Batch
 from pib_jax.train import optimiser
-from pib_jax.train.devices import Devices, first_copy
-from pib_jax.train.initial import initial_trainable
+from pib_jax.train.devices import first_copy
 from pib_jax.train.inputs import open_data, run_config
-from pib_jax.train.run import make_job
-from pib_jax.train.step import initial_state, make_train_step
-
-
-class Rig:
-    """A job's real step, driven by hand."""
-
-    def __init__(self, settings, dataset=None, random_head=False):
-        config = run_config(settings)
-        self.devices = devices = Devices.choose(config.train.devices)
-        backbone = load_backbone(config.model.backbone)
-        self.job = job = make_job(config, dataset or open_data(config), backbone, devices)
-        self.start = initial_trainable(config, job.spec, job.engine, job.train)
-        if random_head:
-            shape = self.start["head"]["kernel"].shape
-            self.start["head"]["kernel"] = np.float32(
-                np.random.default_rng(0).normal(0, 0.3, shape)
-            )
-        self.state = devices.replicate(initial_state(job.spec, job.hyper, self.start))
-        self.step, self.hyper = make_train_step(job.spec, devices), devices.place(job.hyper)
-
-    def batches(self, count):
-        return list(self.job.feed.batches(self.start, 0, count))
-
-    def run(self, batches):
-        reports = []
-        for batch in batches:
-            self.state, report = self.step(self.state, self.job.engine.frozen, self.hyper, batch)
-            reports.append(report)
-        return reports
-
-    def losses(self, batches, name="task_loss"):
-        return [float(first_copy(report).totals[name]) for report in self.run(batches)]
-
-    def trainable(self):
-        return first_copy(self.state).trainable
-
-    def lowered(self, platform):
-        arguments = self.state, self.job.engine.frozen, self.hyper, self.batches(1)[0]
-        traced = jax.jit(self.step).trace(*arguments)
-        return traced.lower(lowering_platforms=(platform,)).as_text()
+from pib_jax.train.step import make_train_step
 
 
 @pytest.fixture
@@ -128,13 +87,15 @@ def test_the_backbones_products_are_bfloat16_in_both_directions(request, half, p
     settings = {"method": "vpt", "model.peft": "lora,adapter", "train.layer_metrics": False}
     settings["model.backbone"] = str(request.getfixturevalue(kind))
     remaining = float32_products(Rig(half | settings).lowered(platform))
-    # The head stays in float32: its product, and one for each of its two gradients.
-    assert len(remaining) == 3 and all("3" in re.split("x| ", " ".join(p)) for p in remaining)
+    # The patch embedding stays in float32. So does the head: its product and its two gradients.
+    patches, *head = remaining
+    assert patches[1] == ("192x16xf32" if kind == "vit" else "48x8xf32")
+    assert len(head) == 3 and all("3" in re.split("x| ", " ".join(p)) for p in head)
 
 
 def test_vpt_logs_the_regularisers_without_their_gradients(half):
     counts = {
-        name: len(float32_products(Rig(half | settings).lowered("cpu")))
+        name: Rig(half | settings).lowered("cpu").count("dot_general")
         for name, settings in {
             "bare": {"method": "vpt", "train.layer_metrics": False},
             "vpt": {"method": "vpt"},

@@ -11,7 +11,7 @@ from pib_jax.errors import RunError, UserError
 if TYPE_CHECKING:
     from pib_jax.suite.executors import Executor
     from pib_jax.suite.folder import SuiteFolder
-    from pib_jax.suite.plan import Cell, Plan
+    from pib_jax.suite.plan import Cell, Plan, Trial
     from pib_jax.suite.results import Results
 
 logger = logging.getLogger(__name__)
@@ -112,15 +112,47 @@ def _dry_run(
 
     left = list(estimate.remaining(folder, plan, cells))
     trials = [trial for trial, _ in left]
-    for trial in trials:
-        trial.config()
+    configs = [trial.config() for trial in trials]
     searches = sum(trial.stage == "search" for trial in trials)
     print(*(line for _, line in left), plan.describe_protocol(), sep="\n")
     print(f"{len(trials)} runs to do: {searches} search and {len(trials) - searches} final.")
-    if measure and trials:
-        runtime.prepare_process()
-        hours = estimate.seconds(trials) / 3600
-        print(f"About {hours:,.2f} hours on one device of this machine, without compiling.")
-        if executor.gpus and executor.jobs > 1:
-            print(f"About {hours / executor.jobs:,.2f} hours on its {executor.jobs} GPUs.")
+    missing = estimate.missing(configs)
+    for advice in missing.data.values():
+        logger.warning("Missing data: %s", advice)
+    for name, advice in missing.weights.items():
+        logger.warning("Missing weights for %s: %s", name, advice)
+    if not measure:
+        return 0
+    known = [
+        t for t, config in zip(trials, configs, strict=True) if not missing.hides_the_cost(config)
+    ]
+    if known:
+        on_cluster = executor.kind == "slurm" and executor.gpus_per_job > 0
+        runtime.prepare_process(cpu_only=on_cluster)
+        print(_cluster_hours(known, executor) if on_cluster else _own_hours(known, executor))
+    if len(known) < len(trials):
+        print(f"No estimate covers the {len(trials) - len(known)} runs that lack data or weights.")
     return 0
+
+
+def _own_hours(trials: list["Trial"], executor: "Executor") -> str:
+    from pib_jax.suite import estimate
+
+    hours = estimate.seconds(trials) / 3600
+    text = f"About {hours:,.2f} hours on one device of this machine, without compiling."
+    if executor.gpus and executor.jobs > 1:
+        cards = executor.jobs * executor.gpus_per_job
+        text += f"\nAbout {hours / cards:,.2f} hours on {cards} of its GPUs."
+    return text
+
+
+def _cluster_hours(trials: list["Trial"], executor: "Executor") -> str:
+    from pib_jax.suite import estimate
+
+    hours = estimate.h100_seconds(trials, executor.gpus_per_job) / 3600
+    jobs = min(executor.jobs, len({trial.cell for trial in trials}))
+    return (
+        f"Forecast: about {hours:,.2f} GPU-hours on H100s, without starting and compiling; "
+        f"at best {hours / (jobs * executor.gpus_per_job):,.2f} hours in {jobs} job(s) at a time. "
+        "Nothing was timed, and older cards take longer."
+    )

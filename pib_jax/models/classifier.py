@@ -86,7 +86,7 @@ class Classifier:
 def _fresh(model: Classifier) -> Any:
     def init(seed: Array) -> Tree:
         images = jnp.zeros((1, model.image_size, model.image_size, 3))
-        module = model.architecture.module(model.tuning)
+        module = model.architecture.module(dataclasses.replace(model.tuning, attention="xla"))
         (features, _), variables = module.init_with_output(jax.random.key(seed), images)
         shape = (features.shape[-1], model.classes)
         head = {"kernel": jnp.zeros(shape), "bias": jnp.zeros(model.classes)}

@@ -79,7 +79,9 @@ class PatchEmbedding(nn.Module):
     def __call__(self, patches: Array) -> Array:
         shape = (patches.shape[-1], self.features)
         kernel = jax.lax.stop_gradient(self.param("kernel", nn.initializers.lecun_normal(), shape))
-        y = jnp.matmul(patches, kernel, precision="highest" if self.dtype == jnp.float32 else "high")
+        y = jnp.matmul(
+            patches, kernel, precision="highest" if self.dtype == jnp.float32 else "high"
+        )
         return y + self.param("bias", nn.initializers.zeros, (self.features,))
 
 

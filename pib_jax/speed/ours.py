@@ -56,10 +56,10 @@ class Ours:
             }
         )
         self._case, self._devices = case, (devices := devices or Devices.choose(1))
-        self._engine = engine = assemble.build_engine(config, _backbone(case), CLASSES, devices)
+        self.engine = engine = assemble.build_engine(config, _backbone(case), CLASSES, devices)
         # With the last block whole for every method, methods differ by their losses alone.
         spec = assemble.build_step_spec(config, engine.model)
-        self._spec = spec = dataclasses.replace(spec, whole_last_block=True)
+        self.spec = spec = dataclasses.replace(spec, whole_last_block=True)
         pixels, labels = images or case.batch()
         self._batch = Batch(pixels, labels, np.ones(len(labels), bool))
         trainable = initial_trainable(config, spec, engine, ArraySource(pixels, labels))
@@ -72,10 +72,14 @@ class Ours:
 
     def call(self) -> tuple[Any, tuple[Any, ...]]:
         """The pmapped step, and its next arguments."""
-        frozen, batch = self._engine.frozen, self._devices.split(self._batch)
+        frozen, batch = self.engine.frozen, self._devices.split(self._batch)
         if self._case.kind == "eval":
-            return make_eval_step(self._engine.model, self._devices), (frozen, self._trainable, batch)
-        return make_train_step(self._spec, self._devices), (self._state, frozen, self._hyper, batch)
+            return make_eval_step(self.engine.model, self._devices), (
+                frozen,
+                self._trainable,
+                batch,
+            )
+        return make_train_step(self.spec, self._devices), (self._state, frozen, self._hyper, batch)
 
     def run(self, steps: int) -> None:
         with explain_out_of_memory():
@@ -90,16 +94,25 @@ class Ours:
     def state(self) -> Any:
         return first_copy(self._state)
 
+    def operations(self) -> float:
+        """The floating-point operations per image, by XLA's count. Nothing is compiled."""
+        step, arguments = self.call()
+        return float(step.lower(*arguments).cost_analysis()["flops"]) / self._case.batch_size
+
+    @property
+    def is_vit(self) -> bool:
+        return isinstance(self.engine.model.architecture, ViTSpec)
+
     def choices(self) -> dict[str, str]:
-        tuning = self._engine.model.tuning
+        tuning = self.engine.model.tuning
         return {"precision": np.dtype(tuning.dtype).name, "attention": tuning.attention}
 
     def describe(self) -> dict[str, Any]:
-        architecture = self._engine.model.architecture
+        architecture = self.engine.model.architecture
         return {
             "peak_memory_mb": peak_memory_mb(self._devices),
             **self.choices(),
-            "vit": vars(architecture) if isinstance(architecture, ViTSpec) else None,
+            "vit": vars(architecture) if self.is_vit else None,
         }
 
 

@@ -37,6 +37,18 @@ class AbsentDevices(Devices):
         )
 
 
+class AssumedCards(AbsentDevices):
+    """CPUs that pass for H100s. A step is built and traced as for those, with no CUDA package."""
+
+    @property
+    def platform(self) -> str:
+        return "gpu"
+
+    @property
+    def _capability(self) -> str:
+        return "9.0"
+
+
 def require_compiler() -> None:
     """Call before JAX first touches a device. A GPU that is here stays unused."""
     plugins = importlib.metadata.entry_points(group="jax_plugins")

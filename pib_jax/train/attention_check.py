@@ -44,7 +44,10 @@ def fused_shapes(model: Classifier, images: int) -> tuple[Shape, ...]:
     assert isinstance(vit, ViTSpec)
     bare = (model.image_size // vit.patch) ** 2 + 1
     tokens = bare + tuning.shallow_length
-    lengths = {(bare, bare), *((tokens, tokens + tuning.prompt_length(i)) for i in range(vit.depth))}
+    lengths = {
+        (bare, bare),
+        *((tokens, tokens + tuning.prompt_length(i)) for i in range(vit.depth)),
+    }
     return tuple(
         Shape(images, queries + queries % 2, keys, vit.heads, vit.width // vit.heads)
         for queries, keys in sorted(lengths)
@@ -57,9 +60,10 @@ def cudnn_is_right(shapes: tuple[Shape, ...], device: Any) -> bool:
     about = {"format_version": VERDICT_FORMAT, **_identity(device), "shapes": shapes}
     digest = hashlib.sha256(json.dumps(about).encode()).hexdigest()[:16]
     path = cache_dir("attention") / f"{digest}.json"
-    try:
-        fault = read_json(path)["fault"]
-    except (UserError, KeyError):
+    fault = None
+    with contextlib.suppress(UserError):
+        fault = read_json(path).get("fault")
+    if not isinstance(fault, str):
         fault = _first_fault(shapes, device)
         # Memory may be free another time, and a read-only cache only costs another check.
         if not is_out_of_memory(fault):

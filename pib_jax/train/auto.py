@@ -17,6 +17,7 @@ from pib_jax.data.splits import held_out_share
 from pib_jax.data.tasks import TASKS
 from pib_jax.errors import UserError
 from pib_jax.models.backbone import Backbone, load_backbone
+from pib_jax.models.weights.locate import BACKBONES
 from pib_jax.train import assemble, symmetry
 from pib_jax.train.devices import Devices
 from pib_jax.train.inputs import open_data
@@ -71,14 +72,18 @@ def with_split(config: ConfigDict, listing: Listing | None = None) -> ConfigDict
     return _set(config, dict.fromkeys(_SPLIT_KEYS, held_out_share(listing)))
 
 
-def choose(config: ConfigDict, sizes: Mapping[str, int], classes: int) -> ConfigDict:
+def backbones(config: ConfigDict) -> tuple[str, ...]:
+    """Those that a run may use, the largest first."""
+    return (_BASE, _SMALL) if "model.backbone" in config.auto else (config.model.backbone,)
+
+
+def choose(
+    config: ConfigDict, sizes: Mapping[str, int], classes: int, devices: Devices | None = None
+) -> ConfigDict:
     """The largest backbone and image that get ten epochs in `train.minutes`, and then as many
-    epochs as fit. The test split plays no part."""
-    devices, learnt, checked = (
-        Devices.choose(config.train.devices),
-        sizes["train"],
-        sizes.get("val"),
-    )
+    epochs as fit. The test split plays no part. `devices` are by default this machine's."""
+    devices = devices or Devices.choose(config.train.devices)
+    learnt, checked = sizes["train"], sizes.get("val")
     budget = 60 * config.train.minutes * _nominal_rate(devices)
 
     def affordable_epochs(backbone: str, size: int) -> int:
@@ -86,11 +91,10 @@ def choose(config: ConfigDict, sizes: Mapping[str, int], classes: int) -> Config
         forward = 2.1 * weights * ((size // (14 if backbone in (_SMALL, _BASE) else 16)) ** 2 + 1)
         return int((budget / forward - learnt) / (TRAINING_COST * learnt + (checked or 0)))
 
-    backbones = (_BASE, _SMALL) if "model.backbone" in config.auto else (config.model.backbone,)
     options = [
         (backbone, size)
-        for backbone in backbones
-        for size in _image_sizes(config, backbone, shrink=backbone == backbones[-1])
+        for backbone in backbones(config)
+        for size in _image_sizes(config, backbone, shrink=backbone == backbones(config)[-1])
     ]
     backbone, size = next(
         (o for o in options if affordable_epochs(*o) >= _WANTED_EPOCHS), options[-1]
@@ -153,6 +157,8 @@ def _image_sizes(config: ConfigDict, backbone: str, shrink: bool) -> tuple[int, 
         return (config.data.image_size,)
     if backbone in (_SMALL, _BASE):
         return _SIZES if shrink else _SIZES[:1]
+    if backbone in BACKBONES:  # So a dry run need not fetch the weights.
+        return _SIZES[:1]
     architecture = load_backbone(backbone, config.model.heads).architecture
     for size in sorted(range(32, 1025), key=lambda size: abs(size - _SIZES[0])):
         try:

@@ -57,14 +57,15 @@ def is_path(name: str) -> bool:
     return name not in BACKBONES and Path(name).expanduser().exists()
 
 
-def locate(name: str) -> Path:
+def locate(name: str, download: bool = True) -> Path:
     """The checkpoint's file or folder, downloaded from the Hub if need be."""
     if is_path(name):
         return Path(name).expanduser()
     if name in BACKBONES:
-        return _published(name, BACKBONES[name])
+        return _published(name, BACKBONES[name], download)
     if _HUB_ID.fullmatch(name) and not name.endswith(SUFFIXES) and not Path(name).parent.is_dir():
-        return _from_hub(name, "Check the id and the network, or give a local folder instead.")
+        remedy = "Check the id and the network, or give a local folder instead."
+        return _from_hub(name, remedy, download)
     if "/" in name or name.endswith(SUFFIXES):
         raise UserError(f"model.backbone: there is no file or folder {name}.")
     raise UserError(
@@ -76,7 +77,7 @@ def shard_names(index: Path) -> list[str]:
     return sorted({Path(name).name for name in read_json(index).get("weight_map", {}).values()})
 
 
-def _published(name: str, row: Published) -> Path:
+def _published(name: str, row: Published, download: bool) -> Path:
     # The Hub's copy comes first: its LayerNorm epsilon can differ, and runs were trained with it.
     if row.hub and (cached := _snapshot(row.hub, offline=True)):
         return cached
@@ -89,14 +90,17 @@ def _published(name: str, row: Published) -> Path:
         remedy = f"Fetch the authors' file ({row.licence}), then run this again:\n  {fetch}"
     if not row.hub:
         raise UserError(f"The weights of {name} are not on the Hugging Face Hub. {remedy}")
-    return _from_hub(row.hub, remedy)
+    return _from_hub(row.hub, remedy, download)
 
 
-def _from_hub(hub_id: str, remedy: str) -> Path:
+def _from_hub(hub_id: str, remedy: str, download: bool) -> Path:
     """What is already on disk needs no network, unless its pixel statistics may be missing."""
     repo, cached = hub_id.partition("@")[0], _snapshot(hub_id, offline=True)
-    if cached and (repo.startswith("timm/") or (cached / "preprocessor_config.json").exists()):
+    whole = cached and (repo.startswith("timm/") or (cached / "preprocessor_config.json").exists())
+    if cached and (whole or not download):
         return cached
+    if not download:
+        raise UserError(f"{repo} has yet to be downloaded from the Hugging Face Hub.")
     try:
         folder = _snapshot(hub_id, offline=False)
     except Exception as error:  # The client's errors share no base across its versions.

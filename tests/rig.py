@@ -1,0 +1,50 @@
+"""A run's real training step, for tests that drive or lower it themselves."""
+
+import jax
+import numpy as np
+
+from pib_jax.models.backbone import load_backbone
+from pib_jax.train.devices import Devices, first_copy
+from pib_jax.train.initial import initial_trainable
+from pib_jax.train.inputs import open_data, run_config
+from pib_jax.train.run import make_job
+from pib_jax.train.step import initial_state, make_train_step
+
+
+class Rig:
+    """A job's real step, driven by hand."""
+
+    def __init__(self, settings, dataset=None, random_head=False):
+        config = run_config(settings)
+        self.devices = devices = Devices.choose(config.train.devices)
+        backbone = load_backbone(config.model.backbone)
+        self.job = job = make_job(config, dataset or open_data(config), backbone, devices)
+        self.start = initial_trainable(config, job.spec, job.engine, job.train)
+        if random_head:
+            shape = self.start["head"]["kernel"].shape
+            self.start["head"]["kernel"] = np.float32(
+                np.random.default_rng(0).normal(0, 0.3, shape)
+            )
+        self.state = devices.replicate(initial_state(job.spec, job.hyper, self.start))
+        self.step, self.hyper = make_train_step(job.spec, devices), devices.place(job.hyper)
+
+    def batches(self, count):
+        return list(self.job.feed.batches(self.start, 0, count))
+
+    def run(self, batches):
+        reports = []
+        for batch in batches:
+            self.state, report = self.step(self.state, self.job.engine.frozen, self.hyper, batch)
+            reports.append(report)
+        return reports
+
+    def losses(self, batches, name="task_loss"):
+        return [float(first_copy(report).totals[name]) for report in self.run(batches)]
+
+    def trainable(self):
+        return first_copy(self.state).trainable
+
+    def lowered(self, platform):
+        arguments = self.state, self.job.engine.frozen, self.hyper, self.batches(1)[0]
+        traced = jax.jit(self.step).trace(*arguments)
+        return traced.lower(lowering_platforms=(platform,)).as_text()
