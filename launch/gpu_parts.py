@@ -171,7 +171,11 @@ def speed(output: Path, scratch: Path) -> None:
 
 
 def peer(output: Path, scratch: Path) -> None:
-    probe = [sys.executable, "-c", "import sys, timm, torch; sys.exit(not torch.cuda.is_available())"]
+    probe = [
+        sys.executable,
+        "-c",
+        "import sys, timm, torch; sys.exit(not torch.cuda.is_available())",
+    ]
     if subprocess.run(probe, capture_output=True, check=False).returncode:
         skip("there is no PyTorch with CUDA and timm.")
     pib(*speed_flags(64), "--eval_prompts=", "--peer", f"--output={output / 'peer.json'}")

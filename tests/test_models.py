@@ -121,13 +121,14 @@ def test_attention_with_a_bias_agrees_with_jaxs_own(sets):
     "tuning",
     [
         {"prompt_lengths": (4, 1)},
+        {"prompt_lengths": (12, 9)},  # More prompts than tokens are projected once for the batch.
         {"prompt_lengths": (3, 0), "mean_token": True, "remat": True},  # 8 keys need no mask.
         {"shallow_length": 2},
         {"shallow_length": 3},
         {"prompt_lengths": (2, 5), "peft": tuple(METHODS.items())},
         {"prompt_lengths": (2, 5), "prompt_dropout": 0.3, "drop_path": 0.5},
     ],
-    ids=["even and odd", "odd and none", "even shallow", "odd shallow", "peft", "noise"],
+    ids=["even and odd", "long", "odd and none", "even shallow", "odd shallow", "peft", "noise"],
 )
 def test_a_gpus_padded_layout_equals_the_plain_one(tmp_path, tuning):
     """In float32, where only a mistake can tell them apart. Both use the tanh form of GELU."""

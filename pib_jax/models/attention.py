@@ -44,7 +44,8 @@ def attend(
     """
     _, queries, _, head_width = query.shape
     if tuning.attention != "xla" and bias is None and queries > 1:
-        return _attend_joined(query, tokens, prompts, tuning)
+        key, value = tokens if prompts is None else map(append, tokens, prompts)
+        return attend_padded(query, in_eights(key), in_eights(value), key.shape[1], tuning)
     parts = (tokens, prompts) if prompts else (tokens,)
     query, parts = jax.tree.map(
         lambda x: x.astype(jnp.float32).transpose(2, 0, 1, 3), (query * head_width**-0.5, parts)
@@ -54,28 +55,25 @@ def attend(
     return mixed.astype(tuning.stored).transpose(1, 2, 0, 3)
 
 
-def _attend_joined(
-    query: Array, tokens: KeysValues, prompts: KeysValues | None, tuning: Tuning
-) -> Array:
-    """Through JAX's own call, which wants the keys in one array.
+def attend_padded(query: Array, key: Array, value: Array, keys: int, tuning: Tuning) -> Array:
+    """Attention over the first `keys` keys, through JAX's own call.
 
-    To be differentiated, cuDNN needs even lengths. The caller has seen to the queries.
+    To be differentiated, cuDNN needs even lengths. The caller has seen to that.
     """
-    key, value = tokens if prompts is None else map(append, tokens, prompts)
-    (groups, keys, *_), queries, cudnn = key.shape, query.shape[1], tuning.attention == "cudnn"
+    (groups, queries, *_), cudnn = query.shape, tuning.attention == "cudnn"
     mixed = jax.nn.dot_product_attention(
-        (query if cudnn else _in_eights(query)).astype(tuning.dtype),
-        _in_eights(key).astype(tuning.dtype),
-        _in_eights(value).astype(tuning.dtype),
-        key_value_seq_lengths=jnp.full(groups, keys, jnp.int32) if keys % 8 else None,
+        (query if cudnn else in_eights(query)).astype(tuning.dtype),
+        key.astype(tuning.dtype),
+        value.astype(tuning.dtype),
+        key_value_seq_lengths=jnp.full(groups, keys, jnp.int32) if keys < key.shape[1] else None,
         implementation="cudnn" if cudnn else "xla",
     )
     return mixed[:, :queries].astype(tuning.stored)
 
 
-def _in_eights(x: Float[Array, "G K H E"]) -> Array:
+def in_eights(x: Float[Array, "G K ..."]) -> Array:
     """Padded for tensor cores. Left to XLA, that would cost a copy of the attention weights."""
-    return jnp.pad(x, ((0, 0), (0, -x.shape[1] % 8), (0, 0), (0, 0)))
+    return jnp.pad(x, [(0, 0), (0, -x.shape[1] % 8), *[(0, 0)] * (x.ndim - 2)])
 
 
 def append(groups: Float[Array, "G N ..."], extra: Float[Array, "B M ..."]) -> Array:

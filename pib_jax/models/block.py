@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pib_jax.models import ops
-from pib_jax.models.attention import AttentionInputs, append, attend
+from pib_jax.models.attention import AttentionInputs, append, attend, attend_padded, in_eights
 from pib_jax.models.layers import Dense, Norm, adapt, drop, prompt_slot
 from pib_jax.models.tuning import Tuning
 from pib_jax.models.windows import Windows
@@ -57,13 +57,16 @@ class Block(nn.Module):
         if recording:
             self.sow("intermediates", "input", x[:, : x.shape[1] - self.padding])
 
+        def normalise(tokens: Array) -> Array:
+            return self._site(norm1, tokens.reshape(-1, width)).astype(tuning.stored)
+
         def project(tokens: Array, queries: int | None) -> list[Array]:
             """Queries for the first `queries` tokens, and keys and values for all.
 
             The key's bias adds the same to every logit of a row, so attention can do without it.
             DINOv2-B's reaches 80, which would leave bfloat16 no digits for the key itself.
             """
-            rows = self._site(norm1, tokens.reshape(-1, width)).astype(tuning.stored)
+            rows = normalise(tokens)
             if self._adapted("qkv"):
                 fused = jnp.concatenate([layer(rows, add_bias=False) for layer in projections], -1)
                 biases = [layer.get_variable("params", "bias") for layer in projections]
@@ -82,8 +85,13 @@ class Block(nn.Module):
             prompts = prompt_slot(self, length, width)[None]
             if noise and tuning.prompt_dropout:
                 prompts = drop(prompts, tuning.prompt_dropout, *noise[:2], (length, width))
-            prompts = project(prompts, None if recording else 0)
-        mixed = self._mix(project(x, 1 if self.class_only else None), prompts, recording)
+        if self._joins_before_projecting(x.shape[1]) and not recording:
+            extra = normalise(prompts).reshape(prompts.shape) if length else None
+            rows = ops.settle(normalise(x), tuning.stored)
+            mixed = self._mix_joined(projections, rows.reshape(x.shape), extra)
+        else:
+            prompts = project(prompts, None if recording else 0) if length else None
+            mixed = self._mix(project(x, 1 if self.class_only else None), prompts, recording)
 
         # A row per token from here on: XLA's CPU code does not vectorise across a reshape.
         rows = x[:, : mixed.shape[1]].reshape(-1, width)
@@ -121,6 +129,28 @@ class Block(nn.Module):
             update = kept.reshape(update.shape)
         return ops.settle(rows + update, tuning.stored)
 
+    def _joins_before_projecting(self, tokens: int) -> bool:
+        """On a GPU, projecting a few prompts for each image costs less than joining them twice."""
+        plain = self.shape.windows is None and not (self.class_only or self._adapted("qkv"))
+        return plain and self.tuning.attention != "xla" and self.prompt_length <= tokens
+
+    def _mix_joined(self, projections: list[Dense], tokens: Array, prompts: Array | None) -> Array:
+        """Attention whose keys and values leave their products as the fused kernel takes them."""
+        real = tokens[:, : tokens.shape[1] - self.padding]
+        real = real if prompts is None else append(real, prompts)
+        images, _, width = tokens.shape
+        joined = ops.settle(in_eights(real).reshape(-1, width), self.tuning.stored)
+        inputs = tokens.reshape(-1, width), *ops.apart(joined)[:2]
+        query, key, value = (
+            self._heads(layer(rows, add_bias=layer.name != "key").reshape(images, -1, width))
+            for layer, rows in zip(projections, inputs, strict=True)
+        )
+        mixed = attend_padded(query, key, value, real.shape[1], self.tuning)
+        return mixed.reshape(tokens.shape)
+
+    def _heads(self, x: Array) -> Array:
+        return x.reshape(*x.shape[:2], self.shape.heads, x.shape[2] // self.shape.heads)
+
     def _mix(self, qkv: list[Array], prompts: list[Array] | None, recording: bool) -> Array:
         windows, carried = self.shape.windows, self.tuning.shallow_length
         if windows is None:
@@ -141,9 +171,7 @@ class Block(nn.Module):
     def _attend(
         self, qkv: list[Array], prompts: list[Array] | None, bias: Array | None, recording: bool
     ) -> Array:
-        def heads(x: Array) -> Array:
-            return x.reshape(*x.shape[:2], self.shape.heads, x.shape[2] // self.shape.heads)
-
+        heads = self._heads
         query, key, value = map(heads, qkv)
         count = key.shape[1] - self.padding
         key, value = key[:, :count], value[:, :count]
