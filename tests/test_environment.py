@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import subprocess
+import sys
 import tomllib
 
 import pytest
@@ -16,6 +17,7 @@ case "$*" in
 esac"""
 CARD, CLUSTER = {"nvidia_smi": "echo 'GPU 0: H100'"}, {"sinfo": "echo '(null)'; echo gpu:a100:4"}
 CUDA12, TORCH = ["nvidia_cudnn_cu12"], ["torch", "nvidia_cudnn_cu13"]
+FOR_COMPILING = "/cuda12/bin/python .[cuda12]\n" if sys.platform == "linux" else ""
 
 
 def launch(folder, command, machine, installed, env):
@@ -39,8 +41,10 @@ def launch(folder, command, machine, installed, env):
     [
         ("run.sh", {}, [], {}, "/bin/python ."),
         ("test.sh", {}, [], {}, "/bin/python .[dev]"),
-        ("test.sh --all", {}, [], {}, "/bin/python .[dev,oracles]"),
-        ("test.sh --all", {}, TORCH, {}, "/bin/python .[dev,oracles]"),
+        ("test.sh --all", {}, [], {}, f"{FOR_COMPILING}/bin/python .[dev,oracles]"),
+        ("test.sh --all", {}, TORCH, {}, f"{FOR_COMPILING}/bin/python .[dev,oracles]"),
+        ("run.sh speed --target=h100", {}, [], {}, "/bin/python .[cuda12]"),
+        ("run.sh speed --target h100", {}, TORCH, {}, "/bin/python .[cuda13]"),
         ("run.sh", CARD, [], {}, "/bin/python .[cuda12]"),
         ("run.sh prepare vtab", CLUSTER, [], {}, "/bin/python .[tfds,cuda12]"),
         ("run.sh", {"sinfo": "echo '(null)'"}, [], {}, "/bin/python ."),

@@ -1,17 +1,22 @@
 """`pib speed`, and that its PyTorch baseline computes our loss."""
 
+import itertools
 import json
 
 import jax
 import pytest
 import toys
+from PIL import Image
+from sklearn.datasets import load_sample_images
 
 from pib_jax import losses
 from pib_jax.main import main
 from pib_jax.models.backbone import load_backbone
 from pib_jax.models.classifier import Classifier
 from pib_jax.models.tuning import Tuning
+from pib_jax.models.weights.locate import locate
 from pib_jax.speed.cases import SHAPES, Case, matrix_operations
+from pib_jax.speed.ours import Ours
 
 
 def tiny(vit):
@@ -41,6 +46,38 @@ def test_speed_beside_pytorch(vit, tmp_path):
 def test_bfloat16_agrees_with_float32(vit, capsys):
     assert main([*tiny(vit), "--agreement"]) == 0
     assert "bfloat16 against float32" in capsys.readouterr().out
+
+
+def test_agreement_says_when_its_weights_are_random(monkeypatch, capsys):
+    monkeypatch.setitem(SHAPES, "moco_v3_b16", SHAPES["moco_v3_b16"] | {"depth": 1, "mlp_width": 8})
+    flags = ["--backbone=moco_v3_b16", "--image_size=32", "--train_prompts=2"]
+    assert main(["speed", "--agreement", *flags]) == 0
+    assert "these are random ones" in capsys.readouterr().out
+
+
+@pytest.mark.heavy
+def test_the_real_dinov2_b_agrees_in_bfloat16(tmp_path):
+    """One of its heads has a key bias of up to 80, which random weights do not show."""
+    for label, photo in enumerate(load_sample_images().images):
+        (folder := tmp_path / "train" / str(label)).mkdir(parents=True)
+        for index, (top, left) in enumerate(itertools.product((0, 200), (0, 140, 280, 410))):
+            crop = photo[top : top + 224, left : left + 224]
+            Image.fromarray(crop).save(folder / f"{index}.png")
+    locate("dinov2_b14")
+    flags = ["--agreement", "--backbone=dinov2_b14", "--train_prompts=50", f"--data={tmp_path}"]
+    # XLA's CPU code would otherwise skip some of the roundings that a GPU makes.
+    env = {"XLA_FLAGS": "--xla_allow_excess_precision=false"}
+    output, errors = toys.launch(["speed", *flags], env=env).communicate()
+    assert output.count(": ok") == 2 and "random" not in output, output + errors
+
+
+def test_a_cpu_holds_the_frozen_weights_once(vit):
+    ours = Ours(Case("eval", "vpt", str(vit), 16, 4, 1, "float32"))
+    placed, loaded = (
+        tree["block0"]["fc1"]["kernel"]
+        for tree in (ours.engine.frozen, ours.engine.backbone.params)
+    )
+    assert placed.unsafe_buffer_pointer() == loaded.ctypes.data
 
 
 def test_bad_flags(refused):

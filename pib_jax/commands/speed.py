@@ -13,7 +13,7 @@ from pib_jax.config.presets import METHODS
 from pib_jax.config.values import Key
 from pib_jax.errors import RunError, UserError
 from pib_jax.speed.cards import CARDS
-from pib_jax.speed.cases import SPEED_FORMAT, Case
+from pib_jax.speed.cases import SHAPES, SPEED_FORMAT, Case
 from pib_jax.storage import check_writable, write_json
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--peer", action="store_true", help="add the PyTorch baseline (needs the `peer` extra)")
     add("--no_compile", action="store_true", help="do not also try it under torch.compile")
     add("--output", type=Path, metavar="FILE.json", help="also save the figures")
-    add("--backbone", default="vit_b16_in21k", help="a short name (random weights) or a path")
+    add("--backbone", default="vit_b16_in21k", help="a short name, a Hub id or a path")
     add("--method", default="pib_routed", choices=METHODS)
     add("--image_size", default="224")
     add("--batch_size", help="default: 8, or 64 with --target")
@@ -135,8 +135,14 @@ def _forecast(args: argparse.Namespace, cases: list[Case]) -> int:
 
 def _agreement(case: Case, source: str) -> int:
     from pib_jax.data.catalog import open_dataset
+    from pib_jax.models.weights.locate import locate
     from pib_jax.speed.agreement import compare
 
+    if case.backbone in SHAPES:
+        try:
+            case = dataclasses.replace(case, backbone=str(locate(case.backbone, download=False)))
+        except UserError:
+            print(f"The weights of {case.backbone} are not here, so these are random ones.")
     rows = list(compare(case, open_dataset(source).splits["train"]))
     for row in rows:
         print(

@@ -15,6 +15,8 @@ from pib_jax.models.weights.checkpoint import CheckpointFiles
 from pib_jax.models.weights.torch_layouts import PixelStatistics
 from pib_jax.structs import Tree
 
+_XLA_ALIGNMENT = 64  # Bytes.
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Backbone:
@@ -25,6 +27,7 @@ class Backbone:
     fingerprint: str = ""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "params", jax.tree.map(_aligned, self.params))
         if not self.fingerprint:
             identity = convert.fingerprint(self.architecture, self.params)
             object.__setattr__(self, "fingerprint", identity)
@@ -40,6 +43,16 @@ class Backbone:
                 )
             return _rgb(mean), _rgb(std)
         return _rgb(mean or self.pixels[0]), _rgb(std or self.pixels[1])
+
+
+def _aligned(weights: np.ndarray) -> np.ndarray:
+    """A copy that XLA's CPU code can use where it lies, so that the weights are held only once."""
+    weights = np.asarray(weights)
+    room = np.empty(weights.nbytes + _XLA_ALIGNMENT, np.uint8)
+    start = -room.ctypes.data % _XLA_ALIGNMENT
+    copy = room[start : start + weights.nbytes].view(weights.dtype).reshape(weights.shape)
+    copy[...] = weights
+    return copy
 
 
 def _rgb(values: tuple[float, ...]) -> tuple[float, ...]:

@@ -28,7 +28,7 @@ _PLAIN_SGD = {
 class Agreement(NamedTuple):
     name: str
     worst_term: str
-    loss_error: float  # Relative. Compression and sufficiency count layer by layer.
+    loss_error: float  # Relative to the term. The layers' errors add up, and never cancel.
     cosine: float  # Of the gradient below the head.
     least_block_cosine: float
 
@@ -89,8 +89,8 @@ def _one_step(
 
 
 def _error(found: np.ndarray, true: np.ndarray) -> float:
-    errors = np.abs(found - true) / np.maximum(np.abs(true), np.finfo(np.float32).tiny)
-    return float(np.nan_to_num(errors, nan=np.inf).max())
+    error = np.abs(found - true).sum() / max(np.abs(true).sum(), np.finfo(np.float32).tiny)
+    return float(np.nan_to_num(error, nan=np.inf))
 
 
 def _cosine(found: np.ndarray, true: np.ndarray) -> float:
