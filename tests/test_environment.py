@@ -83,4 +83,5 @@ def test_each_accelerators_extra_is_one_that_jax_has(name):
     project = tomllib.loads((toys.ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     (wanted,) = map(Requirement, project["optional-dependencies"][name])
     assert (wanted.name, wanted.extras) == ("jax", {name})
+    assert Requirement(f"jax{wanted.specifier}") in map(Requirement, project["dependencies"])
     assert name in importlib.metadata.metadata("jax").get_all("Provides-Extra")

@@ -69,7 +69,9 @@ class Block(nn.Module):
             rows = normalise(tokens)
             if self._adapted("qkv"):
                 fused = jnp.concatenate([layer(rows, add_bias=False) for layer in projections], -1)
-                biases = [layer.get_variable("params", "bias") for layer in projections]
+                biases: list[Array] = [
+                    layer.get_variable("params", "bias") for layer in projections
+                ]
                 fused = adapt(self, tuning, "qkv", rows, fused + jnp.concatenate(biases))
                 query, key, value = (part.reshape(tokens.shape) for part in jnp.split(fused, 3, -1))
                 parts = query[:, :queries], key if recording else key - biases[1], value
