@@ -5,6 +5,7 @@ Each imports what it needs itself, so that a missing package fails only the part
 
 import importlib.util
 import json
+import math
 import os
 import subprocess
 import sys
@@ -84,7 +85,10 @@ def attention(output: Path, scratch: Path) -> None:
     shapes += [Shape(16, 258, 267, 12, 64), Shape(8, 578, 777, 16, 64), Shape(8, 258, 307, 16, 80)]
     found = []
     for shape in shapes[: 1 if REHEARSAL else None]:
-        errors = measure_errors(shape, device, "padded" if REHEARSAL else "cudnn")
+        try:
+            errors = measure_errors(shape, device, "padded" if REHEARSAL else "cudnn")
+        except Exception as error:  # The other shapes may still work.
+            errors = {f"failed ({error})": math.inf}
         print(shape, ", ".join(f"{name} {error:.2%}" for name, error in errors.items()))
         found += errors.values()
     require(all(error <= LIMIT for error in found), f"an error is above {LIMIT:.0%}.")

@@ -16,6 +16,7 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 # The models are tiny and compiling is most of the time, so LLVM need not optimise them.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes"
 runtime.choose_cpu_kernels()  # As the program does, so that its runs equal ours to the last bit.
+runtime.choose_gpu_kernels()
 os.environ["NO_GCE_CHECK"] = "true"
 # Loading Triton after TensorFlow crashes the process, and PyTorch needs it only on a GPU.
 sys.modules["triton"] = None

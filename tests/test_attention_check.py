@@ -1,6 +1,7 @@
 """The trial of cuDNN on first use. XLA's kernel plays cuDNN's part, with one fault or none."""
 
 import json
+from unittest.mock import Mock
 
 import jax
 import jax.numpy as jnp
@@ -22,10 +23,6 @@ def right(query, key, value, **options):
 
 def failing(*_, **__):
     raise RuntimeError("CUDNN_STATUS_NOT_SUPPORTED\nin external/xla/stream_executor")
-
-
-def out_of_memory(*_, **__):
-    raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory")
 
 
 def unmasked(query, key, value, **_):
@@ -105,8 +102,25 @@ def test_a_verdict_holds_for_its_shapes_until_it_is_deleted(cudnn, tmp_path):
     assert cudnn_is_right(SHAPES, device)
 
 
-def test_a_full_card_is_no_verdict(cudnn):
-    cudnn(out_of_memory)
+def test_a_new_driver_or_cudnn_is_tried_again(cudnn, monkeypatch):
+    for driver, library, kernel in ((1, 1, failing), (2, 1, right), (1, 2, right)):
+        versions = Mock(cuda_driver_get_version=driver.__int__, cudnn_get_version=library.__int__)
+        monkeypatch.setattr(attention_check, "cuda_versions", versions)
+        cudnn(kernel)
+        assert cudnn_is_right(SHAPES, jax.devices()[0]) == (kernel is right)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "RESOURCE_EXHAUSTED: Out of memory",
+        "CUDA_ERROR_OUT_OF_MEMORY",
+        "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "DNN library initialization failed",
+    ],
+)
+def test_a_busy_card_is_no_verdict(cudnn, message):
+    cudnn(Mock(side_effect=RuntimeError(message)))
     assert not cudnn_is_right(SHAPES, jax.devices()[0])
     cudnn(right)
     assert cudnn_is_right(SHAPES, jax.devices()[0])

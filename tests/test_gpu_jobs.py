@@ -1,6 +1,7 @@
 """A job that asked for a GPU and got none stops, and never trains on its CPUs."""
 
 import logging
+from unittest.mock import Mock
 
 import jax
 import pytest
@@ -48,6 +49,23 @@ def test_train_stops_in_an_allocation_with_gpus(
     assert not (tmp_path / "run").exists()
 
 
+def test_train_stops_in_a_pbs_job_with_cards(
+    undecided, toy_settings, tmp_path, monkeypatch, refused
+):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    gpus.require_if_asked()  # On a workstation, that variable may be for other programs.
+    monkeypatch.setenv("PBS_JOBID", "7.server")
+    assert "for CPUs only" in refused(*flags(toy_settings, tmp_path / "run"))
+
+
+def test_a_gpu_job_says_that_it_will_download(toy_settings, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("SLURM_GPUS_ON_NODE", "4")
+    monkeypatch.setattr("pib_jax.train.run.train", Mock(side_effect=UserError("Far enough.")))
+    assert main(["--config=vtab:dtd", f"--workdir={tmp_path}"]) == 2
+    warnings = capsys.readouterr().err
+    assert "idle during a download" in warnings and "pib prepare vtab/dtd" in warnings
+
+
 def test_a_host_stops_without_waiting_for_the_others(toy_settings, tmp_path):
     hosts = ["--coordinator=127.0.0.1:1", "--processes=2", "--process_id=1"]
     env = {"JAX_PLATFORMS": "", "SLURM_GPUS_ON_NODE": "4"}
@@ -71,9 +89,10 @@ def test_an_allocation_without_gpus_trains(undecided, toy_settings, tmp_path, mo
     assert main(flags(toy_settings, tmp_path)) == 0
 
 
-def test_choosing_the_cpus_is_respected(toy_settings, tmp_path, monkeypatch):
+def test_choosing_the_cpus_is_respected(toy_settings, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("SLURM_GPUS_ON_NODE", "4")  # The tests run under JAX_PLATFORMS=cpu.
     assert main(flags(toy_settings, tmp_path / "run")) == 0
+    assert "JAX_PLATFORMS=cpu keeps it on its CPUs" in capsys.readouterr().err
     assert main(["suite", *flags(toy_settings | ONE_RUN, tmp_path / "suite")]) == 0
 
 

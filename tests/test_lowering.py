@@ -17,6 +17,7 @@ from pib_jax.config.presets import METHODS
 from pib_jax.data import patches
 from pib_jax.data.loader import Plan
 from pib_jax.data.transforms import Cut, Transform
+from pib_jax.models import ops
 from pib_jax.speed.cases import SHAPES, Case
 from pib_jax.speed.ours import Ours
 from pib_jax.speed.target import AssumedCards, assumed_cudnn
@@ -148,6 +149,23 @@ def test_float32_asks_for_exact_products(vit, platform):
     products = re.findall(r"stablehlo.dot_general.*", text)
     assert products and all("[HIGHEST, HIGHEST]" in line for line in products)
     assert "bf16" not in text and not fused_calls(text)
+
+
+@pytest.mark.parametrize(
+    ("platform", "triton", "left_to_cublas"),
+    [("cuda", "=false", True), ("cuda", "=true", False), ("tpu", "=false", False)],
+)
+def test_only_cublas_gets_a_bias_and_gelu_in_bfloat16(
+    monkeypatch, platform, triton, left_to_cublas
+):
+    def layer(x, kernel, bias):
+        return ops.gelu(ops.frozen_matmul(x, kernel, bias, x.dtype), "tanh", x.dtype)
+
+    monkeypatch.setenv("XLA_FLAGS", f"--xla_gpu_enable_triton_gemm{triton}")
+    matrix = jax.ShapeDtypeStruct((8, 8), jax.numpy.bfloat16)
+    text = lower(platform, layer, (matrix, matrix, np.zeros(8, np.float32)))
+    dtypes = set(re.findall(r"stablehlo\.(?:add|tanh) .*8x8x(\w+)>", text))
+    assert dtypes == {"bf16" if left_to_cublas else "f32"}
 
 
 @on_both

@@ -59,6 +59,10 @@ def suite(settings, folder):
     [
         ({}, {"gpus_per_node": 1, "cpus_per_task": 8, "mem": 32768}),
         ({"train.devices": 4}, {"gpus_per_node": 4, "cpus_per_task": 32, "mem": 106496}),
+        (
+            {"suite.slurm": {"gpus_per_node": "4"}},
+            {"gpus_per_node": 4, "cpus_per_task": 32, "mem": 106496},
+        ),
         ({"data.cache_mb": 10240}, {"gpus_per_node": 1, "cpus_per_task": 8, "mem": 65536}),
         ({"suite.slurm": {"mem": "0", "gpus_per_node": "0"}}, {"cpus_per_task": 8}),
         (

@@ -60,8 +60,7 @@ def run(args: argparse.Namespace) -> int:
     folder.forget_failures(plan, cells)
     if gpus.slurm_gave_gpus():
         sources = dict.fromkeys(plan.tasks[c.task] for c in cells if folder.pending(plan, c))
-        for advice in preparation.missing(sources, plan.settings.get("data.root", "")).values():
-            logger.warning("This job's GPUs will be idle during a download. %s", advice)
+        preparation.warn_of_idle_gpus(sources, plan.settings.get("data.root", ""))
     if not executor.in_this_process:
         worker.fetch(cells)
     open_cells, ended = [cell for cell in cells if folder.pending(plan, cell)], ""

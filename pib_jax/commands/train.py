@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from pib_jax.config.files import read_config
-    from pib_jax.data import catalog
+    from pib_jax.data import catalog, preparation
     from pib_jax.train import gpus, runtime
     from pib_jax.train.inputs import locate_run
     from pib_jax.train.summary import summarise
@@ -49,6 +49,8 @@ def run(args: argparse.Namespace) -> int:
     elif args.processes != 1:
         raise UserError("--processes needs --coordinator=HOST:PORT.")
     gpus.require_if_asked()
+    if gpus.slurm_gave_gpus():
+        preparation.warn_of_idle_gpus([config.data.source], config.data.root)
     if args.process_id:
         logging.getLogger("pib_jax").setLevel(logging.WARNING)
 

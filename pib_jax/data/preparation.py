@@ -1,5 +1,6 @@
 """Which data is missing, and the work of `pib prepare`: making it ready."""
 
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from pib_jax.data.sources import packed, tfds
 from pib_jax.data.splits import SplitRule
 from pib_jax.data.tasks import BENCHMARKS, TASKS, canonical_source, task_named
 from pib_jax.errors import UserError, unknown_choice
+
+logger = logging.getLogger(__name__)
 
 
 def expand(names: Iterable[str]) -> list[str]:
@@ -38,6 +41,11 @@ def missing(sources: Iterable[str], root: str = "") -> dict[str, str]:
     `root` is `data.root`. This uses no network, reads no image and writes nothing.
     """
     return {source: advice for source in sources if (advice := _advice(source, root))}
+
+
+def warn_of_idle_gpus(sources: Iterable[str], root: str) -> None:
+    for advice in missing(sources, root).values():
+        logger.warning("This job's GPUs will be idle during a download. %s", advice)
 
 
 def _advice(source: str, root: str) -> str:

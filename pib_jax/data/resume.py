@@ -11,6 +11,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from pib_jax.errors import UserError
 
@@ -20,6 +21,7 @@ _AS_STORED = {"Accept-Encoding": "identity"}  # Or a range would count compresse
 
 def fetch(url: str, path: Path, size: int, sha256: str) -> None:
     """`path` appears only when it is whole. Until then the bytes are kept beside it."""
+    from huggingface_hub import constants
     from huggingface_hub.file_download import http_get
 
     partial = path.with_name(f"{path.name}.partial")
@@ -27,7 +29,8 @@ def fetch(url: str, path: Path, size: int, sha256: str) -> None:
     with partial.open("ab") as file:
         if file.tell() < size:
             try:
-                http_get(url, file, resume_size=file.tell(), headers=_AS_STORED)
+                with mock.patch.object(constants, "HF_HUB_OFFLINE", False):  # This is not the Hub.
+                    http_get(url, file, resume_size=file.tell(), headers=_AS_STORED)
             except Exception as error:  # The client's errors share no base across its versions.
                 cause = (str(error).strip() or repr(error)).splitlines()[0][:150].rstrip(".")
                 kept = f" The next try starts at {file.tell() / size:.0%}." if file.tell() else ""

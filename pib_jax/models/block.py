@@ -50,9 +50,8 @@ class Block(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "B N D"], noise: Noise | None) -> Float[Array, "B N D"]:
         shape, tuning, width = self.shape, self.tuning, x.shape[-1]
-        dense = functools.partial(Dense, dtype=tuning.dtype, out=tuning.stored)
         norm1 = Norm(shape.eps, name="norm1")
-        projections = [dense(width, name=name) for name in ("query", "key", "value")]
+        projections = [self._dense(width, name, "qkv") for name in ("query", "key", "value")]
         recording = self.is_mutable_collection("intermediates")
         if recording:
             self.sow("intermediates", "input", x[:, : x.shape[1] - self.padding])
@@ -99,10 +98,15 @@ class Block(nn.Module):
         rows = x[:, : mixed.shape[1]].reshape(-1, width)
         rows = self._add_branch(rows, "proj", mixed.reshape(-1, width), noise)
         normed = self._site(Norm(shape.eps, name="norm2"), rows).astype(tuning.stored)
-        hidden = self._site(dense(shape.mlp_width, name="fc1"), normed)
+        hidden = self._site(self._dense(shape.mlp_width, "fc1", "fc1"), normed)
         # cuBLAS computes the tanh form inside fc1's product. It is within 0.0005 of the exact one.
         hidden = ops.gelu(hidden, "tanh" if tuning.narrow else shape.gelu, tuning.dtype)
         return self._add_branch(rows, "fc2", hidden, noise, normed).reshape(mixed.shape)
+
+    def _dense(self, width: int, name: str, site: str) -> Dense:
+        """A PEFT method adds to a site's output, so that must not be rounded first."""
+        out = jnp.float32 if self._adapted(site) else self.tuning.stored
+        return Dense(width, self.tuning.dtype, out=out, name=name)
 
     def _adapted(self, *sites: str) -> bool:
         return any(site in method.sites for _, method in self.tuning.peft for site in sites)

@@ -6,6 +6,8 @@ product runs in float32. The rules here round the cotangent first.
 
 import functools
 import math
+import os
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -43,10 +45,18 @@ def _frozen_matmul(x: Array, kernel: Array, bias: Array | None, given: Any, out:
     if bias is None or out == jnp.float32:
         return summed_in(out)
     # The bias must be added before the product is rounded, since the two often nearly cancel.
-    # cuBLAS does that itself, but XLA hands it the bias only if it is written the other way round.
-    return jax.lax.platform_dependent(
-        cuda=lambda: summed_in(out), default=lambda: summed_in(jnp.float32)
-    )
+    return _within_product(lambda: summed_in(out), lambda: summed_in(jnp.float32))
+
+
+def _within_product(rounded: Callable[[], Array], exact: Callable[[], Array]) -> Array:
+    """A bias or GELU, which cuBLAS applies in float32 before it rounds a product.
+
+    XLA hands them to cuBLAS only if they are written in bfloat16. Any other kernel would take that
+    literally, and so gets the exact form.
+    """
+    if "--xla_gpu_enable_triton_gemm=false" not in os.environ.get("XLA_FLAGS", "").split():
+        return exact()
+    return jax.lax.platform_dependent(cuda=rounded, default=exact)
 
 
 def _frozen_backward(given: Any, _: Any, kernel: Array, grad: Array) -> tuple[Array, None, None]:
@@ -150,7 +160,11 @@ def _gelu(x: Array, form: str) -> Array:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
 def gelu(x: Array, form: str, dtype: Any) -> Array:
     """GELU in its "exact" or "tanh" form. The backward pass keeps one array, in `dtype`."""
-    return _gelu(x, form)
+    if x.dtype == jnp.float32:
+        return _gelu(x, form)
+    return _within_product(
+        lambda: _gelu(x, form), lambda: _gelu(x.astype(jnp.float32), form).astype(x.dtype)
+    )
 
 
 def _gelu_backward(form: str, _: Any, x: Array, grad: Array) -> tuple[Array]:
@@ -159,4 +173,4 @@ def _gelu_backward(form: str, _: Any, x: Array, grad: Array) -> tuple[Array]:
     return (jax.jvp(lambda value: _gelu(value, form), *wide)[1].astype(grad.dtype),)
 
 
-gelu.defvjp(lambda x, form, dtype: (_gelu(x, form), x.astype(dtype)), _gelu_backward)
+gelu.defvjp(lambda x, form, dtype: (gelu(x, form, dtype), x.astype(dtype)), _gelu_backward)

@@ -31,7 +31,7 @@ _KEPT_VARIABLES = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT", "SBATCH_")
 
 
 def options(settings: dict[str, Any]) -> dict[str, Any]:
-    """submitit's parameters: `suite.slurm`, over defaults that grow with `train.devices`."""
+    """submitit's parameters: `suite.slurm`, over defaults that grow with the GPUs."""
     import submitit
 
     known = submitit.SlurmExecutor._valid_parameters()
@@ -49,12 +49,13 @@ def options(settings: dict[str, Any]) -> dict[str, Any]:
         given[name] = int(value) if isinstance(value, str) and value.isdigit() else value
     devices = settings.get("train.devices", 0) or 1
     cache_mb = max(settings.get("data.cache_mb", 0), BASE_BYTES >> 20)
+    cards = max(devices, gpus_per_job(given))
     defaults = {
         "job_name": "pib",
         "time": 240,
         "gpus_per_node": devices,
-        "cpus_per_task": _CPUS_PER_GPU * devices,
-        "mem": _MB_PER_GPU * devices + 4 * cache_mb,  # Each of four splits may fill a cache.
+        "cpus_per_task": _CPUS_PER_GPU * cards,
+        "mem": _MB_PER_GPU * cards + 4 * cache_mb,  # Each of four splits may fill a cache.
     }
     for name, rivals in _RIVALS.items():
         if _flags(given).keys() & set(rivals):

@@ -6,11 +6,13 @@ import hashlib
 import importlib.metadata
 import json
 import logging
+import re
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax._src.lib import cuda_versions
 
 from pib_jax.errors import UserError
 from pib_jax.models.attention import attend
@@ -18,7 +20,6 @@ from pib_jax.models.classifier import Classifier
 from pib_jax.models.tuning import Tuning
 from pib_jax.models.vit import ViTSpec
 from pib_jax.storage import cache_dir, read_json, write_json
-from pib_jax.train.devices import is_out_of_memory
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +28,8 @@ LIMIT = 0.05
 """Of an array's error, relative to its norm. Rounding to bfloat16 alone gives about 0.01."""
 
 _RESULTS = ("output", "output in training", "query gradient", "key gradient", "value gradient")
-_LIBRARIES = ("jax", "jaxlib", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
+# What a busy or broken card says. Another time, or another node with this cache, may do better.
+_PASSING_FAULT = re.compile("RESOURCE_EXHAUSTED|out.of.memory|alloc|initializ", re.IGNORECASE)
 
 
 class Shape(NamedTuple):
@@ -65,9 +67,8 @@ def cudnn_is_right(shapes: tuple[Shape, ...], device: Any) -> bool:
         fault = read_json(path).get("fault")
     if not isinstance(fault, str):
         fault = _first_fault(shapes, device)
-        # Memory may be free another time, and a read-only cache only costs another check.
-        if not is_out_of_memory(fault):
-            with contextlib.suppress(OSError):
+        if not _PASSING_FAULT.search(fault):
+            with contextlib.suppress(OSError):  # A read-only cache only costs another check.
                 write_json(path, about | {"fault": fault})
     if fault:
         logger.warning(
@@ -80,11 +81,11 @@ def cudnn_is_right(shapes: tuple[Shape, ...], device: Any) -> bool:
 
 def _identity(device: Any) -> dict[str, Any]:
     """All that a verdict may depend on, beside the shapes."""
-    versions = {
-        name: [found.version for found in importlib.metadata.distributions(name=name)]
-        for name in _LIBRARIES
-    }
-    return {"card": device.device_kind, "runtime": device.client.platform_version, **versions}
+    identity = {"card": device.device_kind, "runtime": device.client.platform_version}
+    if cuda_versions:  # Those in use, wherever they were installed from.
+        identity["cudnn"] = cuda_versions.cudnn_get_version()
+        identity["driver"] = cuda_versions.cuda_driver_get_version()
+    return identity | {name: importlib.metadata.version(name) for name in ("jax", "jaxlib")}
 
 
 def _first_fault(shapes: tuple[Shape, ...], device: Any) -> str:

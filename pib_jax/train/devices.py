@@ -121,10 +121,6 @@ def first_copy(tree: Tree) -> Tree:
     return jax.tree.map(lambda shard: np.array(shard[0]), jax.device_get(shards))
 
 
-def is_out_of_memory(error: object) -> bool:
-    return "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
-
-
 def is_primary() -> bool:
     """Whether this is the one process that writes the run."""
     return jax.process_index() == 0

@@ -41,14 +41,24 @@ def visible_gpus() -> list[str]:
     """Those that JAX should be able to use. Found without JAX, which would take their memory."""
     if cpu_chosen() or not has_plugin():
         return []
-    if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        none = ("", "-1", "NoDevFiles")  # The last is Slurm's, in a job without GPUs.
-        return [name for name in named.replace(" ", "").split(",") if name not in none]
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        return _named_gpus()
     if not shutil.which("nvidia-smi"):
         return []
     query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
     listed = subprocess.run(query, capture_output=True, text=True, check=False).stdout
     return [name for name in listed.split() if name.startswith("GPU-")]
+
+
+def _named_gpus() -> list[str]:
+    none = ("", "-1", "NoDevFiles")  # The last is Slurm's, in a job without GPUs.
+    named = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(" ", "").split(",")
+    return [name for name in named if name not in none]
+
+
+def _other_scheduler_gave_gpus() -> bool:
+    """PBS, LSF and Grid Engine tell a job its cards only through CUDA's own variable."""
+    return any(map(os.getenv, ("PBS_JOBID", "LSB_JOBID", "SGE_TASK_ID"))) and bool(_named_gpus())
 
 
 def slurm_gave_gpus() -> bool:
@@ -72,7 +82,10 @@ def require_if_asked(asked: bool = False) -> None:
 
     first = (jax.config.values["jax_platforms"] or "").partition(",")[0]
     named = first in ("cuda", "rocm", "gpu")
-    if not named and (first or not (asked or slurm_gave_gpus() or visible_gpus())):
+    given = slurm_gave_gpus() or _other_scheduler_gave_gpus()
+    if not named and (first or not (asked or given or visible_gpus())):
+        if first == "cpu" and given:  # sbatch passes on the login shell's variables.
+            logger.warning("This job has GPUs, but JAX_PLATFORMS=cpu keeps it on its CPUs.")
         return
     if clash := _cuda_clash():
         logger.warning("%s", clash)

@@ -23,7 +23,6 @@ from pib_jax.train import assemble, auto, baseline, loop, verdict
 from pib_jax.train.devices import (
     Devices,
     all_hosts_or_none,
-    is_out_of_memory,
     is_primary,
     require_same_on_all_hosts,
     true_on_all_hosts,
@@ -122,7 +121,7 @@ def explain_out_of_memory() -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if not is_out_of_memory(error):
+        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
             raise
         raise RunError(
             "The device ran out of memory. Add --config.train.remat=True, which recomputes "

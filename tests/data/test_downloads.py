@@ -94,6 +94,12 @@ def test_a_dead_server_is_given_up_and_the_next_call_resumes(server, tmp_path):
     assert (tmp_path / "a.tar").read_bytes() == DATA and server.starts == [5 * BLOCK]
 
 
+def test_the_hubs_offline_switch_does_not_stop_a_data_set(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    fetch(server, tmp_path / "a.tar")
+    assert (tmp_path / "a.tar").read_bytes() == DATA and constants.HF_HUB_OFFLINE
+
+
 def test_a_kill_after_the_last_byte_costs_no_request(server, tmp_path):
     (tmp_path / "a.tar.partial").write_bytes(DATA)
     fetch(server, tmp_path / "a.tar")
