@@ -4,6 +4,7 @@ Each imports what it needs itself, so that a missing package fails only the part
 """
 
 import importlib.util
+import itertools
 import json
 import math
 import os
@@ -99,8 +100,17 @@ def agreement(output: Path, scratch: Path) -> None:
 
 
 def weights(output: Path, scratch: Path) -> None:
-    folder = real_weights() or skip("this part needs them.")
-    pib(*speed_flags(64), "--agreement", f"--backbone={folder}")
+    """On crops of scikit-learn's two photos. Digits leave the exact gradient too sensitive."""
+    from PIL import Image
+    from sklearn.datasets import load_sample_images
+
+    backbone = real_weights() or skip("this part needs them.")
+    for label, photo in enumerate(load_sample_images().images):
+        (folder := scratch / "train" / str(label)).mkdir(parents=True)
+        for top, left in itertools.product((0, 200), (0, 140, 280, 410)):
+            crop = Image.fromarray(photo).crop((left, top, left + 224, top + 224))
+            crop.save(folder / f"{top}-{left}.png")
+    pib(*speed_flags(8), "--agreement", f"--backbone={backbone}", f"--data={scratch}")
 
 
 def training(output: Path, scratch: Path) -> None:

@@ -14,7 +14,7 @@ from pib_jax.main import main
 from pib_jax.models.backbone import load_backbone
 from pib_jax.models.classifier import Classifier
 from pib_jax.models.tuning import Tuning
-from pib_jax.models.weights.locate import locate
+from pib_jax.speed import agreement
 from pib_jax.speed.cases import SHAPES, Case, matrix_operations
 from pib_jax.speed.ours import Ours
 
@@ -48,11 +48,18 @@ def test_bfloat16_agrees_with_float32(vit, capsys):
     assert "bfloat16 against float32" in capsys.readouterr().out
 
 
+def test_a_miss_fails_and_comes_with_a_control(vit, monkeypatch, capsys):
+    monkeypatch.setattr(agreement, "LOSS_LIMIT", 0)
+    assert main([*tiny(vit), "--agreement"]) == 1
+    *forms, control = capsys.readouterr().out.splitlines()
+    assert all(line.endswith("FAILED") for line in forms) and control.startswith("As a control")
+
+
 def test_agreement_says_when_its_weights_are_random(monkeypatch, capsys):
     monkeypatch.setitem(SHAPES, "moco_v3_b16", SHAPES["moco_v3_b16"] | {"depth": 1, "mlp_width": 8})
     flags = ["--backbone=moco_v3_b16", "--image_size=32", "--train_prompts=2"]
     assert main(["speed", "--agreement", *flags]) == 0
-    assert "these are random ones" in capsys.readouterr().out
+    assert "These are random weights" in capsys.readouterr().out
 
 
 @pytest.mark.heavy
@@ -63,7 +70,6 @@ def test_the_real_dinov2_b_agrees_in_bfloat16(tmp_path):
         for index, (top, left) in enumerate(itertools.product((0, 200), (0, 140, 280, 410))):
             crop = photo[top : top + 224, left : left + 224]
             Image.fromarray(crop).save(folder / f"{index}.png")
-    locate("dinov2_b14")
     flags = ["--agreement", "--backbone=dinov2_b14", "--train_prompts=50", f"--data={tmp_path}"]
     # XLA's CPU code would otherwise skip some of the roundings that a GPU makes.
     env = {"XLA_FLAGS": "--xla_allow_excess_precision=false"}

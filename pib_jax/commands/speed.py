@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--peer", action="store_true", help="add the PyTorch baseline (needs the `peer` extra)")
     add("--no_compile", action="store_true", help="do not also try it under torch.compile")
     add("--output", type=Path, metavar="FILE.json", help="also save the figures")
-    add("--backbone", default="vit_b16_in21k", help="a short name, a Hub id or a path")
+    add("--backbone", default="vit_b16_in21k", help="a short name (random weights) or a path")
     add("--method", default="pib_routed", choices=METHODS)
     add("--image_size", default="224")
     add("--batch_size", help="default: 8, or 64 with --target")
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--attention", default="auto", choices=KEYS["train.attention"].choices)
     add("--rounds", default="4", help="timed turns of each contender")
     add("--agreement", action="store_true", help="instead, check bfloat16 and cuDNN for accuracy")
-    add("--data", metavar="SOURCE", help="the images for --agreement; default: demo/digits")
+    add("--data", metavar="SOURCE", help="for --agreement on real weights; default: demo/digits")
     add("--target", choices=CARDS, help="instead, forecast for this card, which need not be here")
     add("--hlo", type=Path, metavar="DIR", help="with --target, save each step's optimised HLO")
 
@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
     runtime.choose_cpu_kernels()
     runtime.choose_gpu_kernels()
     if args.agreement:
-        return _agreement(dataclasses.replace(cases[0], kind="train"), args.data or "demo/digits")
+        return _agreement(dataclasses.replace(cases[0], kind="train"), args.data)
     return _forecast(args, cases) if args.target else _measure(args, cases, rounds)
 
 
@@ -133,17 +133,17 @@ def _forecast(args: argparse.Namespace, cases: list[Case]) -> int:
     return 0
 
 
-def _agreement(case: Case, source: str) -> int:
+def _agreement(case: Case, source: str | None) -> int:
     from pib_jax.data.catalog import open_dataset
     from pib_jax.models.weights.locate import locate
     from pib_jax.speed.agreement import compare
 
-    if case.backbone in SHAPES:
-        try:
-            case = dataclasses.replace(case, backbone=str(locate(case.backbone, download=False)))
-        except UserError:
-            print(f"The weights of {case.backbone} are not here, so these are random ones.")
-    rows = list(compare(case, open_dataset(source).splits["train"]))
+    images = open_dataset(source or "demo/digits").splits["train"]
+    if case.backbone in SHAPES and source:
+        case = dataclasses.replace(case, backbone=str(locate(case.backbone)))
+    elif case.backbone in SHAPES:
+        print(f"These are random weights. With --data, {case.backbone} means the real ones.")
+    rows = list(compare(case, images))
     for row in rows:
         print(
             f"{row.name}: losses within {row.loss_error:.2%} ({row.worst_term}), gradient cosine "
@@ -151,5 +151,8 @@ def _agreement(case: Case, source: str) -> int:
             f"{'ok' if row.passed else 'FAILED'}"
         )
     if not all(row.passed for row in rows):
-        raise RunError("A fast path disagrees. Use train.attention=xla or train.precision=float32.")
+        raise RunError(
+            "A fast path disagrees. If the control is as far off, these images are too sensitive "
+            "to tell. Otherwise use train.attention=xla or train.precision=float32."
+        )
     return 0

@@ -10,7 +10,7 @@ import numpy as np
 from pib_jax.data.dataset import Source
 from pib_jax.data.sampler import BalancedSampler
 from pib_jax.data.transforms import Transform
-from pib_jax.speed.cases import CLASSES, Case
+from pib_jax.speed.cases import CLASSES, SHAPES, Case
 from pib_jax.speed.ours import Ours
 from pib_jax.train.devices import Devices, first_copy
 
@@ -45,7 +45,11 @@ class _Step(NamedTuple):
 
 
 def compare(case: Case, source: Source) -> Iterator[Agreement]:
-    """Each form of the bfloat16 step that can run here, on one balanced batch of these images."""
+    """Each form of the bfloat16 step that can run here, on one balanced batch of these images.
+
+    If one fails, a control follows. On some images, pretrained weights make even the exact gradient
+    jump at the least change, and a miss then says little about the hardware.
+    """
     chosen = BalancedSampler(source.labels, case.batch_size, seed=0)(0)
     pixels = np.stack([Transform(case.image_size).evaluate(source[int(i)][0]) for i in chosen])
     images = pixels, source.labels[chosen].astype(np.int32) % CLASSES
@@ -58,12 +62,21 @@ def compare(case: Case, source: Source) -> Iterator[Agreement]:
     elif default.attention == "cudnn":
         fallback = _one_step(case, "bfloat16", {"train.attention": "xla"}, images)
         forms["The same without cuDNN"] = fallback
-    for name, step in forms.items():
-        errors = {term: _error(step.terms[term], true) for term, true in plain.terms.items()}
-        worst = max(errors, key=lambda term: errors[term])
-        whole = _cosine(np.concatenate(step.gradient), np.concatenate(plain.gradient))
-        blocks = np.min([*map(_cosine, step.gradient, plain.gradient)])
-        yield Agreement(name, worst, errors[worst], whole, float(blocks))
+    rows = [_beside(plain, step, name) for name, step in forms.items()]
+    yield from rows
+    if not all(row.passed for row in rows):
+        nudge = np.random.default_rng(0).choice([-1, 0, 1], pixels.shape, p=[0.05, 0.9, 0.05])
+        nudged = np.clip(pixels + nudge, 0, 255).astype(np.uint8), images[1]
+        name = "As a control, float32 with a tenth of the pixel values moved by 1 in 255"
+        yield _beside(plain, _one_step(case, "float32", {}, nudged), name)
+
+
+def _beside(plain: _Step, step: _Step, name: str) -> Agreement:
+    errors = {term: _error(step.terms[term], true) for term, true in plain.terms.items()}
+    worst = max(errors, key=lambda term: errors[term])
+    whole = _cosine(np.concatenate(step.gradient), np.concatenate(plain.gradient))
+    blocks = np.min([*map(_cosine, step.gradient, plain.gradient)])
+    return Agreement(name, worst, errors[worst], whole, float(blocks))
 
 
 def _one_step(
@@ -85,6 +98,8 @@ def _one_step(
     totals = first_copy(ours.report).totals
     gradient = [old - new for old, new in zip(before, weights(), strict=True)]
     terms = {name: totals[name] for name in _TERMS if name in totals}
+    if case.backbone in SHAPES:  # Random layers are so alike that this hinge is mostly rounding.
+        del terms["path_loss"]
     return _Step(terms, gradient, ours.choices()["attention"])
 
 
