@@ -69,7 +69,7 @@ def run_flags(scratch: Path, **settings: object) -> list[str]:
 
 def speed_flags(batch_size: int) -> list[str]:
     if REHEARSAL:
-        small = ["--image_size=16", "--batch_size=4", "--rounds=1", "--eval_prompts="]
+        small = ["--image_size=16", "--batch_size=8", "--rounds=1", "--eval_prompts="]
         return ["speed", f"--backbone={real_weights()}", "--train_prompts=3", *small]
     return ["speed", "--train_prompts=50", f"--batch_size={batch_size}"]
 

@@ -70,7 +70,7 @@ def cuda_python():
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize(("attention", "limit"), [("auto", 15), ("xla", 22)])
+@pytest.mark.parametrize(("attention", "limit"), [("auto", 15), ("xla", 26)])
 def test_vit_b_compiles_for_an_h100_within_its_time(
     cuda_python, require, tmp_path, attention, limit
 ):

@@ -193,7 +193,8 @@ def bundled_columns():
     for file in sorted(BUNDLED.glob("[a-z]*.py")):
         arguments = {"folder": ["demo/digits"], "study": STAGES}.get(file.stem, [""])
         for argument in arguments:
-            plan = make_plan(read_config(f"{file.stem}:{argument}".rstrip(":"), []))
+            given = read_config(f"{file.stem}:{argument}".rstrip(":"), [])
+            plan = make_plan({"data.source": "demo/digits"} | given)
             for cell in plan.cells([next(iter(plan.tasks))]):
                 yield plan.finals(cell, plan.choices[0])[0].config()
 

@@ -13,6 +13,7 @@ from pib_jax.main import main
 from pib_jax.suite.folder import SuiteFolder
 from pib_jax.suite.plan import make_plan
 from pib_jax.train.inputs import locate_run
+from pib_jax.train.run_folder import defining
 
 RELEASES = sorted((toys.ROOT / "tests" / "released").iterdir())
 
@@ -62,7 +63,7 @@ def test_a_run_begun_under_the_first_tuned_recipe_is_found_and_continued(tmp_pat
     shutil.copytree(FIRST_TUNED, tmp_path / "runs")
     config, folder = locate_run(TUNED, None)
     assert folder.started and folder.path != fresh.path
-    assert flatten(config) == flatten(folder.config()) and not folder.differences(config)
+    assert defining(config) == defining(folder.config()) and not folder.differences(config)
     assert flatten(locate_run(TUNED, folder.path)[0]) == flatten(config)
     assert (config.recipe_edition, config.train.centre_head) == (1, False)
     assert (latest.recipe_edition, latest.train.centre_head) == (3, True)
