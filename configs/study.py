@@ -1,4 +1,4 @@
-"""The study of docs/study.md, a stage at a time: `--config=study:STAGE`."""
+"""The study of docs/study/README.md, a stage at a time: `--config=study:STAGE`."""
 
 from ml_collections import ConfigDict
 

@@ -78,7 +78,7 @@ def attention(output: Path, scratch: Path) -> None:
     """cuDNN against float32, from 56 px to ViT-L at 384 px. It needs only JAX and Flax."""
     import jax
 
-    from pib_jax.train.attention_check import LIMIT, Shape, measure_errors
+    from pib_jax.engine.attention_check import LIMIT, Shape, measure_errors
 
     device = jax.local_devices()[0]
     print(f"{device.device_kind}, jax {jax.__version__}")
@@ -145,8 +145,8 @@ def loader(output: Path, scratch: Path) -> None:
     from pib_jax.data.dataset import ArraySource
     from pib_jax.data.loader import TrainLoader
     from pib_jax.data.transforms import Transform
+    from pib_jax.engine.devices import Devices
     from pib_jax.train import crops
-    from pib_jax.train.devices import Devices
 
     devices, photos = Devices.choose(), [photo[:375, :500] for photo in load_sample_images().images]
     size, batch, steps = (112, 4, 2) if REHEARSAL else (224, 64, 100)

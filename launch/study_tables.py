@@ -1,4 +1,4 @@
-"""Rebuilds the tables and plots of docs/results.md from docs/results/runs.csv.
+"""Rebuilds the tables and plots of docs/study/README.md from runs.csv beside it.
 
 python launch/study_tables.py [SUITE ...]
 
@@ -19,7 +19,8 @@ from pib_jax.suite.folder import SuiteFolder
 from pib_jax.suite.means import Difference, paired_difference
 from pib_jax.suite.results import Results
 
-DOCS = Path(__file__).resolve().parents[1] / "docs"
+STUDY = Path(__file__).resolve().parents[1] / "docs" / "study"
+LEAST_SEEDS = 3  # For an interval. Two seeds say almost nothing about their own spread.
 COLUMNS = ["task", "arm", "seed", "split", "accuracy", "val_loss", "trainable_parameters", "gates"]
 TASKS = {
     "cifar100": "CIFAR-100",
@@ -73,9 +74,7 @@ class Table(NamedTuple):
         cell = f"{statistics.fmean(scores.values()):.1f}"
         if gap := self.difference(arm, column):
             cell += f"<br>{gap.mean:+.1f}"
-            if gap.interval and gap.interval[1] - gap.interval[0] < 1e-6:
-                cell += " (on each seed)"  # An interval of no width would claim too much.
-            elif gap.interval:
+            if gap.interval and len(scores) >= LEAST_SEEDS:
                 cell += " ({:+.1f} to {:+.1f})".format(*gap.interval)
         return cell.replace("-", "−")
 
@@ -152,15 +151,15 @@ def plot_gates(rows: Rows) -> bytes:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", type=Path, metavar="SUITE")
-    stored, page = DOCS / "results" / "runs.csv", DOCS / "results.md"
+    stored, page = STUDY / "runs.csv", STUDY / "README.md"
     rows = read_rows(stored) if stored.exists() else {}
     for suite in parser.parse_args().suites:
         rows |= collect(suite)
     text.write_csv(stored, COLUMNS, (list(rows[key].values()) for key in sorted(rows)))
     page.write_text(fill(page.read_text("utf-8"), rows), "utf-8")
     methods = Table.of(rows, "methods", list(TASKS)[:3], "vpt")
-    (DOCS / "figures" / "methods.png").write_bytes(plot_differences(methods))
-    (DOCS / "figures" / "gates.png").write_bytes(plot_gates(rows))
+    (STUDY / "methods.png").write_bytes(plot_differences(methods))
+    (STUDY / "gates.png").write_bytes(plot_gates(rows))
 
 
 if __name__ == "__main__":

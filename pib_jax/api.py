@@ -9,21 +9,26 @@ from typing import Any, TypeAlias
 import numpy as np
 from PIL import Image
 
-from pib_jax.config.build import flatten, full_name
+from pib_jax.config.build import flatten, full_name, nest
 from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.data.images import ImageError, ImageLike, find_images
 from pib_jax.data.sources.arrays import read_arrays, source_name
+from pib_jax.engine import gpus
 from pib_jax.errors import UserError, unknown_choice
+from pib_jax.evaluation.inference import Classified
+from pib_jax.evaluation.summary import summarise
+from pib_jax.pipeline.request import finished_result, locate_run, recall_data
+from pib_jax.pipeline.restore import TrainedRun, restore
+from pib_jax.pipeline.run import train
+from pib_jax.records.run_folder import RunFolder
 from pib_jax.storage import local_path
-from pib_jax.train import gpus, inference
-from pib_jax.train.inputs import locate_run, open_data
-from pib_jax.train.restore import TrainedRun, restore
-from pib_jax.train.run import train
-from pib_jax.train.summary import summarise
+
+# One array of pixels that is longer than this, for its width, is more likely rows of flat images.
+_MOST_ELONGATED = 4
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Images: TypeAlias = ImageLike | Iterable[ImageLike]
-"""A path, a folder, a PIL image or a uint8 array; a list of those; or an array of images."""
+"""A path, a folder, a file's bytes, a PIL image or a uint8 array; a list of those; or a batch."""
 
 
 class Model:
@@ -94,7 +99,7 @@ class Model:
             raise unknown_choice("option", name, known)
         options = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
         paths = [o.workdir if isinstance(o, Model) else local_path(o) for o in (self, *others)]
-        moved = {"backbone": self._run.config.model.backbone} if not others else {}
+        moved = {"backbone": self._run.settings["model.backbone"]} if not others else {}
         return diagnose(
             from_runs(paths), local_path(output), Options(**moved | options), self._in_memory()
         )
@@ -112,13 +117,13 @@ class Model:
     def _in_memory(self) -> Dataset | None:
         if self._given is None:
             return None
-        return open_data(self._run.config, self._run.folder, listing=self._given)
+        return recall_data(nest(self._run.settings), self._run.folder, self._given)
 
-    def _classify(self, images: Images) -> Iterable[inference.Classified]:
+    def _classify(self, images: Images) -> Iterable[Classified]:
         def refuse(number: int, error: ImageError) -> None:
             raise UserError(f"Image {number}: {error}")
 
-        return inference.classify(self._run, _each_image(images), refuse)
+        return self._run.classify(_each_image(images), refuse)
 
 
 def fit(
@@ -143,13 +148,11 @@ def fit(
     given = {full_name(name): value for name, value in flatten(settings).items()}
     given = {"recipe": "tuned", **given, "data.source": source or ""}
     config, folder = locate_run(given, None if workdir is None else os.fspath(workdir))
-    if not (again := folder.finished):
-        gpus.require_if_asked()
-    train(config, folder.path, data=listing)
-    run = restore(folder.path.absolute())
-    if again and listing is None:
-        run.dataset()  # Raises or warns if the files have changed since.
-    return Model(run, listing)
+    folder = RunFolder(folder.path.absolute())  # The model must survive a change of directory.
+    if finished_result(config, folder, listing):
+        return Model(restore(folder.path), listing)
+    gpus.require_if_asked()
+    return Model(train(config, folder, listing), listing)
 
 
 def load(run: PathLike, *, backbone: PathLike | None = None, precision: str | None = None) -> Model:
@@ -177,7 +180,7 @@ def _data(data: Any, labels: Any) -> tuple[str | None, Listing | None]:
 def _each_image(images: Any) -> Sequence[ImageLike] | np.ndarray:
     if isinstance(images, str | os.PathLike):
         return list(find_images([local_path(images)]))
-    if isinstance(images, Image.Image):
+    if isinstance(images, Image.Image | bytes):
         return [images]
     if hasattr(images, "shape") and (array := np.asarray(images)).dtype.kind not in "OUS":
         if array.ndim == 3 and len(array) == 3 and array.shape[2] > 4:
@@ -185,9 +188,16 @@ def _each_image(images: Any) -> Sequence[ImageLike] | np.ndarray:
                 f"An array of shape {array.shape} could be one image with its channels first, or "
                 "three grey ones. Move the channels last, or give a list of images."
             )
+        if array.ndim == 2 and max(array.shape) > _MOST_ELONGATED * min(array.shape):
+            raise UserError(
+                f"An array of shape {array.shape} looks like rows of flattened images. Reshape it "
+                "to [images, height, width]; or, if it is one grey image, put it in a list."
+            )
         # Three axes are one colour image if the last could be channels, and else grey images.
         return array[None] if array.ndim < 3 or (array.ndim == 3 and array.shape[2] <= 4) else array
     if isinstance(images, Mapping) or not isinstance(images, Iterable):
-        raise UserError(f"Images are paths, PIL images or arrays, not {type(images).__name__}.")
+        raise UserError(
+            f"Images are paths, bytes, PIL images or arrays, not {type(images).__name__}."
+        )
     parts = (_each_image(one) if isinstance(one, str | os.PathLike) else [one] for one in images)
     return [image for part in parts for image in part]

@@ -1,122 +1,70 @@
-"""The command line: `python -m pib_jax.main`, also installed as `pib`."""
+"""The command line: `python -m pib_jax.main`, also installed as `pib`.
 
-import argparse
+It imports almost nothing until it can answer Ctrl-C.
+"""
+
 import contextlib
 import gc
+import io
 import logging
+import signal
 import sys
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
-import pib_jax
-from pib_jax.commands import (
-    check,
-    diagnose,
-    evaluate,
-    export,
-    keys,
-    predict,
-    prepare,
-    speed,
-    suite,
-    train,
-)
-from pib_jax.errors import RunError, UserError, unknown_choice
-from pib_jax.storage import local_path, refuse_url
-from pib_jax.train import runtime
+from pib_jax.commands import interrupts
+from pib_jax.errors import RunError, UserError
 
-COMMANDS = {
-    "train": train,
-    "evaluate": evaluate,
-    "predict": predict,
-    "export": export,
-    "diagnose": diagnose,
-    "suite": suite,
-    "prepare": prepare,
-    "check": check,
-    "speed": speed,
-    "keys": keys,
-}
-_NOT_PATHS = ("config", "coordinator")  # --config=folder:/photos only looks like a URL.
+_COMPUTING = ("train", "evaluate", "predict", "diagnose", "suite", "speed")
+_RESUMABLE = ("train", "suite", "prepare")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0, 2 for a mistake in the input, and 1 for any other failure."""
+    command = None
     try:
         with _messages_on_stderr():
-            args = _parse(list(sys.argv[1:] if argv is None else argv))
+            from pib_jax.commands import parser
+            from pib_jax.engine import runtime
 
-            from pib_jax.data import images
+            args = parser.parse(list(sys.argv[1:] if argv is None else argv))
+            if (command := args.command) in _COMPUTING and argv is None:
+                runtime.restart_with_huge_pages()
 
-            images.allow_large_images()
+            from pib_jax.data import decoder
+
+            decoder.allow_large_images()
             if args.extension:
                 from pib_jax import extend
 
                 for path in args.extension:
                     extend.load(path)
-            return int(COMMANDS[args.command].run(args))
+            return int(parser.COMMANDS[args.command].run(args))
     except SystemExit as stop:  # From argparse, after --help or a wrong flag.
         return int(stop.code or 0)
     except (UserError, RunError, OSError) as error:
         print(f"pib: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
+    except MemoryError:
+        print(
+            "pib: this machine ran out of memory. Lower the batch or image size.", file=sys.stderr
+        )
+        return 1
     except KeyboardInterrupt:
-        print("pib: interrupted. Training goes on from its last checkpoint.", file=sys.stderr)
+        resumes = " The same command goes on from what was saved." * (command in _RESUMABLE)
+        print(f"pib: interrupted.{resumes}", file=sys.stderr)
         return 1
 
 
 def cli() -> None:
     """The entry point of the `pib` program."""
-    runtime.restart_with_huge_pages()
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # As it is in a shell's background job.
+        interrupts.install()
     gc.set_threshold(50_000)  # Importing and tracing make many objects and little garbage.
-    sys.exit(main())
-
-
-def _parse(argv: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="pib",
-        description=pib_jax.__doc__.splitlines()[0],
-        epilog="Without a command it trains: try `pib --config=demo`. See `pib COMMAND --help`.",
-        allow_abbrev=False,
-    )
-    parser.add_argument("--version", action="version", version=f"pib_jax {pib_jax.__version__}")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, module in COMMANDS.items():
-        about = (module.__doc__ or "").splitlines()[0]
-        command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
-        module.add_arguments(command)
-        command.add_argument(
-            "--extension",
-            action="append",
-            type=Path,
-            metavar="FILE",
-            help="a Python file of yours that adds a method, regulariser or backbone",
-        )
-    if not argv:
-        parser.print_help(sys.stderr)
-        raise SystemExit(2)
-    if not argv[0].startswith("-") and argv[0] not in COMMANDS:
-        raise unknown_choice("command", argv[0], COMMANDS)
-    if argv[0].startswith("-") and argv[0] not in ("-h", "--help", "--version"):
-        argv = ["train", *argv]
-    args, rest = parser.parse_known_args(argv)
-    for name, value in vars(args).items():
-        if name not in _NOT_PATHS:
-            setattr(args, name, _local(value))
-    if hasattr(args, "overrides"):
-        args.overrides = rest
-    elif rest:
-        raise UserError(f"Unexpected argument {rest[0]!r}. See `pib {args.command} --help`.")
-    return args
-
-
-def _local(value: object) -> object:
-    """Refuses a URL, and expands the ~ of --output=~/model, which a shell leaves alone."""
-    if isinstance(value, list):
-        return [_local(part) for part in value]
-    if isinstance(value, str):
-        refuse_url(value)
-    return local_path(value) if isinstance(value, Path) else value
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may hold what the terminal cannot show.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    status = main()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # There is nothing left to stop.
+    sys.exit(status)
 
 
 @contextlib.contextmanager
@@ -126,7 +74,6 @@ def _messages_on_stderr() -> Iterator[None]:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs what it then raises.
     try:
         yield
     finally:

@@ -4,8 +4,10 @@ import contextlib
 import json
 import os
 import re
+import shutil
+import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,8 @@ from pib_jax.errors import UserError
 
 # pathlib turns gs://bucket into gs:/bucket, so one slash counts. One letter is a Windows drive.
 _URL = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]+):[/\\]{1,2}(?P<rest>.*)", re.DOTALL)
+_LONGEST_NAME = 255  # Of a file or folder: in bytes on Linux, and in characters elsewhere.
+_SCRATCH, _SCRATCH_LOCK, _UNFINISHED = ".partial-", ".lock", "unfinished"
 
 
 def refuse_url(path: str | os.PathLike[str], what: str = "") -> None:
@@ -28,7 +32,20 @@ def refuse_url(path: str | os.PathLike[str], what: str = "") -> None:
 def local_path(path: str | os.PathLike[str], what: str = "") -> Path:
     """A path that the user gave, with its `~` expanded. A URL is refused."""
     refuse_url(path, what)
+    for name in Path(path).parts:
+        if len(os.fsencode(name) if sys.platform == "linux" else name) > _LONGEST_NAME:
+            raise UserError(f"The name {name[:40]}... is over {_LONGEST_NAME} bytes. Shorten it.")
     return Path(path).expanduser()
+
+
+def require_utf8(folder: Path) -> None:
+    """For a folder that will hold checkpoints: Orbax cannot write under any other path."""
+    path = os.fsencode(folder.resolve())
+    if path.decode(errors="ignore").encode() != path:
+        raise UserError(
+            f"The path {path.decode(errors='backslashreplace')} is not UTF-8, so no checkpoint can "
+            "be saved there. Choose another --workdir."
+        )
 
 
 def cache_dir(name: str) -> Path:
@@ -38,15 +55,36 @@ def cache_dir(name: str) -> Path:
 
 
 @contextlib.contextmanager
+def scratch_folder(parent: Path, names: Collection[str] = ()) -> Iterator[Path]:
+    """A folder in `parent` for files of these names, until they are whole.
+
+    It is locked while in use, so that a later call can tell and remove what a killed process left.
+    """
+    from filelock import FileLock
+
+    for old in parent.glob(f"{_SCRATCH}*/"):
+        with contextlib.suppress(OSError):  # Which includes a lock that is held.
+            if {file.name for file in old.iterdir()} <= {*names, _SCRATCH_LOCK, _UNFINISHED}:
+                with FileLock(old / _SCRATCH_LOCK, timeout=0):
+                    shutil.rmtree(old, ignore_errors=True)
+    scratch = parent / _scratch_name()
+    try:
+        with FileLock(scratch / _SCRATCH_LOCK):  # It makes the folders.
+            yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextlib.contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yields a scratch file that replaces `path` only if the block ends without an error."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        yield scratch
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
+    with scratch_folder(path.parent) as scratch:
+        yield scratch / _UNFINISHED
+        (scratch / _UNFINISHED).replace(path)
+
+
+def _scratch_name() -> str:
+    return _SCRATCH + uuid.uuid4().hex[:8]
 
 
 def check_writable(folder: Path) -> None:
@@ -57,8 +95,14 @@ def check_writable(folder: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    with atomic_path(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+    """All or nothing. A file name's bytes that are not UTF-8 are written as escapes."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(_scratch_name())  # It lives for an instant, so it needs no lock.
+    try:
+        scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -71,7 +115,7 @@ def read_json(path: Path) -> dict[str, Any]:
         value = json.loads(path.read_bytes())
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
         raise UserError(f"{path} must hold a JSON object, not a {type(value).__name__}.")

@@ -1,6 +1,7 @@
 """Settings that every test shares: four virtual CPU devices, a scratch cache, and `--all`."""
 
 import os
+import shutil
 import sys
 import tarfile
 from pathlib import Path
@@ -8,8 +9,9 @@ from pathlib import Path
 import pytest
 import submitit  # noqa: F401 (imported later, it has absl close the stream that pytest captures)
 from hypothesis import settings
+from jaxtyping import install_import_hook
 
-from pib_jax.train import runtime
+from pib_jax.engine import runtime
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
@@ -20,6 +22,9 @@ runtime.choose_gpu_kernels()
 os.environ["NO_GCE_CHECK"] = "true"
 # Loading Triton after TensorFlow crashes the process, and PyTorch needs it only on a GPU.
 sys.modules["triton"] = None
+
+# Every call in these checks its shape annotations, such as Float[Array, "B N D"].
+install_import_hook(["pib_jax.models", "pib_jax.losses", "pib_jax.train.study"], "shapes.check")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -44,6 +49,24 @@ def scratch_cache(tmp_path_factory):
         patch.setenv("PIB_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("TFDS_DATA_DIR", str(tmp_path_factory.mktemp("tfds")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def restored_tables():
+    """Whatever an extension adds is gone after its test."""
+    from pib_jax.config.extensions import SOURCES
+    from pib_jax.config.keys import KEYS
+    from pib_jax.config.presets import METHODS
+    from pib_jax.losses.terms import REGULARISERS
+    from pib_jax.models.backbone import CUSTOM_BACKBONES
+    from pib_jax.models.peft import PEFT
+
+    tables = SOURCES, KEYS, METHODS, REGULARISERS, CUSTOM_BACKBONES, PEFT
+    copies = [dict(table) for table in tables]
+    yield
+    for table, copy in zip(tables, copies, strict=True):
+        table.clear()
+        table.update(copy)
 
 
 @pytest.fixture(scope="session")
@@ -119,6 +142,12 @@ def finished_run(tmp_path_factory, toy_settings):
     workdir = tmp_path_factory.mktemp("finished") / "run"
     assert main(toys.flags(toy_settings, workdir)) == 0
     return workdir
+
+
+@pytest.fixture
+def own_data(toy_settings, tmp_path):
+    """A copy of the toy data that a test may change."""
+    return shutil.copytree(toy_settings["data.source"], tmp_path / "data")
 
 
 @pytest.fixture

@@ -3,11 +3,11 @@
 import jax
 import numpy as np
 
+from pib_jax.engine.devices import Devices, first_copy
 from pib_jax.models.backbone import load_backbone
-from pib_jax.train.devices import Devices, first_copy
+from pib_jax.pipeline import assemble
+from pib_jax.pipeline.request import open_data, run_config
 from pib_jax.train.initial import initial_trainable
-from pib_jax.train.inputs import open_data, run_config
-from pib_jax.train.run import make_job
 from pib_jax.train.step import initial_state, make_train_step
 
 
@@ -15,11 +15,13 @@ class Rig:
     """A job's real step, driven by hand."""
 
     def __init__(self, settings, dataset=None, random_head=False):
-        config = run_config(settings)
+        self.config = config = run_config(settings)
         self.devices = devices = Devices.choose(config.train.devices)
         backbone = load_backbone(config.model.backbone)
-        self.job = job = make_job(config, dataset or open_data(config), backbone, devices)
-        self.start = initial_trainable(config, job.spec, job.engine, job.train)
+        dataset = dataset or open_data(config)
+        engine = assemble.build_engine(config, backbone, len(dataset.classes), devices)
+        self.job = job = assemble.build_job(config, engine, dataset)
+        self.start = initial_trainable(engine, job.loading, job.start, job.feed.source)
         if random_head:
             shape = self.start["head"]["kernel"].shape
             self.start["head"]["kernel"] = np.float32(

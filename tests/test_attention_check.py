@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import pytest
 from toys import flags, history, result
 
+from pib_jax.engine import attention_check
+from pib_jax.engine.attention_check import Shape, cudnn_is_right
+from pib_jax.engine.devices import Devices
 from pib_jax.main import main
-from pib_jax.train import attention_check
-from pib_jax.train.attention_check import Shape, cudnn_is_right
-from pib_jax.train.devices import Devices
 
 SHAPES = (Shape(2, 198, 247, 2, 64),)
 ORIGINAL = jax.nn.dot_product_attention

@@ -14,8 +14,7 @@ from pib_jax.config.files import parse_overrides, read_config
 from pib_jax.config.presets import METHODS
 from pib_jax.data.tasks import BENCHMARKS
 from pib_jax.main import main
-from pib_jax.train.inputs import run_config
-from pib_jax.train.run_folder import default_workdir
+from pib_jax.pipeline.request import default_workdir, run_config
 
 
 def resolved(spec, **settings):

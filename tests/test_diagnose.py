@@ -19,7 +19,7 @@ from pib_jax.analysis.diagnose import Sample, measure_layers
 from pib_jax.analysis.options import Options
 from pib_jax.data.dataset import ArraySource, Subset
 from pib_jax.main import main
-from pib_jax.train.restore import restore
+from pib_jax.pipeline.restore import restore
 
 QUICK = ("--images=40", "--robustness_images=8", "--devices=1")
 

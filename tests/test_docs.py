@@ -1,5 +1,6 @@
 """The docs' commands and code, run as they stand, with a tiny backbone under the real names."""
 
+import inspect
 import re
 import runpy
 import shlex
@@ -12,13 +13,14 @@ import toys
 from PIL import Image
 from scipy import stats
 
+import pib_jax
 from pib_jax.config.files import read_config
 from pib_jax.main import main
 from pib_jax.models.backbone import CUSTOM_BACKBONES, random_backbone
 from pib_jax.models.vit import ViTSpec
 from pib_jax.suite.plan import make_plan
 
-PAGES = [toys.ROOT / "README.md", *sorted((toys.ROOT / "docs").glob("*.md"))]
+PAGES = [toys.ROOT / "README.md", *sorted((toys.ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -69,6 +71,25 @@ def test_the_python_page(desk):
     assert Path("diagnosis/report.html").exists() and Path("exported/model.onnx").exists()
 
 
+def test_the_reference_shows_every_public_signature():
+    page = (toys.ROOT / "docs" / "python.md").read_text("utf-8")
+    methods = inspect.getmembers(pib_jax.Model, inspect.isfunction)
+    calls = {f"Model.{name}": call for name, call in methods if not name.startswith("_")}
+    for name, call in (calls | {"fit": pib_jax.fit, "load": pib_jax.load}).items():
+        parameters = inspect.signature(call).parameters.values()
+        plain = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+        assert f"### `{name}{inspect.Signature(plain)}`" in page
+
+
+def test_the_architecture_page_names_files_that_exist():
+    page = (toys.ROOT / "docs" / "architecture.md").read_text("utf-8")
+    names = re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", page)
+    missing = [
+        n for n in names if not any((toys.ROOT / top / n).exists() for top in ("", "pib_jax"))
+    ]
+    assert len(names) > 25 and not missing
+
+
 def test_the_suite_examples_make_plans(desk, capsys):
     lines = "".join(blocks("docs/suites.md", "(?:sh|console)") + blocks("README.md", "sh"))
     for line in lines.replace("\\\n", "").splitlines():
@@ -90,8 +111,8 @@ def test_links_lead_somewhere(page):
 
 def test_the_results_page_shows_the_committed_rows():
     tool = runpy.run_path(str(toys.ROOT / "launch" / "study_tables.py"))
-    page = (toys.ROOT / "docs" / "results.md").read_text("utf-8")
-    rows = tool["read_rows"](toys.ROOT / "docs" / "results" / "runs.csv")
+    page = (toys.ROOT / "docs" / "study" / "README.md").read_text("utf-8")
+    rows = tool["read_rows"](toys.ROOT / "docs" / "study" / "runs.csv")
     assert tool["fill"](page, rows) == page
     quick, tuned = (
         [float(rows["eurosat", arm, seed]["accuracy"]) for seed in (11, 12, 13)]

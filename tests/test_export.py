@@ -21,6 +21,7 @@ import pib_jax
 from pib_jax import extend
 from pib_jax.config.presets import METHODS
 from pib_jax.data.images import decode
+from pib_jax.engine.devices import Devices
 from pib_jax.errors import RunError
 from pib_jax.export import bundle, classify, onnx_model
 from pib_jax.export.fold import CannotFoldError, Folded, fold
@@ -28,9 +29,8 @@ from pib_jax.main import main
 from pib_jax.models.backbone import random_backbone
 from pib_jax.models.classifier import Classifier
 from pib_jax.models.tuning import Tuning
-from pib_jax.train import assemble
-from pib_jax.train.devices import Devices
-from pib_jax.train.inputs import run_config
+from pib_jax.pipeline import assemble
+from pib_jax.pipeline.request import run_config
 
 VIT = extend.ViTSpec(width=16, depth=2, heads=2, mlp_width=24, patch=8, layer_scale=True)
 SWIN = extend.SwinSpec(width=8, depths=(2, 1), heads=(2, 4), windows=(2, 2))

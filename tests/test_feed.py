@@ -18,11 +18,13 @@ from pib_jax.data.dataset import ArraySource
 from pib_jax.data.images import ImageError
 from pib_jax.data.loader import Plan
 from pib_jax.data.transforms import Cut, Transform
+from pib_jax.engine.devices import Devices
+from pib_jax.evaluation.scores import score
 from pib_jax.main import main
 from pib_jax.models.backbone import load_backbone
-from pib_jax.train import assemble, crops, feed
-from pib_jax.train.devices import Devices
-from pib_jax.train.inputs import run_config
+from pib_jax.pipeline import assemble
+from pib_jax.pipeline.request import run_config
+from pib_jax.train import crops, feed
 
 # Patches of 16 px are resized on the device up to 72 px, and by Pillow beyond.
 SHAPES = [(40, 30), (30, 40), (9, 7), (1, 1), (70, 66), (150, 110), (700, 4), (18, 18)]
@@ -50,9 +52,8 @@ def build(toy_settings):
     def build(settings, kind=Devices):
         config = run_config(toy_settings | {"data.resident": "on"} | settings)
         devices = kind(Devices.choose(config.train.devices).local)
-        return config, assemble.build_engine(
-            config, load_backbone(config.model.backbone), 3, devices
-        )
+        engine = assemble.build_engine(config, load_backbone(config.model.backbone), 3, devices)
+        return engine, assemble.build_loading(config, devices)
 
     return build
 
@@ -62,7 +63,7 @@ def fed(build):
     """The images, labels and masks of steps `start` to 4."""
 
     def fed(settings, start=0, kind=Devices):
-        batches = feed.TrainFeed(*build(settings, kind), PHOTOS).batches({}, start, 4)
+        batches = feed.TrainFeed(*build(settings, kind), PHOTOS, 0, True).batches({}, start, 4)
         fields = map(np.stack, zip(*jax.device_get(list(batches)), strict=True))
         return [field.reshape(len(field), -1, *field.shape[3:]) for field in fields]
 
@@ -160,42 +161,43 @@ def test_the_device_functions_lower_without_collectives(platform):
 def test_an_unreadable_image_stops_the_feed_and_its_threads(build, tmp_path):
     before, source = set(threading.enumerate()), ArraySource([noise(0), tmp_path / "lost"], [0, 1])
     with pytest.raises(ImageError, match="lost"):
-        next(feed.TrainFeed(*build({"data.augment": "rrc"}), source).batches({}, 0, 10**9))
+        next(feed.TrainFeed(*build({"data.augment": "rrc"}), source, 0, True).batches({}, 0, 10**9))
     assert set(threading.enumerate()) <= before
 
 
 def test_validation_images_stay_on_the_devices(build):
-    config, engine = build({"train.devices": 4})
+    engine, loading = build({"train.devices": 4})
     weights = jax.tree.map(
         lambda x: x + np.float32(noise(0, x.size, 1)[..., 0].reshape(x.shape) / 255),
         engine.model.init(0),
     )
-    expected = engine.score(weights, feed.eval_loader(config, engine, PHOTOS))
+    expected = score(engine, weights, loading.eval_loader(PHOTOS))
     batches, weights = (
-        feed.validation_batches(config, engine, weights, PHOTOS),
+        feed.validation_batches(engine, loading, weights, PHOTOS),
         engine.devices.place(weights),
     )
     with jax.transfer_guard_host_to_device("disallow_explicit"):
-        scores = engine.score(weights, batches)
+        scores = score(engine, weights, batches)
     np.testing.assert_array_equal(scores.logits, expected.logits)
     np.testing.assert_array_equal(scores.labels, PHOTOS.labels)
 
 
 def test_cards_get_more_threads_and_memory_than_a_cpu(build, monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(48), raising=False)
-    config, engine = build({"data.resident": "auto"})
+    engine, loading = build({"data.resident": "auto"})
 
-    def validation(*devices):
-        on_devices = dataclasses.replace(engine, devices=Devices(devices))
-        loader = feed.validation_batches(config, on_devices, {}, PHOTOS)
+    def validation(*devices, **given):
+        on_devices = dataclasses.replace(loading, devices=Devices(devices), **given)
+        loader = feed.validation_batches(
+            dataclasses.replace(engine, devices=on_devices.devices), on_devices, {}, PHOTOS
+        )
         return loader.workers, loader.cache_bytes
 
     assert validation(*jax.devices()) == (16, BASE_BYTES)
     # These cards are too small to keep the images, so they get the loader.
     assert validation(*[Card(10_000)] * 2) == (32, GROWING)
     assert validation(*[Card(10_000)] * 4) == (48, GROWING)
-    config.data.workers, config.data.cache_mb = 3, 5
-    assert validation(Card(10_000)) == (3, 5 << 20)
+    assert validation(Card(10_000), workers=3, cache_mb=5) == (3, 5 << 20)
 
 
 def test_a_run_with_device_crops_follows_the_run_with_pillows(toy_settings, tmp_path):

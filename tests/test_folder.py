@@ -2,35 +2,19 @@
 
 import csv
 import json
+import math
 import shutil
 
 import numpy as np
 import pytest
 import toys
 import viewers
-from PIL import Image
-from scipy import stats
 from sklearn import metrics
 
 import pib_jax
+from pib_jax.evaluation import scores, summary
 from pib_jax.main import main
-from pib_jax.models.backbone import Backbone
-from pib_jax.models.weights.locate import BACKBONES
 from pib_jax.pages import text
-from pib_jax.train import auto, scores, summary
-from pib_jax.train.inputs import run_config
-
-
-def write_folders(folder, sizes):
-    """Each class has a colour of its own, under noise."""
-    rng = np.random.default_rng(0)
-    for name, count in sizes.items():
-        (folder / name).mkdir(parents=True)
-        colour = rng.integers(0, 226, 3)
-        for number in range(count):
-            pixels = np.uint8(colour + rng.integers(0, 30, (16, 16, 3)))
-            Image.fromarray(pixels).save(folder / name / f"{number}.png")
-    return folder
 
 
 def command(photos, vit, workdir, **more):
@@ -38,70 +22,11 @@ def command(photos, vit, workdir, **more):
     return toys.flags({"data.source": photos} | small | more, workdir)
 
 
-def choice(train, rate, monkeypatch, **given):
-    monkeypatch.setattr(auto, "_nominal_rate", lambda devices: rate)
-    config = run_config({"data.source": "demo/digits", "recipe": "tuned"} | given)
-    chosen = auto.choose(config, {"train": train, "val": train // 5, "test": 10**6}, 10)
-    return [
-        chosen[k] for k in ("model.backbone", "data.image_size", "train.batch_size", "train.epochs")
-    ]
-
-
-def test_the_choices_follow_the_data_and_the_hardware(monkeypatch):
-    two_cores, gpu = 100e9, 30e12
-    assert choice(6, two_cores, monkeypatch)[:3] == ["dinov2_b14", 224, 8]
-    assert choice(90, two_cores, monkeypatch)[:3] == ["dinov2_s14", 224, 16]
-    assert choice(700, two_cores, monkeypatch) == ["dinov2_s14", 112, 16, 11]
-    assert choice(700, two_cores, monkeypatch, recipe_edition=1) == ["dinov2_s14", 112, 32, 11]
-    assert choice(700, gpu, monkeypatch) == ["dinov2_b14", 224, 16, 30]
-    assert choice(10**5, two_cores, monkeypatch) == ["dinov2_s14", 112, 64, 3]
-    assert choice(700, two_cores, monkeypatch, **{"train.minutes": 60})[1] == 224
-    mine = {"model.backbone": "dinov2_b14", "train.epochs": 2, "train.devices": 3}
-    assert choice(700, two_cores, monkeypatch, **mine) == ["dinov2_b14", 112, 18, 2]
-    assert {BACKBONES[name].licence for name in ("dinov2_s14", "dinov2_b14")} == {"Apache-2.0"}
-
-
-@pytest.mark.parametrize(
-    ("edition", "epochs", "classes", "head"),
-    [
-        (3, 11, 100, ("zero", 0.1, "last")),
-        (3, 2, 10, ("probe", 0.1, "best")),
-        (1, 11, 10, ("zero", 1, "last")),
-        (1, 11, 100, ("probe", 0.1, "best")),
-    ],
-)
-def test_the_head_starts_from_a_probe_when_steps_are_few(edition, epochs, classes, head):
-    given = {"recipe": "tuned", "recipe_edition": edition, "train.epochs": epochs}
-    config = run_config({"data.source": "demo/digits"} | given)
-    chosen = auto.with_head_rate(auto.choose(config, {"train": 700}, classes), final_norm(384, 3))
-    assert (chosen.model.head_init, chosen.train.rate_scale.head, chosen.train.select) == head
-
-
-def final_norm(width, scale):
-    params = {"norm": {"scale": np.full(width, scale) * np.resize([1, -1], width)}} if width else {}
-    return Backbone(None, params, None, fingerprint="toy")
-
-
-@pytest.mark.parametrize(
-    ("width", "scale", "given", "rate"),
-    [
-        (768, 2.02, {}, 0.1),  # The mean sizes in DINOv2-B, MAE and ViT-B/16.
-        (768, 0.51, {}, 0.3),
-        (768, 0.21, {}, 1),
-        (768, 0.21, {"train.rate_scale.head": 0.5}, 0.5),
-        (0, 0, {}, 0.1),  # An architecture without such a norm.
-    ],
-)
-def test_smaller_features_get_a_faster_head(width, scale, given, rate):
-    config = run_config({"data.source": "demo/digits", "recipe": "tuned"} | given)
-    assert auto.with_head_rate(config, final_norm(width, scale)).train.rate_scale.head == rate
-
-
 @pytest.fixture(scope="module")
 def skewed(vit, tmp_path_factory):
     """A run on classes of 250, 20 and 5 images."""
     folder = tmp_path_factory.mktemp("skewed")
-    write_folders(folder / "photos", {"<script>": 250, "007": 20, "$x^$": 5})
+    toys.write_folders(folder / "photos", {"<script>": 250, "007": 20, "$x^$": 5})
     assert main(command(folder / "photos", vit, folder / "run")) == 0
     return folder
 
@@ -117,7 +42,7 @@ def test_a_fifty_to_one_imbalance(skewed):
 
 @pytest.mark.parametrize("classes", [2, 500])
 def test_five_images_per_class(vit, tmp_path, capsys, classes):
-    photos = write_folders(tmp_path / "photos", {str(number): 5 for number in range(classes)})
+    photos = toys.write_folders(tmp_path / "photos", {str(number): 5 for number in range(classes)})
     assert main(command(photos, vit, tmp_path / "run")) == 0
     shown, result = capsys.readouterr(), toys.result(tmp_path / "run")
     assert [result["data"]["images"][s] // classes for s in ("train", "val", "test")] == [3, 1, 1]
@@ -204,8 +129,9 @@ def test_excel_cells(name, cell):
 
 @pytest.mark.parametrize(("right", "total"), [(0, 3), (5, 5), (139, 150), (4999, 5400)])
 def test_the_interval_is_wilsons(right, total):
-    expected = stats.binomtest(right, total).proportion_ci(method="wilson")
-    assert scores.wilson_interval(right, total) == pytest.approx(100 * np.array(expected), abs=1e-9)
+    """Its ends are the shares from which the observed one lies 1.96 standard errors away."""
+    for end in np.array(scores.wilson_interval(right, total)) / 100:
+        assert (right / total - end) ** 2 == pytest.approx(1.959964**2 * end * (1 - end) / total)
 
 
 def test_scores_match_scikit_learn_and_the_temperature_is_recovered():
@@ -234,15 +160,15 @@ def test_a_few_right_answers_do_not_make_a_model_certain():
         (30, 10, ("Tuning beat", "unlikely")),
         (4, 2, ("Tuning beat", "could be chance")),
         (0, 0, ("did not beat",)),
-        (1, 9, ("did not beat", "method=linear")),
+        (1, 9, ("did not beat", "train.probe_only=True")),
     ],
 )
 def test_the_verdict_on_the_probe(wins, losses, words):
     tuned = np.array([True] * wins + [False] * losses + [True, False])
-    record = scores.compare(tuned, np.r_[~tuned[:-2], tuned[-2:]])
-    assert record["p_value"] == pytest.approx(
-        stats.binomtest(wins, wins + losses).pvalue if wins else 1
-    )
+    counted = scores.mcnemar(tuned, np.r_[~tuned[:-2], tuned[-2:]])
+    tail = sum(math.comb(wins + losses, k) for k in range(min(wins, losses) + 1))
+    assert counted == pytest.approx((wins, losses, min(2 * tail / 2 ** (wins + losses), 1)))
+    record = dict(zip(("only_tuned_right", "only_probe_right", "p_value"), counted, strict=True))
     assert all(
         word in summary._verdict(record | {"accuracy": 1, "balanced_accuracy": 1, "split": "test"})
         for word in words
@@ -253,7 +179,3 @@ def test_a_tuned_run_is_diagnosed_beside_a_paper_run(toy_settings, finished_run,
     assert main(toys.flags(toy_settings | {"recipe": "tuned"}, tmp_path / "tuned")) == 0
     page = pib_jax.load(tmp_path / "tuned").diagnose(tmp_path / "d", finished_run, images=16)
     assert "centre_head=True" in page.read_text()
-
-
-def test_only_what_auto_names_is_chosen():
-    assert run_config({"data.source": "demo/digits", "recipe": "tuned", "auto": ()}).auto == ()

@@ -9,7 +9,7 @@ import toys
 import pib_jax
 from pib_jax.data.folds import deal
 from pib_jax.main import main
-from pib_jax.train.inputs import open_data, run_config
+from pib_jax.pipeline.request import open_data, run_config
 
 
 def names(source):

@@ -9,11 +9,11 @@ import subprocess
 import pytest
 import toys
 
+from pib_jax.engine import gpus
 from pib_jax.errors import RunError
 from pib_jax.main import main
 from pib_jax.speed import roofline
 from pib_jax.speed.cards import H100
-from pib_jax.train import gpus
 
 GEMM = {
     "dot_dimension_numbers": {"lhs_contracting_dimensions": ["1"]},

@@ -10,11 +10,11 @@ import pytest
 import toys
 from test_step import Rig
 
+from pib_jax.engine.devices import AXIS
 from pib_jax.losses import Coefficients, Losses, objective
 from pib_jax.main import main
 from pib_jax.structs import Batch
-from pib_jax.train import gates, initial
-from pib_jax.train.devices import AXIS
+from pib_jax.train import study
 
 
 def descend(loss, logits):
@@ -40,7 +40,7 @@ def layers():
 
 def test_published_gates_switch_off_the_larger_penalty(layers):
     raw, weights = objective(*layers).raw, layers[3].weights
-    c, s = (weights[name] * raw[name] / raw[name].mean() for name in gates.GATED)
+    c, s = (weights[name] * raw[name] / raw[name].mean() for name in study.GATED)
     found = descend(lambda a: objective(*layers, gate_logits=a).total, jnp.zeros(3))
     assert set(np.asarray(c < s)) == {True, False}
     np.testing.assert_allclose(found, c < s, atol=0.01)
@@ -48,7 +48,7 @@ def test_published_gates_switch_off_the_larger_penalty(layers):
 
 def test_relative_gates_settle_between_the_ends():
     raw = {"compression": jnp.array([1.0, 2, 3]), "sufficiency": jnp.array([300.0, 200, 100])}
-    found = descend(lambda a: gates.relative_loss(a, raw), jnp.zeros(3))
+    found = descend(lambda a: study.relative_loss(a, raw), jnp.zeros(3))
     np.testing.assert_allclose(found, [0.25, 0.5, 0.75], atol=1e-3)
 
 
@@ -68,14 +68,14 @@ def test_held_out_gates_follow_the_gradient_through_a_real_step():
     def after_a_step(logits):
         def penalty(prompts):
             raw = losses_of({"prompts": prompts}, Batch(*(x[0::2] for x in batch))).raw
-            c, s = (weights[name] * raw[name] / divisors[name] for name in gates.GATED)
+            c, s = (weights[name] * raw[name] / divisors[name] for name in study.GATED)
             return (jax.nn.sigmoid(logits) * c + jax.nn.sigmoid(-logits) * s).sum()
 
         moved = start["prompts"] - 1e-4 * jax.grad(penalty)(start["prompts"])
         return losses_of({"prompts": moved}, Batch(*(x[1::2] for x in batch))).task
 
     def ours(_):
-        return jax.grad(gates.held_out_loss)(start, batch, losses_of, weights, divisors)
+        return jax.grad(study.held_out_loss)(start, batch, losses_of, weights, divisors)
 
     found, exact = (
         jax.vmap(ours, axis_name=AXIS)(jnp.zeros(1)),
@@ -103,8 +103,8 @@ def test_a_rule_moves_only_the_gates_and_alike_on_any_devices(toy_settings, rule
 
 def test_fixed_divisors_let_a_penalty_fade(layers):
     divisors = {"compression": 2.0, "sufficiency": 8.0}
-    losses = objective(*layers, terms=gates.GATED, divisors=divisors)
-    expected = sum(layers[3].weights[n] @ losses.raw[n] / divisors[n] for n in gates.GATED)
+    losses = objective(*layers, terms=study.GATED, divisors=divisors)
+    expected = sum(layers[3].weights[n] @ losses.raw[n] / divisors[n] for n in study.GATED)
     np.testing.assert_allclose(losses.regulariser, expected, rtol=1e-6)
 
 
@@ -117,7 +117,7 @@ def test_fixed_divisors_are_the_bare_backbones_means(toy_settings):
         output = jax.jit(bare.model.apply)(bare.frozen, head, pixels)
         raws.append(objective(output.logits, labels, output.layers, Coefficients.create(2)).raw)
     spec = dataclasses.replace(job.spec, terms=("path",))
-    for name, found in initial.fixed_divisors(spec, job.hyper, job.engine, job.feed).items():
+    for name, found in study.fixed_divisors(spec, job.hyper, job.engine, job.feed).items():
         assert found == pytest.approx(np.mean([raw[name] for raw in raws]), rel=1e-4)
 
 

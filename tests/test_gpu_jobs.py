@@ -10,9 +10,9 @@ import toys
 from toys import finish, flags, launch
 
 import pib_jax
+from pib_jax.engine import gpus
 from pib_jax.errors import UserError
 from pib_jax.main import main
-from pib_jax.train import gpus
 
 pytestmark = pytest.mark.skipif(gpus.has_plugin(), reason="needs a JAX that is for CPUs only")
 
@@ -60,7 +60,7 @@ def test_train_stops_in_a_pbs_job_with_cards(
 
 def test_a_gpu_job_says_that_it_will_download(toy_settings, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("SLURM_GPUS_ON_NODE", "4")
-    monkeypatch.setattr("pib_jax.train.run.train", Mock(side_effect=UserError("Far enough.")))
+    monkeypatch.setattr("pib_jax.pipeline.run.train", Mock(side_effect=UserError("Far enough.")))
     assert main(["--config=vtab:dtd", f"--workdir={tmp_path}"]) == 2
     warnings = capsys.readouterr().err
     assert "idle during a download" in warnings and "pib prepare vtab/dtd" in warnings

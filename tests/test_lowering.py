@@ -17,13 +17,14 @@ from pib_jax.config.presets import METHODS
 from pib_jax.data import patches
 from pib_jax.data.loader import Plan
 from pib_jax.data.transforms import Cut, Transform
+from pib_jax.engine.devices import Devices
 from pib_jax.models import ops
-from pib_jax.speed.cases import SHAPES, Case
+from pib_jax.models.published import BACKBONES
+from pib_jax.speed.cases import Case
 from pib_jax.speed.ours import Ours
 from pib_jax.speed.target import AssumedCards, assumed_cudnn
 from pib_jax.suite.plan import make_plan
 from pib_jax.train import crops
-from pib_jax.train.devices import Devices
 
 FORWARD, BACKWARD = "__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward"
 UNTRAINED = {
@@ -183,10 +184,10 @@ def test_augmentation_on_the_device(platform):
 
 @pytest.mark.heavy
 @on_both
-@pytest.mark.parametrize("backbone", {str(shape): name for name, shape in SHAPES.items()}.values())
+@pytest.mark.parametrize("backbone", {str(row.shape): n for n, row in BACKBONES.items()}.values())
 def test_each_backbones_shape(platform, backbone):
     ours = build(platform, backbone, size=224, prompts=50)
-    check_training(platform, ours, fused=platform == "cuda" and ours.is_vit)
+    check_training(platform, ours, fused=platform == "cuda" and "swin" not in backbone)
 
 
 def bundled_columns():

@@ -10,9 +10,9 @@ import pytest
 import toys
 
 import pib_jax
+from pib_jax.engine import runtime
 from pib_jax.errors import UserError
 from pib_jax.storage import local_path
-from pib_jax.train import runtime
 
 URL = "gs://bucket/things"
 

@@ -1,14 +1,13 @@
 """What takes real processes: SIGKILL, a full disk and several hosts."""
 
-import socket
 import time
 
 import pytest
 import toys
-from toys import finish, flags, history, launch, result
+from toys import finish, flags, history, launch, result, two_hosts
 
 from pib_jax.main import main
-from pib_jax.train.restore import restore
+from pib_jax.pipeline.restore import restore
 
 EPOCHS = 120
 FULL_DISK = ["bash", "-c", 'ulimit -f 4; exec "$@"', "-"]  # No file may grow beyond 4 kB.
@@ -79,14 +78,6 @@ def test_a_failed_background_save_fails_the_run(toy_settings, tmp_path):
     assert not (tmp_path / "result.json").exists()
 
 
-def two_hosts(command, first=(), second=()):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        cluster = [f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--processes=2"]
-    own = ["--process_id=0", *first], ["--process_id=1", *second]
-    return [launch([*command, *cluster, *more], devices=2) for more in own]
-
-
 def test_two_hosts_train_and_resume_with_one_devices_losses(toy_settings, tmp_path):
     settings = toy_settings | {"train.epochs": 6, "model.drop_path": 0.2}
     assert main(flags(settings, tmp_path / "one")) == 0
@@ -122,9 +113,26 @@ def test_two_hosts_crop_on_their_devices_and_save_when_they_diverge(toy_settings
     assert two[0]["task_loss"] == pytest.approx(one[0]["task_loss"], rel=1e-2)
 
 
+def test_two_hosts_save_and_stop_when_one_is_told_to(settings, unbroken, tmp_path):
+    (file := tmp_path / "stop.py").write_text(toys.signal_at_step("SIGTERM", 7))
+    command = flags(settings | {"train.devices": 0}, tmp_path / "run")
+    primary, other = two_hosts(command, second=[f"--extension={file}"])
+    try:
+        assert "Another host was told to stop" in finish(primary, status=1)[1]
+        finish(other, status=-15)
+    finally:
+        other.kill()
+    assert 7 <= (step := saved_step(tmp_path / "run")) <= 7 + 16
+    assert main(flags(settings, tmp_path / "run")) == 0
+    assert result(tmp_path / "run")["resumed_from_step"] == step
+    toys.assert_trees_close(
+        history(tmp_path / "run")[:9], history(unbroken)[:9], rtol=1e-3, atol=1e-6
+    )
+
+
 CARD = """
 import jax
-from pib_jax.train.devices import Devices
+from pib_jax.engine.devices import Devices
 
 Devices.platform, Devices._capability, original = "gpu", "9.0", jax.nn.dot_product_attention
 

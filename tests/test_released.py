@@ -10,10 +10,9 @@ import toys
 import pib_jax
 from pib_jax.config.build import flatten
 from pib_jax.main import main
+from pib_jax.pipeline.request import locate_run
 from pib_jax.suite.folder import SuiteFolder
 from pib_jax.suite.plan import make_plan
-from pib_jax.train.inputs import locate_run
-from pib_jax.train.run_folder import defining
 
 RELEASES = sorted((toys.ROOT / "tests" / "released").iterdir())
 
@@ -63,7 +62,7 @@ def test_a_run_begun_under_the_first_tuned_recipe_is_found_and_continued(tmp_pat
     shutil.copytree(FIRST_TUNED, tmp_path / "runs")
     config, folder = locate_run(TUNED, None)
     assert folder.started and folder.path != fresh.path
-    assert defining(config) == defining(folder.config()) and not folder.differences(config)
+    assert folder.moved_inputs(flatten(config)) == []
     assert flatten(locate_run(TUNED, folder.path)[0]) == flatten(config)
     assert (config.recipe_edition, config.train.centre_head) == (1, False)
     assert (latest.recipe_edition, latest.train.centre_head) == (3, True)
@@ -76,7 +75,7 @@ def test_a_run_begun_under_the_second_tuned_recipe_is_found(tmp_path, monkeypatc
     folder.path.mkdir(parents=True)
     folder.write("config.json", begun.to_dict())
     config, found = locate_run(TUNED, None)
-    assert found.path == folder.path and not found.differences(config)
+    assert found.path == folder.path and found.moved_inputs(flatten(config)) == []
     assert config.train.rate_scale.head == 0.1 and "train.rate_scale.head" not in config.auto
 
 

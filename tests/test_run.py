@@ -11,12 +11,12 @@ import toys
 from PIL import Image
 from toys import flags, history, result
 
+from pib_jax.engine.machine import explain_out_of_memory
 from pib_jax.errors import DivergedError, RunError
 from pib_jax.main import main
+from pib_jax.pipeline.restore import restore
+from pib_jax.records.run_folder import RunFolder
 from pib_jax.train import metrics
-from pib_jax.train.restore import restore
-from pib_jax.train.run import explain_out_of_memory
-from pib_jax.train.run_folder import RunFolder
 
 
 def train(settings, workdir):
@@ -39,11 +39,6 @@ def plain_logits(run, paths):
     prompts = {int(name[5:]): slot["tokens"] for name, slot in trainable["prompts"].items()}
     final, _ = jax.jit(toys.plain_vit)(toys.vit_weights(), images, prompts)
     return np.array(final[:, 0]) @ trainable["head"]["kernel"] + trainable["head"]["bias"]
-
-
-@pytest.fixture
-def own_data(toy_settings, tmp_path):
-    return shutil.copytree(toy_settings["data.source"], tmp_path / "data")
 
 
 def test_the_files_of_a_run(finished_run, toy_settings):
@@ -119,7 +114,7 @@ def test_a_relative_run_moves_with_its_data(toy_settings, own_data, tmp_path, mo
     assert (result(moved)["test_accuracy"], result(moved)["resumed_from_step"]) == (expected, 9)
     assert len(history(moved)) == 3 and main(["evaluate", "run 2"]) == 0
     Image.new("RGB", (16, 16)).save(elsewhere / "images" / "train800_0.png")
-    assert "fingerprint differs" in refused("evaluate", moved)
+    assert "have been replaced" in refused("evaluate", moved)
     (moved / "result.json").unlink()
     assert "the data itself" in refused(*flags(toy_settings | {"data.source": elsewhere}, moved))
 

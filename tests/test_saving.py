@@ -1,6 +1,5 @@
 """When a run saves, and what an interruption costs."""
 
-import itertools
 import types
 
 import pytest
@@ -9,10 +8,10 @@ from toys import flags, history, result
 
 from pib_jax.errors import RunError
 from pib_jax.main import main
+from pib_jax.pipeline.restore import restore
+from pib_jax.records.checkpoints import Checkpoints
 from pib_jax.train import saving
-from pib_jax.train.checkpoints import Checkpoints
 from pib_jax.train.feed import TrainFeed
-from pib_jax.train.restore import restore
 
 
 def interrupt_at(patch, step):
@@ -26,20 +25,26 @@ def interrupt_at(patch, step):
 
 
 @pytest.mark.parametrize(
-    ("seconds", "busy", "epochs"),
-    [(0, True, [1, 2, 3, 4, 5, 6, 7]), (25, False, [3, 6, 7]), (25, True, [7]), (99, False, [7])],
+    ("seconds", "busy", "steps"),
+    [(0, True, [3, 6, 9]), (35, False, [4, 8, 9]), (35, True, [9]), (99, False, [9])],
 )
-def test_saves_follow_the_clock(toy_settings, tmp_path, monkeypatch, seconds, busy, epochs):
-    saved, ticks = [], itertools.count(step=10)  # Each look at the clock takes ten seconds.
-    monkeypatch.setattr(saving, "time", types.SimpleNamespace(monotonic=lambda: next(ticks)))
+def test_saves_follow_the_clock(toy_settings, tmp_path, monkeypatch, seconds, busy, steps):
+    saved, clock, batches = [], [0], TrainFeed.batches
+
+    def ten_seconds_each(*arguments):
+        for batch in batches(*arguments):
+            clock[0] += 10
+            yield batch
+
+    monkeypatch.setattr(TrainFeed, "batches", ten_seconds_each)
+    monkeypatch.setattr(saving, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
     monkeypatch.setattr(Checkpoints, "busy", busy)
     monkeypatch.setattr(Checkpoints, "save", lambda _, state, *rest: saved.append(int(state.step)))
-    settings = toy_settings | {"train.epochs": 7, "train.save_seconds": seconds}
-    assert main(flags(settings, tmp_path)) == 0
-    assert saved == [3 * epoch for epoch in epochs] and len(history(tmp_path)) == 7
+    assert main(flags(toy_settings | {"train.save_seconds": seconds}, tmp_path)) == 0
+    assert saved == steps and len(history(tmp_path)) == 3
 
 
-def test_an_interrupted_run_keeps_its_last_whole_epoch(finished_run, toy_settings, tmp_path):
+def test_a_run_that_meets_an_error_keeps_its_last_whole_epoch(finished_run, toy_settings, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         interrupt_at(patch, 8)
         assert main(flags(toy_settings, tmp_path)) == 1

@@ -13,12 +13,12 @@ import toys
 from data import miniatures
 
 from pib_jax.data import download
+from pib_jax.engine import gpus
 from pib_jax.errors import UserError
 from pib_jax.main import main
 from pib_jax.suite import slurm
 from pib_jax.suite.folder import SuiteFolder
 from pib_jax.suite.worker import Worker
-from pib_jax.train import gpus
 
 ON_SLURM = {
     "suite.executor": "slurm",

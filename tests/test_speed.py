@@ -1,5 +1,6 @@
 """`pib speed`, and that its PyTorch baseline computes our loss."""
 
+import dataclasses
 import itertools
 import json
 
@@ -11,11 +12,12 @@ from sklearn.datasets import load_sample_images
 
 from pib_jax import losses
 from pib_jax.main import main
-from pib_jax.models.backbone import load_backbone
+from pib_jax.models.backbone import load_backbone, outline_of
 from pib_jax.models.classifier import Classifier
+from pib_jax.models.published import BACKBONES
 from pib_jax.models.tuning import Tuning
 from pib_jax.speed import agreement
-from pib_jax.speed.cases import SHAPES, Case, matrix_operations
+from pib_jax.speed.cases import Case
 from pib_jax.speed.ours import Ours
 
 
@@ -56,7 +58,9 @@ def test_a_miss_fails_and_comes_with_a_control(vit, monkeypatch, capsys):
 
 
 def test_agreement_says_when_its_weights_are_random(monkeypatch, capsys):
-    monkeypatch.setitem(SHAPES, "moco_v3_b16", SHAPES["moco_v3_b16"] | {"depth": 1, "mlp_width": 8})
+    row = BACKBONES["moco_v3_b16"]
+    row = dataclasses.replace(row, shape=row.shape | {"depth": 1, "mlp_width": 8})
+    monkeypatch.setitem(BACKBONES, "moco_v3_b16", row)
     flags = ["--backbone=moco_v3_b16", "--image_size=32", "--train_prompts=2"]
     assert main(["speed", "--agreement", *flags]) == 0
     assert "These are random weights" in capsys.readouterr().out
@@ -91,14 +95,11 @@ def test_bad_flags(refused):
     assert "nothing to time" in refused("speed", "--train_prompts=", "--eval_prompts=")
 
 
-def test_the_operation_count_is_vit_bs_published_one():
-    """17.56 billion multiply-adds, of which evaluation spares most of the last block."""
-    case = Case("eval", "vpt", "vit_b16_in21k", 224, 1, 0, "float32")
-    thirteen = SHAPES["vit_b16_in21k"] | {"depth": 13}
-    last_keys_and_values = 2 * 2 * 197 * 768**2
-    assert matrix_operations(case, thirteen) - last_keys_and_values == pytest.approx(
-        35.12e9, rel=1e-3
-    )
+@pytest.mark.parametrize(("name", "published"), [("vit_b16_in21k", 17.56), ("swin_b_in22k", 15.43)])
+def test_the_operation_count_is_the_published_one(name, published):
+    """In billions of multiply-adds, with every block in full."""
+    each = outline_of(name).operations(224, 0)
+    assert each.embedding + each.dense + each.attention == pytest.approx(2e9 * published, rel=1e-3)
 
 
 @pytest.mark.heavy

@@ -12,10 +12,10 @@ from rig import Rig
 from toys import assert_trees_close
 
 from pib_jax.data.tasks import BENCHMARKS
+from pib_jax.engine.devices import first_copy
+from pib_jax.pipeline.request import open_data, run_config
 from pib_jax.structs import Batch
 from pib_jax.train import optimiser
-from pib_jax.train.devices import first_copy
-from pib_jax.train.inputs import open_data, run_config
 from pib_jax.train.step import make_train_step
 
 
@@ -160,7 +160,7 @@ def test_cached_features_give_the_linear_probes_own_losses(toy_settings):
 
 def test_patch_prompts_are_tokens_that_enter_their_block(toy_settings):
     rig = Rig(toy_settings | {"model.prompt_init": "patches", "model.prompt_layers": 2})
-    images = np.stack([np.array(rig.job.train[index][0]) for index in range(48)])
+    images = np.stack([np.array(rig.job.feed.source[index][0]) for index in range(48)])
     _, layers = jax.jit(toys.plain_vit)(toys.vit_weights(), np.float32(images / 127.5 - 1), {})
     patches = np.array(layers[0])[:, 1:].reshape(-1, 1, toys.WIDTH)
     distances = np.abs(patches - rig.start["prompts"]["block1"]["tokens"]).max(axis=2)
@@ -202,14 +202,23 @@ def digits():
 
 
 @pytest.mark.parametrize("task", BENCHMARKS["vtab"])
-def test_every_release_setting_takes_a_step(tmp_path, digits, task):
-    backbone = toys.write_checkpoint(tmp_path, toys.vit_weights(depth=1))
-    small = {"model.backbone": backbone, "data.image_size": 16, "train.batch_size": 8}
-    rig = Rig({"data.source": task, "recipe": "release", "train.devices": 1, **small}, digits)
-    (loss,) = rig.losses(rig.batches(1))
-    assert loss == pytest.approx(np.log(10), rel=1e-4)
-    assert rig.trainable()["head"]["kernel"].any()
-    assert ("peft" in rig.start) == bool(rig.job.config.model.peft)
+def test_every_release_setting_gives_the_textbook_loss_and_trains(tmp_path, digits, task):
+    weights = toys.vit_weights(depth=1)
+    small = {"model.backbone": toys.write_checkpoint(tmp_path, weights), "data.image_size": 16}
+    small |= {"train.batch_size": 8, "train.devices": 1, "train.precision": "float32"}
+    rig = Rig({"data.source": task, "recipe": "release", **small}, digits, random_head=True)
+    (batch,) = rig.batches(1)
+    images, labels = np.float32(np.array(batch.image[0]) / 127.5 - 1), np.array(batch.label[0])
+    # LoRA, adapters and SSF start as the identity, so the plain ViT stands for all of them.
+    tokens, _ = toys.plain_vit(weights, images, {0: rig.start["prompts"]["block0"]["tokens"]})
+    pooled = [tokens[:, 0], *[tokens[:, 1:].mean(axis=1)] * rig.config.model.mean_token]
+    logits = np.concatenate(pooled, axis=1) @ rig.start["head"]["kernel"]
+    targets = optax.smooth_labels(np.eye(10)[labels], rig.config.loss.label_smoothing)
+    expected = float(optax.softmax_cross_entropy(logits, targets).mean())
+    assert rig.losses([batch]) == [pytest.approx(expected, rel=1e-4)]
+    trained = rig.trainable()
+    for part in ("prompts", "head", *["peft"] * bool(rig.config.model.peft)):
+        assert optax.tree.norm(optax.tree.sub(trained[part], rig.start[part])) > 0, part
 
 
 @pytest.mark.parametrize("name", ["adamw", "sgd"])

@@ -12,12 +12,12 @@ import pytest
 import toys
 
 from pib_jax.config.files import read_config
+from pib_jax.engine import gpus
 from pib_jax.errors import UserError
 from pib_jax.main import main
+from pib_jax.records.run_folder import RunFolder
 from pib_jax.suite import executors
 from pib_jax.suite.plan import make_plan
-from pib_jax.train import auto, gpus
-from pib_jax.train.run_folder import RunFolder
 from pib_jax.train.step import make_train_step
 
 SMALL = {"suite.seeds": "0,1", "suite.learning_rates": "0.001,0.03", "train.epochs": 2}
@@ -232,8 +232,10 @@ def test_each_backbone_of_a_suite_gets_its_own_head_rate(settings, tmp_path):
     }
     more |= {"suite.seeds": 0, "suite.learning_rates": 0.01}
     assert main(flags(shared | more, tmp_path / "suite")) == 0
-    configs = (RunFolder(tmp_path / "suite" / r["run"]).config() for r in rows(tmp_path / "suite"))
-    assert [config.train.rate_scale.head for config in configs] == [1, 0.1]
+    configs = (
+        RunFolder(tmp_path / "suite" / r["run"]).settings() for r in rows(tmp_path / "suite")
+    )
+    assert [config["train.rate_scale.head"] for config in configs] == [1, 0.1]
 
 
 def test_failures_are_recorded_and_the_rest_go_on(settings, tmp_path, capsys):

@@ -7,7 +7,7 @@ import pytest
 import toys
 
 import pib_jax
-from pib_jax.train.symmetry import judge
+from pib_jax.evaluation.symmetry import judge
 
 SIDE = 6
 ROWS, COLUMNS = np.indices((SIDE, SIDE))
@@ -54,6 +54,6 @@ def test_a_run_records_its_choice_and_keeps_it(toy_settings, tmp_path, monkeypat
     assert (stored["data"]["augment"], stored["auto"]) == ("d4", ["data.augment"])  # Plain colours.
     before = toys.result(tmp_path)
     (tmp_path / "result.json").unlink()
-    monkeypatch.delattr("pib_jax.train.symmetry.choose_augmentation")
+    monkeypatch.delattr("pib_jax.pipeline.resolve.choose_augmentation")
     pib_jax.fit(source, workdir=tmp_path, **settings)
     assert toys.result(tmp_path)["test_accuracy"] == before["test_accuracy"]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -94,6 +95,18 @@ def write_lists(folder, sizes=(("train800", 48), ("val200", 13), ("test", 203)))
     return folder
 
 
+def write_folders(folder, sizes):
+    """Each class has a colour of its own, under noise."""
+    rng = np.random.default_rng(0)
+    for name, count in sizes.items():
+        (folder / name).mkdir(parents=True)
+        colour = rng.integers(0, 226, 3)
+        for number in range(count):
+            pixels = np.uint8(colour + rng.integers(0, 30, (16, 16, 3)))
+            Image.fromarray(pixels).save(folder / name / f"{number}.png")
+    return folder
+
+
 def plain_vit(weights, images, prompts, shallow=None):
     """A textbook ViT on PyTorch-layout weights, which really concatenates its prompts."""
 
@@ -147,6 +160,30 @@ def launch(arguments, devices=1, prefix=(), **options):
     )
 
 
+def two_hosts(command, first=(), second=()):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        cluster = [f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--processes=2"]
+    own = ["--process_id=0", *first], ["--process_id=1", *second]
+    return [launch([*command, *cluster, *more], devices=2) for more in own]
+
+
+def signal_at_step(name, step):
+    """An extension file's text. Its process gets this signal while it fetches that step's batch."""
+    return f"""
+import signal
+from pib_jax.train.feed import TrainFeed
+
+def batches(self, trainable, start, stop, original=TrainFeed.batches):
+    for number, batch in enumerate(original(self, trainable, start, stop), start + 1):
+        if number == {step}:
+            signal.raise_signal(signal.{name})
+        yield batch
+
+TrainFeed.batches = batches
+"""
+
+
 def finish(process, status=0):
     try:
         output, errors = process.communicate(timeout=240)
@@ -168,3 +205,10 @@ def assert_trees_close(actual, expected, **tolerances):
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(ours, theirs, **tolerances)
+
+
+def cores():
+    """Those that the automatic choices count on."""
+    return min(
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(), 16
+    )

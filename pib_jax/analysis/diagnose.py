@@ -14,13 +14,13 @@ from pib_jax.analysis.observe import observe
 from pib_jax.analysis.options import Options
 from pib_jax.analysis.subjects import Subject
 from pib_jax.data.dataset import Dataset, Source, Subset
+from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError
+from pib_jax.evaluation.scores import score
 from pib_jax.models.swin import SwinSpec
+from pib_jax.pipeline.request import fold_of
+from pib_jax.pipeline.restore import TrainedRun, pick_split, restore
 from pib_jax.structs import Tree
-from pib_jax.train.engine import Engine
-from pib_jax.train.feed import eval_loader, transform_of, with_progress
-from pib_jax.train.inputs import fold_of
-from pib_jax.train.restore import TrainedRun, pick_split, restore
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ def diagnose(
     for number, subject in enumerate(subjects, 1):
         logger.info("Measuring %s (%d of %d).", subject.name, number, len(subjects))
         run, sample = _restore(subject, options), samples[_images_of(subject)]
-        transform, model = transform_of(run.config), run.engine.model
+        transform, model = run.loading.transform, run.engine.model
         pixels = transform.crops, model.pixel_mean, model.pixel_std
         key = (_images_of(subject), subject.panel, pixels)
         if key not in bare:
@@ -91,9 +91,7 @@ def measure_layers(
     run: TrainedRun, engine: Engine, trainable: Tree, sample: Sample, label: str
 ) -> layers.Measured:
     def stream(source: Source) -> layers.Stream:
-        return observe(
-            engine, trainable, with_progress(eval_loader(run.config, engine, source), label)
-        )
+        return observe(engine, trainable, run.loading.batches(source, label))
 
     means = layers.class_means(stream(sample.train), len(run.classes))
     return layers.measure(stream(sample.held_out), means)
@@ -111,10 +109,11 @@ def measure_robustness(
         sources |= {
             (kind, value): Corrupted(clean, kind, value, options.seed) for value in strengths
         }
-    loaders = {key: eval_loader(run.config, run.engine, images) for key, images in sources.items()}
     return {
-        key: run.engine.score(run.trainable, with_progress(loader, key[0].capitalize())).accuracy
-        for key, loader in loaders.items()
+        key: score(
+            run.engine, run.trainable, run.loading.batches(images, key[0].capitalize())
+        ).accuracy
+        for key, images in sources.items()
     }
 
 
@@ -124,7 +123,7 @@ def _restore(subject: Subject, options: Options) -> TrainedRun:
 
 def _images_of(subject: Subject) -> tuple[str, object]:
     """One fold's held-out images are another's training images."""
-    return subject.task, fold_of(subject.folder.config())
+    return subject.task, fold_of(subject.folder.settings())
 
 
 def _sample(subjects: list[Subject], options: Options, data: Dataset | None) -> Sample:
@@ -135,6 +134,8 @@ def _sample(subjects: list[Subject], options: Options, data: Dataset | None) -> 
     # A test split that a run was told to leave alone is not looked at unasked.
     tested = all(subject.result["test_accuracy"] is not None for subject in subjects)
     split = options.split or ("test" if tested else "val")
-    if split == "val" and any(s.folder.config().data.train_split == "trainval" for s in subjects):
+    if split == "val" and any(
+        s.folder.settings()["data.train_split"] == "trainval" for s in subjects
+    ):
         raise UserError("These runs trained on their validation images. Use --split=test.")
     return Sample.draw(dataset, split, options)

@@ -13,12 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from pib_jax.engine.devices import AXIS, Devices, first_copy
+from pib_jax.engine.model import Engine
 from pib_jax.losses.terms import compression_per_image
 from pib_jax.models.attention import AttentionInputs
 from pib_jax.models.classifier import Classifier
 from pib_jax.structs import Batch, Tree
-from pib_jax.train.devices import AXIS, Devices, first_copy
-from pib_jax.train.engine import Engine
 
 LOGIT_IMAGES = 256
 """The mean attention logits are taken over this many images."""

@@ -6,15 +6,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pib_jax.config.build import flatten, resolve
+from pib_jax.config.build import build_config, flatten
 from pib_jax.config.presets import Settings
 from pib_jax.data.tasks import VTAB_GROUPS
 from pib_jax.errors import UserError
-from pib_jax.train.run_folder import LOCATIONS, RunFolder, defining
+from pib_jax.records.result import Result
+from pib_jax.records.run_folder import LOCATIONS, RunFolder, defining
 
 # They change neither the model nor what it learns, or the panels show them already.
 _UNLABELLED = {*LOCATIONS, "seed", "method", "recipe", "data.image_size", "train.minutes"}
 _UNLABELLED |= {"train.test", "train.probe", "train.layer_metrics", "recipe_edition"}
+_UNLABELLED |= {"data.val_fraction", "data.test_fraction"}  # The runs have the same split.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Subject:
     series: str
     panel: str
     task: str
-    result: dict[str, Any]
+    result: Result
     baseline: str = ""  # The series to set it against, where a suite says.
 
     @property
@@ -48,7 +50,7 @@ def from_runs(paths: Sequence[Path]) -> list[Subject]:
     folders = list({RunFolder(p).path.resolve(): RunFolder(p) for p in paths}.values())
     for folder in folders:
         folder.require_finished()
-    results = [folder.read("result.json") for folder in folders]
+    results = [folder.result() for folder in folders]
     for folder, result in zip(folders, results, strict=True):
         first, data = results[0]["data"], result["data"]
         if data["fingerprint"] != first["fingerprint"]:
@@ -57,7 +59,7 @@ def from_runs(paths: Sequence[Path]) -> list[Subject]:
                 "trained on different data or splits, so their layers cannot be compared. "
                 "Diagnose them separately, or give a suite's folder."
             )
-    settings = [defining(folder.config()) for folder in folders]
+    settings = [defining(folder.settings()) for folder in folders]
     panels = _backbones(results)
     return [
         Subject(folder, str(folder.path), _series(own, settings), panel, first["name"], result)
@@ -67,7 +69,7 @@ def from_runs(paths: Sequence[Path]) -> list[Subject]:
 
 def from_suite(runs: Sequence[tuple[Path, str, str, str]]) -> list[Subject]:
     """From each final run's folder, task, method and baseline. VTAB's tasks are joined by group."""
-    results = [RunFolder(path).read("result.json") for path, *_ in runs]
+    results = [RunFolder(path).result() for path, *_ in runs]
     subjects = []
     for (path, task, method, base), result, backbone in zip(
         runs, results, _backbones(results), strict=True
@@ -77,7 +79,7 @@ def from_suite(runs: Sequence[tuple[Path, str, str, str]]) -> list[Subject]:
     return subjects
 
 
-def _backbones(results: list[dict[str, Any]]) -> list[str]:
+def _backbones(results: list[Result]) -> list[str]:
     """A name for each run's backbone and image size, the same only where the weights are."""
     names: dict[str, str] = {}
     for backbone in (result["backbone"] for result in results):
@@ -91,7 +93,7 @@ def _series(own: Settings, everyone: list[Settings]) -> str:
     def departures(settings: Settings) -> Settings:
         """From what the method would have set anyway."""
         try:
-            usual = flatten(resolve({"method": settings["method"], "data.source": "any"}))
+            usual = flatten(build_config({"method": settings["method"], "data.source": "any"}))
         except UserError:  # A method of the user's own, whose file was not given.
             usual = {}
         return {k: v for k, v in settings.items() if k not in _UNLABELLED and usual.get(k) != v}

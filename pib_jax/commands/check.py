@@ -4,7 +4,6 @@ The exit status is 2 if an image is unreadable, and otherwise 0.
 """
 
 import argparse
-import sys
 
 from pib_jax.errors import UserError
 
@@ -32,9 +31,7 @@ def run(args: argparse.Namespace) -> int:
     given = args.val_fraction, args.test_fraction
     rule = SplitRule(args.split_seed, *(held_out_share(listing) if f is None else f for f in given))
     found = inspect_listing(listing, rule, workers=args.workers, fresh=True)
-    text = report.describe(found, None if args.all else 20)
-    encoding = sys.stdout.encoding or "utf-8"  # It may lack some of a name's characters.
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    print(report.describe(found, None if args.all else 20))
     if found.unreadable:
         name, cause = next(iter(found.unreadable.items()))
         raise UserError(

@@ -31,8 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from pib_jax.analysis import subjects
     from pib_jax.analysis.options import Options
+    from pib_jax.engine import runtime
     from pib_jax.suite.folder import SuiteFolder
-    from pib_jax.train import runtime
 
     given = {field.name: getattr(args, field.name) for field in dataclasses.fields(Options)}
     options = Options(**{name: value for name, value in given.items() if value is not None})

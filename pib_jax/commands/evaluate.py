@@ -22,15 +22,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from pib_jax.data import catalog
-    from pib_jax.train import runtime
-    from pib_jax.train.run_folder import RunFolder
+    from pib_jax.engine import runtime
+    from pib_jax.records.run_folder import RunFolder
 
     RunFolder(args.run).require_finished()
     if args.data:
         catalog.locate(args.data, args.root or "")
     runtime.prepare_process()
 
-    from pib_jax.train.restore import restore
+    from pib_jax.pipeline.restore import restore
 
     moved = {"data.root": args.root} if args.root else {}
     moved |= {"data.skip_unreadable": True} if args.skip_unreadable else {}

@@ -13,9 +13,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from pib_jax.engine import runtime
     from pib_jax.export.request import FILES, check_request
-    from pib_jax.train import runtime
-    from pib_jax.train.run_folder import RunFolder
+    from pib_jax.records.run_folder import RunFolder
 
     formats = args.formats.lower().replace(",", " ").split()
     RunFolder(args.run).require_finished()
@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
     runtime.prepare_process(cache=False)  # The weights are constants, and would be stored too.
 
     from pib_jax.export.bundle import export
-    from pib_jax.train.restore import restore
+    from pib_jax.pipeline.restore import restore
 
     moved = {"model.backbone": args.backbone} if args.backbone else {}
     card = export(restore(args.run, moved), args.output, formats)

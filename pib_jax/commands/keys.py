@@ -11,15 +11,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def table(prefix: str = "") -> str:
     """In Markdown, as docs/config.md shows it."""
-    lines = ["| Key | Default | Meaning |", "| --- | --- | --- |"]
+    lines = ["| Key | Default | Meaning | Values |", "| --- | --- | --- | --- |"]
     for name, key in (KEYS | SUITE_KEYS).items():
         if name.startswith(prefix):
             many = isinstance(key.default, tuple)
             default = ",".join(map(str, key.default)) if many else str(key.default)
-            choices = (
-                f" ({', '.join(f'`{choice}`' for choice in key.choices)})" if key.choices else ""
-            )
-            lines.append(f"| `{name}` | {default and f'`{default}`'} | {key.help}{choices} |")
+            values = ", ".join(f"`{choice}`" for choice in key.choices) or key.limits
+            lines.append(f"| `{name}` | {default and f'`{default}`'} | {key.help} | {values} |")
     return "\n".join(lines)
 
 

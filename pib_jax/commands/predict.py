@@ -35,8 +35,8 @@ def run(args: argparse.Namespace) -> int:
     from tqdm import tqdm
 
     from pib_jax.data.images import ImageError, find_images
-    from pib_jax.train import runtime
-    from pib_jax.train.run_folder import RunFolder
+    from pib_jax.engine import runtime
+    from pib_jax.records.run_folder import RunFolder
 
     top_k = Key(0, "", least=1).check("--top_k", args.top_k)
     share = Key(0.0, "", least=0, most=1)
@@ -49,8 +49,7 @@ def run(args: argparse.Namespace) -> int:
         _check_output(args.output)
     runtime.prepare_process()
 
-    from pib_jax.train.inference import classify
-    from pib_jax.train.restore import restore
+    from pib_jax.pipeline.restore import restore
 
     trained = restore(args.run, options.restore_overrides(args))
     unreadable: list[ImageError] = []
@@ -60,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
         file.write("\ufeff" * args.excel)  # Without the mark, Excel does not read UTF-8.
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow([*COLUMNS, *["unsure"] * (limit is not None), *runners_up])
-        rows = classify(trained, paths, lambda _, error: unreadable.append(error))
+        rows = trained.classify(paths, lambda _, error: unreadable.append(error))
         for number, chances, _ in tqdm(
             rows, total=len(paths), unit="image", leave=False, disable=None
         ):

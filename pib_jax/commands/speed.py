@@ -12,8 +12,9 @@ from pib_jax.config.keys import KEYS, check_setting
 from pib_jax.config.presets import METHODS
 from pib_jax.config.values import Key
 from pib_jax.errors import RunError, UserError
+from pib_jax.models.published import BACKBONES
 from pib_jax.speed.cards import CARDS
-from pib_jax.speed.cases import SHAPES, SPEED_FORMAT, Case
+from pib_jax.speed.cases import SPEED_FORMAT, Case
 from pib_jax.storage import check_writable, write_json
 
 logger = logging.getLogger(__name__)
@@ -40,15 +41,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from pib_jax.train import runtime
+    from pib_jax.engine import runtime
 
-    lengths = Key((), "", item=int, least=1)
+    lengths = Key((), "", item=int, least=1, most=KEYS["model.prompt_length"].most)
     plan = [
         (kind, length)
         for kind, given in (("train", args.train_prompts), ("eval", args.eval_prompts))
         for length in lengths.check(f"--{kind}_prompts", given)
     ]
-    rounds = Key(0, "", least=1).check("--rounds", args.rounds)
+    rounds = Key(0, "", least=1, most=10_000).check("--rounds", args.rounds)
     batch_size = (64 if args.target else 8) if args.batch_size is None else args.batch_size
     sizes = (
         check_setting("data.image_size", args.image_size),
@@ -139,9 +140,9 @@ def _agreement(case: Case, source: str | None) -> int:
     from pib_jax.speed.agreement import compare
 
     images = open_dataset(source or "demo/digits").splits["train"]
-    if case.backbone in SHAPES and source:
+    if case.backbone in BACKBONES and source:
         case = dataclasses.replace(case, backbone=str(locate(case.backbone)))
-    elif case.backbone in SHAPES:
+    elif case.backbone in BACKBONES:
         print(f"These are random weights. With --data, {case.backbone} means the real ones.")
     rows = list(compare(case, images))
     for row in rows:

@@ -29,10 +29,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from pib_jax.config.files import find_config, read_config
     from pib_jax.data import catalog, preparation
+    from pib_jax.engine import gpus, runtime
     from pib_jax.suite.executors import Assignment, Executor
     from pib_jax.suite.folder import SuiteFolder
     from pib_jax.suite.plan import make_plan
-    from pib_jax.train import gpus, runtime
 
     folder = SuiteFolder(args.workdir)
     if args.tables_only:
@@ -106,8 +106,8 @@ def _tables_only(folder: "SuiteFolder", overrides: list[str]) -> int:
 def _dry_run(
     folder: "SuiteFolder", plan: "Plan", cells: list["Cell"], executor: "Executor", measure: bool
 ) -> int:
+    from pib_jax.engine import runtime
     from pib_jax.suite import estimate
-    from pib_jax.train import runtime
 
     left = list(estimate.remaining(folder, plan, cells))
     trials = [trial for trial, _ in left]

@@ -24,22 +24,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from pib_jax.config.files import read_config
     from pib_jax.data import catalog, preparation
-    from pib_jax.train import gpus, runtime
-    from pib_jax.train.inputs import locate_run
-    from pib_jax.train.summary import summarise
+    from pib_jax.engine import gpus, runtime
+    from pib_jax.evaluation.summary import summarise
+    from pib_jax.pipeline.request import finished_result, locate_run
 
     given = read_config(args.config, args.overrides)
     config, folder = locate_run(given, args.workdir)
     if args.show_config:
         print(json.dumps(config.to_dict(), indent=2))
         if config.auto:
-            logger.info("The keys that `auto` lists hold placeholders. The run chooses them.")
+            logger.info("The keys that `auto` lists are null here. The run chooses them.")
         return 0
     if config.model.prompts == "none" and given.get("model.prompt_length"):
         logger.info("%s has no prompts; --config.model.prompts=deep adds them.", config.method)
-    if not folder.differences(config) and folder.finished:
+    if result := finished_result(config, folder):
         logger.info("This run is finished. To train again, choose another --workdir.")
-        print(summarise(folder.read("result.json"), folder.path))
+        print(summarise(result, folder.path))
         return 0
     catalog.locate(config.data.source, config.data.root)
     gpus.require_plugin_in_allocation()
@@ -54,9 +54,9 @@ def run(args: argparse.Namespace) -> int:
     if args.process_id:
         logging.getLogger("pib_jax").setLevel(logging.WARNING)
 
-    from pib_jax.train.run import train
+    from pib_jax.pipeline.run import train
 
-    result = train(config, folder.path)
+    result = train(config, folder).result
     if not args.process_id:
         print(summarise(result, folder.path))
     return 0

@@ -54,8 +54,20 @@ def full_name(name: str) -> str:
     return found[0]
 
 
-def resolve(given: Mapping[str, Any]) -> ConfigDict:
-    """One run's config: the defaults, then the recipe, then the method, then `given`."""
+def updated(config: ConfigDict, settings: Mapping[str, Any]) -> ConfigDict:
+    return nest(dict.fromkeys(KEYS) | flatten(config) | dict(settings))
+
+
+def open_keys(config: ConfigDict) -> list[str]:
+    """The keys of `auto` that have not been chosen yet."""
+    return [name for name in config.auto if config[name] is None]
+
+
+def build_config(given: Mapping[str, Any]) -> ConfigDict:
+    """One run's config: the defaults, then the recipe, then the method, then `given`.
+
+    The keys that `auto` lists are None. They depend on the data, the backbone and the hardware.
+    """
     given = {name: check_setting(name, value) for name, value in given.items()}
     given = {name: value for name, value in given.items() if name not in SUITE_KEYS}
     settings = {name: key.default for name, key in KEYS.items()} | given
@@ -69,7 +81,7 @@ def resolve(given: Mapping[str, Any]) -> ConfigDict:
     presets |= METHODS[settings["method"]]
     settings |= {name: check_setting(name, value) for name, value in presets.items()} | given
     _reconcile(settings, given)
-    return nest(settings)
+    return nest(settings | dict.fromkeys(settings["auto"]))
 
 
 def _reconcile(settings: Settings, given: Settings) -> None:
@@ -77,8 +89,9 @@ def _reconcile(settings: Settings, given: Settings) -> None:
     taken = {*given, *METHODS[settings["method"]].keys() & {"data.balanced", "data.augment"}}
     settings["auto"] = tuple(name for name in settings["auto"] if name not in taken)
     if settings["data.augment"] == "auto":
-        settings["data.augment"] = "none"  # Until the choice is made.
         settings["auto"] = tuple(dict.fromkeys([*settings["auto"], "data.augment"]))
+    if settings["train.probe_only"]:
+        settings |= {"method": "linear", **METHODS["linear"]}
     if settings["model.prompt_depth"] and settings["model.prompt_layers"]:
         raise UserError("Set model.prompt_depth or model.prompt_layers, not both.")
     if settings["data.folds"] == 1:

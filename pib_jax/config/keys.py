@@ -5,6 +5,9 @@ from typing import Any
 from pib_jax.config.values import Arms, Grid, Key, TableKey
 from pib_jax.errors import unknown_choice
 
+# Each is far beyond what any backbone has or any machine can run.
+_MOST_BLOCKS, _MOST_PROMPTS, _MOST_CHANNELS = 1_000, 10_000, 100_000
+
 
 def _rate(default: float, help: str) -> Key:
     return Key(default, help, least=0, below=1)
@@ -23,7 +26,10 @@ KEYS: dict[str, Key] = {
     "method": Key("pib_routed", "What trains, and on which losses"),
     "recipe": Key("paper", "A named set of the other keys"),
     "recipe_edition": Key(
-        1, "Unless set: that of the run in the work directory, or else the latest", least=1, most=3
+        1,
+        "The recipe's version; unless set, that of the run in the work directory, or the latest",
+        least=1,
+        most=3,
     ),
     "auto": Key(
         (),
@@ -38,7 +44,7 @@ KEYS: dict[str, Key] = {
     ),
     "data.source": Key("", "A benchmark task such as `vtab/eurosat`, `tfds:NAME`, or a path"),
     "data.root": Key("", "Where benchmark data lies; by default, TFDS's own folder"),
-    "data.image_size": Key(224, "Pixels along each side", least=1),
+    "data.image_size": Key(224, "Pixels along each side of the model's input", least=1, most=4096),
     "data.augment": Key(
         "rrc",
         "`auto` tests whether `flip` or `d4` keeps the labels",
@@ -51,15 +57,26 @@ KEYS: dict[str, Key] = {
     "data.train_split": Key(
         "train", "`trainval` adds the validation images", ("train", "trainval")
     ),
-    "data.split_seed": Key(0, "Seed of a split that pib_jax makes itself", least=0, below=2**31),
-    "data.val_fraction": _rate(0.15, "Validation share of such a split"),
-    "data.test_fraction": _rate(0.15, "Test share of such a split"),
+    "data.split_seed": Key(
+        0, "The seed of a split that pib_jax makes itself", least=0, below=2**31
+    ),
+    "data.val_fraction": _rate(
+        0.15, "The share of validation images in a split that pib_jax makes"
+    ),
+    "data.test_fraction": _rate(0.15, "The share of test images in a split that pib_jax makes"),
     "data.folds": Key(
-        0, "Pools train and val into this many folds, of which `seed` picks one; 0 is off", least=0
+        0,
+        "Pools train and val into this many folds, of which `seed` picks one; 0 is off",
+        least=0,
+        most=100_000,
     ),
     "data.skip_unreadable": Key(False, "Leaves unreadable files out instead of stopping"),
     "data.workers": Key(
-        0, "Image decoders; 0 is one per core, up to 16 for each card", least=0, free=True
+        0,
+        "Image decoders; 0 is one per core, up to 16 for each card",
+        least=0,
+        most=4096,
+        free=True,
     ),
     "data.cache_mb": Key(
         -1,
@@ -75,14 +92,38 @@ KEYS: dict[str, Key] = {
         free=True,
     ),
     "model.backbone": Key("vit_b16_in21k", "A short name, a Hub id, or a local folder or file"),
-    "model.heads": Key(0, "Attention heads of a ViT file that does not state them", least=0),
-    "model.pixel_mean": Key((), "Overrides the checkpoint's; one value or three", item=float),
-    "model.pixel_std": Key((), "Likewise", item=float, least=1e-6),
+    "model.heads": Key(
+        0, "Attention heads of a ViT file that does not state them", least=0, most=1024
+    ),
+    "model.pixel_mean": Key(
+        (),
+        "Overrides the checkpoint's pixel mean; one value or three",
+        item=float,
+        least=-1000,
+        most=1000,
+    ),
+    "model.pixel_std": Key(
+        (),
+        "Overrides the checkpoint's pixel standard deviation; one value or three",
+        item=float,
+        least=1e-6,
+        most=1000,
+    ),
     "model.prompts": Key("deep", "How prompts enter", ("deep", "shallow", "none")),
-    "model.prompt_length": Key(10, "Tokens per prompted layer", least=0),
-    "model.prompt_lengths": Key((), "A length for each prompted layer instead", item=int, least=0),
-    "model.prompt_layers": Key((), "The prompted blocks, from 1; empty is all", item=int, least=1),
-    "model.prompt_depth": Key(0, "Prompts only this many of the first blocks; 0 is all", least=0),
+    "model.prompt_length": Key(10, "Tokens per prompted layer", least=0, most=_MOST_PROMPTS),
+    "model.prompt_lengths": Key(
+        (),
+        "One length for each prompted layer, in place of `model.prompt_length`",
+        item=int,
+        least=0,
+        most=_MOST_PROMPTS,
+    ),
+    "model.prompt_layers": Key(
+        (), "The prompted blocks, from 1; empty is all", item=int, least=1, most=_MOST_BLOCKS
+    ),
+    "model.prompt_depth": Key(
+        0, "Prompts only this many of the first blocks; 0 is all", least=0, most=_MOST_BLOCKS
+    ),
     "model.prompt_init": Key(
         "normal",
         "`patches` samples the task's own tokens at each layer",
@@ -98,17 +139,21 @@ KEYS: dict[str, Key] = {
     "model.head_init": Key("zero", "`probe` starts from a linear probe", ("zero", "probe")),
     "model.mean_token": Key(False, "The head also reads the mean patch token (ViT only)"),
     "model.peft": Key((), "Any of `bias`, `lora`, `adapter` and `ssf`, trained as well", item=str),
-    "peft.lora.rank": Key(8, "Rank of LoRA's update", least=1),
+    "peft.lora.rank": Key(8, "Rank of LoRA's update", least=1, most=_MOST_CHANNELS),
     "peft.lora.scale": Key(1.0, "Multiplies the update (alpha / rank)"),
-    "peft.lora.sites": Key(("qkv",), "The layers that get one", ("qkv", "proj", "fc1", "fc2")),
-    "peft.adapter.width": Key(32, "Width of the adapter's bottleneck", least=1),
+    "peft.lora.sites": Key(
+        ("qkv",), "The layers that get a LoRA update", ("qkv", "proj", "fc1", "fc2")
+    ),
+    "peft.adapter.width": Key(
+        32, "Width of the adapter's bottleneck", least=1, most=_MOST_CHANNELS
+    ),
     "peft.adapter.scale": Key(0.1, "Multiplies the adapter's output"),
     "loss.terms": Key(("compression", "sufficiency", "path"), "The terms beside cross-entropy"),
     "loss.routing": Key(True, "Trains a gate per layer between compression and sufficiency"),
     "loss.strength": Key(1.0, "Multiplies every term's weight", least=0),
-    "loss.weights.compression": _by_depth((0.01, 0.1), "λ"),
-    "loss.weights.sufficiency": _by_depth((0.1, 0.01), "γ"),
-    "loss.path_weight": Key(0.1, "β", least=0),
+    "loss.weights.compression": _by_depth((0.01, 0.1), "λ, the weight of compression"),
+    "loss.weights.sufficiency": _by_depth((0.1, 0.01), "γ, the weight of sufficiency"),
+    "loss.path_weight": Key(0.1, "β, the weight of the path penalty", least=0),
     "loss.alpha": _by_depth((1.0,), "α, sufficiency's weight in the path"),
     "loss.delta": _by_depth((0.05,), "δ, the path's margin"),
     "loss.normalization": Key(
@@ -122,20 +167,24 @@ KEYS: dict[str, Key] = {
     "loss.gate_init": Key(0.0, "The gates' starting logit"),
     "loss.ramp_fraction": _share(0.1, "The share of the run over which the terms rise from 0"),
     "loss.label_smoothing": _rate(0.0, "Label smoothing"),
-    "train.epochs": Key(100, "Passes over the training images", least=1),
-    "train.minutes": Key(10.0, "The time that the `auto` choices aim at", least=0.01),
-    "train.batch_size": Key(64, "Images per step, over all devices", least=1),
+    "train.epochs": Key(100, "Passes over the training images", least=1, most=1_000_000),
+    "train.minutes": Key(
+        10.0, "The training time that the `auto` choices aim at", least=0.01, most=1e9
+    ),
+    "train.batch_size": Key(64, "Images per step, over all devices", least=1, most=65_536),
     "train.optimizer": Key("adamw", "The optimiser", ("adamw", "sgd")),
     "train.learning_rate": Key(1e-3, "The peak of the warm-up and cosine schedule", least=0),
     **{
-        f"train.rate_scale.{part}": Key(1.0, f"Multiplies it for the {part}; 0 freezes", least=0)
+        f"train.rate_scale.{part}": Key(
+            1.0, f"Multiplies the learning rate of the {part}; 0 freezes them", least=0
+        )
         for part in ("prompts", "peft", "head", "gates")
     },
     "train.centre_head": Key(
         False, "Updates the head as if the features had zero mean; needs a batch of 4"
     ),
-    "train.weight_decay": Key(1e-4, "On all that trains", least=0),
-    "train.momentum": _rate(0.9, "For `sgd`"),
+    "train.weight_decay": Key(1e-4, "The weight decay of all trained weights", least=0),
+    "train.momentum": _rate(0.9, "The momentum of `sgd`"),
     "train.warmup_fraction": _share(0.1, "The share of the run that warms up"),
     "train.clip_norm": Key(0.0, "Clips the gradient to this norm; 0 is off", least=0),
     "train.select": Key(
@@ -149,23 +198,26 @@ KEYS: dict[str, Key] = {
     ),
     "train.save_seconds": Key(
         60.0,
-        "Saves at the end of an epoch once this long has passed; 0 saves every epoch",
+        "The time between checkpoints; 0 saves after every epoch",
         least=0,
         most=86_400,
         free=True,
     ),
     "train.test": Key(True, "Scores the test split once, at the end"),
     "train.probe": Key(False, "First fits a linear probe, to compare the result with"),
+    "train.probe_only": Key(False, "Makes that linear probe the model, and tunes nothing"),
     "train.report": Key(False, "Writes the score as `report.html`", free=True),
     "train.layer_metrics": Key(
         True, "Logs each layer's compression and sufficiency even where no loss uses them"
     ),
     "train.precision": Key(
         "auto",
-        "Of the matrix products; `auto` is bfloat16 where the hardware has it",
+        "The precision of the matrix products; `auto` is bfloat16 where the hardware has it",
         ("auto", "bfloat16", "float32"),
     ),
-    "train.devices": Key(0, "How many of this machine's devices; 0 is all", least=0, free=True),
+    "train.devices": Key(
+        0, "How many of this machine's devices; 0 is all", least=0, most=4096, free=True
+    ),
     "train.attention": Key(
         "auto", "`auto` uses cuDNN where it can; `xla` never does", ("auto", "xla"), free=True
     ),
@@ -187,18 +239,26 @@ def run_key(name: str) -> Key:
 
 
 SUITE_KEYS: dict[str, Key] = {
-    "suite.tasks": Key((), "Each is a `data.source`; by default, that one", item=str),
+    "suite.tasks": Key(
+        (), "The tasks, each as `data.source` takes it; by default `data.source` itself", item=str
+    ),
     "suite.methods": Key(("vpt", "pib_routed"), "Methods, or names from `suite.arms`"),
-    "suite.seeds": Key((0, 1, 2), "Of the final runs", least=0, below=2**31),
+    "suite.seeds": Key((0, 1, 2), "The seeds of the final runs", least=0, below=2**31),
     "suite.protocol": Key("paper", "How the final runs train", ("paper", "vtab")),
-    "suite.learning_rates": Key((0.001, 0.003, 0.01), "Searched; empty keeps the run's", least=0),
+    "suite.learning_rates": Key(
+        (0.001, 0.003, 0.01),
+        "The learning rates to search; empty keeps `train.learning_rate`",
+        least=0,
+    ),
     "suite.search": Grid("", "More keys to search, as `KEY=1,2; OTHER=3,4`", key_of=run_key),
-    "suite.search_seeds": Key((100,), "Of the search runs", least=0, below=2**31),
+    "suite.search_seeds": Key((100,), "The seeds of the search runs", least=0, below=2**31),
     "suite.arms": Arms("", "Named sets of settings, to compare like methods", key_of=run_key),
     "suite.sweep": Grid("", "One key whose values are all reported, as `KEY=1,2`", key_of=run_key),
     "suite.baseline": Key("", "The method to subtract; by default `vpt`, or the first"),
     "suite.executor": Key("here", "Where trials run", ("here", "local", "slurm")),
-    "suite.jobs": Key(0, "Trials at once; 0 is one per GPU here, and 16 on Slurm", least=0),
+    "suite.jobs": Key(
+        0, "Trials at once; 0 is one per GPU here, and 16 on Slurm", least=0, most=100_000
+    ),
     "suite.slurm": TableKey("", "For submitit, as `partition=gpu; time=240; gpus_per_node=1`"),
 }
 """Only `pib suite` reads these, and no run stores them."""

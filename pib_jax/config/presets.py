@@ -115,7 +115,7 @@ def _second_tuned(source: str) -> Settings:
             *("train.batch_size", "train.epochs", "model.head_init", "train.select"),
             *("data.balanced", "data.augment"),
         ),
-        "data.augment": "none",  # Until `auto` has chosen.
+        "data.augment": "none",  # If the user leaves it out of `auto`.
         "model.prompt_init": "patches",
         "model.prompt_spread": 0.1,
         "loss.strength": 0.1,
@@ -129,7 +129,7 @@ def _second_tuned(source: str) -> Settings:
 
 
 def _tuned(source: str) -> Settings:
-    """What won in docs/results.md, with the head's rate left to the backbone."""
+    """What won in docs/study/README.md, with the head's rate left to the backbone."""
     settings = _second_tuned(source)
     return settings | {"auto": (*settings["auto"], "train.rate_scale.head")}
 

@@ -12,6 +12,9 @@ from typing import Any
 from pib_jax.errors import UserError, unknown_choice
 from pib_jax.storage import refuse_url
 
+LARGEST = 1e12
+"""The bound of a number that states none. It is far beyond any use, and well within float32."""
+
 _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _KINDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
 _PATH_KEYS = ("data.source", "data.root", "model.backbone", "suite.tasks")
@@ -22,8 +25,8 @@ class Key:
     default: Any
     help: str
     choices: tuple[str, ...] = ()
-    least: float = -math.inf
-    most: float = math.inf
+    least: float = -LARGEST
+    most: float = LARGEST
     below: float = math.inf
     item: type | None = None  # Of a tuple whose default is empty.
     free: bool = False  # Changes how a run is carried out, not what it is; a resume may alter it.
@@ -44,18 +47,27 @@ class Key:
         try:
             value = _convert(given, kind)
         except (ValueError, KeyError, OverflowError):
-            raise UserError(f"{name} takes {_KINDS[kind]}, not {given!r}.") from None
+            raise UserError(f"{name} takes {_KINDS[kind]}, not {given!r:.80}.") from None
         if name in _PATH_KEYS:
             refuse_url(value, name)
         if self.choices and value not in self.choices:
             raise unknown_choice(name, value, self.choices)
         if kind in (int, float) and not (self.least <= value <= self.most and value < self.below):
-            limits = zip(
-                ("at least", "at most", "below"), (self.least, self.most, self.below), strict=True
-            )
-            wanted = [f"{words} {limit:g}" for words, limit in limits if math.isfinite(limit)]
-            raise UserError(f"{name} must be {' and '.join(wanted) or 'finite'}, not {given}.")
+            raise UserError(f"{name} must be {self.limits}, not {str(given)[:40]}.")
         return value
+
+    @property
+    def limits(self) -> str:
+        """The range of a number in words, or nothing for a key of another kind."""
+        sample = self.default[0] if isinstance(self.default, tuple) and self.default else None
+        if (self.item or type(self.default if sample is None else sample)) not in (int, float):
+            return ""
+        top = f"below {_number(self.below)}" if self.below <= self.most else ""
+        return f"at least {_number(self.least)} and {top or f'at most {_number(self.most)}'}"
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if 1 <= abs(value) < LARGEST else f"{value:g}"
 
 
 def _convert(value: Any, kind: type) -> Any:
@@ -118,5 +130,5 @@ def _table(name: str, value: Any) -> dict[str, Any]:
             return dict(json.loads(value))
         pairs = (part.split("=", 1) for part in value.split(";") if part.strip())
         return {key.strip(): text.strip() for key, text in pairs}
-    except (AttributeError, ValueError):
+    except (AttributeError, ValueError, RecursionError):
         raise UserError(f"{name} takes KEY=VALUE; KEY=VALUE, or JSON, not {value!r}.") from None

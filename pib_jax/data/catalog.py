@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pib_jax.data import benchmarks, download, report
 from pib_jax.data.dataset import UNSPLIT, Dataset, Listing
-from pib_jax.data.images import is_image_file, list_folder
+from pib_jax.data.images import DEEPEST_FOLDER, is_image_file, list_folder, too_deep
 from pib_jax.data.inspection import inspect_listing
 from pib_jax.data.sources import digits, folders, lists, manifest, packed, synthetic, tfds
 from pib_jax.data.sources.arrays import IN_MEMORY
@@ -126,7 +126,9 @@ def _read_file(path: Path) -> Listing:
     return manifest.read_manifest(path)
 
 
-def _read_folder(folder: Path) -> Listing:
+def _read_folder(folder: Path, depth: int = 0) -> Listing:
+    if depth > DEEPEST_FOLDER:
+        raise too_deep(folder.parents[depth - 1])
     if (folder / "dataset_info.json").is_file() and (folder / "features.json").is_file():
         return tfds.read_any(folder, folder.parent.name)
     children = folders.subfolders(folder)
@@ -147,7 +149,7 @@ def _read_folder(folder: Path) -> Listing:
             raise UserError(f"{folder} has several manifests. Give one, such as {tables[0]}.")
         return manifest.read_manifest(Path(tables[0]))
     if len(children) == 1 and folders.is_wrapper(children[0]):
-        return _read_folder(children[0])
+        return _read_folder(children[0], depth + 1)
     return folders.read_folders(folder)
 
 

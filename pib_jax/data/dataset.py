@@ -47,7 +47,7 @@ class StoredSource:
     def name(self, index: int) -> str:
         raise NotImplementedError
 
-    def stored(self, index: int) -> bytes | ImageLike:
+    def stored(self, index: int) -> ImageLike:
         """The bytes of the image file, or the pixels where there is no file."""
         raise NotImplementedError
 
@@ -103,7 +103,7 @@ class ArraySource(StoredSource):
         image = self.images[index]
         return str(image) if isinstance(image, str | Path) else f"{self.prefix}[{index}]"
 
-    def stored(self, index: int) -> bytes | ImageLike:
+    def stored(self, index: int) -> ImageLike:
         image = self.images[index]
         return read_file(image) if isinstance(image, str | Path) else image
 
@@ -122,7 +122,7 @@ class _View(StoredSource):
         source, index = self.origin(index)
         return source.name(index)
 
-    def stored(self, index: int) -> bytes | ImageLike:
+    def stored(self, index: int) -> ImageLike:
         source, index = self.origin(index)
         return source.stored(index) if isinstance(source, StoredSource) else source[index][0]
 
@@ -183,6 +183,14 @@ class Dataset:
     split_record: dict[str, Any] | None = None  # Repeats a home-made split; fit for JSON.
     # For each split, a digest of each image.
     contents: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, compare=False)
+    # Each source that the splits are drawn from, with the `scan.FACTS` of its images.
+    scanned: tuple[tuple[StoredSource, np.ndarray], ...] = dataclasses.field(
+        default=(), compare=False
+    )
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: len(split) for name, split in self.splits.items()}
 
     def train_and_val(self) -> Source:
         """All that may choose a setting. A `trainval` list of the user's can hold other images."""

@@ -4,7 +4,6 @@ import contextlib
 import importlib.util
 import io
 import logging
-import os
 import shlex
 import sys
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 from filelock import FileLock
 
 from pib_jax.data import resume
-from pib_jax.data.sources.tfds import import_tfds
+from pib_jax.data.sources.tfds import offline_tfds
 from pib_jax.errors import UserError, unknown_choice
 
 
@@ -42,6 +41,7 @@ MANUAL = {
     ),
     "cars196": Manual("Its links are reported dead: put copies of its four files in {folder}."),
 }
+_RETRIES = 4  # TFDS's own ten wait over three minutes for a missing network.
 # TFDS lists the files of all of a builder's configs and past versions together.
 _UNUSED_FILES = {"eurosat/rgb": "EuroSATallBands.zip", "caltech101": "view"}
 
@@ -71,14 +71,14 @@ def prepare_command(source: str, folder: Path, manual_dir: Path | None = None) -
 
 def make_builder(name: str, folder: Path) -> Any:
     """The TFDS builder of `NAME[/CONFIG][:VERSION]`. This touches no network."""
-    tfds = import_tfds()
-    try:
-        return tfds.builder(name, data_dir=folder)
-    except tfds.core.registered.DatasetNotFoundError:
-        names = tfds.list_builders(with_community_datasets=False)
-        raise unknown_choice("TFDS data set", name, names) from None
-    except (ValueError, AssertionError, TypeError) as error:
-        raise UserError(f"TFDS cannot make {name}: {_first_line(error)}") from None
+    with offline_tfds() as tfds:
+        try:
+            return tfds.builder(name, data_dir=folder)
+        except tfds.core.registered.DatasetNotFoundError:
+            names = tfds.list_builders(with_community_datasets=False)
+            raise unknown_choice("TFDS data set", name, names) from None
+        except (ValueError, AssertionError, TypeError) as error:
+            raise UserError(f"TFDS cannot make {name}: {_first_line(error)}") from None
 
 
 def downloads(builder: Any) -> dict[str, tuple[str, int]]:
@@ -119,8 +119,8 @@ def build(name: str, folder: Path, source: str, manual_dir: Path | None = None) 
     )
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / f".{builder.name}.lock"):
-            _run(builder, folder, manual)
+        with FileLock(folder / f".{builder.name}.lock"), offline_tfds() as tfds:
+            _run(tfds, builder, folder, manual)
     except Exception as error:  # Each builder fails in its own ways.
         files = downloads(builder)
         listed = [f"  {file} from {url}" for file, (url, _) in list(files.items())[:8]]
@@ -139,20 +139,17 @@ def build(name: str, folder: Path, source: str, manual_dir: Path | None = None) 
     return Path(builder.data_dir)
 
 
-def _run(builder: Any, folder: Path, manual: Path) -> None:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+def _run(tfds: Any, builder: Any, folder: Path, manual: Path) -> None:
     import tensorflow as tf
+    from tensorflow_datasets.core.download import downloader
 
     with contextlib.suppress(RuntimeError):  # Too late, if the caller has used TensorFlow.
         tf.config.set_visible_devices([], "GPU")  # The GPU's memory is for training.
-    tfds = import_tfds()
-    from tensorflow_datasets.core.download import downloader
-
-    downloader.MAX_RETRIES = 4  # TFDS's own ten wait over three minutes for a missing network.
     config = tfds.download.DownloadConfig(manual_dir=manual, try_download_gcs=False)
-    logging.getLogger("urllib3.connectionpool").setLevel(logging.ERROR)  # A line per retry.
-    tfds.display_progress_bar(sys.stderr.isatty())
+    during = tfds.core.utils.temporary_assignment
     with (
+        during(downloader, "MAX_RETRIES", _RETRIES),
+        during(tfds.core.utils.tqdm_utils, "_active", sys.stderr.isatty()),
         contextlib.redirect_stdout(io.StringIO()),  # TFDS would print "Unknown size" there.
         resume.resuming(folder / "downloads" / builder.name),
     ):

@@ -1,25 +1,18 @@
-"""The one image decoder, for training, evaluation and prediction alike."""
+"""Images in the forms that users give them, and the image files in a folder."""
 
-import io
+import collections
 import os
-import re
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image
 
+from pib_jax.data import decoder
 from pib_jax.errors import UserError
 
-ImageLike: TypeAlias = str | Path | Image.Image | np.ndarray
-
-FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM")
-MAX_PIXELS = 300_000_000
-"""Half as much again as a 200-megapixel phone camera gives."""
-BACKGROUND = (255, 255, 255)
-"""What shows through transparent pixels."""
+ImageLike: TypeAlias = str | Path | bytes | Image.Image | np.ndarray
 
 # HEIC, AVIF and JPEG XL are listed so that they are reported, not passed over.
 IMAGE_SUFFIXES = tuple(
@@ -27,22 +20,9 @@ IMAGE_SUFFIXES = tuple(
     for suffix in "jpg jpeg jpe jfif png webp tif tiff bmp gif ppm pgm pbm pnm "  # noqa: SIM905
     "heic heif avif jxl".split()
 )
-_SIGNATURE = re.compile(
-    rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|II[*+]\0|MM\0[*+]|BM....\0\0\0\0|GIF8[79]a|P[1-6]\s+[#\d]",
-    re.DOTALL,
-)
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin"}
-_BITS_PER_SAMPLE, _PHOTOMETRIC = 258, 262  # TIFF tags.
-
-
-def allow_large_images() -> None:
-    """Pillow warns at 89 megapixels and refuses twice that, which real cameras exceed.
-
-    Its limit belongs to the whole process, so only the command line lifts it.
-    """
-    if Image.MAX_IMAGE_PIXELS is not None:
-        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
-    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+DEEPEST_FOLDER = 64
+_MOST_ROUTES = 16  # To one folder. Links that fork at each level would give millions.
 
 
 class ImageError(UserError):
@@ -67,31 +47,20 @@ def read_file(path: str | Path) -> bytes:
 
 
 def decode(file: str | Path | bytes, name: str = "the image") -> Image.Image:
-    """An image file as a viewer shows it: upright, 8-bit RGB, on white. `name` is for errors."""
+    """An image file as a viewer shows it. `name` is for errors."""
     if not isinstance(file, bytes):
         file, name = read_file(file), str(file)
-    if not file:
-        raise ImageError(name, "the file is empty")
-    limit = min(MAX_PIXELS, 2 * (Image.MAX_IMAGE_PIXELS or MAX_PIXELS))
-    too_large = ImageError(name, f"it has more than {limit:,} pixels; scale it down")
+    return _named(name, decoder.decode_bytes, file)
+
+
+def _named(name: str, read: Callable[[Any], Image.Image], source: Any) -> Image.Image:
     try:
-        image = Image.open(io.BytesIO(file), formats=FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise too_large
-        image.load()
-        _turn_upright(image)
-        return _to_rgb(image, name)
-    except Image.DecompressionBombError:
-        raise too_large from None
-    except Image.UnidentifiedImageError:
-        raise ImageError(name, _why_unidentified(file)) from None
-    except (ImageError, MemoryError):
-        raise
-    except Exception as error:  # Pillow's parsers raise many kinds on damaged input.
-        raise ImageError(name, f"the file is damaged or cut short ({error})") from None
+        return read(source)
+    except decoder.DecodeError as error:
+        raise ImageError(name, str(error)) from None
 
 
-def as_image(image: ImageLike | bytes) -> Image.Image:
+def as_image(image: ImageLike) -> Image.Image:
     """RGB from a file, a PIL image, or an integer array [H, W] or [H, W, 1 to 4]."""
     if isinstance(image, str | Path | bytes):
         return decode(image)
@@ -102,8 +71,8 @@ def as_image(image: ImageLike | bytes) -> Image.Image:
             raise ImageError("the image", f"it is damaged or closed ({error})") from None
         if image.getexif():
             image = image.copy()
-            _turn_upright(image)
-        return _to_rgb(image, "the image")
+            decoder.turn_upright(image)
+        return _named("the image", decoder.to_rgb, image)
     pixels = np.asarray(image)
     if pixels.ndim == 3 and pixels.shape[2] == 1:
         pixels = pixels[..., 0]
@@ -111,60 +80,7 @@ def as_image(image: ImageLike | bytes) -> Image.Image:
         raise ImageError("the array", f"its shape is {pixels.shape}, not [height, width, channels]")
     if pixels.dtype != np.uint8 and (pixels.dtype != np.uint16 or pixels.ndim == 3):
         raise ImageError("the array", f"it holds {pixels.dtype}; convert it to uint8, 0 to 255")
-    return _to_rgb(Image.fromarray(pixels), "the array")
-
-
-def _why_unidentified(data: bytes) -> str:
-    if _SIGNATURE.match(data):
-        return "the file is damaged, or is a kind of its format that Pillow does not read"
-    if data[4:8] == b"ftyp":
-        return "it is a HEIC or AVIF file; convert it to JPEG or PNG"
-    if data.startswith(b"version https://git-lfs"):
-        return "it is a Git LFS pointer; run `git lfs pull`"
-    return "it is not a JPEG, PNG, WebP, TIFF, BMP, GIF or PPM image"
-
-
-def _turn_upright(image: Image.Image) -> None:
-    try:
-        ImageOps.exif_transpose(image, in_place=True)
-    except Exception:  # Viewers show a picture whose EXIF block is broken, and so do we.
-        return
-
-
-def _to_rgb(image: Image.Image, name: str) -> Image.Image:
-    if image.mode.startswith("I") or image.mode == "F":
-        image = _to_eight_bits(image, name)
-    if image.mode == "CMYK" and image.info.get("icc_profile"):
-        return _apply_print_profile(image)
-    if image.has_transparency_data:
-        backdrop = Image.new("RGBA", image.size, BACKGROUND)
-        image = Image.alpha_composite(backdrop, image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _to_eight_bits(image: Image.Image, name: str) -> Image.Image:
-    """Scales deep grey by its bit depth, where Pillow's own conversion clips it to white."""
-    tags = getattr(image, "tag_v2", {})
-    values = np.asarray(image)
-    top = 1 if image.mode == "F" else 4095 if tags.get(_BITS_PER_SAMPLE) == (12,) else 65535
-    if not (values.min() >= 0 and values.max() <= top):
-        cause = f"its values run from {values.min():g} to {values.max():g}, outside 0 to {top}"
-        raise ImageError(name, f"{cause}; save it with 8 or 16 bits")
-    grey = np.rint(values.astype(np.float32) * np.float32(255 / top)).astype(np.uint8)
-    if tags.get(_PHOTOMETRIC) == 0:  # Zero is white.
-        grey = 255 - grey
-    if isinstance(clear := image.info.get("transparency"), int):
-        grey[values == clear] = BACKGROUND[0]
-    return Image.fromarray(grey)
-
-
-def _apply_print_profile(image: Image.Image) -> Image.Image:
-    try:
-        profile = ImageCms.ImageCmsProfile(io.BytesIO(image.info["icc_profile"]))
-        screen = ImageCms.createProfile("sRGB")
-        return ImageCms.profileToProfile(image, profile, screen, outputMode="RGB") or image
-    except (OSError, ImageCms.PyCMSError):
-        return image.convert("RGB")
+    return _named("the array", decoder.to_rgb, Image.fromarray(pixels))
 
 
 def is_litter(name: str) -> bool:
@@ -178,7 +94,7 @@ def is_image_file(path: str | Path) -> bool:
         return True
     try:
         with open(path, "rb") as file:  # noqa: PTH123
-            return _SIGNATURE.match(file.read(16)) is not None
+            return decoder.SIGNATURE.match(file.read(16)) is not None
     except OSError:
         return False
 
@@ -192,16 +108,35 @@ def list_folder(folder: str | Path) -> list[os.DirEntry[str]]:
         raise UserError(f"Cannot list {folder}: {error.strerror}.") from None
 
 
-def images_under(folder: str | Path, ancestors: tuple[Path, ...] = ()) -> Iterator[str]:
+def images_under(folder: str | Path) -> Iterator[str]:
     """The image files in a folder and below. Links are followed, but not round in a circle."""
-    real = Path(folder).resolve()
-    if real in ancestors:
-        return
-    for entry in list_folder(folder):
-        if entry.is_dir():
-            yield from images_under(entry.path, (*ancestors, real))
-        elif (entry.is_file() or entry.is_symlink()) and is_image_file(entry.path):
-            yield entry.path
+    visits = collections.Counter[Path]()
+
+    def walk(place: str | Path, ancestors: tuple[Path, ...]) -> Iterator[str]:
+        real = Path(place).resolve()
+        if real in ancestors:
+            return
+        visits[real] += 1
+        if len(ancestors) > DEEPEST_FOLDER:
+            raise too_deep(folder)
+        if visits[real] > _MOST_ROUTES:
+            raise UserError(
+                f"Links under {folder} lead to {real} in more than {_MOST_ROUTES} ways. "
+                "Remove the links that repeat it."
+            )
+        for entry in list_folder(place):
+            if entry.is_dir():
+                yield from walk(entry.path, (*ancestors, real))
+            elif (entry.is_file() or entry.is_symlink()) and is_image_file(entry.path):
+                yield entry.path
+
+    return walk(folder, ())
+
+
+def too_deep(folder: str | Path) -> UserError:
+    return UserError(
+        f"{folder} has folders more than {DEEPEST_FOLDER} levels deep. Move the images further up."
+    )
 
 
 def find_images(paths: Iterable[Path]) -> Iterator[Path]:

@@ -89,10 +89,12 @@ def inspect_listing(
         )
     parts: dict[str, _Part] = {}
     unreadable: dict[str, str] = {}
+    scanned = []
     for split, source in listing.splits.items():
         key = f"{listing.root}|{listing.name}|{listing.variant}|{split}"
         result = scan(source, key, workers, fresh=fresh)
         unreadable |= {source.name(index): cause for index, cause in result.errors.items()}
+        scanned.append((source, result.facts))
         part = _Part(source, result.facts)
         if result.errors:
             part = part.take(np.flatnonzero(result.facts["width"]))
@@ -118,6 +120,7 @@ def inspect_listing(
         fingerprint=_fingerprint(listing.classes, parts),
         split_record=record,
         contents={split: part.facts["content"] for split, part in parts.items()},
+        scanned=tuple(scanned),
     )
     return Inspection(dataset, {split: part.facts for split, part in parts.items()}, unreadable)
 

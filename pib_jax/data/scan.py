@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import logging
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -61,8 +62,7 @@ def _memory_path(key: str) -> Path:
 def scan(source: StoredSource, key: str, workers: int = 0, *, fresh: bool = False) -> Scan:
     """Checks a source. Unless `fresh`, it skips images unchanged since the last scan of `key`."""
     facts = np.zeros(len(source), FACTS)
-    stamps = map(source.stamp, range(len(source)))
-    facts["stamp"] = [digest(stamp) if stamp else b"" for stamp in stamps]
+    facts["stamp"] = _stamps(source)
     if not fresh and (known := recall(key)) is not None and len(known):
         rows = known[np.searchsorted(known["stamp"], facts["stamp"]) % len(known)]
         facts = np.where(rows["stamp"] == facts["stamp"], rows, facts)
@@ -88,6 +88,23 @@ def scan(source: StoredSource, key: str, workers: int = 0, *, fresh: bool = Fals
         if keep[todo].any():
             remember(key, facts[keep][np.argsort(facts["stamp"][keep])])
     return Scan(facts, dict(sorted(errors.items())))
+
+
+def changed_since(source: StoredSource, facts: np.ndarray) -> Iterator[str]:
+    """The images that are no longer what a scan found. Only a file that was touched is read."""
+    touched = (_stamps(source) != facts["stamp"]) & (facts["width"] > 0)
+    for index in np.flatnonzero(touched).tolist():
+        try:
+            content = np.array(_measure(source, index)[0], FACTS["content"])
+        except ImageError:
+            content = None
+        if content != facts["content"][index]:
+            yield source.name(index)
+
+
+def _stamps(source: StoredSource) -> np.ndarray:
+    stamps = map(source.stamp, range(len(source)))
+    return np.array([digest(stamp) if stamp else b"" for stamp in stamps], FACTS["stamp"])
 
 
 def _measure(source: StoredSource, index: int) -> tuple[bytes, bytes, int, int]:

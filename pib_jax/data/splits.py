@@ -97,7 +97,8 @@ def replay(path: Path, names: Sequence[str]) -> tuple[dict[str, np.ndarray], dic
     places = np.array([place.get(name, "") for name in names])
     if new := int((places == "").sum()):
         logging.getLogger(__name__).warning(
-            "Left out %d image(s) that %s does not list.", new, path
+            "Left out %d image(s) that %s does not list. To use them, train in a new --workdir.",
+            *(new, path),
         )
     return {s: np.flatnonzero(places == s) for s in saved if saved[s]}, record
 

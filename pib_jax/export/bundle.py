@@ -3,8 +3,8 @@
 import dataclasses
 import json
 import logging
+import re
 import shutil
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,13 +16,13 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 import pib_jax
+from pib_jax.config.build import nest
 from pib_jax.errors import RunError, UserError
 from pib_jax.export.fold import CannotFoldError, Folded, fold
 from pib_jax.export.request import EXPORT_FORMAT, FILES
-from pib_jax.models.weights import locate
-from pib_jax.storage import write_json
-from pib_jax.train.feed import transform_of
-from pib_jax.train.restore import TrainedRun
+from pib_jax.models.published import BACKBONES
+from pib_jax.pipeline.restore import TrainedRun
+from pib_jax.storage import scratch_folder, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -45,12 +45,11 @@ def export(run: TrainedRun, output: Path, formats: Sequence[str]) -> dict[str, A
             raise
         folded = original
     images = _test_images()
-    pixels = np.stack([transform_of(run.config).evaluate(image) for image in images])
+    pixels = np.stack([run.loading.transform.evaluate(image) for image in images])
     expected = np.asarray(jax.jit(_probabilities, static_argnums=0)(*original, pixels))
 
-    output.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=output) as name:
-        scratch, parity = Path(name), {}
+    parity = {}
+    with scratch_folder(output, FILES) as scratch:
         for kind in dict.fromkeys(formats):
             logger.info("Writing and checking model.%s.", kind)
             predict = {"onnx": _write_onnx, "stablehlo": _write_stablehlo}[kind](folded, scratch)
@@ -73,7 +72,7 @@ def _in_float32(run: TrainedRun) -> Folded:
     """The run's model as it was trained, with the temperature inside its head."""
     model, backbone = run.engine.model, run.engine.backbone
     tuning = dataclasses.replace(
-        model.tuning, dtype=jnp.float32, attention="xla", chunk=0, narrow=False
+        model.tuning, dtype=jnp.float32, attention="xla", chunk=0, narrow=False, remat=False
     )
     head = {
         name: value / np.float32(run.temperature) for name, value in run.trainable["head"].items()
@@ -97,9 +96,20 @@ def _write_onnx(folded: Folded, folder: Path) -> Predict:
 
     onnx.save(onnx_model.build(folded), path := folder / "model.onnx")
     onnx.checker.check_model(path, full_check=True)
-    shutil.copyfile(Path(__file__).with_name("classify.py"), folder / "classify.py")
+    (folder / "classify.py").write_text(standalone_script(), encoding="utf-8")
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     return lambda pixels: session.run(None, {onnx_model.INPUT: pixels})[0]
+
+
+def standalone_script() -> str:
+    """`classify.py`, with the code of each pib_jax module in place of its import."""
+
+    def code_of(line: re.Match[str]) -> str:
+        path = Path(pib_jax.__file__).parent.joinpath(*line[1].split(".")).with_suffix(".py")
+        return path.read_text(encoding="utf-8").split('"""', 2)[2].strip() + "\n\n"
+
+    script = Path(__file__).with_name("classify.py").read_text(encoding="utf-8")
+    return re.sub(r"^from pib_jax\.(\S+) import .*$", code_of, script, flags=re.MULTILINE)
 
 
 def _write_stablehlo(folded: Folded, folder: Path) -> Predict:
@@ -138,7 +148,7 @@ def _test_images() -> list[Image.Image]:
 def _card(run: TrainedRun, parity: dict[str, float]) -> dict[str, Any]:
     result, size = run.result, run.engine.model.image_size
     name = result["backbone"]["name"]
-    local = name not in locate.BACKBONES and Path(name).is_absolute()
+    local = name not in BACKBONES and Path(name).is_absolute()
     scores = ("test_accuracy", "test_interval", "test_images", "val_accuracy")
     return {
         "format_version": EXPORT_FORMAT,
@@ -155,11 +165,11 @@ def _card(run: TrainedRun, parity: dict[str, float]) -> dict[str, Any]:
             "dtype": "float32",
             "shape": ["batch", len(run.classes)],
         },
-        "preprocessing": transform_of(run.config).describe(),
-        "backbone": result["backbone"] | {"name": Path(name).name if local else name},
+        "preprocessing": run.loading.transform.describe(),
+        "backbone": {**result["backbone"], "name": Path(name).name if local else name},
         "method": result["method"],
         "temperature": run.temperature,
-        "scores": {key: result[key] for key in scores},
+        "scores": {key: value for key, value in result.items() if key in scores},
         "parity": parity,
         "versions": {"pib_jax": pib_jax.__version__, "jax": jax.__version__},
     }
@@ -172,10 +182,8 @@ def _write_trained(run: TrainedRun, card: dict[str, Any], path: Path) -> None:
         jax.tree_util.keystr(place, simple=True, separator="."): np.ascontiguousarray(leaf)
         for place, leaf in leaves
     }
-    model = {
-        name: value for name, value in run.config.model.to_dict().items() if name != "backbone"
-    }
-    about = {"model": model, "peft": run.config.peft.to_dict()}
+    sections = nest({k: v for k, v in run.settings.items() if k != "model.backbone"}).to_dict()
+    about = {"model": sections["model"], "peft": sections["peft"]}
     about |= {
         key: card[key]
         for key in ("format_version", "classes", "image_size", "backbone", "temperature")

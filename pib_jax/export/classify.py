@@ -5,9 +5,7 @@ python classify.py --check                      Compares this machine with the r
 """
 
 import argparse
-import contextlib
 import csv
-import io
 import json
 import sys
 from collections.abc import Sequence
@@ -15,33 +13,17 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image
+
+from pib_jax.data.decoder import allow_large_images, decode_bytes
+from pib_jax.pages.cells import spreadsheet
 
 FOLDER = Path(__file__).resolve().parent
 
 
 def read(path: str | Path) -> Image.Image:
     """An image as a viewer shows it: upright, 8-bit RGB, on white."""
-    formats = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM")
-    image: Image.Image = Image.open(io.BytesIO(Path(path).read_bytes()), formats=formats)
-    image.load()
-    tags = getattr(image, "tag_v2", {})
-    with contextlib.suppress(Exception):  # Viewers show a picture whose EXIF block is broken.
-        ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip deep grey to white.
-        top = 1 if image.mode == "F" else 4095 if tags.get(258) == (12,) else 65535
-        values = np.asarray(image, np.float32)
-        if not (values.min() >= 0 and values.max() <= top):
-            raise ValueError(f"its values lie outside 0 to {top}")
-        grey = np.rint(values * np.float32(255 / top)).astype(np.uint8)
-        image = Image.fromarray(255 - grey if tags.get(262) == 0 else grey)
-    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        with contextlib.suppress(OSError, ImageCms.PyCMSError):
-            spaces = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
-            image = ImageCms.profileToProfile(image, *spaces, outputMode="RGB") or image
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return decode_bytes(Path(path).read_bytes())
 
 
 class Classifier:
@@ -67,12 +49,6 @@ class Classifier:
         return self.session.run(None, {"image": np.stack(pixels)})[0]
 
 
-def as_text(name: str) -> str:
-    """Keeps a spreadsheet from running a name as a formula."""
-    formula = name.lstrip().startswith(("=", "+", "-", "@")) and not name[1:].isdigit()
-    return f"'{name}" if formula else name
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -83,6 +59,7 @@ def main() -> int:
     args = parser.parse_args()
     if args.batch_size < 1 or not (args.images or args.check):
         parser.error("give images, or --check; the batch size is at least 1")
+    allow_large_images()
     model, status = Classifier(), 0
     if args.check:
         got = model([model.prepare(read(FOLDER / "reference.png"))])
@@ -90,19 +67,20 @@ def main() -> int:
         print(f"The probabilities are within {error:.1e} of the reference.")
         return int(not error <= 1e-3)
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(["path", "label", "confidence", *(f"p({name})" for name in model.classes)])
+    chances = (spreadsheet(f"p({name})") for name in model.classes)
+    writer.writerow(["path", "label", "confidence", *chances])
     for start in range(0, len(args.images), args.batch_size):
         batch = []
         for path in args.images[start : start + args.batch_size]:
             try:
                 batch.append((path, model.prepare(read(path))))
-            except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as problem:
+            except OSError as problem:
                 print(f"Cannot read {path}: {problem}", file=sys.stderr)
                 status = 2
         for (path, _), row in zip(
             batch, model([p for _, p in batch]) if batch else (), strict=True
         ):
-            names = map(as_text, (path, model.classes[row.argmax()]))
+            names = map(spreadsheet, (path, model.classes[row.argmax()]))
             writer.writerow([*names, *(f"{value:.6f}" for value in (row.max(), *row))])
     return status
 

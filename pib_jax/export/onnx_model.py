@@ -1,4 +1,7 @@
-"""A folded ViT or Swin classifier as an ONNX graph, from uint8 pixels to probabilities."""
+"""A folded ViT or Swin classifier as an ONNX graph, from uint8 pixels to probabilities.
+
+It is built with the `onnx` package itself, since jax2onnx 0.13 does not import beside jax 0.12.
+"""
 
 from typing import Any
 
@@ -118,14 +121,14 @@ class _Builder(Graph):
             x = self.op("Add", x, self.dense(self.op("Relu", down), scaled(up, 2)))
         return x
 
-    def _attention(self, askers: Value, tokens: Value, index: int, shape: BlockShape) -> Value:
+    def _attention(self, queries: Value, tokens: Value, index: int, shape: BlockShape) -> Value:
         """In Swin, an axis of windows follows the batch's."""
         layers, windows = self._params[f"block{index}"], shape.windows
         width = len(layers["query"]["bias"])
         head, lead = width // shape.heads, (0, 1) if windows else (0,)
         keep, (rows, heads, last) = [0] * (len(lead) + 1), range(len(lead), len(lead) + 3)
         if windows:
-            askers = tokens = self.take(tokens, self._members(windows))
+            queries = tokens = self.take(tokens, self._members(windows))
 
         def project(x: Value, layer: Tree, *order: int) -> Value:
             return self.transpose(
@@ -140,7 +143,7 @@ class _Builder(Graph):
             return self.op("Concat", x, self.op("Expand", constant, wanted), axis=axis)
 
         query = project(
-            askers, {k: v / head**0.5 for k, v in layers["query"].items()}, heads, rows, last
+            queries, {k: v / head**0.5 for k, v in layers["query"].items()}, heads, rows, last
         )
         key = project(tokens, layers["key"], heads, last, rows)
         value = project(tokens, layers["value"], heads, rows, last)

@@ -35,7 +35,7 @@ def attend(
     query: Float[Array, "G N H E"],
     tokens: KeysValues,
     prompts: KeysValues | None,
-    bias: Float[Array, "W H N N"] | None,
+    bias: Float[Array, "W H N K"] | None,
     tuning: Tuning,
 ) -> Float[Array, "G N H E"]:
     """Softmax attention over the tokens' keys and the prompts'.
@@ -87,20 +87,28 @@ def append(groups: Float[Array, "G N ..."], extra: Float[Array, "B M ..."]) -> A
 # are never copied for each image, and XLA's CPU code meets no concatenation, which it runs slowly.
 
 
+def _stacked(x: Array, part: Array) -> Array:
+    """[H, ·, N, ·] as one matrix for each head and part [H, P, K, E].
+
+    With two batch axes, XLA's CPU code would multiply in float32 whatever the operands are.
+    """
+    return x.reshape(part.shape[0] * part.shape[1], -1, x.shape[-1])
+
+
 def _against(rows: Array, part: Array, equation: str, dtype: Any) -> Array:
-    """Multiplies [H, G, N, ·] by a part [H, P, K, E]; groups that share a part go as one matrix."""
-    result = product(equation, rows.reshape(*part.shape[:2], -1, rows.shape[-1]), part, dtype)
+    """Multiplies [H, G, N, ·] by a part; groups that share a part go as one matrix."""
+    result = product(equation, _stacked(rows, part), _stacked(part, part), dtype)
     return result.reshape(*rows.shape[:3], -1)
 
 
 def _onto(part: Array, weights: Array, rows: Array, dtype: Any) -> Array:
     """Σ over queries of weights [H, G, N, K] × rows [H, G, N, E], in the shape of `part`."""
-    weights, rows = (x.reshape(*part.shape[:2], -1, x.shape[-1]) for x in (weights, rows))
-    return product("hpnk,hpne->hpke", weights, rows, dtype)
+    result = product("pnk,pne->pke", _stacked(weights, part), _stacked(rows, part), dtype)
+    return result.reshape(part.shape)
 
 
 def _logits(query: Array, parts: Parts, bias: Array | None, dtype: Any) -> list[Array]:
-    first, *rest = (_against(query, key, "hpne,hpke->hpnk", dtype) for key, _ in parts)
+    first, *rest = (_against(query, key, "pne,pke->pnk", dtype) for key, _ in parts)
     if bias is not None:
         first = (first.reshape(len(bias), -1, *bias.shape[1:]) + bias[:, None]).reshape(first.shape)
     return [first, *rest]
@@ -116,9 +124,12 @@ def _forward(query: Array, parts: Parts, bias: Array | None, dtype: Any, keep: b
     logits = _logits(query, parts, bias, dtype)
     peak = functools.reduce(jnp.maximum, (x.max(axis=-1, keepdims=True) for x in logits))
     weights = [jnp.exp(x - peak) for x in logits]
-    total = functools.reduce(jnp.add, (x.sum(axis=-1, keepdims=True) for x in weights))
+    if dtype != jnp.float32:  # The products round them anyway, so only that copy is stored.
+        weights = jax.lax.optimization_barrier([x.astype(dtype) for x in weights])
+    sums = (x.sum(axis=-1, keepdims=True, dtype=jnp.float32) for x in weights)
+    total = functools.reduce(jnp.add, sums)
     pairs = zip(weights, parts, strict=True)
-    mixed = sum(_against(x, value, "hpnk,hpke->hpne", dtype) for x, (_, value) in pairs) / total
+    mixed = sum(_against(x, value, "pnk,pke->pne", dtype) for x, (_, value) in pairs) / total
     return mixed, (query, parts, weights if keep else (bias, peak), total, mixed)
 
 
@@ -128,13 +139,13 @@ def _backward(dtype: Any, keep: bool, saved: Any, grad: Array) -> tuple[Array, P
     query, parts, unscaled, total, mixed = saved
     if not keep:
         bias, peak = unscaled
-        unscaled = [jnp.exp(x - peak) for x in _logits(query, parts, bias, dtype)]
+        unscaled = [jnp.exp(x - peak).astype(dtype) for x in _logits(query, parts, bias, dtype)]
     grad = grad / total  # Cheaper than dividing the weights.
     mean_pull = (grad * mixed).sum(axis=-1, keepdims=True)
     grad_query, grad_parts = jnp.zeros_like(grad), []
     for weights, (key, value) in zip(unscaled, parts, strict=True):
-        grad_logits = weights * (_against(grad, value, "hpne,hpke->hpnk", dtype) - mean_pull)
-        grad_query += _against(grad_logits, key, "hpnk,hpke->hpne", dtype)
+        grad_logits = weights * (_against(grad, value, "pne,pke->pnk", dtype) - mean_pull)
+        grad_query += _against(grad_logits, key, "pnk,pke->pne", dtype)
         grad_parts.append(
             (_onto(key, grad_logits, query, dtype), _onto(value, weights, grad, dtype))
         )

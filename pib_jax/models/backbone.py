@@ -2,20 +2,41 @@
 
 import dataclasses
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from pib_jax.errors import UserError
+from pib_jax.models.operations import BlockOperations, Operations
+from pib_jax.models.published import BACKBONES
+from pib_jax.models.swin import SwinSpec
 from pib_jax.models.tuning import Architecture, Tuning
+from pib_jax.models.vit import ViTSpec
 from pib_jax.models.weights import convert, locate
 from pib_jax.models.weights.checkpoint import CheckpointFiles
 from pib_jax.models.weights.torch_layouts import PixelStatistics
 from pib_jax.structs import Tree
 
 _XLA_ALIGNMENT = 64  # Bytes.
+
+
+class Outline(NamedTuple):
+    """What a backbone takes and costs. For a short name, this is known without its weights."""
+
+    architecture: Architecture
+    operations: Callable[[int, int], Operations]  # By image size and prompt length.
+
+    @property
+    def small_crops(self) -> bool:
+        """Whether it is shaped like a published backbone that was also trained on small images."""
+        shapes = (row.shape for row in BACKBONES.values() if row.small_crops)
+        return any(
+            all(getattr(self.architecture, field, None) == value for field, value in shape.items())
+            for shape in shapes
+        )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,12 +46,26 @@ class Backbone:
     pixels: PixelStatistics | None  # Mean and standard deviation, of pixels in 0 to 1.
     licence: str = "unknown"
     fingerprint: str = ""
+    # What the files left unsaid, as a sentence for each config key that would say it.
+    guesses: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "params", jax.tree.map(_aligned, self.params))
         if not self.fingerprint:
             identity = convert.fingerprint(self.architecture, self.params)
             object.__setattr__(self, "fingerprint", identity)
+
+    @property
+    def outline(self) -> Outline:
+        return Outline(self.architecture, self.operations)
+
+    def operations(self, size: int, prompts: int = 0) -> Operations:
+        """The architecture's own count. Without one, every patch meets every matrix once."""
+        if hasattr(self.architecture, "operations"):
+            return self.architecture.operations(size, prompts)
+        weights = sum(leaf.size for leaf in jax.tree.leaves(self.params) if leaf.ndim > 1)
+        patches = max(size // self.architecture.patch, 1) ** 2
+        return Operations(0, (BlockOperations(0, 2 * weights * patches, 0),))
 
     def pixel_statistics(self, mean: tuple[float, ...], std: tuple[float, ...]) -> PixelStatistics:
         """The checkpoint's own statistics, unless the config overrides them."""
@@ -69,13 +104,26 @@ def load_backbone(name: str, heads: int = 0) -> Backbone:
         return CUSTOM_BACKBONES[name]()
     files = CheckpointFiles.at(locate.locate(name))
     stated = files.config.get("pretrained_cfg", {}).get("license", "unknown")
-    licence = locate.BACKBONES[name].licence if name in locate.BACKBONES else stated
+    licence = BACKBONES[name].licence if name in BACKBONES else stated
     key = (convert.cache_key(files, heads), licence)
     backbone = _IN_USE.get(key)
     if backbone is None:
-        (architecture, params, pixels), identity = convert.convert(files, heads)
-        backbone = _IN_USE[key] = Backbone(architecture, params, pixels, licence, identity)
+        (architecture, params, pixels, guesses), identity = convert.convert(files, heads)
+        backbone = _IN_USE[key] = Backbone(architecture, params, pixels, licence, identity, guesses)
     return backbone
+
+
+def published_architecture(name: str) -> ViTSpec | SwinSpec:
+    """What lies behind a short name, known without its weights."""
+    shape = BACKBONES[name].shape
+    return SwinSpec(**shape) if "windows" in shape else ViTSpec(**shape)
+
+
+def outline_of(name: str, heads: int = 0) -> Outline:
+    if name not in BACKBONES:
+        return load_backbone(name, heads).outline
+    architecture = published_architecture(name)
+    return Outline(architecture, architecture.operations)
 
 
 def random_backbone(architecture: Architecture, image_size: int, seed: int = 0) -> Backbone:

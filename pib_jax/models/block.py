@@ -26,8 +26,8 @@ class BlockShape:
     windows: Windows | None = None
 
 
-class Noise(NamedTuple):
-    """A block's share of the chance in a training step."""
+class Randomness(NamedTuple):
+    """The random keys for one block's dropout and drop-path."""
 
     keys: Array  # One per image.
     salt: Any  # The first of three numbers that no other block uses.
@@ -48,7 +48,9 @@ class Block(nn.Module):
     padding: int = 0  # Rows at the end of `x` that are no tokens. Nothing attends to them.
 
     @nn.compact
-    def __call__(self, x: Float[Array, "B N D"], noise: Noise | None) -> Float[Array, "B N D"]:
+    def __call__(
+        self, x: Float[Array, "B N D"], randomness: Randomness | None
+    ) -> Float[Array, "B N_or_1 D"]:
         shape, tuning, width = self.shape, self.tuning, x.shape[-1]
         norm1 = Norm(shape.eps, name="norm1")
         projections = [self._dense(width, name, "qkv") for name in ("query", "key", "value")]
@@ -77,18 +79,18 @@ class Block(nn.Module):
                 return [part.astype(tuning.stored) for part in parts]
             inputs = ops.apart(rows) if tuning.narrow else (rows,) * 3
             key, value = projections[1](inputs[1], add_bias=recording), projections[2](inputs[2])
-            asking = inputs[0].reshape(tokens.shape)[:, :queries]
-            query = projections[0](asking.reshape(-1, width)).reshape(asking.shape)
+            querying = inputs[0].reshape(tokens.shape)[:, :queries]
+            query = projections[0](querying.reshape(-1, width)).reshape(querying.shape)
             return [query, key.reshape(tokens.shape), value.reshape(tokens.shape)]
 
         prompts: Any = None
         if length := self.prompt_length:
             prompts = prompt_slot(self, length, width)[None]
-            if noise and tuning.prompt_dropout:
-                prompts = drop(prompts, tuning.prompt_dropout, *noise[:2], (length, width))
+            if randomness and tuning.prompt_dropout:
+                prompts = drop(prompts, tuning.prompt_dropout, *randomness[:2], (length, width))
         if self._joins_before_projecting(x.shape[1]) and not recording:
             extra = normalise(prompts).reshape(prompts.shape) if length else None
-            rows = ops.settle(normalise(x), tuning.stored)
+            rows = ops.materialise(normalise(x), tuning.stored)
             mixed = self._mix_joined(projections, rows.reshape(x.shape), extra)
         else:
             prompts = project(prompts, None if recording else 0) if length else None
@@ -96,12 +98,12 @@ class Block(nn.Module):
 
         # A row per token from here on: XLA's CPU code does not vectorise across a reshape.
         rows = x[:, : mixed.shape[1]].reshape(-1, width)
-        rows = self._add_branch(rows, "proj", mixed.reshape(-1, width), noise)
+        rows = self._add_branch(rows, "proj", mixed.reshape(-1, width), randomness)
         normed = self._site(Norm(shape.eps, name="norm2"), rows).astype(tuning.stored)
         hidden = self._site(self._dense(shape.mlp_width, "fc1", "fc1"), normed)
         # cuBLAS computes the tanh form inside fc1's product. It is within 0.0005 of the exact one.
         hidden = ops.gelu(hidden, "tanh" if tuning.narrow else shape.gelu, tuning.dtype)
-        return self._add_branch(rows, "fc2", hidden, noise, normed).reshape(mixed.shape)
+        return self._add_branch(rows, "fc2", hidden, randomness, normed).reshape(mixed.shape)
 
     def _dense(self, width: int, name: str, site: str) -> Dense:
         """A PEFT method adds to a site's output, so that must not be rounded first."""
@@ -115,7 +117,12 @@ class Block(nn.Module):
         return adapt(self, self.tuning, str(layer.name), x, layer(x))
 
     def _add_branch(
-        self, rows: Array, name: str, x: Array, noise: Noise | None, mlp_input: Array | None = None
+        self,
+        rows: Array,
+        name: str,
+        x: Array,
+        randomness: Randomness | None,
+        mlp_input: Array | None = None,
     ) -> Array:
         """Adds a branch's last layer, `proj` or `fc2`, to the residual stream."""
         tuning, width = self.tuning, rows.shape[-1]
@@ -129,11 +136,13 @@ class Block(nn.Module):
             update = self._site(layer, x)
             update = update if mlp_input is None else adapt(self, tuning, "mlp", mlp_input, update)
             update = update if scale is None else update * scale
-        if noise and tuning.drop_path:
-            by_image = update.reshape(len(noise.keys), -1)
-            kept = drop(by_image, noise.drop_path, noise.keys, noise.salt + number, (1,))
+        if randomness and tuning.drop_path:
+            by_image = update.reshape(len(randomness.keys), -1)
+            kept = drop(
+                by_image, randomness.drop_path, randomness.keys, randomness.salt + number, (1,)
+            )
             update = kept.reshape(update.shape)
-        return ops.settle(rows + update, tuning.stored)
+        return ops.materialise(rows + update, tuning.stored)
 
     def _joins_before_projecting(self, tokens: int) -> bool:
         """On a GPU, projecting a few prompts for each image costs less than joining them twice."""
@@ -145,7 +154,7 @@ class Block(nn.Module):
         real = tokens[:, : tokens.shape[1] - self.padding]
         real = real if prompts is None else append(real, prompts)
         images, _, width = tokens.shape
-        joined = ops.settle(in_eights(real).reshape(-1, width), self.tuning.stored)
+        joined = ops.materialise(in_eights(real).reshape(-1, width), self.tuning.stored)
         inputs = tokens.reshape(-1, width), *ops.apart(joined)[:2]
         query, key, value = (
             self._heads(layer(rows, add_bias=layer.name != "key").reshape(images, -1, width))
@@ -184,9 +193,9 @@ class Block(nn.Module):
         if recording:
             real, own = count - self.tuning.shallow_length, (query[:, :count], key)
             joined = map(append, own, map(heads, prompts[:2])) if prompts else own
-            asks, keys = (part.astype(jnp.float32) for part in joined)
+            queries, keys = (part.astype(jnp.float32) for part in joined)
             among_real = None if bias is None else bias[:, :, :real, :real]
-            self.sow("intermediates", "attention", AttentionInputs(asks, keys, among_real))
+            self.sow("intermediates", "attention", AttentionInputs(queries, keys, among_real))
         extra = (heads(prompts[1]), heads(prompts[2])) if prompts else None
         return attend(query, (key, value), extra, bias, self.tuning).reshape(qkv[0].shape)
 
@@ -200,21 +209,21 @@ def run_block(
     keys: Array | None,
     class_only: bool = False,
     padding: int = 0,
-) -> Float[Array, "B N D"]:
+) -> Float[Array, "B N_or_1 D"]:
     """Applies the parent's block at `place`, which is its index and the depth."""
     (index, depth), name = place, f"block{place[0]}"
     fields = shape, tuning, tuning.prompt_length(index), class_only, padding
     rate = tuning.drop_path * index / max(depth - 1, 1)
-    noise = None if keys is None else Noise(keys, 3 * index, rate)
+    randomness = None if keys is None else Randomness(keys, 3 * index, rate)
     if parent.is_mutable_collection("intermediates"):
-        return Block(*fields, name=name)(x, noise)
+        return Block(*fields, name=name)(x, randomness)
     if parent.is_initializing():
         x, fresh = _init_block(fields, parent.make_rng("params"), x)
         for kind, values in fresh.items():
             parent.put_variable(kind, name, values)
         return x
     variables = {kind: own[name] for kind, own in parent.variables.items() if name in own}
-    return _apply_block(fields, variables, x, noise)
+    return _apply_block(fields, variables, x, randomness)
 
 
 # Under `jit`, blocks that are alike are traced, differentiated and lowered only once.
@@ -226,18 +235,20 @@ def _init_block(fields: tuple[Any, ...], key: Array, x: Array) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _apply_block(fields: tuple[Any, ...], variables: Any, x: Array, noise: Noise | None) -> Array:
+def _apply_block(
+    fields: tuple[Any, ...], variables: Any, x: Array, randomness: Randomness | None
+) -> Array:
     block = Block(*fields, parent=None)
     apply: Any = jax.checkpoint(block.apply) if block.tuning.remat else block.apply
-    return apply(variables, x, noise)
+    return apply(variables, x, randomness)
 
 
 def append_shallow_prompts(
-    module: nn.Module, tuning: Tuning, x: Float[Array, "B N D"], noise: Array | None, depth: int
+    module: nn.Module, tuning: Tuning, x: Float[Array, "B N D"], rng_keys: Array | None, depth: int
 ) -> Float[Array, "B K D"]:
     if not tuning.shallow_length:
         return x
     prompts = prompt_slot(module, tuning.shallow_length, x.shape[-1])
-    if noise is None or not tuning.prompt_dropout:
+    if rng_keys is None or not tuning.prompt_dropout:
         return append(x, prompts[None])
-    return append(x, drop(prompts[None], tuning.prompt_dropout, noise, 3 * depth, prompts.shape))
+    return append(x, drop(prompts[None], tuning.prompt_dropout, rng_keys, 3 * depth, prompts.shape))

@@ -32,13 +32,13 @@ class Classifier:
         frozen: Tree,
         trainable: Tree,
         inputs: Array,
-        noise: Array | None = None,
+        rng_keys: Array | None = None,
         pooled_only: bool = False,
     ) -> Output:
         """Takes pixels in 0 to 255, [B, Y, X, 3], or features that it returned before, [B, D]."""
         features, layers = inputs, ()
         if inputs.ndim == 4:
-            features, layers = self._in_chunks(frozen, trainable, inputs, noise, pooled_only)
+            features, layers = self._in_chunks(frozen, trainable, inputs, rng_keys, pooled_only)
         return Output(self._head(trainable, features), features, layers)
 
     def record(self, frozen: Tree, trainable: Tree, pixels: Array) -> tuple[Output, list[Tree]]:
@@ -63,14 +63,19 @@ class Classifier:
         return jnp.matmul(features, head["kernel"], precision="highest") + head["bias"]
 
     def _in_chunks(
-        self, frozen: Tree, trainable: Tree, pixels: Array, noise: Array | None, pooled_only: bool
+        self,
+        frozen: Tree,
+        trainable: Tree,
+        pixels: Array,
+        rng_keys: Array | None,
+        pooled_only: bool,
     ) -> Any:
         """The backbone's outputs. Images do not meet in it, so chunks change only the speed."""
         count, limit = len(pixels), self.tuning.chunk or len(pixels)
         size = max(size for size in range(1, limit + 1) if count % size == 0)
         if size == count:
-            return self._backbone(frozen, trainable, pixels, noise, pooled_only)
-        chunks = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), (pixels, noise))
+            return self._backbone(frozen, trainable, pixels, rng_keys, pooled_only)
+        chunks = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), (pixels, rng_keys))
         outputs = jax.lax.map(lambda c: self._backbone(frozen, trainable, *c, pooled_only), chunks)
         return jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), outputs)
 

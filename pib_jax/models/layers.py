@@ -33,12 +33,12 @@ def prompt_slot(module: nn.Module, length: int, width: int) -> Float[Array, "M D
     return prompts
 
 
-def drop(x: Array, rate: Any, noise: Array, salt: Any, shape: tuple[int, ...]) -> Array:
+def drop(x: Array, rate: Any, rng_keys: Array, salt: Any, shape: tuple[int, ...]) -> Array:
     """Dropout with a mask of `shape` per image. A key per image hides the device count."""
     keep = jax.vmap(
         lambda key: jax.random.bernoulli(jax.random.fold_in(key, salt), 1 - rate, shape)
     )
-    return jnp.where(keep(noise), x / (1 - rate), 0.0)
+    return jnp.where(keep(rng_keys), x / (1 - rate), 0.0)
 
 
 def patchify(images: Float[Array, "B Y X 3"], patch: int) -> Float[Array, "B N P"]:

@@ -112,7 +112,7 @@ standardise.defvjp(_standardise_forward, _standardise_backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
-def settle(x: Array, dtype: Any) -> Array:
+def materialise(x: Array, dtype: Any) -> Array:
     """The identity, but XLA must store the value, and its gradient in `dtype`.
 
     Otherwise it sums the whole residual stream again for each reader, and keeps every term alive.
@@ -120,8 +120,8 @@ def settle(x: Array, dtype: Any) -> Array:
     return jax.lax.optimization_barrier(x)
 
 
-settle.defvjp(
-    lambda x, dtype: (settle(x, dtype), None),
+materialise.defvjp(
+    lambda x, dtype: (materialise(x, dtype), None),
     lambda dtype, _, grad: (jax.lax.optimization_barrier(grad.astype(dtype)).astype(grad.dtype),),
 )
 

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 from pib_jax.errors import UserError
 from pib_jax.models.block import BlockShape, append_shallow_prompts, run_block
 from pib_jax.models.layers import Dense, Norm, PatchEmbedding, adapt, patchify
+from pib_jax.models.operations import BlockOperations, Operations
 from pib_jax.models.tuning import Tuning
 from pib_jax.models.windows import Windows
 from pib_jax.structs import LayerState, Tree
@@ -46,6 +47,16 @@ class SwinSpec:
                 f"The nearest sizes that it can are {', '.join(map(str, nearest))}."
             )
 
+    def operations(self, size: int, prompts: int = 0) -> Operations:
+        blocks = []
+        for stage, count in enumerate(self.depths):
+            grid, width = size // self.patch >> stage, self.width << stage
+            keys = min(grid, self.windows[stage]) ** 2 + prompts
+            block = BlockOperations.of(grid**2, keys, width, round(width * self.mlp_ratio))
+            merge = 2 * block.projection if stage else 0
+            blocks += [block._replace(mlp=block.mlp + merge), *[block] * (count - 1)]
+        return Operations(2 * size**2 * 3 * self.width, tuple(blocks))
+
     def fit_image_size(self, params: Tree, size: int) -> Tree:
         return params
 
@@ -75,7 +86,7 @@ class Merge(nn.Module):
     tuning: Tuning
 
     @nn.compact
-    def __call__(self, x: Float[Array, "B N D"], grid: int) -> Float[Array, "B n 2D"]:
+    def __call__(self, x: Float[Array, "B N D"], grid: int) -> Float[Array, "B n 2*D"]:
         batch, _, width = x.shape
         cells = x[:, : grid**2].reshape(batch, grid // 2, 2, grid // 2, 2, width)
         cells = cells.transpose(0, 1, 3, 4, 2, 5).reshape(batch, -1, 4 * width)  # Rows vary first.
@@ -91,14 +102,17 @@ class Swin(nn.Module):
 
     @nn.compact
     def __call__(
-        self, images: Float[Array, "B Y X 3"], noise: Array | None = None, pooled_only: bool = False
+        self,
+        images: Float[Array, "B Y X 3"],
+        rng_keys: Array | None = None,
+        pooled_only: bool = False,
     ) -> tuple[Float[Array, "B D"], tuple[LayerState, ...]]:
         spec, tuning, size = self.spec, self.tuning, images.shape[1]
         patches = patchify(images, spec.patch)
         x = PatchEmbedding(spec.width, tuning.dtype, name="patch_embed")(patches)
         x = Norm(spec.eps, name="patch_norm")(adapt(self, tuning, "patch_proj", patches, x))
         x = adapt(self, tuning, "patch_embed", patches, x)
-        x = append_shallow_prompts(self, tuning, x, noise, spec.depth)
+        x = append_shallow_prompts(self, tuning, x, rng_keys, spec.depth)
 
         layers: list[LayerState] = []
         for stage, blocks in enumerate(spec.depths):
@@ -107,7 +121,7 @@ class Swin(nn.Module):
                 x = Merge(spec.eps, tuning, name=f"merge{stage}")(x, 2 * grid)
             for place in range(blocks):
                 shape = spec.block_shape(stage, place, size)
-                x = run_block(self, shape, tuning, (len(layers), spec.depth), x, noise)
+                x = run_block(self, shape, tuning, (len(layers), spec.depth), x, rng_keys)
                 tokens = x[:, : grid**2]
                 layers.append(LayerState(tokens, tokens.mean(axis=1)))
 

@@ -44,7 +44,10 @@ class Tuning:
 
 
 class Architecture(Protocol):
-    """A hashable description of a backbone, free of weights."""
+    """A hashable description of a backbone, free of weights.
+
+    It may also have `operations(size, prompts)`, which gives its cost as `Operations`.
+    """
 
     @property
     def depth(self) -> int: ...
@@ -53,9 +56,9 @@ class Architecture(Protocol):
     def patch(self) -> int: ...
 
     def module(self, tuning: Tuning) -> nn.Module:
-        """`(images, noise, pooled_only) -> (features, one LayerState per block)`.
+        """`(images, rng_keys, pooled_only) -> (features, one LayerState per block)`.
 
-        `images` are normalised. `noise` holds a random key per image in training, and is None
+        `images` are normalised. `rng_keys` holds a random key per image in training, and is None
         otherwise. With `pooled_only`, nothing will read the last block's tokens.
         """
 

@@ -11,7 +11,8 @@ from jaxtyping import Array, Float
 from pib_jax.errors import UserError
 from pib_jax.models.block import BlockShape, append_shallow_prompts, run_block
 from pib_jax.models.layers import Norm, PatchEmbedding, adapt, patchify
-from pib_jax.models.ops import first_token, settle
+from pib_jax.models.operations import BlockOperations, Operations
+from pib_jax.models.ops import first_token, materialise
 from pib_jax.models.tuning import Tuning
 from pib_jax.structs import LayerState, Tree
 
@@ -37,6 +38,12 @@ class ViTSpec:
                 f"data.image_size={size} is not a multiple of the backbone's {self.patch} px "
                 f"patches. Use {lower} or {lower + self.patch}."
             )
+
+    def operations(self, size: int, prompts: int = 0) -> Operations:
+        patches = (size // self.patch) ** 2
+        block = BlockOperations.of(patches + 1, patches + 1 + prompts, self.width, self.mlp_width)
+        embedding = 2 * patches * 3 * self.patch**2 * self.width
+        return Operations(embedding, (block,) * self.depth, class_token=True)
 
     def fit_image_size(self, params: Tree, size: int) -> Tree:
         return {**params, "positions": resize_positions(params["positions"], size // self.patch)}
@@ -64,7 +71,10 @@ class ViT(nn.Module):
 
     @nn.compact
     def __call__(
-        self, images: Float[Array, "B Y X 3"], noise: Array | None = None, pooled_only: bool = False
+        self,
+        images: Float[Array, "B Y X 3"],
+        rng_keys: Array | None = None,
+        pooled_only: bool = False,
     ) -> tuple[Float[Array, "B D"], tuple[LayerState, ...]]:
         spec, tuning = self.spec, self.tuning
         patches = patchify(images, spec.patch)
@@ -74,7 +84,7 @@ class ViT(nn.Module):
         x = jnp.concatenate([jnp.broadcast_to(token, (len(x), 1, spec.width)), x], axis=1)
         x += self.param("positions", nn.initializers.normal(0.02), x.shape[1:])
         count = x.shape[1]
-        x = append_shallow_prompts(self, tuning, x, noise, spec.depth)
+        x = append_shallow_prompts(self, tuning, x, rng_keys, spec.depth)
         # cuDNN wants an even number of queries. One row more here spares a copy in every block.
         padding = x.shape[1] % 2 if tuning.attention != "xla" else 0
         x = jnp.pad(x, ((0, 0), (0, padding), (0, 0))) if padding else x
@@ -83,8 +93,10 @@ class ViT(nn.Module):
         layers = []
         for index in range(spec.depth):
             class_only = pooled_only and index == spec.depth - 1 and not tuning.mean_token
-            x = run_block(self, shape, tuning, (index, spec.depth), x, noise, class_only, padding)
-            layers.append(LayerState(settle(x, tuning.stored)[:, :count], first_token(x)))
+            x = run_block(
+                self, shape, tuning, (index, spec.depth), x, rng_keys, class_only, padding
+            )
+            layers.append(LayerState(materialise(x, tuning.stored)[:, :count], first_token(x)))
 
         x = x[:, :count] if tuning.mean_token else layers[-1].pooled[:, None]
         x = adapt(self, tuning, "norm", x, Norm(spec.eps, name="norm")(x))

@@ -10,7 +10,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from pib_jax.pages.text import printable
+from pib_jax.pages.cells import printable
 
 # Okabe and Ito's palette, without its yellow. Markers repeat on another cycle, so no two are alike.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")

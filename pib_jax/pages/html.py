@@ -8,7 +8,7 @@ from urllib.parse import quote
 from markupsafe import Markup
 
 from pib_jax.errors import UserError
-from pib_jax.pages.text import printable
+from pib_jax.pages.cells import printable
 from pib_jax.storage import check_writable, write_text
 
 _GENERATOR = '<meta name="generator" content="pib_jax">'

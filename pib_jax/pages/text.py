@@ -2,11 +2,11 @@
 
 import csv
 import io
-import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from pib_jax.pages.cells import printable, spreadsheet
 from pib_jax.storage import write_text
 
 _LONGEST_EXCEL_TEXT = 255  # Inside a formula.
@@ -26,18 +26,6 @@ _LATEX = {
     "†": r"\dag{}",
 }
 _LATEX_LACKS = set("«»ÐÞðþ")  # The rest of Latin-1 is in the default font encoding.
-
-
-def printable(text: str) -> str:
-    """`text` as it can be written in UTF-8; a file name need not be."""
-    return os.fsencode(text).decode(errors="backslashreplace")
-
-
-def spreadsheet(cell: str) -> str:
-    """Puts an apostrophe before what a spreadsheet would run as a formula."""
-    cell = printable(cell)
-    formula = re.match(r"\s*[=+\-@]", cell) and not re.fullmatch(r"[+-]\d+(\.\d+)?", cell)
-    return f"'{cell}" if formula else cell
 
 
 def excel(cell: str) -> str:

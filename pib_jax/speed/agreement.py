@@ -10,9 +10,10 @@ import numpy as np
 from pib_jax.data.dataset import Source
 from pib_jax.data.sampler import BalancedSampler
 from pib_jax.data.transforms import Transform
-from pib_jax.speed.cases import CLASSES, SHAPES, Case
+from pib_jax.engine.devices import Devices, first_copy
+from pib_jax.models.published import BACKBONES
+from pib_jax.speed.cases import CLASSES, Case
 from pib_jax.speed.ours import Ours
-from pib_jax.train.devices import Devices, first_copy
 
 LOSS_LIMIT, COSINE_LIMIT, BLOCK_COSINE_LIMIT = 0.02, 0.99, 0.98
 
@@ -98,7 +99,7 @@ def _one_step(
     totals = first_copy(ours.report).totals
     gradient = [old - new for old, new in zip(before, weights(), strict=True)]
     terms = {name: totals[name] for name in _TERMS if name in totals}
-    if case.backbone in SHAPES:  # Random layers are so alike that this hinge is mostly rounding.
+    if case.backbone in BACKBONES:  # Random layers are so alike that this hinge is mostly rounding.
         del terms["path_loss"]
     return _Step(terms, gradient, ours.choices()["attention"])
 

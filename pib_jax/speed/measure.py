@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from pib_jax.speed import workers
-from pib_jax.speed.cases import Case, matrix_operations
+from pib_jax.speed.cases import Case
 
 logger = logging.getLogger(__name__)
 
@@ -76,10 +76,10 @@ def measure_group(
 
 def _row(case: Case, timed: _Timed) -> dict[str, Any]:
     row = dataclasses.asdict(case) | timed.summary(case.batch_size)
-    vit, rate = row.pop("vit"), None
-    if vit and case.method in ("vpt", "pib", "pib_routed"):
-        rate = matrix_operations(case, vit) * row["images_per_second"] / 1e9
-    return row | {"gflops": rate}
+    del row["vit"]
+    operations = row.pop("operations")
+    counted = case.method in ("vpt", "pib", "pib_routed")  # The count leaves PEFT weights out.
+    return row | {"gflops": operations * row["images_per_second"] / 1e9 if counted else None}
 
 
 def set_shares(report: dict[str, Any], measured_again: dict[str, Any]) -> None:

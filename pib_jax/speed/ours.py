@@ -9,27 +9,26 @@ import jax.numpy as jnp
 import numpy as np
 
 from pib_jax.data.dataset import ArraySource
+from pib_jax.engine.devices import Devices, first_copy
+from pib_jax.engine.machine import describe_machine, explain_out_of_memory, peak_memory_mb
+from pib_jax.engine.model import make_eval_step
 from pib_jax.models import ops
-from pib_jax.models.backbone import Backbone, load_backbone, random_backbone
-from pib_jax.models.swin import SwinSpec
+from pib_jax.models.backbone import Backbone, load_backbone, published_architecture, random_backbone
+from pib_jax.models.published import BACKBONES
 from pib_jax.models.vit import ViTSpec
-from pib_jax.speed.cases import CLASSES, SHAPES, Case
+from pib_jax.pipeline import assemble
+from pib_jax.pipeline.request import run_config
+from pib_jax.speed.cases import CLASSES, Case
 from pib_jax.structs import Batch
-from pib_jax.train import assemble
-from pib_jax.train.devices import Devices, first_copy
-from pib_jax.train.engine import make_eval_step
 from pib_jax.train.initial import initial_trainable
-from pib_jax.train.inputs import run_config
-from pib_jax.train.run import describe_machine, explain_out_of_memory, peak_memory_mb
 from pib_jax.train.step import initial_state, make_train_step
 
 
-def _backbone(case: Case) -> Backbone:
-    if case.backbone not in SHAPES:
-        return load_backbone(case.backbone)
-    shape = SHAPES[case.backbone]
-    architecture = SwinSpec(**shape) if "windows" in shape else ViTSpec(**shape)
-    return random_backbone(architecture, case.image_size)
+def _backbone(case: Case, heads: int) -> Backbone:
+    """Speed does not depend on the weights' values, so a short name needs no download."""
+    if case.backbone not in BACKBONES:
+        return load_backbone(case.backbone, heads)
+    return random_backbone(published_architecture(case.backbone), case.image_size)
 
 
 class Ours:
@@ -56,13 +55,16 @@ class Ours:
             }
         )
         self._case, self._devices = case, (devices := devices or Devices.choose(1))
-        self.engine = engine = assemble.build_engine(config, _backbone(case), CLASSES, devices)
+        assemble.check_early(config, devices)
+        backbone = _backbone(case, config.model.heads)
+        self.engine = engine = assemble.build_engine(config, backbone, CLASSES, devices)
         # With the last block whole for every method, methods differ by their losses alone.
         spec = assemble.build_step_spec(config, engine.model)
         self.spec = spec = dataclasses.replace(spec, whole_last_block=True)
         pixels, labels = images or case.batch()
         self._batch = Batch(pixels, labels, np.ones(len(labels), bool))
-        trainable = initial_trainable(config, spec, engine, ArraySource(pixels, labels))
+        loading, start = assemble.build_loading(config, devices), assemble.build_start(config, spec)
+        trainable = initial_trainable(engine, loading, start, ArraySource(pixels, labels))
         kernel = np.random.default_rng(0).normal(0, 0.02, trainable["head"]["kernel"].shape)
         trainable["head"]["kernel"] = kernel.astype(np.float32)  # Zeros would pass no gradient.
         hyper = assemble.build_hyper(config, spec, 1000)._replace(ramp_steps=np.int32(0))
@@ -94,25 +96,17 @@ class Ours:
     def state(self) -> Any:
         return first_copy(self._state)
 
-    def operations(self) -> float:
-        """The floating-point operations per image, by XLA's count. Nothing is compiled."""
-        step, arguments = self.call()
-        return float(step.lower(*arguments).cost_analysis()["flops"]) / self._case.batch_size
-
-    @property
-    def is_vit(self) -> bool:
-        return isinstance(self.engine.model.architecture, ViTSpec)
-
     def choices(self) -> dict[str, str]:
-        tuning = self.engine.model.tuning
-        return {"precision": np.dtype(tuning.dtype).name, "attention": tuning.attention}
+        return {"precision": self.engine.precision, "attention": self.engine.model.tuning.attention}
 
     def describe(self) -> dict[str, Any]:
-        architecture = self.engine.model.architecture
+        case, architecture = self._case, self.engine.model.architecture
+        each = self.engine.backbone.operations(case.image_size, case.prompt_length)
         return {
             "peak_memory_mb": peak_memory_mb(self._devices),
             **self.choices(),
-            "vit": vars(architecture) if self.is_vit else None,
+            "operations": each.evaluation if case.kind == "eval" else each.training,
+            "vit": vars(architecture) if isinstance(architecture, ViTSpec) else None,
         }
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pib_jax.engine.runtime import peak_host_memory_mb
 from pib_jax.errors import UserError
 from pib_jax.speed.cases import CLASSES, Case
-from pib_jax.train.runtime import peak_host_memory_mb
 
 EPS = 1e-8
 

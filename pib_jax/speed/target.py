@@ -12,10 +12,10 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
+from pib_jax.engine.devices import Devices
 from pib_jax.errors import UserError
 from pib_jax.speed.cards import Card
 from pib_jax.structs import Tree
-from pib_jax.train.devices import Devices
 
 _CUDNN = {"major": 9, "minor": 22}
 _CUDA = {"major": 12, "minor": 9}

@@ -1,34 +1,43 @@
 """`--dry_run`: the runs that are left, what they lack, and how long they should take."""
 
 import collections
+import functools
 import logging
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ml_collections import ConfigDict
 
-from pib_jax.config.build import flatten
+from pib_jax.config.build import flatten, open_keys
+from pib_jax.config.presets import Settings
 from pib_jax.data import preparation
 from pib_jax.data.tasks import FULL, TASKS, VTAB
 from pib_jax.errors import UserError
+from pib_jax.models.published import BACKBONES
 from pib_jax.models.weights.locate import locate
-from pib_jax.speed.cases import SHAPES, Case
+from pib_jax.pipeline.request import open_data, with_choices
+from pib_jax.speed.cases import Case
 from pib_jax.suite.folder import SuiteFolder
 from pib_jax.suite.plan import Cell, Plan, Trial
 
 if TYPE_CHECKING:
-    from pib_jax.speed.ours import Ours
-    from pib_jax.train.devices import Devices
+    from pib_jax.engine.devices import Devices
+    from pib_jax.models.backbone import Outline
+    from pib_jax.pipeline.cost import Sizes
 
 logger = logging.getLogger(__name__)
 
-_CPU_BATCH_PIXELS = 8 * 224**2  # A CPU's rate per image hardly changes beyond this.
-_VAL_SHARES = {None: 0.5, "per_class": 0.1, "tail": 0.2, "shuffled": 0.2}
-# Operations per second in a whole step, a little below `pib speed --target=h100` for ViT-B/16 and
-# Swin-B. float32 uses no tensor cores.
-_H100_VIT, _H100_OTHER, _H100_FLOAT32 = 300e12, 90e12, 35e12
+_VAL_SHARES = {None: 0.5, "per_class": 0.1, "tail": 0.2, "shuffled": 0.2}  # By `splits.carve`.
 _DECODED_PER_SECOND = 8 * 300  # Photos, on the eight cores that a job gets for each GPU.
+# The choices that need pixels or weights. Of these, only an augmentation adds to the cost.
+_ASSUMED = {"data.augment": "flip", "data.balanced": False, "train.rate_scale.head": 1.0}
+
+
+class _Run(NamedTuple):
+    config: ConfigDict  # With its choices made.
+    sizes: "Sizes"
+    outline: "Outline"
 
 
 class Missing(NamedTuple):
@@ -40,7 +49,7 @@ class Missing(NamedTuple):
     def hides_the_cost(self, config: ConfigDict) -> bool:
         """The sizes of the benchmarks and the shapes of the short names are known in any case."""
         no_sizes = config.data.source in self.data.keys() - TASKS
-        return no_sizes or config.model.backbone in self.weights.keys() - SHAPES.keys()
+        return no_sizes or config.model.backbone in self.weights.keys() - BACKBONES.keys()
 
 
 def remaining(folder: SuiteFolder, plan: Plan, cells: list[Cell]) -> Iterator[tuple[Trial, str]]:
@@ -57,12 +66,14 @@ def remaining(folder: SuiteFolder, plan: Plan, cells: list[Cell]) -> Iterator[tu
 def missing(configs: list[ConfigDict]) -> Missing:
     """Uses no network."""
     from pib_jax.models.backbone import CUSTOM_BACKBONES
-    from pib_jax.train import auto
+    from pib_jax.pipeline import choices
 
     found = Missing({}, {})
     for source, root in dict.fromkeys((c.data.source, c.data.root) for c in configs):
         found.data.update(preparation.missing([source], root))
-    for name in dict.fromkeys(name for config in configs for name in auto.backbones(config)):
+    for name in dict.fromkeys(
+        name for config in configs for name in choices.possible_backbones(config)
+    ):
         try:
             if name not in CUSTOM_BACKBONES:
                 locate(name, download=False)
@@ -72,109 +83,101 @@ def missing(configs: list[ConfigDict]) -> Missing:
 
 
 def seconds(trials: list[Trial]) -> float:
-    """From a few steps of each method, on random pixels and on one device."""
-    return _seconds(trials, _timed)
-
-
-def h100_seconds(trials: list[Trial], cards: int) -> float:
-    """A forecast from each method's count of operations, summed over the `cards` of a job."""
-    import jax
-
-    from pib_jax.speed.target import AssumedCards
-
-    job = AssumedCards((jax.local_devices()[0],) * cards)
-    return _seconds(trials, _counted, job, 1 / _DECODED_PER_SECOND)
-
-
-def _seconds(
-    trials: list[Trial],
-    per_image: Callable[[ConfigDict, str], float],
-    devices: "Devices | None" = None,
-    decoding: float = 0.0,  # Seconds that the device waits for each image, once in a run.
-) -> float:
-    from pib_jax.train import auto
-    from pib_jax.train.loop import validations
+    """From a few timed steps of each method, on random pixels and on one device."""
+    from pib_jax.engine.devices import Devices
+    from pib_jax.pipeline import cost
 
     by_method = collections.defaultdict(list)
-    settled: dict[object, tuple[ConfigDict, dict[str, int]]] = {}
-    for trial in trials:
-        config = trial.config()
-        if (key := (trial.cell.task, auto.request(config))) not in settled:
-            settled[key] = _settle(config, devices)
-        chosen, sizes = settled[key]
-        by_method[trial.cell.column.method].append((auto.copy_choices(config, chosen), sizes))
+    for trial, run in zip(trials, _runs(trials, Devices.choose), strict=True):
+        by_method[trial.cell.column.method].append(run)
     total = 0.0
     for method, runs in by_method.items():
         logger.info("Estimating the steps of %s.", method)
-        typical = runs[len(runs) // 2][0]
-        training, scoring = (per_image(typical, kind) for kind in ("train", "eval"))
-        for config, sizes in runs:
-            both = config.data.train_split == "trainval"
-            learnt, checked = sizes["train"] + both * sizes["val"], (not both) * sizes["val"]
-            cost = config.train.epochs * learnt * training + validations(config) * checked * scoring
-            plain = config.data.augment == "none" and "data.augment" not in config.auto
-            if config.method == "linear" and plain:  # Features are kept.
-                cost = (learnt + checked) * scoring
-            cost += (checked + config.train.test * sizes["test"]) * scoring
-            total += cost * (config.data.image_size / typical.data.image_size) ** 2
-            total += (learnt + checked + config.train.test * sizes["test"]) * decoding
+        typical = runs[len(runs) // 2]
+        kind = "train" if cost.adapts_backbone(typical.config) else "eval"
+        each = typical.outline.operations(
+            typical.config.data.image_size, cost.prompt_length(typical.config)
+        )
+        rate = (each.training if kind == "train" else each.evaluation) / _timed(
+            typical.config, kind
+        )
+        total += sum(map(_operations, runs)) / rate
     return total
 
 
-def _settle(config: ConfigDict, devices: "Devices | None") -> tuple[ConfigDict, dict[str, int]]:
-    """The config with its automatic choices, and the splits' sizes. A benchmark needs no data."""
-    from pib_jax.train import auto
-    from pib_jax.train.inputs import open_data
+def h100_seconds(trials: list[Trial], cards: int) -> float:
+    """A forecast from the count of operations, summed over the `cards` of a job."""
+    import jax
 
-    if config.data.source in TASKS:
-        benchmark, name = config.data.source.split("/")
-        classes = (VTAB[name] if benchmark == "vtab" else FULL[name]).num_classes
-        if benchmark == "vtab":
-            sizes = {"train": 800, "val": 200, "test": VTAB[name].test_size}
-        else:
-            (known, test), share = FULL[name].sizes, _VAL_SHARES[FULL[name].carve]
-            sizes = {
-                "train": known - round(share * known),
-                "val": round(share * known),
-                "test": test,
-            }
-        if config.data.folds:
-            pool = sizes["train"] + sizes["val"]
-            sizes |= {"train": pool - pool // config.data.folds, "val": pool // config.data.folds}
-    else:
-        dataset = open_data(auto.with_split(config))
-        splits, classes = dataset.splits, len(dataset.classes)
-        sizes = {split: len(splits.get(split, ())) for split in ("train", "val", "test")}
-    return auto.choose(config, sizes, classes, devices) if config.auto else config, sizes
-
-
-def _step(config: ConfigDict, kind: str, settings: dict[str, Any], devices: "Devices") -> "Ours":
-    from pib_jax.speed.ours import Ours
-
-    settings = (
-        flatten(config) | {"model.head_init": "zero", "model.prompt_init": "normal"} | settings
-    )
-    sizes = config.data.image_size, settings["train.batch_size"]
-    case = Case(kind, config.method, config.model.backbone, *sizes, 0, config.train.precision)
-    return Ours(case, settings, devices)
-
-
-def _counted(config: ConfigDict, kind: str) -> float:
+    from pib_jax.pipeline import cost
     from pib_jax.speed.target import AssumedCards
 
-    # XLA can count its own attention, but not cuDNN's.
-    step = _step(config, kind, {"train.attention": "xla"}, AssumedCards.choose(1))
-    rate = _H100_VIT if step.is_vit else _H100_OTHER
-    return step.operations() / (_H100_FLOAT32 if config.train.precision == "float32" else rate)
+    job = AssumedCards((jax.local_devices()[0],) * cards)
+    return sum(
+        _operations(run) / cost.h100_rate(run.outline, run.config.train.precision)
+        + sum(run.sizes) / _DECODED_PER_SECOND  # A card waits for each image once.
+        for run in _runs(trials, lambda count: job)
+    )
+
+
+def _operations(run: _Run) -> float:
+    from pib_jax.pipeline import cost
+
+    each = run.outline.operations(run.config.data.image_size, cost.prompt_length(run.config))
+    return cost.workload(run.config, run.sizes).operations(each)
+
+
+def _runs(trials: list[Trial], devices: "Callable[[int], Devices]") -> Iterator[_Run]:
+    """Each trial with the choices that it would make on these devices."""
+    from pib_jax.models.backbone import outline_of
+    from pib_jax.pipeline import choices, cost
+
+    outline = functools.cache(outline_of)
+    tasks: dict[object, tuple[dict[str, int], Settings]] = {}
+    for trial in trials:
+        config = trial.config()
+        if (key := (trial.cell.task, choices.shared_by(config))) not in tasks:
+            splits, classes = _splits_and_classes(config)
+            made = _ASSUMED
+            if open_keys(config):
+                made = made | choices.for_budget(
+                    config, splits, classes, devices(config.train.devices)
+                )
+            tasks[key] = splits, made
+        splits, made = tasks[key]
+        config = with_choices(config, made)
+        backbone = outline(config.model.backbone, config.model.heads)
+        yield _Run(config, cost.Sizes.in_use(config, splits), backbone)
+
+
+def _splits_and_classes(config: ConfigDict) -> tuple[dict[str, int], int]:
+    """A benchmark's sizes are known without its data."""
+    if config.data.source not in TASKS:
+        dataset = open_data(config)
+        return dataset.sizes, len(dataset.classes)
+    benchmark, name = config.data.source.split("/")
+    if benchmark == "vtab":
+        pool, val, test, classes = 1000, 200, VTAB[name].test_size, VTAB[name].num_classes
+    else:
+        (pool, test), classes = FULL[name].sizes, FULL[name].num_classes
+        val = round(_VAL_SHARES[FULL[name].carve] * pool)
+    val = pool // config.data.folds if config.data.folds else val
+    return {"train": pool - val, "val": val, "test": test}, classes
 
 
 def _timed(config: ConfigDict, kind: str) -> float:
-    from pib_jax.train.devices import Devices
+    """Seconds for each image."""
+    from pib_jax.engine.devices import Devices
+    from pib_jax.pipeline.assemble import CPU_CHUNK_PIXELS
+    from pib_jax.speed.ours import Ours
 
-    devices, batch = Devices.choose(1), config.train.batch_size
-    if devices.platform == "cpu":
-        batch = min(batch, max(_CPU_BATCH_PIXELS // config.data.image_size**2, 2))
-    contender = _step(config, kind, {"train.batch_size": batch}, devices)
+    devices, size, batch = Devices.choose(1), config.data.image_size, config.train.batch_size
+    if devices.platform == "cpu":  # A CPU's rate per image hardly changes beyond one chunk.
+        batch = min(batch, max(CPU_CHUNK_PIXELS // size**2 // 2 * 2, 2))
+    plain = {"model.head_init": "zero", "model.prompt_init": "normal", "train.probe_only": False}
+    settings = flatten(config) | plain | {"train.batch_size": batch, "auto": ()}
+    case = Case(kind, config.method, config.model.backbone, size, batch, 0, config.train.precision)
+    contender = Ours(case, settings, devices)
     contender.run(1)
     began, steps = time.perf_counter(), 0
     while steps < 2 or time.perf_counter() - began < 1:

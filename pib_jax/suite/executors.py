@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from pib_jax.config.files import run_file
-from pib_jax.data import images
+from pib_jax.data import decoder
+from pib_jax.engine import gpus, runtime
+from pib_jax.engine.gpus import visible_gpus
 from pib_jax.errors import UserError
 from pib_jax.suite import slurm
 from pib_jax.suite.folder import SuiteFolder
 from pib_jax.suite.plan import Cell
-from pib_jax.train import gpus, runtime
-from pib_jax.train.gpus import visible_gpus
 
 logger = logging.getLogger(__name__)
 
@@ -45,10 +45,11 @@ class Assignment:
         logging.getLogger("pib_jax").addHandler(logging.StreamHandler())
         logging.getLogger("pib_jax").setLevel(logging.INFO)
         logging.getLogger("pib_jax").propagate = False
-        logging.getLogger("pib_jax.train").setLevel("INFO" if epochs_in_log else "WARNING")
+        for package in ("pipeline", "train", "evaluation"):
+            logging.getLogger(f"pib_jax.{package}").setLevel("INFO" if epochs_in_log else "WARNING")
         logger.info("Process %d is at work on %s.", os.getpid(), platform.node())
         sys.unraisablehook = _honour_exit
-        images.allow_large_images()
+        decoder.allow_large_images()
         for file in self.files:
             run_file(file)
         folder = SuiteFolder(self.workdir)

@@ -11,9 +11,10 @@ from typing import Any
 from pib_jax.config.keys import KEYS
 from pib_jax.config.presets import Settings
 from pib_jax.errors import UserError, unknown_choice
-from pib_jax.storage import check_format, local_path, read_json, write_json
-from pib_jax.suite.plan import EDITION, RATE, Cell, Plan, Trial, fixed, in_order
-from pib_jax.train.run_folder import RunFolder
+from pib_jax.records.result import Result, accuracy_on
+from pib_jax.records.run_folder import RunFolder
+from pib_jax.storage import check_format, local_path, read_json, require_utf8, write_json
+from pib_jax.suite.plan import EDITION, RATE, Cell, Plan, Trial, check_size, fixed, in_order
 
 SUITE_FORMAT = 1
 """Of suite.json, failure.json and the names of the run folders."""
@@ -47,6 +48,7 @@ class SuiteFolder:
                         "Choose another --workdir."
                     )
         plan = self._joined(self.plan(), new) if self.started else new
+        check_size(plan)
         if plan.baseline and plan.baseline not in plan.arms:
             raise unknown_choice("suite.baseline", plan.baseline, plan.arms)
         return plan
@@ -78,21 +80,16 @@ class SuiteFolder:
             t for t, source in plan.tasks.items() if wider or source in asked.tasks.values()
         )
 
-    def moved_tasks(self, plan: Plan) -> set[str]:
-        """Those whose data is now sought in another place."""
-        old = self.plan() if self.started else plan
-        same_root = old.settings.get("data.root") == plan.settings.get("data.root")
-        return {task for task in old.tasks if old.tasks[task] != plan.tasks[task] or not same_root}
-
     def save(self, plan: Plan) -> None:
+        require_utf8(self.path)
         write_json(self._record, {"format_version": SUITE_FORMAT, "plan": dataclasses.asdict(plan)})
 
     def run(self, trial: Trial) -> RunFolder:
         return RunFolder(self.path / trial.path)
 
-    def result(self, trial: Trial) -> dict[str, Any] | None:
+    def result(self, trial: Trial) -> Result | None:
         run = self.run(trial)
-        return run.read("result.json") if run.finished else None
+        return run.result() if run.finished else None
 
     def failure(self, trial: Trial) -> dict[str, Any] | None:
         """`diverged` and `message`, of a trial that ended without a result."""
@@ -125,7 +122,9 @@ class SuiteFolder:
         for number, choice in enumerate(plan.choices):
             results = [self.result(trial) for trial in trials if trial.choice == choice]
             if all(results):
-                scores[number] = round(statistics.mean(r["val_accuracy"] for r in results if r), 9)
+                scores[number] = round(
+                    statistics.mean(accuracy_on("val", r) for r in results if r), 9
+                )
         return plan.choices[max(scores, key=scores.__getitem__)] if scores else None
 
     def finals(self, plan: Plan, cell: Cell) -> list[Trial]:
@@ -136,7 +135,7 @@ class SuiteFolder:
     def trials(self, plan: Plan, cell: Cell) -> list[Trial]:
         return [*plan.search(cell), *self.finals(plan, cell)]
 
-    def first_finished(self, plan: Plan, cell: Cell) -> tuple[Trial, dict[str, Any]] | None:
+    def first_finished(self, plan: Plan, cell: Cell) -> tuple[Trial, Result] | None:
         results = ((trial, self.result(trial)) for trial in self.trials(plan, cell))
         return next(((trial, result) for trial, result in results if result), None)
 

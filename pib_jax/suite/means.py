@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from scipy import special
+from scipy import stats
 
 from pib_jax.data.tasks import BENCHMARKS, VTAB_GROUPS
 
@@ -46,8 +46,8 @@ def paired_difference(ours: Mapping[int, float], base: Mapping[int, float]) -> D
     if len(gaps) < 2:
         return Difference(gaps[0], None) if gaps else None
     mean, error = statistics.fmean(gaps), statistics.stdev(gaps) / len(gaps) ** 0.5
-    reach = float(special.stdtrit(len(gaps) - 1, 0.975)) * error
-    return Difference(mean, (mean - reach, mean + reach))
+    low, high = stats.t.interval(0.95, len(gaps) - 1)
+    return Difference(mean, (mean + float(low) * error, mean + float(high) * error))
 
 
 def outliers(scores: Mapping[int, float]) -> list[int]:

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import itertools
 import json
+import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,10 +17,11 @@ from pib_jax.config.presets import EARLIER_EDITIONS, LATEST_EDITION, METHODS, Se
 from pib_jax.data import catalog
 from pib_jax.data.tasks import BENCHMARKS, TASKS
 from pib_jax.errors import UserError, unknown_choice
-from pib_jax.train.inputs import run_config
-from pib_jax.train.run_folder import LOCATIONS
+from pib_jax.pipeline.request import run_config
+from pib_jax.records.run_folder import LOCATIONS
 
 RATE, EDITION = "train.learning_rate", "recipe_edition"
+_MOST_RUNS = 100_000  # The largest bundled suite has under 2,000.
 _PER_TRIAL = {
     "seed": "suite.seeds",
     "data.source": "suite.tasks",
@@ -207,7 +209,19 @@ def make_plan(given: Settings) -> Plan:
     return plan
 
 
+def check_size(plan: Plan) -> None:
+    """Counts the runs without listing them."""
+    swept, searched = (math.prod(map(len, grid.values())) for grid in (plan.sweep, plan.grid))
+    per_cell = len(plan.seeds) + (searched * len(plan.search_seeds) if searched > 1 else 0)
+    if (runs := len(plan.tasks) * len(plan.arms) * swept * per_cell) > _MOST_RUNS:
+        raise UserError(
+            f"This suite would have {runs:,} runs, and the limit is {_MOST_RUNS:,}. Give fewer "
+            "values in suite.search, suite.sweep or the seeds."
+        )
+
+
 def _check(plan: Plan) -> None:
+    check_size(plan)
     if len(plan.sweep) > 1:
         raise UserError(f"suite.sweep takes one key, not {', '.join(plan.sweep)}.")
     varied = [*plan.grid, *plan.sweep, *{name for arm in plan.arms.values() for name in arm}]

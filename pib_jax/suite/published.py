@@ -1,8 +1,7 @@
 """Published top-1 accuracy of ViT-B/16 (ImageNet-21k) at 224 px. None of it was measured here."""
 
-from typing import Any
-
 from pib_jax.data.tasks import BENCHMARKS
+from pib_jax.records.result import Result
 
 SOURCES = (
     "Published figures were not measured here, and their protocols differ. PIB: arXiv 2607.21973, "
@@ -45,7 +44,7 @@ PUBLISHED: dict[str, dict[str, float]] = {
 }
 
 
-def comparable(result: dict[str, Any]) -> bool:
+def comparable(result: Result) -> bool:
     """Whether a run had the data, backbone and image size of the published figures."""
     return (
         result["data"]["official"]

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pib_jax.pages import figures, html
+from pib_jax.records.result import accuracy_on
 from pib_jax.suite import tables
 from pib_jax.suite.plan import RATE, Cell, describe, show
 from pib_jax.suite.results import Results
@@ -104,7 +105,9 @@ def _search_lines(results: Results) -> Lines:
         line = lines[cell.task][cell.column.name] = {rate: [] for rate in plan.grid[RATE]}
         for choice in plan.choices:
             got = [
-                o.result["val_accuracy"] for o in outcomes if o.result and o.trial.choice == choice
+                accuracy_on("val", o.result)
+                for o in outcomes
+                if o.result and o.trial.choice == choice
             ]
             line[choice[RATE]] = max(
                 line[choice[RATE]], got, key=lambda v: statistics.fmean(v or [0])

@@ -8,6 +8,7 @@ from typing import Any
 from pib_jax.config.keys import KEYS
 from pib_jax.data.tasks import VTAB_GROUPS
 from pib_jax.errors import UserError
+from pib_jax.records.result import DataRecord, Result, accuracy_on
 from pib_jax.suite import means, published
 from pib_jax.suite.folder import SuiteFolder
 from pib_jax.suite.plan import Cell, Column, Plan, Trial, show
@@ -16,7 +17,7 @@ from pib_jax.suite.plan import Cell, Column, Plan, Trial, show
 @dataclasses.dataclass(frozen=True)
 class Outcome:
     trial: Trial
-    result: dict[str, Any] | None
+    result: Result | None
     failure: dict[str, Any] | None
 
     @property
@@ -47,7 +48,7 @@ class Results:
         for cell in self.plan.cells():
             yield from (*self.searches[cell], *self.finals[cell])
 
-    def finished(self, cell: Cell | None = None) -> list[tuple[Trial, dict[str, Any]]]:
+    def finished(self, cell: Cell | None = None) -> list[tuple[Trial, Result]]:
         """The final runs that have a result, of one cell or of all."""
         cells = [cell] if cell else self.finals
         return [(o.trial, o.result) for one in cells for o in self.finals[one] if o.result]
@@ -55,8 +56,8 @@ class Results:
     def scores(self, row: str, column: Column) -> dict[int, float]:
         """By seed, for a task or a mean. A mean needs every seed of each of its tasks."""
         if row in self.plan.tasks:
-            name = f"{self.plan.scored_split}_accuracy"
-            return {trial.seed: result[name] for trial, result in self.finished(Cell(row, column))}
+            runs, split = self.finished(Cell(row, column)), self.plan.scored_split
+            return {trial.seed: accuracy_on(split, result) for trial, result in runs}
         tasks = {task: self.scores(task, column) for task in self.plan.tasks}
         whole = {task: got for task, got in tasks.items() if len(got) == len(self.plan.seeds)}
         by_seed = {
@@ -141,7 +142,7 @@ class Results:
         return "; ".join(found)
 
 
-def mixed_data(plan: Plan, seen: list[tuple[str, dict[str, Any]]]) -> str | None:
+def mixed_data(plan: Plan, seen: list[tuple[str, DataRecord]]) -> str | None:
     """Why these tasks' `data` records cannot stand in one table, if they cannot."""
     varied = {key for table in (*plan.arms.values(), plan.grid, plan.sweep) for key in table}
     fingerprints: dict[str, str] = {}

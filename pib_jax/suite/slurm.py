@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from pib_jax.data.cache import BASE_BYTES
+from pib_jax.engine import gpus
 from pib_jax.errors import RunError, UserError, unknown_choice
-from pib_jax.train import gpus
 
 logger = logging.getLogger(__name__)
 

@@ -159,7 +159,7 @@ def write_csvs(results: Results, folder: Path) -> None:
         ["task", "method", "seed", *copied, *more, "protocol", "variant", "run"],
         (
             [
-                *(t.cell.task, t.cell.column.method, t.seed, *(result[name] for name in copied)),
+                *(t.cell.task, t.cell.column.method, t.seed, *map(result.get, copied)),
                 *(*values(t.settings), plan.protocol, result["data"]["variant"], t.path.as_posix()),
             ]
             for t, result in results.finished()

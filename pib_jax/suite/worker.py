@@ -4,7 +4,7 @@ import itertools
 import logging
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import filelock
@@ -12,15 +12,24 @@ from ml_collections import ConfigDict
 
 from pib_jax.data import preparation
 from pib_jax.data.dataset import Dataset
+from pib_jax.engine.devices import Devices
 from pib_jax.errors import DivergedError, RunError, UserError
 from pib_jax.models.backbone import Backbone, load_backbone
+from pib_jax.pipeline import assemble, choices
+from pib_jax.pipeline.request import (
+    data_identity,
+    finished_result,
+    open_data,
+    recall_data,
+    with_choices,
+)
+from pib_jax.pipeline.resolve import describe_data
+from pib_jax.pipeline.run import train
+from pib_jax.records.result import Result, accuracy_on
+from pib_jax.records.run_folder import RunFolder
 from pib_jax.suite.folder import SuiteFolder
 from pib_jax.suite.plan import Cell, Plan, Trial
 from pib_jax.suite.results import mixed_data
-from pib_jax.train import assemble, auto
-from pib_jax.train.devices import Devices
-from pib_jax.train.inputs import data_identity, open_data
-from pib_jax.train.run import train
 
 logger = logging.getLogger(__name__)
 
@@ -38,23 +47,26 @@ class Worker:
 
     def check(self, cells: list[Cell]) -> None:
         """Refuses what no data could make work, and inputs that finished runs did not have."""
-        devices, moved = Devices.choose(1), self._folder.moved_tasks(self._plan)
+        devices, checked = Devices.choose(1), set()
         for cell in cells:
             for choice in self._plan.choices:
                 config = self._plan.finals(cell, choice)[0].config()
                 assemble.check_early(config, devices)
-                if "model.backbone" not in config.auto:
-                    assemble.check_fit(config, self._backbone(config), devices)
-            if finished := self._folder.first_finished(self._plan, cell):
-                config, used = finished[0].config(), finished[1]["backbone"]
-                named = "model.backbone" not in config.auto
-                if named and self._backbone(config).fingerprint != used["fingerprint"]:
-                    raise UserError(
-                        f"{self._folder.path} holds a suite that differs in its backbone, which is "
-                        f"{used['name']}. Choose another --workdir."
-                    )
-                if cell.task in moved:
-                    self._dataset(config, cell.task)
+                assemble.check_fit(config, self._backbone(config), devices)
+            if not (finished := self._folder.first_finished(self._plan, cell)):
+                continue
+            (trial, result), config = finished, finished[0].config()
+            backbone, used = self._backbone(config), result["backbone"]
+            if backbone and backbone.fingerprint != used["fingerprint"]:
+                raise UserError(
+                    f"{self._folder.path} holds a suite that differs in its backbone, which is "
+                    f"{used['name']}. Choose another --workdir."
+                )
+            if cell.task not in checked:
+                checked.add(cell.task)
+                run = self._folder.run(trial)
+                if not finished_result(with_choices(config, run.settings()), run):
+                    self._dataset(config, trial)  # It has moved, so it must be found and compared.
 
     def fetch(self, cells: list[Cell]) -> None:
         """Builds the data that is missing. If that fails, so do the trials that need it."""
@@ -87,8 +99,8 @@ class Worker:
                 self._folder.record_failure(trial, message, isinstance(error, DivergedError))
                 logger.warning("Failed: %s. %s", trial, message)
             else:
-                split = "val" if trial.stage == "search" else self._plan.scored_split
-                score, seconds = result[f"{split}_accuracy"], time.perf_counter() - began
+                split, seconds = self._scored_split(trial), time.perf_counter() - began
+                score = accuracy_on(split, result)
                 logger.info("Finished %s: %s %.2f%% in %.0f s.", trial, split, score, seconds)
 
     def _claim(self, cells: list[Cell]) -> Iterator[Trial]:
@@ -123,36 +135,36 @@ class Worker:
             return None
         return trial, lock
 
-    def _run(self, trial: Trial) -> dict[str, Any]:
-        config, run = trial.config(), self._folder.run(trial)
-        dataset = self._dataset(config, trial.cell.task)
-        needed = "val" if trial.stage == "search" else self._plan.scored_split
+    def _scored_split(self, trial: Trial) -> str:
+        return "val" if trial.stage == "search" else self._plan.scored_split
+
+    def _run(self, trial: Trial) -> Result:
+        config = trial.config()
+        dataset, needed = self._dataset(config, trial), self._scored_split(trial)
         if needed not in dataset.splits:
             raise UserError(f"{dataset.name} has no {needed} split, and this run is scored on it.")
-        if config.auto:
-            config = self._with_the_tasks_choices(config, trial, dataset)
-        return train(config, run.path, data=dataset, backbone=self._backbone(config))
+        # A task's first run chooses for the others, so other hardware cannot change a budget.
+        if config.auto and (first := self._started_like(trial, choices.shared_by)):
+            config = with_choices(config, first.settings())
+        run = train(config, self._folder.run(trial), dataset, self._backbone(config))
+        self._backbones[run.settings["model.backbone"], config.model.heads] = run.engine.backbone
+        return run.result
 
-    def _with_the_tasks_choices(
-        self, config: ConfigDict, trial: Trial, data: Dataset
-    ) -> ConfigDict:
-        """A task's first run makes them for all that name the same backbone, so other hardware
-        cannot change a budget."""
-        folder, cells = self._folder, self._plan.cells([trial.cell.task])
-        trials = (trial, *(other for cell in cells for other in folder.trials(self._plan, cell)))
-        started = (t for t in trials if folder.run(t).started)
-        alike = (t for t in started if auto.request(t.config()) == auto.request(config))
-        config, _ = auto.settle(config, folder.run(next(alike, trial)), data)
-        config.auto = ()
-        return config
+    def _started_like(self, trial: Trial, key: Callable[[ConfigDict], object]) -> RunFolder | None:
+        """The trial's own run if it has started, or else another of its task with the same key."""
+        folder, cells, own = self._folder, self._plan.cells([trial.cell.task]), key(trial.config())
+        others = (other for cell in cells for other in folder.trials(self._plan, cell))
+        started = (t for t in itertools.chain([trial], others) if folder.run(t).started)
+        return next((folder.run(t) for t in started if key(t.config()) == own), None)
 
-    def _backbone(self, config: ConfigDict) -> Backbone:
+    def _backbone(self, config: ConfigDict) -> Backbone | None:
+        """None if it has yet to be chosen."""
         key = config.model.backbone, config.model.heads
-        if key not in self._backbones:
+        if config.model.backbone and key not in self._backbones:
             self._backbones[key] = load_backbone(*key)
-        return self._backbones[key]
+        return self._backbones.get(key)
 
-    def _dataset(self, config: ConfigDict, task: str) -> Dataset:
+    def _dataset(self, config: ConfigDict, trial: Trial) -> Dataset:
         """The latest is kept, and so is its error: a dead link is tried once."""
         key = data_identity(config)
         if self._data is None or self._data[0] != key:
@@ -161,8 +173,9 @@ class Worker:
                 source, root = config.data.source, config.data.root
                 if not self._downloads and (absent := preparation.missing([source], root)):
                     raise UserError(f"{absent[source]} Every node must see that folder.")
-                dataset = open_data(auto.with_split(config))
-                self._refuse_mixing(task, dataset)
+                first = self._started_like(trial, data_identity)
+                dataset = recall_data(config, first) if first else open_data(config)
+                self._refuse_mixing(trial.cell.task, dataset)
                 self._data = key, dataset
             except UserError as error:
                 self._data = key, error
@@ -171,7 +184,7 @@ class Worker:
         return self._data[1]
 
     def _refuse_mixing(self, task: str, dataset: Dataset) -> None:
-        seen = [(task, {"fingerprint": dataset.fingerprint, "variant": dataset.variant})]
+        seen = [(task, describe_data(dataset))]
         for cell in self._plan.cells():
             if finished := self._folder.first_finished(self._plan, cell):
                 seen.append((cell.task, finished[1]["data"]))

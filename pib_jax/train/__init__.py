@@ -1,1 +1,1 @@
-"""The pmapped step, and the run around it. Importing this package itself loads no JAX."""
+"""Optimisation: the step, the optimiser, the starting weights, the batches and the loop."""

@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, Int, UInt8
 
 from pib_jax.data.loader import Plan
 from pib_jax.data.patches import Patches
+from pib_jax.engine.devices import AXIS, Devices
 from pib_jax.structs import Batch, Tree
-from pib_jax.train.devices import AXIS, Devices
 
 # The filter's weights are whole numbers of 1 / _UNIT. Every sum of weighted pixels is then a whole
 # number below 2**24, which float32 holds exactly, in whatever order a device adds it up.

@@ -9,44 +9,56 @@ import logging
 import math
 import sys
 import time
-from collections.abc import Generator, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from pib_jax.data.dataset import Source
+from pib_jax.engine.devices import Devices, first_copy
+from pib_jax.engine.hosts import is_primary
+from pib_jax.engine.loading import Loading
+from pib_jax.engine.model import Engine
+from pib_jax.evaluation.scores import Scores, score
+from pib_jax.records.checkpoints import Checkpoints, Progress
+from pib_jax.records.logs import EpochLog
+from pib_jax.records.run_folder import RunFolder
 from pib_jax.structs import Batch, TrainState, Tree
-from pib_jax.train import initial, metrics
-from pib_jax.train.checkpoints import Checkpoints, Progress
-from pib_jax.train.devices import Devices, first_copy, is_primary
-from pib_jax.train.engine import Engine
-from pib_jax.train.feed import TrainFeed, eval_loader, validation_batches
-from pib_jax.train.logs import EpochLog
+from pib_jax.train import metrics
+from pib_jax.train.feed import TrainFeed, validation_batches
+from pib_jax.train.initial import Start, blank_trainable, initial_trainable
 from pib_jax.train.optimiser import Hyper
-from pib_jax.train.run_folder import RunFolder
-from pib_jax.train.saving import Saver
-from pib_jax.train.scores import Scores
+from pib_jax.train.saving import Saver, Snapshot
 from pib_jax.train.step import StepSpec, initial_state, make_train_step
 
 logger = logging.getLogger(__name__)
 
-_STEPS_AHEAD = 8  # How far the host may run ahead of the devices.
+# How far the host may run ahead of an accelerator. A CPU's own steps gain nothing from a queue,
+# and a stop would have to wait for it.
+_STEPS_AHEAD = 8
+
+
+class Schedule(NamedTuple):
+    epochs: int  # With 0, the starting weights are the model.
+    validated_epochs: int  # How many of the last ones are scored on the validation split.
+    keep_best: bool  # Or else the last.
+    save_seconds: float
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """A run that has passed every check."""
+    """All that the loop needs. It has passed every check."""
 
-    config: ConfigDict
     engine: Engine
+    loading: Loading
+    feed: TrainFeed
+    val: Source | None
     spec: StepSpec
     hyper: Hyper
-    feed: TrainFeed
-    train: Source
-    val: Source | None
+    start: Start
+    schedule: Schedule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,134 +72,174 @@ class Outcome:
 def fit(job: Job, folder: RunFolder) -> Outcome:
     """Trains from the folder's checkpoint, or from the start, to the last epoch."""
     with Checkpoints(folder.checkpoints) as checkpoints:
-        if checkpoints.empty:
-            selected = initial.initial_trainable(job.config, job.spec, job.engine, job.train)
-            state = initial_state(job.spec, job.hyper, selected)
-            progress = Progress(start=_score_start(job, selected))
-        else:
-            blank = initial.blank_trainable(job.config, job.spec)
-            state, selected, progress = checkpoints.restore(
-                initial_state(job.spec, job.hyper, blank)
-            )
-            logger.info("Resuming after epoch %d (step %d).", len(progress.history), state.step)
-        resumed_from_step, validation = int(state.step), None
+        state, selected, progress = _begin(job) if checkpoints.empty else _resume(job, checkpoints)
         log = EpochLog(folder, progress.history) if is_primary() else None
-        saver = Saver(checkpoints, job.config.train.save_seconds)
-        with saver, contextlib.closing(_epochs(job, state, progress)) as epochs:
-            for latest, row, score in epochs:
-                if _improves(job, row, progress):
-                    selected, progress.selected_epoch = latest.trainable, row["epoch"]
-                    validation = score
-                progress.history.append(row)
-                saver.offer(
-                    latest, selected, progress, last=row["epoch"] == job.config.train.epochs
-                )
+        validation = None
+        if len(progress.history) < job.schedule.epochs:
+            trainer = _Trainer(job, Snapshot(state, selected, progress))
+            trainer.run(checkpoints, log)
+            selected, validation = trainer.selected, trainer.validation
+        elif checkpoints.empty:
+            checkpoints.save(state, selected, progress)
+    return Outcome(jax.tree.map(np.array, selected), progress, int(state.step), validation)
+
+
+def _begin(job: Job) -> Snapshot:
+    """A head from a probe is a model already, and an epoch has to beat it to be kept."""
+    weights = initial_trainable(job.engine, job.loading, job.start, job.feed.source, job.val)
+    progress = Progress()
+    if job.val is not None and job.start.probe_c and job.schedule.keep_best:
+        scores = score(job.engine, weights, job.loading.eval_loader(job.val, keep=True))
+        progress.start = {"val_accuracy": scores.accuracy, "val_loss": scores.loss}
+    return Snapshot(initial_state(job.spec, job.hyper, weights), weights, progress)
+
+
+def _resume(job: Job, checkpoints: Checkpoints) -> Snapshot:
+    blank = initial_state(job.spec, job.hyper, blank_trainable(job.engine.model, job.start))
+    saved = Snapshot(*checkpoints.restore(blank))
+    logger.info("Resuming after epoch %d (step %d).", len(saved.progress.history), saved.state.step)
+    return saved
+
+
+class _Trainer:
+    """Runs the epochs that are left, and keeps `progress` up to date."""
+
+    def __init__(self, job: Job, start: Snapshot) -> None:
+        self._job, self._first, self._progress = job, start.state, start.progress
+        self._bar = tqdm(
+            total=int(job.hyper.total_steps),
+            initial=int(start.state.step),
+            unit="step",
+            leave=False,
+            disable=_no_bar(),
+            smoothing=0.1,
+        )
+        self._stepper = _Stepper(job, start.state, start.progress, self._bar)
+        self.selected = start.selected
+        self.validation: Scores | None = None
+
+    def run(self, checkpoints: Checkpoints, log: EpochLog | None) -> None:
+        job, stepper, weights = self._job, self._stepper, self._first.trainable
+        epochs, per_epoch = job.schedule.epochs, job.feed.steps_per_epoch
+        val = (
+            None
+            if job.val is None
+            else validation_batches(job.engine, job.loading, weights, job.val)
+        )
+        with (
+            self._bar,
+            Saver(checkpoints, job.schedule.save_seconds, self._snapshot) as saver,
+            contextlib.closing(
+                job.feed.batches(weights, stepper.step, epochs * per_epoch)
+            ) as batches,
+        ):
+            for epoch in range(len(self._progress.history) + 1, epochs + 1):
+                began, steps = time.perf_counter(), epoch * per_epoch - stepper.step
+                for batch in itertools.islice(batches, steps):
+                    stepper.take(batch)
+                    saver.hold_signals()  # Before the first step there was nothing to save.
+                    saver.poll()
+                scored = epoch > epochs - job.schedule.validated_epochs
+                row = self._end_epoch(epoch, _polling(val, saver) if val and scored else None)
+                seconds = time.perf_counter() - max(began, stepper.compiled_at)
+                _announce(row, epochs, seconds * per_epoch / max(steps, 1), self._bar)
                 if log:
                     log.add(row)
-    return Outcome(jax.tree.map(np.array, selected), progress, resumed_from_step, validation)
+                saver.end_epoch(last=epoch == epochs)
+
+    def _end_epoch(self, epoch: int, val: Iterable[Batch] | None) -> dict[str, Any]:
+        """Validates, keeps the weights if they are the best so far, and returns the log's row."""
+        job, progress, weights = self._job, self._progress, self._stepper.finish().trainable
+        scores = None if val is None else score(job.engine, weights, val)
+        row = _row(job, epoch, weights, self._stepper.take_means(), scores)
+        best = progress.selected if job.val is not None and job.schedule.keep_best else None
+        if best is None or _merit(row) > _merit(best):
+            self.selected, self.validation, progress.selected_epoch = weights, scores, epoch
+        progress.history.append(row)
+        return row
+
+    def _snapshot(self) -> Snapshot:
+        state, progress = self._stepper.finish(), self._progress
+        now = dataclasses.replace(
+            progress, history=list(progress.history), epoch_totals=self._stepper.totals()
+        )
+        return Snapshot(state, self.selected, now)
 
 
-def validations(config: ConfigDict) -> int:
-    """How many of the last epochs are scored on the validation split."""
-    each = config.train.validate == "epoch" or config.train.select == "best"
-    return int(config.train.epochs) if each else 1
+def _polling(batches: Iterable[Batch], saver: Saver) -> Iterator[Batch]:
+    for batch in batches:
+        yield batch
+        saver.poll()
 
 
-def _score_start(job: Job, trainable: Tree) -> dict[str, Any] | None:
-    """A head from a probe is a model already, and an epoch has to beat it to be kept."""
-    config = job.config
-    if job.val is None or config.model.head_init != "probe" or config.train.select != "best":
-        return None
-    score = job.engine.score(trainable, eval_loader(config, job.engine, job.val, keep=True))
-    return {"val_accuracy": score.accuracy, "val_loss": score.loss}
-
-
-def _improves(job: Job, row: dict[str, Any], progress: Progress) -> bool:
-    best = progress.selected
-    if job.val is None or job.config.train.select == "last" or best is None:
-        return True
-    return (row["val_accuracy"], -row["val_loss"]) > (best["val_accuracy"], -best["val_loss"])
-
-
-def _epochs(
-    job: Job, start: TrainState, progress: Progress
-) -> Generator[tuple[TrainState, dict[str, Any], Scores | None], None, None]:
-    """Yields each remaining epoch's state, still on the devices, its log row and its validation."""
-    config, engine, per_epoch = job.config, job.engine, job.feed.steps_per_epoch
-    done, total = int(start.step), int(job.hyper.total_steps)
-    if done == total:
-        return
-    validation = None
-    if job.val is not None:
-        validation = validation_batches(config, engine, start.trainable, job.val)
-    bar = tqdm(
-        total=total, initial=done, unit="step", leave=False, disable=_no_bar(), smoothing=0.1
-    )
-    with bar, contextlib.closing(job.feed.batches(start.trainable, done, total)) as batches:
-        stepper = _Stepper(job, start, bar)
-        for epoch in range(done // per_epoch + 1, config.train.epochs + 1):
-            began = time.perf_counter()
-            state, means = stepper.run(itertools.islice(batches, per_epoch), progress)
-            score = None
-            if validation is not None and epoch > config.train.epochs - validations(config):
-                score = engine.score(state.trainable, validation)
-            row = _row(job, epoch, state, means.compute(), score)
-            spent = time.perf_counter() - max(began, stepper.compiled_at)
-            _announce(row, config.train.epochs, spent, bar)
-            yield state, row, score
+def _merit(row: dict[str, Any]) -> tuple[float, float]:
+    return row["val_accuracy"], -row["val_loss"]
 
 
 class _Stepper:
-    """Dispatches steps without waiting for them, and reads each report once it is ready."""
+    """Dispatches steps without waiting for them, and adds up each report once it is ready."""
 
-    def __init__(self, job: Job, state: TrainState, bar: tqdm) -> None:
+    def __init__(self, job: Job, state: TrainState, progress: Progress, bar: tqdm) -> None:
         devices = job.engine.devices
-        self._state, self.compiled_at = devices.replicate(state), 0.0
-        self._step, self._copy = make_train_step(job.spec, devices), _make_copy(devices)
-        hyper = job.hyper
-        if job.spec.terms and job.config.loss.normalization == "fixed":
-            divisors = initial.fixed_divisors(job.spec, hyper, job.engine, job.feed)
-            hyper = hyper._replace(divisors=divisors)
-        self._constants = job.engine.frozen, devices.place(hyper)
-        self._read, self._bar = int(state.step), bar
-        self._batch_size = job.config.train.batch_size
+        self.step, self.compiled_at = int(state.step), 0.0
+        self._state, self._constants = (
+            devices.replicate(state),
+            (job.engine.frozen, devices.place(job.hyper)),
+        )
+        self._train_step, self._copy = make_train_step(job.spec, devices), _make_copy(devices)
+        self._ahead = 0 if devices.platform == "cpu" else _STEPS_AHEAD
+        self._progress, self._bar, self._batch_size = progress, bar, job.loading.batch_size
         self._pending: collections.deque[metrics.StepMeans] = collections.deque()
-        self._means: Any = None
+        self._finished: TrainState | None = None
+        self._clock: tuple[float, int] | None = None  # The time and step at which timing began.
+        self._means = None
+        if steps := self.step - len(progress.history) * job.feed.steps_per_epoch:
+            totals = {name: np.float64(total) for name, total in progress.epoch_totals.items()}
+            self._means = metrics.StepMeans(totals, np.float64(steps))  # type: ignore[call-arg]
 
-    def run(
-        self, batches: Iterator[Batch], progress: Progress
-    ) -> tuple[TrainState, metrics.StepMeans]:
-        """The state after these batches, in a copy that later steps leave alone, and the means."""
-        began, timed, self._means = time.perf_counter(), 0, None
-        for batch in batches:
-            self._state, report = self._step(self._state, *self._constants, batch)
-            self._pending.append(report)
-            timed += 1
-            if not self.compiled_at:  # The first step also compiles, so it is not timed.
-                self.compiled_at = time.perf_counter()
-                self._bar.unpause()
-                logger.info("Training has started.")
-                self._collect()
-                self._copy(self._state)  # Nor is this compilation.
-                began, timed = time.perf_counter(), 0
-            while self._report_is_due():
-                self._collect()
-        state = self._copy(self._state)
+    def take(self, batch: Batch) -> None:
+        self._clock = self._clock or (time.perf_counter(), self.step)
+        self._state, report = self._train_step(self._state, *self._constants, batch)
+        self.step, self._finished = self.step + 1, None
+        self._pending.append(report)
+        if not self.compiled_at:  # The first step also compiles, so it is not timed.
+            self.compiled_at, self._clock = time.perf_counter(), None
+            self._bar.unpause()
+            logger.info("Training has started.")
+            self.finish()
+        while self._report_is_due():
+            self._collect()
+
+    def finish(self) -> TrainState:
+        """Waits for the devices. Returns the state, in a copy that later steps leave alone."""
+        self._finished = self._finished or self._copy(self._state)
         while self._pending:
             self._collect()
-        progress.timed_images += timed * self._batch_size
-        progress.timed_seconds += time.perf_counter() - began
-        return state, self._means
+        if self._clock:
+            self._progress.timed_seconds += time.perf_counter() - self._clock[0]
+            self._progress.timed_images += (self.step - self._clock[1]) * self._batch_size
+            self._clock = None
+        assert self._finished
+        return self._finished
+
+    def totals(self) -> dict[str, Any]:
+        """The sums over this epoch's steps so far, fit for JSON."""
+        return {k: total.tolist() for k, total in self._means.totals.items()} if self._means else {}
+
+    def take_means(self) -> dict[str, Any]:
+        """Of the epoch that has just ended. The next one starts from nothing."""
+        means, self._means = self._means, None
+        assert means
+        return means.compute()
 
     def _report_is_due(self) -> bool:
         # Hosts read at a fixed lag, so that all have dispatched the same steps if one diverges.
         early = self._pending and jax.process_count() == 1 and self._pending[0].count.is_ready()
-        return bool(early) or len(self._pending) > _STEPS_AHEAD
+        return bool(early) or len(self._pending) > self._ahead
 
     def _collect(self) -> None:
         report = first_copy(self._pending.popleft())
-        self._read += 1
-        metrics.check_finite(report, self._read)
+        metrics.check_finite(report, self.step - len(self._pending))
         self._bar.update()
         report = jax.tree.map(np.float64, report)
         self._means = report if self._means is None else self._means.merge(report)
@@ -200,17 +252,17 @@ def _make_copy(devices: Devices) -> Any:
 
 
 def _row(
-    job: Job, epoch: int, state: TrainState, means: dict[str, Any], score: Scores | None
+    job: Job, epoch: int, trainable: Tree, means: dict[str, Any], scores: Scores | None
 ) -> dict[str, Any]:
     step = epoch * job.feed.steps_per_epoch
-    if score and not math.isfinite(score.loss):
+    if scores and not math.isfinite(scores.loss):
         raise metrics.diverged(step, "the validation loss")
-    logits = np.asarray(state.trainable.get("gates", ()))
+    logits = np.asarray(trainable.get("gates", ()))
     return {
         "epoch": epoch,
         "step": step,
-        "val_accuracy": score and score.accuracy,
-        "val_loss": score and score.loss,
+        "val_accuracy": scores and scores.accuracy,
+        "val_loss": scores and scores.loss,
         "layers": [index + 1 for index in job.spec.layers],
         "compression": [],
         "sufficiency": [],

@@ -45,10 +45,11 @@ def make_optimiser(name: str, hyper: Hyper, rate: Any) -> optax.GradientTransfor
     """One transformation per partition of the trainable tree. The backbone is in none of them."""
 
     def update_rule(rate: Any) -> optax.GradientTransformation:
-        if name == "adamw":
-            return optax.adamw(rate, weight_decay=hyper.weight_decay)
         decay = optax.add_decayed_weights(hyper.weight_decay)
-        return optax.chain(decay, optax.sgd(rate, hyper.momentum))
+        return {
+            "adamw": optax.adamw(rate, weight_decay=hyper.weight_decay),
+            "sgd": optax.chain(decay, optax.sgd(rate, hyper.momentum)),
+        }[name]
 
     rules = {part: update_rule(rate * hyper.rate_scale[part]) for part in PARTITIONS}
     return optax.chain(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from pib_jax.engine.devices import AXIS, Devices
 from pib_jax.losses import Losses, objective
 from pib_jax.models.classifier import Classifier
 from pib_jax.structs import Batch, Output, TrainState, Tree
-from pib_jax.train import gates, optimiser
-from pib_jax.train.devices import AXIS, Devices
+from pib_jax.train import optimiser
 from pib_jax.train.metrics import StepMeans
 from pib_jax.train.optimiser import Hyper
 
@@ -30,7 +30,9 @@ class StepSpec:
     normalise: bool
     optimiser: str
     whole_last_block: bool  # False computes only its class token.
-    gate_rule: str = "published"
+    # A loss that trains the gates in place of the objective. It gets the arguments of
+    # `batch_losses`, and then the raw terms that these gave.
+    gate_loss: Callable[..., Any] | None = None
     centre_head: bool = False
 
 
@@ -42,14 +44,14 @@ def batch_losses(
     spec: StepSpec, frozen: Tree, trainable: Tree, hyper: Hyper, step: Any, batch: Batch
 ) -> tuple[Losses, Output]:
     """The losses of the global batch and this device's outputs. Runs under `pmap`."""
-    tuning, noise = spec.model.tuning, None
+    tuning, rng_keys = spec.model.tuning, None
     if tuning.drop_path or tuning.prompt_dropout:
         key = jax.random.fold_in(jax.random.key(hyper.seed), step)
         places = jax.lax.axis_index(AXIS) * len(batch.label) + jnp.arange(len(batch.label))
-        noise = jax.vmap(jax.random.fold_in, in_axes=(None, 0))(key, places)
-    output = spec.model.apply(frozen, trainable, batch.image, noise, not spec.whole_last_block)
+        rng_keys = jax.vmap(jax.random.fold_in, in_axes=(None, 0))(key, places)
+    output = spec.model.apply(frozen, trainable, batch.image, rng_keys, not spec.whole_last_block)
     gate_logits = trainable.get("gates")
-    if spec.gate_rule != "published":
+    if spec.gate_loss:
         gate_logits = jax.lax.stop_gradient(gate_logits)
     losses = objective(
         output.logits,
@@ -68,22 +70,6 @@ def batch_losses(
     return losses, output._replace(layers=())
 
 
-def gate_loss(
-    spec: StepSpec, frozen: Tree, trainable: Tree, hyper: Hyper, step: Any, batch: Batch, raw: Tree
-) -> Any:
-    """What trains the gates, where the objective does not. `raw` is the whole batch's."""
-    if spec.gate_rule == "published":
-        return 0.0
-    if spec.gate_rule == "relative":
-        return gates.relative_loss(trainable["gates"], raw)
-
-    def losses_of(weights: Tree, half: Batch) -> Losses:
-        return batch_losses(spec, frozen, weights, hyper, step, half)[0]
-
-    divisors = None if spec.normalise else hyper.divisors or dict.fromkeys(gates.GATED, 1.0)
-    return gates.held_out_loss(trainable, batch, losses_of, hyper.coefficients.weights, divisors)
-
-
 @functools.lru_cache(maxsize=8)
 def make_train_step(spec: StepSpec, devices: Devices) -> Any:
     """`(state, frozen, hyper, batch) -> (state, report)`.
@@ -95,8 +81,9 @@ def make_train_step(spec: StepSpec, devices: Devices) -> Any:
         state: TrainState, frozen: Tree, hyper: Hyper, batch: Batch
     ) -> tuple[TrainState, StepMeans]:
         def total(trainable: Tree) -> tuple[jax.Array, tuple[Losses, Output]]:
-            losses, output = batch_losses(spec, frozen, trainable, hyper, state.step, batch)
-            own = gate_loss(spec, frozen, trainable, hyper, state.step, batch, losses.raw)
+            arguments = spec, frozen, trainable, hyper, state.step, batch
+            losses, output = batch_losses(*arguments)
+            own = spec.gate_loss(*arguments, losses.raw) if spec.gate_loss else 0.0
             return losses.total + own, (losses, output)
 
         gradients, (losses, output) = jax.grad(total, has_aux=True)(state.trainable)

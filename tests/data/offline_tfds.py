@@ -5,7 +5,7 @@ from unittest import mock
 
 from PIL import Image
 
-from pib_jax.data.sources.tfds import import_tfds
+from pib_jax.data.sources.tfds import offline_tfds
 
 EUROSAT_SIZES = {
     **dict.fromkeys(["AnnualCrop", "Forest", "HerbaceousVegetation", "Residential"], 3000),
@@ -13,6 +13,15 @@ EUROSAT_SIZES = {
     "Pasture": 2000,
     "SeaLake": 3000,
 }
+
+
+def import_tfds():
+    """For tests that call TFDS themselves. It stays away from Google's cloud for good."""
+    with offline_tfds() as tfds:
+        from tensorflow_datasets.core import visibility
+    tfds.core.utils.gcs_utils._is_gcs_disabled = True
+    visibility.set_availables([visibility.DatasetType.TFDS_PUBLIC])
+    return tfds
 
 
 @contextlib.contextmanager

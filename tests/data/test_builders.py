@@ -7,13 +7,13 @@ import tarfile
 import numpy as np
 import pytest
 from data import miniatures
-from data.offline_tfds import downloads, full_eurosat
+from data.offline_tfds import downloads, full_eurosat, import_tfds
 from data.pictures import pixels
 from PIL import Image
 
 from pib_jax.data.catalog import open_dataset
 from pib_jax.data.preparation import prepare
-from pib_jax.data.sources.tfds import import_tfds, read_info, vtab_source
+from pib_jax.data.sources.tfds import read_info, vtab_source
 from pib_jax.data.tasks import VTAB
 
 pytestmark = pytest.mark.heavy

@@ -12,12 +12,12 @@ import types
 
 import pytest
 from data import miniatures
+from data.offline_tfds import import_tfds
 from data.pictures import write_image
 from huggingface_hub import constants, file_download
 
 from pib_jax.data import download, preparation, resume
 from pib_jax.data.catalog import open_dataset, read_listing
-from pib_jax.data.sources.tfds import import_tfds
 from pib_jax.errors import UserError
 
 BLOCK = 1024

@@ -8,14 +8,8 @@ import pytest
 from data.pictures import encoded, noise, write_image
 from PIL import Image
 
-from pib_jax.data.images import (
-    MAX_PIXELS,
-    ImageError,
-    allow_large_images,
-    as_image,
-    decode,
-    find_images,
-)
+from pib_jax.data.decoder import MAX_PIXELS, allow_large_images
+from pib_jax.data.images import ImageError, as_image, decode, find_images
 from pib_jax.errors import UserError
 
 PICTURE = noise(0, 6, 4)

@@ -135,7 +135,7 @@ def test_the_split_column_is_found_by_name_or_by_content(folder, header):
             "line 3.*'cats'. Did you mean 'cat'",
         ),
         (b"PK\x03\x04", "Save it as CSV"),
-        ("path,label\nimg/a.png,é\n".encode() + b"b.png,\xe9\n", "line 3.*UTF-8"),
+        (b"\xef\xbb\xbfpath,label\nimg/a.png,cat\nb.png,\xe9\n", "line 3.*UTF-8"),
     ],
 )
 def test_what_is_ambiguous_names_the_file_line_and_cause(folder, text, message):

@@ -1,9 +1,10 @@
 import collections
 
 import pytest
+from data.offline_tfds import import_tfds
 
 from pib_jax.data import download
-from pib_jax.data.sources.tfds import classification_keys, import_tfds
+from pib_jax.data.sources.tfds import classification_keys
 from pib_jax.data.tasks import BENCHMARKS, FULL, VTAB, VTAB_GROUPS, canonical_source
 
 # The sizes of the whole TFDS splits, and how task_adaptation divides those that lack val or test.

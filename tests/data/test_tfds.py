@@ -11,11 +11,11 @@ import sys
 
 import numpy as np
 import pytest
-from data.offline_tfds import downloads
+from data.offline_tfds import downloads, import_tfds
 from data.pictures import encoded, names, noise, pixels
 
 from pib_jax.data.catalog import open_dataset, read_listing
-from pib_jax.data.sources.tfds import find_built, import_tfds, read_info, vtab_source
+from pib_jax.data.sources.tfds import find_built, read_info, vtab_source
 from pib_jax.errors import UserError
 
 NUMBERS = itertools.count()

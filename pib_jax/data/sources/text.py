@@ -1,6 +1,5 @@
 """Text files and names as people save and type them."""
 
-import codecs
 import collections
 import logging
 import re
@@ -8,15 +7,15 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import chardet
+
 from pib_jax.data.images import list_folder
 from pib_jax.errors import UserError
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+MOST_TEXT_BYTES = 256 << 20  # Some four million rows.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# A terminal's colour codes and DOS's end mark would make the detector call a file binary.
+_CONTROLS_AS_SPACES = bytes.maketrans(b"\x1b\x1a", b"  ")
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u2060\u200e\u200f\u00ad"))
 _TERMINAL_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _SPLIT_NAMES = {
@@ -29,35 +28,34 @@ _SPLIT_NAMES = {
 def read_text(path: Path) -> str:
     """A file in UTF-8, UTF-16, UTF-32 or Windows-1252, with every line ending made a newline."""
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(MOST_TEXT_BYTES + 1)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(data) > MOST_TEXT_BYTES:
+        raise UserError(
+            f"{path} is over {MOST_TEXT_BYTES >> 20} MB, too large for a list of images."
+        )
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UserError(f"{path} is a workbook or an archive. Save it as CSV, or unpack it.")
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and data[:200].count(0) > len(data[:200]) / 4:
-        encoding = "utf-16-le" if data[1:200:2].count(0) > data[:200:2].count(0) else "utf-16-be"
+    sample = data.translate(_CONTROLS_AS_SPACES)
+    encoding = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)[
+        "encoding"
+    ]
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding or "utf-8")
     except UnicodeDecodeError as error:
-        text = _decode_legacy(path, data, error)
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line}: the text is damaged. Save it as UTF-8.") from None
+    if encoding == "Windows-1252":
+        logging.getLogger(__name__).warning(
+            "%s is not UTF-8, so it is read as Windows-1252. If names look odd, save it as UTF-8.",
+            path,
+        )
     text = re.sub("\r*\n|\r", "\n", text).replace("\ufeff", "").rstrip("\x1a\0")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise UserError(f"{path}, line {line}: a zero byte, so the file is damaged or is not text.")
-    return text
-
-
-def _decode_legacy(path: Path, data: bytes, error: UnicodeDecodeError) -> str:
-    line = data[: error.start].count(b"\n") + 1
-    mixed = not data.decode(errors="ignore").isascii()
-    text = data.decode("cp1252", errors="replace")
-    if error.encoding != "utf-8" or mixed or "\ufffd" in text:
-        raise UserError(f"{path}, line {line}: the text is not valid UTF-8. Save it as UTF-8.")
-    logging.getLogger(__name__).warning(
-        "%s is not UTF-8, so it is read as Windows-1252. If names look wrong, save it as UTF-8.",
-        path,
-    )
     return text
 
 

@@ -1,11 +1,12 @@
 """Reads data sets that TensorFlow Datasets (TFDS) has built, without TensorFlow."""
 
+import contextlib
 import functools
 import io
 import logging
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from pib_jax.data.sources.records import Shard, open_shard
 from pib_jax.data.sources.text import split_name
 from pib_jax.data.tasks import VTAB, Features, VtabTask
 from pib_jax.errors import UserError
+from pib_jax.quiet import muted
 from pib_jax.storage import local_path
 
 _RULES_VERSION = 1  # Raise it when a label rule changes, because labels are remembered.
@@ -49,30 +51,36 @@ def find_built(folder: Path, builder: str, *, exact: bool = False) -> Path | Non
     return next((path for path in usable if path.name == pinned), usable[-1] if usable else None)
 
 
-def import_tfds() -> Any:
-    """TFDS, kept from looking up data sets in Google's cloud or in community registries."""
-    os.environ.setdefault("NO_GCE_CHECK", "true")
-    import tensorflow_datasets as tfds
-    from tensorflow_datasets.core import visibility
-    from tensorflow_datasets.core.utils import gcs_utils
+@contextlib.contextmanager
+def offline_tfds() -> Iterator[Any]:
+    """TFDS, kept quiet and away from Google's cloud and community registries within the block."""
+    wanted = {"NO_GCE_CHECK": "true", "TF_CPP_MIN_LOG_LEVEL": "2"}
+    with contextlib.ExitStack() as undo:
+        for name in wanted.keys() - os.environ.keys():
+            os.environ[name] = wanted[name]
+            undo.callback(os.environ.pop, name, None)
+        undo.enter_context(muted("urllib3.connectionpool"))  # It logs a line per retry.
+        import tensorflow_datasets as tfds
+        from tensorflow_datasets.core import visibility
+        from tensorflow_datasets.core.utils import gcs_utils
 
-    gcs_utils._is_gcs_disabled = True
-    visibility.set_availables([visibility.DatasetType.TFDS_PUBLIC])
-    # TFDS narrates through absl, whose messages would drown ours.
-    logging.getLogger("absl").setLevel(logging.ERROR)
-    return tfds
+        undo.enter_context(
+            tfds.core.utils.temporary_assignment(gcs_utils, "_is_gcs_disabled", True)
+        )
+        undo.enter_context(visibility.set_availables_tmp([visibility.DatasetType.TFDS_PUBLIC]))
+        yield tfds
 
 
 def read_info(directory: Path) -> Any:
     """The `DatasetInfo` of a built data set."""
-    tfds = import_tfds()
-    try:
-        return tfds.builder_from_directory(directory).info
-    except Exception as error:  # TFDS raises many kinds for incomplete metadata.
-        raise UserError(
-            f"TFDS cannot read {directory} ({str(error).strip().splitlines()[0]}). "
-            "Copy it again, or delete it and run `pib prepare`."
-        ) from None
+    with offline_tfds() as tfds:
+        try:
+            return tfds.builder_from_directory(directory).info
+        except Exception as error:  # TFDS raises many kinds for incomplete metadata.
+            raise UserError(
+                f"TFDS cannot read {directory} ({str(error).strip().splitlines()[0]}). "
+                "Copy it again, or delete it and run `pib prepare`."
+            ) from None
 
 
 class RecordSource(StoredSource):
@@ -191,7 +199,8 @@ def read_vtab(directory: Path, name: str) -> Listing:
 
 def classification_keys(info: Any, source: str) -> tuple[str, str]:
     """The features that hold the image and its class."""
-    kinds = import_tfds().features
+    with offline_tfds() as tfds:
+        kinds = tfds.features
     features = dict(info.features.items()) if isinstance(info.features, kinds.FeaturesDict) else {}
     supervised = [key for key in info.supervised_keys or () if isinstance(key, str)]
     keys = []

@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import hashlib
 import json
+import logging
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -51,8 +53,8 @@ def fingerprint(architecture: Architecture, params: Tree) -> str:
 def convert(files: CheckpointFiles, heads: int = 0) -> tuple[Imported, str]:
     """The backbone in Flax's layout, and its fingerprint."""
     cached = cache_dir("backbones") / f"{cache_key(files, heads)}.safetensors"
-    with contextlib.suppress(OSError, safetensors.SafetensorError):
-        return _read_cache(cached)
+    with contextlib.suppress(OSError, safetensors.SafetensorError, ValueError, KeyError, TypeError):
+        return _read_cache(cached)  # What is missing, old or damaged is converted again.
     tensors = files.read()
     importer = next((read for key, read in LAYOUTS.items() if tensors.enter(key)), None)
     if importer is None:
@@ -69,11 +71,13 @@ def convert(files: CheckpointFiles, heads: int = 0) -> tuple[Imported, str]:
         "kind": type(imported.architecture).__name__,
         "spec": vars(imported.architecture),
         "pixels": imported.pixels,
+        "guesses": imported.guesses,
         "fingerprint": identity,
     }
+    metadata = {"about": json.dumps(about), "checksum": _checksum(json.dumps(about), flat)}
     # A full or read-only cache costs time, and nothing else.
     with contextlib.suppress(OSError, safetensors.SafetensorError), atomic_path(cached) as scratch:
-        safetensors.numpy.save_file(flat, scratch, {"about": json.dumps(about)})
+        safetensors.numpy.save_file(flat, scratch, metadata)
     return imported, identity
 
 
@@ -87,11 +91,24 @@ def cache_key(files: CheckpointFiles, heads: int) -> str:
     return hashlib.sha256(key.encode()).hexdigest()[:24]
 
 
+def _checksum(about: str, flat: dict[str, np.ndarray]) -> str:
+    """Several times as fast as the fingerprint, so that every load can afford it."""
+    crc = zlib.crc32(about.encode())
+    for name in sorted(flat):
+        crc = zlib.crc32(flat[name].data, zlib.crc32(f"{name}{flat[name].shape}".encode(), crc))
+    return str(crc)
+
+
 def _read_cache(path: Path) -> tuple[Imported, str]:
     with safetensors.safe_open(path, "numpy") as file:
-        about = json.loads(file.metadata()["about"])
+        metadata = file.metadata()
         flat = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    if metadata["checksum"] != _checksum(metadata["about"], flat):
+        logging.getLogger(__name__).warning("%s is damaged, so it is converted again.", path)
+        raise ValueError(path)
+    about = json.loads(metadata["about"])
     fields = {k: tuple(v) if isinstance(v, list) else v for k, v in about["spec"].items()}
     pixels = about["pixels"] and (tuple(about["pixels"][0]), tuple(about["pixels"][1]))
     params = traverse_util.unflatten_dict(flat, sep="/")
-    return Imported(_SPECS[about["kind"]](**fields), params, pixels), about["fingerprint"]
+    imported = Imported(_SPECS[about["kind"]](**fields), params, pixels, about["guesses"])
+    return imported, about["fingerprint"]

@@ -1,55 +1,18 @@
 """From a short name, a Hub id or a path to files on this machine. Imports no JAX."""
 
 import contextlib
-import dataclasses
 import re
 import shlex
 from pathlib import Path
 
 from pib_jax.errors import UserError, unknown_choice
+from pib_jax.models.published import BACKBONES, Published
 from pib_jax.storage import cache_dir, read_json
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w.-]+))?")
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 CONFIG_FILES = ("config.json", "preprocessor_config.json")
 SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".tar", ".ckpt", ".npz")
-
-
-@dataclasses.dataclass(frozen=True)
-class Published:
-    licence: str
-    hub: str = ""  # OWNER/NAME, with @REVISION where one has been checked.
-    official: str = ""  # The authors' own file, which holds the same weights.
-
-
-BACKBONES = {
-    "vit_b16_in21k": Published(
-        "Apache-2.0",
-        "google/vit-base-patch16-224-in21k@b4569560a39a0f1af58e3ddaf17facf20ab919b0",
-        "https://storage.googleapis.com/vit_models/imagenet21k/ViT-B_16.npz",
-    ),
-    "mae_b16": Published(
-        "CC-BY-NC-4.0",
-        "facebook/vit-mae-base@25b184bea5538bf5c4c852c79d221195fdd2778d",
-        "https://dl.fbaipublicfiles.com/mae/pretrain/mae_pretrain_vit_base.pth",
-    ),
-    "moco_v3_b16": Published(
-        "CC-BY-NC-4.0",
-        official="https://dl.fbaipublicfiles.com/moco-v3/vit-b-300ep/linear-vit-b-300ep.pth.tar",
-    ),
-    "swin_b_in22k": Published(
-        "MIT",
-        "timm/swin_base_patch4_window7_224.ms_in22k",
-        "https://github.com/SwinTransformer/storage/releases/download/v1.0.0/"
-        "swin_base_patch4_window7_224_22k.pth",
-    ),
-    "dinov2_s14": Published(
-        "Apache-2.0", "facebook/dinov2-small@ed25f3a31f01632728cabb09d1542f84ab7b0056"
-    ),
-    "dinov2_b14": Published(
-        "Apache-2.0", "facebook/dinov2-base@f9e44c814b77203eaa57a6bdbbd535f21ede1415"
-    ),
-}
 
 
 def is_path(name: str) -> bool:

@@ -89,4 +89,4 @@ def _read(tensors: Tensors, files: CheckpointFiles, names: _Names) -> Imported:
             block["position_bias"] = tensors.take(at + names.table, rows, spec.heads[stage])
             params[f"block{sum(spec.depths[:stage]) + place}"] = block
     tensors.finish(shared.NOT_BACKBONE)
-    return Imported(spec, params, shared.pixel_statistics(files, shared.IMAGENET))
+    return shared.with_pixel_statistics(Imported(spec, params, None), files, shared.IMAGENET)

@@ -1,14 +1,12 @@
 """What timm's and Hugging Face's checkpoints share, for ViT and Swin alike."""
 
-import logging
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pib_jax.errors import UserError
 from pib_jax.models.tuning import Architecture
 from pib_jax.models.weights.checkpoint import CheckpointFiles, Tensors
 from pib_jax.structs import Tree
-
-logger = logging.getLogger(__name__)
 
 PixelStatistics = tuple[tuple[float, ...], tuple[float, ...]]
 IMAGENET: PixelStatistics = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
@@ -31,6 +29,7 @@ class Imported(NamedTuple):
     architecture: Architecture
     params: Tree
     pixels: PixelStatistics | None  # None where the checkpoint does not say.
+    guesses: Mapping[str, str] = {}  # As in `Backbone`.
 
 
 class BlockNames(NamedTuple):
@@ -84,10 +83,21 @@ def gelu_form(files: CheckpointFiles) -> str:
     return _GELU_FORMS[name]
 
 
-def pixel_statistics(
-    files: CheckpointFiles, usual: PixelStatistics | None
-) -> PixelStatistics | None:
+def with_pixel_statistics(
+    imported: Imported, files: CheckpointFiles, usual: PixelStatistics | None
+) -> Imported:
     """From the checkpoint's configs, or else the `usual` ones of its family."""
+    if (stated := _stated_statistics(files)) or not usual:
+        return imported._replace(pixels=stated)
+    guess = (
+        f"{files.weights[0]} states no pixel statistics, so those of its layout's family are "
+        f"assumed: mean {usual[0]}, std {usual[1]}. model.pixel_mean and model.pixel_std override "
+        "them."
+    )
+    return imported._replace(pixels=usual, guesses={**imported.guesses, "model.pixel_std": guess})
+
+
+def _stated_statistics(files: CheckpointFiles) -> PixelStatistics | None:
     stated = files.config.get("pretrained_cfg", files.config)
     if "mean" in stated and "std" in stated:
         return _channels(stated["mean"]), _channels(stated["std"])
@@ -96,14 +106,7 @@ def pixel_statistics(
     if "image_mean" in files.preprocessor and "image_std" in files.preprocessor:
         stated = files.preprocessor
         return _channels(stated["image_mean"]), _channels(stated["image_std"])
-    if usual is not None:
-        logger.warning(
-            "%s states no pixel statistics, so those of its layout's family are assumed: mean %s, "
-            "std %s. model.pixel_mean and model.pixel_std override them.",
-            files.weights[0],
-            *usual,
-        )
-    return usual
+    return None
 
 
 def _channels(values: float | list[float]) -> tuple[float, ...]:

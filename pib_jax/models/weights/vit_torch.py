@@ -1,6 +1,5 @@
 """ViT checkpoints with PyTorch names: timm, official MAE, MoCo v3 and DINOv2, and Hugging Face."""
 
-import logging
 import math
 from typing import NamedTuple
 
@@ -12,8 +11,6 @@ from pib_jax.models.weights import torch_layouts as shared
 from pib_jax.models.weights.checkpoint import CheckpointFiles, Tensors
 from pib_jax.models.weights.torch_layouts import BlockNames, Imported
 from pib_jax.structs import Tree
-
-logger = logging.getLogger(__name__)
 
 
 class _Names(NamedTuple):
@@ -53,6 +50,7 @@ def from_timm(tensors: Tensors, files: CheckpointFiles, heads: int) -> Imported:
     moco = tensors.prefix.startswith("state_dict.module.")
     mae = tensors.prefix == "model." and files.weights[0].suffix == ".pth"
     dinov2 = "mask_token" in tensors and "blocks.0.ls1.gamma" in tensors
+    guesses = {}
     if "architecture" in files.config:
         size = [word for word in files.config["architecture"].split("_") if word in _HEADS_BY_NAME]
         usual_heads = _HEADS_BY_NAME[size[0]] if size else 0
@@ -62,13 +60,15 @@ def from_timm(tensors: Tensors, files: CheckpointFiles, heads: int) -> Imported:
         if moco and width == 384 and not tensors.peek(_TIMM.positions, 3)[0, 0].any():
             usual_heads = 12
         if usual_heads and not heads:
-            message = "%s does not state its attention heads, so %d are assumed (model.heads)."
-            logger.warning(message, tensors.path, usual_heads)
+            guesses["model.heads"] = (
+                f"{tensors.path} does not state its attention heads, so {usual_heads} are assumed "
+                "(model.heads)."
+            )
     settings = shared.settings(files)
     heads = heads or settings.get("num_heads") or usual_heads
     spec, params = _read(tensors, files, _TIMM, heads, 1e-6, settings.get("depth"))
     usual = shared.IMAGENET if moco or mae or dinov2 else None
-    return Imported(spec, params, shared.pixel_statistics(files, usual))
+    return shared.with_pixel_statistics(Imported(spec, params, None, guesses), files, usual)
 
 
 def from_hugging_face(tensors: Tensors, files: CheckpointFiles, heads: int) -> Imported:
@@ -88,7 +88,7 @@ def from_hugging_face(tensors: Tensors, files: CheckpointFiles, heads: int) -> I
         config.get("num_hidden_layers"),
     )
     usual = shared.SYMMETRIC if kind == "vit" else shared.IMAGENET
-    return Imported(spec, params, shared.pixel_statistics(files, usual))
+    return shared.with_pixel_statistics(Imported(spec, params, None), files, usual)
 
 
 def _read(

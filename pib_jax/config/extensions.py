@@ -1,0 +1,27 @@
+"""Which file each of the user's own methods, regularisers and backbones came from."""
+
+import hashlib
+from pathlib import Path
+from typing import NamedTuple
+
+from pib_jax.config.presets import Settings
+
+
+class SourceFile(NamedTuple):
+    path: Path
+    content: bytes  # As it was when it ran.
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.content).hexdigest()
+
+
+SOURCES: dict[str, SourceFile] = {}
+"""By the name that was added. Code that is typed into a notebook has no file, and no entry."""
+
+
+def sources_of(settings: Settings) -> dict[str, SourceFile]:
+    """Those that a run with these settings uses."""
+    names = [settings["method"], settings["model.backbone"]]
+    names += [*settings["loss.terms"], *settings["model.peft"]]
+    return {name: SOURCES[name] for name in names if name in SOURCES}

@@ -1,0 +1,1 @@
+"""The devices, and a model that is placed on them."""

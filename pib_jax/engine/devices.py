@@ -1,0 +1,121 @@
+"""The devices of a run: choosing them, and moving arrays to and from them."""
+
+import dataclasses
+import platform
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from pib_jax.engine.runtime import cpu_info
+from pib_jax.errors import UserError
+from pib_jax.structs import Tree
+
+AXIS = "devices"
+
+_AMD_WITH_BFLOAT16 = re.compile(r"gfx(908|90a|9[4-9]|1[1-9]\d\d)")  # From CDNA and RDNA 3 on.
+
+
+@dataclasses.dataclass(frozen=True)
+class Devices:
+    local: tuple[Any, ...]
+
+    @classmethod
+    def choose(cls, count: int = 0) -> "Devices":
+        """The first `count` devices of this process; 0 is all."""
+        local = jax.local_devices()
+        if count > len(local):
+            raise UserError(f"train.devices is {count}, but JAX sees {len(local)} here.")
+        if 0 < count < len(local) and jax.process_count() > 1:
+            raise UserError("Across hosts, every device takes part. Leave train.devices at 0.")
+        return cls(tuple(local[: count or None]))
+
+    @property
+    def count(self) -> int:
+        """Over all processes."""
+        return len(self.local) * jax.process_count()
+
+    @property
+    def shard(self) -> tuple[int, int]:
+        """Which share of a batch this process loads, and of how many."""
+        return jax.process_index(), jax.process_count()
+
+    @property
+    def present(self) -> bool:
+        """Whether they can compute. Those of a forecast only compile."""
+        return True
+
+    @property
+    def platform(self) -> str:
+        return str(self.local[0].platform)
+
+    @property
+    def name(self) -> str:
+        if self.platform != "cpu":
+            return str(self.local[0].device_kind)
+        return cpu_info().get("model name") or platform.processor() or platform.machine()
+
+    @property
+    def fast_bfloat16(self) -> bool:
+        if self.platform == "cpu":
+            flags = set((cpu_info().get("flags") or "").split())
+            return bool(flags & {"avx512_bf16", "amx_bf16"})
+        amd = _AMD_WITH_BFLOAT16.match(self._capability)
+        return self.platform == "tpu" or self.has_cudnn_attention or bool(amd)
+
+    @property
+    def has_cudnn_attention(self) -> bool:
+        """True from NVIDIA's Ampere on, which also brought bf16."""
+        major = self._capability.split(".")[0]
+        return self.platform == "gpu" and major.isdigit() and int(major) >= 8
+
+    @property
+    def _capability(self) -> str:
+        """Such as 9.0 for an NVIDIA card, and gfx942 for AMD's."""
+        return str(getattr(self.local[0], "compute_capability", ""))
+
+    def round_up(self, batch_size: int) -> int:
+        """The nearest size, upward, that the devices can share."""
+        return -(-batch_size // self.count) * self.count
+
+    def pmap(self, function: Callable[..., Any], **options: Any) -> Any:
+        devices = self.local if jax.process_count() == 1 else None
+        return jax.pmap(function, AXIS, devices=devices, **options)
+
+    def connect(self) -> None:
+        """Opens the links between hosts while they are in step.
+
+        Left to the first training step, a host that compiles 30 s longer than another is given up.
+        """
+        if jax.process_count() > 1:
+            first_copy(self.pmap(lambda one: jax.lax.psum(one, AXIS))(self.replicate(np.int32(1))))
+
+    def place(self, tree: Tree) -> Tree:
+        """A copy on each device, for an argument with `in_axes=None`: never copied again."""
+        return self._put(tree, self._sharding())
+
+    def replicate(self, tree: Tree) -> Tree:
+        """A copy on each device, along a new leading axis."""
+        copies = len(self.local)
+        stacked = jax.tree.map(lambda leaf: np.stack([np.asarray(leaf)] * copies), tree)
+        return self._put(stacked, self._sharding(AXIS))
+
+    def split(self, tree: Tree) -> Tree:
+        """Deals this process's share of a batch out to its devices."""
+        parts = jax.tree.map(lambda x: x.reshape(len(self.local), -1, *x.shape[1:]), tree)
+        return self._put(parts, self._sharding(AXIS))
+
+    def _put(self, tree: Tree, sharding: jax.NamedSharding) -> Tree:
+        return jax.device_put(tree, sharding)
+
+    def _sharding(self, *axes: str) -> jax.NamedSharding:
+        # With pmap's own axis name, the step's inputs look like its outputs and it compiles once.
+        return jax.NamedSharding(jax.sharding.Mesh(np.array(self.local), (AXIS,)), jax.P(*axes))
+
+
+def first_copy(tree: Tree) -> Tree:
+    """NumPy arrays of a result that is the same on every device. They outlive a donation."""
+    shards = jax.tree.map(lambda leaf: leaf.addressable_shards[0].data, tree)
+    return jax.tree.map(lambda shard: np.array(shard[0]), jax.device_get(shards))

@@ -1,0 +1,157 @@
+"""One HTML page on how well a model does: accuracy, each class, and its worst mistakes."""
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import ImageOps
+
+from pib_jax.data.dataset import Source
+from pib_jax.evaluation.scores import Scores, wilson_interval
+from pib_jax.evaluation.summary import calibration_warning, chance_warning
+from pib_jax.pages import figures, html
+
+_MATRIX_CLASSES, _MISTAKES, _THUMBNAIL = 24, 24, 192
+_THRESHOLDS = (0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
+
+
+def write_score_page(
+    path: Path,
+    title: str,
+    notes: Sequence[str],
+    scores: Scores,
+    classes: Sequence[str],
+    source: Source,
+) -> None:
+    """`notes` are sentences on the model and the data."""
+    html.write_page(
+        path,
+        title,
+        *_headline(scores),
+        *(html.tag("p", note) for note in notes),
+        html.tag("h2", "Which classes are confused"),
+        _confusion(scores, classes),
+        html.tag("h2", "The worst mistakes"),
+        *_gallery(scores, classes, source),
+        html.tag("h2", "How far to trust the confidence"),
+        *_confidence(scores),
+        html.tag("h2", "Each class, weakest first"),
+        _class_table(scores, classes),
+    )
+
+
+def _share(right: int, total: int) -> str:
+    return "{:.1f}% ({:.1f} to {:.1f})".format(100 * right / total, *wilson_interval(right, total))
+
+
+def _headline(scores: Scores) -> list[str]:
+    summary, sizes = scores.summary(), scores.confusion.sum(axis=1)
+    low, high = summary["interval"]
+    parts: list[str] = [
+        html.tag(
+            "p",
+            html.tag("strong", f"Accuracy {summary['accuracy']:.1f}%"),
+            f" on {summary['images']:,} images, with a 95% interval of {low:.1f} to {high:.1f}. ",
+            html.tag("strong", f"Balanced accuracy {summary['balanced_accuracy']:.1f}%"),
+            ", which is the mean of the classes' recalls. Always naming the commonest class "
+            f"would score {100 * sizes.max() / sizes.sum():.1f}%. These figures hold for new "
+            "images only as far as those are like these.",
+        )
+    ]
+    for warning in chance_warning((low, high), 100 * sizes.max() / sizes.sum()):
+        parts.append(html.tag("p", warning, kind="warning"))
+    if few := int((sizes < 5).sum()):
+        warning = (
+            f"{few:,} of the {len(sizes):,} classes have fewer than 5 images here, and "
+            f"{int((sizes == 0).sum()):,} have none. Little is known about how they fare."
+        )
+        parts.append(html.tag("p", warning, kind="warning"))
+    return parts
+
+
+def _confusion(scores: Scores, classes: Sequence[str]) -> str:
+    counts = scores.confusion
+    errors = counts.sum(axis=0) + counts.sum(axis=1) - 2 * counts.diagonal()
+    shown = np.sort(np.argsort(-errors, kind="stable")[:_MATRIX_CLASSES])
+    block = counts[np.ix_(shown, shown)]
+    shares = block / np.maximum(counts.sum(axis=1)[shown, None], 1)
+    names = [figures.shorten(classes[index]) for index in shown]
+    side = 2.6 + 0.27 * len(shown)
+    with figures.new_figure(side, side) as figure:
+        axes = figure.add_subplot(xlabel="Predicted", ylabel="Labelled")
+        axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+        axes.set_xticks(range(len(shown)), names, rotation=45, ha="right", rotation_mode="anchor")
+        axes.set_yticks(range(len(shown)), names)
+        for row, column in np.argwhere(block):
+            colour = "white" if shares[row, column] > 0.55 else "black"
+            axes.text(column, row, block[row, column], ha="center", va="center", c=colour, size=7)
+        image = figures.render(figure)
+    cut = f" These are the {len(shown)} classes with the most mistakes." * (
+        len(shown) < len(counts)
+    )
+    caption = "Each row counts what one class's images were taken for; the diagonal is right."
+    return html.figure(image, "Confusion matrix", caption + cut)
+
+
+def _gallery(scores: Scores, classes: Sequence[str], source: Source) -> list[str]:
+    wrong = np.flatnonzero(~scores.right)
+    if not len(wrong):
+        return [html.tag("p", "There are none.")]
+    worst, tiles = wrong[np.argsort(-scores.confidence[wrong], kind="stable")][:_MISTAKES], []
+    for index in map(int, worst):
+        name, buffer = source.name(index), io.BytesIO()
+        ImageOps.contain(source[index][0], (_THUMBNAIL,) * 2).save(buffer, "JPEG", quality=88)
+        caption = (
+            f"Labelled {classes[scores.labels[index]]}",
+            f"Predicted {classes[scores.predicted[index]]}, {scores.confidence[index]:.0%}",
+            "/".join(Path(name).parts[-2:]),
+        )
+        lines = (html.tag("div", line) for line in caption)
+        tiles.append(html.figure(buffer.getvalue(), name, *lines, kind="jpeg"))
+    lead = (
+        f"The {len(worst)} most confident of {len(wrong):,} mistakes. Look for wrong labels first."
+    )
+    return [html.tag("p", lead), html.tag("div", *tiles, kind="gallery")]
+
+
+def _confidence(scores: Scores) -> list[str]:
+    raw = Scores(scores.logits, scores.labels).calibration_error
+    lead = f"Confidence is {raw:.1f} points from accuracy on average. It is not calibrated."
+    if scores.temperature != 1:
+        lead = (
+            f"Confidence is scaled by a temperature of {scores.temperature:.2f}, fitted on the "
+            f"validation images. Here it is {scores.calibration_error:.1f} points from accuracy "
+            f"on average, against {raw:.1f} without the scaling."
+        )
+    rows = []
+    for threshold in _THRESHOLDS:
+        sure = scores.confidence >= threshold
+        accuracy = _share(int(scores.right[sure].sum()), int(sure.sum())) if sure.any() else ""
+        rows.append([f"--unsure={threshold}", f"{100 - 100 * sure.mean():.1f}%", accuracy])
+    header = ["pib predict with", "Marked unsure", "Accuracy of the rest (95% interval)"]
+    worse = calibration_warning(scores.calibration_error, raw)
+    return [
+        html.tag("p", lead),
+        *(html.tag("p", text, kind="warning") for text in worse),
+        html.table(header, rows),
+    ]
+
+
+def _class_table(scores: Scores, classes: Sequence[str]) -> str:
+    rows = []
+    for index in np.argsort(scores.recall, kind="stable"):
+        row, named = scores.confusion[index], int(scores.confusion[:, index].sum())
+        right, total = int(row[index]), int(row.sum())
+        rival = int(np.argmax(np.where(np.arange(len(row)) == index, -1, row)))
+        rows.append(
+            [
+                classes[index],
+                f"{classes[rival]} ({row[rival]})" if row[rival] else "",
+                f"{total:,}",
+                _share(right, total) if total else "",
+                f"{100 * right / named:.1f}%" if named else "",
+            ]
+        )
+    header = ["Class", "Most often taken for", "Images", "Recall (95% interval)", "Precision"]
+    return html.table(header, rows, left=2)

@@ -1,0 +1,120 @@
+"""A run's result, for a person to read."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from pib_jax.records.result import ProbeComparison, Result
+
+_SPLITS = {"train": "training", "val": "validation", "trainval": "training and validation"}
+_SPLITS["test"] = "test"
+_PROBE_ALONE = " For that probe as a model, add --config.train.probe_only=True in a new --workdir."
+
+
+def summarise(result: Result, workdir: Path) -> str:
+    data, backbone = result["data"], result["backbone"]
+    parts = ", ".join(
+        f"{part} {size:,}" for part, size in result["parameters_by_partition"].items()
+    )
+    speed = result["train_images_per_second"]
+    rows = {
+        "Run": f"{result['method']}, {result['recipe']} recipe, seed {result['seed']}",
+        "Data": f"{data['name']} ({'official' if data['official'] else 'unofficial'} split), "
+        f"{len(result['classes'])} classes",
+        "Backbone": f"{backbone['name']} at {result['image_size']} px "
+        f"(licence: {backbone['licence']})",
+        "Trained": f"{result['trainable_parameters']:,} parameters ({parts})",
+        "Kept": _kept(result),
+        "Validation": _accuracy(result["val_accuracy"], data["images"].get("val", 0)),
+        "Test": _accuracy(result["test_accuracy"], result["test_images"]) + _spread(result),
+        "Probe": _verdict(result["probe"]) if result["probe"] else "",
+        "Warning": " ".join(_warnings(result)),
+        "Speed": (f"{speed:,.1f} images/s in training, " if speed else "")
+        + f"{result['precision']} on {result['devices']} x {result['hardware']['device']}, "
+        f"peak memory {result['peak_memory_mb']:,} MB",
+        "Saved in": str(workdir),
+        "Report": str(page) if (page := workdir / "report.html").is_file() else "",
+    }
+    return "\n".join(f"{name:<11} {text}" for name, text in rows.items() if text)
+
+
+def page_text(result: Result, data: str, split: str, own_data: bool) -> tuple[str, list[str]]:
+    """The title of a score page, and its sentences about the model."""
+    name, probe = _SPLITS[split], result["probe"]
+    notes = [_verdict(probe)] if probe and own_data and probe["split"] == split else []
+    if own_data and split != "test":
+        notes.append(f"The {name} images had a part in making this model, so their score is high.")
+    notes.append(
+        f"The model is {result['method']} on {result['backbone']['name']} (licence: "
+        f"{result['backbone']['licence']}) at {result['image_size']} px. "
+        f"The run kept {_kept(result)}."
+    )
+    return f"The score on the {name} images of {data}", notes
+
+
+def chance_warning(interval: Sequence[float], commonest_share: float) -> list[str]:
+    """A sentence, if the accuracy's interval reaches down to what a constant answer scores."""
+    if interval[0] > commonest_share:
+        return []
+    return [
+        "This accuracy is within chance: always naming the commonest class would score "
+        f"{commonest_share:.1f}%. If the classes differ much in size, go by the balanced accuracy."
+    ]
+
+
+def calibration_warning(error: float, uncalibrated: float) -> list[str]:
+    if round(error, 1) <= round(uncalibrated, 1):
+        return []
+    return [
+        f"The temperature made the confidence worse on these images: it is {error:.1f} points from "
+        f"accuracy, against {uncalibrated:.1f} without it. More validation images would help."
+    ]
+
+
+def _warnings(result: Result) -> list[str]:
+    if headline := result.get("headline"):
+        errors = headline["calibration_error"], headline["uncalibrated_error"]
+        chance = chance_warning(headline["interval"], headline["commonest_share"])
+        return chance + calibration_warning(*errors)
+    return []
+
+
+def _kept(result: Result) -> str:
+    if not result["epochs"]:
+        return "a linear probe, with no tuning"
+    if not result["selected_epoch"]:
+        return (
+            "the linear probe that it started from (epoch 0), because no epoch of tuning beat "
+            "that on the validation images"
+        )
+    return f"epoch {result['selected_epoch']} of {result['epochs']}"
+
+
+def _verdict(probe: ProbeComparison) -> str:
+    wins, losses = probe["only_tuned_right"], probe["only_probe_right"]
+    outcome = "beat" if wins > losses else "did not beat"
+    text = (
+        f"Tuning {outcome} a linear probe, which scores {probe['accuracy']:.2f}% on the "
+        f"{_SPLITS[probe['split']]} images (balanced {probe['balanced_accuracy']:.2f}%)."
+    )
+    if probe["split"] != "test":
+        text += " These images also chose the epoch, which favours tuning."
+    elif wins != losses:
+        weight = "could be chance" if probe["p_value"] >= 0.05 else "is unlikely to be chance"
+        text += (
+            f" Tuning alone gets {wins} right and the probe alone {losses}, a gap that {weight} "
+            f"(p = {probe['p_value']:.2g})."
+        )
+    return text + _PROBE_ALONE * (wins <= losses)
+
+
+def _spread(result: Result) -> str:
+    if not result["test_interval"]:
+        return ""
+    low, high = result["test_interval"]
+    return (
+        f" (95% interval {low:.1f} to {high:.1f}); balanced {result['test_balanced_accuracy']:.2f}%"
+    )
+
+
+def _accuracy(percent: float | None, images: int) -> str:
+    return "not scored" if percent is None else f"{percent:.2f}% of {images:,} images"

@@ -1,0 +1,127 @@
+"""The rules that choose the keys which `auto` lists, from the data, backbone and hardware.
+
+They use counts and nominal rates, never a timing, so the same command makes the same choices.
+"""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from pib_jax.config.keys import KEYS
+from pib_jax.config.presets import Settings
+from pib_jax.data.dataset import Dataset
+from pib_jax.engine.devices import Devices
+from pib_jax.errors import UserError
+from pib_jax.models.backbone import Backbone, Outline, outline_of
+from pib_jax.pipeline import cost
+from pib_jax.pipeline.request import with_choices
+
+_BACKBONES = ("dinov2_b14", "dinov2_s14")  # The largest first. Both are under Apache-2.0.
+_SIZES = (224, 168, 112)  # Multiples of DINOv2's patch; the first suits any backbone.
+_SEARCHED_SIZES = range(32, 1025)  # For a backbone that cannot take 224 px.
+_WANTED_EPOCHS = 10  # With fewer, a smaller model that trains for longer does better.
+_LEAST_EPOCHS, _MOST_EPOCHS = 3, 30
+_LEAST_STEPS = 100  # A tiny data set gets more epochs, up to this many steps.
+_RELIABLE_VALIDATION = 1000  # A smaller split picks a lucky epoch more often than a better one.
+_SPLIT_KEYS = ("data.val_fraction", "data.test_fraction")
+
+
+def possible_backbones(config: ConfigDict) -> tuple[str, ...]:
+    return (config.model.backbone,) if config.model.backbone else _BACKBONES
+
+
+def shared_by(config: ConfigDict) -> tuple[object, ...]:
+    """On one task, runs that agree in this can share their choices."""
+    given = (config[name] for name in KEYS["auto"].choices)
+    return config.train.minutes, config.model.heads, *given
+
+
+def for_data(dataset: Dataset) -> Settings:
+    """The shares that the split was made with, and whether batches are balanced."""
+    record = dataset.split_record or {}
+    made = {key: record.get(key.removeprefix("data."), KEYS[key].default) for key in _SPLIT_KEYS}
+    counts = np.unique(dataset.splits["train"].labels, return_counts=True)[1]
+    # This is far more than a random draw from equal classes would give.
+    return made | {"data.balanced": bool(counts.max() >= 3 * counts.min() + 20)}
+
+
+def for_budget(
+    config: ConfigDict,
+    splits: Mapping[str, int],
+    classes: int,
+    devices: Devices,
+    loaded: Backbone | None = None,
+) -> Settings:
+    """The largest backbone and image that get ten epochs in `train.minutes`, as many epochs as
+    fit, and what follows from those. A backbone with a short name need not have been fetched."""
+    sizes, names = cost.Sizes.in_use(config, splits), possible_backbones(config)
+    options = []
+    for name in names:
+        outline = loaded.outline if loaded else outline_of(name, config.model.heads)
+        for size in _image_sizes(config, outline, shrink=name == names[-1]):
+            each = outline.operations(size, 0)
+            epochs = cost.affordable_epochs(each, sizes, config.train.minutes, devices)
+            options.append((name, size, epochs))
+    name, size, epochs = next((o for o in options if o[2] >= _WANTED_EPOCHS), options[-1])
+    batch = config.train.batch_size or _batch_size(config, sizes.train, devices)
+    most = max(_MOST_EPOCHS, _LEAST_STEPS // max(sizes.train // batch, 1))
+    made = {"model.backbone": name, "data.image_size": size, "train.batch_size": batch}
+    made["train.epochs"] = min(max(epochs, _LEAST_EPOCHS), most)
+    return made | _head_and_selection(with_choices(config, made), sizes, classes)
+
+
+def for_backbone(config: ConfigDict, backbone: Backbone) -> Settings:
+    """A step of Adam moves a logit by the rate times the features' summed size, which the final
+    norm sets. ViT-B/16's is a seventh of DINOv2-S's, so its head needs a higher rate."""
+    if config.recipe_edition == 1:
+        rate = 1.0 if config.model.head_init == "zero" else 0.1
+    else:
+        size = np.abs(backbone.params.get("norm", {}).get("scale", np.inf)).sum()
+        rate = 1.0 if size < 200 else 0.3 if size < 650 else 0.1  # DINOv2-S has 1,140.
+    return {"train.rate_scale.head": rate}
+
+
+def describe(made: Settings, dataset: Dataset) -> str:
+    shown = [name for name in made if dataset.split_record or name not in _SPLIT_KEYS]
+    sizes = (f"{size:,} {name}" for name, size in dataset.sizes.items() if name != "trainval")
+    return (
+        f"For {', '.join(sizes)} images on this machine, chose "
+        f"{', '.join(f'{name}={made[name]}' for name in shown)}. "
+        "Set any of them with --config.KEY=VALUE, or allow more time with --config.train.minutes."
+    )
+
+
+def _image_sizes(config: ConfigDict, outline: Outline, shrink: bool) -> tuple[int, ...]:
+    """A backbone that was never trained on small images gets 224 px, or the nearest it takes."""
+    if config.data.image_size:
+        return (config.data.image_size,)
+    if outline.small_crops and shrink:
+        return _SIZES
+    for size in sorted(_SEARCHED_SIZES, key=lambda size: abs(size - _SIZES[0])):
+        try:
+            outline.architecture.check_image_size(size)
+        except UserError:
+            continue
+        return (size,)
+    return _SIZES[:1]
+
+
+def _batch_size(config: ConfigDict, images: int, devices: Devices) -> int:
+    """Few images get small batches, since a short run needs steps more than it needs speed."""
+    few = 256 if config.recipe_edition == 1 else 2000
+    batch = 8 if images < 64 else 16 if images < few else 32 if images < 5000 else 64
+    unit = devices.count * (2 if config.loss.gate_rule == "held_out" else 1)
+    return unit * math.ceil(batch / unit)
+
+
+def _head_and_selection(config: ConfigDict, sizes: cost.Sizes, classes: int) -> Settings:
+    # A head from zero follows the features as the prompts change them, if it has the steps.
+    needed = _LEAST_STEPS if config.train.centre_head else max(2 * _LEAST_STEPS, 20 * classes)
+    steps = config.train.epochs * (sizes.train // config.train.batch_size)
+    head = config.model.head_init or ("zero" if steps >= needed else "probe")
+    # From a probe, even a small split chooses, since tuning may never beat its start.
+    unreliable = head == "zero" and sizes.val < _RELIABLE_VALIDATION
+    last = unreliable or config.data.train_split == "trainval"
+    return {"model.head_init": head, "train.select": "last" if last else "best"}

@@ -1,0 +1,183 @@
+"""What a user asked for: its config, its folder, its data, and whether it is already done.
+
+Imports no JAX, so that a mistake or a finished run is answered at once.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from pib_jax.config.build import build_config, flatten, open_keys, updated
+from pib_jax.config.keys import KEYS, check_setting
+from pib_jax.config.presets import Settings
+from pib_jax.data import catalog, preparation
+from pib_jax.data.dataset import Dataset, Listing
+from pib_jax.data.folds import with_fold
+from pib_jax.data.splits import held_out_share
+from pib_jax.data.tasks import TASKS, canonical_source
+from pib_jax.errors import UserError
+from pib_jax.models.weights import locate
+from pib_jax.records.result import Inputs, Result
+from pib_jax.records.run_folder import RunFolder, defining
+
+logger = logging.getLogger(__name__)
+
+_DATA_KEYS = ("source", "root", "split_seed", "val_fraction", "test_fraction", "skip_unreadable")
+_NAMED_CLASSES = 3  # How many of those that came or went a message names.
+
+
+def run_config(given: Mapping[str, Any]) -> ConfigDict:
+    """The checked config, with task aliases replaced and local paths made absolute."""
+    given = {name: check_setting(name, value) for name, value in given.items()}
+    if source := given.get("data.source"):
+        given["data.source"] = canonical_source(source)
+    config = build_config(given)
+    if config.data.root:
+        config.data.root = _absolute(config.data.root)
+    source = config.data.source
+    named = source in catalog.BUILT_IN or source in TASKS
+    if not named and os.path.exists(os.path.expanduser(source)):  # noqa: PTH110, PTH111 (never raise)
+        config.data.source = _absolute(source)
+    if config.model.backbone and locate.is_path(config.model.backbone):
+        config.model.backbone = _absolute(config.model.backbone)
+    return config
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def default_workdir(config: ConfigDict) -> Path:
+    """Never change these names: the same command finds its run by them."""
+    changed = {k: v for k, v in defining(flatten(config)).items() if v != KEYS[k].default}
+    changed |= dict.fromkeys(config.auto, "auto")
+    digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:8]
+    backbone = changed.get("model.backbone", config.model.backbone)
+    parts = Path(config.data.source).stem, config.method, Path(backbone).stem
+    name = "-".join(re.sub(r"[^\w.]+", "_", part)[:40] for part in parts)
+    return Path("runs") / f"{name}-seed{config.seed}-{digest}"
+
+
+def locate_run(
+    given: Mapping[str, Any], workdir: Path | str | None
+) -> tuple[ConfigDict, RunFolder]:
+    """A run's config and folder. One that has started keeps its edition of the recipe."""
+    config = run_config(given)
+    earlier = () if "recipe_edition" in given else range(config.recipe_edition - 1, 0, -1)
+    for edition in (config, *(run_config({**given, "recipe_edition": n}) for n in earlier)):
+        folder = RunFolder(default_workdir(edition) if workdir is None else workdir)
+        if folder.started and folder.settings()["recipe_edition"] == edition.recipe_edition:
+            return edition, folder
+    return config, RunFolder(default_workdir(config) if workdir is None else workdir)
+
+
+def with_choices(config: ConfigDict, made: Settings) -> ConfigDict:
+    """Takes from `made` the keys that are still open. What the user set is never replaced."""
+    return updated(config, {name: made[name] for name in open_keys(config) if name in made})
+
+
+def finished_result(
+    config: ConfigDict, folder: RunFolder, data: Dataset | Listing | None = None
+) -> Result | None:
+    """The result, if the folder holds this very run, finished. Changed data is refused.
+
+    It is None if the data or the backbone is now in another place: `resolve` must look at that.
+    """
+    if folder.moved_inputs(flatten(config)) or not folder.finished:
+        return None
+    result, source = folder.result(), config.data.source
+    folder.warn_of_edited_extensions(result)
+    if data is None and not _is_here(source, config.data.root):
+        logger.warning("%s is not here, so whether it has changed was not checked.", source)
+    else:
+        recall_data(with_choices(config, folder.settings()), folder, data)
+    return result
+
+
+def _is_here(source: str, root: str) -> bool:
+    try:
+        catalog.locate(source, root)
+    except UserError:
+        return False
+    return not preparation.missing([source], root)
+
+
+def data_identity(config: ConfigDict) -> list[Any]:
+    """Runs that agree in this have the same `Dataset`."""
+    return [*(config.data[name] for name in _DATA_KEYS), fold_of(flatten(config))]
+
+
+def fold_of(settings: Settings) -> tuple[int, int] | None:
+    return (settings["data.folds"], settings["seed"]) if settings["data.folds"] else None
+
+
+def open_data(
+    config: ConfigDict,
+    folder: RunFolder | None = None,
+    classes: Sequence[str] | None = None,
+    listing: Listing | None = None,
+) -> Dataset:
+    """The config's data, divided as `folder` records if it has a split of its own."""
+    data = config.data
+    listing = listing or catalog.read_listing(data.source, data.root)
+    share = KEYS["data.val_fraction"].default if data.source in TASKS else held_out_share(listing)
+    dataset = catalog.open_dataset(
+        data.source,
+        root=data.root,
+        split_seed=data.split_seed,
+        val_fraction=share if data.val_fraction is None else data.val_fraction,
+        test_fraction=share if data.test_fraction is None else data.test_fraction,
+        skip_unreadable=data.skip_unreadable,
+        split_file=folder.split if folder and folder.split.is_file() else None,
+        classes=classes,
+        workers=data.workers,
+        listing=listing,
+    )
+    folded = data.folds and classes is None
+    return with_fold(dataset, data.folds, config.seed) if folded else dataset
+
+
+def recall_data(
+    config: ConfigDict, folder: RunFolder, data: Dataset | Listing | None = None
+) -> Dataset:
+    """A started run's data, in the run's own split. If it has changed, the error says how."""
+    known = folder.inputs()
+    data = data or catalog.read_listing(config.data.source, config.data.root)
+    # The classes come first, since a saved split would only name one image that is gone.
+    if not (change := _changed_classes(known["classes"], data.classes)):
+        dataset = data if isinstance(data, Dataset) else open_data(config, folder, listing=data)
+        if dataset.fingerprint == known["data"]["fingerprint"]:
+            return dataset
+        change = _changed_images(known, dataset)
+    raise UserError(
+        f"{folder.path} holds a run that differs in the data itself: {change}. Put the data back "
+        "as it was, or train on it in a new --workdir. To score the model on it, give it to "
+        "`pib evaluate` as --data."
+    )
+
+
+def _changed_classes(old: Sequence[str], new: Sequence[str]) -> str:
+    changes = []
+    for verb, names in (("has gained", set(new) - set(old)), ("has lost", set(old) - set(new))):
+        if names:
+            shown = ", ".join(map(repr, sorted(names)[:_NAMED_CLASSES]))
+            more = f" and {len(names) - _NAMED_CLASSES} more" * (len(names) > _NAMED_CLASSES)
+            changes.append(f"it {verb} the class{'es' * (len(names) > 1)} {shown}{more}")
+    return ", and ".join(changes)
+
+
+def _changed_images(known: Inputs, dataset: Dataset) -> str:
+    old, new = known["data"]["images"], dataset.sizes
+    changes = [
+        f"its {split} split has {new.get(split, 0):,} images, and had {old.get(split, 0):,}"
+        for split in ("train", "val", "test")
+        if old.get(split) != new.get(split)
+    ]
+    return "; ".join(changes) or "some images or labels have been replaced"

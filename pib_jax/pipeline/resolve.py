@@ -1,0 +1,187 @@
+"""From a config to a final `Setup`. Every choice and every check is called from here."""
+
+import dataclasses
+import logging
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from pib_jax.config.build import flatten, open_keys
+from pib_jax.config.presets import Settings
+from pib_jax.data.dataset import Dataset, Listing, Source
+from pib_jax.engine import hosts
+from pib_jax.engine.devices import Devices
+from pib_jax.engine.model import Engine
+from pib_jax.errors import UserError
+from pib_jax.evaluation.symmetry import choose_augmentation
+from pib_jax.models.backbone import Backbone, load_backbone
+from pib_jax.pipeline import assemble, choices, cost
+from pib_jax.pipeline.request import open_data, recall_data, with_choices
+from pib_jax.records.result import BackboneRecord, DataRecord, Inputs
+from pib_jax.records.run_folder import RunFolder, defining
+from pib_jax.train.loop import Job
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """A run that is ready to train. Its folder is locked, and says what this does."""
+
+    settings: Mapping[str, Any]  # Every key has its final value.
+    dataset: Dataset
+    job: Job
+    test: Source | None  # None if the run must not look at it.
+    inputs: Inputs
+    operations: float  # Of the whole run.
+    chose: bool  # Whether any key was left to be chosen.
+
+
+def resolve(
+    config: ConfigDict,
+    folder: RunFolder,
+    data: Dataset | Listing | None = None,
+    backbone: Backbone | None = None,
+) -> Setup:
+    """Lists the data once, loads the backbone once, and makes or recalls the automatic choices.
+
+    `data` and `backbone` spare loading what the config names, where the caller has them. On several
+    hosts, the first makes the choices and the others take them, and one host's refusal stops all.
+    """
+    left_open = open_keys(config)
+    with hosts.all_hosts_or_none():
+        devices = Devices.choose(config.train.devices)
+    devices.connect()
+
+    with hosts.all_hosts_or_none():
+        folder.moved_inputs(flatten(config))
+        if folder.started:
+            config = with_choices(config, folder.settings())
+        assemble.check_early(config, devices)
+        if folder.started and hosts.is_primary():
+            folder.lock()
+        # What does not fit the backbone is refused before the data is fetched or read.
+        if config.model.backbone:
+            backbone = backbone or load_backbone(config.model.backbone, config.model.heads)
+        assemble.check_fit(config, backbone, devices)
+        dataset = _open(config, folder, data)
+        classes = len(dataset.classes)
+
+    def for_data_and_budget() -> Settings:
+        budget = choices.for_budget(config, dataset.sizes, classes, devices, backbone)
+        return choices.for_data(dataset) | budget
+
+    config = _choose(config, for_data_and_budget)
+    if made := {name: config[name] for name in left_open if config[name] is not None}:
+        logger.info("%s", choices.describe(made, dataset))  # Before any weights are fetched.
+
+    with hosts.all_hosts_or_none():
+        assemble.check_early(config, devices)
+        backbone = backbone or load_backbone(config.model.backbone, config.model.heads)
+        model = assemble.build_model(config, backbone, classes, devices)
+    engine = assemble.place(
+        model, backbone, devices, config.train.batch_size, hosts.true_on_all_hosts
+    )
+    config = _choose(config, lambda: _for_engine(config, engine, dataset))
+
+    settings = flatten(config)
+    with hosts.all_hosts_or_none():
+        job = assemble.build_job(config, engine, dataset)
+    identity = [dataset.fingerprint, backbone.fingerprint, engine.precision, defining(settings)]
+    hosts.require_same_on_all_hosts(identity, "data, backbone, precision or settings")
+    inputs = _describe_inputs(config, engine, dataset)
+    with hosts.all_hosts_or_none():
+        if hosts.is_primary():
+            inputs = _claim(folder, settings, inputs, dataset)
+    _warn_of_doubts(config, job, dataset)
+
+    work = cost.workload(config, cost.Sizes.in_use(config, dataset.sizes))
+    each = backbone.operations(config.data.image_size, cost.prompt_length(config))
+    test = dataset.splits.get("test") if config.train.test else None
+    frozen = types.MappingProxyType(settings)
+    return Setup(frozen, dataset, job, test, inputs, work.operations(each), bool(left_open))
+
+
+def _open(config: ConfigDict, folder: RunFolder, data: Dataset | Listing | None) -> Dataset:
+    if folder.started:
+        return recall_data(config, folder, data)
+    dataset = data if isinstance(data, Dataset) else open_data(config, listing=data)
+    if (split := config.data.train_split) not in dataset.splits:
+        raise UserError(f"{dataset.name} has no {split} split. Use data.train_split=train.")
+    if len(dataset.classes) < 2:
+        raise UserError(f"{dataset.name} has only the class {dataset.classes[0]!r}; it takes two.")
+    return dataset
+
+
+def _choose(config: ConfigDict, rules: Callable[[], Settings]) -> ConfigDict:
+    """Fills in those of the open keys that `rules` decides on the first host."""
+    with hosts.all_hosts_or_none():
+        made = rules() if open_keys(config) and hosts.is_primary() else {}
+    return with_choices(config, hosts.gather(made)[0])
+
+
+def _for_engine(config: ConfigDict, engine: Engine, dataset: Dataset) -> Settings:
+    """The choices that need the backbone's weights."""
+    made = choices.for_backbone(config, engine.backbone)
+    for name in made.keys() & set(open_keys(config)):
+        logger.info("For this backbone, chose %s=%s.", name, made[name])
+    made["data.augment"] = "none"
+    if config.data.augment is None and not config.train.probe_only:
+        upright = assemble.build_loading(with_choices(config, made), engine.devices)
+        made["data.augment"] = choose_augmentation(dataset, engine, upright)
+    return made
+
+
+def describe_data(dataset: Dataset) -> DataRecord:
+    return DataRecord(
+        name=dataset.name,
+        variant=dataset.variant,
+        official=dataset.official,
+        fingerprint=dataset.fingerprint,
+        images=dataset.sizes,
+    )
+
+
+def _describe_inputs(config: ConfigDict, engine: Engine, dataset: Dataset) -> Inputs:
+    return Inputs(
+        classes=list(dataset.classes),
+        data=describe_data(dataset),
+        backbone=BackboneRecord(
+            name=config.model.backbone,
+            licence=engine.backbone.licence,
+            fingerprint=engine.backbone.fingerprint,
+            pixel_mean=list(engine.model.pixel_mean),
+            pixel_std=list(engine.model.pixel_std),
+        ),
+    )
+
+
+def _claim(folder: RunFolder, settings: Settings, inputs: Inputs, dataset: Dataset) -> Inputs:
+    inputs = folder.claim(settings, inputs, dataset.split_record)
+    folder.warn_of_edited_extensions(inputs)
+    if seen := [digests for split, digests in dataset.contents.items() if split != "test"]:
+        folder.record_seen(np.concatenate(seen))
+    return inputs
+
+
+def _warn_of_doubts(config: ConfigDict, job: Job, dataset: Dataset) -> None:
+    backbone, model = job.engine.backbone, job.engine.model
+    for key, sentence in backbone.guesses.items():
+        if not config[key]:
+            logger.warning("%s", sentence)
+    if backbone.pixels not in (None, used := (model.pixel_mean, model.pixel_std)):
+        logger.warning(
+            "Pixels are scaled with mean and std %s, not the checkpoint's %s.",
+            used,
+            backbone.pixels,
+        )
+    if dataset.variant.startswith("vtab-1k") and not config.data.source.startswith("vtab/"):
+        logger.warning(
+            "This looks like a VTAB-1k task, but as a plain folder it does not get VTAB-1k's "
+            "settings. For those, use --config=vtab:TASK with data.root."
+        )
+    if job.val is None and config.train.select == "best" and job.schedule.epochs:
+        logger.warning("There is no validation split to choose by, so the last epoch is kept.")

@@ -1,0 +1,154 @@
+"""Orbax checkpoints of what was trained.
+
+One checkpoint holds the latest state, the selected (best or last) weights and the history, so
+the three can never disagree. The one before it is deleted only when it is complete.
+"""
+
+import contextlib
+import dataclasses
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from pib_jax.errors import RunError, UserError
+from pib_jax.quiet import muted
+from pib_jax.storage import check_format
+from pib_jax.structs import TrainState, Tree
+
+CHECKPOINT_FORMAT = 2
+"""Format 1 was saved only between epochs, and took its step from its folder's name."""
+
+
+@dataclasses.dataclass
+class Progress:
+    history: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # A row per epoch.
+    selected_epoch: int = 0
+    timed_images: int = 0
+    timed_seconds: float = 0.0  # In training steps, without compilation or validation.
+    start: dict[str, Any] | None = None  # The scores before training, where they can be kept.
+    # Each reported value, summed over the steps that have no row in `history` yet.
+    epoch_totals: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def selected(self) -> dict[str, Any] | None:
+        return self.history[self.selected_epoch - 1] if self.selected_epoch else self.start
+
+
+class Checkpoints:
+    def __init__(self, directory: Path, read_only: bool = False) -> None:
+        self._directory = directory.resolve()
+        options = (
+            ocp.CheckpointManagerOptions(read_only=True, create=False, save_interval_steps=0)
+            if read_only
+            else ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True)
+        )
+        with contextlib.ExitStack() as opened:
+            opened.enter_context(muted())
+            self._manager = ocp.CheckpointManager(self._directory, options=options)
+            opened.callback(self._manager.close)  # Waits for a save in the background.
+            self._opened = opened.pop_all()
+
+    def __enter__(self) -> "Checkpoints":
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        try:
+            self._opened.close()
+        except Exception as failure:
+            if error is None:
+                raise self._save_failed(failure) from None
+
+    @property
+    def empty(self) -> bool:
+        return self._manager.latest_step() is None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._manager.is_saving_in_progress())
+
+    def wait(self) -> None:
+        """Returns when the save in the background is complete."""
+        try:
+            self._manager.wait_until_finished()
+        except Exception as failure:
+            raise self._save_failed(failure) from None
+
+    def save(self, state: TrainState, selected: Tree, progress: Progress) -> None:
+        """Starts a save in the background, and raises if the one before it failed."""
+        arrays = jax.device_get(
+            {"latest": state.trainable, "selected": selected, "optimiser": _named(state.opt_state)}
+        )
+        step = int(state.step)
+        record = {"format_version": CHECKPOINT_FORMAT, "step": step, **dataclasses.asdict(progress)}
+        # A step can be saved twice, before and after its validation, and Orbax never overwrites.
+        number = step if self.empty else max(step, self._manager.latest_step() + 1)
+        items = {"arrays": ocp.args.StandardSave(arrays), "progress": ocp.args.JsonSave(record)}
+        try:
+            self._manager.save(number, args=ocp.args.Composite(**items), force=True)
+        except Exception as failure:  # Orbax and TensorStore raise many kinds for one full disk.
+            raise self._save_failed(failure) from None
+
+    def restore(self, like: TrainState) -> tuple[TrainState, Tree, Progress]:
+        step, arrays, progress = self._read()
+        state = TrainState(
+            np.int32(step),
+            self._fit(_named(arrays["latest"]), like.trainable),
+            self._fit(arrays["optimiser"], like.opt_state),
+        )
+        return state, self._fit(_named(arrays["selected"]), like.trainable), progress
+
+    def selected(self, like: Tree) -> Tree:
+        return self._fit(_named(self._read()[1]["selected"]), like)
+
+    def _read(self) -> tuple[int, Tree, Progress]:
+        step = self._manager.latest_step()
+        if step is None:
+            raise UserError(f"{self._directory} holds no checkpoint.")
+        items = {"arrays": ocp.args.StandardRestore(), "progress": ocp.args.JsonRestore()}
+        try:
+            restored = self._manager.restore(step, args=ocp.args.Composite(**items))
+        except Exception as failure:
+            raise UserError(
+                f"The checkpoint {self._directory / str(step)} is damaged ({_gist(failure)}). "
+                "Copy it again, or train in a new --workdir."
+            ) from None
+        record = dict(restored["progress"])
+        check_format(self._directory / str(step), record, CHECKPOINT_FORMAT)
+        del record["format_version"]
+        return record.pop("step", step), restored["arrays"], Progress(**record)
+
+    def _fit(self, stored: dict[str, Any], like: Tree) -> Tree:
+        """The stored arrays in the structure of `like`, which they must match exactly."""
+        wanted = _named(like)
+        for name in sorted({*stored, *wanted}):
+            found, needed = (
+                side[name].shape if name in side else None for side in (stored, wanted)
+            )
+            if found != needed:
+                found, needed = ("nothing" if s is None else f"shape {s}" for s in (found, needed))
+                raise UserError(
+                    f"{self._directory} does not fit its config: for {name} it has {found}, and "
+                    f"the model takes {needed}."
+                )
+        return jax.tree.unflatten(jax.tree.structure(like), [np.asarray(stored[n]) for n in wanted])
+
+    def _save_failed(self, failure: Exception) -> RunError:
+        return RunError(
+            f"Could not save a checkpoint in {self._directory} ({_gist(failure)}). The one before "
+            "it is whole: free some space, and run the same command again."
+        )
+
+
+def _named(tree: Tree) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="-"): leaf for path, leaf in leaves}
+
+
+def _gist(failure: Exception) -> str:
+    return (str(failure) or type(failure).__name__).splitlines()[0][:200]

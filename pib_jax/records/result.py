@@ -1,0 +1,110 @@
+"""What `result.json`, `inputs.json` and `probe.json` hold. Accuracies are in percent.
+
+A field that older runs lack is `NotRequired`, and so must be every field that is added later.
+"""
+
+from typing import NotRequired, TypedDict
+
+
+class DataRecord(TypedDict):
+    name: str
+    variant: str
+    official: bool
+    fingerprint: str
+    images: dict[str, int]  # By split.
+
+
+class BackboneRecord(TypedDict):
+    name: str
+    licence: str
+    fingerprint: str
+    pixel_mean: list[float]
+    pixel_std: list[float]
+
+
+class ExtensionRecord(TypedDict):
+    copy: str  # The file, from the run's folder.
+    sha256: str
+
+
+class Inputs(TypedDict):
+    """What a run learns from. It is stored when the run starts."""
+
+    classes: list[str]
+    data: DataRecord
+    backbone: BackboneRecord
+    extensions: NotRequired[dict[str, ExtensionRecord]]  # By the name that each one added.
+
+
+class ProbeScore(TypedDict):
+    c: float  # The inverse weight of its L2 penalty.
+    val_accuracy: float | None
+    split: str  # That of the next two, and of the comparison.
+    accuracy: float
+    balanced_accuracy: float
+
+
+class Probe(ProbeScore):
+    """A linear probe on the untouched backbone."""
+
+    wrong: list[int]  # The images that it missed.
+
+
+class ProbeComparison(ProbeScore):
+    only_tuned_right: int
+    only_probe_right: int
+    p_value: float  # McNemar's exact test.
+
+
+class Hardware(TypedDict):
+    platform: str
+    device: str
+    hosts: int
+    cpu_cores: int | None
+
+
+class Headline(TypedDict):
+    """What qualifies the score on the test split, or without one on the validation split."""
+
+    split: str
+    interval: list[float]
+    commonest_share: float  # The accuracy of always naming one class.
+    calibration_error: float
+    uncalibrated_error: float
+
+
+class Result(Inputs):
+    format_version: int
+    val_accuracy: float | None
+    test_accuracy: float | None
+    test_interval: list[float] | None
+    test_balanced_accuracy: float | None
+    test_images: int
+    headline: NotRequired[Headline | None]
+    selected_epoch: int  # 0 is the head that a probe gave, before any tuning.
+    temperature: float
+    probe: ProbeComparison | None
+    method: str
+    recipe: str
+    seed: int
+    epochs: int
+    learning_rate: float
+    image_size: int
+    trainable_parameters: int
+    parameters_by_partition: dict[str, int]
+    precision: str
+    attention: NotRequired[str]
+    devices: int
+    resumed_from_step: int
+    train_images_per_second: float | None
+    seconds: float
+    peak_memory_mb: int
+    versions: dict[str, str]
+    hardware: Hardware
+
+
+def accuracy_on(split: str, result: Result) -> float:
+    """On `val` or `test`, of a run that has scored that split."""
+    accuracy = result["val_accuracy"] if split == "val" else result["test_accuracy"]
+    assert accuracy is not None
+    return accuracy

@@ -1,0 +1,244 @@
+"""A run's folder: its lock, and the files that say which run it is. Imports no JAX."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import filelock
+import msgspec
+import numpy as np
+
+from pib_jax.config.build import flatten, nest
+from pib_jax.config.extensions import SOURCES, sources_of
+from pib_jax.config.keys import KEYS
+from pib_jax.config.presets import Settings
+from pib_jax.errors import UserError
+from pib_jax.records.result import ExtensionRecord, Inputs, Probe, Result
+from pib_jax.storage import (
+    atomic_path,
+    check_format,
+    local_path,
+    read_json,
+    require_utf8,
+    write_json,
+)
+
+logger = logging.getLogger(__name__)
+
+Record = TypeVar("Record")
+
+RUN_FORMAT = 1
+"""Of config.json, inputs.json, metrics.jsonl, probe.json and result.json."""
+
+# These say where something lies. It may move, as long as its fingerprint stays.
+LOCATIONS = ("data.source", "data.root", "model.backbone")
+_OUTPUTS = (
+    "result.json",
+    "metrics.jsonl",
+    "checkpoints",
+    "probe.json",
+    "suite.json",
+    "report.html",
+)
+
+
+def defining(settings: Settings) -> Settings:
+    """The settings that make a run what it is."""
+    return {name: value for name, value in settings.items() if not KEYS[name].free}
+
+
+class RunFolder:
+    def __init__(self, path: Path | str) -> None:
+        self.path = local_path(path)
+        self.checkpoints = self.path / "checkpoints"
+        self.metrics = self.path / "metrics.jsonl"
+        self.split = self.path / "split.json"
+        self._seen = self.path / "seen_images.npy"  # Digests of the training and validation images.
+        self._lock: filelock.BaseFileLock | None = None
+
+    @property
+    def started(self) -> bool:
+        return (self.path / "config.json").is_file()
+
+    @property
+    def finished(self) -> bool:
+        return (self.path / "result.json").is_file()
+
+    def read(self, name: str) -> dict[str, Any]:
+        record = read_json(self.path / name)
+        check_format(self.path / name, record, RUN_FORMAT)
+        return record
+
+    def write(self, name: str, record: Mapping[str, Any]) -> None:
+        write_json(self.path / name, {"format_version": RUN_FORMAT, **record})
+
+    def result(self) -> Result:
+        remedy = "Delete it, and repeat the run's command to score the saved weights again."
+        return self._read_as(Result, "result.json", remedy)
+
+    def inputs(self) -> Inputs:
+        return self._read_as(Inputs, "inputs.json", "Copy it again, or train in a new --workdir.")
+
+    def probe(self) -> Probe | None:
+        if not (self.path / "probe.json").is_file():
+            return None
+        return self._read_as(Probe, "probe.json", "Delete it, and repeat the run's command.")
+
+    def settings(self) -> Settings:
+        """Of config.json. Newer keys take their defaults, and newer limits do not apply."""
+        stored = flatten(self.read("config.json"))
+        unbounded = {
+            name: dataclasses.replace(key, least=-math.inf, most=math.inf)
+            if isinstance(stored.get(name), float) or key.free
+            else key
+            for name, key in KEYS.items()
+        }
+        try:
+            return {k: key.check(k, stored.get(k, key.default)) for k, key in unbounded.items()}
+        except UserError as error:
+            raise UserError(f"{self.path / 'config.json'}: {error}") from None
+
+    def seen_images(self) -> np.ndarray:
+        """Digests of the training and validation images."""
+        try:
+            return np.load(self._seen) if self._seen.is_file() else np.array([], "S16")
+        except (ValueError, EOFError):
+            raise UserError(
+                f"{self._seen} is damaged. Copy it again; or delete it, and do without the check "
+                "for images that the model has seen."
+            ) from None
+
+    def record_seen(self, digests: np.ndarray) -> None:
+        if not self._seen.is_file():
+            with atomic_path(self._seen) as scratch, scratch.open("wb") as file:
+                np.save(file, np.unique(digests))
+
+    def require_finished(self) -> None:
+        if not self.started:
+            raise UserError(f"{self.path} is not a run: it has no config.json.")
+        if not self.finished:
+            raise UserError(
+                f"The run in {self.path} has not finished. Repeat its command to resume it."
+            )
+
+    def moved_inputs(self, settings: Settings) -> list[str]:
+        """The `LOCATIONS` that differ from the run's here. Any other difference is refused.
+
+        A key that `auto` lists may be absent, if the run here also left it to be chosen.
+        """
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"The work directory {self.path} is a file. Choose another --workdir.")
+        if not self.finished:
+            require_utf8(self.path)
+        if not self.started:
+            self._refuse_foreign_files()
+            return []
+        old, new = self.settings(), defining(settings)
+        unchosen = [name for name in settings["auto"] if name not in settings]
+        new |= {name: old[name] if name in old["auto"] else "auto" for name in unchosen}
+        changed = [name for name, value in new.items() if old[name] != value]
+        if any(name not in LOCATIONS or name in unchosen for name in changed):
+            raise self.another_run(
+                "; ".join(f"{name} ({old[name]!r} there, {new[name]!r} now)" for name in changed)
+            )
+        return changed
+
+    def claim(self, settings: Settings, inputs: Inputs, split: dict[str, Any] | None) -> Inputs:
+        """Locks the folder, and records the run or its inputs' new places. Returns the record."""
+        self.lock()
+        moved = self.moved_inputs(settings)
+        if self.started:
+            known = self.inputs()
+            self._require_same_inputs(known, inputs)
+            inputs = {**inputs, "extensions": known.get("extensions", {})}
+        else:
+            inputs = {**inputs, "extensions": self._copy_extensions(settings)}
+            if split is not None:
+                write_json(self.split, split)
+        if moved or not self.started:
+            self.write("inputs.json", inputs)
+            self.write(
+                "config.json", nest(settings).to_dict()
+            )  # Last: it marks the run as started.
+        return inputs
+
+    def warn_of_edited_extensions(self, inputs: Inputs) -> None:
+        """Only a warning, since an edit may well leave the run's own part of the file alone."""
+        edited = {
+            SOURCES[name].path: self.path / record["copy"]
+            for name, record in inputs.get("extensions", {}).items()
+            if name in SOURCES and SOURCES[name].sha256 != record["sha256"]
+        }
+        for path, copy in edited.items():
+            logger.warning(
+                "%s differs from the file that this run was trained with, so its scores may differ "
+                "too. The run's own copy is %s. To train with the new code, use a new --workdir.",
+                *(path, copy),
+            )
+
+    def lock(self) -> None:
+        if self._lock is not None:
+            return
+        lock = filelock.FileLock(self.path / ".lock")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=0)
+        except filelock.Timeout:
+            raise UserError(
+                f"Another process is training in {self.path} (it holds the lock {lock.lock_file}). "
+                "Wait for it, or choose another --workdir."
+            ) from None
+        except OSError as error:
+            raise UserError(f"Cannot write in {self.path}: {error.strerror}.") from None
+        self._lock = lock
+
+    def unlock(self) -> None:
+        if self._lock is not None:
+            self._lock.release()
+            self._lock = None
+
+    def another_run(self, difference: str) -> UserError:
+        return UserError(
+            f"{self.path} holds a run that differs in {difference}. "
+            "Choose another --workdir, or repeat that run's settings."
+        )
+
+    def _read_as(self, kind: type[Record], name: str, remedy: str) -> Record:
+        record = self.read(name)
+        try:
+            msgspec.convert(record, kind)
+        except msgspec.ValidationError as error:
+            raise UserError(f"{self.path / name} is damaged ({error}). {remedy}") from None
+        return cast(Record, record)
+
+    def _refuse_foreign_files(self) -> None:
+        for name in _OUTPUTS:
+            if (self.path / name).exists():
+                raise UserError(
+                    f"{self.path} holds a {name} that belongs to no pib_jax run. "
+                    "Choose another --workdir."
+                )
+        for name in ("inputs.json", self.split.name):  # A kill may have left our own.
+            if (self.path / name).exists():
+                self.read(name)
+
+    def _require_same_inputs(self, known: Inputs, inputs: Inputs) -> None:
+        old, new = known["backbone"], inputs["backbone"]
+        if known["data"]["fingerprint"] != inputs["data"]["fingerprint"]:
+            raise self.another_run("the data itself")
+        if old["fingerprint"] != new["fingerprint"]:
+            raise self.another_run(f"the weights of model.backbone, which were {old['name']}'s")
+        if (old["pixel_mean"], old["pixel_std"]) != (new["pixel_mean"], new["pixel_std"]):
+            raise self.another_run("the backbone's pixel statistics")
+
+    def _copy_extensions(self, settings: Settings) -> dict[str, ExtensionRecord]:
+        records = {}
+        for name, source in sources_of(settings).items():
+            copy = f"extensions/{source.sha256[:8]}/{source.path.name}"
+            with atomic_path(self.path / copy) as scratch:
+                scratch.write_bytes(source.content)
+            records[name] = ExtensionRecord(copy=copy, sha256=source.sha256)
+        return records

@@ -1,0 +1,45 @@
+"""Every flag, call and config key of a release still works. `interface.json` lists them."""
+
+import inspect
+import json
+import pkgutil
+import re
+
+import pytest
+import toys
+
+from pib_jax.config.keys import KEYS, SUITE_KEYS, check_setting
+from pib_jax.main import main
+
+FILES = sorted(toys.ROOT.glob("tests/released/*/interface.json"))
+
+
+@pytest.fixture(params=FILES, ids=lambda path: path.parent.name)
+def released(request):
+    return json.loads(request.param.read_text())
+
+
+def test_flags(released, capsys):
+    for command, flags in released["flags"].items():
+        assert main([command, "--help"]) == 0
+        assert set(flags) <= set(re.findall(r"--[\w-]+", capsys.readouterr().out)), command
+
+
+def test_calls_take_the_same_arguments_in_the_same_places(released):
+    """In the list, * marks an argument that is given only by name."""
+    for name, arguments in released["calls"].items():
+        now = inspect.signature(pkgutil.resolve_name(name)).parameters
+        placed = [argument for argument in arguments if not argument.startswith("*")]
+        assert list(now)[: len(placed)] == placed, name
+        known = {argument.lstrip("*") for argument in arguments}
+        assert known <= now.keys(), name
+        for new in (now[argument] for argument in now.keys() - known):
+            assert new.default is not new.empty or new.kind in (new.VAR_KEYWORD, new.VAR_POSITIONAL)
+
+
+def test_keys_keep_their_defaults_and_choices(released):
+    for name, (default, choices) in released["keys"].items():
+        key = (KEYS | SUITE_KEYS)[name]
+        assert json.loads(json.dumps(key.default)) == default, name
+        for choice in choices:
+            assert check_setting(name, choice) in (choice, (choice,))
