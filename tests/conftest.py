@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import sys
 import tarfile
 from pathlib import Path
@@ -20,6 +21,8 @@ os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable
 runtime.choose_cpu_kernels()  # As the program does, so that its runs equal ours to the last bit.
 runtime.choose_gpu_kernels()
 os.environ["NO_GCE_CHECK"] = "true"
+# A shell's background job ignores Ctrl-C, and so would every process that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # Loading Triton after TensorFlow crashes the process, and PyTorch needs it only on a GPU.
 sys.modules["triton"] = None
 

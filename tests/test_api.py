@@ -57,7 +57,7 @@ def test_fit_on_arrays(vit, tmp_path, monkeypatch):
     assert model.evaluate()["accuracy"] == model.result["test_accuracy"]
     with pytest.raises(pib_jax.UserError, match="did not keep them"):
         pib_jax.load(model.workdir).evaluate()
-    with pytest.raises(pib_jax.UserError, match="differs in data"):
+    with pytest.raises(pib_jax.UserError, match="differs in the data itself"):
         pib_jax.fit(images, names[::-1], backbone=vit, workdir=model.workdir, **SETTINGS)
 
 
@@ -104,6 +104,7 @@ def test_every_form_of_an_image_gives_the_textbook_models_answer(finished_run, t
 def test_models_share_one_backbone(finished_run, toy_settings, tmp_path):
     first = pib_jax.load(finished_run)._run.engine
     settings = {"backbone": toy_settings["model.backbone"], "precision": "float32", **SETTINGS}
+    settings["devices"] = 0  # All of them, as `load` takes.
     second = pib_jax.fit(*colours(40), method="linear", workdir=tmp_path, **settings)._run.engine
     assert first.backbone is second.backbone and first.frozen is second.frozen
 

@@ -100,7 +100,7 @@ def test_values_as_people_type_them(flags, expected):
         ("--config.recipe=mine", "paper, release"),
         ("--config.train.epochs=2.5", "train.epochs takes a whole number"),
         ("--config.train.epochs=0", "at least 1"),
-        ("--config.train.save_seconds=-1", "at least 0 and at most 86400"),
+        ("--config.train.save_seconds=-1", "at least 0 and at most 86,400"),
         ("--config.data.cache_mb=-2", "at least -1"),
         ("--config.train.epochs", "needs a value"),
         ("--config.train.learning_rate=nan", "takes a number"),

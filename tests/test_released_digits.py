@@ -81,6 +81,7 @@ def test_a_new_run_has_the_same_name_choices_and_losses(stored, recipe, pib):
     new, old = (stored / part / RUNS[recipe] for part in ("new", "whole"))
     assert_same_run(new, old)
     ours, theirs = (json.loads((run / "config.json").read_text()) for run in (new, old))
+    del theirs["data"]["cache_mb"]  # Its default is now at least 2048, and changes no result.
     for section in ("data", "model", "loss", "train"):
         assert {key: ours[section][key] for key in theirs[section]} == theirs[section]
 

@@ -15,6 +15,7 @@ from pib_jax.config.files import read_config
 from pib_jax.engine import gpus
 from pib_jax.errors import UserError
 from pib_jax.main import main
+from pib_jax.pipeline import cost
 from pib_jax.records.run_folder import RunFolder
 from pib_jax.suite import executors
 from pib_jax.suite.plan import make_plan
@@ -215,7 +216,7 @@ def test_tasks_keep_their_names_their_data_and_the_suites_grid(suite, settings, 
 def test_all_runs_of_a_task_get_the_first_ones_automatic_choices(settings, tmp_path, monkeypatch):
     chosen = {k: v for k, v in (settings | {"recipe": "tuned"}).items() if k != "train.epochs"}
     for rate, method in ((1e6, "vpt"), (1e15, "pib_routed")):
-        monkeypatch.setattr(auto, "_nominal_rate", lambda devices, rate=rate: rate)
+        monkeypatch.setattr(cost, "_nominal_rate", lambda devices, rate=rate: rate)
         assert main(["suite", *toys.flags(chosen | {"suite.methods": method}, tmp_path)]) == 0
     assert [toys.result(tmp_path / row["run"])["epochs"] for row in rows(tmp_path)] == [3] * 4
 
@@ -247,7 +248,7 @@ def test_failures_are_recorded_and_the_rest_go_on(settings, tmp_path, capsys):
     more = {
         "suite.tasks": f"{bad},{good}",
         "suite.methods": "vpt",
-        "suite.learning_rates": "0.03,1e30",
+        "suite.learning_rates": "0.03,1e12",
     }
     command = flags(settings | more, workdir := tmp_path / "suite")
     assert main(command) == 1

@@ -4,6 +4,7 @@ import csv
 
 import numpy as np
 import pytest
+import toys
 import viewers
 from hypothesis import given
 from hypothesis import strategies as st
@@ -19,6 +20,10 @@ from pib_jax.suite.published import PUBLISHED
 from pib_jax.suite.results import Results
 
 VTAB = BENCHMARKS["vtab"]
+RECORD = toys.result(toys.ROOT / "tests/released/0.1.0/run")
+RECORD |= {"learning_rate": 0.1, "image_size": 224, "recipe": "paper", "epochs": 100}
+RECORD["data"] |= {"variant": "tfds", "official": True}
+RECORD["backbone"] |= {"name": "vit_b16_in21k"}
 ODD = ("a_b 5% R&D", "<script>alert(1)", "=$x^2$ #{[|~\\", "[1] été 猫")
 
 
@@ -27,11 +32,11 @@ def write(path, score, settings, **changes):
     plan, folder = make_plan({"suite.learning_rates": (), **settings}), SuiteFolder(path)
     for trial in (trial for cell in plan.cells() for trial in plan.finals(cell, {})):
         if (accuracy := score(trial.cell.task, trial.cell.column.method, trial.seed)) is not None:
-            data = {"fingerprint": trial.cell.task, "variant": "tfds", "official": True}
-            result = {"test_accuracy": accuracy, "val_accuracy": 1.0, "trainable_parameters": 7}
-            result |= {"learning_rate": 0.1, "image_size": 224, "recipe": "paper", "epochs": 100}
-            result |= {"data": data, "backbone": {"name": "vit_b16_in21k"}}
-            folder.run(trial).write("result.json", result | changes)
+            result = RECORD | {"test_accuracy": accuracy}
+            result["data"] = RECORD["data"] | {"fingerprint": trial.cell.task}
+            for name, change in changes.items():
+                result[name] = result[name] | change if isinstance(change, dict) else change
+            folder.run(trial).write("result.json", result)
     report.write_all(Results(folder, plan), path)
     lines = (path / "summary.csv").read_text(encoding="utf-8").splitlines()
     return {(row["task"], row["method"]): row for row in csv.DictReader(lines)}

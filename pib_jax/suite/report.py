@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pib_jax.pages import figures, html
+from pib_jax.pages.cells import printable
 from pib_jax.records.result import accuracy_on
 from pib_jax.suite import tables
 from pib_jax.suite.plan import RATE, Cell, describe, show
@@ -120,14 +121,14 @@ def _panels(titles: list[str], key: str, lines: Lines) -> bytes:
     down = -(-len(titles) // across)
     with figures.new_figure(max(2.6 * across, 5), 2.3 * down + 0.5) as figure:
         for place, title in enumerate(titles, 1):
-            axes = figure.add_subplot(down, across, place, title=title, xlabel=key)
+            axes = figure.add_subplot(down, across, place, title=printable(title), xlabel=key)
             for number, line in enumerate(lines[title].values()):
                 style = figures.series_style(number)
                 middles = [statistics.fmean(v or [float("nan")]) for v in line.values()]
                 axes.plot(middles, **style)
                 for x, values in enumerate(line.values()):
                     axes.plot([x] * len(values), values, ".", color=style["color"], alpha=0.5)
-                axes.set_xticks(range(len(line)), map(show, line))
+                axes.set_xticks(range(len(line)), [printable(show(x)) for x in line])
             axes.set_ylabel("Accuracy, %" if place % across == 1 or across == 1 else "")
         figures.legend(figure, list(lines[titles[0]]))
         return figures.render(figure)
@@ -147,11 +148,11 @@ def _dots(results: Results, rows: list[str]) -> bytes:
                     reach = gap.interval and gap.interval[1] - gap.mean
                     panels[1].errorbar(gap.mean, y, xerr=reach, **style)
         panels[0].set(xlabel="Accuracy, %", ylim=(len(rows) - 0.5, -0.5))
-        panels[0].set_yticks(range(len(rows)), rows)
+        panels[0].set_yticks(range(len(rows)), map(printable, rows))
         for axes in panels:
             axes.grid(axis="x")
         for axes in panels[1:]:
             axes.axvline(0, color=figures.GREY, linewidth=1)
-            axes.set_xlabel(f"Points above {results.baseline}, with the 95% interval")
+            axes.set_xlabel(f"Points above {printable(results.baseline)}, with the 95% interval")
         figures.legend(figure, [column.name for column in columns])
         return figures.render(figure)

@@ -2,11 +2,11 @@
 
 import argparse
 import http.server
-import io
 import shlex
 import threading
 
 import pytest
+import toys
 from data import miniatures
 from data.offline_tfds import downloads
 from data.pictures import pixels, write_classes, write_image
@@ -60,11 +60,10 @@ def test_check_lists_every_kind_of_problem(tmp_path, capsys):
     assert "training images): 1\n  dog: 2" in report
 
 
-def test_check_prints_on_a_terminal_that_knows_only_ascii(tmp_path, monkeypatch):
-    monkeypatch.setattr("sys.stdout", stdout := io.TextIOWrapper(io.BytesIO(), "ascii"))
-    assert run(check, write_classes(tmp_path, {"for\xeat": 1, "sea": 1})) == 0
-    stdout.seek(0)
-    assert "for\\xeat" in stdout.read()
+def test_check_prints_on_a_terminal_that_knows_only_ascii(tmp_path):
+    command = ["check", write_classes(tmp_path, {"for\xeat": 1, "sea": 1})]
+    output, _ = toys.finish(toys.launch(command, env={"PYTHONIOENCODING": "ascii"}))
+    assert "for\\xeat" in output
 
 
 def test_advice_quotes_the_users_path(tmp_path, caplog):

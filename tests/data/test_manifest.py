@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pib_jax.data.catalog import open_dataset, read_listing
+from pib_jax.data.sources.text import read_text
 from pib_jax.errors import UserError
 
 FILES = ["img/a.png", "img/b c.png", "img/é,;1.png"]
@@ -135,7 +136,7 @@ def test_the_split_column_is_found_by_name_or_by_content(folder, header):
             "line 3.*'cats'. Did you mean 'cat'",
         ),
         (b"PK\x03\x04", "Save it as CSV"),
-        (b"\xef\xbb\xbfpath,label\nimg/a.png,cat\nb.png,\xe9\n", "line 3.*UTF-8"),
+        (b"\xef\xbb\xbfpath,label\nimg/a.png,cat\nb.png,\x81\n", "line 3.*UTF-8"),
     ],
 )
 def test_what_is_ambiguous_names_the_file_line_and_cause(folder, text, message):
@@ -174,3 +175,20 @@ def test_a_manifest_beside_several_folders(tmp_path, folders, classes):
     listing = read_listing(str(tmp_path))
     assert listing.classes == classes
     assert listing.variant == ("folders" if "cat" in folders else "manifest")
+
+
+@pytest.mark.parametrize(
+    ("data", "text", "warns"),
+    [
+        (b"a.png 0\n", "a.png 0\n", False),
+        ("caf\xe9.png 0\n".encode(), "caf\xe9.png 0\n", False),
+        (b"a.png 0\n" * 99_999 + "\xe9".encode(), "a.png 0\n" * 99_999 + "\xe9", False),
+        (b"caf\xe9.png 0\n", "caf\xe9.png 0\n", True),
+        (b"caf\xc3\xa9,caf\xe9\n", "caf\xc3\xa9,caf\xe9\n", True),
+    ],
+    ids=["ascii", "utf-8", "utf-8 late in the file", "windows", "both"],
+)
+def test_only_a_guess_at_the_encoding_is_announced(tmp_path, caplog, data, text, warns):
+    (tmp_path / "list.txt").write_bytes(data)
+    assert read_text(tmp_path / "list.txt") == text
+    assert ("read as Windows-1252" in caplog.text) == warns

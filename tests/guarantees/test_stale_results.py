@@ -107,7 +107,7 @@ def test_a_cut_entry_of_the_compilation_cache_heals(finished_run, tmp_path):
         return toys.finish(toys.launch(["evaluate", finished_run], env=env))
 
     before = evaluate()
-    (entry,) = tmp_path.glob("compiled/*eval_step*cache")
+    entry = max(tmp_path.glob("compiled/*-cache"), key=lambda path: path.stat().st_size)
     entry.write_bytes(entry.read_bytes()[:100])
     assert evaluate()[0] == before[0] and entry.stat().st_size > 100
 

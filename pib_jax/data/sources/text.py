@@ -13,7 +13,7 @@ from pib_jax.data.images import list_folder
 from pib_jax.errors import UserError
 
 MOST_TEXT_BYTES = 256 << 20  # Some four million rows.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 # A terminal's colour codes and DOS's end mark would make the detector call a file binary.
 _CONTROLS_AS_SPACES = bytes.maketrans(b"\x1b\x1a", b"  ")
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u2060\u200e\u200f\u00ad"))
@@ -39,9 +39,8 @@ def read_text(path: Path) -> str:
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UserError(f"{path} is a workbook or an archive. Save it as CSV, or unpack it.")
     sample = data.translate(_CONTROLS_AS_SPACES)
-    encoding = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)[
-        "encoding"
-    ]
+    guess = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)
+    encoding = guess["encoding"]
     try:
         text = data.decode(encoding or "utf-8")
     except UnicodeDecodeError as error:

@@ -56,9 +56,12 @@ def offline_tfds() -> Iterator[Any]:
     """TFDS, kept quiet and away from Google's cloud and community registries within the block."""
     wanted = {"NO_GCE_CHECK": "true", "TF_CPP_MIN_LOG_LEVEL": "2"}
     with contextlib.ExitStack() as undo:
-        for name in wanted.keys() - os.environ.keys():
-            os.environ[name] = wanted[name]
-            undo.callback(os.environ.pop, name, None)
+        for name in (*wanted, "LD_LIBRARY_PATH"):  # TFDS imports OpenCV, which changes the last.
+            if name in os.environ:
+                undo.callback(os.environ.update, {name: os.environ[name]})
+            else:
+                undo.callback(os.environ.pop, name, None)
+        os.environ.update({name: os.environ.get(name, value) for name, value in wanted.items()})
         undo.enter_context(muted("urllib3.connectionpool"))  # It logs a line per retry.
         import tensorflow_datasets as tfds
         from tensorflow_datasets.core import visibility
