@@ -116,12 +116,11 @@ def test_two_hosts_crop_on_their_devices_and_save_when_they_diverge(toy_settings
 def test_two_hosts_save_and_stop_when_one_is_told_to(settings, unbroken, tmp_path):
     (file := tmp_path / "stop.py").write_text(toys.signal_at_step("SIGTERM", 7))
     command = flags(settings | {"train.devices": 0}, tmp_path / "run")
-    primary, other = two_hosts(command, second=[f"--extension={file}"])
+    hosts = two_hosts(command, second=[f"--extension={file}"])
     try:
-        assert "Another host was told to stop" in finish(primary, status=1)[1]
-        finish(other, status=-15)
+        assert all("A host was told to stop" in finish(host, status=1)[1] for host in hosts)
     finally:
-        other.kill()
+        hosts[1].kill()
     assert 7 <= (step := saved_step(tmp_path / "run")) <= 7 + 16
     assert main(flags(settings, tmp_path / "run")) == 0
     assert result(tmp_path / "run")["resumed_from_step"] == step

@@ -207,7 +207,8 @@ def test_tasks_keep_their_names_their_data_and_the_suites_grid(suite, settings, 
         tmp_path / "b" / Path(old).name, (("train", 48), ("val", 9), ("test", 9))
     )
     plain = {key: value for key, value in settings.items() if not key.startswith("suite.")}
-    assert "is not the same" in refused("suite", *toys.flags(plain | {"data.source": other}, copy))
+    message = refused("suite", *toys.flags(plain | {"data.source": other}, copy))
+    assert "differs in the data itself" in message
     before = stamps(copy)
     assert main(["suite", *toys.flags(plain | {"suite.tasks": f"{old},{other}"}, copy)]) == 0
     assert rows(copy)[:4] == rows(suite) and len(stamps(copy)) == 2 * len(before)
@@ -215,7 +216,7 @@ def test_tasks_keep_their_names_their_data_and_the_suites_grid(suite, settings, 
 
 def test_all_runs_of_a_task_get_the_first_ones_automatic_choices(settings, tmp_path, monkeypatch):
     chosen = {k: v for k, v in (settings | {"recipe": "tuned"}).items() if k != "train.epochs"}
-    for rate, method in ((1e6, "vpt"), (1e15, "pib_routed")):
+    for rate, method in ((1, "vpt"), (1e15, "pib_routed")):
         monkeypatch.setattr(cost, "_nominal_rate", lambda devices, rate=rate: rate)
         assert main(["suite", *toys.flags(chosen | {"suite.methods": method}, tmp_path)]) == 0
     assert [toys.result(tmp_path / row["run"])["epochs"] for row in rows(tmp_path)] == [3] * 4
@@ -266,8 +267,8 @@ def test_failures_are_recorded_and_the_rest_go_on(settings, tmp_path, capsys):
     assert capsys.readouterr().err.count("Starting") == 4  # Nothing of `good` is tried again.
 
     (good / "test.txt").write_text("images/test_0.png 0\n")
-    assert main([*command, "--config.suite.seeds=5"]) == 1
-    assert "The data of good is not the same" in capsys.readouterr().err and len(rows(workdir)) == 5
+    assert main([*command, "--config.suite.seeds=5"]) == 2
+    assert "its test split has 1 images" in capsys.readouterr().err and len(rows(workdir)) == 4
 
 
 @pytest.mark.parametrize(

@@ -98,9 +98,11 @@ class Saver:
         if stop:
             self._checkpoints.wait()
             logger.info("Saved at step %d.", snapshot.state.step)
-            self._release_signals()
             if jax.process_count() > 1:
-                raise RunError("Another host was told to stop. The same command resumes the run.")
+                # If a signal killed one host, the others would wait for it as they exit, and abort.
+                self._signals = [n for n in self._signals if self._handlers[n] != signal.SIG_DFL]
+                raise RunError("A host was told to stop. The same command resumes the run.")
+            self._release_signals()
             self.hold_signals()  # The earlier handler chose to go on.
 
     def _note(self, number: int, frame: FrameType | None) -> None:

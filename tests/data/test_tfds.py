@@ -1,13 +1,13 @@
 """Reading TFDS directories, on toy data sets that TFDS can write without TensorFlow."""
 
 import io
-import itertools
 import json
 import os
 import shutil
 import struct
 import subprocess
 import sys
+import uuid
 
 import numpy as np
 import pytest
@@ -17,8 +17,6 @@ from data.pictures import encoded, names, noise, pixels
 from pib_jax.data.catalog import open_dataset, read_listing
 from pib_jax.data.sources.tfds import find_built, read_info, vtab_source
 from pib_jax.errors import UserError
-
-NUMBERS = itertools.count()
 
 
 def build_toy(target, features, splits, shards=1):
@@ -35,7 +33,7 @@ def build_toy(target, features, splits, shards=1):
         "_split_generators": lambda self, _: {s: enumerate(rows) for s, rows in splits.items()},
         "_generate_examples": lambda self: None,
     }
-    toy = type(f"Toy{next(NUMBERS)}", (tfds.core.GeneratorBasedBuilder,), members)
+    toy = type(f"Toy{uuid.uuid4().int}", (tfds.core.GeneratorBasedBuilder,), members)
     builder = toy(data_dir=target.parent / "work", file_format="array_record")
     config = tfds.download.DownloadConfig(try_download_gcs=False, num_shards=shards)
     builder.download_and_prepare(download_config=config)
