@@ -28,6 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
             args = parser.parse(list(sys.argv[1:] if argv is None else argv))
             if (command := args.command) in _COMPUTING and argv is None:
+                interrupts.raise_if_put_off()
                 runtime.restart_with_huge_pages()
 
             from pib_jax.data import decoder

@@ -238,6 +238,7 @@ def test_the_report_opens_offline_and_names_stay_text(report):
 
 
 @pytest.mark.parametrize("method", ["pib_routed", "vpt_shallow"])
+@pytest.mark.heavy
 def test_swin(toy_settings, swin, swin_run, tmp_path, method):
     run = swin_run
     if method != "pib_routed":
@@ -254,6 +255,7 @@ def test_swin(toy_settings, swin, swin_run, tmp_path, method):
     assert all(0 < float(r["attention_entropy"]) < np.log(4 + 3) and float(r["cka"]) for r in table)
 
 
+@pytest.mark.heavy
 def test_a_suite_is_grouped_by_method_and_task(toy_settings, tmp_path, refused):
     other = toys.write_lists(tmp_path / "other", (("train800", 48), ("val200", 13), ("test", 20)))
     plan = {"suite.tasks": f"{toy_settings['data.source']},{other}", "suite.seeds": "0,1"}

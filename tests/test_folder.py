@@ -41,6 +41,7 @@ def test_a_fifty_to_one_imbalance(skewed):
 
 
 @pytest.mark.parametrize("classes", [2, 500])
+@pytest.mark.heavy
 def test_five_images_per_class(vit, tmp_path, capsys, classes):
     photos = toys.write_folders(tmp_path / "photos", {str(number): 5 for number in range(classes)})
     assert main(command(photos, vit, tmp_path / "run")) == 0
@@ -175,6 +176,7 @@ def test_the_verdict_on_the_probe(wins, losses, words):
     )
 
 
+@pytest.mark.heavy
 def test_a_tuned_run_is_diagnosed_beside_a_paper_run(toy_settings, finished_run, tmp_path):
     assert main(toys.flags(toy_settings | {"recipe": "tuned"}, tmp_path / "tuned")) == 0
     page = pib_jax.load(tmp_path / "tuned").diagnose(tmp_path / "d", finished_run, images=16)

@@ -37,6 +37,7 @@ def test_copies_share_a_fold():
     assert (fold.reshape(3, 10) == fold[:10]).all() and len(set(fold)) == 4
 
 
+@pytest.mark.heavy
 def test_a_suite_gives_each_seed_its_fold(toy_settings, tmp_path):
     changes = {"data.folds": 2, "train.test": False, "train.select": "last"}
     changes |= {"train.validate": "end", "suite.seeds": "0,1", "suite.methods": "pib_routed"}

@@ -87,6 +87,7 @@ def test_held_out_gates_follow_the_gradient_through_a_real_step():
 
 
 @pytest.mark.parametrize("rule", ["relative", "held_out"])
+@pytest.mark.heavy
 def test_a_rule_moves_only_the_gates_and_alike_on_any_devices(toy_settings, rule):
     def after(steps, **changes):
         settings = toy_settings | {"train.optimizer": "sgd", "loss.ramp_fraction": 0} | changes

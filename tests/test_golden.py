@@ -162,6 +162,7 @@ def pretrained_input(description):
 
 
 @pytest.mark.parametrize("name", listed("pretrained.json", "models"))
+@pytest.mark.heavy
 def test_pretrained(require, name):
     about = json.loads(require(GOLDEN / "pretrained.json").read_text())
     tensors = load_file(GOLDEN / "pretrained.safetensors")

@@ -50,7 +50,9 @@ def test_packages_that_the_interpreter_lacks_come_from_wheels(tmp_path):
 
 
 @pytest.mark.heavy
-def test_every_part(tmp_path, vit):
+def test_every_part(tmp_path):
+    # With two blocks, the path penalty is one small difference, which any rounding upsets.
+    vit = toys.write_checkpoint(tmp_path / "vit", toys.vit_weights(depth=6))
     env = {"BACKBONE": str(vit), "JAX_NUM_CPU_DEVICES": "1"}
     status, verdicts, shown = check(tmp_path, **env)
     ran = {part for part, verdict in verdicts.items() if verdict == "passed"}

@@ -131,6 +131,7 @@ def test_two_cudnns_in_one_environment_are_named(undecided, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize("executor", ["here", "local"])
+@pytest.mark.heavy
 def test_workers_get_their_own_cards_and_stop_without_them(toy_settings, tmp_path, executor):
     env = stand_ins.broken_cuda(tmp_path / "site") | {"CUDA_VISIBLE_DEVICES": "4,5,6,7,8"}
     settings = toy_settings | ONE_RUN | {"suite.executor": executor, "train.devices": 2}

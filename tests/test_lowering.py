@@ -206,7 +206,7 @@ def test_every_column_of_every_bundled_config(tmp_path):
     deep, seen = toys.write_checkpoint(tmp_path, toys.vit_weights(depth=12)), set()
     small = {"data.image_size": 16, "train.batch_size": 8, "train.precision": "auto"}
     for config, platform in itertools.product(bundled_columns(), DEVICES):
-        ours = build(platform, deep, flatten(config) | small)
+        ours = build(platform, deep, flatten(config) | small | {"auto": ()})
         if ours.spec not in seen:
             seen.add(ours.spec)
             assert (FORWARD in lower(platform, *ours.call())) == (platform == "cuda"), config

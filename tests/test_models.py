@@ -130,6 +130,7 @@ def test_attention_with_a_bias_agrees_with_jaxs_own(sets):
     ],
     ids=["even and odd", "long", "odd and none", "even shallow", "odd shallow", "peft", "noise"],
 )
+@pytest.mark.heavy
 def test_a_gpus_padded_layout_equals_the_plain_one(tmp_path, tuning):
     """In float32, where only a mistake can tell them apart. Both use the tanh form of GELU."""
     weights = toys.vit_weights()

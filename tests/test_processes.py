@@ -45,6 +45,7 @@ def kill_when(condition, *processes):
             process.communicate()
 
 
+@pytest.mark.heavy
 def test_a_run_killed_twice_and_out_of_disk_ends_as_an_unbroken_one(settings, unbroken, tmp_path):
     command = flags(settings | {"train.save_seconds": 0.01}, tmp_path)
     kill_when(lambda: saved_step(tmp_path), launch(command))
@@ -78,6 +79,7 @@ def test_a_failed_background_save_fails_the_run(toy_settings, tmp_path):
     assert not (tmp_path / "result.json").exists()
 
 
+@pytest.mark.heavy
 def test_two_hosts_train_and_resume_with_one_devices_losses(toy_settings, tmp_path):
     settings = toy_settings | {"train.epochs": 6, "model.drop_path": 0.2}
     assert main(flags(settings, tmp_path / "one")) == 0
@@ -99,6 +101,7 @@ def test_two_hosts_train_and_resume_with_one_devices_losses(toy_settings, tmp_pa
     assert main(["evaluate", str(run)]) == 0
 
 
+@pytest.mark.heavy
 def test_two_hosts_crop_on_their_devices_and_save_when_they_diverge(toy_settings, tmp_path):
     settings = toy_settings | {"train.learning_rate": 1.0, "train.weight_decay": 1000}
     settings |= {"train.epochs": 10, "data.augment": "rrc", "data.resident": "on"}
@@ -143,6 +146,7 @@ jax.nn.dot_product_attention = kernel
 """
 
 
+@pytest.mark.heavy
 def test_all_hosts_drop_cudnn_if_one_must(toy_settings, tmp_path):
     """Both pass for H100s, and the second one's fused attention is wrong."""
     own = []

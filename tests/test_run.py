@@ -214,6 +214,7 @@ def test_a_class_without_training_images_keeps_its_place(toy_settings, own_data,
     assert result(run)["classes"] == list(toys.CLASSES) and result(run)["test_accuracy"] > 50
 
 
+@pytest.mark.heavy
 def test_swin_trains_with_every_part_at_once(toy_settings, swin, tmp_path):
     settings = {
         "model.backbone": swin,

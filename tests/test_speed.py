@@ -25,6 +25,7 @@ def tiny(vit):
     return ["speed", f"--backbone={vit}", "--image_size=16", "--batch_size=4", "--rounds=2"]
 
 
+@pytest.mark.heavy
 def test_speed_reports_each_case(vit, tmp_path, capsys):
     output = tmp_path / "speed.json"
     assert main([*tiny(vit), "--train_prompts=3", "--eval_prompts=", f"--output={output}"]) == 0
@@ -57,6 +58,7 @@ def test_a_miss_fails_and_comes_with_a_control(vit, monkeypatch, capsys):
     assert all(line.endswith("FAILED") for line in forms) and control.startswith("As a control")
 
 
+@pytest.mark.heavy
 def test_agreement_says_when_its_weights_are_random(monkeypatch, capsys):
     row = BACKBONES["moco_v3_b16"]
     row = dataclasses.replace(row, shape=row.shape | {"depth": 1, "mlp_width": 8})

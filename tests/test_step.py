@@ -186,6 +186,7 @@ def test_a_probe_head_starts_far_below_chance(toy_settings):
 
 @pytest.mark.parametrize("kind", ["vit", "swin"])
 @pytest.mark.parametrize("method", ["bias", "lora", "adapter", "ssf"])
+@pytest.mark.heavy
 def test_peft_alone_lowers_the_loss_on_real_digits(request, toy_settings, digits, method, kind):
     settings = {"method": method, "model.backbone": str(request.getfixturevalue(kind))}
     settings |= {"train.rate_scale.head": 0, "train.layer_metrics": False, "train.epochs": 1}
@@ -202,6 +203,7 @@ def digits():
 
 
 @pytest.mark.parametrize("task", BENCHMARKS["vtab"])
+@pytest.mark.heavy
 def test_every_release_setting_gives_the_textbook_loss_and_trains(tmp_path, digits, task):
     weights = toys.vit_weights(depth=1)
     small = {"model.backbone": toys.write_checkpoint(tmp_path, weights), "data.image_size": 16}

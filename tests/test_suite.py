@@ -214,6 +214,7 @@ def test_tasks_keep_their_names_their_data_and_the_suites_grid(suite, settings, 
     assert rows(copy)[:4] == rows(suite) and len(stamps(copy)) == 2 * len(before)
 
 
+@pytest.mark.heavy
 def test_all_runs_of_a_task_get_the_first_ones_automatic_choices(settings, tmp_path, monkeypatch):
     chosen = {k: v for k, v in (settings | {"recipe": "tuned"}).items() if k != "train.epochs"}
     for rate, method in ((1, "vpt"), (1e15, "pib_routed")):
@@ -352,6 +353,7 @@ def wait_for(condition, process):
     return found
 
 
+@pytest.mark.heavy
 def test_a_killed_suite_of_two_workers_ends_as_an_unbroken_one(suite, settings, tmp_path):
     process = toys.launch(flags(settings | {"suite.jobs": 2}, tmp_path))
     wait_for(lambda: len(list(tmp_path.glob("runs/*/*/*/result.json"))) >= 3, process)
@@ -362,6 +364,7 @@ def test_a_killed_suite_of_two_workers_ends_as_an_unbroken_one(suite, settings, 
     assert tables(tmp_path) == tables(suite) and before.items() <= stamps(tmp_path).items()
 
 
+@pytest.mark.heavy
 def test_submitit_requeues_a_preempted_job(suite, settings, tmp_path):
     process = toys.launch(flags(settings | {"suite.executor": "local"}, tmp_path))
     wait_for(lambda: list(tmp_path.glob("runs/*/*/*/result.json")), process)

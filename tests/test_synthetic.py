@@ -42,6 +42,7 @@ def position(found):
         ("count", lambda found: len(found) - 1, "86ad7e81de07"),
     ],
 )
+@pytest.mark.heavy
 def test_the_pixels_show_the_label_and_never_change(task, read, digest):
     listing = read_listing(f"synthetic/{task}")
     assert {name: len(split) for name, split in listing.splits.items()} == {

@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any
 
 _RETRY_SECONDS = 0.05
+_put_off = threading.Event()
 
 
 def install() -> None:
@@ -14,6 +15,13 @@ def install() -> None:
     sys.unraisablehook = _not_swallowed
     if hasattr(signal, "pthread_sigmask"):  # A restart held the signal back until now.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+
+
+def raise_if_put_off() -> None:
+    """Call before a restart, which would forget an interrupt that is waiting for its retry."""
+    if _put_off.is_set():
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        raise KeyboardInterrupt
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
@@ -34,6 +42,7 @@ def _not_swallowed(unraisable: Any) -> None:
 
 
 def _try_again() -> None:
+    _put_off.set()
     timer = threading.Timer(_RETRY_SECONDS, signal.raise_signal, [signal.SIGINT])
     timer.daemon = True
     timer.start()

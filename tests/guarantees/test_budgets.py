@@ -90,6 +90,7 @@ def test_each_budget_of_a_sweep_makes_its_own_choices(costly, tmp_path):
     assert epochs[0.01] < epochs[1000] == 30
 
 
+@pytest.mark.heavy
 def test_the_first_host_chooses_for_a_slower_and_larger_one(costly, tmp_path):
     extension, settings = costly
     (file := tmp_path / "other.py").write_text(

@@ -111,6 +111,7 @@ def test_a_work_directory_that_is_not_utf8(toy_settings, tmp_path, refused, comm
 
 
 @on_linux
+@pytest.mark.heavy
 def test_a_task_and_a_class_that_are_not_utf8(toy_settings, tmp_path):
     photos = toys.write_folders(tmp_path / NOT_UTF8, {NOT_UTF8: 14, "tea": 14})
     settings = toy_settings | {"data.source": photos, "train.epochs": 1, "train.report": True}

@@ -88,6 +88,7 @@ def test_an_image_that_is_replaced_during_training(toy_settings, own_data, tmp_p
     assert main(command) == 0 and toys.result(run)["resumed_from_step"] == 9
 
 
+@pytest.mark.heavy
 def test_a_damaged_copy_of_a_backbone_is_converted_again(toy_settings, tmp_path):
     env = {"PIB_CACHE_DIR": str(tmp_path / "cache")}
     assert main(toys.flags(toy_settings, tmp_path / "run")) == 0
@@ -101,6 +102,7 @@ def test_a_damaged_copy_of_a_backbone_is_converted_again(toy_settings, tmp_path)
     assert len(copy.read_bytes().rstrip(b"\0")) > len(data) - 16
 
 
+@pytest.mark.heavy
 def test_a_cut_entry_of_the_compilation_cache_heals(finished_run, tmp_path):
     def evaluate():
         env = {"PIB_CACHE_DIR": str(tmp_path)}

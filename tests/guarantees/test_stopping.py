@@ -67,6 +67,24 @@ def test_ctrl_c_is_not_swallowed_and_the_message_fits_the_command(tmp_path, text
     assert (output, errors) == ("", "pib: interrupted.\n")
 
 
+LATE_IN_THE_IMPORTS = """
+import signal, sys
+class Finder:
+    def find_spec(self, name, *_):
+        if name == "pib_jax.engine.runtime":
+            signal.raise_signal(signal.SIGINT)
+if "hugetlb" not in __import__("os").environ["GLIBC_TUNABLES"]:
+    sys.meta_path.insert(0, Finder())
+"""
+
+
+def test_ctrl_c_just_before_the_restart(toy_settings, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(LATE_IN_THE_IMPORTS)
+    env = {"PYTHONPATH": f"{tmp_path}:{toys.ROOT}", "GLIBC_TUNABLES": ""}
+    _, errors = finish(launch(flags(toy_settings, tmp_path / "run"), env=env), status=1)
+    assert errors.startswith("pib: interrupted.") and "Traceback" not in errors
+
+
 @pytest.mark.heavy
 @pytest.mark.parametrize("seconds", [0.3, 0.6, 1, 2, 3])
 def test_ctrl_c_in_the_first_seconds(toy_settings, tmp_path, seconds):
