@@ -22,6 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0, 2 for a mistake in the input, and 1 for any other failure."""
     command = None
     try:
+        if argv is None:  # This is the program, and not a call from another.
+            interrupts.install()
         with _messages_on_stderr():
             from pib_jax.commands import parser
             from pib_jax.engine import runtime
@@ -58,8 +60,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def cli() -> None:
     """The entry point of the `pib` program."""
-    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # As it is in a shell's background job.
-        interrupts.install()
     gc.set_threshold(50_000)  # Importing and tracing make many objects and little garbage.
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name may hold what the terminal cannot show.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -11,6 +11,8 @@ _put_off = threading.Event()
 
 
 def install() -> None:
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # As it is in a shell's background job.
+        return
     signal.signal(signal.SIGINT, _interrupt)
     sys.unraisablehook = _not_swallowed
     if hasattr(signal, "pthread_sigmask"):  # A restart held the signal back until now.
