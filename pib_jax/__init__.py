@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 from pib_jax.errors import RunError, UserError
 
 if TYPE_CHECKING:
-    from pib_jax.api import Model, fit, load
+    from pib_jax.api import Model, fit, load, pretrained
 
 __version__ = "0.1.0"
-__all__ = ["Model", "RunError", "UserError", "fit", "load"]
+__all__ = ["Model", "RunError", "UserError", "fit", "load", "pretrained"]
 
 
 def __getattr__(name: str) -> Any:
     """JAX is imported only when something needs it."""
-    if name in ("Model", "fit", "load"):
+    if name in ("Model", "fit", "load", "pretrained"):
         return getattr(importlib.import_module("pib_jax.api"), name)
     if name in ("config", "extend", "losses"):
         return importlib.import_module(f"pib_jax.{name}")

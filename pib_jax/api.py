@@ -2,10 +2,12 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+import flax.linen as nn
+import jax
 import numpy as np
 from PIL import Image
 
@@ -14,14 +16,20 @@ from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.data.images import ImageError, ImageLike, find_images
 from pib_jax.data.sources.arrays import read_arrays, source_name
 from pib_jax.engine import gpus
+from pib_jax.engine.devices import Devices
 from pib_jax.errors import UserError, unknown_choice
 from pib_jax.evaluation.inference import Classified
 from pib_jax.evaluation.summary import summarise
-from pib_jax.pipeline.request import finished_result, locate_run, recall_data
+from pib_jax.models.backbone import load_backbone
+from pib_jax.pipeline import assemble
+from pib_jax.pipeline.request import finished_result, locate_run, recall_data, run_config
 from pib_jax.pipeline.restore import TrainedRun, restore
 from pib_jax.pipeline.run import train
 from pib_jax.records.run_folder import RunFolder
+from pib_jax.records.tracking import Callback
 from pib_jax.storage import local_path
+from pib_jax.structs import Output, Tree
+from pib_jax.train.initial import prompt_rng, random_prompts
 
 # One array of pixels that is longer than this, for its width, is more likely rows of flat images.
 _MOST_ELONGATED = 4
@@ -68,6 +76,31 @@ class Model:
         width = len(self._run.trainable["head"]["kernel"])
         return np.array(rows, np.float32).reshape(len(rows), width)
 
+    @property
+    def variables(self) -> Tree:
+        """In NumPy: the backbone's `params`, the `head`, and any `prompts` and `peft` weights."""
+        model, backbone = self._run.engine.model, self._run.engine.backbone
+        params = backbone.architecture.fit_image_size(backbone.params, model.image_size)
+        variables = model.variables(params, self._run.trainable)
+        return jax.tree.map(np.array, variables | {"head": self._run.trainable["head"]})
+
+    def apply(self, variables: Tree, pixels: Any, rng_keys: Any = None) -> Output:
+        """A pure float32 function, for `jax.jit` and `jax.grad`. The logits are not calibrated.
+
+        Args:
+            pixels: [images, size, size, 3] from 0 to 255, as `preprocess` gives them.
+            rng_keys: A random key for each image, to switch on the noise of training.
+        """
+        model = self._run.engine.model.in_float32()
+        tuning = dataclasses.replace(model.tuning, prompt_transform=None)
+        plain = dataclasses.replace(model, tuning=tuning)
+        return plain.apply(variables["params"], variables, pixels, rng_keys)
+
+    def preprocess(self, images: Images) -> np.ndarray:
+        """The images as the model sees them: uint8 [images, size, size, 3]."""
+        transform = self._run.loading.transform
+        return np.stack([transform.evaluate(as_image(image)) for image in _each_image(images)])
+
     def evaluate(
         self,
         data: PathLike | Images | None = None,
@@ -75,15 +108,17 @@ class Model:
         *,
         split: str = "test",
         report: PathLike | None = None,
+        present_classes: bool = False,
     ) -> dict[str, Any]:
         """`accuracy`, its `interval`, `balanced_accuracy`, `recall` by class, and more.
 
         Scores the run's own data, the data at a path, or images with their labels. `report`
-        names an HTML page to write.
+        names an HTML page to write. With `present_classes`, the model chooses only among the
+        classes that the images have.
         """
         page = None if report is None else local_path(report)
         dataset = (data is None and self._in_memory()) or self._run.dataset(*_data(data, labels))
-        return self._run.evaluate(dataset, split, page)
+        return self._run.evaluate(dataset, split, page, present_classes)
 
     def diagnose(self, output: PathLike, *others: "Model | PathLike", **options: Any) -> Path:
         """Writes the diagnostics of this run and any others, and returns the report's path.
@@ -131,6 +166,7 @@ def fit(
     labels: Sequence[Any] | np.ndarray | None = None,
     *,
     workdir: PathLike | None = None,
+    callback: Callback | None = None,
     **settings: Any,
 ) -> Model:
     """Trains a model, as `pib --config=folder:DATA` does. The same call again resumes it.
@@ -139,6 +175,7 @@ def fit(
         data: Anything that `data.source` takes; or images, with their `labels`.
         labels: A name or number for each image.
         workdir: By default a folder under `runs/`, named for the data and the settings.
+        callback: Is called after each epoch with its row of `metrics.jsonl`.
         settings: Config keys, by the end of their name (`epochs=5`) or in full, as
             `train={"epochs": 5}`.
     """
@@ -152,7 +189,7 @@ def fit(
     if finished_result(config, folder, listing):
         return Model(restore(folder.path), listing)
     gpus.require_if_asked()
-    return Model(train(config, folder, listing), listing)
+    return Model(train(config, folder, listing, callback=callback), listing)
 
 
 def load(run: PathLike, *, backbone: PathLike | None = None, precision: str | None = None) -> Model:
@@ -164,6 +201,40 @@ def load(run: PathLike, *, backbone: PathLike | None = None, precision: str | No
     """
     overrides = {"model.backbone": backbone, "train.precision": precision}
     return Model(restore(local_path(run).absolute(), flatten(overrides)))
+
+
+class Pretrained(NamedTuple):
+    """`module.apply(variables, normalise(pixels))` gives the features and each block's state."""
+
+    module: nn.Module
+    variables: Tree  # `params`, and any `prompts` and `peft` weights, in NumPy.
+    normalise: Callable[[Any], Any]  # For pixels from 0 to 255.
+
+
+def pretrained(backbone: PathLike, **settings: Any) -> Pretrained:
+    """A pretrained Flax module with fresh prompts, for a training loop of your own.
+
+    Args:
+        backbone: A short name, a Hub id or a path.
+        settings: Config keys, as for `fit`. Those that shape the model count, such as `method`,
+            `image_size`, `prompt_length`, `precision` and `seed`. The recipe is `paper`.
+    """
+    given = {full_name(name): value for name, value in flatten(settings).items()}
+    config = run_config(
+        {**given, "model.backbone": os.fspath(backbone), "data.source": "demo/digits"}
+    )
+    if config.auto or config.model.prompt_init == "patches":
+        raise UserError("`pretrained` has no data to choose settings by or to draw patches from.")
+    devices, loaded = Devices.choose(1), load_backbone(config.model.backbone, config.model.heads)
+    model = assemble.build_engine(config, loaded, 2, devices).model
+    trainable = model.init(config.seed)
+    if slots := model.prompt_slots():
+        prompts = random_prompts(model, slots, config.model.prompt_init, prompt_rng(config.seed))
+        trainable = model.with_prompts(trainable, prompts, config.seed)
+    trainable.pop("pretrained", None)
+    params = loaded.architecture.fit_image_size(loaded.params, model.image_size)
+    variables = jax.tree.map(np.array, model.variables(params, trainable))
+    return Pretrained(loaded.architecture.module(model.tuning), variables, model.normalise)
 
 
 def _data(data: Any, labels: Any) -> tuple[str | None, Listing | None]:

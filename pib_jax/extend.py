@@ -1,4 +1,4 @@
-"""Adds a regulariser, a PEFT method, a backbone or a method from a file of your own.
+"""Adds a loss, a PEFT method, a kind of prompt, a backbone or a method from a file of your own.
 
 Call these at the top of a config file, or of a file given as `--extension=FILE`.
 """
@@ -15,33 +15,45 @@ from jaxtyping import Array
 from pib_jax.config.extensions import SOURCES, SourceFile
 from pib_jax.config.files import run_file
 from pib_jax.config.keys import KEYS, check_setting
-from pib_jax.config.presets import METHODS, without_prompts
+from pib_jax.config.presets import METHODS, with_transformed_prompts, without_prompts
 from pib_jax.config.values import Key
 from pib_jax.errors import UserError, unknown_choice
-from pib_jax.losses.terms import REGULARISERS, Regulariser
+from pib_jax.losses.terms import OUTPUT_LOSSES, REGULARISERS, Regulariser
 from pib_jax.models.backbone import CUSTOM_BACKBONES, Backbone, random_backbone
-from pib_jax.models.peft import PEFT, SITES
-from pib_jax.models.published import BACKBONES
+from pib_jax.models.peft import PEFT, SITES, Context
+from pib_jax.models.prompt_transform import PROMPT_TRANSFORMS
 from pib_jax.models.swin import SwinSpec
 from pib_jax.models.tuning import Tuning
 from pib_jax.models.vit import ViTSpec
-from pib_jax.structs import LayerState
+from pib_jax.records.tracking import CALLBACKS, Callback
+from pib_jax.structs import ForwardPass, LayerState
+from pib_jax.train.metrics import LOGGED
 
 __all__ = [
     "Backbone",
+    "Context",
+    "ForwardPass",
     "LayerState",
     "SwinSpec",
     "Tuning",
     "ViTSpec",
     "add_backbone",
+    "add_callback",
+    "add_loss",
     "add_method",
     "add_peft",
+    "add_prompt_transform",
     "add_regulariser",
     "load",
     "random_backbone",
 ]
 
-_BUILT_IN = frozenset({*REGULARISERS, "path", *PEFT, *METHODS, *BACKBONES})
+# This list never grows. A user's part takes the place of any later built-in one of its name.
+_RESERVED = frozenset(
+    {"compression", "sufficiency", "path", "bias", "ssf", "lora", "adapter"}
+    | {"pib_routed", "pib", "vpt", "vpt_shallow", "linear"}
+    | {"vit_b16_in21k", "mae_b16", "moco_v3_b16", "swin_b_in22k", "dinov2_s14", "dinov2_b14"}
+)
 
 
 def load(path: Path | str) -> None:
@@ -57,41 +69,54 @@ def add_regulariser(
     reduce: Callable[[Array, Array], Array] = lambda rows, labels: rows.mean(),
     *,
     weight: float | Sequence[float] = 0.01,
+    normalise: bool = True,
 ) -> None:
     """Makes `name` a value of `loss.terms`, weighted by the new key `loss.weights.NAME`.
 
     `measure(layer)` gives one row per image, on each device. `reduce(rows, labels)` gets the rows
-    of the whole batch, and gives the layer's penalty.
+    of the whole batch, and gives the layer's penalty. With `normalise=False`, that is not divided
+    by its mean size over the layers.
     """
     _register(name)
-    key = Key((0.0,), f"The weight of {name}, by depth", least=0)
-    default = key.check("weight", weight)
-    KEYS[f"loss.weights.{name}"] = dataclasses.replace(key, default=default)
-    REGULARISERS[name] = Regulariser(measure, reduce)
+    _add_weight(name, Key((0.0,), f"The weight of {name}, by depth", least=0), weight)
+    REGULARISERS[name] = Regulariser(measure, reduce, normalise)
+
+
+def add_loss(name: str, loss: Callable[[ForwardPass], Array], *, weight: float = 1.0) -> None:
+    """Makes `name` a value of `loss.terms`, weighted by the new key `loss.weights.NAME`.
+
+    `loss(forward)` sees the logits, may call the model again, and gives one value per image.
+    """
+    _register(name)
+    _add_weight(name, Key(0.0, f"The weight of {name}", least=0), weight)
+    OUTPUT_LOSSES[name] = loss
 
 
 def add_peft(name: str, kind: type) -> None:
     """Makes `name` a `method` and a value of `model.peft`.
 
     `kind` is a frozen dataclass with `sites`, `init(key, inputs, outputs)` and
-    `apply(weights, x, y, dtype)`. Its fields, which need defaults, become the keys `peft.NAME.*`.
+    `apply(weights, x, y, dtype)`, which may also take a `context`. Its fields, which need defaults,
+    become the keys `peft.NAME.*`.
     """
     _register(name)
-    if not dataclasses.is_dataclass(kind) or kind.__hash__ is None:
-        raise UserError(f"Declare {kind.__name__} with @dataclasses.dataclass(frozen=True).")
-    default: Any = kind()
+    default = _with_defaults(kind)
     for site in default.sites:
         if site not in SITES:
             raise unknown_choice("site", site, SITES)
-    for field in dataclasses.fields(kind):
-        value = getattr(default, field.name)
-        sample = value[0] if isinstance(value, tuple) and value else value
-        if type(sample) not in (bool, int, float, str):
-            raise UserError(
-                f"{kind.__name__}.{field.name} must default to a number, text or a tuple of those."
-            )
-        KEYS[f"peft.{name}.{field.name}"] = Key(value, f"A setting of {name}")
+    _add_fields(name, default)
     PEFT[name], METHODS[name] = kind, without_prompts(name)
+
+
+def add_prompt_transform(name: str, kind: type) -> None:
+    """Makes `name` a `method` and a value of `model.prompt_transform`.
+
+    `kind` is a frozen dataclass. Its `init(key, prompts)` turns the starting prompts, a list with
+    an [M, D] for each prompted block, into weights; `apply(weights)` gives such a list back.
+    """
+    _register(name)
+    _add_fields(name, _with_defaults(kind))
+    PROMPT_TRANSFORMS[name], METHODS[name] = kind, with_transformed_prompts(name)
 
 
 def add_backbone(name: str, build: Callable[[], Backbone]) -> None:
@@ -106,9 +131,45 @@ def add_method(name: str, settings: Mapping[str, Any]) -> None:
     METHODS[name] = {key: check_setting(key, value) for key, value in settings.items()}
 
 
+def add_callback(name: str, callback: Callback) -> None:
+    """Has every run call it after each epoch, with its row of `metrics.jsonl` and `workdir`."""
+    CALLBACKS[name] = callback
+
+
+def _add_weight(name: str, key: Key, weight: Any) -> None:
+    if name in LOGGED:
+        raise UserError(f"metrics.jsonl has a field {name!r} of its own. Choose another name.")
+    KEYS[f"loss.weights.{name}"] = dataclasses.replace(key, default=key.check("weight", weight))
+    REGULARISERS.pop(name, None)
+    OUTPUT_LOSSES.pop(name, None)
+
+
+def _with_defaults(kind: type) -> Any:
+    if not dataclasses.is_dataclass(kind) or kind.__hash__ is None:
+        raise UserError(f"Declare {kind.__name__} with @dataclasses.dataclass(frozen=True).")
+    return kind()
+
+
+def _add_fields(name: str, default: Any) -> None:
+    """As the keys `peft.NAME.*`, in place of any that there were."""
+    keys = {}
+    for field in dataclasses.fields(default):
+        value = getattr(default, field.name)
+        sample = value[0] if isinstance(value, tuple) and value else value
+        if type(sample) not in (bool, int, float, str):
+            owner = type(default).__name__
+            raise UserError(
+                f"{owner}.{field.name} must default to a number, text or a tuple of those."
+            )
+        keys[f"peft.{name}.{field.name}"] = Key(value, f"A setting of {name}")
+    for old in [key for key in KEYS if key.startswith(f"peft.{name}.")]:
+        del KEYS[old]
+    KEYS.update(keys)
+
+
 def _register(name: str) -> None:
     """Checks the name, and notes which file called the `add_` function, for a run to keep."""
-    if name in _BUILT_IN or not name.isidentifier():
+    if name in _RESERVED or not name.isidentifier():
         raise UserError(f"{name!r} is built in, or is not an identifier. Choose another name.")
     path = Path(sys._getframe(2).f_code.co_filename)
     SOURCES.pop(name, None)

@@ -4,6 +4,7 @@ Axes: B batch, N tokens, M prompts, D width, H heads, L prompted layers, C class
 This module imports no JAX, so reading data and configs stays quick.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 Tree: TypeAlias = Any
@@ -27,6 +28,17 @@ class Output(NamedTuple):
     logits: Any  # float32 [B, C]
     features: Any  # float32 [B, D]: what the head reads.
     layers: tuple[LayerState, ...]  # One per block; Swin changes N and D on the way.
+
+
+class ForwardPass(NamedTuple):
+    """What a loss of the user's own sees of one device's images in a training step."""
+
+    logits: Any  # float32 [B, C]
+    features: Any  # float32 [B, D]
+    labels: Any  # int32 [B]
+    images: Any  # uint8 [B, height, width, 3]
+    # `again(images=None, training=True)` calls the model once more, with new noise or with none.
+    again: Callable[..., Output]
 
 
 class TrainState(NamedTuple):

@@ -60,11 +60,14 @@ def restored_tables():
     from pib_jax.config.extensions import SOURCES
     from pib_jax.config.keys import KEYS
     from pib_jax.config.presets import METHODS
-    from pib_jax.losses.terms import REGULARISERS
+    from pib_jax.losses.terms import OUTPUT_LOSSES, REGULARISERS
     from pib_jax.models.backbone import CUSTOM_BACKBONES
     from pib_jax.models.peft import PEFT
+    from pib_jax.models.prompt_transform import PROMPT_TRANSFORMS
+    from pib_jax.records.tracking import CALLBACKS
 
     tables = SOURCES, KEYS, METHODS, REGULARISERS, CUSTOM_BACKBONES, PEFT
+    tables += OUTPUT_LOSSES, PROMPT_TRANSFORMS, CALLBACKS
     copies = [dict(table) for table in tables]
     yield
     for table, copy in zip(tables, copies, strict=True):

@@ -14,7 +14,7 @@ from pib_jax.train.step import initial_state, make_train_step
 class Rig:
     """A job's real step, driven by hand."""
 
-    def __init__(self, settings, dataset=None, random_head=False):
+    def __init__(self, settings, dataset=None, random_head=False, random_peft=False):
         self.config = config = run_config(settings)
         self.devices = devices = Devices.choose(config.train.devices)
         backbone = load_backbone(config.model.backbone)
@@ -26,6 +26,11 @@ class Rig:
             shape = self.start["head"]["kernel"].shape
             self.start["head"]["kernel"] = np.float32(
                 np.random.default_rng(0).normal(0, 0.3, shape)
+            )
+        if random_peft:
+            rng = np.random.default_rng(1)
+            self.start["peft"] = jax.tree.map(
+                lambda x: np.float32(rng.normal(0, 0.2, x.shape)), self.start["peft"]
             )
         self.state = devices.replicate(initial_state(job.spec, job.hyper, self.start))
         self.step, self.hyper = make_train_step(job.spec, devices), devices.place(job.hyper)

@@ -10,6 +10,7 @@ import sysconfig
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import onnx
 import pytest
@@ -28,6 +29,7 @@ from pib_jax.export.fold import CannotFoldError, Folded, fold
 from pib_jax.main import main
 from pib_jax.models.backbone import random_backbone
 from pib_jax.models.classifier import Classifier
+from pib_jax.models.peft import SITES, ScaleShift
 from pib_jax.models.tuning import Tuning
 from pib_jax.pipeline import assemble
 from pib_jax.pipeline.request import run_config
@@ -39,7 +41,7 @@ EVERYTHING = {"model.peft": "bias,ssf,lora,adapter", "peft.lora.sites": "qkv,pro
 
 def with_random_weights(model):
     rng = np.random.default_rng(0)
-    shapes = model.trainable_shapes()
+    shapes = model.init(0)
     trainable = jax.tree.map(lambda x: rng.normal(0, 0.3, x.shape).astype(np.float32), shapes)
     return Folded(model, random_backbone(model.architecture, 16).params, trainable)
 
@@ -61,6 +63,8 @@ def assert_onnx_matches(original, tmp_path):
             for m in ("pib_routed", "vpt_shallow", "linear", "bias", "lora", "adapter", "ssf")
         ),
         EVERYTHING | {"model.prompt_layers": 2},
+        {"method": "full"},
+        {"method": "vfpt", "model.peft": "pace,adapter_plus"},
     ],
     ids=lambda settings: settings.get("method", "everything"),
 )
@@ -96,10 +100,46 @@ class Own:
         return y + weights["gain"] * (y if self.linear else jax.numpy.tanh(y))
 
 
-def test_a_users_method_is_folded_if_it_is_linear_and_refused_if_not(tmp_path):
-    assert_onnx_matches(with_random_weights(model_with(peft=(("own", Own(True)),))), tmp_path)
-    with pytest.raises(CannotFoldError, match="own, which is not linear at proj"):
-        fold(*with_random_weights(model_with(peft=(("own", Own(False)),))))
+@dataclasses.dataclass(frozen=True)
+class Everywhere:
+    """Not linear, at every site, and with each operation that ONNX can be written from."""
+
+    sites = SITES
+
+    def init(self, key, inputs, outputs):
+        return {"down": jnp.zeros((4, inputs)), "up": jnp.zeros((4, outputs))}
+
+    def apply(self, weights, x, y, dtype, context):
+        hidden = jax.nn.standardize(jnp.einsum("ri,hi->rh", x, weights["down"]), algorithm="stable")
+        pairs = hidden.reshape(-1, 2, 2)
+        hidden = (pairs - 0.3 * pairs.mean(axis=2, keepdims=True)).reshape(hidden.shape)
+        hidden = jnp.where(hidden > 0, jax.nn.silu(hidden), hidden**2) + (hidden < 1) / 2
+        return y + jnp.tanh(hidden @ weights["up"]) * (1 + context.block) / context.blocks / 3
+
+
+@pytest.mark.parametrize("linear", [True, False])
+def test_a_users_method_is_folded_if_it_is_linear_and_written_out_if_not(tmp_path, linear):
+    original = with_random_weights(model_with(peft=(("own", Own(linear)), ("ssf", ScaleShift()))))
+    assert len(fold(*original).model.tuning.peft) == (0 if linear else 2)
+    assert_onnx_matches(original, tmp_path)
+
+
+@pytest.mark.parametrize("spec", [VIT, SWIN], ids=["vit", "swin"])
+def test_a_method_that_is_not_linear_at_any_site(tmp_path, spec):
+    model = model_with(spec, peft=(("own", Everywhere()),), prompt_lengths=(2,) * spec.depth)
+    assert_onnx_matches(with_random_weights(model), tmp_path)
+
+
+@dataclasses.dataclass(frozen=True)
+class AcrossTokens(Own):
+    def apply(self, weights, x, y, dtype):
+        return jnp.tanh(y) + y.sum(axis=0)
+
+
+def test_an_operation_that_onnx_cannot_take_is_named():
+    folded = fold(*with_random_weights(model_with(peft=(("own", AcrossTokens(False)),))))
+    with pytest.raises(CannotFoldError, match="own, which uses JAX's reduce_sum at proj"):
+        onnx_model.build(folded)
 
 
 def test_folded_methods_add_no_node():

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from pib_jax.models.backbone import load_backbone
+from pib_jax.models.positions import resize_positions
 from pib_jax.models.tuning import Tuning
-from pib_jax.models.vit import resize_positions
 from pib_jax.models.weights.torch_layouts import IMAGENET, SYMMETRIC
 
 pytestmark = pytest.mark.heavy

@@ -160,7 +160,7 @@ def test_only_cublas_gets_a_bias_and_gelu_in_bfloat16(
     monkeypatch, platform, triton, left_to_cublas
 ):
     def layer(x, kernel, bias):
-        return ops.gelu(ops.frozen_matmul(x, kernel, bias, x.dtype), "tanh", x.dtype)
+        return ops.activate(ops.dense(x, kernel, bias, x.dtype), "tanh", x.dtype)
 
     monkeypatch.setenv("XLA_FLAGS", f"--xla_gpu_enable_triton_gemm{triton}")
     matrix = jax.ShapeDtypeStruct((8, 8), jax.numpy.bfloat16)

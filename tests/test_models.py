@@ -15,8 +15,8 @@ from pib_jax.errors import UserError
 from pib_jax.models import attention, layers, peft, prompt_init
 from pib_jax.models.backbone import load_backbone
 from pib_jax.models.classifier import Classifier
+from pib_jax.models.positions import resize_positions
 from pib_jax.models.tuning import Tuning
-from pib_jax.models.vit import resize_positions
 from pib_jax.models.windows import Windows
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (3, 16, 16, 3), np.uint8)

@@ -107,11 +107,15 @@ def write_folders(folder, sizes):
     return folder
 
 
-def plain_vit(weights, images, prompts, shallow=None):
-    """A textbook ViT on PyTorch-layout weights, which really concatenates its prompts."""
+def plain_vit(weights, images, prompts, shallow=None, edit=lambda block, site, x, y: y):
+    """A textbook ViT on PyTorch-layout weights, which really concatenates its prompts.
+
+    `edit` may change the output of a block's linear layers, and its `stream`.
+    """
 
     def linear(name, x):
-        return x @ weights[f"{name}.weight"].T + weights[f"{name}.bias"]
+        _, block, _, site = name.split(".")
+        return edit(int(block), site, x, x @ weights[f"{name}.weight"].T + weights[f"{name}.bias"])
 
     def norm(name, x):
         unit = (x - x.mean(-1, keepdims=True)) / jnp.sqrt(x.var(-1, keepdims=True) + 1e-6)
@@ -135,6 +139,7 @@ def plain_vit(weights, images, prompts, shallow=None):
         x = x + linear(f"{at}.attn.proj", mixed.reshape(x.shape))
         hidden = jax.nn.gelu(linear(f"{at}.mlp.fc1", norm(f"{at}.norm2", x)), approximate=False)
         x = (x + linear(f"{at}.mlp.fc2", hidden))[:, :kept]
+        x = edit(index, "stream", x, x)
         layers.append(x[:, :real])
     return norm("norm", layers[-1]), layers
 

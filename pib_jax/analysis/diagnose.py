@@ -67,7 +67,7 @@ def diagnose(
         if key not in bare:
             bare[key] = measure_layers(run, *run.engine.bare(), sample, "Bare backbone")
         measured = bare[key]
-        if model.tuning.adapts_backbone:
+        if model.adapts_backbone:
             measured = measure_layers(run, run.engine, run.trainable, sample, "Layers")
         first = [sample.held_out[i] for i in range(min(layers.SHOWN_IMAGES, len(sample.held_out)))]
         findings.append(
@@ -129,10 +129,15 @@ def _images_of(subject: Subject) -> tuple[str, object]:
 def _sample(subjects: list[Subject], options: Options, data: Dataset | None) -> Sample:
     dataset = data or _restore(subjects[0], options).dataset(options.data)
     for subject in subjects:
-        if dataset.fingerprint != subject.result["data"]["fingerprint"]:
+        if subject.result["data"]["fingerprint"] not in (
+            "",
+            dataset.fingerprint,
+        ):  # "" is imported.
             raise UserError(f"{dataset.name} is not the data that {subject.name} was trained on.")
     # A test split that a run was told to leave alone is not looked at unasked.
-    tested = all(subject.result["test_accuracy"] is not None for subject in subjects)
+    tested = all(
+        s.result["test_accuracy"] is not None or "imported_from" in s.result for s in subjects
+    )
     split = options.split or ("test" if tested else "val")
     if split == "val" and any(
         s.folder.settings()["data.train_split"] == "trainval" for s in subjects

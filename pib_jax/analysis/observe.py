@@ -18,6 +18,7 @@ from pib_jax.engine.model import Engine
 from pib_jax.losses.terms import compression_per_image
 from pib_jax.models.attention import AttentionInputs
 from pib_jax.models.classifier import Classifier
+from pib_jax.models.vit import prefix_tokens
 from pib_jax.structs import Batch, Tree
 
 LOGIT_IMAGES = 256
@@ -57,23 +58,25 @@ def attention_logits(inputs: AttentionInputs) -> Float[Array, "G H K K"]:
     return (logits.reshape(-1, *bias.shape) + bias).reshape(logits.shape)
 
 
-def on_grid(values: Float[Array, "G ... n"], places: Array | None) -> Float[Array, "B ... Y X"]:
-    """A value per real token, laid out as the image's patches. A class token's is dropped."""
+def on_grid(
+    values: Float[Array, "G ... n"], places: Array | None, prefix: int
+) -> Float[Array, "B ... Y X"]:
+    """A value per real token, laid out as the image's patches. The `prefix` ones are dropped."""
     if places is not None:
         windows = values.reshape(-1, len(places), *values.shape[1:])
         joined = jnp.moveaxis(windows, 1, -2).reshape(len(windows), *values.shape[1:-1], -1)
         values = joined[..., jnp.argsort(places.ravel())]
-    side = math.isqrt(values.shape[-1])
-    return values[..., -(side**2) :].reshape(*values.shape[:-1], side, side)
+    side = math.isqrt(values.shape[-1] - prefix)
+    return values[..., prefix:].reshape(*values.shape[:-1], side, side)
 
 
-def prompt_maps(seen: Tree, real: int) -> Float[Array, "B M Y X"]:
+def prompt_maps(seen: Tree, real: int, prefix: int = 0) -> Float[Array, "B M Y X"]:
     """How much each prompt attends to each patch: in Swin, within that patch's window."""
     weights = jax.nn.softmax(attention_logits(seen["attention"])).mean(axis=1)
-    return on_grid(weights[:, real:, :real], seen.get("places"))
+    return on_grid(weights[:, real:, :real], seen.get("places"), prefix)
 
 
-def _reduce(tokens: Array, seen: Tree, counted: Array) -> tuple[Array, Array, Picture]:
+def _reduce(tokens: Array, seen: Tree, counted: Array, prefix: int) -> tuple[Array, Array, Picture]:
     places, count = seen.get("places"), len(tokens)
     real = tokens.shape[1] if places is None else places.shape[1]
     logits = attention_logits(seen["attention"])
@@ -86,11 +89,10 @@ def _reduce(tokens: Array, seen: Tree, counted: Array) -> tuple[Array, Array, Pi
     plain = logits if places is None else attention_logits(seen["attention"]._replace(bias=None))
     by_image = plain.reshape(count, -1, *plain.shape[2:]).mean(axis=1)
     among_real = weights[..., :real].mean(axis=1)
-    has_class_token = places is None and math.isqrt(real) ** 2 < real
     picture = Picture(
         jax.lax.psum((by_image * counted[:, None, None]).sum(axis=0), AXIS),
-        prompt_maps(seen, real).mean(axis=1) if logits.shape[-1] > real else None,
-        on_grid(among_real[:, 0] if has_class_token else among_real.mean(axis=1), places),
+        prompt_maps(seen, real, prefix).mean(axis=1) if logits.shape[-1] > real else None,
+        on_grid(among_real[:, 0] if prefix else among_real.mean(axis=1), places, prefix),
     )
     return entropy, share, picture
 
@@ -106,7 +108,8 @@ def _make_step(model: Classifier, devices: Devices) -> Any:
         for index, (layer, seen) in enumerate(zip(output.layers, recorded, strict=True)):
             entropy = share = jnp.full(len(pixels), jnp.nan)
             if "attention" in seen:
-                entropy, share, picture = _reduce(layer.tokens, seen, counted)
+                prefix = prefix_tokens(model.architecture, layer.tokens.shape[1])
+                entropy, share, picture = _reduce(layer.tokens, seen, counted, prefix)
                 if index in pictured_blocks(len(recorded)):
                     pictures[index] = Picture(picture.logits, *gather(picture[1:]))
             blocks.append(Block(layer.pooled, compression_per_image(layer.tokens), entropy, share))

@@ -15,6 +15,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--skip_unreadable", action="store_true", help="leave out broken files of --data"
     )
+    parser.add_argument(
+        "--present_classes",
+        action="store_true",
+        help="choose only among the classes that the images have",
+    )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.add_argument("--report", type=Path, metavar="FILE.html", help="also write a score page")
     options.add_restore(parser)
@@ -35,7 +40,9 @@ def run(args: argparse.Namespace) -> int:
     moved = {"data.root": args.root} if args.root else {}
     moved |= {"data.skip_unreadable": True} if args.skip_unreadable else {}
     trained = restore(args.run, options.restore_overrides(args) | moved)
-    score = trained.evaluate(trained.dataset(args.data), args.split, args.report)
+    score = trained.evaluate(
+        trained.dataset(args.data), args.split, args.report, args.present_classes
+    )
     if args.json:
         print(json.dumps(score))
     else:

@@ -22,6 +22,6 @@ SOURCES: dict[str, SourceFile] = {}
 
 def sources_of(settings: Settings) -> dict[str, SourceFile]:
     """Those that a run with these settings uses."""
-    names = [settings["method"], settings["model.backbone"]]
+    names = [settings["method"], settings["model.backbone"], settings["model.prompt_transform"]]
     names += [*settings["loss.terms"], *settings["model.peft"]]
     return {name: SOURCES[name] for name in names if name in SOURCES}

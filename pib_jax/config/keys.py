@@ -70,6 +70,14 @@ KEYS: dict[str, Key] = {
         least=0,
         most=100_000,
     ),
+    "data.shots": Key(
+        0, "Training images per class, drawn by `seed`; 0 is all", least=0, most=1_000_000
+    ),
+    "data.other_tests": Key(
+        (),
+        "More test sets, each scored among its own classes; `{task}` stands for the task's name",
+        item=str,
+    ),
     "data.skip_unreadable": Key(False, "Leaves unreadable files out instead of stopping"),
     "data.workers": Key(
         0,
@@ -138,7 +146,15 @@ KEYS: dict[str, Key] = {
     ),
     "model.head_init": Key("zero", "`probe` starts from a linear probe", ("zero", "probe")),
     "model.mean_token": Key(False, "The head also reads the mean patch token (ViT only)"),
-    "model.peft": Key((), "Any of `bias`, `lora`, `adapter` and `ssf`, trained as well", item=str),
+    "model.peft": Key(
+        (),
+        "Any of `bias`, `lora`, `adapter`, `ssf`, `adapter_plus` and `pace`, trained as well",
+        item=str,
+    ),
+    "model.prompt_transform": Key(
+        "", "Computes the prompts from trained weights: `vfpt`, or your own"
+    ),
+    "model.train_backbone": Key(False, "Trains every pretrained weight too"),
     "peft.lora.rank": Key(8, "Rank of LoRA's update", least=1, most=_MOST_CHANNELS),
     "peft.lora.scale": Key(1.0, "Multiplies the update (alpha / rank)"),
     "peft.lora.sites": Key(
@@ -148,11 +164,25 @@ KEYS: dict[str, Key] = {
         32, "Width of the adapter's bottleneck", least=1, most=_MOST_CHANNELS
     ),
     "peft.adapter.scale": Key(0.1, "Multiplies the adapter's output"),
+    "peft.adapter_plus.bottleneck": Key(
+        8, "Width of Adapter+'s bottleneck", least=1, most=_MOST_CHANNELS
+    ),
+    "peft.adapter_plus.drop_rate": _rate(
+        0.1, "The chance that an image skips an adapter in training"
+    ),
+    "peft.vfpt.share": _share(
+        0.5, "The share of the prompts that pass through the Fourier transform"
+    ),
+    "peft.pace.lora_rank": Key(4, "Rank of PACE's updates", least=1, most=_MOST_CHANNELS),
+    "peft.pace.sigma": Key(
+        1.2, "The standard deviation of PACE's noise in the first block", least=0
+    ),
     "loss.terms": Key(("compression", "sufficiency", "path"), "The terms beside cross-entropy"),
     "loss.routing": Key(True, "Trains a gate per layer between compression and sufficiency"),
     "loss.strength": Key(1.0, "Multiplies every term's weight", least=0),
     "loss.weights.compression": _by_depth((0.01, 0.1), "λ, the weight of compression"),
     "loss.weights.sufficiency": _by_depth((0.1, 0.01), "γ, the weight of sufficiency"),
+    "loss.weights.consistency": Key(1.0, "The weight of PACE's term, `consistency`", least=0),
     "loss.path_weight": Key(0.1, "β, the weight of the path penalty", least=0),
     "loss.alpha": _by_depth((1.0,), "α, sufficiency's weight in the path"),
     "loss.delta": _by_depth((0.05,), "δ, the path's margin"),
@@ -167,6 +197,7 @@ KEYS: dict[str, Key] = {
     "loss.gate_init": Key(0.0, "The gates' starting logit"),
     "loss.ramp_fraction": _share(0.1, "The share of the run over which the terms rise from 0"),
     "loss.label_smoothing": _rate(0.0, "Label smoothing"),
+    "train.init_from": Key("", "A finished run to start from; its classes are matched by name"),
     "train.epochs": Key(100, "Passes over the training images", least=1, most=1_000_000),
     "train.minutes": Key(
         10.0, "The training time that the `auto` choices aim at", least=0.01, most=1e9
@@ -180,6 +211,10 @@ KEYS: dict[str, Key] = {
         )
         for part in ("prompts", "peft", "head", "gates")
     },
+    "train.rate_scale.pretrained": Key(
+        0.03, "Multiplies the learning rate of the backbone, where it trains", least=0
+    ),
+    "train.layer_decay": _share(0.75, "Multiplies that rate again for each block below the head"),
     "train.centre_head": Key(
         False, "Updates the head as if the features had zero mean; needs a batch of 4"
     ),
@@ -207,6 +242,7 @@ KEYS: dict[str, Key] = {
     "train.probe": Key(False, "First fits a linear probe, to compare the result with"),
     "train.probe_only": Key(False, "Makes that linear probe the model, and tunes nothing"),
     "train.report": Key(False, "Writes the score as `report.html`", free=True),
+    "train.wandb": Key("", "A Weights & Biases project to log to", free=True),
     "train.layer_metrics": Key(
         True, "Logs each layer's compression and sufficiency even where no loss uses them"
     ),

@@ -16,6 +16,10 @@ def without_prompts(*peft: str) -> Settings:
     return {**_TASK_LOSS_ONLY, "model.prompts": "none", "model.peft": peft}
 
 
+def with_transformed_prompts(name: str) -> Settings:
+    return {**_TASK_LOSS_ONLY, "model.prompt_transform": name}
+
+
 METHODS: dict[str, Settings] = {
     "pib_routed": {},
     "pib": {"loss.routing": False},
@@ -23,6 +27,10 @@ METHODS: dict[str, Settings] = {
     "vpt_shallow": {**_TASK_LOSS_ONLY, "model.prompts": "shallow", "model.peft": ()},
     "linear": without_prompts(),
     **{name: without_prompts(name) for name in ("bias", "lora", "adapter", "ssf")},
+    "full": without_prompts() | {"model.train_backbone": True},
+    "adapter_plus": without_prompts("adapter_plus") | {"model.drop_path": 0.1},
+    "vfpt": with_transformed_prompts("vfpt"),
+    "pace": without_prompts("pace") | {"loss.terms": ("consistency",)},
 }
 
 

@@ -17,7 +17,14 @@ LARGEST = 1e12
 
 _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _KINDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
-_PATH_KEYS = ("data.source", "data.root", "model.backbone", "suite.tasks")
+_PATH_KEYS = (
+    "data.source",
+    "data.root",
+    "data.other_tests",
+    "model.backbone",
+    "train.init_from",
+    "suite.tasks",
+)
 
 
 @dataclasses.dataclass(frozen=True)

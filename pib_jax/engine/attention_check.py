@@ -44,7 +44,7 @@ def fused_shapes(model: Classifier, images: int) -> tuple[Shape, ...]:
     """What a ViT and its bare backbone ask of the fused kernel."""
     vit, tuning = model.architecture, model.tuning
     assert isinstance(vit, ViTSpec)
-    bare = (model.image_size // vit.patch) ** 2 + 1
+    bare = (model.image_size // vit.patch) ** 2 + vit.prefix_tokens
     tokens = bare + tuning.shallow_length
     lengths = {
         (bare, bare),

@@ -106,6 +106,11 @@ class Scores:
     def at(self, temperature: float) -> "Scores":
         return Scores(self.logits, self.labels, temperature)
 
+    def among_present(self) -> "Scores":
+        """As if the model knew only the classes that these images have."""
+        present, labels = np.unique(self.labels, return_inverse=True)
+        return Scores(self.logits[:, present], labels, self.temperature)
+
     def summary(self) -> dict[str, Any]:
         return {
             "accuracy": self.accuracy,

@@ -26,6 +26,11 @@ def summarise(result: Result, workdir: Path) -> str:
         "Kept": _kept(result),
         "Validation": _accuracy(result["val_accuracy"], data["images"].get("val", 0)),
         "Test": _accuracy(result["test_accuracy"], result["test_images"]) + _spread(result),
+        "Also": "; ".join(
+            f"{_accuracy(test['accuracy'], test['images'])} in {name}, "
+            f"among its {test['classes']} classes"
+            for name, test in result.get("other_tests", {}).items()
+        ),
         "Probe": _verdict(result["probe"]) if result["probe"] else "",
         "Warning": " ".join(_warnings(result)),
         "Speed": (f"{speed:,.1f} images/s in training, " if speed else "")
@@ -82,8 +87,9 @@ def _kept(result: Result) -> str:
     if not result["epochs"]:
         return "a linear probe, with no tuning"
     if not result["selected_epoch"]:
+        start = "model" if result.get("started_from") else "linear probe"
         return (
-            "the linear probe that it started from (epoch 0), because no epoch of tuning beat "
+            f"the {start} that it started from (epoch 0), because no epoch of tuning beat "
             "that on the validation images"
         )
     return f"epoch {result['selected_epoch']} of {result['epochs']}"

@@ -1,6 +1,5 @@
 """Writes an export, and puts it in place only if it gives the run's own probabilities."""
 
-import dataclasses
 import json
 import logging
 import re
@@ -10,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from PIL import Image
 from safetensors.numpy import save_file
@@ -71,14 +69,11 @@ def export(run: TrainedRun, output: Path, formats: Sequence[str]) -> dict[str, A
 def _in_float32(run: TrainedRun) -> Folded:
     """The run's model as it was trained, with the temperature inside its head."""
     model, backbone = run.engine.model, run.engine.backbone
-    tuning = dataclasses.replace(
-        model.tuning, dtype=jnp.float32, attention="xla", chunk=0, narrow=False, remat=False
-    )
     head = {
         name: value / np.float32(run.temperature) for name, value in run.trainable["head"].items()
     }
     return Folded(
-        dataclasses.replace(model, tuning=tuning),
+        model.in_float32(),
         backbone.architecture.fit_image_size(backbone.params, model.image_size),
         {**run.trainable, "head": head},
     )

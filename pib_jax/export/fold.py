@@ -1,8 +1,9 @@
-"""Folds a run's PEFT weights into the frozen ones, and its prompts into keys and values."""
+"""Folds a run's linear PEFT weights into the frozen ones, and its prompts into keys and values."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,34 +12,50 @@ import numpy as np
 from pib_jax.errors import UserError
 from pib_jax.models.classifier import Classifier
 from pib_jax.models.ops import standardise
-from pib_jax.models.peft import Adapter
+from pib_jax.models.peft import Context, Peft, apply_method
 from pib_jax.models.swin import SwinSpec
-from pib_jax.models.vit import ViTSpec
 from pib_jax.structs import Tree
 
-_QKV = ("query", "key", "value")
+QKV = ("query", "key", "value")
 # Where a site's layer is not named after it.
 _SWIN_LAYERS = {"patch_proj": "patch_embed", "patch_embed": "patch_norm", "merge_norm": "norm"}
 
-Edit = Callable[[np.ndarray, np.ndarray], np.ndarray]
+Edit = Callable[[Any, Any], Any]
 """From a site's input and output to its new output."""
 
 
 class Folded(NamedTuple):
-    """The same function as the run's, in float32, with no PEFT left but adapters."""
+    """The same function as the run's, in float32, with only the PEFT that no layer can hold."""
 
     model: Classifier
     params: Tree
     trainable: Tree
 
+    def edits(self, scope: str, site: str) -> dict[str, Edit]:
+        """By method and in order, what is left at a site. `scope` is a block, a merge or empty."""
+        slots = self.trainable.get("peft", {})
+        slots = slots.get(scope, {}) if scope else slots
+        return {
+            name: _edit(self.model, method, slots[f"{site}_{name}"], scope, site)
+            for name, method in self.model.tuning.peft
+            if site in method.sites
+        }
+
     def prompt_keys_and_values(self, block: int, eps: float) -> list[np.ndarray]:
         """Two arrays of [M, D], or none for a block without prompts."""
         if not self.model.tuning.prompt_length(block):
             return []
-        layers, slot = self.params[f"block{block}"], self.trainable["prompts"][f"block{block}"]
-        rows = np.asarray(standardise(slot["tokens"], eps))
-        rows = rows * layers["norm1"]["scale"] + layers["norm1"]["bias"]
-        return [rows @ layers[name]["kernel"] + layers[name]["bias"] for name in _QKV[1:]]
+        scope = f"block{block}"
+        layers, tokens = self.params[scope], self.trainable["prompts"][scope]["tokens"]
+
+        def edited(site: str, x: Any, y: Any) -> np.ndarray:
+            for edit in self.edits(scope, site).values():
+                y = edit(x, y)
+            return np.asarray(y)
+
+        rows = standardise(tokens, eps) * layers["norm1"]["scale"] + layers["norm1"]["bias"]
+        rows, qkv = edited("norm1", tokens, rows), fused(layers)
+        return np.split(edited("qkv", rows, rows @ qkv["kernel"] + qkv["bias"]), 3, axis=-1)[1:]
 
 
 class CannotFoldError(UserError):
@@ -48,44 +65,66 @@ class CannotFoldError(UserError):
         super().__init__(f"{part} cannot be written as ONNX. Export with --formats=stablehlo.")
 
 
+def fused(layers: Tree) -> Tree:
+    """A block's query, key and value layers as one."""
+    return {k: np.concatenate([layers[n][k] for n in QKV], axis=-1) for k in ("kernel", "bias")}
+
+
 def fold(model: Classifier, frozen: Tree, trainable: Tree) -> Folded:
-    if not isinstance(model.architecture, ViTSpec | SwinSpec):
+    if not model.built_in:
         raise CannotFoldError("An architecture of your own")
-    params = jax.tree.map(np.asarray, frozen)  # New dicts, around the same arrays.
-    peft, adapters = trainable.get("peft", {}), dict[str, Tree]()
-    scopes = {"": {k: v for k, v in peft.items() if k not in params}}
-    scopes |= {name: slots for name, slots in peft.items() if name in params}
-    renamed = _SWIN_LAYERS if isinstance(model.architecture, SwinSpec) else {}
+    variables = jax.tree.map(np.asarray, model.variables(frozen, trainable))
+    params, kept = variables.pop("params"), list[tuple[str, Peft]]()
     for name, method in model.tuning.peft:
-        for scope, slots in scopes.items():
-            for site in (site for site in method.sites if f"{site}_{name}" in slots):
-                weights = slots[f"{site}_{name}"]
-                if isinstance(method, Adapter):
-                    adapters[scope] = {f"{site}_{name}": weights}
-                    continue
+        # A method cannot move into the layer past an earlier one that has stayed outside it.
+        blocked = any(set(method.sites) & set(earlier.sites) for _, earlier in kept)
+        changed = None if blocked else _fold_method(model, name, method, params, variables["peft"])
+        if changed is None:
+            kept.append((name, method))
+        else:
+            params = changed
+    tuning = dataclasses.replace(
+        model.tuning, peft=tuple(kept), prompt_transform=None, train_backbone=False
+    )
+    plain = dataclasses.replace(model, tuning=tuning)
+    return Folded(plain, params, {**variables, "head": trainable["head"]})
 
-                def edit(
-                    x: np.ndarray, y: np.ndarray, method: Tree = method, weights: Tree = weights
-                ) -> np.ndarray:
-                    return np.asarray(method.apply(weights, x, y, jnp.float32))
 
-                layers = params[scope] if scope else params
-                if site == "mlp" or not _fold_site(layers, renamed.get(site, site), site, edit):
-                    raise CannotFoldError(f"{name}, which is not linear at {site},")
-    kept = tuple(pair for pair in model.tuning.peft if isinstance(pair[1], Adapter))
-    plain = dataclasses.replace(model, tuning=dataclasses.replace(model.tuning, peft=kept))
-    return Folded(plain, params, {**trainable, "peft": adapters})
+def _edit(model: Classifier, method: Peft, weights: Tree, scope: str, site: str) -> Edit:
+    architecture: Any = model.architecture
+    if scope.startswith("block"):
+        block = int(scope.removeprefix("block"))
+    elif scope:
+        block = sum(architecture.depths[: int(scope.removeprefix("merge"))])
+    else:
+        block = architecture.depth - 1 if site == "norm" else 0
+    context = Context(site, block, architecture.depth, None, jnp.float32)
+    return functools.partial(apply_method, method, weights, context=context)
+
+
+def _fold_method(
+    model: Classifier, name: str, method: Peft, params: Tree, peft: Tree
+) -> Tree | None:
+    """The weights with this method inside them, or None if it is not linear at all its sites."""
+    if {"mlp", "stream"} & set(method.sites):
+        return None
+    params = jax.tree.map(np.asarray, params)  # New dicts, around the same arrays.
+    renamed = _SWIN_LAYERS if isinstance(model.architecture, SwinSpec) else {}
+    for scope in ("", *(peft.keys() & params.keys())):
+        layers, slots = (params[scope], peft[scope]) if scope else (params, peft)
+        for site in (site for site in method.sites if f"{site}_{name}" in slots):
+            edit = _edit(model, method, slots[f"{site}_{name}"], scope, site)
+            if not _fold_site(layers, renamed.get(site, site), site, edit):
+                return None
+    return params
 
 
 def _fold_site(layers: Tree, name: str, site: str, edit: Edit) -> bool:
     """Changes `layers` in place. False if no weights of that layer's shape do what `edit` does."""
     if site == "qkv":
-        fused = {
-            k: np.concatenate([layers[n][k] for n in _QKV], axis=-1) for k in ("kernel", "bias")
-        }
-        if (changed := _fold_dense(fused, edit)) is None:
+        if (changed := _fold_dense(fused(layers), edit)) is None:
             return False
-        for place, part in enumerate(_QKV):
+        for place, part in enumerate(QKV):
             layers[part] = {k: np.split(value, 3, axis=-1)[place] for k, value in changed.items()}
         return True
     layer = layers[name]
@@ -107,7 +146,7 @@ def _fold_dense(layer: Tree, edit: Edit) -> Tree | None:
     plain = np.concatenate(
         [0 * layer["bias"][None], layer["kernel"], x[inputs + 1 :] @ layer["kernel"]]
     )
-    y = edit(x, plain + layer["bias"])
+    y = np.asarray(edit(x, plain + layer["bias"]))
     kernel, bias = y[1 : inputs + 1] - y[0], y[0]
     fits = _agree(x[inputs + 1 :] @ kernel + bias, y[inputs + 1 :])
     return {"kernel": kernel, "bias": bias} if fits else None
@@ -119,7 +158,7 @@ def _fold_norm(layer: Tree, edit: Edit, inputs: int) -> Tree | None:
         [np.zeros((1, width)), np.ones((1, width)), _samples(width)], dtype=np.float32
     )
     x = np.random.default_rng(1).normal(size=(len(unit), inputs)).astype(np.float32)
-    y = edit(x, unit * layer["scale"] + layer["bias"])
+    y = np.asarray(edit(x, unit * layer["scale"] + layer["bias"]))
     scale, bias = y[1] - y[0], y[0]
     return {"scale": scale, "bias": bias} if _agree(unit * scale + bias, y) else None
 

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx
 
+from pib_jax.models.ops import QUICK_GELU_SLOPE
 from pib_jax.structs import Tree
 
 OPSET, _IR_VERSION = 17, 8  # The first with LayerNormalization; onnxruntime has it from 1.13.
@@ -48,8 +49,11 @@ class Graph:
     def norm(self, x: Value, layer: Tree, eps: float) -> Value:
         return self.op("LayerNormalization", x, layer["scale"], layer["bias"], epsilon=eps)
 
-    def gelu(self, x: Value, form: str) -> Value:
+    def activate(self, x: Value, form: str) -> Value:
         """Spelt out in the order that runtimes recognise and fuse."""
+        if form in ("silu", "quick_gelu"):
+            inner = x if form == "silu" else self.op("Mul", x, QUICK_GELU_SLOPE)
+            return self.op("Mul", x, self.op("Sigmoid", inner))
         if form == "exact":
             gate = self.op("Erf", self.op("Div", x, 2**0.5))
         else:

@@ -3,16 +3,20 @@
 It is built with the `onnx` package itself, since jax2onnx 0.13 does not import beside jax 0.12.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 
 import pib_jax
-from pib_jax.export.fold import Folded
+from pib_jax.export import traced
+from pib_jax.export.fold import QKV, CannotFoldError, Folded, fused
 from pib_jax.export.graph import Graph, Value
 from pib_jax.models.block import BlockShape
+from pib_jax.models.positions import Rotary
 from pib_jax.models.swin import SwinSpec
+from pib_jax.models.vit import ViTSpec
 from pib_jax.models.windows import Windows
 from pib_jax.structs import Tree
 
@@ -21,7 +25,8 @@ INPUT, OUTPUT = "image", "probabilities"
 
 def build(folded: Folded) -> onnx.ModelProto:
     model, builder = folded.model, _Builder(folded)
-    spec, size = model.architecture, model.image_size
+    spec: Any = model.architecture
+    size = model.image_size
     patches = builder.patches()
     features = (
         builder.swin(patches, spec) if isinstance(spec, SwinSpec) else builder.vit(patches, spec)
@@ -50,34 +55,77 @@ class _Builder(Graph):
         x = self.op("Mul", self.op("Cast", INPUT, to=onnx.TensorProto.FLOAT), 1 / (255 * std))
         x = self.op("Sub", x, np.array(model.pixel_mean) / std)
         x = self.transpose(self.reshape(x, 0, side, patch, side, 3 * patch), 0, 1, 3, 2, 4)
-        return self.dense(self.reshape(x, 0, side**2, 3 * patch**2), self._params["patch_embed"])
+        return self.reshape(x, 0, side**2, 3 * patch**2)
 
-    def vit(self, x: Value, spec: Any) -> Value:
-        params, count = self._params, len(self._params["positions"])
-        token = self._per_image((params["class_token"] + params["positions"][0])[None])
-        x = self.op("Concat", token, self.op("Add", x, params["positions"][1:]), axis=1)
-        x = self._with_shallow_prompts(x)
-        shape = BlockShape(spec.heads, spec.mlp_width, spec.eps, spec.gelu, spec.layer_scale)
+    def vit(self, patches: Value, spec: ViTSpec) -> Value:
+        params, size = self._params, self._folded.model.image_size
+        shape, count = spec.block_shape(size), (size // spec.patch) ** 2 + spec.prefix_tokens
+        x = self._with_shallow_prompts(self._embed(patches, spec))
+        first_is_enough = spec.class_token and not self._tuning.mean_token
         for index in range(spec.depth):
-            x = self._block(
-                x, index, shape, index == spec.depth - 1 and not self._tuning.mean_token
-            )
-        x = self.norm(x, params["norm"], spec.eps)
-        if self._tuning.mean_token:
-            return self.op("Concat", self.take(x, 0), self.mean(self.cut(x, 1, count)), axis=1)
-        return self.take(x, 0)
+            x = self._block(x, index, shape, index == spec.depth - 1 and first_is_enough)
+        x = self._norm_site("", "norm", self.cut(x, 0, count), params["norm"], spec.eps)
+        features = self.take(x, 0) if spec.class_token else self._pool(x, params["pool"], shape)
+        if not self._tuning.mean_token:
+            return features
+        mean = self.mean(self.cut(x, spec.prefix_tokens, count))
+        return self.op("Concat", features, mean, axis=1)
 
-    def swin(self, x: Value, spec: SwinSpec) -> Value:
+    def swin(self, patches: Value, spec: SwinSpec) -> Value:
         params, size, index = self._params, self._folded.model.image_size, 0
-        x = self._with_shallow_prompts(self.norm(x, params["patch_norm"], spec.eps))
+        x = self._dense_site("", "patch_proj", patches, params["patch_embed"])
+        x, widths = self.norm(x, params["patch_norm"], spec.eps), (3 * spec.patch**2, spec.width)
+        x = self._with_shallow_prompts(self._adapt("", "patch_embed", patches, x, widths))
         for stage, blocks in enumerate(spec.depths):
             grid = size // spec.patch >> stage
             if stage:
-                x = self._merge(x, params[f"merge{stage}"], grid, spec.eps)
+                x = self._merge(x, f"merge{stage}", grid, spec.eps)
             for place in range(blocks):
                 x = self._block(x, index, spec.block_shape(stage, place, size), False)
                 index += 1
-        return self.mean(self.norm(self.cut(x, 0, grid**2), params["norm"], spec.eps))
+        x = self.cut(x, 0, grid**2)
+        return self.mean(self._norm_site("", "norm", x, params["norm"], spec.eps))
+
+    def _embed(self, patches: Value, spec: ViTSpec) -> Value:
+        params, first = self._params, int(spec.class_token)
+        x = self._dense_site("", "patch_embed", patches, params["patch_embed"])
+        prefix = params["class_token"][None] if first else np.zeros((0, spec.width))
+        if not spec.rotary_base:
+            x = self.op("Add", x, params["positions"][first:])
+            prefix = prefix + params["positions"][:first]
+        if spec.registers:
+            prefix = np.concatenate([prefix, params["registers"]])
+        if len(prefix):
+            x = self.op("Concat", self._per_image(prefix), x, axis=1)
+        return self.norm(x, params["embedding_norm"], spec.eps) if spec.embedding_norm else x
+
+    def _pool(self, tokens: Value, layers: Tree, shape: BlockShape) -> Value:
+        query = layers["probe"] @ layers["query"]["kernel"] + layers["query"]["bias"]
+        query = query.reshape(shape.heads, 1, -1)
+        key, value = (
+            self.reshape(self.dense(tokens, layers[name]), 0, 0, shape.heads, -1)
+            for name in QKV[1:]
+        )
+        logits = self.op("MatMul", query / query.shape[-1] ** 0.5, self.transpose(key, 0, 2, 3, 1))
+        mixed = self.op("MatMul", self.op("Softmax", logits), self.transpose(value, 0, 2, 1, 3))
+        x = self.dense(self.reshape(mixed, 0, query.size), layers["proj"])
+        hidden = self.dense(self.norm(x, layers["norm"], shape.eps), layers["fc1"])
+        return self.op("Add", x, self.dense(self.activate(hidden, shape.activation), layers["fc2"]))
+
+    def _adapt(self, scope: str, site: str, x: Value, y: Value, widths: Sequence[int]) -> Value:
+        """Applies the PEFT methods that could not be folded into the site's layer."""
+        for name, edit in self._folded.edits(scope, site).items():
+            try:
+                y = traced.on_rows(self, edit, (x, y), widths)
+            except traced.NoOnnxFormError as error:
+                raise CannotFoldError(f"{name}, which uses JAX's {error} at {site},") from None
+        return y
+
+    def _dense_site(self, scope: str, site: str, x: Value, layer: Tree) -> Value:
+        return self._adapt(scope, site, x, self.dense(x, layer), layer["kernel"].shape)
+
+    def _norm_site(self, scope: str, site: str, x: Value, layer: Tree, eps: float) -> Value:
+        return self._adapt(scope, site, x, self.norm(x, layer, eps), layer["bias"].shape * 2)
 
     def _per_image(self, constant: np.ndarray) -> Value:
         return self.op(
@@ -91,49 +139,78 @@ class _Builder(Graph):
             "Concat", x, self._per_image(self._folded.trainable["prompts"]["tokens"]), axis=1
         )
 
-    def _merge(self, x: Value, layers: Tree, grid: int, eps: float) -> Value:
+    def _merge(self, x: Value, scope: str, grid: int, eps: float) -> Value:
         """`grid` is the side after merging."""
+        layers = self._params[scope]
         cells = np.arange(4 * grid**2).reshape(grid, 2, grid, 2).transpose(0, 2, 3, 1).ravel()
         carried = np.repeat(4 * grid**2 + np.arange(self._tuning.shallow_length), 4)
         x = self.take(x, np.concatenate([cells, carried]))
         x = self.reshape(x, 0, -1, len(layers["norm"]["scale"]))
-        return self.dense(self.norm(x, layers["norm"], eps), layers["reduction"])
+        x = self._norm_site(scope, "merge_norm", x, layers["norm"], eps)
+        return self.dense(x, layers["reduction"])
 
     def _block(self, x: Value, index: int, shape: BlockShape, class_only: bool) -> Value:
-        layers = self._params[f"block{index}"]
+        scope = f"block{index}"
+        layers = self._params[scope]
+        widths = layers["proj"]["kernel"].shape
 
-        def scaled(layer: Tree, number: int) -> Tree:
-            return {name: value * layers.get(f"scale{number}", 1) for name, value in layer.items()}
+        def branch(number: int, name: str, x: Value, mlp_input: Value = "") -> Value:
+            """A branch's last layer. LayerScale goes into its weights, unless PEFT lies between."""
+            layer, scale = layers[name], layers.get(f"scale{number}")
+            sites = (name, "mlp") if mlp_input else (name,)
+            if scale is not None and not any(self._folded.edits(scope, site) for site in sites):
+                layer, scale = {key: value * scale for key, value in layer.items()}, None
+            y = self._dense_site(scope, name, x, layer)
+            y = self._adapt(scope, "mlp", mlp_input, y, widths) if mlp_input else y
+            return y if scale is None else self.op("Mul", y, scale)
 
-        normed = self.norm(x, layers["norm1"], shape.eps)
-        mixed = self._attention(
-            self.cut(normed, 0, 1) if class_only else normed, normed, index, shape
-        )
-        x = self.cut(x, 0, 1) if class_only else x
-        x = self.op("Add", x, self.dense(mixed, scaled(layers["proj"], 1)))
-        normed = self.norm(x, layers["norm2"], shape.eps)
-        hidden = self.gelu(self.dense(normed, layers["fc1"]), shape.gelu)
-        x = self.op("Add", x, self.dense(hidden, scaled(layers["fc2"], 2)))
-        for name, adapter in self._tuning.peft:
-            weights: Tree = self._folded.trainable["peft"][f"block{index}"][f"mlp_{name}"]
-            down = self.dense(normed, {"kernel": weights["down"], "bias": weights["down_bias"]})
-            up = {k: adapter.scale * weights[w] for k, w in (("kernel", "up"), ("bias", "up_bias"))}  # type: ignore[attr-defined]
-            x = self.op("Add", x, self.dense(self.op("Relu", down), scaled(up, 2)))
-        return x
+        normed = self._norm_site(scope, "norm1", x, layers["norm1"], shape.eps)
+        mixed = self._attention(normed, index, shape, class_only)
+        x = self.op("Add", self.cut(x, 0, 1) if class_only else x, branch(1, "proj", mixed))
+        normed = self._norm_site(scope, "norm2", x, layers["norm2"], shape.eps)
+        hidden = self._dense_site(scope, "fc1", normed, layers["fc1"])
+        if shape.gated:
+            gate, value = self._split(hidden, 2, shape.mlp_width)
+            hidden = self.op("Mul", self.activate(gate, shape.activation), value)
+        else:
+            hidden = self.activate(hidden, shape.activation)
+        x = self.op("Add", x, branch(2, "fc2", hidden, normed))
+        return self._adapt(scope, "stream", x, x, widths)
 
-    def _attention(self, queries: Value, tokens: Value, index: int, shape: BlockShape) -> Value:
+    def _split(self, x: Value, parts: int, width: int) -> list[Value]:
+        return [self.cut(x, part * width, (part + 1) * width, axis=-1) for part in range(parts)]
+
+    def _project(self, tokens: Value, scope: str, class_only: bool, scale: float) -> list[Value]:
+        """The queries, times `scale`, and the keys and values."""
+        layers = self._params[scope]
+        if self._folded.edits(scope, "qkv"):
+            qkv = self._dense_site(scope, "qkv", tokens, fused(layers))
+            query, key, value = self._split(qkv, 3, len(layers["query"]["bias"]))
+            return [
+                self.op("Mul", self.cut(query, 0, 1) if class_only else query, scale),
+                key,
+                value,
+            ]
+        scaled = {name: weights * scale for name, weights in layers["query"].items()}
+        query = self.dense(self.cut(tokens, 0, 1) if class_only else tokens, scaled)
+        return [query, self.dense(tokens, layers["key"]), self.dense(tokens, layers["value"])]
+
+    def _rotate(self, x: Value, rotary: Rotary, head: int) -> Value:
+        """`x` is [B, N, H, E], with all of a block's tokens."""
+        count = rotary.prefix + rotary.grid**2 + self._tuning.shallow_length
+        angles, signs = rotary.angles(count, head)[:, None], np.repeat([-1, 1], head // 2)
+        across = self.take(x, np.roll(np.arange(head), head // 2), axis=3)
+        turned = self.op("Mul", across, signs * np.sin(angles))
+        return self.op("Add", self.op("Mul", x, np.cos(angles)), turned)
+
+    def _attention(self, tokens: Value, index: int, shape: BlockShape, class_only: bool) -> Value:
         """In Swin, an axis of windows follows the batch's."""
         layers, windows = self._params[f"block{index}"], shape.windows
         width = len(layers["query"]["bias"])
         head, lead = width // shape.heads, (0, 1) if windows else (0,)
         keep, (rows, heads, last) = [0] * (len(lead) + 1), range(len(lead), len(lead) + 3)
         if windows:
-            queries = tokens = self.take(tokens, self._members(windows))
-
-        def project(x: Value, layer: Tree, *order: int) -> Value:
-            return self.transpose(
-                self.reshape(self.dense(x, layer), *keep, shape.heads, head), *lead, *order
-            )
+            tokens = self.take(tokens, self._members(windows))
 
         def joined(x: Value, constant: np.ndarray, axis: int) -> Value:
             copies = (
@@ -142,11 +219,15 @@ class _Builder(Graph):
             wanted = self.op("Concat", self._batch, copies.shape, axis=0)
             return self.op("Concat", x, self.op("Expand", constant, wanted), axis=axis)
 
-        query = project(
-            queries, {k: v / head**0.5 for k, v in layers["query"].items()}, heads, rows, last
+        query, key, value = (
+            self.reshape(x, *keep, shape.heads, head)
+            for x in self._project(tokens, f"block{index}", class_only, head**-0.5)
         )
-        key = project(tokens, layers["key"], heads, last, rows)
-        value = project(tokens, layers["value"], heads, rows, last)
+        if shape.rotary:
+            query = query if class_only else self._rotate(query, shape.rotary, head)
+            key = self._rotate(key, shape.rotary, head)
+        query, value = (self.transpose(x, *lead, heads, rows, last) for x in (query, value))
+        key = self.transpose(key, *lead, heads, last, rows)
         prompts = [
             p.reshape(-1, shape.heads, head)
             for p in self._folded.prompt_keys_and_values(index, shape.eps)

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from pib_jax.structs import LayerState
+from pib_jax.methods.pace import consistency
+from pib_jax.structs import ForwardPass, LayerState
 
 EPS = 1e-8
 
@@ -132,6 +133,8 @@ class Regulariser(NamedTuple):
     """Runs on each device, and returns one row per image."""
     reduce: Callable[[Array, Array], Array]
     """Takes the rows and labels of the whole batch, and returns a scalar."""
+    normalise: bool = True
+    """False leaves it at its own scale, whatever the objective does with the others."""
 
 
 def compression_in(dtype: Any) -> Regulariser:
@@ -145,3 +148,6 @@ REGULARISERS: dict[str, Regulariser] = {
     "compression": compression_in(jnp.float32),
     "sufficiency": Regulariser(lambda layer: layer.pooled, sufficiency),
 }
+
+OUTPUT_LOSSES: dict[str, Callable[[ForwardPass], Array]] = {"consistency": consistency}
+"""Terms that read the model's output, and give one value for each of a device's images."""

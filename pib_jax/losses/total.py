@@ -95,7 +95,7 @@ def objective(
         ramp: Scales everything but the task loss.
         terms: The regularisers that count, and "path".
         monitor: Further regularisers to report in `raw`, with no gradient.
-        normalise: Divides each regulariser by its mean over the layers, held constant.
+        normalise: Divides each regulariser by its mean size over the layers, held constant.
         divisors: A fixed number for each regulariser, in place of that mean.
         axis_name: The `pmap` axis. Statistics then span all devices, every device gets the same
             loss, and `pmean` of the gradients equals the gradient on one device.
@@ -113,6 +113,7 @@ def objective(
     scaled = {name: normalised(values) if normalise else values for name, values in raw.items()}
     if divisors is not None:
         scaled = {name: values / divisors[name] for name, values in raw.items()}
+    scaled |= {name: values for name, values in raw.items() if not table[name].normalise}
     for name in monitor:
         if name not in raw:
             raw[name] = _per_layer(table[name], jax.lax.stop_gradient(layers), labels, axis_name)
@@ -139,13 +140,13 @@ def measured_by(terms: Sequence[str]) -> tuple[str, ...]:
 
 
 def normalised(values: Float[Array, "L"]) -> Float[Array, "L"]:
-    return values / jnp.maximum(jax.lax.stop_gradient(values.mean()), EPS)
+    return values / jnp.maximum(jax.lax.stop_gradient(jnp.abs(values).mean()), EPS)
 
 
 def _per_layer(
     regulariser: Regulariser, layers: Sequence[LayerState], labels: Array, axis_name: str | None
 ) -> Float[Array, "L"]:
-    measure, reduce = regulariser
+    measure, reduce = regulariser.measure, regulariser.reduce
     rows = [measure(layer) for layer in layers]
     # Neighbours of one shape go together: one collective and one small kernel for a whole ViT.
     starts = [i for i, row in enumerate(rows) if i == 0 or row.shape != rows[i - 1].shape]

@@ -40,7 +40,7 @@ def attend(
 ) -> Float[Array, "G N H E"]:
     """Softmax attention over the tokens' keys and the prompts'.
 
-    `prompts` are [1, M, H, E], or one set per image. `bias` is frozen, and repeats every W groups.
+    `prompts` are [1, M, H, E], or one set per image. `bias` repeats every W groups.
     """
     _, queries, _, head_width = query.shape
     if tuning.attention != "xla" and bias is None and queries > 1:
@@ -130,26 +130,28 @@ def _forward(query: Array, parts: Parts, bias: Array | None, dtype: Any, keep: b
     total = functools.reduce(jnp.add, sums)
     pairs = zip(weights, parts, strict=True)
     mixed = sum(_against(x, value, "pnk,pke->pne", dtype) for x, (_, value) in pairs) / total
-    return mixed, (query, parts, weights if keep else (bias, peak), total, mixed)
+    return mixed, (query, parts, bias, weights if keep else peak, total, mixed)
 
 
-def _backward(dtype: Any, keep: bool, saved: Any, grad: Array) -> tuple[Array, Parts, None]:
+def _backward(dtype: Any, keep: bool, saved: Any, grad: Array) -> tuple[Array, Parts, Array | None]:
     if not keep:  # Or XLA finds the forward pass's weights, and keeps those.
         saved, grad = jax.lax.optimization_barrier((saved, grad))
-    query, parts, unscaled, total, mixed = saved
+    query, parts, bias, unscaled, total, mixed = saved
     if not keep:
-        bias, peak = unscaled
+        peak = unscaled
         unscaled = [jnp.exp(x - peak).astype(dtype) for x in _logits(query, parts, bias, dtype)]
     grad = grad / total  # Cheaper than dividing the weights.
     mean_pull = (grad * mixed).sum(axis=-1, keepdims=True)
-    grad_query, grad_parts = jnp.zeros_like(grad), []
+    grad_query, grad_parts, grad_bias = jnp.zeros_like(grad), [], None
     for weights, (key, value) in zip(unscaled, parts, strict=True):
         grad_logits = weights * (_against(grad, value, "pne,pke->pnk", dtype) - mean_pull)
+        if bias is not None and grad_bias is None:  # Dead code, unless the backbone trains.
+            grad_bias = grad_logits.reshape(len(bias), -1, *bias.shape[1:]).sum(axis=1)
         grad_query += _against(grad_logits, key, "pnk,pke->pne", dtype)
         grad_parts.append(
             (_onto(key, grad_logits, query, dtype), _onto(value, weights, grad, dtype))
         )
-    return grad_query, tuple(grad_parts), None
+    return grad_query, tuple(grad_parts), grad_bias
 
 
 _attend.defvjp(_forward, _backward)

@@ -17,7 +17,7 @@ from pib_jax.models.tuning import Architecture, Tuning
 from pib_jax.models.vit import ViTSpec
 from pib_jax.models.weights import convert, locate
 from pib_jax.models.weights.checkpoint import CheckpointFiles
-from pib_jax.models.weights.torch_layouts import PixelStatistics
+from pib_jax.models.weights.families import PixelStatistics
 from pib_jax.structs import Tree
 
 _XLA_ALIGNMENT = 64  # Bytes.
@@ -120,7 +120,7 @@ def published_architecture(name: str) -> ViTSpec | SwinSpec:
 
 
 def outline_of(name: str, heads: int = 0) -> Outline:
-    if name not in BACKBONES:
+    if name not in BACKBONES or name in CUSTOM_BACKBONES:
         return load_backbone(name, heads).outline
     architecture = published_architecture(name)
     return Outline(architecture, architecture.operations)

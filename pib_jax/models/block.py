@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -11,9 +11,13 @@ from jaxtyping import Array, Float
 
 from pib_jax.models import ops
 from pib_jax.models.attention import AttentionInputs, append, attend, attend_padded, in_eights
-from pib_jax.models.layers import Dense, Norm, adapt, drop, prompt_slot
+from pib_jax.models.layers import Dense, Norm, Place, adapt, drop, prompt_slot
+from pib_jax.models.peft import takes_context
+from pib_jax.models.positions import Rotary
 from pib_jax.models.tuning import Tuning
 from pib_jax.models.windows import Windows
+
+_SALTS = 3  # A block draws three masks: for its prompts, and for each branch.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,17 +25,11 @@ class BlockShape:
     heads: int
     mlp_width: int
     eps: float
-    gelu: str = "exact"
+    activation: str = "exact"  # One of `ops.ACTIVATIONS`.
     layer_scale: bool = False
     windows: Windows | None = None
-
-
-class Randomness(NamedTuple):
-    """The random keys for one block's dropout and drop-path."""
-
-    keys: Array  # One per image.
-    salt: Any  # The first of three numbers that no other block uses.
-    drop_path: Any
+    gated: bool = False  # fc1 is twice as wide, and its activated first half scales the second.
+    rotary: Rotary | None = None
 
 
 class Block(nn.Module):
@@ -49,17 +47,18 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "B N D"], randomness: Randomness | None
+        self, x: Float[Array, "B N D"], place: Place, drop_path: Any
     ) -> Float[Array, "B N_or_1 D"]:
         shape, tuning, width = self.shape, self.tuning, x.shape[-1]
         norm1 = Norm(shape.eps, name="norm1")
         projections = [self._dense(width, name, "qkv") for name in ("query", "key", "value")]
         recording = self.is_mutable_collection("intermediates")
+        key_bias = recording or shape.rotary is not None  # A turned bias differs between keys.
         if recording:
             self.sow("intermediates", "input", x[:, : x.shape[1] - self.padding])
 
         def normalise(tokens: Array) -> Array:
-            return self._site(norm1, tokens.reshape(-1, width)).astype(tuning.stored)
+            return self._site(norm1, tokens.reshape(-1, width), place).astype(tuning.stored)
 
         def project(tokens: Array, queries: int | None) -> list[Array]:
             """Queries for the first `queries` tokens, and keys and values for all.
@@ -73,21 +72,18 @@ class Block(nn.Module):
                 biases: list[Array] = [
                     layer.get_variable("params", "bias") for layer in projections
                 ]
-                fused = adapt(self, tuning, "qkv", rows, fused + jnp.concatenate(biases))
+                fused = adapt(self, tuning, "qkv", rows, fused + jnp.concatenate(biases), place)
                 query, key, value = (part.reshape(tokens.shape) for part in jnp.split(fused, 3, -1))
-                parts = query[:, :queries], key if recording else key - biases[1], value
+                parts = query[:, :queries], key if key_bias else key - biases[1], value
                 return [part.astype(tuning.stored) for part in parts]
             inputs = ops.apart(rows) if tuning.narrow else (rows,) * 3
-            key, value = projections[1](inputs[1], add_bias=recording), projections[2](inputs[2])
+            key, value = projections[1](inputs[1], add_bias=key_bias), projections[2](inputs[2])
             querying = inputs[0].reshape(tokens.shape)[:, :queries]
             query = projections[0](querying.reshape(-1, width)).reshape(querying.shape)
             return [query, key.reshape(tokens.shape), value.reshape(tokens.shape)]
 
-        prompts: Any = None
-        if length := self.prompt_length:
-            prompts = prompt_slot(self, length, width)[None]
-            if randomness and tuning.prompt_dropout:
-                prompts = drop(prompts, tuning.prompt_dropout, *randomness[:2], (length, width))
+        length = self.prompt_length
+        prompts: Any = self._prompts(width, place) if length else None
         if self._joins_before_projecting(x.shape[1]) and not recording:
             extra = normalise(prompts).reshape(prompts.shape) if length else None
             rows = ops.materialise(normalise(x), tuning.stored)
@@ -98,12 +94,33 @@ class Block(nn.Module):
 
         # A row per token from here on: XLA's CPU code does not vectorise across a reshape.
         rows = x[:, : mixed.shape[1]].reshape(-1, width)
-        rows = self._add_branch(rows, "proj", mixed.reshape(-1, width), randomness)
-        normed = self._site(Norm(shape.eps, name="norm2"), rows).astype(tuning.stored)
-        hidden = self._site(self._dense(shape.mlp_width, "fc1", "fc1"), normed)
+        rows = self._add_branch(rows, "proj", mixed.reshape(-1, width), place, drop_path)
+        normed = self._site(Norm(shape.eps, name="norm2"), rows, place).astype(tuning.stored)
+        fc1 = self._dense(shape.mlp_width * (1 + shape.gated), "fc1", "fc1")
+        hidden = self._activate(self._site(fc1, normed, place))
+        rows = self._add_branch(rows, "fc2", hidden, place, drop_path, normed)
+        return adapt(self, tuning, "stream", rows, rows, place).reshape(mixed.shape)
+
+    def _activate(self, hidden: Array) -> Array:
         # cuBLAS computes the tanh form inside fc1's product. It is within 0.0005 of the exact one.
-        hidden = ops.gelu(hidden, "tanh" if tuning.narrow else shape.gelu, tuning.dtype)
-        return self._add_branch(rows, "fc2", hidden, randomness, normed).reshape(mixed.shape)
+        form, dtype = self.shape.activation, self.tuning.dtype
+        form = "tanh" if self.tuning.narrow and form == "exact" else form
+        if not self.shape.gated:
+            return ops.activate(hidden, form, dtype)
+        gate, value = jnp.split(hidden, 2, axis=-1)
+        return ops.activate(gate, form, dtype) * value
+
+    def _prompts(self, width: int, place: Place) -> Array:
+        """One set for the batch, or one for each image where noise will make them differ."""
+        tuning, shape = self.tuning, (self.prompt_length, width)
+        prompts = prompt_slot(self, *shape)[None]
+        if place.keys is None:
+            return prompts
+        if tuning.prompt_dropout:
+            return drop(prompts, tuning.prompt_dropout, place.keys, _SALTS * place.block, shape)
+        if any(takes_context(m) and {"norm1", "qkv"} & {*m.sites} for _, m in tuning.peft):
+            return jnp.broadcast_to(prompts, (len(place.keys), *shape))
+        return prompts
 
     def _dense(self, width: int, name: str, site: str) -> Dense:
         """A PEFT method adds to a site's output, so that must not be rounded first."""
@@ -113,15 +130,16 @@ class Block(nn.Module):
     def _adapted(self, *sites: str) -> bool:
         return any(site in method.sites for _, method in self.tuning.peft for site in sites)
 
-    def _site(self, layer: nn.Module, x: Array) -> Array:
-        return adapt(self, self.tuning, str(layer.name), x, layer(x))
+    def _site(self, layer: nn.Module, x: Array, place: Place) -> Array:
+        return adapt(self, self.tuning, str(layer.name), x, layer(x), place)
 
     def _add_branch(
         self,
         rows: Array,
         name: str,
         x: Array,
-        randomness: Randomness | None,
+        place: Place,
+        drop_path: Any,
         mlp_input: Array | None = None,
     ) -> Array:
         """Adds a branch's last layer, `proj` or `fc2`, to the residual stream."""
@@ -133,15 +151,13 @@ class Block(nn.Module):
         if tuning.narrow and not self._adapted(*sites):
             update = layer(x, scale)  # With nothing after it, cuBLAS adds it to the stream itself.
         else:
-            update = self._site(layer, x)
-            update = update if mlp_input is None else adapt(self, tuning, "mlp", mlp_input, update)
+            update = self._site(layer, x, place)
+            if mlp_input is not None:
+                update = adapt(self, tuning, "mlp", mlp_input, update, place)
             update = update if scale is None else update * scale
-        if randomness and tuning.drop_path:
-            by_image = update.reshape(len(randomness.keys), -1)
-            kept = drop(
-                by_image, randomness.drop_path, randomness.keys, randomness.salt + number, (1,)
-            )
-            update = kept.reshape(update.shape)
+        if place.keys is not None and tuning.drop_path:
+            by_image, salt = update.reshape(len(place.keys), -1), _SALTS * place.block + number
+            update = drop(by_image, drop_path, place.keys, salt, (1,)).reshape(update.shape)
         return ops.materialise(rows + update, tuning.stored)
 
     def _joins_before_projecting(self, tokens: int) -> bool:
@@ -156,10 +172,13 @@ class Block(nn.Module):
         images, _, width = tokens.shape
         joined = ops.materialise(in_eights(real).reshape(-1, width), self.tuning.stored)
         inputs = tokens.reshape(-1, width), *ops.apart(joined)[:2]
+        biased = True, self.shape.rotary is not None, True
         query, key, value = (
-            self._heads(layer(rows, add_bias=layer.name != "key").reshape(images, -1, width))
-            for layer, rows in zip(projections, inputs, strict=True)
+            self._heads(layer(rows, add_bias=bias).reshape(images, -1, width))
+            for layer, rows, bias in zip(projections, inputs, biased, strict=True)
         )
+        if rotary := self.shape.rotary:
+            query, key = rotary(query), rotary(key)
         mixed = attend_padded(query, key, value, real.shape[1], self.tuning)
         return mixed.reshape(tokens.shape)
 
@@ -188,6 +207,8 @@ class Block(nn.Module):
     ) -> Array:
         heads = self._heads
         query, key, value = map(heads, qkv)
+        if rotary := self.shape.rotary:
+            query, key = rotary(query), rotary(key)
         count = key.shape[1] - self.padding
         key, value = key[:, :count], value[:, :count]
         if recording:
@@ -204,43 +225,40 @@ def run_block(
     parent: nn.Module,
     shape: BlockShape,
     tuning: Tuning,
-    place: tuple[int, int],
+    place: Place,
     x: Float[Array, "B N D"],
-    keys: Array | None,
     class_only: bool = False,
     padding: int = 0,
 ) -> Float[Array, "B N_or_1 D"]:
-    """Applies the parent's block at `place`, which is its index and the depth."""
-    (index, depth), name = place, f"block{place[0]}"
+    index, name = place.block, f"block{place.block}"
     fields = shape, tuning, tuning.prompt_length(index), class_only, padding
-    rate = tuning.drop_path * index / max(depth - 1, 1)
-    randomness = None if keys is None else Randomness(keys, 3 * index, rate)
+    drop_path = tuning.drop_path * index / max(place.blocks - 1, 1)
     if parent.is_mutable_collection("intermediates"):
-        return Block(*fields, name=name)(x, randomness)
+        return Block(*fields, name=name)(x, place, drop_path)
     if parent.is_initializing():
-        x, fresh = _init_block(fields, parent.make_rng("params"), x)
+        x, fresh = _init_block(fields, parent.make_rng("params"), x, place)
         for kind, values in fresh.items():
             parent.put_variable(kind, name, values)
         return x
     variables = {kind: own[name] for kind, own in parent.variables.items() if name in own}
-    return _apply_block(fields, variables, x, randomness)
+    return _apply_block(fields, variables, x, place, drop_path)
 
 
 # Under `jit`, blocks that are alike are traced, differentiated and lowered only once.
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _init_block(fields: tuple[Any, ...], key: Array, x: Array) -> Any:
-    return Block(*fields, parent=None).init_with_output(key, x, None)
+def _init_block(fields: tuple[Any, ...], key: Array, x: Array, place: Place) -> Any:
+    return Block(*fields, parent=None).init_with_output(key, x, place, 0.0)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _apply_block(
-    fields: tuple[Any, ...], variables: Any, x: Array, randomness: Randomness | None
+    fields: tuple[Any, ...], variables: Any, x: Array, place: Place, drop_path: Any
 ) -> Array:
     block = Block(*fields, parent=None)
     apply: Any = jax.checkpoint(block.apply) if block.tuning.remat else block.apply
-    return apply(variables, x, randomness)
+    return apply(variables, x, place, drop_path)
 
 
 def append_shallow_prompts(
@@ -251,4 +269,5 @@ def append_shallow_prompts(
     prompts = prompt_slot(module, tuning.shallow_length, x.shape[-1])
     if rng_keys is None or not tuning.prompt_dropout:
         return append(x, prompts[None])
-    return append(x, drop(prompts[None], tuning.prompt_dropout, rng_keys, 3 * depth, prompts.shape))
+    rate, salt = tuning.prompt_dropout, _SALTS * depth
+    return append(x, drop(prompts[None], rate, rng_keys, salt, prompts.shape))

@@ -9,16 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from pib_jax.models.prompt_transform import listed, slotted
+from pib_jax.models.swin import SwinSpec
 from pib_jax.models.tuning import Architecture, Tuning
+from pib_jax.models.vit import ViTSpec
 from pib_jax.structs import Output, Tree
 
 BACKBONE_COLLECTIONS = ("prompts", "peft")
+BELOW_HEAD = (*BACKBONE_COLLECTIONS, "pretrained")
+_PROMPT_SALT = 1  # Keeps a prompt transform's key apart from the PEFT methods'.
 
 
 @dataclasses.dataclass(frozen=True)
 class Classifier:
     """Holds no weights. `frozen` is the backbone's `params`; `trainable` has `head`, and where
-    they exist the backbone's `prompts` and `peft` collections and the objective's `gates`."""
+    they exist the backbone's `prompts` and `peft` collections and the objective's `gates`.
+    Where the backbone trains, its `params` are `trainable["pretrained"]`."""
 
     architecture: Architecture
     tuning: Tuning
@@ -52,11 +58,60 @@ class Classifier:
         return Output(self._head(trainable, features), features, layers), seen
 
     def init(self, seed: int) -> Tree:
-        """Fresh trainable weights in NumPy: zero prompts, identity PEFT and a zero head."""
-        return jax.device_get(_fresh(self)(seed))
+        """Fresh trainable weights in NumPy: the PEFT methods' own, and zeros for all else."""
+        fresh = jax.device_get(_fresh(self)(seed))
+        return self.with_prompts(fresh, fresh["prompts"], seed) if "prompts" in fresh else fresh
 
     def trainable_shapes(self) -> Tree:
-        return jax.eval_shape(_fresh(self), 0)
+        """Before any prompt transform."""
+        return _shapes(self)
+
+    def prompt_slots(self) -> Tree:
+        """The shapes of the `prompts` collection, which is empty without prompts."""
+        return _shapes(self).get("prompts", {})
+
+    def pretrained_layers(self) -> list[str]:
+        """The top-level names in the backbone's `params`, if those train."""
+        return [*_shapes(self)["pretrained"]] if self.tuning.train_backbone else []
+
+    def with_prompts(self, trainable: Tree, slots: Tree, seed: int) -> Tree:
+        """With the weights that start from these prompts."""
+        if transform := self.tuning.prompt_transform:
+            key = jax.random.fold_in(jax.random.key(seed), _PROMPT_SALT)
+            slots = jax.device_get(transform.init(key, [*map(jnp.asarray, listed(slots))]))
+        return {**trainable, "prompts": slots}
+
+    def variables(self, frozen: Tree, trainable: Tree) -> Tree:
+        """What the backbone's Flax module takes."""
+        own = {name: trainable[name] for name in BACKBONE_COLLECTIONS if name in trainable}
+        if transform := self.tuning.prompt_transform:
+            own["prompts"] = slotted(transform.apply(own["prompts"]), self.prompt_slots())
+        return {"params": trainable.get("pretrained", frozen), **own}
+
+    @property
+    def built_in(self) -> bool:
+        """Another architecture may train weights and draw noise whatever `tuning` says."""
+        return type(self.architecture) in (ViTSpec, SwinSpec)
+
+    @property
+    def adapts_backbone(self) -> bool:
+        """Whether anything below the head trains."""
+        return self.tuning.adapts_backbone or (not self.built_in and len(_shapes(self)) > 1)
+
+    def in_float32(self) -> "Classifier":
+        """The same model, without the choices that were made for the hardware."""
+        plain: dict[str, Any] = {
+            "dtype": jnp.float32,
+            "attention": "xla",
+            "chunk": 0,
+            "narrow": False,
+            "remat": False,
+        }
+        return dataclasses.replace(self, tuning=dataclasses.replace(self.tuning, **plain))
+
+    def normalise(self, pixels: Array) -> Array:
+        mean, std = np.array(self.pixel_mean, np.float32), np.array(self.pixel_std, np.float32)
+        return (pixels.astype(jnp.float32) / 255 - mean) / std
 
     def _head(self, trainable: Tree, features: Float[Array, "B D"]) -> Float[Array, "B C"]:
         head = trainable["head"]
@@ -80,11 +135,13 @@ class Classifier:
         return jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), outputs)
 
     def _backbone(self, frozen: Tree, trainable: Tree, pixels: Array, *args: Any, **kw: Any) -> Any:
-        variables = {name: trainable[name] for name in BACKBONE_COLLECTIONS if name in trainable}
-        mean, std = np.array(self.pixel_mean, np.float32), np.array(self.pixel_std, np.float32)
-        images = (pixels.astype(jnp.float32) / 255 - mean) / std
         module = self.architecture.module(self.tuning)
-        return module.apply({"params": frozen, **variables}, images, *args, **kw)
+        return module.apply(self.variables(frozen, trainable), self.normalise(pixels), *args, **kw)
+
+
+@functools.lru_cache(maxsize=16)
+def _shapes(model: Classifier) -> Tree:
+    return jax.eval_shape(_fresh(model), 0)
 
 
 @functools.lru_cache(maxsize=16)
@@ -96,6 +153,10 @@ def _fresh(model: Classifier) -> Any:
         shape = (features.shape[-1], model.classes)
         head = {"kernel": jnp.zeros(shape), "bias": jnp.zeros(model.classes)}
         kept = {name: variables[name] for name in BACKBONE_COLLECTIONS if name in variables}
+        if "prompts" in kept:
+            kept["prompts"] = jax.tree.map(jnp.zeros_like, kept["prompts"])
+        if model.tuning.train_backbone:
+            kept["pretrained"] = jax.tree.map(jnp.zeros_like, variables["params"])
         return {**kept, "head": head}
 
     return jax.jit(init)  # Under jit, the forward pass and the frozen weights are dead code.

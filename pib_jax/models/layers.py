@@ -1,6 +1,7 @@
 """Frozen layers. `params` holds their weights, and `peft` and `prompts` hold what trains."""
 
-from typing import Any
+import zlib
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -8,10 +9,21 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pib_jax.models import ops
+from pib_jax.models.peft import Context, apply_method, takes_context
+from pib_jax.models.prompt_init import STANDARD_DEVIATION
 from pib_jax.models.tuning import Tuning
+from pib_jax.structs import Tree
 
 
-def adapt(module: nn.Module, tuning: Tuning, site: str, x: Array, y: Array) -> Array:
+class Place(NamedTuple):
+    """Where in the backbone a layer lies, and in training the random keys for its noise."""
+
+    block: Any  # Traced within a block, so that all blocks share one trace.
+    blocks: Any
+    keys: Array | None  # One per image.
+
+
+def adapt(module: nn.Module, tuning: Tuning, site: str, x: Array, y: Array, place: Place) -> Array:
     """Passes a site's output `y` through each PEFT method that names the site, in float32."""
     stored = y.dtype
     for name, method in tuning.peft:
@@ -21,13 +33,38 @@ def adapt(module: nn.Module, tuning: Tuning, site: str, x: Array, y: Array) -> A
                 fresh = method.init(module.make_rng("params"), x.shape[-1], y.shape[-1])
                 module.put_variable("peft", slot, fresh)
             x, y = x.astype(jnp.float32), y.astype(jnp.float32)
-            y = method.apply(module.get_variable("peft", slot), x, y, tuning.dtype)
+            weights = module.get_variable("peft", slot)
+            context = Context(site, place.block, place.blocks, None, tuning.dtype)
+            if place.keys is not None and takes_context(method):
+                y = _by_image(method, weights, x, y, context, place.keys, slot)
+            else:
+                y = apply_method(method, weights, x, y, context)
     return y.astype(stored)
 
 
+def _by_image(
+    method: Any, weights: Tree, x: Array, y: Array, context: Context, keys: Array, slot: str
+) -> Array:
+    """The method sees one image and its key at a time, so the device count changes no noise."""
+
+    def one(x: Array, y: Array, key: Array) -> Array:
+        key = jax.random.fold_in(jax.random.fold_in(key, zlib.crc32(slot.encode())), context.block)
+        return apply_method(method, weights, x, y, context._replace(key=key))
+
+    images = (rows.reshape(len(keys), -1, rows.shape[-1]) for rows in (x, y))
+    return jax.vmap(one)(*images, keys).reshape(y.shape)
+
+
+class _Draw(nn.Module):
+    """Its own module, so that drawing prompts takes no key from the layers beside them."""
+
+    def __call__(self, shape: tuple[int, int]) -> Array:
+        return STANDARD_DEVIATION * jax.random.normal(self.make_rng("params"), shape)
+
+
 def prompt_slot(module: nn.Module, length: int, width: int) -> Float[Array, "M D"]:
-    """The module's prompts. Their starting values are set in `prompt_init`."""
-    prompts = module.variable("prompts", "tokens", jnp.zeros, (length, width)).value
+    """The module's prompts. A run replaces their starting values, as `model.prompt_init` says."""
+    prompts = module.variable("prompts", "tokens", lambda: _Draw()((length, width))).value
     if prompts.shape != (length, width):  # Flax checks the shapes of `params` alone.
         raise ValueError(f"{module.name} takes {(length, width)} prompts, not {prompts.shape}")
     return prompts
@@ -63,7 +100,7 @@ class Dense(nn.Module):
         bias = bias if add_bias else None
         if scale is not None:
             kernel, bias = jax.tree.map(lambda weights: weights * scale, (kernel, bias))
-        return ops.frozen_matmul(x, kernel.astype(self.dtype), bias, self.out)
+        return ops.dense(x, kernel.astype(self.dtype), bias, self.out)
 
 
 class PatchEmbedding(nn.Module):
@@ -78,7 +115,7 @@ class PatchEmbedding(nn.Module):
     @nn.compact
     def __call__(self, patches: Array) -> Array:
         shape = (patches.shape[-1], self.features)
-        kernel = jax.lax.stop_gradient(self.param("kernel", nn.initializers.lecun_normal(), shape))
+        kernel = self.param("kernel", nn.initializers.lecun_normal(), shape)
         y = jnp.matmul(
             patches, kernel, precision="highest" if self.dtype == jnp.float32 else "high"
         )

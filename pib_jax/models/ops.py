@@ -1,4 +1,4 @@
-"""The arithmetic of a frozen block, with backward passes that keep and compute no more than needed.
+"""The arithmetic of a block, with backward passes that keep and compute no more than needed.
 
 Left to autodiff, a bf16 product with a float32 result has a float32 cotangent, and its backward
 product runs in float32. The rules here round the cotangent first.
@@ -14,6 +14,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+QUICK_GELU_SLOPE = 1.702  # The sigmoid that comes nearest to the normal distribution function.
+
 
 def product(equation: str, left: Array, right: Array, dtype: Any, out: Any = jnp.float32) -> Array:
     """An einsum with operands in `dtype`, accumulated in float32 and rounded to `out`. No TF32."""
@@ -26,18 +28,21 @@ def product(equation: str, left: Array, right: Array, dtype: Any, out: Any = jnp
     )
 
 
-def frozen_matmul(
+def dense(
     x: Float[Array, "... I"],
     kernel: Float[Array, "I O"],
     bias: Float[Array, "O"] | None = None,
     out: Any = jnp.float32,
 ) -> Float[Array, "... O"]:
-    """`x @ kernel + bias`, multiplied in the kernel's dtype. Only `x` gets a gradient."""
-    return _frozen_matmul(x, kernel, bias, x.dtype, out)
+    """`x @ kernel + bias`, multiplied in the kernel's dtype.
+
+    The backward pass keeps `x` only if the kernel is being differentiated.
+    """
+    return _dense(x, kernel, bias, x.dtype, out)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
-def _frozen_matmul(x: Array, kernel: Array, bias: Array | None, given: Any, out: Any) -> Array:
+def _dense(x: Array, kernel: Array, bias: Array | None, given: Any, out: Any) -> Array:
     def summed_in(dtype: Any) -> Array:
         y = product("...i,io->...o", x, kernel, kernel.dtype, dtype)
         return (y if bias is None else y + bias.astype(out)).astype(out)
@@ -59,13 +64,26 @@ def _within_product(rounded: Callable[[], Array], exact: Callable[[], Array]) ->
     return jax.lax.platform_dependent(cuda=rounded, default=exact)
 
 
-def _frozen_backward(given: Any, _: Any, kernel: Array, grad: Array) -> tuple[Array, None, None]:
-    return product("...o,io->...i", grad, kernel, kernel.dtype, given), None, None
+def _dense_forward(x: Any, kernel: Any, bias: Any, given: Any, out: Any) -> tuple[Array, Any]:
+    """Each argument holds its `value`, and whether it is `perturbed`."""
+    y = _dense(x.value, kernel.value, bias and bias.value, given, out)
+    rows = x.value.astype(kernel.value.dtype) if kernel.perturbed else None
+    return y, (kernel.value, rows, bias.value if bias and bias.perturbed else None)
 
 
-_frozen_matmul.defvjp(
-    lambda x, kernel, *rest: (_frozen_matmul(x, kernel, *rest), kernel), _frozen_backward
-)
+def _dense_backward(given: Any, _: Any, saved: Any, grad: Array) -> tuple[Array | None, ...]:
+    if isinstance(grad, jax.custom_derivatives.SymbolicZero):
+        return None, None, None
+    kernel, x, bias = saved
+    rows = grad.reshape(-1, grad.shape[-1])
+    if x is not None:
+        x = product("ri,ro->io", x.reshape(len(rows), -1), rows, kernel.dtype).astype(kernel.dtype)
+    if bias is not None:
+        bias = rows.sum(axis=0, dtype=jnp.float32).astype(bias.dtype)
+    return product("...o,io->...i", grad, kernel, kernel.dtype, given), x, bias
+
+
+_dense.defvjp(_dense_forward, _dense_backward, symbolic_zeros=True)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
@@ -150,27 +168,34 @@ def _first_token_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Arr
     return first_token(primals[0]), (tangents[0] * is_first).sum(axis=1)
 
 
-def _gelu(x: Array, form: str) -> Array:
-    if form == "tanh":
-        return jax.nn.gelu(x, approximate=True)
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     # jax.nn.gelu goes through erfc, which costs a CPU more than twice as much.
-    return 0.5 * x * (1 + jax.lax.erf(x * math.sqrt(0.5)))
+    "exact": lambda x: 0.5 * x * (1 + jax.lax.erf(x * math.sqrt(0.5))),
+    "tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "quick_gelu": lambda x: x * jax.nn.sigmoid(QUICK_GELU_SLOPE * x),
+    "silu": jax.nn.silu,
+}
+"""The first two are GELU's forms."""
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
-def gelu(x: Array, form: str, dtype: Any) -> Array:
-    """GELU in its "exact" or "tanh" form. The backward pass keeps one array, in `dtype`."""
-    if x.dtype == jnp.float32:
-        return _gelu(x, form)
-    return _within_product(
-        lambda: _gelu(x, form), lambda: _gelu(x.astype(jnp.float32), form).astype(x.dtype)
-    )
+def activate(x: Array, form: str, dtype: Any) -> Array:
+    """One of `ACTIVATIONS`. The backward pass keeps one array, in `dtype`."""
+
+    def exact() -> Array:
+        return ACTIVATIONS[form](x.astype(jnp.float32)).astype(x.dtype)
+
+    if x.dtype == jnp.float32 or form != "tanh":
+        return exact()
+    return _within_product(lambda: ACTIVATIONS[form](x), exact)
 
 
-def _gelu_backward(form: str, _: Any, x: Array, grad: Array) -> tuple[Array]:
+def _activate_backward(form: str, _: Any, x: Array, grad: Array) -> tuple[Array]:
     x, grad = jax.lax.optimization_barrier((x, grad))  # Or XLA keeps the forward erf as well.
     wide = (x.astype(jnp.float32),), (grad.astype(jnp.float32),)
-    return (jax.jvp(lambda value: _gelu(value, form), *wide)[1].astype(grad.dtype),)
+    return (jax.jvp(ACTIVATIONS[form], *wide)[1].astype(grad.dtype),)
 
 
-gelu.defvjp(lambda x, form, dtype: (gelu(x, form, dtype), x.astype(dtype)), _gelu_backward)
+activate.defvjp(
+    lambda x, form, dtype: (activate(x, form, dtype), x.astype(dtype)), _activate_backward
+)

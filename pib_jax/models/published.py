@@ -16,6 +16,7 @@ class Published:
 _VIT_S = {"width": 384, "depth": 12, "heads": 6, "mlp_width": 1536}
 _VIT_B = {"width": 768, "depth": 12, "heads": 12, "mlp_width": 3072}
 _DINOV2 = {"patch": 14, "layer_scale": True}
+_REGISTERS = {"registers": 4, "antialias": True}
 
 BACKBONES = {
     "vit_b16_in21k": Published(
@@ -53,5 +54,22 @@ BACKBONES = {
         "Apache-2.0",
         "facebook/dinov2-base@f9e44c814b77203eaa57a6bdbbd535f21ede1415",
         small_crops=True,
+    ),
+    "dinov2_reg_s14": Published(
+        _VIT_S | _DINOV2 | _REGISTERS,
+        "Apache-2.0",
+        "facebook/dinov2-with-registers-small@0d9846e56b43a21fa46d7f3f5070f0506a5795a9",
+        small_crops=True,
+    ),
+    "dinov2_reg_b14": Published(
+        _VIT_B | _DINOV2 | _REGISTERS,
+        "Apache-2.0",
+        "facebook/dinov2-with-registers-base@a1d738ccfa7ae170945f210395d99dde8adb1805",
+        small_crops=True,
+    ),
+    "siglip2_b16": Published(
+        _VIT_B | {"patch": 16, "gelu": "tanh", "pooling": "attention"},
+        "Apache-2.0",
+        "google/siglip2-base-patch16-224@75de2d55ec2d0b4efc50b3e9ad70dba96a7b2fa2",
     ),
 }

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from pib_jax.errors import UserError
 from pib_jax.models.block import BlockShape, append_shallow_prompts, run_block
-from pib_jax.models.layers import Dense, Norm, PatchEmbedding, adapt, patchify
+from pib_jax.models.layers import Dense, Norm, PatchEmbedding, Place, adapt, patchify
 from pib_jax.models.operations import BlockOperations, Operations
 from pib_jax.models.tuning import Tuning
 from pib_jax.models.windows import Windows
@@ -86,13 +86,16 @@ class Merge(nn.Module):
     tuning: Tuning
 
     @nn.compact
-    def __call__(self, x: Float[Array, "B N D"], grid: int) -> Float[Array, "B n 2*D"]:
+    def __call__(
+        self, x: Float[Array, "B N D"], grid: int, place: Place
+    ) -> Float[Array, "B n 2*D"]:
         batch, _, width = x.shape
         cells = x[:, : grid**2].reshape(batch, grid // 2, 2, grid // 2, 2, width)
         cells = cells.transpose(0, 1, 3, 4, 2, 5).reshape(batch, -1, 4 * width)  # Rows vary first.
         if self.tuning.shallow_length:  # As in VPT, a shallow prompt fills a cell by itself.
             cells = jnp.concatenate([cells, jnp.tile(x[:, grid**2 :], 4)], axis=1)
-        cells = adapt(self, self.tuning, "merge_norm", cells, Norm(self.eps, name="norm")(cells))
+        normed = Norm(self.eps, name="norm")(cells)
+        cells = adapt(self, self.tuning, "merge_norm", cells, normed, place)
         return Dense(2 * width, self.tuning.dtype, use_bias=False, name="reduction")(cells)
 
 
@@ -110,21 +113,22 @@ class Swin(nn.Module):
         spec, tuning, size = self.spec, self.tuning, images.shape[1]
         patches = patchify(images, spec.patch)
         x = PatchEmbedding(spec.width, tuning.dtype, name="patch_embed")(patches)
-        x = Norm(spec.eps, name="patch_norm")(adapt(self, tuning, "patch_proj", patches, x))
-        x = adapt(self, tuning, "patch_embed", patches, x)
+        place = Place(0, spec.depth, rng_keys)
+        x = Norm(spec.eps, name="patch_norm")(adapt(self, tuning, "patch_proj", patches, x, place))
+        x = adapt(self, tuning, "patch_embed", patches, x, place)
         x = append_shallow_prompts(self, tuning, x, rng_keys, spec.depth)
 
         layers: list[LayerState] = []
         for stage, blocks in enumerate(spec.depths):
             grid = size // spec.patch >> stage
-            if stage:
-                x = Merge(spec.eps, tuning, name=f"merge{stage}")(x, 2 * grid)
-            for place in range(blocks):
-                shape = spec.block_shape(stage, place, size)
-                x = run_block(self, shape, tuning, (len(layers), spec.depth), x, rng_keys)
+            for number in range(blocks):
+                place = place._replace(block=len(layers))
+                if stage and not number:
+                    x = Merge(spec.eps, tuning, name=f"merge{stage}")(x, 2 * grid, place)
+                x = run_block(self, spec.block_shape(stage, number, size), tuning, place, x)
                 tokens = x[:, : grid**2]
                 layers.append(LayerState(tokens, tokens.mean(axis=1)))
 
         x = layers[-1].tokens
-        x = adapt(self, tuning, "norm", x, Norm(spec.eps, name="norm")(x))
+        x = adapt(self, tuning, "norm", x, Norm(spec.eps, name="norm")(x), place)
         return x.mean(axis=1), tuple(layers)

@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 
 from pib_jax.models.peft import Peft
+from pib_jax.models.prompt_transform import PromptTransform
 from pib_jax.structs import Tree
 
 
@@ -28,6 +29,8 @@ class Tuning:
     # Stores what passes between products in `dtype`, not float32. The residual stream's values
     # stay in float32. It suits accelerators, whose time goes on moving these arrays.
     narrow: bool = False
+    prompt_transform: PromptTransform | None = None
+    train_backbone: bool = False
 
     @property
     def stored(self) -> Any:
@@ -36,8 +39,9 @@ class Tuning:
 
     @property
     def adapts_backbone(self) -> bool:
-        """Whether anything below the head trains."""
-        return bool(any(self.prompt_lengths) or self.shallow_length or self.peft)
+        """Whether these settings train anything below the head."""
+        prompted = any(self.prompt_lengths) or self.shallow_length
+        return bool(prompted or self.peft or self.train_backbone)
 
     def prompt_length(self, block: int) -> int:
         return self.prompt_lengths[block] if self.prompt_lengths else 0

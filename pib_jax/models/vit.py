@@ -1,20 +1,23 @@
-"""The Vision Transformer, as in supervised ViT, MAE, MoCo v3 and DINOv2."""
+"""The Vision Transformer. Its families, from supervised ViT to DINOv3, differ only in fields."""
 
 import dataclasses
 import math
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from pib_jax.errors import UserError
+from pib_jax.models import ops
 from pib_jax.models.block import BlockShape, append_shallow_prompts, run_block
-from pib_jax.models.layers import Norm, PatchEmbedding, adapt, patchify
+from pib_jax.models.layers import Dense, Norm, PatchEmbedding, Place, adapt, patchify
 from pib_jax.models.operations import BlockOperations, Operations
-from pib_jax.models.ops import first_token, materialise
+from pib_jax.models.positions import Rotary, resize_positions
 from pib_jax.models.tuning import Tuning
 from pib_jax.structs import LayerState, Tree
+
+_token_init = nn.initializers.normal(0.02)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,11 +28,39 @@ class ViTSpec:
     mlp_width: int
     patch: int
     eps: float = 1e-6
-    gelu: str = "exact"
+    gelu: str = "exact"  # Or "tanh".
     layer_scale: bool = False
+    activation: str = "gelu"  # Or "quick_gelu" or "silu".
+    gated: bool = False  # With "silu", the MLP is SwiGLU.
+    pooling: str = "class_token"  # Or "attention", which has no class token.
+    registers: int = 0  # Tokens without a position, between the class token and the patches.
+    rotary_base: float = 0.0  # Above 0, rotations take the place of the table of positions.
+    antialias: bool = False  # Whether that table is smoothed as it shrinks.
+    embedding_norm: bool = False  # A LayerNorm before the first block.
+
+    @property
+    def class_token(self) -> bool:
+        return self.pooling == "class_token"
+
+    @property
+    def prefix_tokens(self) -> int:
+        """How many come before the patches."""
+        return self.class_token + self.registers
 
     def module(self, tuning: Tuning) -> nn.Module:
         return ViT(self, tuning)
+
+    def block_shape(self, size: int) -> BlockShape:
+        rotary = Rotary(size // self.patch, self.prefix_tokens, self.rotary_base)
+        return BlockShape(
+            self.heads,
+            self.mlp_width,
+            self.eps,
+            self.gelu if self.activation == "gelu" else self.activation,
+            self.layer_scale,
+            gated=self.gated,
+            rotary=rotary if self.rotary_base else None,
+        )
 
     def check_image_size(self, size: int) -> None:
         if size % self.patch:
@@ -41,28 +72,18 @@ class ViTSpec:
 
     def operations(self, size: int, prompts: int = 0) -> Operations:
         patches = (size // self.patch) ** 2
-        block = BlockOperations.of(patches + 1, patches + 1 + prompts, self.width, self.mlp_width)
+        tokens = patches + self.prefix_tokens
+        mlp_width = self.mlp_width * 3 // 2 if self.gated else self.mlp_width
+        block = BlockOperations.of(tokens, tokens + prompts, self.width, mlp_width)
         embedding = 2 * patches * 3 * self.patch**2 * self.width
-        return Operations(embedding, (block,) * self.depth, class_token=True)
+        pooling = 0 if self.class_token else 2 * block.projection
+        return Operations(embedding + pooling, (block,) * self.depth, self.class_token)
 
     def fit_image_size(self, params: Tree, size: int) -> Tree:
-        return {**params, "positions": resize_positions(params["positions"], size // self.patch)}
-
-
-def resize_positions(positions: np.ndarray, grid: int) -> np.ndarray:
-    """Resizes a [1 + n², D] table as PyTorch's bicubic filter does; the class row stays."""
-    old = math.isqrt(len(positions) - 1)
-    if old == grid:
-        return positions
-    centres = (np.arange(grid) + 0.5) * old / grid - 0.5
-    taps = np.floor(centres)[:, None] + np.arange(-1, 3)  # [grid, 4]
-    t, a = np.abs(taps - centres[:, None]), -0.75
-    cubic = np.where(t <= 1, ((a + 2) * t - (a + 3)) * t**2 + 1, a * (((t - 5) * t + 8) * t - 4))
-    mix = np.zeros((grid, old))
-    np.add.at(mix, (np.arange(grid)[:, None], np.clip(taps, 0, old - 1).astype(int)), cubic)
-    plane = positions[1:].reshape(old, old, -1)
-    resized = np.einsum("yr,xc,rcd->yxd", mix, mix, plane, optimize=True).reshape(grid**2, -1)
-    return np.concatenate([positions[:1], resized.astype(positions.dtype)])
+        if self.rotary_base:
+            return params
+        table = params["positions"], size // self.patch, self.class_token, self.antialias
+        return {**params, "positions": resize_positions(*table)}
 
 
 class ViT(nn.Module):
@@ -77,29 +98,74 @@ class ViT(nn.Module):
         pooled_only: bool = False,
     ) -> tuple[Float[Array, "B D"], tuple[LayerState, ...]]:
         spec, tuning = self.spec, self.tuning
-        patches = patchify(images, spec.patch)
-        x = PatchEmbedding(spec.width, tuning.dtype, name="patch_embed")(patches)
-        x = adapt(self, tuning, "patch_embed", patches, x)
-        token = self.param("class_token", nn.initializers.normal(0.02), (spec.width,))
-        x = jnp.concatenate([jnp.broadcast_to(token, (len(x), 1, spec.width)), x], axis=1)
-        x += self.param("positions", nn.initializers.normal(0.02), x.shape[1:])
+        x = self._embed(images, Place(0, spec.depth, rng_keys))
         count = x.shape[1]
         x = append_shallow_prompts(self, tuning, x, rng_keys, spec.depth)
         # cuDNN wants an even number of queries. One row more here spares a copy in every block.
         padding = x.shape[1] % 2 if tuning.attention != "xla" else 0
         x = jnp.pad(x, ((0, 0), (0, padding), (0, 0))) if padding else x
 
-        shape = BlockShape(spec.heads, spec.mlp_width, spec.eps, spec.gelu, spec.layer_scale)
-        layers = []
+        shape, layers = spec.block_shape(images.shape[1]), []
+        first_is_enough = spec.class_token and not tuning.mean_token
         for index in range(spec.depth):
-            class_only = pooled_only and index == spec.depth - 1 and not tuning.mean_token
-            x = run_block(
-                self, shape, tuning, (index, spec.depth), x, rng_keys, class_only, padding
-            )
-            layers.append(LayerState(materialise(x, tuning.stored)[:, :count], first_token(x)))
+            class_only = pooled_only and index == spec.depth - 1 and first_is_enough
+            place = Place(index, spec.depth, rng_keys)
+            x = run_block(self, shape, tuning, place, x, class_only, padding)
+            tokens = ops.materialise(x, tuning.stored)[:, :count]
+            pooled = ops.first_token(x) if spec.class_token else tokens.mean(axis=1)
+            layers.append(LayerState(tokens, pooled))
 
-        x = x[:, :count] if tuning.mean_token else layers[-1].pooled[:, None]
-        x = adapt(self, tuning, "norm", x, Norm(spec.eps, name="norm")(x))
+        x = layers[-1].pooled[:, None] if first_is_enough else x[:, :count]
+        x = adapt(self, tuning, "norm", x, Norm(spec.eps, name="norm")(x), place)
+        features = x[:, 0] if spec.class_token else AttentionPool(shape, tuning, name="pool")(x)
         if tuning.mean_token:
-            return jnp.concatenate([x[:, 0], x[:, 1:].mean(axis=1)], axis=-1), tuple(layers)
-        return x[:, 0], tuple(layers)
+            features = jnp.concatenate([features, x[:, spec.prefix_tokens :].mean(axis=1)], axis=-1)
+        return features, tuple(layers)
+
+    def _embed(self, images: Array, place: Place) -> Array:
+        """The class token, the registers and the patches, as they enter the first block."""
+        spec, patches = self.spec, patchify(images, self.spec.patch)
+
+        def each(tokens: Array) -> Array:
+            return jnp.broadcast_to(tokens, (len(images), *tokens.shape))
+
+        x = PatchEmbedding(spec.width, self.tuning.dtype, name="patch_embed")(patches)
+        x = adapt(self, self.tuning, "patch_embed", patches, x, place)
+        if spec.class_token:
+            token = self.param("class_token", _token_init, (spec.width,))
+            x = jnp.concatenate([each(token[None]), x], axis=1)
+        if not spec.rotary_base:
+            x += self.param("positions", _token_init, x.shape[1:])
+        if spec.registers:
+            registers = self.param("registers", _token_init, (spec.registers, spec.width))
+            before, after = jnp.split(x, [int(spec.class_token)], axis=1)
+            x = jnp.concatenate([before, each(registers), after], axis=1)
+        return Norm(spec.eps, name="embedding_norm")(x) if spec.embedding_norm else x
+
+
+class AttentionPool(nn.Module):
+    """SigLIP's pooling: one learned query attends to the tokens, and an MLP follows."""
+
+    shape: BlockShape
+    tuning: Tuning
+
+    @nn.compact
+    def __call__(self, tokens: Float[Array, "B N D"]) -> Float[Array, "B D"]:
+        shape, dtype, width = self.shape, self.tuning.dtype, tokens.shape[-1]
+
+        def heads(name: str, x: Array) -> Array:
+            return Dense(width, dtype, name=name)(x).reshape(*x.shape[:-1], shape.heads, -1)
+
+        query = heads("query", self.param("probe", _token_init, (width,)))
+        logits = ops.product("he,bnhe->bhn", query, heads("key", tokens), jnp.float32)
+        weights = jax.nn.softmax(logits * query.shape[-1] ** -0.5)
+        mixed = ops.product("bhn,bnhe->bhe", weights, heads("value", tokens), jnp.float32)
+        x = Dense(width, dtype, name="proj")(mixed.reshape(-1, width))
+        hidden = Dense(shape.mlp_width, dtype, name="fc1")(Norm(shape.eps, name="norm")(x))
+        return x + Dense(width, dtype, name="fc2")(ops.activate(hidden, shape.activation, dtype))
+
+
+def prefix_tokens(architecture: object, tokens: int) -> int:
+    """How many of a block's tokens come before the patches. Of an architecture that does not say,
+    it is those that a square grid leaves over."""
+    return getattr(architecture, "prefix_tokens", tokens - math.isqrt(tokens) ** 2)

@@ -20,19 +20,21 @@ from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError, unknown_choice
 from pib_jax.evaluation.probe import SEARCHED_C, USUAL_C
 from pib_jax.losses import Coefficients, depth_schedule
-from pib_jax.losses.terms import REGULARISERS
+from pib_jax.losses.terms import OUTPUT_LOSSES, REGULARISERS
 from pib_jax.models.attention import cudnn_takes
 from pib_jax.models.backbone import Backbone, outline_of
 from pib_jax.models.classifier import Classifier
 from pib_jax.models.peft import PEFT, Peft
+from pib_jax.models.prompt_transform import PROMPT_TRANSFORMS, PromptTransform
 from pib_jax.models.tuning import Architecture, Tuning
 from pib_jax.models.vit import ViTSpec
 from pib_jax.pipeline import choices, cost
 from pib_jax.pipeline.request import with_choices
+from pib_jax.records.tracking import check_wandb
 from pib_jax.train.feed import TrainFeed
 from pib_jax.train.initial import Start
 from pib_jax.train.loop import Job, Schedule
-from pib_jax.train.optimiser import Hyper
+from pib_jax.train.optimiser import Hyper, layer_rates
 from pib_jax.train.step import StepSpec, needs_whole_last_block
 from pib_jax.train.study import GATE_LOSSES, GATED
 
@@ -47,10 +49,12 @@ _LEAST_CENTRED_BATCH = 4  # A smaller one can be of one class, and centring canc
 
 def check_early(config: ConfigDict, devices: Devices) -> None:
     """The checks that need neither the data nor the weights. An open key passes."""
+    check_wandb(config.train.wandb)
     _peft_methods(config)
+    _prompt_transform(config)
     for name in config.loss.terms:
-        if name not in (*REGULARISERS, "path"):
-            raise unknown_choice("loss term", name, [*REGULARISERS, "path"])
+        if name not in (known := [*REGULARISERS, "path", *OUTPUT_LOSSES]):
+            raise unknown_choice("loss term", name, known)
     size, count, rule = config.train.batch_size or 0, devices.count, _gate_rule(config)
     if rule != "published" and not set(GATED) <= set(config.loss.terms):
         raise UserError(f"loss.gate_rule={rule} needs both {' and '.join(GATED)} in loss.terms.")
@@ -87,7 +91,8 @@ def check_fit(config: ConfigDict, backbone: Backbone | None, devices: Devices) -
 def build_job(config: ConfigDict, engine: Engine, dataset: Dataset) -> Job:
     split, train = config.data.train_split, config.train
     loading, spec = build_loading(config, engine.devices), build_step_spec(config, engine.model)
-    feed = TrainFeed(engine, loading, dataset.splits[split], config.seed, config.data.balanced)
+    source, balanced = dataset.splits[split], config.data.balanced
+    feed = TrainFeed(engine, loading, source, config.seed, balanced, bool(spec.output_losses))
     schedule = Schedule(
         epochs=0 if train.probe_only else train.epochs,
         validated_epochs=cost.validated_epochs(config),
@@ -176,6 +181,8 @@ def build_model(
         peft=_peft_methods(config),
         mean_token=settings.mean_token,
         remat=config.train.remat,
+        prompt_transform=_prompt_transform(config),
+        train_backbone=settings.train_backbone,
         **_hardware_choices(config, architecture, devices),
     )
     # Both raise for a setting that this architecture cannot take.
@@ -211,13 +218,14 @@ def _hardware_choices(
 
 
 def build_step_spec(config: ConfigDict, model: Classifier) -> StepSpec:
-    depth, terms = model.architecture.depth, config.loss.terms
-    if terms and not model.tuning.adapts_backbone:
+    depth = model.architecture.depth
+    terms = tuple(name for name in config.loss.terms if name not in OUTPUT_LOSSES)
+    if terms and not model.adapts_backbone:
         raise UserError(
             f"loss.terms={','.join(terms)} has nothing to act on: there are no prompts and no "
             "model.peft. For a head alone, use method=linear."
         )
-    layers = prompted_layers(config, depth) if model.tuning.adapts_backbone else ()
+    layers = prompted_layers(config, depth) if model.adapts_backbone else ()
     monitor = ("compression", "sufficiency") if layers and config.train.layer_metrics else ()
     return StepSpec(
         model=model,
@@ -229,6 +237,7 @@ def build_step_spec(config: ConfigDict, model: Classifier) -> StepSpec:
         whole_last_block=needs_whole_last_block(depth, layers, (*terms, *monitor)),
         gate_loss=GATE_LOSSES[_gate_rule(config)],
         centre_head=config.train.centre_head and config.train.batch_size >= _LEAST_CENTRED_BATCH,
+        output_losses=tuple((n, OUTPUT_LOSSES[n]) for n in config.loss.terms if n not in terms),
     )
 
 
@@ -243,8 +252,13 @@ def build_hyper(config: ConfigDict, spec: StepSpec, total_steps: int) -> Hyper:
 
     strength = number(loss.strength)
     weighted = [name for name in spec.terms if name != "path"]
+    weights = {name: by_depth(f"loss.weights.{name}") for name in weighted}
+    weights |= {name: number(loss.weights[name]) for name, _ in spec.output_losses}
+    rates = None
+    if layers := spec.model.pretrained_layers():
+        rates = layer_rates(spec.model.architecture, layers, train.layer_decay)
     coefficients = Coefficients(
-        weights={name: strength * by_depth(f"loss.weights.{name}") for name in weighted},
+        weights={name: strength * weight for name, weight in weights.items()},
         alpha=by_depth("loss.alpha") if "path" in spec.terms else number(0),
         delta=by_depth("loss.delta") if "path" in spec.terms else number(0),
         path_weight=strength * number(loss.path_weight),
@@ -261,6 +275,7 @@ def build_hyper(config: ConfigDict, spec: StepSpec, total_steps: int) -> Hyper:
         warmup_steps=np.int32(round(train.warmup_fraction * total_steps)),
         ramp_steps=np.int32(round(loss.ramp_fraction * total_steps)),
         seed=np.int32(config.seed),
+        layer_rates=rates,
     )
 
 
@@ -289,3 +304,13 @@ def _peft_methods(config: ConfigDict) -> tuple[tuple[str, Peft], ...]:
             raise UserError(f"{problem} If it is your own, pass its file as --extension=FILE.")
     chosen = [name for name in PEFT if name in config.model.peft]
     return tuple((name, PEFT[name](**config.peft.get(name, {}))) for name in chosen)
+
+
+def _prompt_transform(config: ConfigDict) -> PromptTransform | None:
+    """A method without prompts ignores the key, so that one setting serves a whole suite."""
+    name = config.model.prompt_transform
+    if name and name not in PROMPT_TRANSFORMS:
+        problem = unknown_choice("model.prompt_transform", name, PROMPT_TRANSFORMS)
+        raise UserError(f"{problem} If it is your own, pass its file as --extension=FILE.")
+    wanted = name and cost.prompt_length(config)
+    return PROMPT_TRANSFORMS[name](**config.peft.get(name, {})) if wanted else None

@@ -35,7 +35,7 @@ def possible_backbones(config: ConfigDict) -> tuple[str, ...]:
 def shared_by(config: ConfigDict) -> tuple[object, ...]:
     """On one task, runs that agree in this can share their choices."""
     given = (config[name] for name in KEYS["auto"].choices)
-    return config.train.minutes, config.model.heads, *given
+    return config.train.minutes, config.model.heads, config.data.shots, *given
 
 
 def for_data(dataset: Dataset) -> Settings:

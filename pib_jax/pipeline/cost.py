@@ -52,7 +52,7 @@ class Workload(NamedTuple):
 
 
 def adapts_backbone(config: ConfigDict) -> bool:
-    return bool(prompt_length(config) or config.model.peft)
+    return bool(prompt_length(config) or config.model.peft or config.model.train_backbone)
 
 
 def prompt_length(config: ConfigDict) -> int:
@@ -74,6 +74,9 @@ def workload(config: ConfigDict, sizes: Sizes) -> Workload:
     once = sizes.test + (sizes.train if config.model.head_init == "probe" else 0)
     if adapts_backbone(config):
         probe = sum(sizes) if config.train.probe else 0
+        steps *= 1 + ("consistency" in config.loss.terms)  # It takes a second pass.
+        # The matrices' own gradients cost as much as a forward pass.
+        once += steps * config.model.train_backbone
         return Workload(steps, once + probe + validated_epochs(config) * sizes.val)
     features_are_kept = config.data.augment == "none" and not config.model.drop_path
     return Workload(0, once + sizes.val + (sizes.train if features_are_kept else steps))

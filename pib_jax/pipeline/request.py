@@ -20,6 +20,7 @@ from pib_jax.config.presets import Settings
 from pib_jax.data import catalog, preparation
 from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.data.folds import with_fold
+from pib_jax.data.shots import with_shots
 from pib_jax.data.splits import held_out_share
 from pib_jax.data.tasks import TASKS, canonical_source
 from pib_jax.errors import UserError
@@ -30,6 +31,12 @@ from pib_jax.records.run_folder import RunFolder, defining
 logger = logging.getLogger(__name__)
 
 _DATA_KEYS = ("source", "root", "split_seed", "val_fraction", "test_fraction", "skip_unreadable")
+_SHAPING_KEYS = (
+    *("data.image_size", "model.backbone", "model.heads", "model.pixel_mean", "model.pixel_std"),
+    *("model.prompt_length", "model.prompt_lengths", "model.prompt_layers", "model.prompt_depth"),
+    "model.mean_token",
+)
+_METHOD_KEYS = ("model.prompts", "model.peft", "model.prompt_transform", "model.train_backbone")
 _NAMED_CLASSES = 3  # How many of those that came or went a message names.
 
 
@@ -38,7 +45,15 @@ def run_config(given: Mapping[str, Any]) -> ConfigDict:
     given = {name: check_setting(name, value) for name, value in given.items()}
     if source := given.get("data.source"):
         given["data.source"] = canonical_source(source)
+    if source := given.get("train.init_from"):
+        given = (
+            _inherited(RunFolder(source), given) | given | {"train.init_from": _absolute(source)}
+        )
     config = build_config(given)
+    config.data.other_tests = tuple(
+        _absolute(test) if os.path.exists(os.path.expanduser(test.partition("{")[0])) else test  # noqa: PTH110, PTH111
+        for test in config.data.other_tests
+    )
     if config.data.root:
         config.data.root = _absolute(config.data.root)
     source = config.data.source
@@ -48,6 +63,16 @@ def run_config(given: Mapping[str, Any]) -> ConfigDict:
     if config.model.backbone and locate.is_path(config.model.backbone):
         config.model.backbone = _absolute(config.model.backbone)
     return config
+
+
+def _inherited(source: RunFolder, given: Settings) -> Settings:
+    """The settings that shape the model of the run that a new one starts from."""
+    source.require_finished()
+    old = source.settings()
+    shaping = [name for name in old if name.startswith("peft.") or name in _SHAPING_KEYS]
+    if given.get("method", old["method"]) == old["method"]:
+        shaping += ["method", *_METHOD_KEYS]
+    return {name: old[name] for name in shaping} | {"model.head_init": "zero"}
 
 
 def _absolute(path: str) -> str:
@@ -111,7 +136,8 @@ def _is_here(source: str, root: str) -> bool:
 
 def data_identity(config: ConfigDict) -> list[Any]:
     """Runs that agree in this have the same `Dataset`."""
-    return [*(config.data[name] for name in _DATA_KEYS), fold_of(flatten(config))]
+    shots = config.data.shots and (config.data.shots, config.seed)
+    return [*(config.data[name] for name in _DATA_KEYS), fold_of(flatten(config)), shots]
 
 
 def fold_of(settings: Settings) -> tuple[int, int] | None:
@@ -140,8 +166,22 @@ def open_data(
         workers=data.workers,
         listing=listing,
     )
-    folded = data.folds and classes is None
-    return with_fold(dataset, data.folds, config.seed) if folded else dataset
+    if data.folds and classes is None:
+        dataset = with_fold(dataset, data.folds, config.seed)
+    if data.shots and classes is None:
+        dataset = with_shots(dataset, data.shots, config.seed)
+    return dataset
+
+
+def open_other_tests(config: ConfigDict, classes: Sequence[str]) -> dict[str, Dataset]:
+    """Labelled with the run's classes. A run that must not look at test images has none."""
+    tests = {}
+    for name in config.data.other_tests if config.train.test else ():
+        source = name.replace("{task}", Path(config.data.source).name)
+        tests[name] = open_data(updated(config, {"data.source": source}), classes=classes)
+        if "test" not in tests[name].splits:
+            raise UserError(f"data.other_tests: {source} has splits, but none for testing.")
+    return tests
 
 
 def recall_data(

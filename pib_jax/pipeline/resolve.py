@@ -19,9 +19,11 @@ from pib_jax.errors import UserError
 from pib_jax.evaluation.symmetry import choose_augmentation
 from pib_jax.models.backbone import Backbone, load_backbone
 from pib_jax.pipeline import assemble, choices, cost
-from pib_jax.pipeline.request import open_data, recall_data, with_choices
+from pib_jax.pipeline.inherit import inherited_weights
+from pib_jax.pipeline.request import open_data, open_other_tests, recall_data, with_choices
 from pib_jax.records.result import BackboneRecord, DataRecord, Inputs
 from pib_jax.records.run_folder import RunFolder, defining
+from pib_jax.train.initial import blank_trainable
 from pib_jax.train.loop import Job
 
 logger = logging.getLogger(__name__)
@@ -35,6 +37,7 @@ class Setup:
     dataset: Dataset
     job: Job
     test: Source | None  # None if the run must not look at it.
+    other_tests: dict[str, Dataset]
     inputs: Inputs
     operations: float  # Of the whole run.
     chose: bool  # Whether any key was left to be chosen.
@@ -69,6 +72,7 @@ def resolve(
         assemble.check_fit(config, backbone, devices)
         dataset = _open(config, folder, data)
         classes = len(dataset.classes)
+        other_tests = open_other_tests(config, dataset.classes)
 
     def for_data_and_budget() -> Settings:
         budget = choices.for_budget(config, dataset.sizes, classes, devices, backbone)
@@ -89,10 +93,14 @@ def resolve(
 
     settings = flatten(config)
     with hosts.all_hosts_or_none():
-        job = assemble.build_job(config, engine, dataset)
+        job = _with_inheritance(config, assemble.build_job(config, engine, dataset), dataset)
     identity = [dataset.fingerprint, backbone.fingerprint, engine.precision, defining(settings)]
     hosts.require_same_on_all_hosts(identity, "data, backbone, precision or settings")
-    inputs = _describe_inputs(config, engine, dataset)
+    inputs = Inputs(
+        classes=list(dataset.classes),
+        data=describe_data(dataset),
+        backbone=describe_backbone(config, engine),
+    )
     with hosts.all_hosts_or_none():
         if hosts.is_primary():
             inputs = _claim(folder, settings, inputs, dataset)
@@ -102,7 +110,9 @@ def resolve(
     each = backbone.operations(config.data.image_size, cost.prompt_length(config))
     test = dataset.splits.get("test") if config.train.test else None
     frozen = types.MappingProxyType(settings)
-    return Setup(frozen, dataset, job, test, inputs, work.operations(each), bool(left_open))
+    return Setup(
+        frozen, dataset, job, test, other_tests, inputs, work.operations(each), bool(left_open)
+    )
 
 
 def _open(config: ConfigDict, folder: RunFolder, data: Dataset | Listing | None) -> Dataset:
@@ -135,6 +145,14 @@ def _for_engine(config: ConfigDict, engine: Engine, dataset: Dataset) -> Setting
     return made
 
 
+def _with_inheritance(config: ConfigDict, job: Job, dataset: Dataset) -> Job:
+    if not config.train.init_from:
+        return job
+    blank = blank_trainable(job.engine.model, job.start)
+    weights = inherited_weights(RunFolder(config.train.init_from), job.engine, blank, dataset)
+    return dataclasses.replace(job, start=job.start._replace(inherited=weights))
+
+
 def describe_data(dataset: Dataset) -> DataRecord:
     return DataRecord(
         name=dataset.name,
@@ -145,17 +163,13 @@ def describe_data(dataset: Dataset) -> DataRecord:
     )
 
 
-def _describe_inputs(config: ConfigDict, engine: Engine, dataset: Dataset) -> Inputs:
-    return Inputs(
-        classes=list(dataset.classes),
-        data=describe_data(dataset),
-        backbone=BackboneRecord(
-            name=config.model.backbone,
-            licence=engine.backbone.licence,
-            fingerprint=engine.backbone.fingerprint,
-            pixel_mean=list(engine.model.pixel_mean),
-            pixel_std=list(engine.model.pixel_std),
-        ),
+def describe_backbone(config: ConfigDict, engine: Engine) -> BackboneRecord:
+    return BackboneRecord(
+        name=config.model.backbone,
+        licence=engine.backbone.licence,
+        fingerprint=engine.backbone.fingerprint,
+        pixel_mean=list(engine.model.pixel_mean),
+        pixel_std=list(engine.model.pixel_std),
     )
 
 
@@ -163,7 +177,8 @@ def _claim(folder: RunFolder, settings: Settings, inputs: Inputs, dataset: Datas
     inputs = folder.claim(settings, inputs, dataset.split_record)
     folder.warn_of_edited_extensions(inputs)
     if seen := [digests for split, digests in dataset.contents.items() if split != "test"]:
-        folder.record_seen(np.concatenate(seen))
+        earlier = [RunFolder(run).seen_images() for run in [settings["train.init_from"]] if run]
+        folder.record_seen(np.concatenate(seen + earlier))
     return inputs
 
 

@@ -14,6 +14,8 @@ from pib_jax.config.keys import check_setting
 from pib_jax.data import catalog
 from pib_jax.data.dataset import Dataset, Listing, Source
 from pib_jax.data.images import ImageError, ImageLike
+from pib_jax.data.sources.text import whole_number
+from pib_jax.data.tasks import TASKS
 from pib_jax.engine.devices import Devices
 from pib_jax.engine.loading import Loading
 from pib_jax.engine.model import Engine
@@ -34,6 +36,7 @@ logger = logging.getLogger(__name__)
 
 # The loss terms may include a user's own, whose file inference should not need.
 _FOR_INFERENCE = {"train.devices": 0, "train.remat": False, "loss.terms": ()}
+NO_DATA = "imported:"  # How the `data.source` of an imported run begins, if its task is unknown.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,8 +59,15 @@ class TrainedRun:
 
     def dataset(self, other: str | None = None, listing: Listing | None = None) -> Dataset:
         """The run's own data, wherever it now lies; or other data, labelled with its classes."""
+        if listing is None and "imported_from" in self.result:
+            listing = self._by_number(other or self.settings["data.source"])
         if listing is not None:
-            return catalog.open_dataset(listing.name, classes=self.classes, listing=listing)
+            return catalog.open_dataset(
+                listing.name,
+                classes=self.classes,
+                listing=listing,
+                skip_unreadable=self.settings["data.skip_unreadable"],
+            )
         if other is not None:
             moved = nest({**self.settings, "data.source": other})
             if self.folder.split.is_file() or self.settings["data.folds"]:
@@ -75,6 +85,25 @@ class TrainedRun:
             ) from None
         return recall_data(nest(self.settings), self.folder)
 
+    def _by_number(self, source: str) -> Listing:
+        """An imported model's classes are numbers, which named classes take in their order."""
+        if source.startswith(NO_DATA):
+            raise UserError(f"{self.folder.path} was imported without its data. Give --data=PATH.")
+        listing = catalog.read_listing(source, self.settings["data.root"])
+        if all(whole_number(name) is not None for name in listing.classes) and source not in TASKS:
+            return listing
+        if len(listing.classes) != len(self.classes):
+            raise UserError(
+                f"{source} has {len(listing.classes)} named classes, and the imported model has "
+                f"{len(self.classes)} numbered ones. Label the images with those numbers."
+            )
+        order = list(listing.classes)
+        if listing.variant == "folders":  # As the authors' code sorts them: a10 before a2.
+            order.sort()
+        logger.info("Class 0 is taken to be %r, class 1 %r, and so on.", *order[:2])
+        numbers = tuple(str(order.index(name)) for name in listing.classes)
+        return dataclasses.replace(listing, classes=numbers, strays={})
+
     def classify(
         self,
         images: Sequence[ImageLike] | np.ndarray,
@@ -83,13 +112,22 @@ class TrainedRun:
         model = self.engine, self.loading, self.trainable, self.temperature
         return inference.classify(*model, images, on_unreadable)
 
-    def evaluate(self, dataset: Dataset, split: str, page: Path | None = None) -> dict[str, Any]:
-        """The split's scores. With `page`, they are also written there as HTML."""
+    def evaluate(
+        self, dataset: Dataset, split: str, page: Path | None = None, present_only: bool = False
+    ) -> dict[str, Any]:
+        """The split's scores. With `page`, they are also written there as HTML.
+
+        With `present_only`, the model chooses among the classes that the split has.
+        """
         source = pick_split(dataset, split)
         if page:
             check_page_path(page)
         batches = self.loading.batches(source, "Scoring")
         scores = score(self.engine, self.trainable, batches).at(self.temperature)
+        classes = self.classes
+        if present_only:
+            classes = tuple(classes[label] for label in np.unique(scores.labels))
+            scores = scores.among_present()
         own = dataset.fingerprint == self.result["data"]["fingerprint"]
         warnings = [] if own else self._overlap(dataset, split)
         for warning in warnings:
@@ -98,8 +136,8 @@ class TrainedRun:
             from pib_jax.evaluation.score_page import write_score_page
 
             title, notes = summary.page_text(self.result, dataset.name, split, own)
-            write_score_page(page, title, warnings + notes, scores, self.classes, source)
-        recall = zip(self.classes, scores.recall.tolist(), strict=True)
+            write_score_page(page, title, warnings + notes, scores, classes, source)
+        recall = zip(classes, scores.recall.tolist(), strict=True)
         by_class = {name: None if np.isnan(value) else value for name, value in recall}
         return {"data": dataset.name, "split": split, **scores.summary(), "recall": by_class}
 

@@ -5,7 +5,6 @@ import dataclasses
 import logging
 import time
 
-import jax
 from ml_collections import ConfigDict
 
 from pib_jax.data.dataset import Dataset, Listing
@@ -19,7 +18,8 @@ from pib_jax.models.backbone import Backbone
 from pib_jax.pipeline import cost
 from pib_jax.pipeline.resolve import Setup, resolve
 from pib_jax.pipeline.restore import TrainedRun, restore
-from pib_jax.records.result import Headline, Probe, Result
+from pib_jax.records import tracking
+from pib_jax.records.result import Headline, OtherTest, Probe, Result, count_parameters
 from pib_jax.records.run_folder import RUN_FORMAT, RunFolder
 from pib_jax.train import loop, study
 
@@ -33,6 +33,7 @@ def train(
     folder: RunFolder,
     data: Dataset | Listing | None = None,
     backbone: Backbone | None = None,
+    callback: tracking.Callback | None = None,
 ) -> TrainedRun:
     """Starts or resumes the run. Ask `request.finished_result` first: that needs no JAX."""
     began = time.perf_counter()
@@ -45,11 +46,18 @@ def train(
             return restore(folder.path)
         _introduce(setup, folder)
         probe = _fit_probe(setup, folder)
-        outcome = loop.fit(_with_divisors(setup), folder)
+        callbacks = [*tracking.CALLBACKS.values(), *filter(None, [callback])]
+        if setup.settings["train.wandb"] and hosts.is_primary():
+            callbacks.append(cleanup.enter_context(tracking.wandb_callback(setup.settings, folder)))
+        outcome = loop.fit(_with_divisors(setup), folder, callbacks)
         # A suite passes one data set to many runs, so its decoded images are worth keeping.
         scores = _score(setup, outcome, keep=setup.dataset is data)
         _require_unchanged(setup.dataset)
         result = _result(setup, outcome, scores, probe, time.perf_counter() - began)
+        if source := setup.settings["train.init_from"]:
+            result["started_from"] = source
+        if setup.other_tests:
+            result["other_tests"] = _score_other_tests(setup, outcome)
         if hosts.is_primary():
             if setup.settings["train.report"] and scores:
                 _write_page(setup, folder, result, scores)
@@ -78,7 +86,7 @@ def _introduce(setup: Setup, folder: RunFolder) -> None:
 def _fit_probe(setup: Setup, folder: RunFolder) -> Probe | None:
     """The linear probe that tuning has to beat, if the run asks for one and can judge it."""
     job = setup.job
-    wanted = setup.settings["train.probe"] and job.engine.model.tuning.adapts_backbone
+    wanted = setup.settings["train.probe"] and job.engine.model.adapts_backbone
     if not wanted or (setup.test is None and job.val is None):
         return None
     probe = folder.probe()
@@ -116,6 +124,21 @@ def _score(setup: Setup, outcome: loop.Outcome, keep: bool) -> Scores | None:
     return scores.at(temperature) if scores else None
 
 
+def _score_other_tests(setup: Setup, outcome: loop.Outcome) -> dict[str, OtherTest]:
+    job, tests = setup.job, {}
+    for name, dataset in setup.other_tests.items():
+        batches = job.loading.batches(dataset.splits["test"], "Test")
+        scores = score(job.engine, outcome.selected, batches).among_present()
+        tests[name] = OtherTest(
+            accuracy=scores.accuracy,
+            interval=scores.summary()["interval"],
+            images=len(scores.labels),
+            classes=scores.logits.shape[1],
+            fingerprint=dataset.fingerprint,
+        )
+    return tests
+
+
 def _require_unchanged(dataset: Dataset) -> None:
     """A score must belong to the images whose fingerprint it is stored under."""
     with hosts.all_hosts_or_none():
@@ -132,10 +155,7 @@ def _result(
 ) -> Result:
     settings, engine, progress = setup.settings, setup.job.engine, outcome.progress
     test = scores.summary() if scores and setup.test is not None else {}
-    sizes = {
-        part: sum(leaf.size for leaf in jax.tree.leaves(tree))
-        for part, tree in outcome.selected.items()
-    }
+    sizes = count_parameters(outcome.selected)
     rate = progress.timed_images / progress.timed_seconds if progress.timed_images else None
     about = machine.describe_machine(engine.devices)
     return Result(

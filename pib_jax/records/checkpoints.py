@@ -82,7 +82,7 @@ class Checkpoints:
     def save(self, state: TrainState, selected: Tree, progress: Progress) -> None:
         """Starts a save in the background, and raises if the one before it failed."""
         arrays = jax.device_get(
-            {"latest": state.trainable, "selected": selected, "optimiser": _named(state.opt_state)}
+            {"latest": state.trainable, "selected": selected, "optimiser": named(state.opt_state)}
         )
         step = int(state.step)
         record = {"format_version": CHECKPOINT_FORMAT, "step": step, **dataclasses.asdict(progress)}
@@ -98,13 +98,16 @@ class Checkpoints:
         step, arrays, progress = self._read()
         state = TrainState(
             np.int32(step),
-            self._fit(_named(arrays["latest"]), like.trainable),
+            self._fit(named(arrays["latest"]), like.trainable),
             self._fit(arrays["optimiser"], like.opt_state),
         )
-        return state, self._fit(_named(arrays["selected"]), like.trainable), progress
+        return state, self._fit(named(arrays["selected"]), like.trainable), progress
 
     def selected(self, like: Tree) -> Tree:
-        return self._fit(_named(self._read()[1]["selected"]), like)
+        return self._fit(self.selected_by_name(), like)
+
+    def selected_by_name(self) -> dict[str, np.ndarray]:
+        return jax.tree.map(np.asarray, named(self._read()[1]["selected"]))
 
     def _read(self) -> tuple[int, Tree, Progress]:
         step = self._manager.latest_step()
@@ -124,19 +127,7 @@ class Checkpoints:
         return record.pop("step", step), restored["arrays"], Progress(**record)
 
     def _fit(self, stored: dict[str, Any], like: Tree) -> Tree:
-        """The stored arrays in the structure of `like`, which they must match exactly."""
-        wanted = _named(like)
-        for name in sorted({*stored, *wanted}):
-            found, needed = (
-                side[name].shape if name in side else None for side in (stored, wanted)
-            )
-            if found != needed:
-                found, needed = ("nothing" if s is None else f"shape {s}" for s in (found, needed))
-                raise UserError(
-                    f"{self._directory} does not fit its config: for {name} it has {found}, and "
-                    f"the model takes {needed}."
-                )
-        return jax.tree.unflatten(jax.tree.structure(like), [np.asarray(stored[n]) for n in wanted])
+        return fitted(stored, like, self._directory)
 
     def _save_failed(self, failure: Exception) -> RunError:
         return RunError(
@@ -145,7 +136,21 @@ class Checkpoints:
         )
 
 
-def _named(tree: Tree) -> dict[str, Any]:
+def fitted(stored: dict[str, Any], like: Tree, source: Path) -> Tree:
+    """The named arrays in the structure of `like`, which they must match exactly."""
+    wanted = named(like)
+    for name in sorted({*stored, *wanted}):
+        found, needed = (side[name].shape if name in side else None for side in (stored, wanted))
+        if found != needed:
+            found, needed = ("nothing" if s is None else f"shape {s}" for s in (found, needed))
+            raise UserError(
+                f"{source} does not fit its config: for {name} it has {found}, and "
+                f"the model takes {needed}."
+            )
+    return jax.tree.unflatten(jax.tree.structure(like), [np.asarray(stored[n]) for n in wanted])
+
+
+def named(tree: Tree) -> dict[str, Any]:
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator="-"): leaf for path, leaf in leaves}
 

@@ -3,7 +3,7 @@
 A field that older runs lack is `NotRequired`, and so must be every field that is added later.
 """
 
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 
 class DataRecord(TypedDict):
@@ -73,8 +73,21 @@ class Headline(TypedDict):
     uncalibrated_error: float
 
 
+class OtherTest(TypedDict):
+    """A score on one of `data.other_tests`, where the model chooses among that set's classes."""
+
+    accuracy: float
+    interval: list[float]
+    images: int
+    classes: int
+    fingerprint: str
+
+
 class Result(Inputs):
     format_version: int
+    imported_from: NotRequired[str]  # The file's name. Such a run has numbers for classes.
+    started_from: NotRequired[str]  # The run of `train.init_from`.
+    other_tests: NotRequired[dict[str, OtherTest]]  # By the name that the key gives it.
     val_accuracy: float | None
     test_accuracy: float | None
     test_interval: list[float] | None
@@ -108,3 +121,10 @@ def accuracy_on(split: str, result: Result) -> float:
     accuracy = result["val_accuracy"] if split == "val" else result["test_accuracy"]
     assert accuracy is not None
     return accuracy
+
+
+def count_parameters(trainable: dict[str, Any]) -> dict[str, int]:
+    """By partition."""
+    import jax
+
+    return {part: sum(x.size for x in jax.tree.leaves(tree)) for part, tree in trainable.items()}

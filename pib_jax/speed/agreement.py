@@ -11,6 +11,7 @@ from pib_jax.data.dataset import Source
 from pib_jax.data.sampler import BalancedSampler
 from pib_jax.data.transforms import Transform
 from pib_jax.engine.devices import Devices, first_copy
+from pib_jax.models.classifier import BELOW_HEAD
 from pib_jax.models.published import BACKBONES
 from pib_jax.speed.cases import CLASSES, Case
 from pib_jax.speed.ours import Ours
@@ -88,7 +89,10 @@ def _one_step(
 
     def weights() -> list[np.ndarray]:
         trainable = ours.state().trainable
-        below = [*trainable.get("prompts", {}).values(), *trainable.get("peft", {}).values()]
+        parts = [trainable[name] for name in BELOW_HEAD if name in trainable]
+        below = [
+            block for part in parts for block in (part.values() if isinstance(part, dict) else part)
+        ]
         return [
             np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(block)], dtype=np.float64)
             for block in below or [trainable["head"]]

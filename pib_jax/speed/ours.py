@@ -106,8 +106,16 @@ class Ours:
             "peak_memory_mb": peak_memory_mb(self._devices),
             **self.choices(),
             "operations": each.evaluation if case.kind == "eval" else each.training,
-            "vit": vars(architecture) if isinstance(architecture, ViTSpec) else None,
+            "vit": vars(architecture) if _has_a_peer(architecture) else None,
         }
+
+
+def _has_a_peer(spec: Any) -> bool:
+    """The PyTorch baseline is a plain ViT, with or without LayerScale."""
+    if not isinstance(spec, ViTSpec):
+        return False
+    shape = spec.width, spec.depth, spec.heads, spec.mlp_width, spec.patch
+    return spec == ViTSpec(*shape, spec.eps, spec.gelu, spec.layer_scale)
 
 
 def measure_machine(precision: str) -> dict[str, Any]:

@@ -162,7 +162,8 @@ def _splits_and_classes(config: ConfigDict) -> tuple[dict[str, int], int]:
         (pool, test), classes = FULL[name].sizes, FULL[name].num_classes
         val = round(_VAL_SHARES[FULL[name].carve] * pool)
     val = pool // config.data.folds if config.data.folds else val
-    return {"train": pool - val, "val": val, "test": test}, classes
+    train = min(pool - val, config.data.shots * classes or pool)
+    return {"train": train, "val": val, "test": test}, classes
 
 
 def _timed(config: ConfigDict, kind: str) -> float:

@@ -23,7 +23,7 @@ def validation_batches(
     engine: Engine, loading: Loading, trainable: Tree, source: Source
 ) -> Iterable[Batch]:
     """Batches that can be read again every epoch; features, where only the head trains."""
-    if engine.model.tuning.adapts_backbone:
+    if engine.model.adapts_backbone:
         devices, loader = engine.devices, loading.eval_loader(source, keep=True)
         share = len(loader) * loader.batch_size // devices.count
         if not loading.keeps_on_device(share):
@@ -41,8 +41,15 @@ def validation_batches(
 
 class TrainFeed:
     def __init__(
-        self, engine: Engine, loading: Loading, source: Source, seed: int, balanced: bool
+        self,
+        engine: Engine,
+        loading: Loading,
+        source: Source,
+        seed: int,
+        balanced: bool,
+        needs_pixels: bool = False,
     ) -> None:
+        self._needs_pixels = needs_pixels  # Whether a loss may read them.
         self._engine, self._loading, self.source = engine, loading, source
         self._loader = TrainLoader(
             source,
@@ -59,8 +66,9 @@ class TrainFeed:
     @property
     def features_are_fixed(self) -> bool:
         """Whether an image gives the same features at every step, so that they can be kept."""
-        tuning, augment = self._engine.model.tuning, self._loading.transform.augment
-        return augment == "none" and not (tuning.adapts_backbone or tuning.drop_path)
+        model, plain = self._engine.model, self._loading.transform.augment == "none"
+        varies = model.adapts_backbone or model.tuning.drop_path or not model.built_in
+        return plain and not (varies or self._needs_pixels)
 
     def batches(self, trainable: Tree, start: int, stop: int) -> Generator[Batch, None, None]:
         """The batches of these steps, already on the devices."""

@@ -1,6 +1,7 @@
 """The starting values of what trains."""
 
 import logging
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -12,6 +13,8 @@ from pib_jax.engine.model import Engine, Predictions
 from pib_jax.evaluation.probe import choose_probe
 from pib_jax.models import prompt_init
 from pib_jax.models.classifier import Classifier
+from pib_jax.models.vit import prefix_tokens
+from pib_jax.records.checkpoints import named
 from pib_jax.structs import Tree
 
 logger = logging.getLogger(__name__)
@@ -28,6 +31,7 @@ class Start(NamedTuple):
     prompt_spread: float
     probe_c: tuple[float, ...]  # A probe chooses among these and becomes the head; or it is zero.
     balanced: bool  # Whether that probe weighs the classes equally.
+    inherited: Mapping[str, np.ndarray] = {}  # From another run, by their names in a checkpoint.
 
 
 def blank_trainable(model: Classifier, start: Start) -> Tree:
@@ -42,18 +46,22 @@ def initial_trainable(
     engine: Engine, loading: Loading, start: Start, train: Source, val: Source | None = None
 ) -> Tree:
     trainable = blank_trainable(engine.model, start)
-    rng = np.random.default_rng([start.seed, *b"prompts"])
-    if prompts := trainable.get("prompts"):
+    rng = prompt_rng(start.seed)
+    if "pretrained" in trainable:
+        backbone = engine.backbone
+        size = engine.model.image_size
+        trainable["pretrained"] = backbone.architecture.fit_image_size(backbone.params, size)
+    if prompts := engine.model.prompt_slots():
         tokens = _patch_tokens(engine, loading, train, rng) if start.prompts == "patches" else None
         if tokens:
             prompts = prompt_init.from_tokens(prompts, rng, tokens)
             if start.prompt_spread:
                 prompts = prompt_init.shrunk(prompts, start.prompt_spread)
-        elif start.prompts == "xavier":
-            prompts = prompt_init.xavier(prompts, rng, engine.model.architecture.patch)
         else:
-            prompts = prompt_init.normal(prompts, rng)
-        trainable["prompts"] = prompts
+            prompts = random_prompts(engine.model, prompts, start.prompts, rng)
+        trainable = engine.model.with_prompts(trainable, prompts, start.seed)
+    leaves = [start.inherited.get(name, leaf) for name, leaf in named(trainable).items()]
+    trainable = jax.tree.unflatten(jax.tree.structure(trainable), leaves)
     if start.probe_c:
 
         def embed(source: Source) -> Predictions:
@@ -62,6 +70,16 @@ def initial_trainable(
         validation = embed(val) if val is not None and len(start.probe_c) > 1 else None
         _, trainable["head"] = choose_probe(embed(train), validation, start.balanced, start.probe_c)
     return trainable
+
+
+def prompt_rng(seed: int) -> np.random.Generator:
+    return np.random.default_rng([seed, *b"prompts"])
+
+
+def random_prompts(model: Classifier, slots: Tree, rule: str, rng: np.random.Generator) -> Tree:
+    if rule == "xavier":
+        return prompt_init.xavier(slots, rng, model.architecture.patch)
+    return prompt_init.normal(slots, rng)
 
 
 def _patch_tokens(
@@ -79,6 +97,5 @@ def _patch_tokens(
     if any(block is None for block in blocks):
         logger.warning("This architecture records no block inputs, so the prompts start at random.")
         return []
-    # Patches fill a square grid; what is left over is the class token, which comes first.
-    patches = [x[:, -(int(np.sqrt(x.shape[1])) ** 2) :] for x in blocks]
+    patches = [x[:, prefix_tokens(engine.model.architecture, x.shape[1]) :] for x in blocks]
     return [x.reshape(-1, x.shape[-1]) for x in patches]

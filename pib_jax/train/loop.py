@@ -9,7 +9,7 @@ import logging
 import math
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,6 +25,7 @@ from pib_jax.evaluation.scores import Scores, score
 from pib_jax.records.checkpoints import Checkpoints, Progress
 from pib_jax.records.logs import EpochLog
 from pib_jax.records.run_folder import RunFolder
+from pib_jax.records.tracking import Callback
 from pib_jax.structs import Batch, TrainState, Tree
 from pib_jax.train import metrics
 from pib_jax.train.feed import TrainFeed, validation_batches
@@ -69,11 +70,11 @@ class Outcome:
     validation: Scores | None  # Of `selected`, if this process has scored it.
 
 
-def fit(job: Job, folder: RunFolder) -> Outcome:
+def fit(job: Job, folder: RunFolder, callbacks: Sequence[Callback] = ()) -> Outcome:
     """Trains from the folder's checkpoint, or from the start, to the last epoch."""
     with Checkpoints(folder.checkpoints) as checkpoints:
         state, selected, progress = _begin(job) if checkpoints.empty else _resume(job, checkpoints)
-        log = EpochLog(folder, progress.history) if is_primary() else None
+        log = EpochLog(folder, progress.history, callbacks) if is_primary() else None
         validation = None
         if len(progress.history) < job.schedule.epochs:
             trainer = _Trainer(job, Snapshot(state, selected, progress))
@@ -85,10 +86,14 @@ def fit(job: Job, folder: RunFolder) -> Outcome:
 
 
 def _begin(job: Job) -> Snapshot:
-    """A head from a probe is a model already, and an epoch has to beat it to be kept."""
+    """A probe or another run is a model already, and an epoch has to beat it to be kept."""
     weights = initial_trainable(job.engine, job.loading, job.start, job.feed.source, job.val)
     progress = Progress()
-    if job.val is not None and job.start.probe_c and job.schedule.keep_best:
+    if (
+        job.val is not None
+        and (job.start.probe_c or job.start.inherited)
+        and job.schedule.keep_best
+    ):
         scores = score(job.engine, weights, job.loading.eval_loader(job.val, keep=True))
         progress.start = {"val_accuracy": scores.accuracy, "val_loss": scores.loss}
     return Snapshot(initial_state(job.spec, job.hyper, weights), weights, progress)
@@ -143,6 +148,7 @@ class _Trainer:
                 row = self._end_epoch(epoch, _polling(val, saver) if val and scored else None)
                 seconds = time.perf_counter() - max(began, stepper.compiled_at)
                 _announce(row, epochs, seconds * per_epoch / max(steps, 1), self._bar)
+                saver.keep_epoch()  # So that an error in a callback loses nothing.
                 if log:
                     log.add(row)
                 saver.end_epoch(last=epoch == epochs)

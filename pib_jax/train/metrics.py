@@ -18,6 +18,11 @@ _WATCHED = {
     "gradient_norm": "the gradient",
     "weight_norm": "the trained weights",
 }
+LOGGED = frozenset(
+    {*_WATCHED, "train_accuracy", "learning_rate", "val_accuracy", "val_loss"}
+    | {"epoch", "step", "layers", "gate", "format_version"}
+)
+"""The names that a loss term cannot take, since each has a field of its name in the log."""
 
 
 @flax.struct.dataclass
@@ -28,7 +33,7 @@ class StepMeans(metrics.Metric):
     count: Any
 
     @classmethod
-    def from_model_output(cls, **values: Any) -> "StepMeans":  # type: ignore[override]
+    def from_model_output(cls, /, **values: Any) -> "StepMeans":  # type: ignore[override]
         return cls(values, np.int32(1))  # type: ignore[call-arg]
 
     def merge(self, other: "StepMeans") -> "StepMeans":

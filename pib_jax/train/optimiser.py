@@ -1,9 +1,11 @@
 """The optimiser and its schedules. Every number may be traced, so none causes a recompilation."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array
 
@@ -18,7 +20,7 @@ class Hyper(NamedTuple):
 
     coefficients: Coefficients
     learning_rate: Any
-    rate_scale: Mapping[str, Any]  # For each of PARTITIONS.
+    rate_scale: Mapping[str, Any]  # For each of PARTITIONS, and for "pretrained".
     weight_decay: Any
     momentum: Any
     clip_norm: Any  # Infinite when clipping is off.
@@ -27,6 +29,8 @@ class Hyper(NamedTuple):
     ramp_steps: Any
     seed: Any
     divisors: Mapping[str, Any] | None = None  # Of the regularisers, where they are fixed.
+    # Where the backbone trains, the share of the rate that each of its top-level layers gets.
+    layer_rates: Mapping[str, Any] | None = None
 
 
 def learning_rate(hyper: Hyper, step: Array) -> Array:
@@ -42,7 +46,7 @@ def ramp(hyper: Hyper, step: Array) -> Array:
 
 
 def make_optimiser(name: str, hyper: Hyper, rate: Any) -> optax.GradientTransformation:
-    """One transformation per partition of the trainable tree. The backbone is in none of them."""
+    """One transformation per partition of the trainable tree. A frozen backbone is in none."""
 
     def update_rule(rate: Any) -> optax.GradientTransformation:
         decay = optax.add_decayed_weights(hyper.weight_decay)
@@ -52,10 +56,35 @@ def make_optimiser(name: str, hyper: Hyper, rate: Any) -> optax.GradientTransfor
         }[name]
 
     rules = {part: update_rule(rate * hyper.rate_scale[part]) for part in PARTITIONS}
+    if hyper.layer_rates is not None:  # Only then, since checkpoints hold a state for each rule.
+        rule = update_rule(rate * hyper.rate_scale["pretrained"])
+        rules["pretrained"] = optax.chain(rule, _scale_layers(hyper.layer_rates))
     return optax.chain(
         optax.clip_by_global_norm(hyper.clip_norm),
         optax.partition(rules, lambda trainable: {part: part for part in trainable}),
     )
+
+
+def _scale_layers(shares: Mapping[str, Any]) -> optax.GradientTransformation:
+    def scale(updates: Tree, _: Tree) -> Tree:
+        layers = updates["pretrained"].items()
+        scaled = {name: optax.tree.scale(shares[name], layer) for name, layer in layers}
+        return updates | {"pretrained": scaled}
+
+    return optax.stateless(scale)
+
+
+def layer_rates(architecture: Any, layers: Iterable[str], decay: float) -> dict[str, np.float32]:
+    """Layer-wise decay, as in BEiT: 1 above the last block, and times `decay` for each one down."""
+
+    def height(name: str) -> int:
+        if match := re.fullmatch(r"block(\d+)", name):
+            return int(match[1]) + 1
+        if match := re.fullmatch(r"merge(\d+)", name):  # Swin's, with the block after it.
+            return sum(architecture.depths[: int(match[1])]) + 1
+        return architecture.depth + 1 if name in ("norm", "pool") else 0
+
+    return {name: np.float32(decay ** (architecture.depth + 1 - height(name))) for name in layers}
 
 
 def centred(rule: optax.GradientTransformation, mean: Array) -> optax.GradientTransformation:

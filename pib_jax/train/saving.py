@@ -76,9 +76,11 @@ class Saver:
         if jax.process_count() == 1 or self._polls % _POLLS_BETWEEN_TALKS == 0:
             self._act(self._is_time())
 
-    def end_epoch(self, last: bool) -> None:
+    def keep_epoch(self) -> None:
         """Keeps this epoch until a later save, for an error that leaves no usable step."""
         self._unsaved_epoch = self._snapshot()
+
+    def end_epoch(self, last: bool) -> None:
         self._act(last or not self._seconds or self._is_time())
 
     def _is_time(self) -> bool:

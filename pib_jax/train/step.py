@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,10 +14,12 @@ import optax
 from pib_jax.engine.devices import AXIS, Devices
 from pib_jax.losses import Losses, objective
 from pib_jax.models.classifier import Classifier
-from pib_jax.structs import Batch, Output, TrainState, Tree
+from pib_jax.structs import Batch, ForwardPass, Output, TrainState, Tree
 from pib_jax.train import optimiser
 from pib_jax.train.metrics import StepMeans
 from pib_jax.train.optimiser import Hyper
+
+_FIRST_PASS_SALT = 2**30  # Far above the numbers that the blocks fold into the same keys.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +37,7 @@ class StepSpec:
     # `batch_losses`, and then the raw terms that these gave.
     gate_loss: Callable[..., Any] | None = None
     centre_head: bool = False
+    output_losses: tuple[tuple[str, Callable[[ForwardPass], Any]], ...] = ()  # By name.
 
 
 def needs_whole_last_block(depth: int, layers: Sequence[int], measured: Sequence[str]) -> bool:
@@ -44,11 +48,9 @@ def batch_losses(
     spec: StepSpec, frozen: Tree, trainable: Tree, hyper: Hyper, step: Any, batch: Batch
 ) -> tuple[Losses, Output]:
     """The losses of the global batch and this device's outputs. Runs under `pmap`."""
-    tuning, rng_keys = spec.model.tuning, None
-    if tuning.drop_path or tuning.prompt_dropout:
-        key = jax.random.fold_in(jax.random.key(hyper.seed), step)
-        places = jax.lax.axis_index(AXIS) * len(batch.label) + jnp.arange(len(batch.label))
-        rng_keys = jax.vmap(jax.random.fold_in, in_axes=(None, 0))(key, places)
+    key = jax.random.fold_in(jax.random.key(hyper.seed), step)
+    places = jax.lax.axis_index(AXIS) * len(batch.label) + jnp.arange(len(batch.label))
+    rng_keys = jax.vmap(jax.random.fold_in, in_axes=(None, 0))(key, places)
     output = spec.model.apply(frozen, trainable, batch.image, rng_keys, not spec.whole_last_block)
     gate_logits = trainable.get("gates")
     if spec.gate_loss:
@@ -65,8 +67,25 @@ def batch_losses(
         normalise=spec.normalise,
         divisors=hyper.divisors,
         axis_name=AXIS,
-        gram_dtype=tuning.dtype,
+        gram_dtype=spec.model.tuning.dtype,
     )
+    passes = itertools.count(_FIRST_PASS_SALT)
+
+    def again(images: jax.Array | None = None, training: bool = True) -> Output:
+        keys = jax.vmap(jax.random.fold_in, in_axes=(0, None))(rng_keys, next(passes))
+        images = batch.image if images is None else images
+        more = spec.model.apply(frozen, trainable, images, keys if training else None, True)
+        return more._replace(layers=())
+
+    seen = ForwardPass(output.logits, output.features, batch.label, batch.image, again)
+    for name, loss in spec.output_losses:
+        value = jax.lax.pmean(jnp.mean(loss(seen), dtype=jnp.float32), AXIS)
+        weighted = hyper.coefficients.weights[name] * value
+        losses = losses._replace(
+            total=losses.total + optimiser.ramp(hyper, step) * weighted,
+            regulariser=losses.regulariser + weighted,
+            raw=losses.raw | {name: value},
+        )
     return losses, output._replace(layers=())
 
 

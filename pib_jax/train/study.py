@@ -20,7 +20,7 @@ from pib_jax.engine.model import Engine
 from pib_jax.losses import Losses
 from pib_jax.losses.terms import EPS
 from pib_jax.losses.total import measured_by, normalised
-from pib_jax.models.classifier import BACKBONE_COLLECTIONS
+from pib_jax.models.classifier import BELOW_HEAD
 from pib_jax.structs import Batch, Tree
 from pib_jax.train.feed import TrainFeed
 from pib_jax.train.optimiser import Hyper
@@ -55,7 +55,7 @@ def held_out_loss(
     """
     now = jax.lax.stop_gradient(trainable)
     fitted, held_out = (Batch(*(part[start::2] for part in batch)) for start in (0, 1))
-    moving = {name: now[name] for name in BACKBONE_COLLECTIONS if name in now}
+    moving = {name: now[name] for name in BELOW_HEAD if name in now}
     uphill = jax.grad(lambda part: losses_of(now | part, held_out).task)(moving)
     uphill = jax.lax.pmean(uphill, AXIS)
     reach = _NUDGE * optax.tree.norm(moving) / jnp.maximum(optax.tree.norm(uphill), 1e-12)
@@ -98,7 +98,9 @@ def fixed_divisors(spec: StepSpec, hyper: Hyper, engine: Engine, feed: TrainFeed
     No trained weight enters, so a resumed run finds the same numbers.
     """
     (bare, head), names = engine.bare(), measured_by(spec.terms)
-    watching = dataclasses.replace(spec, model=bare.model, terms=(), monitor=names)
+    watching = dataclasses.replace(
+        spec, model=bare.model, terms=(), output_losses=(), monitor=names
+    )
 
     def measure(frozen: Tree, batch: Batch) -> Tree:
         return batch_losses(watching, frozen, head, hyper, 0, batch)[0].raw
@@ -107,4 +109,4 @@ def fixed_divisors(spec: StepSpec, hyper: Hyper, engine: Engine, feed: TrainFeed
     with contextlib.closing(feed.batches(head, 0, _SAMPLED_BATCHES)) as batches:
         seen = [first_copy(step(engine.frozen, batch)) for batch in batches]
     # Sufficiency is 0 where no class repeats in a batch.
-    return {name: np.float32(np.mean([raw[name] for raw in seen]) or 1) for name in names}
+    return {name: np.float32(np.abs([raw[name] for raw in seen]).mean() or 1) for name in names}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -124,17 +125,31 @@ class Tensors:
         offset = self.take(f"{name}.bias", outputs) if bias else np.zeros(outputs, np.float32)
         return {"kernel": kernel, "bias": offset}
 
-    def attention(self, names: tuple[str, ...], width: int, bias: bool) -> Tree:
+    def attention(self, names: tuple[str, ...], width: int, biases: Sequence[bool]) -> Tree:
         """The query, key and value layers, from either one fused tensor or three."""
-        layers = [self.linear(name, width, 3 * width // len(names), bias) for name in names]
+        layers = [
+            self.linear(name, width, 3 * width // len(names), bias)
+            for name, bias in zip(names, biases, strict=False)
+        ]
         if len(layers) == 1:
             thirds = {key: np.split(array, 3, axis=-1) for key, array in layers[0].items()}
             layers = [{key: parts[i] for key, parts in thirds.items()} for i in range(3)]
         return dict(zip(("query", "key", "value"), layers, strict=True))
 
-    def patches(self, name: str, patch: int, width: int) -> Tree:
+    def squeezed(self, name: str, *shape: int) -> np.ndarray:
+        """As `take`, for a tensor that some families store with a batch axis or two before it."""
+        extra = self._arrays[self.prefix + name].ndim - len(shape) if name in self else 0
+        return self.take(name, *[1] * extra, *shape).reshape(shape)
+
+    def rows(self, name: str) -> int:
+        """Of a table, with or without a batch axis."""
+        flat = name in self and self._arrays[self.prefix + name].ndim == 2
+        return self.shape(name, 2 if flat else 3)[-2]
+
+    def patches(self, name: str, patch: int, width: int, bias: bool = True) -> Tree:
         kernel = self.take(f"{name}.weight", width, 3, patch, patch).transpose(2, 3, 1, 0)
-        return {"kernel": kernel.reshape(-1, width), "bias": self.take(f"{name}.bias", width)}
+        offset = self.take(f"{name}.bias", width) if bias else np.zeros(width, np.float32)
+        return {"kernel": kernel.reshape(-1, width), "bias": offset}
 
     def norm(self, name: str, width: int) -> Tree:
         scale, bias = (self.take(f"{name}.{part}", width) for part in ("weight", "bias"))

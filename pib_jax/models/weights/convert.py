@@ -20,6 +20,7 @@ from pib_jax.models.tuning import Architecture
 from pib_jax.models.vit import ViTSpec
 from pib_jax.models.weights import swin_torch, vit_npz, vit_torch
 from pib_jax.models.weights.checkpoint import CheckpointFiles
+from pib_jax.models.weights.families import FAMILIES, check_config
 from pib_jax.models.weights.torch_layouts import Imported
 from pib_jax.storage import atomic_path, cache_dir
 from pib_jax.structs import Tree
@@ -30,7 +31,10 @@ LAYOUTS = {  # The first key found decides.
     "Transformer/encoder_norm/scale": vit_npz.from_google,
     "encoder.layers.0.blocks.0.layernorm_before.weight": swin_torch.from_hugging_face,
     "layers.0.blocks.0.norm1.weight": swin_torch.from_timm,
-    "embeddings.patch_embeddings.projection.weight": vit_torch.from_hugging_face,
+    **{
+        f"{family.names.patches}.weight": vit_torch.from_hugging_face
+        for family in FAMILIES.values()
+    },
     "patch_embed.proj.weight": vit_torch.from_timm,
 }
 _SPECS: dict[str, Any] = {"ViTSpec": ViTSpec, "SwinSpec": SwinSpec}
@@ -55,6 +59,8 @@ def convert(files: CheckpointFiles, heads: int = 0) -> tuple[Imported, str]:
     cached = cache_dir("backbones") / f"{cache_key(files, heads)}.safetensors"
     with contextlib.suppress(OSError, safetensors.SafetensorError, ValueError, KeyError, TypeError):
         return _read_cache(cached)  # What is missing, old or damaged is converted again.
+    if "architecture" not in files.config:  # Of timm's, the tensors say more than the name.
+        check_config(files.config, files.weights[0])
     tensors = files.read()
     importer = next((read for key, read in LAYOUTS.items() if tensors.enter(key)), None)
     if importer is None:

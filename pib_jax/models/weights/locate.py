@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pib_jax.errors import UserError, unknown_choice
 from pib_jax.models.published import BACKBONES, Published
+from pib_jax.models.weights.families import check_config
 from pib_jax.storage import cache_dir, read_json
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w.-]+))?")
@@ -65,7 +66,10 @@ def _from_hub(hub_id: str, remedy: str, download: bool) -> Path:
     if not download:
         raise UserError(f"{repo} has yet to be downloaded from the Hugging Face Hub.")
     try:
+        _check_before_download(hub_id)
         folder = _snapshot(hub_id, offline=False)
+    except UserError:
+        raise
     except Exception as error:  # The client's errors share no base across its versions.
         if cached:
             return cached
@@ -76,6 +80,17 @@ def _from_hub(hub_id: str, remedy: str, download: bool) -> Path:
     if folder is None:
         raise UserError(f"{repo} on the Hugging Face Hub holds no weights that pib_jax reads.")
     return folder
+
+
+def _check_before_download(hub_id: str) -> None:
+    import huggingface_hub
+
+    repo, _, revision = hub_id.partition("@")
+    folder = huggingface_hub.snapshot_download(
+        repo, revision=revision or None, allow_patterns=list(CONFIG_FILES)
+    )
+    if (config := Path(folder) / "config.json").exists():
+        check_config(read_json(config), repo)
 
 
 def _snapshot(hub_id: str, offline: bool) -> Path | None:

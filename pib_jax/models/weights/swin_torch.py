@@ -6,7 +6,8 @@ from typing import NamedTuple
 from pib_jax.models.swin import SwinSpec
 from pib_jax.models.weights import torch_layouts as shared
 from pib_jax.models.weights.checkpoint import CheckpointFiles, Tensors
-from pib_jax.models.weights.torch_layouts import BlockNames, Imported
+from pib_jax.models.weights.families import IMAGENET, TIMM_BLOCK, BlockNames, hugging_face_block
+from pib_jax.models.weights.torch_layouts import Imported
 
 
 class _Names(NamedTuple):
@@ -24,7 +25,7 @@ _TIMM = _Names(
     "layers.{}.",
     "attn.relative_position_bias_table",
     "norm",
-    shared.TIMM_BLOCK,
+    TIMM_BLOCK,
 )
 _HUGGING_FACE = _Names(
     "embeddings.patch_embeddings.projection",
@@ -32,7 +33,7 @@ _HUGGING_FACE = _Names(
     "encoder.layers.{}.",
     "attention.self.relative_position_bias_table",
     "layernorm",
-    shared.hugging_face_block("self"),
+    hugging_face_block("self"),
 )
 
 
@@ -66,7 +67,7 @@ def _describe(tensors: Tensors, files: CheckpointFiles, names: _Names) -> SwinSp
 
 def _read(tensors: Tensors, files: CheckpointFiles, names: _Names) -> Imported:
     spec = _describe(tensors, files, names)
-    qkv_bias = shared.settings(files).get("qkv_bias", True)
+    settings = shared.settings(files)
     # timm files patch merging under the stage that it opens; the others, under the one it closes.
     merge_lag = int(f"{names.stages.format(0)}downsample.reduction.weight" in tensors)
     params = {
@@ -84,9 +85,11 @@ def _read(tensors: Tensors, files: CheckpointFiles, names: _Names) -> Imported:
         for place in range(blocks):
             at = f"{names.stages.format(stage)}blocks.{place}."
             mlp_width = round(width * spec.mlp_ratio)
-            block = shared.read_block(tensors, at, names.block, width, mlp_width, qkv_bias)
+            block = shared.read_block(
+                tensors, at, names.block, (width, mlp_width, mlp_width), settings
+            )
             rows = (2 * spec.windows[stage] - 1) ** 2
             block["position_bias"] = tensors.take(at + names.table, rows, spec.heads[stage])
             params[f"block{sum(spec.depths[:stage]) + place}"] = block
     tensors.finish(shared.NOT_BACKBONE)
-    return shared.with_pixel_statistics(Imported(spec, params, None), files, shared.IMAGENET)
+    return shared.with_pixel_statistics(Imported(spec, params, None), files, IMAGENET)

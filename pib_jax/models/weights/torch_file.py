@@ -8,7 +8,7 @@ import collections
 import io
 import pickle
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -80,6 +80,26 @@ class _Unpickler(pickle.Unpickler):
 
 def read(path: Path) -> dict[str, np.ndarray]:
     """The model's tensors by name. A training checkpoint's other entries are left unread."""
+    return _load(path, _arrays)
+
+
+def read_entries(path: Path, names: Sequence[str]) -> dict[str, Any]:
+    """These entries of a saved dict. One that is a dict has its tensors as arrays."""
+
+    def entries(saved: Any, data: Callable[[str], bytes]) -> dict[str, Any]:
+        def entry(value: Any) -> Any:
+            if not isinstance(value, dict):
+                return value
+            return {k: _array(v, data) if isinstance(v, _Tensor) else v for k, v in value.items()}
+
+        held = saved if isinstance(saved, dict) else {}
+        return {name: entry(held[name]) for name in names if name in held}
+
+    return _load(path, entries)
+
+
+def _load(path: Path, take: Callable[[Any, Callable[[str], bytes]], Any]) -> Any:
+    """`take` gets the unpickled object, and a function from a storage's key to its bytes."""
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             index = [name for name in archive.namelist() if name.endswith("/data.pkl")]
@@ -87,7 +107,7 @@ def read(path: Path) -> dict[str, np.ndarray]:
                 raise ValueError("it is a zip archive, but not one that PyTorch wrote")
             folder = index[0].removesuffix("data.pkl")
             saved = _Unpickler(io.BytesIO(archive.read(index[0]))).load()
-            return _arrays(saved, lambda key: archive.read(f"{folder}data/{key}"))
+            return take(saved, lambda key: archive.read(f"{folder}data/{key}"))
     with path.open("rb") as stream:
         if _Unpickler(stream).load() != _LEGACY_MAGIC:
             raise ValueError("it is not a PyTorch file")
@@ -99,7 +119,7 @@ def read(path: Path) -> dict[str, np.ndarray]:
         for key in _Unpickler(stream).load():
             elements = int.from_bytes(stream.read(8), "little")
             data[key] = stream.read(elements * unpickler.storages[key].dtype.itemsize)
-        return _arrays(saved, data.__getitem__)
+        return take(saved, data.__getitem__)
 
 
 def _arrays(saved: Any, data: Callable[[str], bytes]) -> dict[str, np.ndarray]:
@@ -110,12 +130,12 @@ def _arrays(saved: Any, data: Callable[[str], bytes]) -> dict[str, np.ndarray]:
             saved, prefix = saved[wrapper], f"{prefix}{wrapper}."
     if not isinstance(saved, dict):
         raise ValueError("it holds a pickled object, not a state dict; save model.state_dict()")
-    arrays = {}
-    for name, tensor in saved.items():
-        if isinstance(tensor, _Tensor):
-            dtype, size = tensor.storage.dtype, tensor.storage.dtype.itemsize
-            strides = tuple(stride * size for stride in tensor.strides)
-            buffer = data(tensor.storage.key)  # NumPy refuses a view that leaves the buffer.
-            view = np.ndarray(tensor.shape, dtype, buffer, tensor.offset * size, strides)
-            arrays[f"{prefix}{name}"] = view
-    return arrays
+    tensors = {name: value for name, value in saved.items() if isinstance(value, _Tensor)}
+    return {f"{prefix}{name}": _array(tensor, data) for name, tensor in tensors.items()}
+
+
+def _array(tensor: _Tensor, data: Callable[[str], bytes]) -> np.ndarray:
+    dtype, size = tensor.storage.dtype, tensor.storage.dtype.itemsize
+    strides = tuple(stride * size for stride in tensor.strides)
+    buffer = data(tensor.storage.key)  # NumPy refuses a view that leaves the buffer.
+    return np.ndarray(tensor.shape, dtype, buffer, tensor.offset * size, strides)

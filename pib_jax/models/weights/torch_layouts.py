@@ -3,26 +3,19 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from pib_jax.errors import UserError
 from pib_jax.models.tuning import Architecture
 from pib_jax.models.weights.checkpoint import CheckpointFiles, Tensors
+from pib_jax.models.weights.families import ACTIVATIONS, BlockNames, PixelStatistics
 from pib_jax.structs import Tree
-
-PixelStatistics = tuple[tuple[float, ...], tuple[float, ...]]
-IMAGENET: PixelStatistics = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-SYMMETRIC: PixelStatistics = ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
 
 NOT_BACKBONE = (
     r"(^|\.)(head|classifier|pooler|pre_logits|predictor|momentum_encoder|decoder\w*|mask_token"
-    r"|relative_position_index|attn_mask)(\.|$)"
+    r"|relative_position_index|attn_mask|position_ids|text_model|\w+_projection"
+    r"|logit_\w+)(\.|$)"
 )
-_GELU_FORMS = {
-    "gelu": "exact",
-    "gelu_python": "exact",
-    "gelu_tanh": "tanh",
-    "gelu_new": "tanh",
-    "gelu_pytorch_tanh": "tanh",
-}
 
 
 class Imported(NamedTuple):
@@ -32,42 +25,31 @@ class Imported(NamedTuple):
     guesses: Mapping[str, str] = {}  # As in `Backbone`.
 
 
-class BlockNames(NamedTuple):
-    norm1: str
-    qkv: tuple[str, ...]
-    proj: str
-    norm2: str
-    fc1: str
-    fc2: str
-    scales: tuple[str, ...] = ()
-
-
-TIMM_BLOCK = BlockNames(
-    "norm1", ("attn.qkv",), "attn.proj", "norm2", "mlp.fc1", "mlp.fc2", ("ls1.gamma", "ls2.gamma")
-)
-
-
-def hugging_face_block(attention: str) -> BlockNames:
-    return BlockNames(
-        "layernorm_before",
-        tuple(f"attention.{attention}.{part}" for part in ("query", "key", "value")),
-        "attention.output.dense",
-        "layernorm_after",
-        "intermediate.dense",
-        "output.dense",
-    )
-
-
 def read_block(
-    tensors: Tensors, at: str, names: BlockNames, width: int, mlp_width: int, qkv_bias: bool
+    tensors: Tensors,
+    at: str,
+    names: BlockNames,
+    widths: tuple[int, int, int],
+    settings: Mapping[str, Any],
 ) -> Tree:
+    """`widths` are those of the block, of fc1's output and of fc2's input."""
+    width, fc1_width, mlp_width = widths
+
+    def biased(part: str) -> bool:
+        return bool(settings.get(f"{part}_bias", True))
+
+    qkv = [biased("qkv") and biased(part) for part in ("query", "key", "value")]
+    fc1 = [
+        tensors.linear(at + name, width, fc1_width // len(names.fc1), biased("mlp"))
+        for name in names.fc1
+    ]
     return {
         "norm1": tensors.norm(at + names.norm1, width),
-        **tensors.attention(tuple(at + name for name in names.qkv), width, qkv_bias),
-        "proj": tensors.linear(at + names.proj, width, width),
+        **tensors.attention(tuple(at + name for name in names.qkv), width, qkv),
+        "proj": tensors.linear(at + names.proj, width, width, biased("proj")),
         "norm2": tensors.norm(at + names.norm2, width),
-        "fc1": tensors.linear(at + names.fc1, width, mlp_width),
-        "fc2": tensors.linear(at + names.fc2, mlp_width, width),
+        "fc1": {key: np.concatenate([part[key] for part in fc1], axis=-1) for key in fc1[0]},
+        "fc2": tensors.linear(at + names.fc2, mlp_width, width, biased("mlp")),
     }
 
 
@@ -78,9 +60,11 @@ def settings(files: CheckpointFiles) -> dict[str, Any]:
 
 def gelu_form(files: CheckpointFiles) -> str:
     name = settings(files).get("hidden_act") or settings(files).get("act_layer") or "gelu"
-    if name not in _GELU_FORMS or "quickgelu" in files.config.get("architecture", ""):
+    if "gelu" not in ACTIVATIONS.get(name, ()) or "quickgelu" in files.config.get(
+        "architecture", ""
+    ):
         raise UserError(f"{files.weights[0]} uses an activation other than GELU.")
-    return _GELU_FORMS[name]
+    return ACTIVATIONS[name]["gelu"]
 
 
 def with_pixel_statistics(

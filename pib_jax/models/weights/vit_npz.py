@@ -2,7 +2,8 @@
 
 from pib_jax.models.vit import ViTSpec
 from pib_jax.models.weights.checkpoint import CheckpointFiles, Tensors
-from pib_jax.models.weights.torch_layouts import SYMMETRIC, Imported
+from pib_jax.models.weights.families import SYMMETRIC
+from pib_jax.models.weights.torch_layouts import Imported
 from pib_jax.models.weights.vit_torch import read_positions
 from pib_jax.structs import Tree
 

@@ -1,52 +1,27 @@
 """ViT checkpoints with PyTorch names: timm, official MAE, MoCo v3 and DINOv2, and Hugging Face."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from pib_jax.errors import UserError
 from pib_jax.models.vit import ViTSpec
+from pib_jax.models.weights import families
 from pib_jax.models.weights import torch_layouts as shared
 from pib_jax.models.weights.checkpoint import CheckpointFiles, Tensors
-from pib_jax.models.weights.torch_layouts import BlockNames, Imported
+from pib_jax.models.weights.families import TIMM, Names
+from pib_jax.models.weights.torch_layouts import Imported
 from pib_jax.structs import Tree
 
-
-class _Names(NamedTuple):
-    class_token: str
-    positions: str
-    patches: str
-    blocks: str
-    norm: str
-    block: BlockNames
-
-
-_TIMM = _Names(
-    "cls_token", "pos_embed", "patch_embed.proj", "blocks.{}.", "norm", shared.TIMM_BLOCK
-)
-_HUGGING_FACE = _Names(
-    "embeddings.cls_token",
-    "embeddings.position_embeddings",
-    "embeddings.patch_embeddings.projection",
-    "encoder.layer.{}.",
-    "layernorm",
-    shared.hugging_face_block("attention"),
-)
-_HUGGING_FACE_DINOV2 = _HUGGING_FACE._replace(
-    block=shared.TIMM_BLOCK._replace(
-        qkv=_HUGGING_FACE.block.qkv,
-        proj=_HUGGING_FACE.block.proj,
-        scales=("layer_scale1.lambda1", "layer_scale2.lambda1"),
-    )
-)
 # The number of heads leaves no trace in PyTorch weights.
 _HEADS_BY_NAME = {"tiny": 3, "small": 6, "medium": 8, "base": 12, "large": 16, "huge": 16}
 _HEADS_BY_WIDTH = {1280: 16}  # Otherwise a head is 64 wide.
 
 
 def from_timm(tensors: Tensors, files: CheckpointFiles, heads: int) -> Imported:
-    width = tensors.shape(_TIMM.class_token, 3)[-1]
+    width = tensors.shape(TIMM.class_token, 3)[-1]
     moco = tensors.prefix.startswith("state_dict.module.")
     mae = tensors.prefix == "model." and files.weights[0].suffix == ".pth"
     dinov2 = "mask_token" in tensors and "blocks.0.ls1.gamma" in tensors
@@ -57,7 +32,7 @@ def from_timm(tensors: Tensors, files: CheckpointFiles, heads: int) -> Imported:
     else:
         usual_heads = _HEADS_BY_WIDTH.get(width, 0 if width % 64 else width // 64)
         # MoCo v3's small ViT has twelve heads. Its fixed position table gives it away.
-        if moco and width == 384 and not tensors.peek(_TIMM.positions, 3)[0, 0].any():
+        if moco and width == 384 and not tensors.peek(TIMM.positions, 3)[0, 0].any():
             usual_heads = 12
         if usual_heads and not heads:
             guesses["model.heads"] = (
@@ -66,79 +41,102 @@ def from_timm(tensors: Tensors, files: CheckpointFiles, heads: int) -> Imported:
             )
     settings = shared.settings(files)
     heads = heads or settings.get("num_heads") or usual_heads
-    spec, params = _read(tensors, files, _TIMM, heads, 1e-6, settings.get("depth"))
-    usual = shared.IMAGENET if moco or mae or dinov2 else None
+    fields = {"heads": heads, "depth": settings.get("depth"), "gelu": shared.gelu_form(files)}
+    spec, params = _read(tensors, TIMM, fields, settings)
+    usual = families.IMAGENET if moco or mae or dinov2 else None
     return shared.with_pixel_statistics(Imported(spec, params, None, guesses), files, usual)
 
 
 def from_hugging_face(tensors: Tensors, files: CheckpointFiles, heads: int) -> Imported:
-    config = files.config
-    kind = config.get("model_type")
-    if kind not in ("vit", "vit_mae", "vit_msn", "dinov2"):
-        problem = f"is a {kind!r} model" if kind else "has no Hugging Face config.json beside it"
-        raise UserError(f"{files.weights[0]} {problem}; expected ViT, MAE or DINOv2.")
-    if config.get("use_swiglu_ffn"):
-        raise UserError(f"{files.weights[0]} has SwiGLU blocks. DINOv2 works from small to large.")
-    spec, params = _read(
-        tensors,
-        files,
-        _HUGGING_FACE_DINOV2 if kind == "dinov2" else _HUGGING_FACE,
-        heads or config.get("num_attention_heads", 12),
-        config.get("layer_norm_eps", 1e-12 if kind in ("vit", "vit_mae") else 1e-6),
-        config.get("num_hidden_layers"),
-    )
-    usual = shared.SYMMETRIC if kind == "vit" else shared.IMAGENET
-    return shared.with_pixel_statistics(Imported(spec, params, None), files, usual)
+    family = families.family_of(files.config)
+    if family is None:
+        raise UserError(f"{files.weights[0]} has no Hugging Face config.json beside it.")
+    names, settings = families.described(family, files.config)
+    fields = {
+        "heads": heads or settings["num_attention_heads"],
+        "depth": settings.get("num_hidden_layers"),
+        "eps": settings["layer_norm_eps"],
+        "rotary_base": 0.0 if names.positions else float(settings["rope_theta"]),
+        **families.ACTIVATIONS[settings["hidden_act"]],
+        **family.fields,
+    }
+    spec, params = _read(tensors, names, fields, settings)
+    return shared.with_pixel_statistics(Imported(spec, params, None), files, family.pixels)
 
 
 def _read(
-    tensors: Tensors,
-    files: CheckpointFiles,
-    names: _Names,
-    heads: int,
-    eps: float,
-    depth: int | None,
+    tensors: Tensors, names: Names, fields: dict[str, Any], settings: Mapping[str, Any]
 ) -> tuple[ViTSpec, Tree]:
+    """`fields` are those of the `ViTSpec` that leave no trace in the tensors."""
     width, _, patch, _ = tensors.shape(f"{names.patches}.weight", 4)
-    if not heads or width % heads:
+    if not fields["heads"] or width % fields["heads"]:
         raise UserError(
             f"{tensors.path} does not say how its width of {width} is split into attention heads. "
             "Set model.heads."
         )
-    first = names.blocks.format(0)
+    first, block = names.blocks.format(0), names.block
+    fc1_width = tensors.shape(f"{first}{block.fc1[0]}.weight", 2)[0] * len(block.fc1)
+    gated = block.gated
     spec = ViTSpec(
+        **fields | {"depth": fields["depth"] or tensors.count(names.blocks)},
         width=width,
-        depth=depth or tensors.count(names.blocks),
-        heads=heads,
-        mlp_width=tensors.shape(f"{first}{names.block.fc1}.weight", 2)[0],
+        mlp_width=fc1_width // 2 if gated else fc1_width,
         patch=patch,
-        eps=eps,
-        gelu=shared.gelu_form(files),
-        layer_scale=any(first + name in tensors for name in names.block.scales),
+        layer_scale=any(first + name in tensors for name in block.scales),
+        gated=gated,
+        pooling="attention" if names.pool else "class_token",
+        registers=tensors.rows(names.registers) if names.registers else 0,
+        embedding_norm=bool(names.embedding_norm),
     )
-    settings = shared.settings(files)
-    params = {
-        "patch_embed": tensors.patches(names.patches, patch, width),
-        "class_token": tensors.take(names.class_token, 1, 1, width)[0, 0],
-        "positions": read_positions(tensors, names.positions, width),
-        "norm": tensors.norm(names.norm, width),
-    }
+    params = _read_embedding(tensors, names, spec, settings.get("patch_bias", True))
     for index in range(spec.depth):
-        at = names.blocks.format(index)
-        block = shared.read_block(
-            tensors, at, names.block, width, spec.mlp_width, settings.get("qkv_bias", True)
-        )
-        for number, name in enumerate(names.block.scales if spec.layer_scale else (), start=1):
-            block[f"scale{number}"] = tensors.take(at + name, width)
-        params[f"block{index}"] = block
+        at, widths = names.blocks.format(index), (width, fc1_width, spec.mlp_width)
+        params[f"block{index}"] = shared.read_block(tensors, at, block, widths, settings)
+        for number, name in enumerate(block.scales if spec.layer_scale else (), start=1):
+            params[f"block{index}"][f"scale{number}"] = tensors.take(at + name, width)
+    params["norm"] = tensors.norm(names.norm, width)
+    if names.pool:
+        params["pool"] = _read_pool(tensors, f"{names.pool}.", spec)
     tensors.finish(shared.NOT_BACKBONE)
     return spec, params
 
 
-def read_positions(tensors: Tensors, name: str, width: int) -> np.ndarray:
-    rows = tensors.shape(name, 3)[1]
-    if rows < 2 or math.isqrt(rows - 1) ** 2 != rows - 1:
-        raise tensors.misshapen(
-            name, "a row for the class token and for each cell of a square grid"
-        )
-    return tensors.take(name, 1, rows, width)[0]
+def _read_embedding(tensors: Tensors, names: Names, spec: ViTSpec, patch_bias: bool) -> Tree:
+    width = spec.width
+    params = {"patch_embed": tensors.patches(names.patches, spec.patch, width, patch_bias)}
+    if names.class_token:
+        params["class_token"] = tensors.squeezed(names.class_token, width)
+    if names.positions:
+        params["positions"] = read_positions(tensors, names.positions, width, spec.class_token)
+    if names.registers and len(
+        registers := tensors.squeezed(names.registers, spec.registers, width)
+    ):
+        params["registers"] = registers
+    if names.embedding_norm:
+        params["embedding_norm"] = tensors.norm(names.embedding_norm, width)
+    return params
+
+
+def _read_pool(tensors: Tensors, at: str, spec: ViTSpec) -> Tree:
+    width = spec.width
+    kernels = np.split(tensors.take(f"{at}attention.in_proj_weight", 3 * width, width), 3)
+    biases = np.split(tensors.take(f"{at}attention.in_proj_bias", 3 * width), 3)
+    return {
+        "probe": tensors.squeezed(f"{at}probe", width),
+        **{
+            name: {"kernel": kernel.T, "bias": bias}
+            for name, kernel, bias in zip(("query", "key", "value"), kernels, biases, strict=True)
+        },
+        "proj": tensors.linear(f"{at}attention.out_proj", width, width),
+        "norm": tensors.norm(f"{at}layernorm", width),
+        "fc1": tensors.linear(f"{at}mlp.fc1", width, spec.mlp_width),
+        "fc2": tensors.linear(f"{at}mlp.fc2", spec.mlp_width, width),
+    }
+
+
+def read_positions(tensors: Tensors, name: str, width: int, class_row: bool = True) -> np.ndarray:
+    cells = tensors.rows(name) - class_row
+    if cells < 1 or math.isqrt(cells) ** 2 != cells:
+        expected = "a row for the class token and" if class_row else "a row"
+        raise tensors.misshapen(name, f"{expected} for each cell of a square grid")
+    return tensors.squeezed(name, cells + class_row, width)

@@ -1,0 +1,33 @@
+"""Turn a checkpoint of the PIB authors' PyTorch code into a run."""
+
+import argparse
+import shlex
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("checkpoint", type=Path, metavar="CHECKPOINT", help="their last.pt or best.pt")
+    add("--output", type=Path, required=True, metavar="RUN", help="a new folder")
+    add("--backbone", metavar="PATH", help="default: timm's weights, from the Hugging Face Hub")
+    add("--data", metavar="SOURCE", help="default: the VTAB-1k task that its config names")
+    add("--root", metavar="DIR", help="where benchmark data lies (data.root)")
+
+
+def run(args: argparse.Namespace) -> int:
+    from pib_jax.data.tasks import TASKS
+    from pib_jax.engine import runtime
+
+    runtime.prepare_process(cpu_only=True)
+
+    from pib_jax.pipeline.authors import import_checkpoint
+
+    given = {"model.backbone": args.backbone, "data.source": args.data, "data.root": args.root}
+    result = import_checkpoint(args.checkpoint, args.output, {k: v for k, v in given.items() if v})
+    data = "" if args.data or result["data"]["name"] in TASKS else " --data=PATH"
+    print(
+        f"Imported {result['trainable_parameters']:,} parameters for {len(result['classes'])} "
+        f"classes, on {result['backbone']['name']}.\n"
+        f"To score it: pib evaluate {shlex.quote(str(args.output))}{data}"
+    )
+    return 0

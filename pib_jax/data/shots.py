@@ -1,0 +1,30 @@
+"""Few-shot learning: a given number of training images for each class."""
+
+import dataclasses
+import logging
+
+import numpy as np
+
+from pib_jax.data.dataset import Dataset, Subset
+from pib_jax.data.scan import digest
+
+logger = logging.getLogger(__name__)
+
+
+def with_shots(dataset: Dataset, shots: int, seed: int) -> Dataset:
+    """The draw follows from the images themselves, and a seed's larger draws hold its smaller."""
+    splits, contents = dict(dataset.splits), dict(dataset.contents)
+    for name in splits.keys() & {"train", "trainval"}:
+        labels = splits[name].labels
+        lots = [digest(b"shots %d " % seed + content) for content in contents[name].tolist()]
+        order = np.lexsort((np.array(lots), labels))
+        rank = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
+        rows = np.sort(order[rank < shots])
+        splits[name], contents[name] = Subset(splits[name], rows), contents[name][rows]
+    counts = np.bincount(splits["train"].labels, minlength=len(dataset.classes))
+    if short := int((counts < shots).sum()):
+        logger.warning(
+            "%d class(es) have fewer than data.shots=%d training images; %r has %d.",
+            *(short, shots, dataset.classes[counts.argmin()], counts.min()),
+        )
+    return dataclasses.replace(dataset, splits=splits, contents=contents, official=False)

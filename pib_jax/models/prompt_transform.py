@@ -1,0 +1,39 @@
+"""Prompts that are computed from trained weights, and so can share weights across blocks."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from jaxtyping import Array
+
+from pib_jax.methods.vfpt import FourierPrompts
+from pib_jax.structs import Tree
+
+
+class PromptTransform(Protocol):
+    """A hashable description of one transform. Its fields are the config's `peft.NAME.*` keys."""
+
+    def init(self, key: Array, prompts: list[Array]) -> Tree:
+        """The float32 weights, given the [M, D] that each prompted block would start from."""
+
+    def apply(self, weights: Tree) -> Sequence[Array]:
+        """The prompts, in the shapes and order that `init` was given."""
+
+
+PROMPT_TRANSFORMS: dict[str, type] = {"vfpt": FourierPrompts}
+
+
+def listed(slots: Tree) -> list[Array]:
+    """The arrays of a `prompts` collection, from the first block to the last."""
+    return [slots[name]["tokens"] for name in _blocks(slots)] or [slots["tokens"]]
+
+
+def slotted(prompts: Sequence[Array], like: Tree) -> Tree:
+    """The reverse of `listed`."""
+    if not _blocks(like):
+        (shallow,) = prompts
+        return {"tokens": shallow}
+    return {name: {"tokens": tokens} for name, tokens in zip(_blocks(like), prompts, strict=True)}
+
+
+def _blocks(slots: Tree) -> list[str]:
+    return sorted(slots.keys() - {"tokens"}, key=lambda name: int(name.removeprefix("block")))

@@ -1,0 +1,59 @@
+"""`train.init_from`: the weights of a finished run, as the start of a new one."""
+
+import logging
+
+import numpy as np
+
+from pib_jax.data.dataset import Dataset
+from pib_jax.data.sources.text import ClassMatcher
+from pib_jax.engine.model import Engine
+from pib_jax.errors import UserError
+from pib_jax.records.checkpoints import Checkpoints, named
+from pib_jax.records.run_folder import RunFolder
+from pib_jax.structs import Tree
+
+logger = logging.getLogger(__name__)
+
+
+def inherited_weights(
+    source: RunFolder, engine: Engine, blank: Tree, dataset: Dataset
+) -> dict[str, np.ndarray]:
+    """By their names in a checkpoint. The new run may add parts, but must have all of the old."""
+    result, wanted = source.result(), named(blank)
+    if result["backbone"]["fingerprint"] != engine.backbone.fingerprint:
+        raise UserError(
+            f"train.init_from: {source.path} was trained on another backbone, "
+            f"{result['backbone']['name']}. Leave model.backbone unset."
+        )
+    with Checkpoints(source.checkpoints, read_only=True) as checkpoints:
+        weights = checkpoints.selected_by_name()
+    if np.shape(weights.get("gates")) != np.shape(wanted.get("gates")):
+        weights.pop("gates", None)  # They weigh the losses, and are no part of the model.
+    known = [*map(ClassMatcher(result["classes"]), dataset.classes)]
+    for name in ("head-kernel", "head-bias"):
+        with_zeros = np.concatenate([weights[name], 0 * weights[name][..., :1]], axis=-1)
+        weights[name] = with_zeros[..., [-1 if old is None else old for old in known]]
+    for name, old in weights.items():
+        if name not in wanted or wanted[name].shape != old.shape:
+            here = f"the shape {wanted[name].shape}" if name in wanted else "no place for it"
+            raise UserError(
+                f"train.init_from: {source.path} has {name} of shape {old.shape}, and this run has "
+                f"{here}. Leave the method and the model's sizes unset, and it takes that run's."
+            )
+    matched = sum(old is not None for old in known)
+    logger.info(
+        "Starting from %s, which knows %d of these %d classes.", source.path, matched, len(known)
+    )
+    _warn_of_seen_images(source, dataset)
+    return weights
+
+
+def _warn_of_seen_images(source: RunFolder, dataset: Dataset) -> None:
+    seen = source.seen_images()
+    for split in ("val", "test"):
+        if split in dataset.contents and (count := np.isin(dataset.contents[split], seen).sum()):
+            logger.warning(
+                "%d of the %s images were among the training or validation images of %s, so their "
+                "score may be too high.",
+                *(count, split, source.path),
+            )
