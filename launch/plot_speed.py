@@ -26,5 +26,5 @@ if __name__ == "__main__":
             axes.plot(lengths, median, **style)
             axes.fill_between(lengths, low, high, color=style["color"], alpha=0.15, linewidth=0)
         axes.set(xticks=lengths, ylim=(0, None))
-        figures.legend(figure, list(lines))
+        figures.legend(figure, {name: figures.series_style(n) for n, name in enumerate(lines)})
         Path(sys.argv[2]).write_bytes(figures.render(figure))

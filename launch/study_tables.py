@@ -144,7 +144,7 @@ def plot_gates(rows: Rows) -> bytes:
                 gates = list(map(float, row["gates"].split()))
                 style = figures.series_style(arms.index(arm))
                 axes.plot(range(1, len(gates) + 1), gates, linewidth=0.8, alpha=0.7, **style)
-        figures.legend(figure, arms)
+        figures.legend(figure, {arm: figures.series_style(n) for n, arm in enumerate(arms)})
         return figures.render(figure)
 
 

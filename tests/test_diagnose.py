@@ -116,6 +116,8 @@ def test_every_score_matches_numpy(finished_run, sample, batch, devices):
     np.testing.assert_allclose(
         picture.prompt_maps.reshape(6, 4), weights[:6, :, 5:, 1:5].mean(axis=(1, 2)), atol=1e-5
     )
+    by_prompt = weights[:256, :, 5:, 1:5].mean(axis=(0, 1))
+    np.testing.assert_allclose(picture.by_prompt, by_prompt, atol=1e-5)
 
 
 def test_uniform_attention_has_the_entropy_of_its_keys(toy_settings, sample, tmp_path):
@@ -225,7 +227,7 @@ def test_the_files_of_a_diagnosis(report):
         max(seeds),
     ]
     assert len(rows(report / "robustness.csv")) == 5 * 16
-    assert len(list((report / "figures").iterdir())) == 8 * 3
+    assert len(list((report / "figures").iterdir())) == 10 * 3
     assert (report / "figures" / "1-prompt_maps.pdf").read_bytes().startswith(b"%PDF")
 
 
@@ -233,7 +235,7 @@ def test_the_files_of_a_diagnosis(report):
 def test_the_report_opens_offline_and_names_stay_text(report):
     with viewers.browse(report / "report.html") as page:
         assert "/<script>" in page.inner_text("body") and "a_b & <i>c" in page.inner_text("body")
-        assert page.locator("figure").count() == 8 and page.locator("i").count() == 0
+        assert page.locator("figure").count() == 10 and page.locator("i").count() == 0
     assert "Separability" in viewers.compile_latex(report / "thirds.tex")
 
 
@@ -261,20 +263,43 @@ def test_a_suite_is_grouped_by_method_and_task(toy_settings, tmp_path, refused):
     plan = {"suite.tasks": f"{toy_settings['data.source']},{other}", "suite.seeds": "0,1"}
     assert main(["suite", *toys.flags(toy_settings | plan, tmp_path / "suite")]) == 0
     command = ["diagnose", str(tmp_path / "suite"), f"--output={tmp_path / 'out'}", *QUICK]
-    assert main([*command, "--robustness_images=0"]) == 0
+    assert main([*command, "--robustness_images=0", "--layers=2", "--labels=vpt=Theirs"]) == 0
+    assert "Theirs" in (tmp_path / "out" / "thirds.tex").read_text()
+    one, other, both = (
+        {(r["series"], r["layer"], r["query"], r["key"]): float(r["logit"]) for r in rows(file)}
+        for file in sorted(tmp_path.glob("out/figures/*-logits.csv"))
+    )
+    assert both == pytest.approx({place: (one[place] + other[place]) / 2 for place in one})
+    assert {place[:2] for place in both} == {
+        (s, "2") for s in ("bare backbone", "Theirs", "pib_routed")
+    }
     summary = {
         (row["panel"].split(", ")[1], row["method"])
         for row in rows(tmp_path / "out" / "thirds.csv")
     }
-    assert len(summary) == 2 * 3 and ("other", "vpt") in summary
+    assert len(summary) == 3 * 3 and ("all tasks", "vpt") in summary and ("other", "vpt") in summary
     runs = sorted((tmp_path / "suite" / "runs").glob("*/vpt/final-seed0*"))
     assert "different data" in refused("diagnose", *runs, f"--output={tmp_path / 'out'}")
+
+
+def test_a_panel_takes_a_groups_name_only_as_far_as_it_has_its_tasks(finished_run):
+    def panels(*names):
+        runs = [(finished_run, f"vtab/{name}", "vpt", "vpt") for name in names]
+        return {subject.panel.partition(", ")[2] for subject in subjects.from_suite(runs)}
+
+    assert panels("dtd", "kitti", "dmlab") == {"vtab/dtd", "Structured (2 of 8 tasks)"}
+    assert panels("patch_camelyon", "eurosat", "resisc45", "diabetic_retinopathy") == {
+        "Specialized"
+    }
+    assert observe.pictured_blocks(12) == (0, 3, 7, 11)
 
 
 def test_what_cannot_be_diagnosed_is_refused(finished_run, tmp_path, refused):
     run, output = shutil.copytree(finished_run, tmp_path / "run"), f"--output={tmp_path / 'out'}"
     assert "--backbone=PATH" in refused("diagnose", run, output, "--backbone=/no/such/model")
     assert "at least 0" in refused("diagnose", run, output, "--images=-1")
+    assert "has only 2" in refused("diagnose", run, output, "--layers=1,3")
+    assert "name in --labels" in refused("diagnose", run, output, "--labels=vpt=VPT")
     (tmp_path / "layers.csv").write_text("mine")
     assert "from no diagnosis" in refused("diagnose", run, f"--output={tmp_path}")
     (run / "result.json").unlink()

@@ -197,7 +197,7 @@ def bundled_columns():
             given = read_config(f"{file.stem}:{argument}".rstrip(":"), [])
             plan = make_plan({"data.source": "demo/digits"} | given)
             for cell in plan.cells([next(iter(plan.tasks))]):
-                yield plan.finals(cell, plan.choices[0])[0].config()
+                yield plan.finals(cell, plan.choices(cell)[0])[0].config()
 
 
 @pytest.mark.heavy

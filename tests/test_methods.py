@@ -115,8 +115,8 @@ def test_paces_step_is_two_noisy_passes_of_a_textbook_vit(toy_settings):
             return super().apply(weights, x, y, dtype, context)
 
     extend.add_peft("overheard", Overheard)
-    settings = {"method": "vpt", "model.peft": "overheard", "loss.terms": "consistency"}
-    settings |= {"loss.ramp_fraction": 0, "loss.weights.consistency": 0.5, "train.batch_size": 1}
+    settings = {"method": "vpt", "model.peft": "overheard", "loss.terms": "pace"}
+    settings |= {"loss.ramp_fraction": 0, "loss.weights.pace": 0.5, "train.batch_size": 1}
     rig = Rig(
         toy_settings | settings | {"data.balanced": False}, random_head=True, random_peft=True
     )
@@ -145,7 +145,7 @@ def test_paces_step_is_two_noisy_passes_of_a_textbook_vit(toy_settings):
     passes = logits(0), logits(1)
     distance = float(np.square(passes[0] - passes[1]).sum())
     tasks = [-scipy.special.log_softmax(one)[int(batch.label[0, 0])] for one in passes]
-    assert report.totals["consistency"] == pytest.approx(distance, rel=1e-4)
+    assert report.totals["pace"] == pytest.approx(distance, rel=1e-4)
     assert float(report.totals["train_loss"][0]) in [
         pytest.approx(t + distance / 2, rel=1e-4) for t in tasks
     ]
@@ -178,7 +178,7 @@ def test_added_as_a_users_own_they_give_the_same_losses_on_any_devices(toy_setti
         rig = Rig(toy_settings | settings | {"model.drop_path": 0.1}, random_head=True)
         return rig.losses(rig.batches(3), "train_loss")
 
-    bundled = losses("pace,adapter_plus", "vfpt", "consistency", 1)
+    bundled = losses("pace,adapter_plus", "vfpt", "pace", 1)
     # The noise follows from a method's name, so the user's take the names of the bundled ones.
     extend.add_peft("pace", pace.NoisyLoRA)
     extend.add_peft("adapter_plus", adapter_plus.AdapterPlus)

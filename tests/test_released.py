@@ -83,6 +83,8 @@ def test_a_suite_begun_under_the_first_tuned_recipe_stays_under_it():
     folder = SuiteFolder(FIRST_TUNED / "suite")
     old = folder.extended_by(make_plan(folder.with_own_defaults(TUNED | {"suite.seeds": (0, 1)})))
     new = make_plan(TUNED | {"suite.methods": ("vpt",), "suite.learning_rates": (0.01,)})
-    before, now = (plan.finals(plan.cells()[0], plan.choices[0]) for plan in (old, new))
+    before, now = (
+        plan.finals(plan.cells()[0], plan.choices(plan.cells()[0])[0]) for plan in (old, new)
+    )
     assert before[0].path.name == "final-seed0-647570cb" != now[0].path.name
     assert [trial.config().recipe_edition for trial in (*before, now[0])] == [1, 1, 3]

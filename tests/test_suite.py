@@ -46,7 +46,7 @@ def plan(spec, *overrides):
 
 def count(plan):
     cells = plan.cells()
-    finals = [trial for cell in cells for trial in plan.finals(cell, plan.choices[0])]
+    finals = [trial for cell in cells for trial in plan.finals(cell, plan.choices(cell)[0])]
     searches = [trial for cell in cells for trial in plan.search(cell)]
     assert len({trial.path for trial in finals + searches}) == len(finals + searches)
     return len(searches), len(finals)
@@ -95,7 +95,7 @@ def test_the_dry_run_measures_what_is_left(suite, settings, capsys):
 def test_the_studies_differ_in_what_they_say():
     def configs(spec):
         whole = plan(f"{spec}:dtd")
-        return [whole.finals(cell, whole.choices[0])[0].config() for cell in whole.cells()]
+        return [whole.finals(cell, whole.choices(cell)[0])[0].config() for cell in whole.cells()]
 
     both = ("compression", "sufficiency")
     assert [(c.loss.terms, c.loss.routing) for c in configs("ladder")] == [

@@ -10,10 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from pib_jax.config.files import read_config
 from pib_jax.data.tasks import BENCHMARKS
 from pib_jax.errors import UserError
-from pib_jax.pages import text
-from pib_jax.suite import means, report
+from pib_jax.pages import figures, text
+from pib_jax.suite import means, plots, report
 from pib_jax.suite.folder import SuiteFolder
 from pib_jax.suite.plan import make_plan
 from pib_jax.suite.published import PUBLISHED
@@ -148,6 +149,7 @@ def test_names_stay_text_in_csv_and_markdown(odd_suite):
 def test_the_latex_compiles(odd_suite):
     typeset = viewers.compile_latex(odd_suite / "table.tex")
     assert "5% R&D" in typeset and "<script>alert(1)" in typeset and "(U+732B)" in typeset
+    assert "<script>alert(1)" in viewers.compile_latex(odd_suite / "paper.tex")
     everything = odd_suite / "signs.tex"
     everything.write_text(text.latex("".join(map(chr, range(1, 400)))), encoding="utf-8")
     assert "ABCDEFG" in viewers.compile_latex(everything)
@@ -158,4 +160,78 @@ def test_the_page_opens_and_its_numbers_lead_to_their_runs(odd_suite):
     with viewers.browse(odd_suite / "report.html") as page:
         assert all(name in page.inner_text("body") for name in ODD)
         targets = page.eval_on_selector_all("a", "links => links.map(a => a.getAttribute('href'))")
+    assert (odd_suite / targets.pop(0)).read_bytes().startswith(b"%PDF")
     assert len(targets) == 24 and all((odd_suite / t / "result.json").is_file() for t in targets)
+
+
+@pytest.mark.parametrize(("seeds", "spread"), [(3, 2), (3, 3), (5, 3)])
+def test_few_cells_of_ordinary_seeds_get_the_outliers_mark(seeds, spread):
+    cells = np.random.default_rng(0).normal(70, spread, (2000, seeds))
+    assert np.mean([bool(means.outliers(dict(enumerate(cell)))) for cell in cells]) < 0.05
+
+
+def test_every_table_says_what_trained(tmp_path):
+    write(tmp_path, papers, {"suite.tasks": ("vtab/svhn", "vtab/dtd"), "recipe": "release"})
+    for name, tables in {"table.md": 2, "table.tex": 2, "paper.tex": 2, "report.html": 2}.items():
+        page = (tmp_path / name).read_text(encoding="utf-8")
+        assert page.count("VPT-Deep: deep prompts, SSF (on SVHN)") == tables
+
+
+def body(table):
+    rows = (line.removesuffix(r" \\").split(" & ") for line in table.splitlines() if " & " in line)
+    return {row[0]: row[1:] for row in rows}
+
+
+def test_the_papers_table_has_methods_as_rows_and_no_warning(tmp_path):
+    def score(task, method, seed):
+        if (task, method, seed) == ("vtab/kitti", "vpt", 0):
+            return None
+        return PUBLISHED["PIB" if method == "pib_routed" else "VPT-Deep"][task] + seed - 1
+
+    settings = {
+        "suite.tasks": VTAB[::-1],
+        "suite.names": {"pib_routed": "Ours"},
+        "suite.label": "a",
+    }
+    write(tmp_path, score, settings, trainable_parameters=1_234_567)
+    first, second = (
+        (tmp_path / "paper.tex").read_text(encoding="utf-8").split(r"\begin{table*}")[1:]
+    )
+    rows = body(first)
+    assert r"\label{tab:a}" in first and r"\multicolumn{8}{c}{Natural}" in first
+    assert "CIFAR-100" in rows["Method"][1] and "lacks" not in first + second
+    assert rows["Ours"][:2] == ["1.23", r"\textbf{80.2}"] and rows["VPT-Deep"][1] == "78.8"
+    assert rows["VPT-Deep"][-3:] == ["--"] * 3 and rows["Ours"][-2:] == ["77.3", "75.2"]
+    assert rows["Full (published)"][-2:] == ["69.0", "65.6"]
+    assert body(second)["Ours"][0] == r"\textbf{82.98}{\scriptsize$\pm$1.00}"
+
+
+def test_the_ladder_marks_the_parts_of_each_row(tmp_path):
+    write(tmp_path, papers, read_config("ladder"))
+    rows = body((tmp_path / "paper.tex").read_text(encoding="utf-8").split(r"\begin{table*}")[2])
+    assert rows["Method"][:5] == ["Comp.", "Suff.", "Path", "Routing", "Natural"]
+    assert [row.count(r"$\bullet$") for row in rows.values()][1:] == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"suite.label": "a}b"}, "letters, digits"), ({"suite.names": {"vptt": "A"}}, "mean 'vpt'")],
+)
+def test_a_label_or_name_that_would_go_wrong(tmp_path, settings, message):
+    with pytest.raises(UserError, match=message):
+        SuiteFolder(tmp_path).extended_by(make_plan({"data.source": "demo/digits"} | settings))
+
+
+def test_a_score_of_zero_is_in_the_plot(tmp_path):
+    plan, folder = make_plan({"data.source": "demo/digits"}), SuiteFolder(tmp_path)
+    for trial in plan.search(plan.cells()[0]):
+        folder.run(trial).write("result.json", RECORD | {"val_accuracy": 0.0})
+    assert [*plots.search_lines(Results(folder, plan))["demo/digits"]["vpt"].values()] == [[0]] * 3
+
+
+def test_a_method_keeps_its_look_and_a_long_title_wraps():
+    few, many = figures.styles(["pib_routed"]), figures.styles(["mine", "vpt", "pib_routed", "b"])
+    assert few["pib_routed"] == many["pib_routed"]
+    assert len({style["color"] for style in many.values()}) == 4
+    lines = figures.wrap("a_very_long_name_" * 20, 26).splitlines()
+    assert len(lines) == 3 and max(map(len, lines)) == 26

@@ -42,7 +42,7 @@ def compile_latex(table):
     """Typesets a file that holds a table, and returns the text of the PDF."""
     document = table.with_name("document.tex")
     document.write_text(
-        r"\documentclass{article}\usepackage{booktabs}\pdfpagewidth=60cm\begin{document}"
+        r"\documentclass{article}\usepackage{booktabs,graphicx}\pdfpagewidth=60cm\begin{document}"
         rf"\input{{{table.name}}}\end{{document}}"
     )
     options = {"cwd": table.parent, "capture_output": True, "text": True, "errors": "replace"}

@@ -82,18 +82,40 @@ def _against_depth(panel: Panel, scores: list[str], name: str, title: str, capti
         for axes, score in zip(
             figure.subplots(len(scores) // across, across).flat, scores, strict=True
         ):
-            curves = panel.curves(score)
-            blocks = np.arange(1, curves[BARE].shape[1] + 1)
-            for series, values in curves.items():
-                rows += [
-                    (score, series, *row) for row in _band(axes, panel, series, blocks, values)
-                ]
-            axes.set(title=TITLES[score], xlabel="Block", xlim=(0.6, len(blocks) + 0.4))
-            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        _legend(figure, panel, (BARE, _BARE_STYLE))
+            rows += _score_by_block(axes, panel, score)
+            axes.set(title=TITLES[score], xlabel="Block")
+        _legend(figure, panel, bare=True)
         if np.isnan(panel.curves("trajectory")[BARE]).any() and "trajectory" in scores:
             caption += " Trajectory is undefined for blocks of another width than the last."
         return Chart.of(figure, name, title, caption, "score series layer mean low high", rows)
+
+
+def overview(groups: list[Panel]) -> Chart:
+    """The paper's Figure S1: its four scores across, and a row for each panel."""
+    scores, rows = list(TITLES)[:4], list[Any]()
+    with figures.new_figure(10.5, 0.7 + 1.9 * len(groups)) as figure:
+        grid = figure.subplots(len(groups), len(scores), squeeze=False)
+        for line, panel in zip(grid, groups, strict=True):
+            for axes, score in zip(line, scores, strict=True):
+                rows += [(panel.name, *row) for row in _score_by_block(axes, panel, score)]
+            line[0].set_ylabel(figures.wrap(panel.name, 26))
+        for column, score in zip(grid.T, scores, strict=True):
+            column[0].set_title(TITLES[score])
+            column[-1].set_xlabel("Block")
+        _legend(figure, *groups, bare=True)
+        caption = "Each row has scales of its own, so compare the lines within a plot."
+        header = "panel score series layer mean low high"
+        return Chart.of(figure, "overview", "The paper's four scores", caption, header, rows)
+
+
+def _score_by_block(axes: Any, panel: Panel, score: str) -> list[Any]:
+    curves, rows = panel.curves(score), list[Any]()
+    blocks = np.arange(1, curves[BARE].shape[1] + 1)
+    for series, values in curves.items():
+        rows += [(score, series, *row) for row in _band(axes, panel, series, blocks, values)]
+    axes.set_xlim(0.6, len(blocks) + 0.4)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    return rows
 
 
 def training_curves(panel: Panel) -> Chart:
@@ -139,7 +161,7 @@ def layer_histories(panel: Panel) -> Iterator[Chart]:
                     axes.text(
                         0.5,
                         0.5,
-                        f"{figures.shorten(series)}: no {key}",
+                        f"{figures.shorten(panel.label(series))}: no {key}",
                         ha="center",
                         c=figures.GREY,
                     )
@@ -155,7 +177,7 @@ def layer_histories(panel: Panel) -> Iterator[Chart]:
                 image = axes.imshow(values.T, aspect="auto", origin="lower", extent=extent, **scale)
                 ticks = image.norm.inverse(np.linspace(0, 1, 5))
                 figure.colorbar(image, ticks=ticks, format="%.2g").minorticks_off()
-                axes.set(title=f"{figures.shorten(series)}: {_BY_LAYER[key].lower()}")
+                axes.set(title=f"{figures.shorten(panel.label(series))}: {_BY_LAYER[key].lower()}")
                 axes.set(xlabel="Epoch", ylabel="Block")
                 step = -(-len(blocks) // 8)
                 axes.set_yticks(range(0, len(blocks), step), blocks[::step])
@@ -203,7 +225,8 @@ def _first_task(panel: Panel) -> dict[str, list[Finding]]:
         s: [f for f in found if f.subject.task == panel.tasks[0]]
         for s, found in panel.series.items()
     }
-    return {series: found for series, found in runs.items() if found}
+    trained = {series: [f for f in found if f.history] for series, found in runs.items()}
+    return {series: found for series, found in trained.items() if found}  # An import has no log.
 
 
 def _logged(runs: list[Finding], key: str) -> np.ndarray:
@@ -215,7 +238,7 @@ def _logged(runs: list[Finding], key: str) -> np.ndarray:
 
 def _band(axes: Any, panel: Panel, series: str, x: np.ndarray, values: np.ndarray) -> list[Any]:
     """Draws the mean and the range of the seeds, and returns them by row."""
-    style = _BARE_STYLE if series == BARE else figures.series_style(panel.all_series.index(series))
+    style = _BARE_STYLE if series == BARE else figures.styles(panel.all_series)[series]
     mean, low, high = values.mean(axis=0), values.min(axis=0), values.max(axis=0)
     axes.plot(x, mean, markevery=-(-len(x) // 24), linewidth=1.3, **style)
     axes.fill_between(x, low, high, color=style["color"], alpha=0.2, linewidth=0)
@@ -223,6 +246,7 @@ def _band(axes: Any, panel: Panel, series: str, x: np.ndarray, values: np.ndarra
     return list(zip(x.tolist(), mean, low, high, strict=True))
 
 
-def _legend(figure: Figure, panel: Panel, *more: tuple[str, dict[str, Any]]) -> None:
-    own = ((name, figures.series_style(panel.all_series.index(name))) for name in panel.series)
-    figures.legend(figure, [], *own, *more)
+def _legend(figure: Figure, *groups: Panel, bare: bool = False) -> None:
+    styles = figures.styles(groups[0].all_series)
+    own = {panel.label(name): styles[name] for panel in groups for name in panel.series}
+    figures.legend(figure, own | ({BARE: _BARE_STYLE} if bare else {}))

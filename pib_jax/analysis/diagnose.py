@@ -10,9 +10,9 @@ import numpy as np
 from pib_jax.analysis import layers, report
 from pib_jax.analysis.corruptions import CORRUPTIONS, Corrupted
 from pib_jax.analysis.findings import Finding, grouped
-from pib_jax.analysis.observe import observe
+from pib_jax.analysis.observe import observe, pictured_blocks
 from pib_jax.analysis.options import Options
-from pib_jax.analysis.subjects import Subject
+from pib_jax.analysis.subjects import Subject, with_labels
 from pib_jax.data.dataset import Dataset, Source, Subset
 from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError
@@ -48,10 +48,13 @@ def diagnose(
 ) -> Path:
     """Returns the path of `report.html`. `data` is the runs' own, if the caller holds it."""
     options.check_output(output)
+    subjects = with_labels(subjects, options.labels)
     histories = {subject.name: subject.history() for subject in subjects}
     # One run of each backbone and each task is opened first, so that what is missing shows early.
     on_backbone = grouped(subjects, lambda subject: subject.result["backbone"]["fingerprint"])
     held = {key: _restore(runs[0], options) for key, runs in on_backbone.items()}
+    for run in held.values():
+        pictured_blocks(run.engine.model.architecture.depth, options.layers)
     by_images = grouped(subjects, _images_of)
     if data and len({fold for _, fold in by_images}) > 1:
         raise UserError("These runs have different folds of images in memory. Take one at a time.")
@@ -65,10 +68,14 @@ def diagnose(
         pixels = transform.crops, model.pixel_mean, model.pixel_std
         key = (_images_of(subject), subject.panel, pixels)
         if key not in bare:
-            bare[key] = measure_layers(run, *run.engine.bare(), sample, "Bare backbone")
+            bare[key] = measure_layers(
+                run, *run.engine.bare(), sample, "Bare backbone", options.layers
+            )
         measured = bare[key]
         if model.adapts_backbone:
-            measured = measure_layers(run, run.engine, run.trainable, sample, "Layers")
+            measured = measure_layers(
+                run, run.engine, run.trainable, sample, "Layers", options.layers
+            )
         first = [sample.held_out[i] for i in range(min(layers.SHOWN_IMAGES, len(sample.held_out)))]
         findings.append(
             Finding(
@@ -88,10 +95,15 @@ def diagnose(
 
 
 def measure_layers(
-    run: TrainedRun, engine: Engine, trainable: Tree, sample: Sample, label: str
+    run: TrainedRun,
+    engine: Engine,
+    trainable: Tree,
+    sample: Sample,
+    label: str,
+    pictured: tuple[int, ...] = (),
 ) -> layers.Measured:
     def stream(source: Source) -> layers.Stream:
-        return observe(engine, trainable, run.loading.batches(source, label))
+        return observe(engine, trainable, run.loading.batches(source, label), pictured)
 
     means = layers.class_means(stream(sample.train), len(run.classes))
     return layers.measure(stream(sample.held_out), means)

@@ -50,6 +50,9 @@ class Panel:
     def tasks(self) -> list[str]:
         return list(grouped(self.findings, lambda finding: finding.subject.task))
 
+    def label(self, series: str) -> str:
+        return (series in self.series and self.series[series][0].subject.label) or series
+
     def baseline(self, series: str) -> str:
         """What a series is set against: the suite's choice, or VPT; alone, the bare backbone."""
         subjects = {name: runs[0].subject for name, runs in self.series.items()}
@@ -78,6 +81,18 @@ def panels(findings: list[Finding]) -> list[Panel]:
     series = list(grouped(findings, lambda finding: finding.subject.series))
     by_panel = grouped(findings, lambda finding: finding.subject.panel)
     return [Panel(name, members, series) for name, members in by_panel.items()]
+
+
+def whole_backbones(groups: list[Panel]) -> list[Panel]:
+    """A panel of all its tasks, for each backbone that has several panels."""
+    by_backbone = grouped(groups, lambda panel: panel.findings[0].subject.backbone)
+    return [
+        Panel(
+            f"{name}, all tasks", [f for part in parts for f in part.findings], parts[0].all_series
+        )
+        for name, parts in by_backbone.items()
+        if name and len(parts) > 1
+    ]
 
 
 def thirds(curves: np.ndarray) -> np.ndarray:

@@ -139,17 +139,25 @@ class _Pictures:
     def watch(self, stream: Stream) -> Iterator[tuple[list[Block], np.ndarray]]:
         for blocks, pictures, labels in stream:
             for index, new in pictures.items():
-                old = self._kept.get(index, Picture(0.0, None, None))
-                maps = (
-                    self._join(*pair, len(labels)) for pair in zip(old[1:], new[1:], strict=True)
+                old = self._kept.get(index, Picture(0.0, None, None, 0.0))
+                self._kept[index] = Picture(
+                    old.logits + new.logits.astype(float),
+                    self._join(old.prompt_maps, new.prompt_maps, len(labels)),
+                    self._join(old.focus, new.focus, len(labels)),
+                    None if new.by_prompt is None else old.by_prompt + new.by_prompt.astype(float),
                 )
-                self._kept[index] = Picture(old.logits + new.logits.astype(float), *maps)
             self._images += len(labels)
             yield blocks, labels
 
     def result(self) -> dict[int, Picture]:
         counted = min(self._images, LOGIT_IMAGES)
-        return {index: p._replace(logits=p.logits / counted) for index, p in self._kept.items()}
+        return {
+            index: p._replace(
+                logits=p.logits / counted,
+                by_prompt=None if p.by_prompt is None else p.by_prompt / counted,
+            )
+            for index, p in self._kept.items()
+        }
 
     @staticmethod
     def _join(old: np.ndarray | None, new: np.ndarray | None, real: int) -> np.ndarray | None:

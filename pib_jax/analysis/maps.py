@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pib_jax.analysis.charts import Chart
-from pib_jax.analysis.findings import BARE, Panel
+from pib_jax.analysis.findings import BARE, Panel, grouped
 from pib_jax.analysis.observe import LOGIT_IMAGES, Picture
 from pib_jax.pages import figures
 
@@ -17,11 +17,12 @@ def attention_pictures(panel: Panel) -> Iterator[Chart]:
     first = next(iter(examples.values()))
     if not first.bare.pictures:
         return
-    pictures = {BARE: first.bare.pictures} | {s: f.measured.pictures for s, f in examples.items()}
-    images = {BARE: first.shown} | {series: found.shown for series, found in examples.items()}
+    found = {panel.label(series): one for series, one in examples.items()}
+    pictures = {BARE: first.bare.pictures} | {s: f.measured.pictures for s, f in found.items()}
+    images = {BARE: first.shown} | {series: one.shown for series, one in found.items()}
     last, windowed = max(pictures[BARE]), first.windowed
     source = f"From each method's first seed, on {panel.tasks[0]}."
-    yield _logits(pictures, min(first.measured.images, LOGIT_IMAGES), windowed, source)
+    yield from mean_logits(panel)
 
     subject = (
         "each patch draws from its own window" if windowed else "the class token pays to each patch"
@@ -30,7 +31,7 @@ def attention_pictures(panel: Panel) -> Iterator[Chart]:
         {(series, last): (images[series], p[last].focus) for series, p in pictures.items()},
         first.shown_classes,
         "focus",
-        "Where the last block looks",
+        f"Where block {last + 1} looks",
         f"The attention that {subject}. {source}",
     )
     maps = {
@@ -49,16 +50,75 @@ def attention_pictures(panel: Panel) -> Iterator[Chart]:
             "prompts and heads. A deep prompt's own output is discarded, so its map shows what it "
             f"resembles, and has no effect on the prediction. {source}",
         )
+        yield _by_prompt(pictures, min(first.measured.images, LOGIT_IMAGES), source)
+
+
+def mean_logits(panel: Panel) -> Iterator[Chart]:
+    """The paper's Figure S3, over the images of all the panel's tasks."""
+    firsts = {
+        panel.label(series): [runs[0] for runs in grouped(found, lambda f: f.subject.task).values()]
+        for series, found in panel.series.items()
+    }
+    runs = next(iter(firsts.values()))
+    if not runs[0].bare.pictures:
+        return
+    measured = {BARE: [f.bare for f in runs]}
+    measured |= {series: [f.measured for f in found] for series, found in firsts.items()}
+    pictures = {
+        series: {
+            block: _mean([m.pictures[block].logits for m in each]) for block in each[0].pictures
+        }
+        for series, each in measured.items()
+    }
+    images = sum(min(f.measured.images, LOGIT_IMAGES) for f in runs)
+    tasks = panel.tasks[0] if len(panel.tasks) == 1 else f"{len(panel.tasks)} tasks, weighted alike"
+    yield _logits(pictures, images, runs[0].windowed, f"From each method's first seed, on {tasks}.")
+
+
+def _mean(matrices: list[np.ndarray]) -> np.ndarray:
+    """Where the tasks differ in their number of prompts, of those that all have."""
+    size = min(map(len, matrices))
+    return np.mean([matrix[:size, :size] for matrix in matrices], axis=0)
+
+
+def _by_prompt(pictures: dict[str, dict[int, Picture]], images: int, source: str) -> Chart:
+    """The paper's Figure S4."""
+    blocks, rows = list(pictures[BARE]), list[Any]()
+    prompted = {
+        s: p for s, p in pictures.items() if any(b.by_prompt is not None for b in p.values())
+    }
+    with figures.new_figure(0.6 + 3 * len(blocks), 0.3 + 2 * len(prompted)) as figure:
+        grid = figure.subplots(len(prompted), len(blocks), squeeze=False)
+        for line, (series, by_block) in zip(grid, prompted.items(), strict=True):
+            for axes, block in zip(line, blocks, strict=True):
+                if (weights := by_block[block].by_prompt) is None:
+                    axes.set_axis_off()
+                    continue
+                extent = (0.5, weights.shape[1] + 0.5, len(weights) + 0.5, 0.5)
+                image = axes.imshow(weights, aspect="auto", interpolation="nearest", extent=extent)
+                title = f"{figures.shorten(series, 20)}, block {block + 1}"
+                axes.set(title=title, xlabel="Patch", ylabel="Prompt")
+                axes.locator_params(integer=True, nbins=5, min_n_ticks=1)
+                figure.colorbar(image, format="%.2g")
+                rows += [
+                    (series, block + 1, m + 1, n + 1, v) for (m, n), v in np.ndenumerate(weights)
+                ]
+        caption = (
+            f"A row for each prompt: its attention to each patch, in reading order, as a mean over "
+            f"heads and {images} images. Rows that look alike are prompts that do alike. {source}"
+        )
+        header = "series layer prompt patch weight"
+        return Chart.of(figure, "prompt_rows", "What each prompt attends to", caption, header, rows)
 
 
 def _logits(
-    pictures: dict[str, dict[int, Picture]], images: int, windowed: bool, source: str
+    pictures: dict[str, dict[int, np.ndarray]], images: int, windowed: bool, source: str
 ) -> Chart:
     blocks, rows = list(pictures[BARE]), list[Any]()
     with figures.new_figure(0.6 + 3 * len(blocks), 0.3 + 2.4 * len(pictures)) as figure:
         grid = figure.subplots(len(pictures), len(blocks), squeeze=False)
         for column, block in zip(grid.T, blocks, strict=True):
-            logits = {series: by_block[block].logits for series, by_block in pictures.items()}
+            logits = {series: by_block[block] for series, by_block in pictures.items()}
             low, high = np.percentile(np.concatenate([m.ravel() for m in logits.values()]), (1, 99))
             real = len(logits[BARE])
             for axes, (series, matrix) in zip(column, logits.items(), strict=True):
@@ -67,7 +127,7 @@ def _logits(
                     axes.axhline(real - 0.5, color="white", linewidth=1)
                     axes.axvline(real - 0.5, color="white", linewidth=1)
                 axes.set(
-                    title=f"{figures.shorten(series)}, block {block + 1}",
+                    title=f"{figures.shorten(series, 20)}, block {block + 1}",
                     xlabel="Key",
                     ylabel="Query",
                 )

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 
 from pib_jax.engine.devices import AXIS, Devices, first_copy
 from pib_jax.engine.model import Engine
+from pib_jax.errors import UserError
 from pib_jax.losses.terms import compression_per_image
 from pib_jax.models.attention import AttentionInputs
 from pib_jax.models.classifier import Classifier
@@ -40,11 +41,15 @@ class Picture(NamedTuple):
     logits: Any  # [n + M, n + M], summed over the images that count; Swin's windows are averaged.
     prompt_maps: Any  # [B, side, side], averaged over the prompts; None without any.
     focus: Any  # [B, side, side]: the class token's attention, or else what each token receives.
+    by_prompt: Any  # [M, patches]: each prompt's attention, summed as the logits are; or None.
 
 
-def pictured_blocks(depth: int) -> tuple[int, ...]:
-    """The first, the middle and the last, from 0."""
-    return tuple(dict.fromkeys((0, (depth - 1) // 2, depth - 1)))
+def pictured_blocks(depth: int, layers: tuple[int, ...] = ()) -> tuple[int, ...]:
+    """From 0. Unless `layers` names them from 1: the first, and the last of each third."""
+    if layers and max(layers) > depth:
+        raise UserError(f"--layers names block {max(layers)}, but a backbone has only {depth}.")
+    chosen = layers or (1, *(max(round(depth * third / 3), 1) for third in (1, 2, 3)))
+    return tuple(number - 1 for number in sorted(set(chosen)))
 
 
 def attention_logits(inputs: AttentionInputs) -> Float[Array, "G H K K"]:
@@ -89,16 +94,22 @@ def _reduce(tokens: Array, seen: Tree, counted: Array, prefix: int) -> tuple[Arr
     plain = logits if places is None else attention_logits(seen["attention"]._replace(bias=None))
     by_image = plain.reshape(count, -1, *plain.shape[2:]).mean(axis=1)
     among_real = weights[..., :real].mean(axis=1)
+
+    def summed(rows: Array) -> Array:
+        return jax.lax.psum((rows * counted[:, None, None]).sum(axis=0), AXIS)
+
+    maps = prompt_maps(seen, real, prefix) if logits.shape[-1] > real else None
     picture = Picture(
-        jax.lax.psum((by_image * counted[:, None, None]).sum(axis=0), AXIS),
-        prompt_maps(seen, real, prefix).mean(axis=1) if logits.shape[-1] > real else None,
+        summed(by_image),
+        None if maps is None else maps.mean(axis=1),
         on_grid(among_real[:, 0] if prefix else among_real.mean(axis=1), places, prefix),
+        None if maps is None else summed(maps.reshape(*maps.shape[:2], -1)),
     )
     return entropy, share, picture
 
 
 @functools.lru_cache(maxsize=8)
-def _make_step(model: Classifier, devices: Devices) -> Any:
+def _make_step(model: Classifier, devices: Devices, pictured: tuple[int, ...]) -> Any:
     def gather(tree: Tree) -> Tree:
         return jax.lax.all_gather(tree, AXIS, tiled=True)
 
@@ -110,8 +121,9 @@ def _make_step(model: Classifier, devices: Devices) -> Any:
             if "attention" in seen:
                 prefix = prefix_tokens(model.architecture, layer.tokens.shape[1])
                 entropy, share, picture = _reduce(layer.tokens, seen, counted, prefix)
-                if index in pictured_blocks(len(recorded)):
-                    pictures[index] = Picture(picture.logits, *gather(picture[1:]))
+                if index in pictured:
+                    maps, focus = gather((picture.prompt_maps, picture.focus))
+                    pictures[index] = picture._replace(prompt_maps=maps, focus=focus)
             blocks.append(Block(layer.pooled, compression_per_image(layer.tokens), entropy, share))
         return gather(blocks), pictures
 
@@ -119,10 +131,11 @@ def _make_step(model: Classifier, devices: Devices) -> Any:
 
 
 def observe(
-    engine: Engine, trainable: Tree, batches: Iterable[Batch]
+    engine: Engine, trainable: Tree, batches: Iterable[Batch], layers: tuple[int, ...] = ()
 ) -> Iterator[tuple[list[Block], dict[int, Picture], np.ndarray]]:
     """For each batch: the blocks' rows, the pictures and the labels, without the padding."""
-    step, devices = _make_step(engine.model, engine.devices), engine.devices
+    pictured = pictured_blocks(engine.model.architecture.depth, layers)
+    step, devices = _make_step(engine.model, engine.devices, pictured), engine.devices
     frozen, weights, done = engine.frozen, devices.place(trainable), 0
     for batch in batches:
         real = int(batch.mask.sum())

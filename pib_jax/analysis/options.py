@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from pib_jax.config.keys import check_setting
-from pib_jax.config.values import Key
+from pib_jax.config.values import Key, TableKey
 from pib_jax.errors import UserError
 from pib_jax.pages.html import check_page_path
 
@@ -25,6 +25,8 @@ class Options:
     backbone: str | None = None  # These three are for what has moved since training.
     data: str | None = None
     root: str | None = None
+    layers: Any = ()  # The blocks of the attention figures, from 1.
+    labels: Any = ""  # For the figures and tables, by the name of a series.
 
     def __post_init__(self) -> None:
         for name in (
@@ -37,6 +39,10 @@ class Options:
         ):
             key = Key(0, "", least=name == "batch_size")
             setattr(self, name, key.check(f"--{name}", getattr(self, name)))
+        self.layers = Key((), "", item=int, least=1).check("--layers", self.layers)
+        self.labels = {
+            k: str(v) for k, v in TableKey("", "").check("--labels", self.labels).items()
+        }
 
     def overrides(self) -> dict[str, Any]:
         given = {

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pib_jax.analysis import charts, maps
-from pib_jax.analysis.findings import THIRDS, Finding, Panel, panels, thirds
+from pib_jax.analysis.findings import THIRDS, Finding, Panel, panels, thirds, whole_backbones
 from pib_jax.analysis.layers import GROUP, SCORES, Measured
 from pib_jax.analysis.options import Options
 from pib_jax.pages import html, text
@@ -20,18 +20,30 @@ _FIGURE_FILE = re.compile(r"\d+-[a-z_]+\.(png|pdf|csv)")
 
 def write(findings: list[Finding], output: Path, options: Options, split: str) -> Path:
     groups = panels(findings)
+    wholes = whole_backbones(groups)
     parts = [html.tag("h2", "What was compared"), *_compared(groups, options, split)]
     parts += [html.tag("h2", "The main differences"), *(p for g in groups for p in _differences(g))]
     files: dict[str, charts.Chart] = {}
-    for number, panel in enumerate(groups, 1):
-        parts.append(html.tag("h2", panel.name))
-        for chart in _charts(panel):
+
+    def show(number: int, drawn: Iterable[charts.Chart]) -> None:
+        for chart in drawn:
             files[stem := f"{number}-{chart.name}"] = chart
             links = (
                 html.link(kind.upper(), f"figures/{stem}.{kind}") for kind in ("pdf", "png", "csv")
             )
             caption = chart.caption, " (", html.join(links, ", "), ")"
-            parts += [html.tag("h3", chart.title), html.figure(chart.png, chart.title, *caption)]
+            parts.extend(
+                [html.tag("h3", chart.title), html.figure(chart.png, chart.title, *caption)]
+            )
+
+    parts.append(html.tag("h2", "Overview"))
+    show(0, [charts.overview(wholes + groups)])
+    for number, panel in enumerate(wholes, len(groups) + 1):
+        parts.append(html.tag("h2", panel.name))
+        show(number, [charts.attention_curves(panel), *maps.mean_logits(panel)])
+    for number, panel in enumerate(groups, 1):
+        parts.append(html.tag("h2", panel.name))
+        show(number, _charts(panel))
         parts += [
             html.tag("h3", "By thirds of the depth"),
             html.table(*_thirds_table(panel, list(charts.TITLES)), left=2),
@@ -40,7 +52,7 @@ def write(findings: list[Finding], output: Path, options: Options, split: str) -
     # These two mark the folder as a diagnosis, which the next one may replace.
     html.write_page(output / "report.html", "Layer diagnostics", *parts)
     _write_layers(findings, output)
-    _write_summaries(groups, output)
+    _write_summaries(wholes + groups, output)
     (folder := output / "figures").mkdir(exist_ok=True)
     for stale in [path for path in folder.iterdir() if _FIGURE_FILE.fullmatch(path.name)]:
         stale.unlink()
@@ -55,7 +67,8 @@ def _charts(panel: Panel) -> Iterator[charts.Chart]:
     yield charts.layer_curves(panel)
     yield charts.attention_curves(panel)
     yield from maps.attention_pictures(panel)
-    yield charts.training_curves(panel)
+    if any(found.history for found in panel.findings):
+        yield charts.training_curves(panel)
     yield from charts.layer_histories(panel)
     yield from charts.robustness_curves(panel)
 
@@ -136,7 +149,7 @@ def _thirds_table(panel: Panel, scores: Sequence[str]) -> list[Any]:
         [
             [
                 charts.TITLES[score] if not place else "",
-                series,
+                panel.label(series),
                 *map(_number, thirds(curves).mean(axis=0)),
             ]
             for place, (series, curves) in enumerate(panel.curves(score).items())
@@ -192,9 +205,25 @@ def _write_summaries(groups: list[Panel], output: Path) -> None:
             for series, curves in panel.curves(score).items()
         ),
     )
-    lines = [r"% Needs \usepackage{booktabs}."]
+    write_text(output / "thirds.tex", "\n".join([*_thirds_for_a_paper(groups), ""]))
+
+
+def _thirds_for_a_paper(groups: list[Panel]) -> list[str]:
+    """The paper's Table S7: a row for each setting and method, and three columns for each score."""
+    sections = []
     for panel in groups:
-        caption = text.latex(f"{panel.name}: means over each third of the blocks.")
-        table = text.latex_table(*_thirds_table(panel, _PAPERS), left=2)
-        lines += [rf"\begin{{table}}\centering\small\caption{{{caption}}}", table + r"\end{table}"]
-    write_text(output / "thirds.tex", "\n".join([*lines, ""]))
+        curves = [panel.curves(score) for score in _PAPERS]
+        rows = [
+            [
+                "" if place else panel.name,
+                panel.label(series),
+                *(_number(value) for by in curves for value in thirds(by[series]).mean(axis=0)),
+            ]
+            for place, series in enumerate(curves[0])
+        ]
+        sections.append([[*map(text.latex, row)] for row in rows])
+    spans = [("", 2), *((charts.TITLES[score], len(THIRDS)) for score in _PAPERS)]
+    header = ["Setting", "Method", *[third.capitalize() for third in THIRDS] * len(_PAPERS)]
+    caption = "Layer diagnostics, as means over each third of the blocks."
+    table = text.latex_float(caption, "diagnostics", spans, header, sections, left=2)
+    return [r"% Needs \usepackage{booktabs,graphicx}.", *table]

@@ -2,14 +2,14 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from pib_jax.config.build import build_config, flatten
 from pib_jax.config.presets import Settings
 from pib_jax.data.tasks import VTAB_GROUPS
-from pib_jax.errors import UserError
+from pib_jax.errors import UserError, unknown_choice
 from pib_jax.records.result import Result
 from pib_jax.records.run_folder import LOCATIONS, RunFolder, defining
 
@@ -30,6 +30,8 @@ class Subject:
     task: str
     result: Result
     baseline: str = ""  # The series to set it against, where a suite says.
+    backbone: str = ""  # With the image size, where the panel is only some of its tasks.
+    label: str = ""  # For the series, if the user chose one.
 
     @property
     def seed(self) -> int:
@@ -70,13 +72,30 @@ def from_runs(paths: Sequence[Path]) -> list[Subject]:
 def from_suite(runs: Sequence[tuple[Path, str, str, str]]) -> list[Subject]:
     """From each final run's folder, task, method and baseline. VTAB's tasks are joined by group."""
     results = [RunFolder(path).result() for path, *_ in runs]
-    subjects = []
+    subjects, tasks = [], {task for _, task, *_ in runs}
     for (path, task, method, base), result, backbone in zip(
         runs, results, _backbones(results), strict=True
     ):
-        panel = f"{backbone}, {VTAB_GROUPS[task].capitalize() if task in VTAB_GROUPS else task}"
-        subjects.append(Subject(RunFolder(path), str(path), method, panel, task, result, base))
+        panel = f"{backbone}, {_group(task, tasks)}"
+        folder = RunFolder(path)
+        subjects.append(Subject(folder, str(path), method, panel, task, result, base, backbone))
     return subjects
+
+
+def with_labels(subjects: list[Subject], labels: Mapping[str, str]) -> list[Subject]:
+    known = dict.fromkeys(subject.series for subject in subjects)
+    for name in labels.keys() - known.keys():
+        raise unknown_choice("name in --labels", name, known)
+    return [dataclasses.replace(s, label=labels.get(s.series, "")) for s in subjects]
+
+
+def _group(task: str, tasks: set[str]) -> str:
+    """A part of one of VTAB's groups says that it is a part, and a lone task has its own name."""
+    members = {other for other, group in VTAB_GROUPS.items() if group == VTAB_GROUPS.get(task)}
+    if len(here := members & tasks) < 2:
+        return task
+    share = f" ({len(here)} of {len(members)} tasks)" * (here != members)
+    return VTAB_GROUPS[task].capitalize() + share
 
 
 def _backbones(results: list[Result]) -> list[str]:

@@ -19,6 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--images", metavar="N", help="a seeded sample of that split (default: all of it)")
     add("--train_images", metavar="N", help="at most so many for the class means (default: 5000)")
     add("--robustness_images", metavar="N", help="per corruption; 0 is off (default: 256)")
+    add("--layers", metavar="1,4,8", help="the blocks of the attention figures (default: four)")
+    add("--labels", metavar="TEXT", help="names for the figures, as 'vpt=VPT; pib_routed=Ours'")
     add("--seed", help="of the sample and the corruptions (default: 0)")
     add("--batch_size", metavar="N", help="changes memory and speed only (default: 32)")
     add("--devices", metavar="N", help="default: all")
@@ -54,18 +56,24 @@ def _final_runs(paths: list[Path]) -> list[tuple[Path, str, str, str]]:
     from pib_jax.suite.folder import SuiteFolder
     from pib_jax.suite.results import Results
 
-    runs = []
+    found = []
     for folder in map(SuiteFolder, paths):
         results = Results(folder, plan := folder.plan())
         for task in plan.tasks:
-            done = [trial for cell in plan.cells([task]) for trial, _ in results.finished(cell)]
+            done = [run for cell in plan.cells([task]) for run in results.finished(cell)]
             if len(done) < len(plan.columns) * len(plan.seeds):
                 logger.warning("Leaving out %s, where some final runs have no result.", task)
                 continue
-            for trial in done:
-                columns = trial.cell.column, trial.cell.column._replace(method=results.baseline)
-                name, base = (f"{folder.path}: " * (len(paths) > 1) + c.name for c in columns)
-                runs.append((folder.run(trial).path, task, name, base))
+            found += [(folder, trial, result, results.baseline) for trial, result in done]
+    # Suites on other backbones or tasks share their series. Otherwise the folder tells them apart.
+    places = [
+        (r["backbone"]["fingerprint"], r["image_size"], t.cell, t.seed) for _, t, r, _ in found
+    ]
+    clash, runs = len(set(places)) < len(places), []
+    for folder, trial, _, baseline in found:
+        columns = trial.cell.column, trial.cell.column._replace(method=baseline)
+        name, base = (f"{folder.path}: " * clash + column.name for column in columns)
+        runs.append((folder.run(trial).path, trial.cell.task, name, base))
     if not runs:
         raise UserError(f"{paths[0]} has no finished task. Repeat its command to resume it.")
     return runs

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from pib_jax.suite.folder import SuiteFolder
     from pib_jax.suite.plan import Cell, Plan, Trial
     from pib_jax.suite.results import Results
+    from pib_jax.suite.reuse import FinishedRuns
 
 logger = logging.getLogger(__name__)
 
@@ -20,33 +21,43 @@ logger = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_config(parser, required=False)
     add = parser.add_argument
-    add("--workdir", type=Path, default="runs/suite", help="the same command again resumes it")
+    add(
+        "--workdir",
+        type=Path,
+        default="runs/suite",
+        help="if it holds a suite, --config may be left out",
+    )
     add("--dry_run", action="store_true", help="list the runs and estimate the hours")
     add("--no_estimate", action="store_true", help="with --dry_run, measure nothing")
     add("--tables_only", action="store_true", help="write the tables of what has finished")
 
 
 def run(args: argparse.Namespace) -> int:
-    from pib_jax.config.files import find_config, read_config
+    from pib_jax.config.files import find_config, parse_overrides, read_config
     from pib_jax.data import catalog, preparation
     from pib_jax.engine import gpus, runtime
     from pib_jax.suite.executors import Assignment, Executor
     from pib_jax.suite.folder import SuiteFolder
     from pib_jax.suite.plan import make_plan
+    from pib_jax.suite.reuse import FinishedRuns
 
     folder = SuiteFolder(args.workdir)
     if args.tables_only:
         return _tables_only(folder, args.overrides)
-    if not args.config:
-        raise UserError("A suite needs --config=FILE[:ARG], such as --config=vtab.")
-    given = read_config(args.config, args.overrides)
+    if args.config:
+        given = read_config(args.config, args.overrides)
+    elif folder.started:
+        given = folder.own_settings(parse_overrides(args.overrides))
+    else:
+        raise UserError("A new suite needs --config=FILE[:ARG], such as --config=vtab.")
+    reusable = FinishedRuns(given.get("suite.reuse", ()))
     asked, executor = make_plan(folder.with_own_defaults(given)), Executor.from_settings(given)
     plan = folder.extended_by(asked)
     cells = folder.to_run(plan, asked)
     for source in asked.tasks.values():
         catalog.locate(source, plan.settings.get("data.root", ""))
     if args.dry_run:
-        return _dry_run(folder, plan, cells, executor, not args.no_estimate)
+        return _dry_run(folder, plan, cells, executor, reusable, not args.no_estimate)
     executor.check()
     runtime.prepare_process(given.get("train.deterministic", False), not executor.in_this_process)
     if executor.in_this_process:
@@ -56,7 +67,8 @@ def run(args: argparse.Namespace) -> int:
 
     worker = Worker(folder, plan)
     worker.check(cells)
-    folder.save(plan)
+    folder.save(plan, given)
+    worker.reuse(cells, reusable)
     folder.forget_failures(plan, cells)
     if gpus.slurm_gave_gpus():
         sources = dict.fromkeys(plan.tasks[c.task] for c in cells if folder.pending(plan, c))
@@ -68,7 +80,8 @@ def run(args: argparse.Namespace) -> int:
         worker.work(open_cells)
     elif open_cells:
         del worker  # It holds the backbone.
-        files = [path.absolute() for path in (*(args.extension or ()), find_config(args.config))]
+        files = [*(args.extension or ()), *([find_config(args.config)] if args.config else ())]
+        files = [path.absolute() for path in files]
         ended = executor.run(Assignment(folder.path.absolute(), open_cells, files))
     outcomes = [o for o in _tables(folder, plan).outcomes() if o.trial.cell in cells]
     if lost := [outcome for outcome in outcomes if not outcome.result]:
@@ -93,28 +106,37 @@ def _tables(folder: "SuiteFolder", plan: "Plan") -> "Results":
 
 
 def _tables_only(folder: "SuiteFolder", overrides: list[str]) -> int:
-    """From the stored plan. Only the baseline may be changed."""
+    """From the stored plan. Only the baseline, the names and the label may be changed."""
     import dataclasses
 
     from pib_jax.config.files import parse_overrides
+    from pib_jax.suite.plan import presentation
 
-    baseline = parse_overrides(overrides).get("suite.baseline", "")
-    _tables(folder, folder.extended_by(dataclasses.replace(folder.plan(), baseline=baseline)))
+    given = parse_overrides(overrides)
+    changes = {"baseline": given.get("suite.baseline", ""), **presentation(given)}
+    _tables(folder, folder.extended_by(dataclasses.replace(folder.plan(), **changes)))
     return 0
 
 
 def _dry_run(
-    folder: "SuiteFolder", plan: "Plan", cells: list["Cell"], executor: "Executor", measure: bool
+    folder: "SuiteFolder",
+    plan: "Plan",
+    cells: list["Cell"],
+    executor: "Executor",
+    reusable: "FinishedRuns",
+    measure: bool,
 ) -> int:
     from pib_jax.engine import runtime
     from pib_jax.suite import estimate
 
-    left = list(estimate.remaining(folder, plan, cells))
+    left = list(estimate.remaining(folder, plan, cells, reusable))
     trials = [trial for trial, _ in left]
     configs = [trial.config() for trial in trials]
-    searches = sum(trial.stage == "search" for trial in trials)
+    searches = sum(trial.stage != "final" for trial in trials)
     print(*(line for _, line in left), plan.describe_protocol(), sep="\n")
     print(f"{len(trials)} runs to do: {searches} search and {len(trials) - searches} final.")
+    if any(folder.choice(plan, c) is None and folder.ranking(plan.search(c)) for c in cells):
+        print("That is if each search's leader stays. A new winner gets final runs of its own.")
     missing = estimate.missing(configs)
     for advice in missing.data.values():
         logger.warning("Missing data: %s", advice)

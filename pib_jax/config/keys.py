@@ -182,7 +182,9 @@ KEYS: dict[str, Key] = {
     "loss.strength": Key(1.0, "Multiplies every term's weight", least=0),
     "loss.weights.compression": _by_depth((0.01, 0.1), "λ, the weight of compression"),
     "loss.weights.sufficiency": _by_depth((0.1, 0.01), "γ, the weight of sufficiency"),
-    "loss.weights.consistency": Key(1.0, "The weight of PACE's term, `consistency`", least=0),
+    "loss.weights.pace": Key(
+        1.0, "The weight of the term `pace`, which compares two noisy passes", least=0
+    ),
     "loss.path_weight": Key(0.1, "β, the weight of the path penalty", least=0),
     "loss.alpha": _by_depth((1.0,), "α, sufficiency's weight in the path"),
     "loss.delta": _by_depth((0.05,), "δ, the path's margin"),
@@ -199,6 +201,9 @@ KEYS: dict[str, Key] = {
     "loss.label_smoothing": _rate(0.0, "Label smoothing"),
     "train.init_from": Key("", "A finished run to start from; its classes are matched by name"),
     "train.epochs": Key(100, "Passes over the training images", least=1, most=1_000_000),
+    "train.shorten_to": _share(
+        1.0, "Runs the whole schedule in this share of the epochs, and at least one"
+    ),
     "train.minutes": Key(
         10.0, "The training time that the `auto` choices aim at", least=0.01, most=1e9
     ),
@@ -274,6 +279,14 @@ def run_key(name: str) -> Key:
     return KEYS[name]
 
 
+GRID_KEYS = ("suite.learning_rates", "suite.search")
+
+
+def _arm_key(name: str) -> Key:
+    """An arm may have a grid of its own."""
+    return SUITE_KEYS[name] if name in GRID_KEYS else run_key(name)
+
+
 SUITE_KEYS: dict[str, Key] = {
     "suite.tasks": Key(
         (), "The tasks, each as `data.source` takes it; by default `data.source` itself", item=str
@@ -288,9 +301,19 @@ SUITE_KEYS: dict[str, Key] = {
     ),
     "suite.search": Grid("", "More keys to search, as `KEY=1,2; OTHER=3,4`", key_of=run_key),
     "suite.search_seeds": Key((100,), "The seeds of the search runs", least=0, below=2**31),
-    "suite.arms": Arms("", "Named sets of settings, to compare like methods", key_of=run_key),
+    "suite.early_stopping": Key(
+        False, "Tries the grid in short runs, and only its best quarter in full"
+    ),
+    "suite.reuse": Key(
+        (), "Other suites, or folders of them, to copy finished runs from", item=str
+    ),
+    "suite.arms": Arms("", "Named sets of settings, to compare like methods", key_of=_arm_key),
     "suite.sweep": Grid("", "One key whose values are all reported, as `KEY=1,2`", key_of=run_key),
     "suite.baseline": Key("", "The method to subtract; by default `vpt`, or the first"),
+    "suite.names": TableKey(
+        "", "How `paper.tex` and the figures name methods and tasks, as `vpt=VPT; mine=Ours`"
+    ),
+    "suite.label": Key("results", "The LaTeX label of the tables in `paper.tex`, after `tab:`"),
     "suite.executor": Key("here", "Where trials run", ("here", "local", "slurm")),
     "suite.jobs": Key(
         0, "Trials at once; 0 is one per GPU here, and 16 on Slurm", least=0, most=100_000

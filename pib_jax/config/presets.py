@@ -30,7 +30,7 @@ METHODS: dict[str, Settings] = {
     "full": without_prompts() | {"model.train_backbone": True},
     "adapter_plus": without_prompts("adapter_plus") | {"model.drop_path": 0.1},
     "vfpt": with_transformed_prompts("vfpt"),
-    "pace": without_prompts("pace") | {"loss.terms": ("consistency",)},
+    "pace": without_prompts("pace") | {"loss.terms": ("pace",)},
 }
 
 

@@ -24,6 +24,7 @@ _PATH_KEYS = (
     "model.backbone",
     "train.init_from",
     "suite.tasks",
+    "suite.reuse",
 )
 
 

@@ -149,5 +149,5 @@ REGULARISERS: dict[str, Regulariser] = {
     "sufficiency": Regulariser(lambda layer: layer.pooled, sufficiency),
 }
 
-OUTPUT_LOSSES: dict[str, Callable[[ForwardPass], Array]] = {"consistency": consistency}
+OUTPUT_LOSSES: dict[str, Callable[[ForwardPass], Array]] = {"pace": consistency}
 """Terms that read the model's output, and give one value for each of a device's images."""

@@ -2,8 +2,10 @@
 
 import contextlib
 import io
+import itertools
+import textwrap
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import matplotlib
@@ -16,6 +18,10 @@ from pib_jax.pages.cells import printable
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 MARKERS = "os^Dv<>P"
 GREY = "#737b87"
+_METHODS = (
+    *("vpt", "pib_routed", "pib", "lora", "full", "adapter", "linear"),
+    *("vpt_shallow", "ssf", "pace", "vfpt", "bias", "adapter_plus"),
+)
 
 _STYLE: Any = {
     "text.parse_math": False,  # A class may be called "$5 to $10".
@@ -44,14 +50,29 @@ def series_style(number: int) -> dict[str, Any]:
     return {"color": COLOURS[number % len(COLOURS)], "marker": MARKERS[number % len(MARKERS)]}
 
 
+def styles(names: Iterable[str]) -> dict[str, dict[str, Any]]:
+    """A built-in method looks the same in every figure. Other names take the colours left over."""
+    names = list(dict.fromkeys(names))
+    numbers = {name: _METHODS.index(name) for name in names if name in _METHODS}
+    taken = {number % len(COLOURS) for number in numbers.values()}
+    spare = [number for number in range(len(COLOURS)) if number not in taken]
+    free = itertools.chain(spare, itertools.count(len(_METHODS)))
+    return {name: series_style(numbers[name] if name in numbers else next(free)) for name in names}
+
+
+def wrap(text: str, width: int) -> str:
+    """A title on as many lines as it needs, up to three."""
+    return textwrap.fill(shorten(text, 3 * width - 10), width)
+
+
 def shorten(text: str, limit: int = 28) -> str:
     text = " ".join(printable(text).split())
     return text if len(text) <= limit else f"{text[: limit // 2]}…{text[1 - limit // 2 :]}"
 
 
-def legend(figure: Figure, names: Sequence[str], *more: tuple[str, dict[str, Any]]) -> None:
-    """Above the panels: the series in their order, and then lines of other styles."""
-    entries = [*((name, series_style(number)) for number, name in enumerate(names)), *more]
+def legend(figure: Figure, series: Mapping[str, dict[str, Any]]) -> None:
+    """Above the panels. `series` gives the style of each label."""
+    entries = series.items()
     labels = [shorten(name, 70) for name, _ in entries]
     across = max(int(figure.get_figwidth() / (0.7 + 0.07 * max(map(len, labels)))), 1)
     lines = [Line2D([], [], **style) for _, style in entries]

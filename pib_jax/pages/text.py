@@ -72,3 +72,41 @@ def latex_table(header: Sequence[str], *sections: Iterable[Sequence[str]], left:
     for section in sections:
         lines += [r"\midrule", *map(line, section)]
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
+
+
+def latex_comment(text: str) -> str:
+    return f"% {' '.join(printable(text).split())}"
+
+
+def latex_float(
+    caption: str,
+    label: str,
+    spans: Sequence[tuple[str, int]],
+    header: Sequence[str],
+    sections: Sequence[Sequence[Sequence[str]]],
+    left: int = 1,
+) -> list[str]:
+    """A table for a paper, shrunk to the page's width if need be. It needs booktabs and graphicx.
+
+    `spans` are titles over runs of columns, and their widths. `header` and the cells are LaTeX.
+    """
+    lines, first, rules = [r"\toprule"], 1, ""
+    for title, width in spans:
+        rules += rf"\cmidrule(lr){{{first}-{first + width - 1}}}" * bool(title)
+        first += width
+    if rules:
+        titles = (rf"\multicolumn{{{width}}}{{c}}{{{latex(title)}}}" for title, width in spans)
+        lines += [" & ".join(titles) + r" \\", rules]
+    lines.append(" & ".join(header) + r" \\")
+    for section in filter(None, sections):
+        lines += [r"\midrule", *(" & ".join(row) + r" \\" for row in section)]
+    return [
+        r"\begin{table*}\centering\small\setlength{\tabcolsep}{3pt}",
+        rf"\caption{{{latex(caption)}}}\label{{tab:{label}}}\smallskip",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        rf"\begin{{tabular}}{{{'l' * left}{'c' * (len(header) - left)}}}",
+        *lines,
+        r"\bottomrule",
+        r"\end{tabular}}",
+        r"\end{table*}",
+    ]

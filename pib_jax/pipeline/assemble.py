@@ -94,7 +94,7 @@ def build_job(config: ConfigDict, engine: Engine, dataset: Dataset) -> Job:
     source, balanced = dataset.splits[split], config.data.balanced
     feed = TrainFeed(engine, loading, source, config.seed, balanced, bool(spec.output_losses))
     schedule = Schedule(
-        epochs=0 if train.probe_only else train.epochs,
+        epochs=0 if train.probe_only else cost.epochs(config),
         validated_epochs=cost.validated_epochs(config),
         keep_best=train.probe_only or train.select == "best",
         save_seconds=train.save_seconds,

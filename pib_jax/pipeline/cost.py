@@ -61,20 +61,24 @@ def prompt_length(config: ConfigDict) -> int:
     return 0 if model.prompts == "none" else max(model.prompt_lengths or (model.prompt_length,))
 
 
+def epochs(config: ConfigDict) -> int:
+    return max(round(config.train.shorten_to * config.train.epochs), 1)
+
+
 def validated_epochs(config: ConfigDict) -> int:
     """How many of the last epochs are scored on the validation split."""
     each = config.train.validate == "epoch" or config.train.select == "best"
-    return int(config.train.epochs) if each else 1
+    return epochs(config) if each else 1
 
 
 def workload(config: ConfigDict, sizes: Sizes) -> Workload:
     if config.train.probe_only:
         return Workload(0, sum(sizes) + 2 * sizes.val)  # Validation also selects and calibrates.
-    steps = config.train.epochs * sizes.train
+    steps = epochs(config) * sizes.train
     once = sizes.test + (sizes.train if config.model.head_init == "probe" else 0)
     if adapts_backbone(config):
         probe = sum(sizes) if config.train.probe else 0
-        steps *= 1 + ("consistency" in config.loss.terms)  # It takes a second pass.
+        steps *= 1 + ("pace" in config.loss.terms)  # It takes a second pass.
         # The matrices' own gradients cost as much as a forward pass.
         once += steps * config.model.train_backbone
         return Workload(steps, once + probe + validated_epochs(config) * sizes.val)

@@ -87,6 +87,7 @@ class Result(Inputs):
     format_version: int
     imported_from: NotRequired[str]  # The file's name. Such a run has numbers for classes.
     started_from: NotRequired[str]  # The run of `train.init_from`.
+    reused_from: NotRequired[str]  # The run of another suite that this is a copy of.
     other_tests: NotRequired[dict[str, OtherTest]]  # By the name that the key gives it.
     val_accuracy: float | None
     test_accuracy: float | None

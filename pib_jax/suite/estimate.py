@@ -20,6 +20,7 @@ from pib_jax.pipeline.request import open_data, with_choices
 from pib_jax.speed.cases import Case
 from pib_jax.suite.folder import SuiteFolder
 from pib_jax.suite.plan import Cell, Plan, Trial
+from pib_jax.suite.reuse import FinishedRuns
 
 if TYPE_CHECKING:
     from pib_jax.engine.devices import Devices
@@ -52,15 +53,30 @@ class Missing(NamedTuple):
         return no_sizes or config.model.backbone in self.weights.keys() - BACKBONES.keys()
 
 
-def remaining(folder: SuiteFolder, plan: Plan, cells: list[Cell]) -> Iterator[tuple[Trial, str]]:
-    """Each run that is left, and its line. The first choice stands in for an unknown winner."""
+def remaining(
+    folder: SuiteFolder, plan: Plan, cells: list[Cell], reusable: FinishedRuns
+) -> Iterator[tuple[Trial, str]]:
+    """Each run that is left, and its line. The leaders so far stand in for unknown winners."""
     for cell in cells:
-        finals = folder.finals(plan, cell)
-        for trial in (*plan.search(cell), *finals):
-            if not folder.result(trial) and not (folder.failure(trial) or {}).get("diverged"):
-                yield trial, str(trial)
-        for trial in [] if finals else plan.finals(cell, plan.choices[0]):
-            yield trial, f"{cell.task}, {cell.column.name}, final, the winner, seed {trial.seed}"
+        known, search = folder.trials(plan, cell), plan.search(cell)
+        leaders = folder.ranking(search)
+        leaders += [choice for choice in plan.choices(cell) if choice not in leaders]
+        lines = [(trial, str(trial)) for trial in known]
+        place = f"{cell.task}, {cell.column.name}"
+        if not any(trial.stage == "search" for trial in known):
+            kept = leaders[: plan.survivors(cell.column.method)]
+            lines += [
+                (t, f"{place}, search, a survivor, seed {t.seed}")
+                for t in search
+                if t.choice in kept
+            ]
+        if not any(trial.stage == "final" for trial in known):
+            finals = plan.finals(cell, leaders[0])
+            lines += [(t, f"{place}, final, the winner, seed {t.seed}") for t in finals]
+        for trial, line in lines:
+            over = folder.result(trial) or (folder.failure(trial) or {}).get("diverged")
+            if not (over or (reusable and reusable.find(trial.config()))):
+                yield trial, line
 
 
 def missing(configs: list[ConfigDict]) -> Missing:

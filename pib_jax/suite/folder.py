@@ -4,22 +4,47 @@ The runs' own files are the only state, so any process may be killed at any mome
 """
 
 import dataclasses
+import itertools
 import statistics
 from pathlib import Path
 from typing import Any
 
-from pib_jax.config.keys import KEYS
+from pib_jax.config.keys import KEYS, check_setting
 from pib_jax.config.presets import Settings
 from pib_jax.errors import UserError, unknown_choice
 from pib_jax.records.result import Result, accuracy_on
 from pib_jax.records.run_folder import RunFolder
 from pib_jax.storage import check_format, local_path, read_json, require_utf8, write_json
-from pib_jax.suite.plan import EDITION, RATE, Cell, Plan, Trial, check_size, fixed, in_order
+from pib_jax.suite.plan import (
+    EDITION,
+    Cell,
+    Grid,
+    Plan,
+    Trial,
+    check_size,
+    fixed,
+    grid_keys,
+    in_order,
+)
 
-SUITE_FORMAT = 1
-"""Of suite.json, failure.json and the names of the run folders."""
+SUITE_FORMAT = 2
+"""Of suite.json, failure.json and the names of the run folders.
 
-TABLES = ("results.csv", "search.csv", "summary.csv", "table.md", "table.tex", "report.html")
+Format 1 had no `executor`, and none of the fields of `Plan` that have a default.
+"""
+
+_EXECUTOR_KEYS = ("suite.executor", "suite.jobs", "suite.slurm")
+_SHELL_OPTIONS = {"setup", "teardown", "srun_args", "additional_parameters"}  # Of `suite.slurm`.
+
+TABLES = (
+    "results.csv",
+    "search.csv",
+    "summary.csv",
+    "table.md",
+    "table.tex",
+    "paper.tex",
+    "report.html",
+)
 
 
 class SuiteFolder:
@@ -51,7 +76,26 @@ class SuiteFolder:
         check_size(plan)
         if plan.baseline and plan.baseline not in plan.arms:
             raise unknown_choice("suite.baseline", plan.baseline, plan.arms)
+        for name in plan.names.keys() - {*plan.arms, *plan.tasks}:
+            raise unknown_choice("name in suite.names", name, [*plan.arms, *plan.tasks])
         return plan
+
+    def own_settings(self, given: Settings) -> Settings:
+        """All that the suite's last command set, for one that names no config."""
+        plan, executor = self.plan(), self._read().get("executor", {})
+        options = {name.removeprefix("slurm_") for name in executor.get("suite.slurm", ())}
+        if "suite.slurm" not in given and (commands := options & _SHELL_OPTIONS):
+            raise UserError(
+                f"This suite's jobs have `{min(commands)}`, and commands are never taken from a "
+                "folder. Give --config.suite.slurm again."
+            )
+        stored = {
+            name: check_setting(name, value)
+            for name, value in executor.items()
+            if name in _EXECUTOR_KEYS
+        }
+        tasks = {} if "data.source" in given else {"suite.tasks": tuple(plan.tasks.values())}
+        return plan.settings | stored | tasks | given
 
     def with_own_defaults(self, given: Settings) -> Settings:
         """The recipe's edition and the `suite.*` keys stay, where a later command omits them."""
@@ -62,27 +106,33 @@ class SuiteFolder:
             "suite.seeds": None if given.get("seed") else plan.seeds,
             "suite.search_seeds": plan.search_seeds,
             "suite.protocol": plan.protocol,
-            "suite.learning_rates": plan.grid.get(RATE, ()),
-            "suite.search": {key: values for key, values in plan.grid.items() if key != RATE},
+            **grid_keys(plan.grid),
+            "suite.early_stopping": plan.early_stopping,
+            "suite.names": plan.names,
+            "suite.label": plan.label,
             "suite.sweep": plan.sweep,
             EDITION: plan.settings.get(EDITION, 1),
         }
         named = {"suite.methods", "suite.arms"} & given.keys()
         if not named and given.get("method") in (None, KEYS["method"].default):
-            known["suite.arms"] = plan.arms
+            own = {arm: grid_keys(grid) for arm, grid in plan.own_grids.items()}
+            known["suite.arms"] = {name: arm | own.get(name, {}) for name, arm in plan.arms.items()}
         return known | given
 
     def to_run(self, plan: Plan, asked: Plan) -> list[Cell]:
         """The tasks that were asked for; or all, as a wider search reopens each one's choice."""
         old = self.plan() if self.started else plan
-        wider = (old.grid, old.search_seeds) != (plan.grid, plan.search_seeds)
+        grids = ([one.grid_of(arm) for arm in old.arms] for one in (old, plan))
+        wider = next(grids) != next(grids) or old.search_seeds != plan.search_seeds
         return plan.cells(
             t for t, source in plan.tasks.items() if wider or source in asked.tasks.values()
         )
 
-    def save(self, plan: Plan) -> None:
+    def save(self, plan: Plan, given: Settings) -> None:
         require_utf8(self.path)
-        write_json(self._record, {"format_version": SUITE_FORMAT, "plan": dataclasses.asdict(plan)})
+        executor = {name: given[name] for name in _EXECUTOR_KEYS if name in given}
+        record = {"plan": dataclasses.asdict(plan), "executor": executor}
+        write_json(self._record, {"format_version": SUITE_FORMAT, **record})
 
     def run(self, trial: Trial) -> RunFolder:
         return RunFolder(self.path / trial.path)
@@ -103,29 +153,37 @@ class SuiteFolder:
     def forget_failures(self, plan: Plan, cells: list[Cell]) -> None:
         """So that those trials are tried again. One that diverged would only do so again."""
         for cell in cells:
-            finals = (trial for choice in plan.choices for trial in plan.finals(cell, choice))
-            for trial in (*plan.search(cell), *finals):
+            for trial in possible_trials(plan, cell):
                 if (failure := self.failure(trial)) and not failure["diverged"]:
                     self._failure(trial).unlink()
 
     def ended(self, trial: Trial) -> bool:
         return self.run(trial).finished or self._failure(trial).is_file()
 
+    def searches(self, plan: Plan, cell: Cell) -> list[Trial]:
+        """With early stopping, the runs of full length follow once the short ones have ended."""
+        short, full = plan.short_runs(cell), plan.search(cell)
+        if not short:
+            return full
+        ranking = self.ranking(short) if all(map(self.ended, short)) else []
+        kept = ranking[: plan.survivors(cell.column.method)]
+        return short + [trial for trial in full if trial.choice in kept]
+
+    def ranking(self, trials: list[Trial]) -> list[Settings]:
+        """The choices that have all their results, the best first. A tie keeps the grid's order."""
+        scored = []
+        for choice, group in itertools.groupby(trials, lambda trial: trial.choice):
+            if all(results := [self.result(trial) for trial in group]):
+                mean = statistics.mean(accuracy_on("val", r) for r in results if r)
+                scored.append((round(mean, 9), choice))
+        return [choice for _, choice in sorted(scored, key=lambda pair: -pair[0])]
+
     def choice(self, plan: Plan, cell: Cell) -> Settings | None:
-        """The search's winner, once it has one. A tie goes to the lower learning rate."""
-        trials = plan.search(cell)
-        if not trials:
-            return plan.choices[0]
-        if not all(map(self.ended, trials)):
-            return None
-        scores = {}
-        for number, choice in enumerate(plan.choices):
-            results = [self.result(trial) for trial in trials if trial.choice == choice]
-            if all(results):
-                scores[number] = round(
-                    statistics.mean(accuracy_on("val", r) for r in results if r), 9
-                )
-        return plan.choices[max(scores, key=scores.__getitem__)] if scores else None
+        """The search's winner, once it has one."""
+        if not (trials := self.searches(plan, cell)):
+            return plan.choices(cell)[0]
+        full = [trial for trial in trials if trial.stage == "search"]
+        return next(iter(self.ranking(full)), None) if all(map(self.ended, trials)) else None
 
     def finals(self, plan: Plan, cell: Cell) -> list[Trial]:
         """Empty until the search has a winner."""
@@ -133,7 +191,7 @@ class SuiteFolder:
         return [] if choice is None else plan.finals(cell, choice)
 
     def trials(self, plan: Plan, cell: Cell) -> list[Trial]:
-        return [*plan.search(cell), *self.finals(plan, cell)]
+        return [*self.searches(plan, cell), *self.finals(plan, cell)]
 
     def first_finished(self, plan: Plan, cell: Cell) -> tuple[Trial, Result] | None:
         results = ((trial, self.result(trial)) for trial in self.trials(plan, cell))
@@ -150,18 +208,24 @@ class SuiteFolder:
             raise UserError(f"{self.path} is not a suite: it has no suite.json.")
         record = read_json(self._record)
         check_format(self._record, record, SUITE_FORMAT)
-        fields = {field.name for field in dataclasses.fields(Plan)}
-        if set(record.get("plan", ())) != fields:
-            raise UserError(f"{self._record} is damaged. Delete it, and repeat the command.")
+        try:
+            Plan(**record["plan"])
+        except (KeyError, TypeError):
+            message = f"{self._record} is damaged. Delete it, and repeat the command."
+            raise UserError(message) from None
         return record
 
     def _joined(self, old: Plan, new: Plan) -> Plan:
+        regridded = [arm for arm in new.own_grids if arm in old.arms]
+
         def defining(plan: Plan) -> Settings:
             return {
                 **fixed(plan.settings),
                 "suite.protocol": plan.protocol,
                 "model.backbone": "set" if "model.backbone" in plan.settings else "unset",
                 "the searched keys": list(plan.grid),
+                "suite.early_stopping": plan.early_stopping,
+                **{f"the keys that {a} searches": list(plan.grid_of(a)) for a in regridded},
                 "the swept key": list(plan.sweep),
                 **{f"the arm {a}": plan.arms[a] for a in old.arms if a in new.arms},
             }
@@ -181,12 +245,25 @@ class SuiteFolder:
             new,
             tasks=old.tasks | {t: s for t, s in new.tasks.items() if s not in old.tasks.values()},
             arms=old.arms | new.arms,
-            sweep={key: in_order(old.sweep[key] + new.sweep[key]) for key in old.sweep},
-            grid={key: in_order(old.grid[key] + new.grid[key]) for key in old.grid},
+            sweep=_union(old.sweep, new.sweep),
+            grid=_union(old.grid, new.grid),
+            own_grids=old.own_grids
+            | new.own_grids
+            | {arm: _union(old.grid_of(arm), new.grid_of(arm)) for arm in regridded},
             seeds=in_order(old.seeds + new.seeds),
             search_seeds=in_order(old.search_seeds + new.search_seeds),
             baseline=new.baseline or old.baseline,
         )
+
+
+def possible_trials(plan: Plan, cell: Cell) -> list[Trial]:
+    """Whichever points survive or win."""
+    finals = [trial for choice in plan.choices(cell) for trial in plan.finals(cell, choice)]
+    return [*plan.short_runs(cell), *plan.search(cell), *finals]
+
+
+def _union(old: Grid, new: Grid) -> Grid:
+    return {key: in_order(values + new[key]) for key, values in old.items()}
 
 
 def _with_tuples(value: Any) -> Any:

@@ -8,6 +8,9 @@ from scipy import stats
 
 from pib_jax.data.tasks import BENCHMARKS, VTAB_GROUPS
 
+_FALSE_MARKS = 0.04  # The most cells of normal scores that get an outlier's mark.
+_LEAST_OUTLYING = 3  # Points. A seed that is nearer hardly moves the mean.
+
 
 class Difference(NamedTuple):
     mean: float
@@ -51,10 +54,12 @@ def paired_difference(ours: Mapping[int, float], base: Mapping[int, float]) -> D
 
 
 def outliers(scores: Mapping[int, float]) -> list[int]:
-    """Seeds over 3 points, and over 5 of the others' standard deviations, from the others' mean."""
-    found = []
-    for seed, score in scores.items() if len(scores) > 2 else ():
+    """Seeds over 3 points from the others' mean that Grubbs's test rejects, in its t form."""
+    found, count = [], len(scores)
+    for seed, score in scores.items() if count > 2 else ():
         others = [value for other, value in scores.items() if other != seed]
-        if abs(score - statistics.fmean(others)) > max(3, 5 * statistics.stdev(others)):
+        error = statistics.stdev(others) * (count / (count - 1)) ** 0.5
+        limit = stats.t.isf(_FALSE_MARKS / (2 * count), count - 2) * error
+        if abs(score - statistics.fmean(others)) > max(_LEAST_OUTLYING, limit):
             found.append(seed)
     return found

@@ -5,8 +5,8 @@ from pib_jax.records.result import Result
 
 SOURCES = (
     "Published figures were not measured here, and their protocols differ. PIB: arXiv 2607.21973, "
-    "as quoted in github.com/xixiaouab/MM-26-PIB. PIB release: that repository's README. Linear "
-    "and VPT-Deep: the compilation at "
+    "as quoted in github.com/xixiaouab/MM-26-PIB. PIB release: that repository's README. Linear, "
+    "Full and VPT-Deep: the compilation at "
     "github.com/synbol/Parameter-Efficient-Transfer-Learning-Benchmark."
 )
 
@@ -16,6 +16,11 @@ _FIGURES = {
         "vtab": "63.4 85.0 63.2 97.0 86.3 36.6 51.0  78.5 87.5 68.6 74.0"
         "  34.3 30.6 33.2 55.4 12.5 20.0 9.6 19.2",
         "fgvc": "85.3 75.9 97.9 86.2 51.3",
+    },
+    "Full": {
+        "vtab": "68.9 87.7 64.3 97.2 86.9 87.4 38.8  79.7 95.7 84.2 73.9"
+        "  56.3 58.6 41.7 65.5 57.5 46.7 25.7 29.1",
+        "fgvc": "87.3 82.7 98.8 89.4 84.5",
     },
     "VPT-Deep": {
         "vtab": "78.8 90.8 65.8 98.0 88.3 78.1 49.6  81.8 96.1 83.4 68.4"

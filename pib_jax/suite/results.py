@@ -5,11 +5,13 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from pib_jax.config.build import flatten
 from pib_jax.config.keys import KEYS
+from pib_jax.config.presets import Settings
 from pib_jax.data.tasks import VTAB_GROUPS
 from pib_jax.errors import UserError
 from pib_jax.records.result import DataRecord, Result, accuracy_on
-from pib_jax.suite import means, published
+from pib_jax.suite import means, names, published
 from pib_jax.suite.folder import SuiteFolder
 from pib_jax.suite.plan import Cell, Column, Plan, Trial, show
 
@@ -33,7 +35,8 @@ class Results:
             return [Outcome(t, folder.result(t), folder.failure(t)) for t in trials]
 
         self.plan, self.means = plan, means.mean_rows(list(plan.tasks))
-        self.searches = {cell: outcomes(plan.search(cell)) for cell in plan.cells()}
+        self._settings: dict[Cell, Settings] = {}
+        self.searches = {cell: outcomes(folder.searches(plan, cell)) for cell in plan.cells()}
         self.finals = {cell: outcomes(folder.finals(plan, cell)) for cell in plan.cells()}
         data = [(o.trial.cell.task, o.result["data"]) for o in self.outcomes() if o.result]
         if problem := mixed_data(plan, data):
@@ -53,18 +56,51 @@ class Results:
         cells = [cell] if cell else self.finals
         return [(o.trial, o.result) for one in cells for o in self.finals[one] if o.result]
 
-    def scores(self, row: str, column: Column) -> dict[int, float]:
+    def scores(self, row: str, column: Column, other_test: str = "") -> dict[int, float]:
         """By seed, for a task or a mean. A mean needs every seed of each of its tasks."""
         if row in self.plan.tasks:
             runs, split = self.finished(Cell(row, column)), self.plan.scored_split
+            if other_test:
+                found = ((t.seed, r.get("other_tests", {}).get(other_test)) for t, r in runs)
+                return {seed: test["accuracy"] for seed, test in found if test}
             return {trial.seed: accuracy_on(split, result) for trial, result in runs}
-        tasks = {task: self.scores(task, column) for task in self.plan.tasks}
+        tasks = {task: self.scores(task, column, other_test) for task in self.plan.tasks}
         whole = {task: got for task, got in tasks.items() if len(got) == len(self.plan.seeds)}
         by_seed = {
             seed: means.mean_of(self.means[row], {task: got[seed] for task, got in whole.items()})
             for seed in self.plan.seeds
         }
         return {seed: value for seed, value in by_seed.items() if value is not None}
+
+    @functools.cached_property
+    def other_tests(self) -> list[str]:
+        return [*dict.fromkeys(n for _, r in self.finished() for n in r.get("other_tests", {}))]
+
+    def settings(self, cell: Cell) -> Settings:
+        """Of its final runs, or nothing for a method whose extension file was not given."""
+        if cell not in self._settings:
+            finals = [o.trial for o in self.finals[cell]]
+            trial = (finals or self.plan.finals(cell, self.plan.choices(cell)[0]))[0]
+            try:
+                self._settings[cell] = flatten(trial.config())
+            except UserError:
+                self._settings[cell] = {}
+        return self._settings[cell]
+
+    def describe_trained(self) -> str:
+        """What each method trains beside the head. A recipe may add parts on some tasks."""
+        sentences = []
+        for column in {column.method: column for column in self.plan.columns}.values():
+            places: dict[str, list[str]] = {}
+            for task in self.plan.tasks:
+                for part in _trained(self.settings(Cell(task, column))):
+                    places.setdefault(part, []).append(self.plan.shown(task))
+            parts = (
+                part if len(tasks) == len(self.plan.tasks) else f"{part} (on {', '.join(tasks)})"
+                for part, tasks in places.items()
+            )
+            sentences.append(f"{self.plan.shown(column.method)}: {', '.join(parts) or 'nothing'}")
+        return f"Trained beside the head: {'; '.join(sentences)}."
 
     def difference(self, row: str, column: Column) -> means.Difference | None:
         if column.method == self.baseline:
@@ -133,7 +169,7 @@ class Results:
     def _edges(self, cell: Cell) -> str:
         found = []
         for key, value in self.finals[cell][0].trial.choice.items() if self.finals[cell] else ():
-            values, limits = self.plan.grid[key], KEYS.get(key)
+            values, limits = self.plan.grid_of(cell.column.method)[key], KEYS.get(key)
             at_limit = limits is not None and value in (limits.least, limits.most)
             numeric = type(value) in (int, float) and len(values) > 1
             if numeric and value in (values[0], values[-1]) and not at_limit:
@@ -142,9 +178,20 @@ class Results:
         return "; ".join(found)
 
 
+def _trained(settings: Settings) -> list[str]:
+    if not settings:
+        return ["the parts of its extension file"]
+    parts = [names.METHODS.get(name, name) for name in settings["model.peft"]]
+    if settings["model.prompts"] != "none":
+        parts.insert(0, f"{settings['model.prompts']} prompts")
+    return parts + ["the backbone"] * settings["model.train_backbone"]
+
+
 def mixed_data(plan: Plan, seen: list[tuple[str, DataRecord]]) -> str | None:
     """Why these tasks' `data` records cannot stand in one table, if they cannot."""
-    varied = {key for table in (*plan.arms.values(), plan.grid, plan.sweep) for key in table}
+    varied = {
+        key for table in (*plan.arms.values(), plan.searched_keys, plan.sweep) for key in table
+    }
     fingerprints: dict[str, str] = {}
     if not varied & {"data.split_seed", "data.val_fraction", "data.test_fraction"}:
         for task, data in seen:

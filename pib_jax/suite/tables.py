@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pib_jax.pages import text
+from pib_jax.records.result import Result
 from pib_jax.storage import write_text
 from pib_jax.suite import means, published
 from pib_jax.suite.plan import RATE, Cell, Column, show
@@ -23,7 +24,7 @@ def main_tables(results: Results) -> list[Table]:
     """Accuracy, and the paired differences if there are any."""
     plan, columns = results.plan, results.plan.columns
     split = {"test": "Test", "val": "Validation"}[plan.scored_split]
-    setting = f"{plan.describe_protocol()} {results.describe_inputs()}"
+    setting = f"{plan.describe_protocol()} {results.describe_inputs()} {results.describe_trained()}"
 
     def sections(cells: Callable[[str], list[str]]) -> list[list[list[str]]]:
         return [
@@ -34,7 +35,10 @@ def main_tables(results: Results) -> list[Table]:
         theirs = [f"{got[row]:.2f}" if row in got else "" for got in results.published.values()]
         return [*(_spread(results.scores(row, c), len(plan.seeds)) for c in columns), *theirs]
 
-    sizes = [_parameters(results, column) for column in columns] + [""] * len(results.published)
+    blanks = [""] * len(results.published)
+    footer = [["Trainable parameters", *(_parameters(results, c) for c in columns), *blanks]]
+    if plan.own_grids:
+        footer.append(["Search runs per task", *(_budget(results, c) for c in columns), *blanks])
     tables = [
         Table(
             f"{split} accuracy, %",
@@ -43,9 +47,17 @@ def main_tables(results: Results) -> list[Table]:
             + f" {published.SOURCES}"
             * bool(results.published),
             ["Task", *(c.name for c in columns), *(f"{m} (published)" for m in results.published)],
-            [*sections(accuracies), [["Trainable parameters", *sizes]]],
+            [*sections(accuracies), footer],
         )
     ]
+    for name in results.other_tests:
+
+        def spreads(row: str, name: str = name) -> list[str]:
+            return [_spread(results.scores(row, c, name), len(plan.seeds)) for c in columns]
+
+        caption = f"The same runs, each choosing among the classes that this set has. {setting}"
+        header = ["Task", *(column.name for column in columns)]
+        tables.append(Table(f"Accuracy on {name}, %", caption, header, sections(spreads)))
     if rivals := [column for column in columns if column.method != results.baseline]:
         tables.append(
             Table(
@@ -70,10 +82,11 @@ def seed_table(
             link(f"{scores[o.trial.seed]:.2f}" if o.result else o.status, o.trial.path)
             for o in outcomes
         ]
-        chosen = [show(outcomes[0].trial.choice[key]) if outcomes else "" for key in plan.grid]
+        choice = outcomes[0].trial.choice if outcomes else {}
+        chosen = [show(choice.get(key, "")) for key in plan.searched_keys]
         names = map(plain, (cell.task, cell.column.name, *chosen))
         rows.append([*names, *(shown or [""] * len(plan.seeds))])
-    header = ["Task", "Method", *plan.grid, *(f"Seed {seed}" for seed in plan.seeds)]
+    header = ["Task", "Method", *plan.searched_keys, *(f"Seed {seed}" for seed in plan.seeds)]
     caption = f"Each score leads to its run folder. {plan.describe_protocol()}"
     return Table("Every seed", caption, header, [rows])
 
@@ -106,6 +119,14 @@ def _parameters(results: Results, column: Column) -> str:
     return " to ".join(f"{count:,}" for count in dict.fromkeys(counts[:1] + counts[-1:]))
 
 
+def _budget(results: Results, column: Column) -> str:
+    plan = results.plan
+    cell = Cell(next(iter(plan.tasks)), column)
+    if short := plan.short_runs(cell):
+        return f"{len(short)} short, {plan.survivors(column.method) * len(plan.search_seeds)} full"
+    return str(len(plan.search(cell)))
+
+
 def as_text(results: Results) -> str:
     """For a terminal."""
     lines, tables = [], main_tables(results)
@@ -135,12 +156,12 @@ def write_markdown(results: Results, path: Path) -> None:
 
 def write_latex(results: Results, path: Path) -> None:
     lines = [r"% Needs \usepackage{booktabs}. results.csv names the run behind each number."]
-    for number, table in enumerate(main_tables(results)):
-        notes = " ".join([table.caption, *(() if number else results.warnings())])
+    lines += map(text.latex_comment, results.warnings())
+    for table in main_tables(results):
         lines += [
             rf"\begin{{table*}}\centering\small\caption{{{text.latex(table.title)}}}",
             text.latex_table(table.header, *table.sections),
-            rf"\smallskip\raggedright\footnotesize {text.latex(notes)}",
+            rf"\smallskip\raggedright\footnotesize {text.latex(table.caption)}",
             r"\end{table*}",
         ]
     write_text(path, "\n".join([*lines, ""]))
@@ -148,19 +169,34 @@ def write_latex(results: Results, path: Path) -> None:
 
 def write_csvs(results: Results, folder: Path) -> None:
     plan = results.plan
-    more = [key for key in (*plan.sweep, *plan.grid) if key != RATE]
+    more = [key for key in (*plan.sweep, *plan.searched_keys) if key != RATE]
 
     def values(settings: dict[str, object]) -> list[object]:
-        return [show(settings[k]) if isinstance(settings[k], tuple) else settings[k] for k in more]
+        return [show(v) if isinstance(v := settings.get(k), tuple) else v for k in more]
+
+    def others(result: Result) -> list[object]:
+        tests = result.get("other_tests", {})
+        return [tests[name]["accuracy"] if name in tests else None for name in results.other_tests]
 
     copied = ("learning_rate", "test_accuracy", "val_accuracy", "trainable_parameters")
     text.write_csv(
         folder / "results.csv",
-        ["task", "method", "seed", *copied, *more, "protocol", "variant", "run"],
+        [
+            "task",
+            "method",
+            "seed",
+            *copied,
+            *more,
+            "protocol",
+            "variant",
+            "run",
+            *(f"accuracy on {name}" for name in results.other_tests),
+        ],
         (
             [
                 *(t.cell.task, t.cell.column.method, t.seed, *map(result.get, copied)),
                 *(*values(t.settings), plan.protocol, result["data"]["variant"], t.path.as_posix()),
+                *others(result),
             ]
             for t, result in results.finished()
         ),
@@ -177,13 +213,14 @@ def write_csvs(results: Results, folder: Path) -> None:
             "chosen",
             "status",
             "run",
+            "stage",
         ],
         (
             [
                 *(cell.task, cell.column.method, o.trial.seed, o.trial.settings.get(RATE)),
                 *(*values(o.trial.settings), o.result and o.result["val_accuracy"]),
                 any(final.trial.choice == o.trial.choice for final in results.finals[cell]),
-                *(o.status, o.trial.path.as_posix()),
+                *(o.status, o.trial.path.as_posix(), o.trial.stage),
             ]
             for cell, outcomes in results.searches.items()
             for o in outcomes

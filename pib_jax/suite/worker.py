@@ -27,9 +27,10 @@ from pib_jax.pipeline.resolve import describe_data
 from pib_jax.pipeline.run import train
 from pib_jax.records.result import Result, accuracy_on
 from pib_jax.records.run_folder import RunFolder
-from pib_jax.suite.folder import SuiteFolder
+from pib_jax.suite.folder import SuiteFolder, possible_trials
 from pib_jax.suite.plan import Cell, Plan, Trial
 from pib_jax.suite.results import mixed_data
+from pib_jax.suite.reuse import FinishedRuns, copy_run
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ class Worker:
         """Refuses what no data could make work, and inputs that finished runs did not have."""
         devices, checked = Devices.choose(1), set()
         for cell in cells:
-            for choice in self._plan.choices:
+            for choice in self._plan.choices(cell):
                 config = self._plan.finals(cell, choice)[0].config()
                 assemble.check_early(config, devices)
                 assemble.check_fit(config, self._backbone(config), devices)
@@ -67,6 +68,34 @@ class Worker:
                 run = self._folder.run(trial)
                 if not finished_result(with_choices(config, run.settings()), run):
                     self._dataset(config, trial)  # It has moved, so it must be found and compared.
+
+    def reuse(self, cells: list[Cell], finished: FinishedRuns) -> None:
+        """Copies the runs that other suites have made from this very data and backbone."""
+        current: dict[tuple[str, str], bool] = {}
+        copied = 0
+        for trial in (t for cell in cells if finished for t in possible_trials(self._plan, cell)):
+            target = self._folder.run(trial).path
+            if target.exists() or not (source := finished.find(config := trial.config())):
+                continue
+            inputs = source.inputs()
+            if (
+                key := (inputs["data"]["fingerprint"], inputs["backbone"]["fingerprint"])
+            ) not in current:
+                current[key] = self._is_current(config, source)
+            if current[key]:
+                copy_run(source, target, config)
+                copied += 1
+        if copied:
+            logger.info("Copied %d finished run(s) from other suites.", copied)
+
+    def _is_current(self, config: ConfigDict, run: RunFolder) -> bool:
+        try:
+            recall_data(config, run)
+        except UserError as error:
+            logger.warning("Not reusing %s: %s", config.data.source, error)
+            return False
+        backbone = self._backbone(config)
+        return bool(backbone and backbone.fingerprint == run.inputs()["backbone"]["fingerprint"])
 
     def fetch(self, cells: list[Cell]) -> None:
         """Builds the data that is missing. If that fails, so do the trials that need it."""
@@ -136,7 +165,7 @@ class Worker:
         return trial, lock
 
     def _scored_split(self, trial: Trial) -> str:
-        return "val" if trial.stage == "search" else self._plan.scored_split
+        return self._plan.scored_split if trial.stage == "final" else "val"
 
     def _run(self, trial: Trial) -> Result:
         config = trial.config()

@@ -1,0 +1,59 @@
+"""`suite.reuse`: finished runs of other suites, copied in place of training them again."""
+
+import json
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from pib_jax.config.build import flatten
+from pib_jax.config.extensions import sources_of
+from pib_jax.config.presets import Settings
+from pib_jax.errors import UserError
+from pib_jax.models.published import BACKBONES
+from pib_jax.records.run_folder import RunFolder, defining
+from pib_jax.storage import local_path, scratch_folder
+
+
+def identity(settings: Settings) -> str:
+    """Equal for settings that make the same run, however they came about."""
+    shape = row.shape if (row := BACKBONES.get(settings["model.backbone"])) else {}
+    if settings["model.prompt_depth"] == (shape.get("depth") or sum(shape.get("depths", ()))):
+        settings = settings | {"model.prompt_depth": 0}
+    return json.dumps(defining(settings), sort_keys=True)
+
+
+class FinishedRuns:
+    def __init__(self, folders: Sequence[str]) -> None:
+        """Each folder is a suite, or holds suites."""
+        self._runs: dict[str, RunFolder] = {}
+        for folder in map(local_path, folders):
+            suites = [*folder.glob("suite.json"), *sorted(folder.glob("*/suite.json"))]
+            if not suites:
+                raise UserError(f"suite.reuse: {folder} is not a suite, and holds none.")
+            for result in (
+                r for s in suites for r in sorted(s.parent.glob("runs/*/*/*/result.json"))
+            ):
+                run = RunFolder(result.parent)
+                self._runs.setdefault(identity(run.settings()), run)
+
+    def find(self, config: ConfigDict) -> RunFolder | None:
+        """A run with automatic choices has none, since one suite's runs must share their budget."""
+        if config.auto or not (run := self._runs.get(identity(settings := flatten(config)))):
+            return None
+        theirs = {name: kept["sha256"] for name, kept in run.inputs().get("extensions", {}).items()}
+        ours = {name: source.sha256 for name, source in sources_of(settings).items()}
+        return run if ours == theirs else None
+
+    def __bool__(self) -> bool:
+        return bool(self._runs)
+
+
+def copy_run(source: RunFolder, target: Path, config: ConfigDict) -> None:
+    """It appears whole or not at all, with this suite's spelling of its settings."""
+    with scratch_folder(target.parent, ["run"]) as scratch:
+        copy = RunFolder(shutil.copytree(source.path, scratch / "run"))
+        copy.write("config.json", config.to_dict())
+        copy.write("result.json", {**source.result(), "reused_from": str(source.path.absolute())})
+        copy.path.replace(target)
