@@ -13,7 +13,7 @@ from PIL import Image
 from scipy import special, stats
 from scipy.spatial import distance
 
-from pib_jax.analysis import findings, layers, observe
+from pib_jax.analysis import findings, layers, observe, subjects
 from pib_jax.analysis.corruptions import CORRUPTIONS, Corrupted
 from pib_jax.analysis.diagnose import Sample, measure_layers
 from pib_jax.analysis.options import Options

@@ -71,11 +71,20 @@ def test_the_python_page(desk):
     assert Path("diagnosis/report.html").exists() and Path("exported/model.onnx").exists()
 
 
+@pytest.mark.heavy
+def test_the_loop_of_ones_own_learns_on_the_real_backbone():
+    scope = {}
+    exec(blocks("docs/own_loop.md", "python")[0], scope)
+    assert scope["history"][-1] < scope["history"][0] / 2
+
+
 def test_the_reference_shows_every_public_signature():
     page = (toys.ROOT / "docs" / "python.md").read_text("utf-8")
     methods = inspect.getmembers(pib_jax.Model, inspect.isfunction)
     calls = {f"Model.{name}": call for name, call in methods if not name.startswith("_")}
-    for name, call in (calls | {"fit": pib_jax.fit, "load": pib_jax.load}).items():
+    for name, call in (
+        calls | {"fit": pib_jax.fit, "load": pib_jax.load, "pretrained": pib_jax.pretrained}
+    ).items():
         parameters = inspect.signature(call).parameters.values()
         plain = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
         assert f"### `{name}{inspect.Signature(plain)}`" in page

@@ -36,8 +36,20 @@ def test_the_documented_file_trains_resumes_and_evaluates(toy_settings, tmp_path
     assert "--extension=FILE" in errors
 
 
-def test_the_documented_loss_example_runs():
+def test_the_documented_hooks_train_together(toy_settings, tmp_path):
     page = (toys.ROOT / "docs" / "extending.md").read_text(encoding="utf-8")
+    (file := tmp_path / "mine.py").write_text(
+        "".join(re.findall(r"```python\n(.*?)```", page, re.S))
+    )
+    settings = {"model.peft": "jitter", "model.prompt_transform": "tied", "loss.terms": "mirror"}
+    command = toys.flags(toy_settings | settings | {"train.epochs": 1}, tmp_path / "run")
+    assert main([*command, f"--extension={file}"]) == 0
+    assert toys.history(tmp_path / "run")[0]["mirror"] > 0
+    assert toys.result(tmp_path / "run")["parameters_by_partition"]["prompts"] == 3 * toys.WIDTH
+
+
+def test_the_documented_loss_example_runs():
+    page = (toys.ROOT / "docs" / "own_loop.md").read_text(encoding="utf-8")
     scope = {}
     exec(re.findall(r"```python\n(.*?)```", page, re.S)[1], scope)
     assert scope["result"].total > scope["result"].task > 0

@@ -33,7 +33,8 @@ def rows(workdir, name="results.csv"):
 @pytest.fixture(scope="module")
 def first(toy_settings, tmp_path_factory):
     """Do not change it; copy it first."""
-    assert suite(toy_settings | ONE, workdir := tmp_path_factory.mktemp("suites") / "first") == 0
+    workdir = tmp_path_factory.mktemp("suites") / "first"
+    assert suite(toy_settings | ONE, workdir) == 0
     return workdir
 
 
