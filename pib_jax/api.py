@@ -13,7 +13,7 @@ from PIL import Image
 
 from pib_jax.config.build import flatten, full_name, nest
 from pib_jax.data.dataset import Dataset, Listing
-from pib_jax.data.images import ImageError, ImageLike, find_images
+from pib_jax.data.images import ImageError, ImageLike, as_image, find_images
 from pib_jax.data.sources.arrays import read_arrays, source_name
 from pib_jax.engine import gpus
 from pib_jax.engine.devices import Devices

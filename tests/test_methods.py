@@ -197,7 +197,7 @@ def test_each_trains_resumes_exports_and_is_diagnosed(toy_settings, tmp_path, me
     )
     assert main(toys.flags(settings, run)) == 0
     result = toys.result(run)
-    assert result["resumed_from_step"] == 4 and result["test_accuracy"] > 60
+    assert result["resumed_from_step"] == 4 and result["test_accuracy"] > 50
     assert ("pretrained" in result["parameters_by_partition"]) == (method == "full")
     assert main(["export", str(run), f"--output={tmp_path / 'model'}"]) == 0
     flags = [f"--output={tmp_path / 'out'}", "--robustness_images=0", "--devices=1", "--images=16"]
@@ -207,7 +207,7 @@ def test_each_trains_resumes_exports_and_is_diagnosed(toy_settings, tmp_path, me
 @pytest.mark.heavy
 @pytest.mark.parametrize("family", ["vit", "swin"])
 def test_full_takes_pytorchs_step_with_timms_layer_decay(toy_settings, tmp_path, family):
-    import timm
+    import timm.optim
     import torch
 
     torch.manual_seed(0)

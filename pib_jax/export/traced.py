@@ -19,7 +19,7 @@ _SAME_IN_ONNX = {
     **{name: name.capitalize() for name in ("max", "min", "exp", "log", "sqrt", "tanh", "erf")},
     **{name: name.capitalize() for name in ("sin", "cos", "sign")},
     **{"gt": "Greater", "ge": "GreaterOrEqual", "lt": "Less", "le": "LessOrEqual", "eq": "Equal"},
-    **{"logistic": "Sigmoid", "stop_gradient": "Identity"},
+    **{"logistic": "Sigmoid", "stop_gradient": "Identity", "copy": "Identity"},
 }
 _CALLS = ("jit", "custom_jvp_call", "custom_vjp_call")
 

@@ -33,7 +33,7 @@ def adapt(module: nn.Module, tuning: Tuning, site: str, x: Array, y: Array, plac
                 fresh = method.init(module.make_rng("params"), x.shape[-1], y.shape[-1])
                 module.put_variable("peft", slot, fresh)
             x, y = x.astype(jnp.float32), y.astype(jnp.float32)
-            weights = module.get_variable("peft", slot)
+            weights: Tree = module.get_variable("peft", slot)
             context = Context(site, place.block, place.blocks, None, tuning.dtype)
             if place.keys is not None and takes_context(method):
                 y = _by_image(method, weights, x, y, context, place.keys, slot)
@@ -51,8 +51,8 @@ def _by_image(
         key = jax.random.fold_in(jax.random.fold_in(key, zlib.crc32(slot.encode())), context.block)
         return apply_method(method, weights, x, y, context._replace(key=key))
 
-    images = (rows.reshape(len(keys), -1, rows.shape[-1]) for rows in (x, y))
-    return jax.vmap(one)(*images, keys).reshape(y.shape)
+    inputs, outputs = (rows.reshape(len(keys), -1, rows.shape[-1]) for rows in (x, y))
+    return jax.vmap(one)(inputs, outputs, keys).reshape(y.shape)
 
 
 class _Draw(nn.Module):

@@ -252,7 +252,7 @@ def build_hyper(config: ConfigDict, spec: StepSpec, total_steps: int) -> Hyper:
 
     strength = number(loss.strength)
     weighted = [name for name in spec.terms if name != "path"]
-    weights = {name: by_depth(f"loss.weights.{name}") for name in weighted}
+    weights: dict[str, Any] = {name: by_depth(f"loss.weights.{name}") for name in weighted}
     weights |= {name: number(loss.weights[name]) for name, _ in spec.output_losses}
     rates = None
     if layers := spec.model.pretrained_layers():

@@ -70,7 +70,7 @@ def import_checkpoint(path: Path, output: Path, given: Settings) -> Result:
     if not (carried or "model.backbone" in settings):
         raise UserError(f"{path} was trained on a backbone file of its own. Give it as --backbone.")
     weights = _renamed(path, {n: t for n, t in tensors.items() if not n.startswith("backbone.")})
-    weights |= {} if gates is None else {"gates": np.float32(gates)}
+    weights |= {} if gates is None else {"gates": np.asarray(gates, np.float32)}
 
     with scratch_folder(output, _FILES) as scratch:
         if carried:

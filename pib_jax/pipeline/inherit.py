@@ -27,7 +27,7 @@ def inherited_weights(
         )
     with Checkpoints(source.checkpoints, read_only=True) as checkpoints:
         weights = checkpoints.selected_by_name()
-    if np.shape(weights.get("gates")) != np.shape(wanted.get("gates")):
+    if len(weights.get("gates", ())) != len(wanted.get("gates", ())):
         weights.pop("gates", None)  # They weigh the losses, and are no part of the model.
     known = [*map(ClassMatcher(result["classes"]), dataset.classes)]
     for name in ("head-kernel", "head-bias"):

@@ -236,7 +236,7 @@ def make_plan(given: Settings) -> Plan:
     sweep = suite["sweep"] or {}
     if suite["seeds"] is None and seed:
         suite["seeds"] = (seed,)
-    seeds = {}
+    seeds: dict[str, Any] = {}
     for name in ("seeds", "search_seeds"):
         if suite[name] == ():
             raise UserError(f"suite.{name} is empty. Give one seed or more.")

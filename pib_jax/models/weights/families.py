@@ -166,7 +166,10 @@ def described(family: Family, config: Mapping[str, Any]) -> tuple[Names, dict[st
     )
     for key, (renamed, more) in family.variants.items():
         if settings.get(key):
-            names, settings = names._replace(block=names.block._replace(**renamed)), settings | more
+            names, settings = (
+                names._replace(block=names.block._replace(**renamed)),
+                {**settings, **more},
+            )
     return names, settings
 
 

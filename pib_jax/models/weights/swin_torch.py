@@ -59,7 +59,7 @@ def _describe(tensors: Tensors, files: CheckpointFiles, names: _Names) -> SwinSp
         heads=tuple(heads for _, heads in tables),
         windows=tuple((math.isqrt(rows) + 1) // 2 for rows, _ in tables),
         patch=patch,
-        mlp_ratio=tensors.shape(f"{firsts[0]}{names.block.fc1}.weight", 2)[0] / width,
+        mlp_ratio=tensors.shape(f"{firsts[0]}{names.block.fc1[0]}.weight", 2)[0] / width,
         eps=settings.get("layer_norm_eps", 1e-5),
         gelu=shared.gelu_form(files),
     )

@@ -77,8 +77,9 @@ def _read(
     first, block = names.blocks.format(0), names.block
     fc1_width = tensors.shape(f"{first}{block.fc1[0]}.weight", 2)[0] * len(block.fc1)
     gated = block.gated
+    fields["depth"] = fields["depth"] or tensors.count(names.blocks)
     spec = ViTSpec(
-        **fields | {"depth": fields["depth"] or tensors.count(names.blocks)},
+        **fields,
         width=width,
         mlp_width=fc1_width // 2 if gated else fc1_width,
         patch=patch,
