@@ -18,7 +18,7 @@ from pib_jax.config.files import read_config
 from pib_jax.main import main
 from pib_jax.models.backbone import CUSTOM_BACKBONES, random_backbone
 from pib_jax.models.vit import ViTSpec
-from pib_jax.suite.plan import make_plan
+from pib_jax.suite.planning import make_plan
 
 PAGES = [toys.ROOT / "README.md", *sorted((toys.ROOT / "docs").rglob("*.md"))]
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shutil
 import sys
 
 import flax.linen as nn
@@ -49,6 +50,21 @@ def test_a_users_part_takes_the_place_of_a_later_built_in_one():
     extend.add_peft("pace", Mine)
     config = run_config({"data.source": "demo/digits", "method": "pace"})
     assert config.peft.pace.to_dict() == {"gain": 2.0} and not config.loss.terms
+
+
+def test_a_run_with_its_own_part_of_a_later_name_opens_and_says_so(finished_run, tmp_path, caplog):
+    run = shutil.copytree(finished_run, tmp_path / "run")
+    config, result = json.loads((run / "config.json").read_text()), toys.result(run)
+    config["loss"]["weights"]["pace"] = [0.01, 0.1]
+    result["extensions"] = {"pace": {"copy": "mine.py", "sha256": ""}}
+    (run / "config.json").write_text(json.dumps(config))
+    (run / "result.json").write_text(json.dumps(result))
+    assert pib_jax.load(run).classes == toys.CLASSES and "a pace of its own" in caplog.text
+
+
+def test_a_probe_alone_trains_no_backbone():
+    settings = {"data.source": "demo/digits", "method": "full", "train.probe_only": True}
+    assert not run_config(settings).model.train_backbone
 
 
 def test_a_short_name_still_means_its_key():

@@ -23,7 +23,7 @@ from pib_jax.models.published import BACKBONES
 from pib_jax.speed.cases import Case
 from pib_jax.speed.ours import Ours
 from pib_jax.speed.target import AssumedCards, assumed_cudnn
-from pib_jax.suite.plan import make_plan
+from pib_jax.suite.planning import make_plan
 from pib_jax.train import crops
 
 FORWARD, BACKWARD = "__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward"

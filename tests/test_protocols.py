@@ -66,3 +66,16 @@ def test_another_test_set_is_checked_before_training(toy_settings, two_classes, 
         settings = toy_settings | {"data.other_tests": source}
         assert message in refused(*toys.flags(settings, tmp_path / "run"))
     assert not (tmp_path / "run").exists()
+
+
+def test_a_suite_checks_its_other_test_sets_at_once_and_marks_seen_images(
+    toy_settings, two_classes, tmp_path, refused, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    settings = toy_settings | {"suite.seeds": 0, "suite.methods": "pib_routed"}
+    command = ["suite", *toys.flags(settings, tmp_path / "suite")]
+    assert "does not exist" in refused(*command, "--dry_run", "--config.data.other_tests=typo")
+    shutil.copy(f"{toy_settings['data.source']}/images/train800_2.png", two_classes / "blue")
+    assert main([*command, "--config.data.other_tests=shifted/colours0"]) == 0
+    warning = f"% 1 of the 136 images of {two_classes} are training or validation images"
+    assert warning in (tmp_path / "suite" / "paper.tex").read_text()

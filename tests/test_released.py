@@ -12,7 +12,7 @@ from pib_jax.config.build import flatten
 from pib_jax.main import main
 from pib_jax.pipeline.request import locate_run
 from pib_jax.suite.folder import SuiteFolder
-from pib_jax.suite.plan import make_plan
+from pib_jax.suite.planning import make_plan
 
 RELEASES = sorted((toys.ROOT / "tests" / "released").iterdir())
 

@@ -8,9 +8,10 @@ import pytest
 import toys
 
 from pib_jax.config.build import flatten
-from pib_jax.config.files import read_config
+from pib_jax.config.files import parse_overrides, read_config
 from pib_jax.main import main
-from pib_jax.suite.plan import make_plan
+from pib_jax.suite.folder import SuiteFolder
+from pib_jax.suite.planning import make_plan
 from pib_jax.suite.reuse import identity
 
 ONE = {
@@ -69,6 +70,20 @@ def test_an_arm_searches_its_own_grid_and_the_folder_remembers_it(toy_settings, 
     assert main(["suite", f"--workdir={tmp_path}", "--config.suite.seeds=1"]) == 0
     assert len(rows(tmp_path)) == 6 and len(rows(tmp_path, "search.csv")) == 5
     arms["own"]["suite.learning_rates"] = [0.02]
+    wider = make_plan(
+        SuiteFolder(tmp_path).own_settings(
+            parse_overrides(
+                [
+                    "--config.suite.learning_rates=0.001,0.03",
+                    f"--config.suite.arms={json.dumps(arms)}",
+                ]
+            )
+        )
+    )
+    assert SuiteFolder(tmp_path).extended_by(wider).grid_of("own")["train.learning_rate"] == (
+        0.01,
+        0.02,
+    )
     again = ["suite", f"--workdir={tmp_path}", "--dry_run", "--no_estimate"]
     del arms["own"]["suite.search"]
     assert "the keys that own searches" in refused(
@@ -98,6 +113,26 @@ def test_early_stopping_runs_only_the_best_of_the_short_runs_in_full(
     assert rows(tmp_path)[0]["learning_rate"] == winner["learning_rate"]
 
 
+def test_an_arm_with_only_its_own_search_follows_the_shared_rates(tmp_path):
+    arms = {"lora": {"suite.search": {"peft.lora.rank": (4, 16)}}}
+    folder = SuiteFolder(tmp_path)
+    folder.save(make_plan({"data.source": "demo/digits", "suite.arms": arms}), {})
+    given = folder.with_own_defaults(folder.own_settings({"suite.learning_rates": (0.1,)}))
+    grid = folder.extended_by(make_plan(given)).grid_of("lora")
+    assert grid == {"train.learning_rate": (0.001, 0.003, 0.01, 0.1), "peft.lora.rank": (4, 16)}
+
+
+def test_a_survivor_that_diverges_gives_its_place_to_the_next(finished_run, tmp_path):
+    given = {"suite.learning_rates": (1.0, 2.0, 3.0, 4.0), "suite.early_stopping": True}
+    plan, folder = make_plan({"data.source": "demo/digits"} | given), SuiteFolder(tmp_path)
+    cell = plan.cells()[0]
+    for score, trial in enumerate(plan.short_runs(cell)):
+        folder.run(trial).write("result.json", toys.result(finished_run) | {"val_accuracy": score})
+    assert folder.pending(plan, cell) == plan.search(cell)[2:]
+    folder.record_failure(plan.search(cell)[3], "", diverged=True)
+    assert folder.pending(plan, cell) == plan.search(cell)[1:3]
+
+
 def test_a_wider_grids_dry_run_counts_only_the_new_points(first, capsys):
     flags = ["--config.suite.learning_rates=0.0001", "--dry_run", "--no_estimate"]
     assert main(["suite", f"--workdir={first}", *flags]) == 0
@@ -114,6 +149,10 @@ def test_a_folder_keeps_its_executor_but_gives_no_commands(first, tmp_path, refu
     record["executor"]["suite.slurm"] = {"partitoin": "gpu"}
     (copy / "suite.json").write_text(json.dumps(record))
     assert "partitoin" in refused("suite", f"--workdir={copy}", "--config.suite.seeds=7")
+    del record["executor"]
+    (copy / "suite.json").write_text(json.dumps(record | {"format_version": 1}))
+    (copy / "jobs").mkdir()
+    assert "Give suite.executor" in refused("suite", f"--workdir={copy}")
 
 
 def test_the_bundled_studies_share_798_runs():

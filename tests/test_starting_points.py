@@ -11,7 +11,9 @@ import toys
 from safetensors.numpy import load_file
 
 import pib_jax
+from pib_jax.config.files import read_config
 from pib_jax.main import main
+from pib_jax.pipeline.request import run_config
 
 SHARED = toys.ROOT.parent / "shared"
 
@@ -100,6 +102,10 @@ def test_an_imported_run_serves_every_command(
     flags = [f"--output={tmp_path / 'out'}", "--robustness_images=0", "--devices=1", "--images=16"]
     assert main(["diagnose", run, f"--data={data}", *flags]) == 0
     assert main(toys.flags(toy_settings | {"train.init_from": run}, tmp_path / "more")) == 0
+    assert "knows 3 of these 3 classes" in capsys.readouterr().err
+    three = toys.write_folders(tmp_path / "three", dict.fromkeys("abc", 2))
+    assert "no train split" in refused("diagnose", run, f"--data={three}", *flags)
+    assert "different data" in refused("diagnose", run, finished_run, *flags)
     assert "imported recipe" in repr(pib_jax.load(run))
 
 
@@ -184,3 +190,19 @@ def test_a_start_that_does_not_fit_is_refused(finished_run, toy_settings, tmp_pa
     assert "no place for it" in message(method="lora")
     assert "is not a run" in message(**{"train.init_from": tmp_path})
     assert not (tmp_path / "run").exists()
+
+
+def test_the_command_takes_the_old_runs_method_unless_a_flag_names_one(finished_run, tmp_path):
+    old = shutil.copytree(finished_run, tmp_path / "old")
+    config = json.loads((old / "config.json").read_text())
+    config["method"], config["model"]["peft"], config["model"]["prompts"] = "lora", ["lora"], "none"
+    (old / "config.json").write_text(json.dumps(config))
+
+    def model(*flags):
+        config = run_config(
+            read_config("folder:demo/digits", [f"--config.train.init_from={old}", *flags])
+        )
+        return config.method, config.model.peft, config.model.prompts, config.data.image_size
+
+    assert model() == ("lora", ("lora",), "none", 16)
+    assert model("--config.method=pib_routed") == ("pib_routed", (), "deep", 16)

@@ -18,7 +18,7 @@ from pib_jax.main import main
 from pib_jax.pipeline import cost
 from pib_jax.records.run_folder import RunFolder
 from pib_jax.suite import executors
-from pib_jax.suite.plan import make_plan
+from pib_jax.suite.planning import make_plan
 from pib_jax.train.step import make_train_step
 
 SMALL = {"suite.seeds": "0,1", "suite.learning_rates": "0.001,0.03", "train.epochs": 2}

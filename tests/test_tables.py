@@ -16,7 +16,7 @@ from pib_jax.errors import UserError
 from pib_jax.pages import figures, text
 from pib_jax.suite import means, plots, report
 from pib_jax.suite.folder import SuiteFolder
-from pib_jax.suite.plan import make_plan
+from pib_jax.suite.planning import make_plan
 from pib_jax.suite.published import PUBLISHED
 from pib_jax.suite.results import Results
 
@@ -174,7 +174,10 @@ def test_every_table_says_what_trained(tmp_path):
     write(tmp_path, papers, {"suite.tasks": ("vtab/svhn", "vtab/dtd"), "recipe": "release"})
     for name, tables in {"table.md": 2, "table.tex": 2, "paper.tex": 2, "report.html": 2}.items():
         page = (tmp_path / name).read_text(encoding="utf-8")
-        assert page.count("VPT-Deep: deep prompts, SSF (on SVHN)") == tables
+        assert page.count("every method trains deep prompts, SSF (on SVHN)") == tables
+    write(tmp_path, papers, {"suite.tasks": VTAB[:1], "suite.methods": ("vpt", "pib", "full")})
+    sentence = "VPT-Deep and PIB train deep prompts; Full trains the backbone."
+    assert sentence in (tmp_path / "paper.tex").read_text(encoding="utf-8")
 
 
 def body(table):

@@ -18,7 +18,7 @@ from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError
 from pib_jax.evaluation.scores import score
 from pib_jax.models.swin import SwinSpec
-from pib_jax.pipeline.request import fold_of
+from pib_jax.pipeline.request import fold_of, shots_of
 from pib_jax.pipeline.restore import TrainedRun, pick_split, restore
 from pib_jax.structs import Tree
 
@@ -40,7 +40,7 @@ class Sample:
             return Subset(source, order[: count or None])
 
         held_out = shuffled(pick_split(dataset, split), options.images)
-        return cls(split, held_out, shuffled(dataset.splits["train"], options.train_images))
+        return cls(split, held_out, shuffled(pick_split(dataset, "train"), options.train_images))
 
 
 def diagnose(
@@ -134,8 +134,9 @@ def _restore(subject: Subject, options: Options) -> TrainedRun:
 
 
 def _images_of(subject: Subject) -> tuple[str, object]:
-    """One fold's held-out images are another's training images."""
-    return subject.task, fold_of(subject.folder.settings())
+    """One fold's held-out images are another's training images, and shots differ by seed."""
+    settings = subject.folder.settings()
+    return subject.task, (fold_of(settings), shots_of(settings))
 
 
 def _sample(subjects: list[Subject], options: Options, data: Dataset | None) -> Sample:

@@ -55,7 +55,11 @@ def from_runs(paths: Sequence[Path]) -> list[Subject]:
     results = [folder.result() for folder in folders]
     for folder, result in zip(folders, results, strict=True):
         first, data = results[0]["data"], result["data"]
-        if data["fingerprint"] != first["fingerprint"]:
+        # An imported run knows its data only by name.
+        told_by = "fingerprint" if data["fingerprint"] and first["fingerprint"] else "name"
+        if dict(data)[told_by] != dict(first)[told_by] or len(result["classes"]) != len(
+            results[0]["classes"]
+        ):
             raise UserError(
                 f"{folders[0].path} ({first['name']}) and {folder.path} ({data['name']}) were "
                 "trained on different data or splits, so their layers cannot be compared. "

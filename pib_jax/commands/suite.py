@@ -36,9 +36,10 @@ def run(args: argparse.Namespace) -> int:
     from pib_jax.config.files import find_config, parse_overrides, read_config
     from pib_jax.data import catalog, preparation
     from pib_jax.engine import gpus, runtime
+    from pib_jax.pipeline.request import other_tests
     from pib_jax.suite.executors import Assignment, Executor
     from pib_jax.suite.folder import SuiteFolder
-    from pib_jax.suite.plan import make_plan
+    from pib_jax.suite.planning import make_plan
     from pib_jax.suite.reuse import FinishedRuns
 
     folder = SuiteFolder(args.workdir)
@@ -54,8 +55,12 @@ def run(args: argparse.Namespace) -> int:
     asked, executor = make_plan(folder.with_own_defaults(given)), Executor.from_settings(given)
     plan = folder.extended_by(asked)
     cells = folder.to_run(plan, asked)
-    for source in asked.tasks.values():
-        catalog.locate(source, plan.settings.get("data.root", ""))
+    for task in asked.tasks.values():
+        for source in (
+            task,
+            *other_tests(plan.settings.get("data.other_tests", ()), task).values(),
+        ):
+            catalog.locate(source, plan.settings.get("data.root", ""))
     if args.dry_run:
         return _dry_run(folder, plan, cells, executor, reusable, not args.no_estimate)
     executor.check()
@@ -110,7 +115,7 @@ def _tables_only(folder: "SuiteFolder", overrides: list[str]) -> int:
     import dataclasses
 
     from pib_jax.config.files import parse_overrides
-    from pib_jax.suite.plan import presentation
+    from pib_jax.suite.planning import presentation
 
     given = parse_overrides(overrides)
     changes = {"baseline": given.get("suite.baseline", ""), **presentation(given)}

@@ -91,7 +91,7 @@ def _reconcile(settings: Settings, given: Settings) -> None:
     if settings["data.augment"] == "auto":
         settings["auto"] = tuple(dict.fromkeys([*settings["auto"], "data.augment"]))
     if settings["train.probe_only"]:
-        settings |= {"method": "linear", **METHODS["linear"]}
+        settings |= {"method": "linear", **METHODS["linear"], "model.train_backbone": False}
     if settings["model.prompt_depth"] and settings["model.prompt_layers"]:
         raise UserError("Set model.prompt_depth or model.prompt_layers, not both.")
     if settings["data.folds"] == 1:

@@ -81,6 +81,10 @@ def read_config(spec: str, overrides: Sequence[str] = ()) -> Settings:
     flags = parse_overrides(overrides)
     if "data.source" in flags:  # It would otherwise lose to the file's list of tasks.
         settings.pop("suite.tasks", None)
+    if (settings | flags).get("train.init_from") and settings.get("method") == KEYS[
+        "method"
+    ].default:
+        del settings["method"]  # Every file starts with it, and it would overrule that run's.
     return settings | flags
 
 

@@ -20,7 +20,7 @@ def restart_with_huge_pages() -> None:
     """Replaces this process with one whose allocator asks Linux for 2 MB pages.
 
     On a CPU, XLA maps a step's working memory anew at every step, and faulting it in 4 kB at a
-    time takes about a tenth of the step. glibc reads the switch only when a process starts.
+    time takes about a sixth of the step. glibc reads the switch only when a process starts.
     """
     tunables = os.environ.get("GLIBC_TUNABLES", "")
     started_as = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]

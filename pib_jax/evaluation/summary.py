@@ -32,7 +32,7 @@ def summarise(result: Result, workdir: Path) -> str:
             for name, test in result.get("other_tests", {}).items()
         ),
         "Probe": _verdict(result["probe"]) if result["probe"] else "",
-        "Warning": " ".join(_warnings(result)),
+        "Warning": " ".join([*_warnings(result), *seen_warnings(result)]),
         "Speed": (f"{speed:,.1f} images/s in training, " if speed else "")
         + f"{result['precision']} on {result['devices']} x {result['hardware']['device']}, "
         f"peak memory {result['peak_memory_mb']:,} MB",
@@ -72,6 +72,15 @@ def calibration_warning(error: float, uncalibrated: float) -> list[str]:
     return [
         f"The temperature made the confidence worse on these images: it is {error:.1f} points from "
         f"accuracy, against {uncalibrated:.1f} without it. More validation images would help."
+    ]
+
+
+def seen_warnings(result: Result) -> list[str]:
+    return [
+        f"{test['seen']:,} of the {test['images']:,} images of {name} are training or validation "
+        "images, so that score is too high."
+        for name, test in result.get("other_tests", {}).items()
+        if test["seen"]
     ]
 
 

@@ -139,6 +139,11 @@ class Classifier:
         return module.apply(self.variables(frozen, trainable), self.normalise(pixels), *args, **kw)
 
 
+def count_parameters(trainable: Tree) -> dict[str, int]:
+    """By partition."""
+    return {part: sum(x.size for x in jax.tree.leaves(tree)) for part, tree in trainable.items()}
+
+
 @functools.lru_cache(maxsize=16)
 def _shapes(model: Classifier) -> Tree:
     return jax.eval_shape(_fresh(model), 0)

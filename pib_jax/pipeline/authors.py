@@ -16,6 +16,7 @@ from pib_jax.engine.devices import Devices
 from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError
 from pib_jax.models.backbone import load_backbone
+from pib_jax.models.classifier import count_parameters
 from pib_jax.models.weights import torch_file
 from pib_jax.models.weights.families import IMAGENET
 from pib_jax.pipeline import assemble
@@ -23,7 +24,7 @@ from pib_jax.pipeline.request import run_config
 from pib_jax.pipeline.resolve import describe_backbone
 from pib_jax.pipeline.restore import NO_DATA
 from pib_jax.records.checkpoints import Checkpoints, Progress, fitted
-from pib_jax.records.result import DataRecord, Inputs, Result, count_parameters
+from pib_jax.records.result import DataRecord, Inputs, Result
 from pib_jax.records.run_folder import RUN_FORMAT, RunFolder
 from pib_jax.storage import require_utf8, scratch_folder, write_json, write_text
 from pib_jax.structs import TrainState, Tree

@@ -71,6 +71,12 @@ def validated_epochs(config: ConfigDict) -> int:
     return epochs(config) if each else 1
 
 
+def step_workload(config: ConfigDict) -> Workload:
+    """For one image. PACE takes two passes, and the matrices' gradients cost a forward pass."""
+    passes = 1 + ("pace" in config.loss.terms)
+    return Workload(passes, passes * config.model.train_backbone)
+
+
 def workload(config: ConfigDict, sizes: Sizes) -> Workload:
     if config.train.probe_only:
         return Workload(0, sum(sizes) + 2 * sizes.val)  # Validation also selects and calibrates.
@@ -78,10 +84,8 @@ def workload(config: ConfigDict, sizes: Sizes) -> Workload:
     once = sizes.test + (sizes.train if config.model.head_init == "probe" else 0)
     if adapts_backbone(config):
         probe = sum(sizes) if config.train.probe else 0
-        steps *= 1 + ("pace" in config.loss.terms)  # It takes a second pass.
-        # The matrices' own gradients cost as much as a forward pass.
-        once += steps * config.model.train_backbone
-        return Workload(steps, once + probe + validated_epochs(config) * sizes.val)
+        trained, scored = (steps * passes for passes in step_workload(config))
+        return Workload(trained, scored + once + probe + validated_epochs(config) * sizes.val)
     features_are_kept = config.data.augment == "none" and not config.model.drop_path
     return Workload(0, once + sizes.val + (sizes.train if features_are_kept else steps))
 

@@ -4,8 +4,9 @@ import logging
 
 import numpy as np
 
-from pib_jax.data.dataset import Dataset
-from pib_jax.data.sources.text import ClassMatcher
+from pib_jax.data.dataset import Dataset, Listing
+from pib_jax.data.sources.text import ClassMatcher, whole_number
+from pib_jax.data.tasks import TASKS
 from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError
 from pib_jax.records.checkpoints import Checkpoints, named
@@ -13,6 +14,18 @@ from pib_jax.records.run_folder import RunFolder
 from pib_jax.structs import Tree
 
 logger = logging.getLogger(__name__)
+
+
+def as_numbers(data: Dataset | Listing, source: str, count: int) -> tuple[str, ...] | None:
+    """The number of each class, among an imported model's `count`. None if it cannot be told."""
+    if source not in TASKS and all(whole_number(name) is not None for name in data.classes):
+        return data.classes
+    if len(data.classes) != count:
+        return None
+    # The authors' code sorts folders as plain text: a10 before a2.
+    order = sorted(data.classes) if data.variant == "folders" else list(data.classes)
+    logger.info("Class 0 is taken to be %r, class 1 %r, and so on.", *order[:2])
+    return tuple(str(order.index(name)) for name in data.classes)
 
 
 def inherited_weights(
@@ -29,7 +42,10 @@ def inherited_weights(
         weights = checkpoints.selected_by_name()
     if len(weights.get("gates", ())) != len(wanted.get("gates", ())):
         weights.pop("gates", None)  # They weigh the losses, and are no part of the model.
-    known = [*map(ClassMatcher(result["classes"]), dataset.classes)]
+    names = dataset.classes
+    if "imported_from" in result:
+        names = as_numbers(dataset, dataset.name, len(result["classes"])) or names
+    known = [*map(ClassMatcher(result["classes"]), names)]
     for name in ("head-kernel", "head-bias"):
         with_zeros = np.concatenate([weights[name], 0 * weights[name][..., :1]], axis=-1)
         weights[name] = with_zeros[..., [-1 if old is None else old for old in known]]
@@ -41,17 +57,15 @@ def inherited_weights(
                 f"{here}. Leave the method and the model's sizes unset, and it takes that run's."
             )
     matched = sum(old is not None for old in known)
-    logger.info(
-        "Starting from %s, which knows %d of these %d classes.", source.path, matched, len(known)
-    )
+    say = logger.info if matched else logger.warning
+    say("Starting from %s, which knows %d of these %d classes.", source.path, matched, len(known))
     _warn_of_seen_images(source, dataset)
     return weights
 
 
 def _warn_of_seen_images(source: RunFolder, dataset: Dataset) -> None:
-    seen = source.seen_images()
     for split in ("val", "test"):
-        if split in dataset.contents and (count := np.isin(dataset.contents[split], seen).sum()):
+        if split in dataset.contents and (count := source.count_seen(dataset.contents[split])):
             logger.warning(
                 "%d of the %s images were among the training or validation images of %s, so their "
                 "score may be too high.",

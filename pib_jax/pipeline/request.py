@@ -51,18 +51,26 @@ def run_config(given: Mapping[str, Any]) -> ConfigDict:
         )
     config = build_config(given)
     config.data.other_tests = tuple(
-        _absolute(test) if os.path.exists(os.path.expanduser(test.partition("{")[0])) else test  # noqa: PTH110, PTH111
-        for test in config.data.other_tests
+        _absolute(name) if _is_path(source) else name
+        for name, source in other_tests(config.data.other_tests, config.data.source).items()
     )
     if config.data.root:
         config.data.root = _absolute(config.data.root)
-    source = config.data.source
-    named = source in catalog.BUILT_IN or source in TASKS
-    if not named and os.path.exists(os.path.expanduser(source)):  # noqa: PTH110, PTH111 (never raise)
-        config.data.source = _absolute(source)
+    if _is_path(config.data.source):
+        config.data.source = _absolute(config.data.source)
     if config.model.backbone and locate.is_path(config.model.backbone):
         config.model.backbone = _absolute(config.model.backbone)
     return config
+
+
+def _is_path(source: str) -> bool:
+    named = source in catalog.BUILT_IN or source in TASKS
+    return not named and os.path.exists(os.path.expanduser(source))  # noqa: PTH110, PTH111 (never raise)
+
+
+def other_tests(names: Sequence[str], task: str) -> dict[str, str]:
+    """The source of each of `data.other_tests`, for this `data.source`."""
+    return {name: name.replace("{task}", Path(task).name) for name in names}
 
 
 def _inherited(source: RunFolder, given: Settings) -> Settings:
@@ -136,12 +144,16 @@ def _is_here(source: str, root: str) -> bool:
 
 def data_identity(config: ConfigDict) -> list[Any]:
     """Runs that agree in this have the same `Dataset`."""
-    shots = config.data.shots and (config.data.shots, config.seed)
-    return [*(config.data[name] for name in _DATA_KEYS), fold_of(flatten(config)), shots]
+    settings = flatten(config)
+    return [*(config.data[name] for name in _DATA_KEYS), fold_of(settings), shots_of(settings)]
 
 
 def fold_of(settings: Settings) -> tuple[int, int] | None:
     return (settings["data.folds"], settings["seed"]) if settings["data.folds"] else None
+
+
+def shots_of(settings: Settings) -> tuple[int, int] | None:
+    return (settings["data.shots"], settings["seed"]) if settings["data.shots"] else None
 
 
 def open_data(
@@ -176,8 +188,8 @@ def open_data(
 def open_other_tests(config: ConfigDict, classes: Sequence[str]) -> dict[str, Dataset]:
     """Labelled with the run's classes. A run that must not look at test images has none."""
     tests = {}
-    for name in config.data.other_tests if config.train.test else ():
-        source = name.replace("{task}", Path(config.data.source).name)
+    wanted = config.data.other_tests if config.train.test else ()
+    for name, source in other_tests(wanted, config.data.source).items():
         tests[name] = open_data(updated(config, {"data.source": source}), classes=classes)
         if "test" not in tests[name].splits:
             raise UserError(f"data.other_tests: {source} has splits, but none for testing.")

@@ -105,6 +105,9 @@ def resolve(
         if hosts.is_primary():
             inputs = _claim(folder, settings, inputs, dataset)
     _warn_of_doubts(config, job, dataset)
+    for name, other in other_tests.items():
+        if count := folder.count_seen(other.contents["test"]):
+            logger.warning("%s repeats %d training or validation images.", name, count)
 
     work = cost.workload(config, cost.Sizes.in_use(config, dataset.sizes))
     each = backbone.operations(config.data.image_size, cost.prompt_length(config))

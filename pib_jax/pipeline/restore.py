@@ -14,8 +14,6 @@ from pib_jax.config.keys import check_setting
 from pib_jax.data import catalog
 from pib_jax.data.dataset import Dataset, Listing, Source
 from pib_jax.data.images import ImageError, ImageLike
-from pib_jax.data.sources.text import whole_number
-from pib_jax.data.tasks import TASKS
 from pib_jax.engine.devices import Devices
 from pib_jax.engine.loading import Loading
 from pib_jax.engine.model import Engine
@@ -25,6 +23,7 @@ from pib_jax.evaluation.scores import score
 from pib_jax.models.backbone import load_backbone
 from pib_jax.pages.html import check_page_path
 from pib_jax.pipeline import assemble
+from pib_jax.pipeline.inherit import as_numbers
 from pib_jax.pipeline.request import open_data, recall_data
 from pib_jax.records.checkpoints import Checkpoints
 from pib_jax.records.result import Result
@@ -86,22 +85,15 @@ class TrainedRun:
         return recall_data(nest(self.settings), self.folder)
 
     def _by_number(self, source: str) -> Listing:
-        """An imported model's classes are numbers, which named classes take in their order."""
+        """The data, with an imported model's numbers for its classes."""
         if source.startswith(NO_DATA):
             raise UserError(f"{self.folder.path} was imported without its data. Give --data=PATH.")
         listing = catalog.read_listing(source, self.settings["data.root"])
-        if all(whole_number(name) is not None for name in listing.classes) and source not in TASKS:
-            return listing
-        if len(listing.classes) != len(self.classes):
+        if (numbers := as_numbers(listing, source, len(self.classes))) is None:
             raise UserError(
                 f"{source} has {len(listing.classes)} named classes, and the imported model has "
                 f"{len(self.classes)} numbered ones. Label the images with those numbers."
             )
-        order = list(listing.classes)
-        if listing.variant == "folders":  # As the authors' code sorts them: a10 before a2.
-            order.sort()
-        logger.info("Class 0 is taken to be %r, class 1 %r, and so on.", *order[:2])
-        numbers = tuple(str(order.index(name)) for name in listing.classes)
         return dataclasses.replace(listing, classes=numbers, strays={})
 
     def classify(
@@ -142,8 +134,7 @@ class TrainedRun:
         return {"data": dataset.name, "split": split, **scores.summary(), "recall": by_class}
 
     def _overlap(self, dataset: Dataset, split: str) -> list[str]:
-        seen = self.folder.seen_images()
-        if not (count := int(np.isin(dataset.contents[split], seen).sum()) if len(seen) else 0):
+        if not (count := self.folder.count_seen(dataset.contents[split])):
             return []
         return [
             f"{count:,} of these {len(dataset.splits[split]):,} images are among the model's "

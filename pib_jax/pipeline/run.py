@@ -15,11 +15,12 @@ from pib_jax.evaluation import summary
 from pib_jax.evaluation.probe import against_probe, run_probe
 from pib_jax.evaluation.scores import Scores, fit_temperature, score
 from pib_jax.models.backbone import Backbone
+from pib_jax.models.classifier import count_parameters
 from pib_jax.pipeline import cost
 from pib_jax.pipeline.resolve import Setup, resolve
 from pib_jax.pipeline.restore import TrainedRun, restore
 from pib_jax.records import tracking
-from pib_jax.records.result import Headline, OtherTest, Probe, Result, count_parameters
+from pib_jax.records.result import Headline, OtherTest, Probe, Result
 from pib_jax.records.run_folder import RUN_FORMAT, RunFolder
 from pib_jax.train import loop, study
 
@@ -57,7 +58,7 @@ def train(
         if source := setup.settings["train.init_from"]:
             result["started_from"] = source
         if setup.other_tests:
-            result["other_tests"] = _score_other_tests(setup, outcome)
+            result["other_tests"] = _score_other_tests(setup, outcome, folder)
         if hosts.is_primary():
             if setup.settings["train.report"] and scores:
                 _write_page(setup, folder, result, scores)
@@ -124,7 +125,9 @@ def _score(setup: Setup, outcome: loop.Outcome, keep: bool) -> Scores | None:
     return scores.at(temperature) if scores else None
 
 
-def _score_other_tests(setup: Setup, outcome: loop.Outcome) -> dict[str, OtherTest]:
+def _score_other_tests(
+    setup: Setup, outcome: loop.Outcome, folder: RunFolder
+) -> dict[str, OtherTest]:
     job, tests = setup.job, {}
     for name, dataset in setup.other_tests.items():
         batches = job.loading.batches(dataset.splits["test"], "Test")
@@ -134,6 +137,7 @@ def _score_other_tests(setup: Setup, outcome: loop.Outcome) -> dict[str, OtherTe
             interval=scores.summary()["interval"],
             images=len(scores.labels),
             classes=scores.logits.shape[1],
+            seen=folder.count_seen(dataset.contents["test"]),
             fingerprint=dataset.fingerprint,
         )
     return tests

@@ -3,7 +3,7 @@
 A field that older runs lack is `NotRequired`, and so must be every field that is added later.
 """
 
-from typing import Any, NotRequired, TypedDict
+from typing import NotRequired, TypedDict
 
 
 class DataRecord(TypedDict):
@@ -80,6 +80,7 @@ class OtherTest(TypedDict):
     interval: list[float]
     images: int
     classes: int
+    seen: int  # How many of the images the run has trained or validated on.
     fingerprint: str
 
 
@@ -122,10 +123,3 @@ def accuracy_on(split: str, result: Result) -> float:
     accuracy = result["val_accuracy"] if split == "val" else result["test_accuracy"]
     assert accuracy is not None
     return accuracy
-
-
-def count_parameters(trainable: dict[str, Any]) -> dict[str, int]:
-    """By partition."""
-    import jax
-
-    return {part: sum(x.size for x in jax.tree.leaves(tree)) for part, tree in trainable.items()}

@@ -14,8 +14,9 @@ import numpy as np
 from pib_jax.config.build import flatten, nest
 from pib_jax.config.extensions import SOURCES, sources_of
 from pib_jax.config.keys import KEYS
-from pib_jax.config.presets import Settings
+from pib_jax.config.presets import METHODS, Settings
 from pib_jax.errors import UserError
+from pib_jax.models.published import BACKBONES
 from pib_jax.records.result import ExtensionRecord, Inputs, Probe, Result
 from pib_jax.storage import (
     atomic_path,
@@ -90,6 +91,8 @@ class RunFolder:
     def settings(self) -> Settings:
         """Of config.json. Newer keys take their defaults, and newer limits do not apply."""
         stored = flatten(self.read("config.json"))
+        if isinstance(stored.get("loss.weights.pace"), list):  # Of a user's own regulariser.
+            del stored["loss.weights.pace"]
         unbounded = {
             name: dataclasses.replace(key, least=-math.inf, most=math.inf)
             if isinstance(stored.get(name), float) or key.free
@@ -110,6 +113,9 @@ class RunFolder:
                 f"{self._seen} is damaged. Copy it again; or delete it, and do without the check "
                 "for images that the model has seen."
             ) from None
+
+    def count_seen(self, digests: np.ndarray) -> int:
+        return int(np.isin(digests, self.seen_images()).sum())
 
     def record_seen(self, digests: np.ndarray) -> None:
         if not self._seen.is_file():
@@ -172,6 +178,11 @@ class RunFolder:
             for name, record in inputs.get("extensions", {}).items()
             if name in SOURCES and SOURCES[name].sha256 != record["sha256"]
         }
+        for name in (inputs.get("extensions", {}).keys() - SOURCES.keys()) & {*METHODS, *BACKBONES}:
+            copy = self.path / inputs["extensions"][name]["copy"]
+            logger.warning(
+                "This run has a %s of its own, not ours. Give --extension=%s.", name, copy
+            )
         for path, copy in edited.items():
             logger.warning(
                 "%s differs from the file that this run was trained with, so its scores may differ "

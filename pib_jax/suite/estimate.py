@@ -74,7 +74,7 @@ def remaining(
             finals = plan.finals(cell, leaders[0])
             lines += [(t, f"{place}, final, the winner, seed {t.seed}") for t in finals]
         for trial, line in lines:
-            over = folder.result(trial) or (folder.failure(trial) or {}).get("diverged")
+            over = folder.result(trial) or folder.diverged(trial)
             if not (over or (reusable and reusable.find(trial.config()))):
                 yield trial, line
 
@@ -114,9 +114,8 @@ def seconds(trials: list[Trial]) -> float:
         each = typical.outline.operations(
             typical.config.data.image_size, cost.prompt_length(typical.config)
         )
-        rate = (each.training if kind == "train" else each.evaluation) / _timed(
-            typical.config, kind
-        )
+        work = cost.step_workload(typical.config) if kind == "train" else cost.Workload(0, 1)
+        rate = work.operations(each) / _timed(typical.config, kind)
         total += sum(map(_operations, runs)) / rate
     return total
 
@@ -178,8 +177,8 @@ def _splits_and_classes(config: ConfigDict) -> tuple[dict[str, int], int]:
         (pool, test), classes = FULL[name].sizes, FULL[name].num_classes
         val = round(_VAL_SHARES[FULL[name].carve] * pool)
     val = pool // config.data.folds if config.data.folds else val
-    train = min(pool - val, config.data.shots * classes or pool)
-    return {"train": train, "val": val, "test": test}, classes
+    most = min(config.data.shots * classes or pool, pool)
+    return {"train": min(pool - val, most), "trainval": most, "val": val, "test": test}, classes
 
 
 def _timed(config: ConfigDict, kind: str) -> float:

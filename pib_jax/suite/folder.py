@@ -15,17 +15,8 @@ from pib_jax.errors import UserError, unknown_choice
 from pib_jax.records.result import Result, accuracy_on
 from pib_jax.records.run_folder import RunFolder
 from pib_jax.storage import check_format, local_path, read_json, require_utf8, write_json
-from pib_jax.suite.plan import (
-    EDITION,
-    Cell,
-    Grid,
-    Plan,
-    Trial,
-    check_size,
-    fixed,
-    grid_keys,
-    in_order,
-)
+from pib_jax.suite.plan import EDITION, Cell, Grid, Plan, Trial, fixed, grid_keys, in_order
+from pib_jax.suite.planning import check_size
 
 SUITE_FORMAT = 2
 """Of suite.json, failure.json and the names of the run folders.
@@ -82,7 +73,10 @@ class SuiteFolder:
 
     def own_settings(self, given: Settings) -> Settings:
         """All that the suite's last command set, for one that names no config."""
-        plan, executor = self.plan(), self._read().get("executor", {})
+        plan, executor = self.plan(), self._read().get("executor")
+        if executor is None and (self.path / "jobs").is_dir() and "suite.executor" not in given:
+            raise UserError("This suite ran as jobs, and does not say how. Give suite.executor.")
+        executor = executor or {}
         options = {name.removeprefix("slurm_") for name in executor.get("suite.slurm", ())}
         if "suite.slurm" not in given and (commands := options & _SHELL_OPTIONS):
             raise UserError(
@@ -115,7 +109,7 @@ class SuiteFolder:
         }
         named = {"suite.methods", "suite.arms"} & given.keys()
         if not named and given.get("method") in (None, KEYS["method"].default):
-            own = {arm: grid_keys(grid) for arm, grid in plan.own_grids.items()}
+            own = plan.own_grids
             known["suite.arms"] = {name: arm | own.get(name, {}) for name, arm in plan.arms.items()}
         return known | given
 
@@ -146,6 +140,9 @@ class SuiteFolder:
         path = self._failure(trial)
         return read_json(path) if path.is_file() and not self.run(trial).finished else None
 
+    def diverged(self, trial: Trial) -> bool:
+        return bool((self.failure(trial) or {}).get("diverged"))
+
     def record_failure(self, trial: Trial, message: str, diverged: bool) -> None:
         record = {"format_version": SUITE_FORMAT, "diverged": diverged, "message": message}
         write_json(self._failure(trial), record)
@@ -154,7 +151,7 @@ class SuiteFolder:
         """So that those trials are tried again. One that diverged would only do so again."""
         for cell in cells:
             for trial in possible_trials(plan, cell):
-                if (failure := self.failure(trial)) and not failure["diverged"]:
+                if self.failure(trial) and not self.diverged(trial):
                     self._failure(trial).unlink()
 
     def ended(self, trial: Trial) -> bool:
@@ -166,7 +163,11 @@ class SuiteFolder:
         if not short:
             return full
         ranking = self.ranking(short) if all(map(self.ended, short)) else []
-        kept = ranking[: plan.survivors(cell.column.method)]
+        kept, places = [], plan.survivors(cell.column.method)
+        for choice in ranking:
+            if places:  # One that diverges at full length gives its place to the next.
+                kept.append(choice)
+                places -= not any(self.diverged(t) for t in full if t.choice == choice)
         return short + [trial for trial in full if trial.choice in kept]
 
     def ranking(self, trials: list[Trial]) -> list[Settings]:
@@ -230,6 +231,10 @@ class SuiteFolder:
                 **{f"the arm {a}": plan.arms[a] for a in old.arms if a in new.arms},
             }
 
+        def widened(arm: str) -> Settings:
+            both = grid_keys(_union(old.grid_of(arm), new.grid_of(arm)))
+            return {key: both[key] for key in old.own_grids.get(arm, {}) | new.own_grids[arm]}
+
         there, now = defining(old), defining(new)
         changes = [
             f"{name} ({there.get(name, 'unset')} there, {now.get(name, 'unset')} now)"
@@ -247,9 +252,7 @@ class SuiteFolder:
             arms=old.arms | new.arms,
             sweep=_union(old.sweep, new.sweep),
             grid=_union(old.grid, new.grid),
-            own_grids=old.own_grids
-            | new.own_grids
-            | {arm: _union(old.grid_of(arm), new.grid_of(arm)) for arm in regridded},
+            own_grids=old.own_grids | new.own_grids | {arm: widened(arm) for arm in regridded},
             seeds=in_order(old.seeds + new.seeds),
             search_seeds=in_order(old.search_seeds + new.search_seeds),
             baseline=new.baseline or old.baseline,

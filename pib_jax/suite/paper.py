@@ -128,8 +128,11 @@ def _table(
         labels[1:] = (rf"\rotatebox{{90}}{{{label}}}" for label in labels[1:])
     spans = [("", len(leading))]
     spans += [(group, len([*same])) for group, same in itertools.groupby(h.group for h in headings)]
+    seeds = f"the mean of {len(plan.seeds)} seeds" if len(plan.seeds) > 1 else "from one seed"
+    if any(r"\pm" in cell for section in sections for row in section for cell in row):
+        seeds += " ± their standard deviation"
     caption = (
-        f"{'Test' if plan.scored_split == 'test' else 'Validation'} accuracy (%), the mean of "
-        f"{len(plan.seeds)} seed(s), with the best in bold. {note} {results.describe_trained()}"
+        f"{'Test' if plan.scored_split == 'test' else 'Validation'} accuracy (%), {seeds}, with "
+        f"the best in bold. {note} {results.describe_trained()}"
     )
     return text.latex_float(caption, f"{plan.label}{suffix}", spans, labels, sections)

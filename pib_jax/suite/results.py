@@ -10,6 +10,7 @@ from pib_jax.config.keys import KEYS
 from pib_jax.config.presets import Settings
 from pib_jax.data.tasks import VTAB_GROUPS
 from pib_jax.errors import UserError
+from pib_jax.evaluation.summary import seen_warnings
 from pib_jax.records.result import DataRecord, Result, accuracy_on
 from pib_jax.suite import means, names, published
 from pib_jax.suite.folder import SuiteFolder
@@ -89,7 +90,7 @@ class Results:
 
     def describe_trained(self) -> str:
         """What each method trains beside the head. A recipe may add parts on some tasks."""
-        sentences = []
+        alike: dict[str, list[str]] = {}
         for column in {column.method: column for column in self.plan.columns}.values():
             places: dict[str, list[str]] = {}
             for task in self.plan.tasks:
@@ -99,8 +100,15 @@ class Results:
                 part if len(tasks) == len(self.plan.tasks) else f"{part} (on {', '.join(tasks)})"
                 for part, tasks in places.items()
             )
-            sentences.append(f"{self.plan.shown(column.method)}: {', '.join(parts) or 'nothing'}")
-        return f"Trained beside the head: {'; '.join(sentences)}."
+            methods = alike.setdefault(", ".join(parts) or "nothing", [])
+            methods.append(self.plan.shown(column.method))
+        if len(alike) == 1:
+            return f"Beside the head, every method trains {next(iter(alike))}."
+        clauses = (
+            f"{' and '.join(methods)} train{'s' * (len(methods) == 1)} {parts}"
+            for parts, methods in alike.items()
+        )
+        return f"Beside the head, {'; '.join(clauses)}."
 
     def difference(self, row: str, column: Column) -> means.Difference | None:
         if column.method == self.baseline:
@@ -164,7 +172,8 @@ class Results:
                 if lost:
                     stages = " and ".join(dict.fromkeys(o.trial.stage for o in lost))
                     notes.append(f"{place}: {len(lost)} {stages} run(s) {status}.")
-        return notes
+        seen = (note for _, result in self.finished() for note in seen_warnings(result))
+        return [*notes, *dict.fromkeys(seen)]
 
     def _edges(self, cell: Cell) -> str:
         found = []

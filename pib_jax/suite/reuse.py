@@ -39,8 +39,10 @@ class FinishedRuns:
                 self._runs.setdefault(identity(run.settings()), run)
 
     def find(self, config: ConfigDict) -> RunFolder | None:
-        """A run with automatic choices has none, since one suite's runs must share their budget."""
-        if config.auto or not (run := self._runs.get(identity(settings := flatten(config)))):
+        """None for a run with automatic choices, as one suite's runs must share their budget; or
+        with further inputs, which may have changed."""
+        unsure = config.auto or config.train.init_from or config.data.other_tests
+        if unsure or not (run := self._runs.get(identity(settings := flatten(config)))):
             return None
         theirs = {name: kept["sha256"] for name, kept in run.inputs().get("extensions", {}).items()}
         ours = {name: source.sha256 for name, source in sources_of(settings).items()}
