@@ -206,8 +206,8 @@ def test_each_trains_resumes_exports_and_is_diagnosed(toy_settings, tmp_path, me
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("family", ["vit", "swin"])
-def test_full_takes_pytorchs_step_with_timms_layer_decay(toy_settings, tmp_path, family):
-    import timm.optim
+def test_full_takes_pytorchs_step_with_layer_decay(toy_settings, tmp_path, family):
+    import timm
     import torch
 
     torch.manual_seed(0)
@@ -246,21 +246,12 @@ def test_full_takes_pytorchs_step_with_timms_layer_decay(toy_settings, tmp_path,
         rig.start["head"]["kernel"]
     )
     torch.nn.functional.cross_entropy(logits, labels.long()).backward()
-    if family == "vit":
-        for group in timm.optim.param_groups_layer_decay(theirs, layer_decay=0.6):
-            for weights in group["params"]:
-                weights.data -= 0.5 * group["lr_scale"] * weights.grad
-    else:
-        heights = {
-            "patch_embed": 0,
-            "layers.0.blocks.0": 1,
-            "layers.0.blocks.1": 2,
-            "layers.1": 3,
-            "norm": 4,
-        }
-        for key, weights in theirs.named_parameters():
-            height = next(value for start, value in heights.items() if key.startswith(start))
-            weights.data -= 0.5 * 0.6 ** (4 - height) * weights.grad
+    heights = {"cls_token": 0, "pos_embed": 0, "patch_embed": 0, "norm": 4}
+    heights |= {"blocks.0": 1, "blocks.1": 2, "blocks.2": 3}
+    heights |= {"layers.0.blocks.0": 1, "layers.0.blocks.1": 2, "layers.1": 3}
+    for key, weights in theirs.named_parameters():
+        height = next(value for start, value in heights.items() if key.startswith(start))
+        weights.data -= 0.5 * 0.6 ** (4 - height) * weights.grad
     expected, before = load_backbone(str(saved("after"))).params, rig.start["pretrained"]
     steps = (
         jax.tree.map(np.subtract, after, before)
