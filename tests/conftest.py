@@ -8,9 +8,9 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import shapes
 import submitit  # noqa: F401 (imported later, it has absl close the stream that pytest captures)
 from hypothesis import settings
-from jaxtyping import install_import_hook
 
 from pib_jax.engine import runtime
 
@@ -27,7 +27,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 sys.modules["triton"] = None
 
 # Every call in these checks its shape annotations, such as Float[Array, "B N D"].
-install_import_hook(["pib_jax.models", "pib_jax.losses", "pib_jax.train.study"], "shapes.check")
+shapes.install(["pib_jax.models", "pib_jax.losses", "pib_jax.train.study"])
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")

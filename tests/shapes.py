@@ -1,16 +1,34 @@
-"""The checker that conftest.py has jaxtyping put on the models and the losses."""
+"""Has jaxtyping check the shape annotations of some packages, at every call."""
 
 import functools
 
 import jax
+import jaxtyping
 import numpy as np
 from beartype import beartype
 
 
+def install(packages):
+    """The hook decorates every function with `jaxtyped`, which is slow, so most are spared."""
+    jaxtyped = jaxtyping.jaxtyped
+
+    def sparing(function=None, **options):
+        if function is None:
+            return functools.partial(sparing, **options)
+        return jaxtyped(function, **options) if _shapes(function) else function
+
+    jaxtyping.jaxtyped = sparing
+    jaxtyping.install_import_hook(packages, "shapes.check")
+
+
+def _shapes(function):
+    annotations = getattr(function, "__annotations__", {}).items()
+    return {name: hint for name, hint in annotations if "jaxtyping" in repr(hint)}
+
+
 def check(signature):
     """Checks only the annotations that state a shape, and lets NumPy's arrays pass for JAX's."""
-    annotations = signature.__annotations__.items()
-    signature.__annotations__ = {n: hint for n, hint in annotations if "jaxtyping" in repr(hint)}
+    signature.__annotations__ = _shapes(signature)
     if not signature.__annotations__:
         return signature
     checked = beartype(signature)

@@ -15,6 +15,7 @@ from pib_jax.errors import UserError
 from pib_jax.models import attention, layers, peft, prompt_init
 from pib_jax.models.backbone import load_backbone
 from pib_jax.models.classifier import Classifier
+from pib_jax.models.layers import patchify
 from pib_jax.models.positions import resize_positions
 from pib_jax.models.tuning import Tuning
 from pib_jax.models.windows import Windows
@@ -283,3 +284,8 @@ def test_image_sizes_that_do_not_fit_name_ones_that_do(vit, swin):
         backbone = load_backbone(str(folder))
         with pytest.raises(UserError, match=remedy):
             backbone.architecture.check_image_size(size)
+
+
+def test_the_shape_annotations_are_checked():
+    with pytest.raises(TypeError, match="patchify"):
+        patchify(jnp.zeros((2, 8, 8, 4)), 4)
