@@ -99,6 +99,9 @@ PILOT = {
     "base_faster": TUNED_BASE | {RATE: 0.03, HEAD: 0.3},
     "base_unshrunk": TUNED_BASE | {HEAD: 1.0, "model.prompt_spread": 0.0},
 }
+# The `paper` recipe as it is on VTAB-1k, but for the size, which is dSprites' own.
+PAPER = {"model.prompt_length": 50, "data.augment": "none", "data.image_size": 64}
+LONG = {"paper_vpt": PAPER | {"method": "vpt"}, "paper_routed": PAPER | {"method": "pib_routed"}}
 STAGES = {
     "start": START,
     "quick_levers": QUICK_LEVERS,
@@ -110,24 +113,31 @@ STAGES = {
     "confirm": CONFIRM,
     "final": FINAL,
     "pilot": PILOT,
+    "long": LONG,
 }
 FOUR = (0, 1, 2, 3)
-SEEDS = {"repeat": FOUR, "ladder": FOUR, "gates": FOUR, "final": (11, 12, 13), "pilot": (0,)}
+SEEDS = dict.fromkeys(("repeat", "ladder", "gates"), FOUR) | {
+    "final": (11, 12, 13),
+    "pilot": (0,),
+    "long": (0, 1, 2),
+}
 
 
 def get_config(stage: str) -> ConfigDict:
     if stage not in STAGES:
         raise UserError(f"The study has no stage {stage!r}. Choose from {', '.join(STAGES)}.")
     config = default_config()
+    config.suite.arms = STAGES[stage]
+    config.suite.learning_rates = ()
+    config.suite.seeds = SEEDS.get(stage, (0, 1))
+    if stage == "long":
+        return config
     config.model.backbone = "dinov2_s14"
     config.data.image_size = 56
     config.train.epochs = 10
     config.train.select = "last"
     config.train.validate = "end"
     config.train.precision = "float32"
-    config.suite.arms = STAGES[stage]
-    config.suite.learning_rates = ()
-    config.suite.seeds = SEEDS.get(stage, (0, 1))
     if stage != "final":
         config.data.folds = 2
         config.train.test = False

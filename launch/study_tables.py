@@ -27,6 +27,7 @@ TASKS = {
     "eurosat": "EuroSAT",
     "synthetic/count": "Synthetic count",
     "synthetic/angle": "Synthetic angle",
+    "dsprites_ori": "dSprites orientation",
 }
 MEAN = "Mean of the tasks"
 # A table in the page lies between `<!-- STAGE on TASK,... against ARM -->` and `<!-- end -->`.

@@ -136,6 +136,6 @@ def test_every_stage_of_the_study_makes_a_plan():
     arms = {}
     for stage in stages:
         plan = make_plan(read_config(f"study:{stage}", ["--config.suite.tasks=synthetic/count"]))
-        assert plan.scored_split == ("test" if stage == "final" else "val")
+        assert plan.scored_split == ("test" if stage in ("final", "long") else "val")
         for name, arm in plan.arms.items():
             assert arms.setdefault(name, arm) == arm  # The rows know an arm by its name alone.
