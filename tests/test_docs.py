@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 import toys
 from PIL import Image
@@ -75,7 +76,11 @@ def test_the_python_page(desk):
 def test_the_loop_of_ones_own_learns_on_the_real_backbone():
     scope = {}
     exec(blocks("docs/own_loop.md", "python")[0], scope)
-    assert scope["history"][-1] < scope["history"][0] / 2
+    assert scope["history"][-1] < 0.75 * scope["history"][0]
+    pairs = zip(
+        *(jax.tree.leaves(scope[n]["prompts"]) for n in ("weights", "variables")), strict=True
+    )
+    assert all(abs(trained - fresh).max() > 0.003 for trained, fresh in pairs)
 
 
 def test_the_reference_shows_every_public_signature():

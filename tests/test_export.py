@@ -110,7 +110,8 @@ class Everywhere:
         return {"down": jnp.zeros((4, inputs)), "up": jnp.zeros((4, outputs))}
 
     def apply(self, weights, x, y, dtype, context):
-        hidden = jax.nn.standardize(jnp.einsum("ri,hi->rh", x, weights["down"]), algorithm="stable")
+        hidden = jnp.einsum("...i,hi->...h", x, weights["down"])
+        hidden = jax.nn.standardize(hidden, algorithm="stable")
         pairs = hidden.reshape(-1, 2, 2)
         hidden = (pairs - 0.3 * pairs.mean(axis=2, keepdims=True)).reshape(hidden.shape)
         hidden = jnp.where(hidden > 0, jax.nn.silu(hidden), hidden**2) + (hidden < 1) / 2
@@ -253,7 +254,7 @@ def test_the_files_of_an_export(finished_run, tmp_path):
 
 
 def test_an_export_that_is_off_fails_and_leaves_nothing(finished_run, tmp_path, monkeypatch):
-    monkeypatch.setattr(onnx_model.Graph, "gelu", lambda self, x, form: self.op("Relu", x))
+    monkeypatch.setattr(onnx_model.Graph, "activate", lambda self, x, form: self.op("Relu", x))
     with pytest.raises(RunError, match="does not give the run's probabilities"):
         pib_jax.load(finished_run).export(tmp_path)
     assert not list(tmp_path.iterdir())

@@ -10,7 +10,7 @@ import pytest
 from pib_jax.models.backbone import load_backbone
 from pib_jax.models.positions import resize_positions
 from pib_jax.models.tuning import Tuning
-from pib_jax.models.weights.torch_layouts import IMAGENET, SYMMETRIC
+from pib_jax.models.weights.families import IMAGENET, SYMMETRIC
 
 pytestmark = pytest.mark.heavy
 
