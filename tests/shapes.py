@@ -2,7 +2,6 @@
 
 import functools
 
-import jax
 import jaxtyping
 import numpy as np
 from beartype import beartype
@@ -31,6 +30,8 @@ def check(signature):
     signature.__annotations__ = _shapes(signature)
     if not signature.__annotations__:
         return signature
+    import jax  # Not before conftest.py has chosen its devices.
+
     checked = beartype(signature)
 
     def as_jax(value):

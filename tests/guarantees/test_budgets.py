@@ -49,7 +49,7 @@ def test_the_cost_follows_from_the_architecture_and_not_the_name(announced):
         announced("mine", dataclasses.replace(SMALL, depth=depth), **size)["epochs"]
         for depth in (120, 240)
     )
-    assert 3 < deep < shallow < 30 and shallow / deep == pytest.approx(2, abs=0.2)
+    assert 3 < deep < shallow < 30 and abs(shallow - 2 * deep) <= 2  # Both are rounded down.
 
 
 def test_trainval_is_sized_for_the_images_that_train(announced):
