@@ -62,10 +62,10 @@ def test_trainval_is_sized_for_the_images_that_train(announced):
 
 
 def test_the_choice_is_announced_before_the_download(tmp_path, monkeypatch, refused):
-    def download():
+    def download(name):
         raise UserError("Downloading.")
 
-    monkeypatch.setitem(CUSTOM_BACKBONES, "dinov2_b14", download)
+    monkeypatch.setattr("pib_jax.models.weights.locate.locate", download)
     command = ["--config=folder:demo/digits", f"--workdir={tmp_path}", "--config.train.minutes=99"]
     message = refused(*command, "--config.data.image_size=28")
     assert message.index("model.backbone=dinov2_b14") < message.index("Downloading")
