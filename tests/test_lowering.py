@@ -105,7 +105,7 @@ def test_remat_with_noise_and_odd_shallow_prompts(request, platform, kind):
 def test_evaluation_and_diagnostics(request, platform, kind):
     ours = build(platform, request.getfixturevalue(kind), kind="eval")
     step, (frozen, trainable, batch) = ours.call()
-    looking = observe._make_step(ours.engine.model, ours.engine.devices)
+    looking = observe._make_step(ours.engine.model, ours.engine.devices, pictured=(0,))
     expected = {FORWARD} if (platform, kind) == ("cuda", "vit") else set()
     for text in (
         lower(platform, step, (frozen, trainable, batch)),
