@@ -13,8 +13,9 @@ from PIL import Image
 
 from pib_jax.config.build import flatten, full_name, nest
 from pib_jax.data.dataset import Dataset, Listing
-from pib_jax.data.images import ImageError, ImageLike, as_image, find_images
+from pib_jax.data.images import ImageError, ImageLike
 from pib_jax.data.sources.arrays import read_arrays, source_name
+from pib_jax.data.tree import find_images
 from pib_jax.engine import gpus
 from pib_jax.engine.devices import Devices
 from pib_jax.errors import UserError, unknown_choice
@@ -98,8 +99,7 @@ class Model:
 
     def preprocess(self, images: Images) -> np.ndarray:
         """The images as the model sees them: uint8 [images, size, size, 3]."""
-        transform = self._run.loading.transform
-        return np.stack([transform.evaluate(as_image(image)) for image in _each_image(images)])
+        return np.stack(list(map(self._run.loading.transform.read, _each_image(images))))
 
     def evaluate(
         self,

@@ -4,7 +4,11 @@ The exit status is 2 if an image is unreadable, and otherwise 0.
 """
 
 import argparse
+from pathlib import Path
 
+from pib_jax.commands import options
+from pib_jax.config.keys import KEYS
+from pib_jax.data import reading
 from pib_jax.errors import UserError
 
 
@@ -12,14 +16,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source",
         metavar="PATH",
-        help="class folders, a CSV manifest, list files, a task such as vtab/dtd, or tfds:NAME",
+        help="class folders, a table, list files, a task such as vtab/dtd, or tfds:NAME",
     )
     parser.add_argument("--root", default="", help="where benchmark data lies (data.root)")
     parser.add_argument("--split-seed", type=int, default=0, help="as data.split_seed")
     parser.add_argument("--val-fraction", type=float, help="default: as --config=folder chooses")
     parser.add_argument("--test-fraction", type=float, help="likewise")
     parser.add_argument("--workers", type=int, default=0, help="decoders (default: one per core)")
-    parser.add_argument("--all", action="store_true", help="list every duplicate and tiny class")
+    parser.add_argument("--all", action="store_true", help="list every duplicate and file left out")
+    options.add_reading(parser, reading.KEYS)
+    deep = parser.add_argument_group("near-copies and wrong labels")
+    deep.add_argument("--deep", action="store_true", help="also look with a backbone")
+    deep.add_argument("--output", type=Path, metavar="DIR", help="for its page and its CSV files")
+    deep.add_argument("--backbone", default="dinov2_s14", help="default: %(default)s")
+    deep.add_argument("--image_size", help="default: 112 for DINOv2, or else 224")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -27,11 +37,25 @@ def run(args: argparse.Namespace) -> int:
     from pib_jax.data.inspection import inspect_listing
     from pib_jax.data.splits import SplitRule, held_out_share
 
-    listing = catalog.read_listing(args.source, args.root)
+    if args.deep != (args.output is not None):
+        raise UserError("--deep and --output=DIR go together.")
+    size = args.image_size and KEYS["data.image_size"].check("--image_size", args.image_size)
+    keys = options.reading_settings(args)
+    how = reading.Reading(**{name.removeprefix("data."): value for name, value in keys.items()})
+    listing = catalog.read_listing(args.source, args.root, reading=how)
     given = args.val_fraction, args.test_fraction
     rule = SplitRule(args.split_seed, *(held_out_share(listing) if f is None else f for f in given))
-    found = inspect_listing(listing, rule, workers=args.workers, fresh=True)
-    print(report.describe(found, None if args.all else 20))
+    if args.deep:
+        from pib_jax.engine import runtime
+
+        runtime.prepare_process()
+
+        from pib_jax.analysis.audit import audit
+
+        found, more = audit(listing, rule, args.output, args.backbone, size, args.workers)
+    else:
+        found, more = inspect_listing(listing, rule, workers=args.workers, fresh=True), []
+    print(report.describe(found, None if args.all else 20, more))
     if found.unreadable:
         name, cause = next(iter(found.unreadable.items()))
         raise UserError(

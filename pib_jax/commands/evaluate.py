@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 from pib_jax.commands import options
+from pib_jax.data.reading import COLUMN_KEYS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.add_argument("--report", type=Path, metavar="FILE.html", help="also write a score page")
+    options.add_reading(parser, (*COLUMN_KEYS, "group", "exclude"))
     options.add_restore(parser)
 
 
@@ -35,10 +37,12 @@ def run(args: argparse.Namespace) -> int:
         catalog.locate(args.data, args.root or "")
     runtime.prepare_process()
 
+    from pib_jax.evaluation.summary import over_groups
     from pib_jax.pipeline.restore import restore
 
     moved = {"data.root": args.root} if args.root else {}
     moved |= {"data.skip_unreadable": True} if args.skip_unreadable else {}
+    moved |= options.reading_settings(args)
     trained = restore(args.run, options.restore_overrides(args) | moved)
     score = trained.evaluate(
         trained.dataset(args.data), args.split, args.report, args.present_classes
@@ -48,8 +52,8 @@ def run(args: argparse.Namespace) -> int:
     else:
         print(
             "Accuracy {accuracy:.2f}% on {images} {split} images of {data} (95% interval "
-            "{interval[0]:.1f} to {interval[1]:.1f}); balanced {balanced_accuracy:.2f}%".format(
-                **score
+            "{interval[0]:.1f} to {interval[1]:.1f}{0}); balanced {balanced_accuracy:.2f}%".format(
+                over_groups(score["groups"], score["images"]), **score
             )
         )
     return 0

@@ -1,9 +1,10 @@
 """Flags that several commands share."""
 
 import argparse
+from collections.abc import Sequence
 from typing import Any
 
-from pib_jax.config.keys import KEYS
+from pib_jax.config.keys import KEYS, check_setting
 
 
 def add_config(parser: argparse.ArgumentParser, required: bool = True) -> None:
@@ -16,6 +17,21 @@ def add_config(parser: argparse.ArgumentParser, required: bool = True) -> None:
         "Set any key with --config.KEY=VALUE; `pib keys` lists them",
     )
     parser.set_defaults(overrides=[])
+
+
+def add_reading(parser: argparse.ArgumentParser, names: Sequence[str]) -> None:
+    """For these keys under `data`, as `--label_column` or `--config.data.label_column`."""
+    for name in names:
+        key = f"data.{name}"
+        spellings = (name, name.replace("_", "-"), key, f"config.{key}")
+        parser.add_argument(f"--{name}", dest=key, metavar="VALUE", help=KEYS[key].help)
+        others = {f"--{spelling}" for spelling in spellings[1:]} - {f"--{name}"}
+        parser.add_argument(*sorted(others), dest=key, help=argparse.SUPPRESS)
+
+
+def reading_settings(args: argparse.Namespace) -> dict[str, Any]:
+    given = {name: value for name, value in vars(args).items() if name.startswith("data.")}
+    return {name: check_setting(name, value) for name, value in given.items() if value is not None}
 
 
 def add_restore(parser: argparse.ArgumentParser) -> None:

@@ -34,7 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from tqdm import tqdm
 
-    from pib_jax.data.images import ImageError, find_images
+    from pib_jax.data.images import ImageError
+    from pib_jax.data.tree import find_images
     from pib_jax.engine import runtime
     from pib_jax.records.run_folder import RunFolder
 

@@ -44,6 +44,17 @@ KEYS: dict[str, Key] = {
     ),
     "data.source": Key("", "A benchmark task such as `vtab/eurosat`, `tfds:NAME`, or a path"),
     "data.root": Key("", "Where benchmark data lies; by default, TFDS's own folder"),
+    "data.path_column": Key("", "The table's column that names the images"),
+    "data.label_column": Key("", "Its column of labels; `folders` reads class folders instead"),
+    "data.split_column": Key("", "Its column of splits; `none` looks for none"),
+    "data.group": Key(
+        "", "What stays in one split: a column, a pattern on the path, a CSV file, or `none`"
+    ),
+    "data.near_copies": Key(True, "Looks for near-copies, and keeps them in one split"),
+    "data.exclude": Key((), "Files and folders to leave out, as in `masks,*_thumb.jpg`", item=str),
+    "data.pixel_range": Key(
+        (), "Black and white in grey images of more than 8 bits, as in `0,1023`", item=float
+    ),
     "data.image_size": Key(224, "Pixels along each side of the model's input", least=1, most=4096),
     "data.augment": Key(
         "rrc",

@@ -12,11 +12,11 @@ import numpy as np
 from pib_jax.data import download
 from pib_jax.data.dataset import Listing, StoredSource, Subset
 from pib_jax.data.sources import archives, lists, packed, tfds
-from pib_jax.data.sources.folders import subfolders
 from pib_jax.data.sources.text import split_files
 from pib_jax.data.sources.vpt_json import read_vpt_json
 from pib_jax.data.splits import carve
 from pib_jax.data.tasks import FULL, VTAB, VTAB_ALIASES
+from pib_jax.data.tree import subfolders
 from pib_jax.errors import UserError
 
 

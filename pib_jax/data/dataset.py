@@ -10,7 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
+from pib_jax.data.accounts import Account
 from pib_jax.data.images import ImageLike, as_image, decode, read_file
+from pib_jax.data.reading import Reading
 from pib_jax.errors import UserError
 
 UNSPLIT = "all"
@@ -142,6 +144,23 @@ class Subset(_View):
         return self.source, int(self.indices[index])
 
 
+class InRange(Subset):
+    """A source whose images of more than 8 bits have a stated black and white."""
+
+    def __init__(self, source: Source, pixel_range: Sequence[float]) -> None:
+        super().__init__(source, np.arange(len(source)))
+        self._range = tuple(pixel_range)
+
+    def stored(self, index: int) -> Image.Image:
+        stored = super().stored(index)
+        if isinstance(stored, bytes):
+            return decode(stored, self.name(index), self._range)
+        return as_image(stored, self._range)
+
+    def stamp(self, index: int) -> str | None:
+        return (stamp := super().stamp(index)) and f"{stamp}|{self._range}"
+
+
 class Joined(_View):
     """One source after another."""
 
@@ -168,6 +187,16 @@ class Listing:
     official: bool = False
     # Classes that the training split does not know, and where each first appears.
     strays: dict[str, str] = dataclasses.field(default_factory=dict)
+    groups: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # "" is in no group.
+    group_name: str = ""  # What the images of one group share, such as a column.
+    account: Account | None = None  # Of the user's own files.
+    reading: Reading = dataclasses.field(default_factory=Reading)
+
+    @property
+    def is_own(self) -> bool:
+        """Whether these are the user's own images, whose splits nobody has vouched for."""
+        given = self.variant == "arrays" and not self.reading.first_edition
+        return given or self.account is not None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -187,10 +216,19 @@ class Dataset:
     scanned: tuple[tuple[StoredSource, np.ndarray], ...] = dataclasses.field(
         default=(), compare=False
     )
+    # For each split, the `groups.KIN` of each image. Only the user's own data has any.
+    kin: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, compare=False)
+    group_name: str = ""
+    reading: Reading = dataclasses.field(default_factory=Reading)  # With the near-copies found.
+    warnings: int = 0  # How many were given about the files, the pixels and the labels.
 
     @property
     def sizes(self) -> dict[str, int]:
         return {name: len(split) for name, split in self.splits.items()}
+
+    def groups(self, split: str) -> np.ndarray | None:
+        """A number for each image. Images that share one are not independent."""
+        return self.kin[split]["group"] if self.kin else None
 
     def train_and_val(self) -> Source:
         """All that may choose a setting. A `trainval` list of the user's can hold other images."""

@@ -3,14 +3,19 @@
 An export carries a copy of this file's code, so it imports nothing from pib_jax.
 """
 
+import functools
 import io
 import re
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
-FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM")
+COMMON_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM")
+# EPS is a program for Ghostscript, and of the others Pillow reads only the header.
+_UNREAD_FORMATS = ("EPS", "BUFR", "GRIB", "HDF5", "MPEG", "WMF")
+_HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"hevx", b"heim", b"heis", b"mif1", b"msf1")
 MAX_PIXELS = 300_000_000
 """Half as much again as a 200-megapixel phone camera gives."""
 BACKGROUND = (255, 255, 255)
@@ -20,7 +25,7 @@ SIGNATURE = re.compile(
     rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|II[*+]\0|MM\0[*+]|BM....\0\0\0\0|GIF8[79]a|P[1-6]\s+[#\d]",
     re.DOTALL,
 )
-_BITS_PER_SAMPLE, _PHOTOMETRIC = 258, 262  # TIFF tags.
+_BITS_PER_SAMPLE, _PHOTOMETRIC, _SAMPLES, _EXTRA_SAMPLES = 258, 262, 277, 338  # TIFF tags.
 
 
 class DecodeError(OSError, ValueError):
@@ -37,19 +42,33 @@ def allow_large_images() -> None:
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
-def decode_bytes(data: bytes) -> Image.Image:
-    """An image file as a viewer shows it: upright, 8-bit RGB, on white."""
+@functools.cache
+def formats() -> tuple[str, ...]:
+    """Those that the installed Pillow reads."""
+    Image.init()
+    return tuple(dict.fromkeys(f for f in (*COMMON_FORMATS, *Image.ID) if f not in _UNREAD_FORMATS))
+
+
+def decode_bytes(data: bytes, pixel_range: Sequence[float] = ()) -> Image.Image:
+    """An image file as a viewer shows it: upright, 8-bit RGB, on white.
+
+    `pixel_range` gives black and white for grey of more than 8 bits. The result's `info` tells
+    the `format`, what was `dropped`, and the least and greatest of any `deep_values`.
+    """
     if not data:
         raise DecodeError("the file is empty")
     limit = min(MAX_PIXELS, 2 * (Image.MAX_IMAGE_PIXELS or MAX_PIXELS))
     too_large = DecodeError(f"it has more than {limit:,} pixels; scale it down")
     try:
-        image = Image.open(io.BytesIO(data), formats=FORMATS)
+        image = _open(data)
         if image.width * image.height > MAX_PIXELS:
             raise too_large
+        about = {"format": image.format or "HEIF", "dropped": _dropped(image)}
         image.load()
         turn_upright(image)
-        return to_rgb(image)
+        image = to_rgb(image, pixel_range)
+        image.info.update(about)
+        return image
     except Image.DecompressionBombError:
         raise too_large from None
     except Image.UnidentifiedImageError:
@@ -60,14 +79,37 @@ def decode_bytes(data: bytes) -> Image.Image:
         raise DecodeError(f"the file is damaged or cut short ({error})") from None
 
 
+def _open(data: bytes) -> Image.Image:
+    try:
+        return Image.open(io.BytesIO(data), formats=formats())
+    except Image.UnidentifiedImageError:
+        if data[4:8] != b"ftyp" or data[8:12] not in _HEIC_BRANDS:
+            raise
+    try:
+        from pillow_heif import HeifImageFile
+    except ImportError:
+        cause = "it is a HEIC file; `pip install pillow-heif`, or convert it to JPEG"
+        raise DecodeError(cause) from None
+    return HeifImageFile(io.BytesIO(data))
+
+
+def _dropped(image: Image.Image) -> str:
+    """A phone's second picture in a JPEG is a preview or a depth map, and so no loss."""
+    tags = getattr(image, "tag_v2", {})
+    colours = 1 if tags.get(_PHOTOMETRIC) in (0, 1, 3) else 4 if image.mode == "CMYK" else 3
+    if tags.get(_SAMPLES, 1) > colours and tags.get(_EXTRA_SAMPLES) not in ((1,), (2,)):
+        return "bands"
+    return "pages" if image.format != "MPO" and getattr(image, "is_animated", False) else ""
+
+
 def _why_unidentified(data: bytes) -> str:
     if SIGNATURE.match(data):
         return "the file is damaged, or is a kind of its format that Pillow does not read"
     if data[4:8] == b"ftyp":
-        return "it is a HEIC or AVIF file; convert it to JPEG or PNG"
+        return "it is a video, or an AVIF file that this Pillow does not read"
     if data.startswith(b"version https://git-lfs"):
         return "it is a Git LFS pointer; run `git lfs pull`"
-    return "it is not a JPEG, PNG, WebP, TIFF, BMP, GIF or PPM image"
+    return "it is not a JPEG, a PNG or any other image that Pillow reads"
 
 
 def turn_upright(image: Image.Image) -> None:
@@ -77,9 +119,9 @@ def turn_upright(image: Image.Image) -> None:
         return
 
 
-def to_rgb(image: Image.Image) -> Image.Image:
+def to_rgb(image: Image.Image, pixel_range: Sequence[float] = ()) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
-        image = _to_eight_bits(image)
+        image = _to_eight_bits(image, pixel_range)
     if image.mode == "CMYK" and image.info.get("icc_profile"):
         return _apply_print_profile(image)
     if image.has_transparency_data:
@@ -88,20 +130,26 @@ def to_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _to_eight_bits(image: Image.Image) -> Image.Image:
+def _to_eight_bits(image: Image.Image, pixel_range: Sequence[float]) -> Image.Image:
     """Scales deep grey by its bit depth, where Pillow's own conversion clips it to white."""
     tags = getattr(image, "tag_v2", {})
     values = np.asarray(image)
     top = 1 if image.mode == "F" else 4095 if tags.get(_BITS_PER_SAMPLE) == (12,) else 65535
-    if not (values.min() >= 0 and values.max() <= top):
-        cause = f"its values run from {values.min():g} to {values.max():g}, outside 0 to {top}"
-        raise DecodeError(f"{cause}; save it with 8 or 16 bits")
-    grey = np.rint(values.astype(np.float32) * np.float32(255 / top)).astype(np.uint8)
+    (black, white), least, most = pixel_range or (0, top), values.min(), values.max()
+    if np.isnan(least):
+        raise DecodeError("some of its values are NaN")
+    if not pixel_range and (least < 0 or most > top):
+        cause = f"its values run from {least:g} to {most:g}, outside 0 to {top}"
+        raise DecodeError(f"{cause}; give black and white as data.pixel_range")
+    scaled = (values.astype(np.float32) - np.float32(black)) * np.float32(255 / (white - black))
+    grey = np.rint(scaled.clip(0, 255)).astype(np.uint8)
     if tags.get(_PHOTOMETRIC) == 0:  # Zero is white.
         grey = 255 - grey
     if isinstance(clear := image.info.get("transparency"), int):
         grey[values == clear] = BACKGROUND[0]
-    return Image.fromarray(grey)
+    result = Image.fromarray(grey)
+    result.info["deep_values"] = float(least), float(most)
+    return result
 
 
 def _apply_print_profile(image: Image.Image) -> Image.Image:

@@ -1,8 +1,6 @@
-"""Images in the forms that users give them, and the image files in a folder."""
+"""Images in the forms that users give them."""
 
-import collections
-import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -14,15 +12,13 @@ from pib_jax.errors import UserError
 
 ImageLike: TypeAlias = str | Path | bytes | Image.Image | np.ndarray
 
-# HEIC, AVIF and JPEG XL are listed so that they are reported, not passed over.
+# HEIC and JPEG XL are listed so that they are reported where they cannot be read.
 IMAGE_SUFFIXES = tuple(
     f".{suffix}"
     for suffix in "jpg jpeg jpe jfif png webp tif tiff bmp gif ppm pgm pbm pnm "  # noqa: SIM905
     "heic heif avif jxl".split()
 )
-_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin"}
-DEEPEST_FOLDER = 64
-_MOST_ROUTES = 16  # To one folder. Links that fork at each level would give millions.
+RAW_SUFFIXES = (".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".pef", ".raf", ".rw2", ".srw")
 
 
 class ImageError(UserError):
@@ -46,24 +42,26 @@ def read_file(path: str | Path) -> bytes:
         raise ImageError(repr(str(path)), "no file can have this name") from None
 
 
-def decode(file: str | Path | bytes, name: str = "the image") -> Image.Image:
+def decode(
+    file: str | Path | bytes, name: str = "the image", pixel_range: Sequence[float] = ()
+) -> Image.Image:
     """An image file as a viewer shows it. `name` is for errors."""
     if not isinstance(file, bytes):
         file, name = read_file(file), str(file)
-    return _named(name, decoder.decode_bytes, file)
+    return _named(name, decoder.decode_bytes, file, pixel_range)
 
 
-def _named(name: str, read: Callable[[Any], Image.Image], source: Any) -> Image.Image:
+def _named(name: str, read: Callable[..., Image.Image], *arguments: Any) -> Image.Image:
     try:
-        return read(source)
+        return read(*arguments)
     except decoder.DecodeError as error:
         raise ImageError(name, str(error)) from None
 
 
-def as_image(image: ImageLike) -> Image.Image:
+def as_image(image: ImageLike, pixel_range: Sequence[float] = ()) -> Image.Image:
     """RGB from a file, a PIL image, or an integer array [H, W] or [H, W, 1 to 4]."""
     if isinstance(image, str | Path | bytes):
-        return decode(image)
+        return decode(image, pixel_range=pixel_range)
     if isinstance(image, Image.Image):
         try:
             image.load()
@@ -72,7 +70,7 @@ def as_image(image: ImageLike) -> Image.Image:
         if image.getexif():
             image = image.copy()
             decoder.turn_upright(image)
-        return _named("the image", decoder.to_rgb, image)
+        return _named("the image", decoder.to_rgb, image, pixel_range)
     pixels = np.asarray(image)
     if pixels.ndim == 3 and pixels.shape[2] == 1:
         pixels = pixels[..., 0]
@@ -80,16 +78,11 @@ def as_image(image: ImageLike) -> Image.Image:
         raise ImageError("the array", f"its shape is {pixels.shape}, not [height, width, channels]")
     if pixels.dtype != np.uint8 and (pixels.dtype != np.uint16 or pixels.ndim == 3):
         raise ImageError("the array", f"it holds {pixels.dtype}; convert it to uint8, 0 to 255")
-    return _named("the array", decoder.to_rgb, Image.fromarray(pixels))
+    return _named("the array", decoder.to_rgb, Image.fromarray(pixels), pixel_range)
 
 
-def is_litter(name: str) -> bool:
-    """Whether a file or folder is one that operating systems and editors leave behind."""
-    return name.startswith((".", "~$")) or name.lower() in _LITTER
-
-
-def is_image_file(path: str | Path) -> bool:
-    """Whether a file is named like an image or starts like one."""
+def is_common_image(path: str | Path) -> bool:
+    """Whether a file is named like one of the usual formats, or starts like one."""
     if str(path).lower().endswith(IMAGE_SUFFIXES):
         return True
     try:
@@ -99,52 +92,17 @@ def is_image_file(path: str | Path) -> bool:
         return False
 
 
-def list_folder(folder: str | Path) -> list[os.DirEntry[str]]:
-    """A folder's entries without litter, sorted by name."""
+def is_image_file(path: str | Path) -> bool:
+    """A rarer format counts if both the name and the header say so, since .pcd or .fit may be
+    anything. A RAW file starts like a TIFF, but Pillow would read only its thumbnail."""
+    if str(path).lower().endswith(RAW_SUFFIXES):
+        return False
+    if is_common_image(path):
+        return True
+    if Image.registered_extensions().get(Path(path).suffix.lower()) not in decoder.formats():
+        return False
     try:
-        with os.scandir(folder) as entries:
-            return sorted((e for e in entries if not is_litter(e.name)), key=lambda e: e.name)
-    except OSError as error:
-        raise UserError(f"Cannot list {folder}: {error.strerror}.") from None
-
-
-def images_under(folder: str | Path) -> Iterator[str]:
-    """The image files in a folder and below. Links are followed, but not round in a circle."""
-    visits = collections.Counter[Path]()
-
-    def walk(place: str | Path, ancestors: tuple[Path, ...]) -> Iterator[str]:
-        real = Path(place).resolve()
-        if real in ancestors:
-            return
-        visits[real] += 1
-        if len(ancestors) > DEEPEST_FOLDER:
-            raise too_deep(folder)
-        if visits[real] > _MOST_ROUTES:
-            raise UserError(
-                f"Links under {folder} lead to {real} in more than {_MOST_ROUTES} ways. "
-                "Remove the links that repeat it."
-            )
-        for entry in list_folder(place):
-            if entry.is_dir():
-                yield from walk(entry.path, (*ancestors, real))
-            elif (entry.is_file() or entry.is_symlink()) and is_image_file(entry.path):
-                yield entry.path
-
-    return walk(folder, ())
-
-
-def too_deep(folder: str | Path) -> UserError:
-    return UserError(
-        f"{folder} has folders more than {DEEPEST_FOLDER} levels deep. Move the images further up."
-    )
-
-
-def find_images(paths: Iterable[Path]) -> Iterator[Path]:
-    """Each named file, and the images under each named folder."""
-    for path in map(Path, paths):
-        if path.is_dir():
-            yield from map(Path, images_under(path))
-        elif path.exists():
-            yield path
-        else:
-            raise UserError(f"{path} does not exist.")
+        with Image.open(path, formats=decoder.formats()):
+            return True
+    except Exception:  # Pillow's parsers raise many kinds.
+        return False

@@ -12,9 +12,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pib_jax.data import splits
-from pib_jax.data.dataset import UNSPLIT, Dataset, Joined, Listing, Source, Subset
-from pib_jax.data.scan import scan
+from pib_jax.data import doubts, groups, splits
+from pib_jax.data.accounts import Account
+from pib_jax.data.dataset import (
+    UNSPLIT,
+    Dataset,
+    InRange,
+    Joined,
+    Listing,
+    Source,
+    StoredSource,
+    Subset,
+)
+from pib_jax.data.decoder import COMMON_FORMATS
+from pib_jax.data.reading import collecting_remarks, remark
+from pib_jax.data.scan import Scan, scan
 from pib_jax.data.sources.text import ClassMatcher
 from pib_jax.errors import UserError, unknown_choice
 
@@ -26,9 +38,10 @@ TINY = 5
 class _Part(NamedTuple):
     source: Source
     facts: np.ndarray
+    kin: np.ndarray  # `groups.KIN`
 
     def take(self, indices: np.ndarray) -> "_Part":
-        return _Part(Subset(self.source, indices), self.facts[indices])
+        return _Part(Subset(self.source, indices), self.facts[indices], self.kin[indices])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +51,8 @@ class Inspection:
     dataset: Dataset
     facts: dict[str, np.ndarray]  # `scan.FACTS` of each split.
     unreadable: dict[str, str]  # Name to cause.
+    account: Account | None
+    remarks: list[str]  # Guesses and doubts.
 
     @functools.cached_property
     def copies(self) -> list[list[tuple[str, int]]]:
@@ -89,27 +104,37 @@ def inspect_listing(
         )
     parts: dict[str, _Part] = {}
     unreadable: dict[str, str] = {}
-    scanned = []
+    named: dict[str, list[str]] = {}
+    scanned, reading, record = [], listing.reading, None
     for split, source in listing.splits.items():
-        key = f"{listing.root}|{listing.name}|{listing.variant}|{split}"
-        result = scan(source, key, workers, fresh=fresh)
+        if reading.pixel_range:
+            source = InRange(source, reading.pixel_range)
+        result = _scan(listing, split, source, workers, fresh)
         unreadable |= {source.name(index): cause for index, cause in result.errors.items()}
         scanned.append((source, result.facts))
-        part = _Part(source, result.facts)
-        if result.errors:
-            part = part.take(np.flatnonzero(result.facts["width"]))
-        if len(part.source):
-            parts[split] = part
+        part = _Part(source, result.facts, np.zeros(len(source), groups.KIN))
+        readable = np.flatnonzero(result.facts["width"])
+        if len(readable):
+            parts[split] = part.take(readable) if result.errors else part
+            names = listing.groups.get(split) or [""] * len(source)
+            named[split] = [names[index] for index in readable]
 
-    record = None
-    if split_file is not None or classes is None:
-        record = _divide(parts, listing.root, rule, split_file)
+    own = listing.is_own and bool(parts)
+    with collecting_remarks() as remarks:
+        if own:
+            sources = {split: (part.source, part.facts) for split, part in parts.items()}
+            kin, reading = groups.relate(sources, named, listing, workers)
+            parts = {split: part._replace(kin=kin[split]) for split, part in parts.items()}
+            doubts.about_pixels([sources[s] for s in sources if s != "trainval"], reading)
+            doubts.about_labels(listing.classes, {s: p.source.labels for s, p in parts.items()})
+        if split_file is not None or classes is None:
+            record = _divide(parts, listing, rule, split_file)
     if UNSPLIT in parts:
         parts["test"] = parts.pop(UNSPLIT)
     if "train" in parts and "val" in parts and "trainval" not in parts:
         train, val = parts["train"], parts["val"]
-        facts = np.concatenate([train.facts, val.facts])
-        parts["trainval"] = _Part(Joined(train.source, val.source), facts)
+        rows = np.concatenate([train.facts, val.facts]), np.concatenate([train.kin, val.kin])
+        parts["trainval"] = _Part(Joined(train.source, val.source), *rows)
     parts = {split: parts[split] for split in (*SPLITS, "trainval") if split in parts}
     dataset = Dataset(
         name=listing.name,
@@ -121,8 +146,26 @@ def inspect_listing(
         split_record=record,
         contents={split: part.facts["content"] for split, part in parts.items()},
         scanned=tuple(scanned),
+        kin={split: part.kin for split, part in parts.items()} if own else {},
+        group_name=listing.group_name,
+        reading=reading,
     )
-    return Inspection(dataset, {split: part.facts for split, part in parts.items()}, unreadable)
+    facts, account = {split: part.facts for split, part in parts.items()}, listing.account
+    return Inspection(
+        dataset, facts, unreadable, account, (account.remarks if account else []) + remarks
+    )
+
+
+def _scan(listing: Listing, split: str, source: StoredSource, workers: int, fresh: bool) -> Scan:
+    reading, key = listing.reading, f"{listing.root}|{listing.name}|{listing.variant}|{split}"
+    sketches = listing.is_own and reading.near_copies and reading.known_copies is None
+    result = scan(source, key, workers, fresh=fresh, sketches=sketches)
+    if reading.first_edition:  # What it could not read, it went without.
+        common = np.array(["", "MPO", *COMMON_FORMATS], "S")
+        for index in np.flatnonzero(~np.isin(result.facts["format"], common)).tolist():
+            result.errors[index] = "this run began before pib_jax could read its format"
+            result.facts["width"][index] = 0
+    return result
 
 
 def _match_classes(listing: Listing, classes: tuple[str, ...]) -> Listing:
@@ -143,7 +186,7 @@ def _match_classes(listing: Listing, classes: tuple[str, ...]) -> Listing:
 
 
 def _divide(
-    parts: dict[str, _Part], root: Path | None, rule: splits.SplitRule, split_file: Path | None
+    parts: dict[str, _Part], listing: Listing, rule: splits.SplitRule, split_file: Path | None
 ) -> dict[str, Any] | None:
     """Divides unsplit images, or cuts val from train, in place. Returns the record of it."""
     pool = UNSPLIT if UNSPLIT in parts else "train"
@@ -151,7 +194,7 @@ def _divide(
     if pool not in parts or (complete and split_file is None):
         return None
     part = parts.pop(pool)
-    prefix = f"{root}{os.sep}"
+    prefix = f"{listing.root}{os.sep}"
     names = [part.source.name(i).removeprefix(prefix) for i in range(len(part.source))]
     if split_file is not None:
         chosen, record = splits.replay(split_file, names)
@@ -163,15 +206,39 @@ def _divide(
     else:
         if pool == "train":
             rule = dataclasses.replace(rule, test_fraction=0.0)
-        chosen = splits.stratify(part.source.labels, part.facts, rule)
+        together = part.kin["group"] if listing.is_own else part.facts["pixels"]
+        chosen = splits.stratify(part.source.labels, part.facts["content"], together, rule)
+        _check_held_out(listing, part, chosen, rule)
         record = splits.make_record(names, chosen, rule)
     parts.update({split: part.take(indices) for split, indices in chosen.items()})
     return record
 
 
+def _check_held_out(
+    listing: Listing, part: _Part, chosen: dict[str, np.ndarray], rule: splits.SplitRule
+) -> None:
+    """Large groups can leave nothing to hold out."""
+    labels, judged = part.source.labels, "test" if rule.test_fraction else "val"
+    if not listing.is_own or not (rule.test_fraction or rule.val_fraction):
+        return
+    if judged not in chosen and listing.group_name and listing.reading.group:
+        raise UserError(
+            f"data.group={listing.reading.group} makes {len(np.unique(part.kin['group']))} "
+            f"group(s), which leaves none for the {judged} split. A class needs four."
+        )
+    sizes = np.bincount(labels)
+    absent = np.setdiff1d(np.flatnonzero(sizes >= 2 * TINY), labels[chosen.get(judged, [])])
+    if len(absent):
+        names = ", ".join(listing.classes[label] for label in absent[:5])
+        remark(
+            f"{len(absent)} class(es) have too few groups to give the {judged} split any, so the "
+            f"score says nothing about them: {names}."
+        )
+
+
 def _fingerprint(classes: tuple[str, ...], parts: dict[str, _Part]) -> str:
     total = hashlib.sha256(json.dumps(classes).encode())
-    for split, (source, facts) in parts.items():
+    for split, (source, facts, _) in parts.items():
         total.update(f"{split} {len(source)}".encode())
         total.update(facts["content"].tobytes())
         total.update(source.labels.astype("<i4").tobytes())

@@ -4,7 +4,10 @@ import collections
 import os
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import TypeVar
+
+import threadpoolctl
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -16,6 +19,12 @@ def worker_count(workers: int, cards: int = 1) -> int:
         return workers
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, 16 * cards)
+
+
+def one_thread_each() -> AbstractContextManager[object]:
+    """For workers that multiply small matrices. BLAS's own threads would wait on each other, and
+    on a busy machine take thirty times as long."""
+    return threadpoolctl.threadpool_limits(1, "blas")
 
 
 def map_ahead(

@@ -2,15 +2,19 @@
 
 import logging
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from pib_jax.data.accounts import HARMLESS, Account, counted
+from pib_jax.data.dataset import Dataset, Listing
+from pib_jax.data.groups import overlaps
 from pib_jax.data.inspection import SPLITS, TINY, Inspection
 from pib_jax.errors import UserError
 
-_UNREADABLE_SHOWN = 50
-_warn = logging.getLogger(__name__).warning
+logger = logging.getLogger(__name__)
+
+_UNREADABLE_SHOWN, _CLASSES_NAMED, _TABLES_NAMED, _REASONS_SHOWN = 50, 12, 10, 8
 
 
 def _check_command(source: str, root: str) -> str:
@@ -63,13 +67,52 @@ def why_untrainable(found: Inspection) -> str | None:
     return None
 
 
-def warn(found: Inspection, source: str, root: str) -> None:
-    """One line per kind of problem."""
+def introduce(listing: Listing) -> None:
+    """The first lines of a run."""
+    if account := listing.account:
+        classes = ", ".join(listing.classes[:_CLASSES_NAMED])
+        more = f" and {len(listing.classes) - _CLASSES_NAMED:,} more"
+        logger.info("Read %s as %s.", listing.root, "; ".join(account.how))
+        logger.info("Classes: %s%s.", classes, more * (len(listing.classes) > _CLASSES_NAMED))
+        logger.info("Files: %s.", _files(account))
+
+
+def _files(account: Account) -> str:
+    counts = {why: len(files) for why, files in account.left_out.items()}
+    harmless = "".join(f"; {counted(counts[why], why)}" for why in HARMLESS if why in counts)
+    used, left = len(account.used), sum(counts.values())
+    return f"{used + left:,} present, {used:,} used, {left:,} left out{harmless}"
+
+
+def _losses(account: Account | None, shown: int | None) -> list[str]:
+    """A line for each reason. Every table is named."""
+    lines = []
+    for why, files in account.losses().items() if account else ():
+        named = files[: _TABLES_NAMED if shown and why.startswith(("table", "work")) else shown]
+        lines.append(f"{counted(len(files), why)}: {', '.join(named)}{', ...' * (named != files)}")
+    return lines
+
+
+def _overlaps(found: Inspection) -> list[str]:
+    return [
+        f"{int(shared.sum()):,} of the {len(shared):,} {split} images {what}, such as "
+        f"{found.dataset.splits[split].name(int(shared.argmax()))}. That flatters their score."
+        for split in ("val", "test")
+        for what, shared in overlaps(found.dataset, split).items()
+    ]
+
+
+def warn(found: Inspection, source: str, root: str) -> int:
+    """One line per kind of problem. Returns how many were about the user's own data."""
     details = f"`{_check_command(source, root)}` has the details."
+    losses = [f"Left out {line}" for line in _losses(found.account, 1)]
+    lines = [*losses[:_REASONS_SHOWN], *found.remarks, *_overlaps(found)]
+    if len(losses) > _REASONS_SHOWN:
+        lines.append(f"More files were left out, for {len(losses) - _REASONS_SHOWN} other reasons.")
     if found.unreadable:
         first = _unreadable(found)[0]
-        _warn(
-            "Skipping %d unreadable image(s), such as %s. %s", len(found.unreadable), first, details
+        lines.append(
+            f"Skipping {len(found.unreadable)} unreadable image(s), such as {first}. {details}"
         )
     for groups, problem in (
         (found.leaks(), "in more than one split"),
@@ -77,32 +120,60 @@ def warn(found: Inspection, source: str, root: str) -> None:
     ):
         if groups:
             example = _copies(found, groups[0])
-            _warn("%d image(s) appear %s, such as %s. %s", len(groups), problem, example, details)
+            lines.append(f"{len(groups)} image(s) appear {problem}, such as {example}. {details}")
     tiny = found.tiny_classes()
     if tiny and not found.dataset.official:
         names = ", ".join(list(tiny)[:5]) + (", ..." if len(tiny) > 5 else "")
-        _warn("%d class(es) have fewer than %d training images: %s", len(tiny), TINY, names)
+        lines.append(f"{len(tiny)} class(es) have fewer than {TINY} training images: {names}")
+    if groups_line := _groups(found.dataset):
+        logger.info("Groups: %s.", groups_line)
+    for line in lines:
+        logger.warning("%s", line)
+    return len(lines) if found.dataset.kin else 0
 
 
-def describe(found: Inspection, limit: int | None = 20) -> str:
-    """Classes, counts, image sizes and problems. `limit` shortens the lists of lesser problems."""
-    dataset = found.dataset
+def _groups(dataset: Dataset) -> str:
+    if not dataset.kin:
+        return ""
+    kin = np.concatenate([dataset.kin[split] for split in SPLITS if split in dataset.kin])
+    if (count := len(np.unique(kin["group"]))) == len(kin):
+        return ""
+    sizes = np.unique(kin["copy"], return_counts=True)[1]
+    kinds = [f"by {dataset.group_name}"] * bool(dataset.group_name)
+    if copies := int(sizes[sizes > 1].sum()):
+        kinds.append(f"with {copies:,} images that have a copy or a near-copy")
+    return f"{count:,}, {', '.join(kinds)}. A split that pib_jax makes keeps each one whole"
+
+
+def describe(found: Inspection, limit: int | None = 20, more: Sequence[str] = ()) -> str:
+    """Classes, counts, image sizes and problems, with `more` of those from a deeper look.
+
+    `limit` shortens the lists of lesser problems.
+    """
+    dataset, account = found.dataset, found.account
     splits = [split for split in SPLITS if split in dataset.splits]
     origin = "official" if dataset.official else "unofficial"
     if record := dataset.split_record:
         origin += f" ({', '.join(record['splits'])} drawn with seed {record['seed']})"
     total = sum(len(dataset.splits[split]) for split in splits)
-    lines = [
-        f"{dataset.name}: {total:,} images in {len(dataset.classes):,} classes",
-        f"Variant:     {dataset.variant}",
-        f"Splits:      {origin}",
-        f"Fingerprint: {dataset.fingerprint}",
-    ]
+    about = {
+        "Read as:": "\n             ".join(account.how) if account else "",
+        "Files:": _files(account) if account and account.how else "",
+        "Variant:": dataset.variant,
+        "Splits:": origin,
+        "Groups:": _groups(dataset),
+        "Fingerprint:": dataset.fingerprint,
+        "Image sizes:": _sizes(found, splits) if splits else "",
+    }
+    lines = [f"{dataset.name}: {total:,} images in {len(dataset.classes):,} classes"]
+    lines += [f"{name:<12} {text}" for name, text in about.items() if text]
     if splits:
-        lines += [f"Image sizes: {_sizes(found, splits)}", "", *_table(found, splits)]
+        lines += ["", *_table(found, splits)]
     tiny = [f"{name}: {size}" for name, size in found.tiny_classes().items()]
     problems = {
         "Unreadable images": (_unreadable(found), None),
+        "Reasons for leaving files out": (_losses(account, limit and 1), limit),
+        "Warnings": ([*found.remarks, *_overlaps(found), *more], limit),
         "Duplicates across splits": ([_copies(found, g) for g in found.leaks()], limit),
         "Duplicates with different labels": ([_copies(found, g) for g in found.conflicts()], limit),
         f"Tiny classes (fewer than {TINY} training images)": (tiny, limit),
@@ -118,7 +189,7 @@ def describe(found: Inspection, limit: int | None = 20) -> str:
 
 
 def _sizes(found: Inspection, splits: list[str]) -> str:
-    facts = np.concatenate([found.facts[split] for split in splits])
+    facts = np.concatenate([found.facts[split][["width", "height"]] for split in splits])
     facts = facts[np.argsort(facts["width"].astype(np.int64) * facts["height"], kind="stable")]
     least, median, most = (f"{f['width']}x{f['height']}" for f in facts[[0, len(facts) // 2, -1]])
     if (facts["width"] == facts["width"][0]).all() and least == most:

@@ -6,21 +6,37 @@ import logging
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
 from pib_jax import storage
+from pib_jax.data import likeness
 from pib_jax.data.dataset import StoredSource
 from pib_jax.data.images import ImageError, as_image
-from pib_jax.data.pool import map_ahead
+from pib_jax.data.pool import map_ahead, one_thread_each
 
-_FORMAT_VERSION = 1  # Raise it whenever the decoder's pixels change.
+_FORMAT_VERSION = 2  # Raise it whenever the decoder's pixels or the facts change.
 _CHUNK = 32
+_MASK_COLOURS = 4
 FACTS = np.dtype(
-    [("stamp", "S16"), ("content", "S16"), ("pixels", "S16"), ("width", "<i4"), ("height", "<i4")]
+    [
+        ("stamp", "S16"),  # Digests of `StoredSource.stamp`,
+        ("content", "S16"),  # of what the fingerprint covers,
+        ("pixels", "S16"),  # and of the pixels.
+        ("width", "<i4"),
+        ("height", "<i4"),
+        ("format", "S8"),  # This and the next two are the decoder's.
+        ("dropped", "S8"),
+        ("deep_values", "<f4", (2,)),  # Zeros for an image of 8 bits.
+        ("darkest", "u1"),
+        ("brightest", "u1"),
+        ("few_colours", "?"),
+    ]
 )
-"""Per image: digests of `StoredSource.stamp`, of what the fingerprint covers, and of the pixels."""
+"""Per image."""
+SKETCHED_FACTS = np.dtype([*FACTS.descr, *likeness.SKETCH])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,9 +75,12 @@ def _memory_path(key: str) -> Path:
     return storage.cache_dir("checks") / f"{digest(key).hex()}.npz"
 
 
-def scan(source: StoredSource, key: str, workers: int = 0, *, fresh: bool = False) -> Scan:
+def scan(
+    source: StoredSource, key: str, workers: int = 0, *, fresh: bool = False, sketches: bool = False
+) -> Scan:
     """Checks a source. Unless `fresh`, it skips images unchanged since the last scan of `key`."""
-    facts = np.zeros(len(source), FACTS)
+    facts = np.zeros(len(source), SKETCHED_FACTS if sketches else FACTS)
+    key += "|sketched" * sketches
     facts["stamp"] = _stamps(source)
     if not fresh and (known := recall(key)) is not None and len(known):
         rows = known[np.searchsorted(known["stamp"], facts["stamp"]) % len(known)]
@@ -72,7 +91,7 @@ def scan(source: StoredSource, key: str, workers: int = 0, *, fresh: bool = Fals
     def check(indices: np.ndarray) -> int:
         for index in indices.tolist():
             try:
-                facts[index] = (facts["stamp"][index], *_measure(source, index))
+                facts[index] = (facts["stamp"][index], *_measure(source, index, sketches))
             except ImageError as error:
                 errors[index] = error.cause
         return len(indices)
@@ -80,8 +99,9 @@ def scan(source: StoredSource, key: str, workers: int = 0, *, fresh: bool = Fals
     chunks = (todo[start : start + _CHUNK] for start in range(0, len(todo), _CHUNK))
     bar = tqdm(desc="Checking images", total=len(todo), disable=None, leave=False, delay=1)
     try:
-        for count in map_ahead(check, chunks, workers):
-            bar.update(count)
+        with one_thread_each():
+            for count in map_ahead(check, chunks, workers):
+                bar.update(count)
     finally:  # An interrupted scan keeps what it has done.
         bar.close()
         keep = (facts["stamp"] != b"") & (facts["width"] > 0)
@@ -107,11 +127,19 @@ def _stamps(source: StoredSource) -> np.ndarray:
     return np.array([digest(stamp) if stamp else b"" for stamp in stamps], FACTS["stamp"])
 
 
-def _measure(source: StoredSource, index: int) -> tuple[bytes, bytes, int, int]:
+def _measure(source: StoredSource, index: int, sketch: bool = False) -> tuple[Any, ...]:
+    """The facts that follow the stamp."""
     stored = source.stored(index)
     image = as_image(stored)
     pixels = digest(b"%d %d " % image.size + digest(image.tobytes()))
     # JPEG libraries differ in the last bit of a pixel, so a JPEG is known by its bytes. Any other
     # image is known by its pixels, whichever lossless form holds them.
     content = digest(stored) if isinstance(stored, bytes) and stored[:2] == b"\xff\xd8" else pixels
-    return content, pixels, image.width, image.height
+    about, small = image.info, image.reduce(max(1, min(image.size) // likeness.SIDE))
+    values = np.asarray(small)
+    return (
+        *(content, pixels, image.width, image.height),
+        *(about.get("format", ""), about.get("dropped", ""), about.get("deep_values", (0, 0))),
+        *(values.min(), values.max(), image.getcolors(_MASK_COLOURS) is not None),
+        *(likeness.sketch(image) if sketch else ()),
+    )

@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 def with_shots(dataset: Dataset, shots: int, seed: int) -> Dataset:
     """The draw follows from the images themselves, and a seed's larger draws hold its smaller."""
-    splits, contents = dict(dataset.splits), dict(dataset.contents)
+    splits, contents, kin = dict(dataset.splits), dict(dataset.contents), dict(dataset.kin)
     for name in splits.keys() & {"train", "trainval"}:
         labels = splits[name].labels
         lots = [digest(b"shots %d " % seed + content) for content in contents[name].tolist()]
@@ -21,10 +21,12 @@ def with_shots(dataset: Dataset, shots: int, seed: int) -> Dataset:
         rank = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
         rows = np.sort(order[rank < shots])
         splits[name], contents[name] = Subset(splits[name], rows), contents[name][rows]
+        if kin:
+            kin[name] = kin[name][rows]
     counts = np.bincount(splits["train"].labels, minlength=len(dataset.classes))
     if short := int((counts < shots).sum()):
         logger.warning(
             "%d class(es) have fewer than data.shots=%d training images; %r has %d.",
             *(short, shots, dataset.classes[counts.argmin()], counts.min()),
         )
-    return dataclasses.replace(dataset, splits=splits, contents=contents, official=False)
+    return dataclasses.replace(dataset, splits=splits, contents=contents, kin=kin, official=False)

@@ -39,30 +39,32 @@ def held_out_share(listing: Listing) -> float:
     return 0.2 if count < 500 else min(0.15, round(1500 / count, 4))
 
 
-def stratify(labels: np.ndarray, facts: np.ndarray, rule: SplitRule) -> dict[str, np.ndarray]:
-    """Indices of train, val and test, with each class in proportion.
+def stratify(
+    labels: np.ndarray, contents: np.ndarray, groups: np.ndarray, rule: SplitRule
+) -> dict[str, np.ndarray]:
+    """Indices of train, val and test, with each class in proportion and each group whole.
 
     The order within a class comes from the images and the seed, so renaming files changes nothing.
-    Copies of one picture stay together. A class keeps two pictures for training before it gives
-    any away, and then gives each split at least one while it can.
+    A class keeps two groups for training before it gives any away, and then gives each split at
+    least one while it can. A group with several labels counts for the rarest.
     """
-    copies = collections.defaultdict(list)
-    for index, pixels in enumerate(facts["pixels"].tolist()):
-        copies[pixels].append(index)
-    contents = facts["content"].tolist()
+    members = collections.defaultdict(list)
+    for index, number in enumerate(groups.tolist()):
+        members[number].append(index)
+    digests, sizes = contents.tolist(), np.bincount(labels)
     by_class = collections.defaultdict(list)
-    for group in copies.values():
-        rank = digest(b"%d " % rule.seed + min(contents[index] for index in group))
-        by_class[min(labels[index] for index in group)].append((rank, group))
+    for group in members.values():
+        rank = digest(b"%d " % rule.seed + min(digests[index] for index in group))
+        by_class[min((sizes[labels[i]], labels[i]) for i in group)].append((rank, group))
 
     chosen: dict[str, list[int]] = {"train": [], "val": [], "test": []}
     for ranked in by_class.values():
-        groups = [group for _, group in sorted(ranked)]
+        left = [group for _, group in sorted(ranked)]
         for split, fraction in (("val", rule.val_fraction), ("test", rule.test_fraction)):
             wanted = max(1, round(fraction * len(ranked))) if fraction else 0
-            for _ in range(min(wanted, len(groups) - 2)):
-                chosen[split] += groups.pop()
-        chosen["train"] += [index for group in groups for index in group]
+            for _ in range(min(wanted, len(left) - 2)):
+                chosen[split] += left.pop()
+        chosen["train"] += [index for group in left for index in group]
     return {split: np.sort(indices) for split, indices in chosen.items() if indices}
 
 

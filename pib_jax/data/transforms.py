@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from pib_jax.data.images import ImageLike, as_image
 from pib_jax.errors import UserError, unknown_choice
 
 AUGMENTATIONS = ("none", "flip", "d4", "crop", "rrc")
@@ -36,6 +37,7 @@ class Transform:
     size: int
     augment: str = "none"
     crop_scale: float = 0.08  # The smallest share of the area that `rrc` keeps.
+    pixel_range: tuple[float, ...] = ()  # For the decoder, where no source has applied it.
 
     def __post_init__(self) -> None:
         if self.augment not in AUGMENTATIONS:
@@ -54,6 +56,9 @@ class Transform:
     @property
     def shorter_side(self) -> int:
         return round(self.size * 256 / 224)
+
+    def read(self, image: ImageLike) -> np.ndarray:
+        return self.evaluate(as_image(image, self.pixel_range))
 
     def evaluate(self, image: Image.Image) -> np.ndarray:
         if not self.crops:
@@ -123,6 +128,7 @@ class Transform:
             }
         return {
             "decode": "8-bit RGB, EXIF orientation applied, transparency on white",
+            "pixel_range": list(self.pixel_range) or None,
             "resize": {**resize, "filter": "bicubic", "antialias": True, "library": "Pillow"},
             "crop": crop,
         }

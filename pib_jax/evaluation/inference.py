@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pib_jax.data.images import ImageError, ImageLike, as_image
+from pib_jax.data.images import ImageError, ImageLike
 from pib_jax.data.pool import map_ahead
 from pib_jax.engine.loading import Loading
 from pib_jax.engine.model import Engine
@@ -35,7 +35,7 @@ def classify(
 
     def load(number: int) -> tuple[int, np.ndarray | ImageError]:
         try:
-            return number, loading.transform.evaluate(as_image(images[number]))
+            return number, loading.transform.read(images[number])
         except ImageError as error:
             return number, error
 

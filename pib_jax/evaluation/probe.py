@@ -104,7 +104,7 @@ def run_probe(
 def against_probe(probe: Probe, tuned: Scores) -> ProbeComparison:
     right = np.ones(len(tuned.labels), bool)
     right[probe["wrong"]] = False
-    wins, losses, p_value = mcnemar(tuned.right, right)
+    wins, losses, p_value = mcnemar(tuned.right, right, tuned.groups)
     return ProbeComparison(
         c=probe["c"],
         val_accuracy=probe["val_accuracy"],

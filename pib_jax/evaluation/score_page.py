@@ -8,8 +8,8 @@ import numpy as np
 from PIL import ImageOps
 
 from pib_jax.data.dataset import Source
-from pib_jax.evaluation.scores import Scores, wilson_interval
-from pib_jax.evaluation.summary import calibration_warning, chance_warning
+from pib_jax.evaluation.scores import Scores
+from pib_jax.evaluation.summary import calibration_warning, chance_warning, over_groups
 from pib_jax.pages import figures, html
 
 _MATRIX_CLASSES, _MISTAKES, _THUMBNAIL = 24, 24, 192
@@ -41,8 +41,12 @@ def write_score_page(
     )
 
 
-def _share(right: int, total: int) -> str:
-    return "{:.1f}% ({:.1f} to {:.1f})".format(100 * right / total, *wilson_interval(right, total))
+def _share(scores: Scores, chosen: np.ndarray) -> str:
+    """The accuracy on some of the images, with its interval."""
+    if not chosen.any():
+        return ""
+    accuracy = 100 * scores.right[chosen].mean()
+    return "{:.1f}% ({:.1f} to {:.1f})".format(accuracy, *scores.interval(chosen))
 
 
 def _headline(scores: Scores) -> list[str]:
@@ -52,7 +56,8 @@ def _headline(scores: Scores) -> list[str]:
         html.tag(
             "p",
             html.tag("strong", f"Accuracy {summary['accuracy']:.1f}%"),
-            f" on {summary['images']:,} images, with a 95% interval of {low:.1f} to {high:.1f}. ",
+            f" on {summary['images']:,} images, with a 95% interval of {low:.1f} to {high:.1f}"
+            f"{over_groups(summary['groups'], summary['images'])}. ",
             html.tag("strong", f"Balanced accuracy {summary['balanced_accuracy']:.1f}%"),
             ", which is the mean of the classes' recalls. Always naming the commonest class "
             f"would score {100 * sizes.max() / sizes.sum():.1f}%. These figures hold for new "
@@ -94,21 +99,28 @@ def _confusion(scores: Scores, classes: Sequence[str]) -> str:
     return html.figure(image, "Confusion matrix", caption + cut)
 
 
+def tile(source: Source, index: int, *caption: str) -> str:
+    """An image for a gallery, above these lines and the end of its path."""
+    name, buffer = source.name(index), io.BytesIO()
+    ImageOps.contain(source[index][0], (_THUMBNAIL,) * 2).save(buffer, "JPEG", quality=88)
+    lines = (html.tag("div", line) for line in (*caption, "/".join(Path(name).parts[-2:])))
+    return html.figure(buffer.getvalue(), name, *lines, kind="jpeg")
+
+
 def _gallery(scores: Scores, classes: Sequence[str], source: Source) -> list[str]:
     wrong = np.flatnonzero(~scores.right)
     if not len(wrong):
         return [html.tag("p", "There are none.")]
-    worst, tiles = wrong[np.argsort(-scores.confidence[wrong], kind="stable")][:_MISTAKES], []
-    for index in map(int, worst):
-        name, buffer = source.name(index), io.BytesIO()
-        ImageOps.contain(source[index][0], (_THUMBNAIL,) * 2).save(buffer, "JPEG", quality=88)
-        caption = (
+    worst = wrong[np.argsort(-scores.confidence[wrong], kind="stable")][:_MISTAKES]
+    tiles = (
+        tile(
+            source,
+            index,
             f"Labelled {classes[scores.labels[index]]}",
             f"Predicted {classes[scores.predicted[index]]}, {scores.confidence[index]:.0%}",
-            "/".join(Path(name).parts[-2:]),
         )
-        lines = (html.tag("div", line) for line in caption)
-        tiles.append(html.figure(buffer.getvalue(), name, *lines, kind="jpeg"))
+        for index in worst.tolist()
+    )
     lead = (
         f"The {len(worst)} most confident of {len(wrong):,} mistakes. Look for wrong labels first."
     )
@@ -127,8 +139,9 @@ def _confidence(scores: Scores) -> list[str]:
     rows = []
     for threshold in _THRESHOLDS:
         sure = scores.confidence >= threshold
-        accuracy = _share(int(scores.right[sure].sum()), int(sure.sum())) if sure.any() else ""
-        rows.append([f"--unsure={threshold}", f"{100 - 100 * sure.mean():.1f}%", accuracy])
+        rows.append(
+            [f"--unsure={threshold}", f"{100 - 100 * sure.mean():.1f}%", _share(scores, sure)]
+        )
     header = ["pib predict with", "Marked unsure", "Accuracy of the rest (95% interval)"]
     worse = calibration_warning(scores.calibration_error, raw)
     return [
@@ -149,7 +162,7 @@ def _class_table(scores: Scores, classes: Sequence[str]) -> str:
                 classes[index],
                 f"{classes[rival]} ({row[rival]})" if row[rival] else "",
                 f"{total:,}",
-                _share(right, total) if total else "",
+                _share(scores, scores.labels == index),
                 f"{100 * right / named:.1f}%" if named else "",
             ]
         )

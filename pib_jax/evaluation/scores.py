@@ -8,7 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from pib_jax.data.dataset import Dataset
+from pib_jax.data.groups import overlaps
 from pib_jax.engine.model import Engine
+from pib_jax.records.result import Overlap
 from pib_jax.structs import Batch, Tree
 
 _TEMPERATURES = (0.1, 10.0)  # The range that is searched. A few images could ask for anything.
@@ -26,6 +29,15 @@ def wilson_interval(right: int, total: int) -> tuple[float, float]:
 
     low, high = stats.binomtest(right, total).proportion_ci(method="wilson")
     return 100 * float(low), 100 * float(high)
+
+
+def interval(right: np.ndarray, groups: np.ndarray | None) -> tuple[float, float]:
+    """Of the share that is right. A group counts as one image, and unequal groups as fewer (Kish's
+    effective size), as if the images of a group were all right or all wrong together."""
+    count = len(right)
+    if groups is not None:
+        count = round(count**2 / int((np.unique(groups, return_counts=True)[1] ** 2).sum()))
+    return wilson_interval(round(count * right.mean()), count)
 
 
 def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
@@ -54,6 +66,7 @@ class Scores:
     logits: np.ndarray
     labels: np.ndarray
     temperature: float = 1.0
+    groups: np.ndarray | None = None  # A number for each image.
 
     @functools.cached_property
     def predicted(self) -> np.ndarray:
@@ -104,38 +117,65 @@ class Scores:
             return float((np.logaddexp.reduce(logits, axis=1) - logits[rows, self.labels]).mean())
 
     def at(self, temperature: float) -> "Scores":
-        return Scores(self.logits, self.labels, temperature)
+        return dataclasses.replace(self, temperature=temperature)
 
     def among_present(self) -> "Scores":
         """As if the model knew only the classes that these images have."""
         present, labels = np.unique(self.labels, return_inverse=True)
-        return Scores(self.logits[:, present], labels, self.temperature)
+        return dataclasses.replace(self, logits=self.logits[:, present], labels=labels)
+
+    def interval(self, chosen: np.ndarray | slice = slice(None)) -> tuple[float, float]:
+        return interval(self.right[chosen], None if self.groups is None else self.groups[chosen])
 
     def summary(self) -> dict[str, Any]:
         return {
             "accuracy": self.accuracy,
-            "interval": list(wilson_interval(int(self.right.sum()), len(self.labels))),
+            "interval": list(self.interval()),
             "balanced_accuracy": float(np.nanmean(self.recall)),
             "calibration_error": self.calibration_error,
             "loss": self.loss,
             "images": len(self.labels),
+            "groups": len(self.labels if self.groups is None else np.unique(self.groups)),
         }
 
 
-def score(engine: Engine, trainable: Tree, batches: Iterable[Batch]) -> Scores:
+def score(
+    engine: Engine, trainable: Tree, batches: Iterable[Batch], groups: np.ndarray | None = None
+) -> Scores:
     """The features, which are far larger than the logits, are let go."""
     rows = [(logits, labels) for logits, _, labels in engine.predict(trainable, batches)]
     logits, labels = map(np.concatenate, zip(*rows, strict=True))
-    return Scores(logits, labels)
+    return Scores(logits, labels, groups=groups)
 
 
-def mcnemar(right: np.ndarray, rival_right: np.ndarray) -> tuple[int, int, float]:
-    """The images that only the first model gets right, only its rival, and the exact p-value."""
+def overlaps_of(
+    dataset: Dataset, trained: str, scored: str, scores: Scores | None
+) -> list[Overlap]:
+    """`scores` are those of the split `scored`."""
+    found = []
+    for split in ("val", "test") if trained == "train" else ("test",):
+        kinds = overlaps(dataset, split, trained)
+        rest = ~np.any(list(kinds.values()), axis=0)
+        known = kinds and scores and split == scored and rest.any()
+        accuracy = 100 * float(scores.right[rest].mean()) if scores and known else None
+        found += [
+            Overlap(split=split, what=what, images=int(shared.sum()), rest_accuracy=accuracy)
+            for what, shared in kinds.items()
+        ]
+    return found
+
+
+def mcnemar(
+    right: np.ndarray, rival_right: np.ndarray, groups: np.ndarray | None = None
+) -> tuple[int, int, float]:
+    """The images that only the first model gets right, only its rival, and the exact p-value.
+
+    In that test, a group counts once, for the model that gets more of it right.
+    """
     from scipy import stats
 
-    wins, losses = int((right & ~rival_right).sum()), int((rival_right & ~right).sum())
-    return (
-        wins,
-        losses,
-        float(stats.binomtest(wins, wins + losses).pvalue) if wins + losses else 1.0,
-    )
+    gains = right.astype(int) - rival_right
+    by_group = gains if groups is None else np.bincount(groups, gains)
+    won, decided = int((by_group > 0).sum()), int((by_group != 0).sum())
+    p_value = float(stats.binomtest(won, decided).pvalue) if decided else 1.0
+    return int((gains > 0).sum()), int((gains < 0).sum()), p_value

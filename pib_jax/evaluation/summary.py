@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from pib_jax.records.result import ProbeComparison, Result
+from pib_jax.records.result import Overlap, ProbeComparison, Result
 
 _SPLITS = {"train": "training", "val": "validation", "trainval": "training and validation"}
 _SPLITS["test"] = "test"
@@ -32,7 +32,7 @@ def summarise(result: Result, workdir: Path) -> str:
             for name, test in result.get("other_tests", {}).items()
         ),
         "Probe": _verdict(result["probe"]) if result["probe"] else "",
-        "Warning": " ".join([*_warnings(result), *seen_warnings(result)]),
+        "Warning": " ".join([*_data_warnings(result), *_warnings(result), *seen_warnings(result)]),
         "Speed": (f"{speed:,.1f} images/s in training, " if speed else "")
         + f"{result['precision']} on {result['devices']} x {result['hardware']['device']}, "
         f"peak memory {result['peak_memory_mb']:,} MB",
@@ -84,6 +84,27 @@ def seen_warnings(result: Result) -> list[str]:
     ]
 
 
+def overlap_warnings(overlaps: Sequence[Overlap]) -> list[str]:
+    sentences = []
+    for one in overlaps:
+        images, rest = f"{one['images']:,} {_SPLITS[one['split']]} image(s)", one["rest_accuracy"]
+        others = "" if rest is None else f"; the others score {rest:.2f}%"
+        sentences.append(f"{images} {one['what']}, so that score is too high{others}.")
+    return sentences
+
+
+def over_groups(groups: int, images: int) -> str:
+    """To follow an interval."""
+    return f", counting {groups:,} groups" if groups < images else ""
+
+
+def _data_warnings(result: Result) -> list[str]:
+    sentences = overlap_warnings(result.get("overlaps", []))
+    if count := result.get("data_warnings"):
+        sentences.append(f"The data drew {count} warning(s), which `pib check` repeats.")
+    return sentences
+
+
 def _warnings(result: Result) -> list[str]:
     if headline := result.get("headline"):
         errors = headline["calibration_error"], headline["uncalibrated_error"]
@@ -126,9 +147,9 @@ def _spread(result: Result) -> str:
     if not result["test_interval"]:
         return ""
     low, high = result["test_interval"]
-    return (
-        f" (95% interval {low:.1f} to {high:.1f}); balanced {result['test_balanced_accuracy']:.2f}%"
-    )
+    groups = over_groups(result.get("test_groups", result["test_images"]), result["test_images"])
+    balanced = result["test_balanced_accuracy"]
+    return f" (95% interval {low:.1f} to {high:.1f}{groups}); balanced {balanced:.2f}%"
 
 
 def _accuracy(percent: float | None, images: int) -> str:

@@ -6,6 +6,7 @@ python classify.py --check                      Compares this machine with the r
 
 import argparse
 import csv
+import functools
 import json
 import sys
 from collections.abc import Sequence
@@ -21,14 +22,20 @@ from pib_jax.pages.cells import spreadsheet
 FOLDER = Path(__file__).resolve().parent
 
 
-def read(path: str | Path) -> Image.Image:
-    """An image as a viewer shows it: upright, 8-bit RGB, on white."""
-    return decode_bytes(Path(path).read_bytes())
+def read(path: str | Path, folder: str | Path = FOLDER) -> Image.Image:
+    """An image as the model in `folder` wants it: upright, 8-bit RGB, on white."""
+    pixel_range = _card(folder)["preprocessing"].get("pixel_range") or ()
+    return decode_bytes(Path(path).read_bytes(), pixel_range)
+
+
+@functools.cache
+def _card(folder: str | Path) -> dict:
+    return json.loads(Path(folder, "model.json").read_bytes())
 
 
 class Classifier:
     def __init__(self, folder: str | Path = FOLDER) -> None:
-        self.card = json.loads(Path(folder, "model.json").read_bytes())
+        self.card = _card(folder)
         self.classes = self.card["classes"]
         self.session = onnxruntime.InferenceSession(Path(folder, "model.onnx"))
 

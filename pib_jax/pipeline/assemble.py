@@ -110,7 +110,7 @@ def build_job(config: ConfigDict, engine: Engine, dataset: Dataset) -> Job:
 
 def build_loading(config: ConfigDict, devices: Devices) -> Loading:
     data = config.data
-    transform = Transform(data.image_size, data.augment, data.crop_scale)
+    transform = Transform(data.image_size, data.augment, data.crop_scale, data.pixel_range)
     return Loading(
         transform, config.train.batch_size, devices, data.workers, data.cache_mb, data.resident
     )

@@ -3,6 +3,7 @@
 Imports no JAX, so that a mistake or a finished run is answered at once.
 """
 
+import dataclasses
 import hashlib
 import json
 import logging
@@ -17,7 +18,7 @@ from ml_collections import ConfigDict
 from pib_jax.config.build import build_config, flatten, open_keys, updated
 from pib_jax.config.keys import KEYS, check_setting
 from pib_jax.config.presets import Settings
-from pib_jax.data import catalog, preparation
+from pib_jax.data import catalog, preparation, reading
 from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.data.folds import with_fold
 from pib_jax.data.shots import with_shots
@@ -30,11 +31,14 @@ from pib_jax.records.run_folder import RunFolder, defining
 
 logger = logging.getLogger(__name__)
 
-_DATA_KEYS = ("source", "root", "split_seed", "val_fraction", "test_fraction", "skip_unreadable")
+_DATA_KEYS = (
+    *("source", "root", "split_seed", "val_fraction", "test_fraction", "skip_unreadable"),
+    *reading.KEYS,
+)
 _SHAPING_KEYS = (
     *("data.image_size", "model.backbone", "model.heads", "model.pixel_mean", "model.pixel_std"),
     *("model.prompt_length", "model.prompt_lengths", "model.prompt_layers", "model.prompt_depth"),
-    "model.mean_token",
+    *("model.mean_token", "data.pixel_range"),
 )
 _METHOD_KEYS = ("model.prompts", "model.peft", "model.prompt_transform", "model.train_backbone")
 _NAMED_CLASSES = 3  # How many of those that came or went a message names.
@@ -56,6 +60,9 @@ def run_config(given: Mapping[str, Any]) -> ConfigDict:
     )
     if config.data.root:
         config.data.root = _absolute(config.data.root)
+    if config.data.group.lower().endswith(".csv"):
+        config.data.group = _absolute(config.data.group)
+    reading_of(config)  # It checks the keys.
     if _is_path(config.data.source):
         config.data.source = _absolute(config.data.source)
     if config.model.backbone and locate.is_path(config.model.backbone):
@@ -156,15 +163,42 @@ def shots_of(settings: Settings) -> tuple[int, int] | None:
     return (settings["data.shots"], settings["seed"]) if settings["data.shots"] else None
 
 
+def reading_of(config: ConfigDict, folder: RunFolder | None = None) -> reading.Reading:
+    """With a started run's folder, the data is read as it was for that run."""
+    wanted = reading.Reading(**{name: config.data[name] for name in reading.KEYS})
+    if not (folder and folder.started):
+        return wanted
+    record = folder.reading()
+    copies = record["near_copies"]
+    known = None if copies is None else tuple(tuple(map(bytes.fromhex, one)) for one in copies)
+    return dataclasses.replace(wanted, edition=record["edition"], known_copies=known)
+
+
+def list_data(config: ConfigDict, how: reading.Reading, given: Listing | None = None) -> Listing:
+    """`given` holds images in memory."""
+    if given is None:
+        return catalog.read_listing(config.data.source, config.data.root, reading=how)
+    how.refuse_unused(given.name, *reading.COLUMN_KEYS, "exclude", "group")
+    return dataclasses.replace(given, reading=how)
+
+
+def for_other_data(config: ConfigDict) -> reading.Reading:
+    return dataclasses.replace(reading_of(config), optional=True)
+
+
 def open_data(
     config: ConfigDict,
     folder: RunFolder | None = None,
     classes: Sequence[str] | None = None,
     listing: Listing | None = None,
 ) -> Dataset:
-    """The config's data, divided as `folder` records if it has a split of its own."""
+    """The config's data, divided as `folder` records if it has a split of its own.
+
+    With `classes`, it is other data for a trained model. `listing` is one from `list_data`.
+    """
     data = config.data
-    listing = listing or catalog.read_listing(data.source, data.root)
+    how = reading_of(config, folder) if classes is None else for_other_data(config)
+    listing = listing or list_data(config, how)
     share = KEYS["data.val_fraction"].default if data.source in TASKS else held_out_share(listing)
     dataset = catalog.open_dataset(
         data.source,
@@ -201,7 +235,8 @@ def recall_data(
 ) -> Dataset:
     """A started run's data, in the run's own split. If it has changed, the error says how."""
     known = folder.inputs()
-    data = data or catalog.read_listing(config.data.source, config.data.root)
+    if not isinstance(data, Dataset):
+        data = list_data(config, reading_of(config, folder), data)
     # The classes come first, since a saved split would only name one image that is gone.
     if not (change := _changed_classes(known["classes"], data.classes)):
         dataset = data if isinstance(data, Dataset) else open_data(config, folder, listing=data)

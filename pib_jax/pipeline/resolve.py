@@ -20,8 +20,15 @@ from pib_jax.evaluation.symmetry import choose_augmentation
 from pib_jax.models.backbone import Backbone, load_backbone
 from pib_jax.pipeline import assemble, choices, cost
 from pib_jax.pipeline.inherit import inherited_weights
-from pib_jax.pipeline.request import open_data, open_other_tests, recall_data, with_choices
-from pib_jax.records.result import BackboneRecord, DataRecord, Inputs
+from pib_jax.pipeline.request import (
+    list_data,
+    open_data,
+    open_other_tests,
+    reading_of,
+    recall_data,
+    with_choices,
+)
+from pib_jax.records.result import BackboneRecord, DataRecord, Inputs, ReadingRecord
 from pib_jax.records.run_folder import RunFolder, defining
 from pib_jax.train.initial import blank_trainable
 from pib_jax.train.loop import Job
@@ -121,7 +128,9 @@ def resolve(
 def _open(config: ConfigDict, folder: RunFolder, data: Dataset | Listing | None) -> Dataset:
     if folder.started:
         return recall_data(config, folder, data)
-    dataset = data if isinstance(data, Dataset) else open_data(config, listing=data)
+    if not isinstance(data, Dataset):
+        data = open_data(config, listing=list_data(config, reading_of(config), data))
+    dataset = data
     if (split := config.data.train_split) not in dataset.splits:
         raise UserError(f"{dataset.name} has no {split} split. Use data.train_split=train.")
     if len(dataset.classes) < 2:
@@ -177,7 +186,10 @@ def describe_backbone(config: ConfigDict, engine: Engine) -> BackboneRecord:
 
 
 def _claim(folder: RunFolder, settings: Settings, inputs: Inputs, dataset: Dataset) -> Inputs:
-    inputs = folder.claim(settings, inputs, dataset.split_record)
+    known = dataset.reading.known_copies
+    copies = None if known is None else [[content.hex() for content in one] for one in known]
+    reading = ReadingRecord(edition=dataset.reading.edition, near_copies=copies)
+    inputs = folder.claim(settings, inputs, dataset.split_record, reading)
     folder.warn_of_edited_extensions(inputs)
     if seen := [digests for split, digests in dataset.contents.items() if split != "test"]:
         earlier = [RunFolder(run).seen_images() for run in [settings["train.init_from"]] if run]

@@ -19,12 +19,12 @@ from pib_jax.engine.loading import Loading
 from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError
 from pib_jax.evaluation import inference, summary
-from pib_jax.evaluation.scores import score
+from pib_jax.evaluation.scores import overlaps_of, score
 from pib_jax.models.backbone import load_backbone
 from pib_jax.pages.html import check_page_path
 from pib_jax.pipeline import assemble
 from pib_jax.pipeline.inherit import as_numbers
-from pib_jax.pipeline.request import open_data, recall_data
+from pib_jax.pipeline.request import for_other_data, open_data, recall_data
 from pib_jax.records.checkpoints import Checkpoints
 from pib_jax.records.result import Result
 from pib_jax.records.run_folder import RunFolder
@@ -64,7 +64,7 @@ class TrainedRun:
             return catalog.open_dataset(
                 listing.name,
                 classes=self.classes,
-                listing=listing,
+                listing=dataclasses.replace(listing, reading=for_other_data(nest(self.settings))),
                 skip_unreadable=self.settings["data.skip_unreadable"],
             )
         if other is not None:
@@ -88,7 +88,8 @@ class TrainedRun:
         """The data, with an imported model's numbers for its classes."""
         if source.startswith(NO_DATA):
             raise UserError(f"{self.folder.path} was imported without its data. Give --data=PATH.")
-        listing = catalog.read_listing(source, self.settings["data.root"])
+        how = for_other_data(nest(self.settings))
+        listing = catalog.read_listing(source, self.settings["data.root"], reading=how)
         if (numbers := as_numbers(listing, source, len(self.classes))) is None:
             raise UserError(
                 f"{source} has {len(listing.classes)} named classes, and the imported model has "
@@ -115,13 +116,18 @@ class TrainedRun:
         if page:
             check_page_path(page)
         batches = self.loading.batches(source, "Scoring")
-        scores = score(self.engine, self.trainable, batches).at(self.temperature)
+        scores = score(self.engine, self.trainable, batches, dataset.groups(split))
+        scores = scores.at(self.temperature)
         classes = self.classes
         if present_only:
             classes = tuple(classes[label] for label in np.unique(scores.labels))
             scores = scores.among_present()
         own = dataset.fingerprint == self.result["data"]["fingerprint"]
-        warnings = [] if own else self._overlap(dataset, split)
+        if own:
+            shared = overlaps_of(dataset, self.settings["data.train_split"], split, scores)
+            warnings = summary.overlap_warnings([one for one in shared if one["split"] == split])
+        else:
+            warnings = self._overlap(dataset, split)
         for warning in warnings:
             logger.warning("%s", warning)
         if page:

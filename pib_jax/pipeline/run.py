@@ -13,7 +13,7 @@ from pib_jax.engine import hosts, machine
 from pib_jax.errors import UserError
 from pib_jax.evaluation import summary
 from pib_jax.evaluation.probe import against_probe, run_probe
-from pib_jax.evaluation.scores import Scores, fit_temperature, score
+from pib_jax.evaluation.scores import Scores, fit_temperature, overlaps_of, score
 from pib_jax.models.backbone import Backbone
 from pib_jax.models.classifier import count_parameters
 from pib_jax.pipeline import cost
@@ -122,7 +122,8 @@ def _score(setup: Setup, outcome: loop.Outcome, keep: bool) -> Scores | None:
     if setup.test is not None:
         logger.info("Scoring %d test images.", len(setup.test))
         scores = score(job.engine, weights, job.loading.batches(setup.test, "Test", keep))
-    return scores.at(temperature) if scores else None
+    groups = setup.dataset.groups(_judged_on(setup)) if scores else None
+    return scores and dataclasses.replace(scores, temperature=temperature, groups=groups)
 
 
 def _score_other_tests(
@@ -131,7 +132,8 @@ def _score_other_tests(
     job, tests = setup.job, {}
     for name, dataset in setup.other_tests.items():
         batches = job.loading.batches(dataset.splits["test"], "Test")
-        scores = score(job.engine, outcome.selected, batches).among_present()
+        scores = score(job.engine, outcome.selected, batches, dataset.groups("test"))
+        scores = scores.among_present()
         tests[name] = OtherTest(
             accuracy=scores.accuracy,
             interval=scores.summary()["interval"],
@@ -169,6 +171,11 @@ def _result(
         test_interval=test.get("interval"),
         test_balanced_accuracy=test.get("balanced_accuracy"),
         test_images=test.get("images", 0),
+        test_groups=test.get("groups", 0),
+        overlaps=overlaps_of(
+            setup.dataset, settings["data.train_split"], _judged_on(setup), scores
+        ),
+        data_warnings=setup.dataset.warnings,
         headline=_headline(scores, _judged_on(setup)) if scores else None,
         selected_epoch=progress.selected_epoch,
         temperature=scores.temperature if scores else 1.0,
@@ -213,5 +220,5 @@ def _write_page(setup: Setup, folder: RunFolder, result: Result, scores: Scores)
 
     dataset, split = setup.dataset, _judged_on(setup)
     title, notes = summary.page_text(result, dataset.name, split, own_data=True)
-    page = folder.path / "report.html"
+    page, notes = folder.path / "report.html", summary.overlap_warnings(result["overlaps"]) + notes
     write_score_page(page, title, notes, scores, dataset.classes, dataset.splits[split])

@@ -3,7 +3,9 @@
 A field that older runs lack is `NotRequired`, and so must be every field that is added later.
 """
 
-from typing import NotRequired, TypedDict
+from typing import Annotated, NotRequired, TypedDict
+
+import msgspec
 
 
 class DataRecord(TypedDict):
@@ -12,6 +14,14 @@ class DataRecord(TypedDict):
     official: bool
     fingerprint: str
     images: dict[str, int]  # By split.
+
+
+class ReadingRecord(TypedDict):
+    """What `reading.json` holds."""
+
+    edition: int  # Of the rules that turned the files into a data set.
+    # The digests of each set of near-copies, if they were looked for.
+    near_copies: list[list[Annotated[str, msgspec.Meta(pattern="^([0-9a-f]{2})*$")]]] | None
 
 
 class BackboneRecord(TypedDict):
@@ -84,6 +94,15 @@ class OtherTest(TypedDict):
     fingerprint: str
 
 
+class Overlap(TypedDict):
+    """Held-out images that have kin among the training images."""
+
+    split: str
+    what: str  # The end of a sentence about them.
+    images: int
+    rest_accuracy: float | None  # Of the split's independent images, if it was scored.
+
+
 class Result(Inputs):
     format_version: int
     imported_from: NotRequired[str]  # The file's name. Such a run has numbers for classes.
@@ -95,6 +114,9 @@ class Result(Inputs):
     test_interval: list[float] | None
     test_balanced_accuracy: float | None
     test_images: int
+    test_groups: NotRequired[int]  # Which the interval counts.
+    overlaps: NotRequired[list[Overlap]]
+    data_warnings: NotRequired[int]  # How many the run gave at its start.
     headline: NotRequired[Headline | None]
     selected_epoch: int  # 0 is the head that a probe gave, before any tuning.
     temperature: float

@@ -17,7 +17,7 @@ from pib_jax.config.keys import KEYS
 from pib_jax.config.presets import METHODS, Settings
 from pib_jax.errors import UserError
 from pib_jax.models.published import BACKBONES
-from pib_jax.records.result import ExtensionRecord, Inputs, Probe, Result
+from pib_jax.records.result import ExtensionRecord, Inputs, Probe, ReadingRecord, Result
 from pib_jax.storage import (
     atomic_path,
     check_format,
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 Record = TypeVar("Record")
 
 RUN_FORMAT = 1
-"""Of config.json, inputs.json, metrics.jsonl, probe.json and result.json."""
+"""Of config.json, inputs.json, metrics.jsonl, probe.json, reading.json and result.json."""
 
 # These say where something lies. It may move, as long as its fingerprint stays.
 LOCATIONS = ("data.source", "data.root", "model.backbone")
@@ -57,6 +57,7 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.metrics = self.path / "metrics.jsonl"
         self.split = self.path / "split.json"
+        self._reading = self.path / "reading.json"
         self._seen = self.path / "seen_images.npy"  # Digests of the training and validation images.
         self._lock: filelock.BaseFileLock | None = None
 
@@ -103,6 +104,13 @@ class RunFolder:
             return {k: key.check(k, stored.get(k, key.default)) for k, key in unbounded.items()}
         except UserError as error:
             raise UserError(f"{self.path / 'config.json'}: {error}") from None
+
+    def reading(self) -> ReadingRecord:
+        """How the data was read. A run of release 0.1.0 has no such file."""
+        if not self._reading.is_file():
+            return ReadingRecord(edition=1, near_copies=None)
+        remedy = "Copy it again, or train in a new --workdir."
+        return self._read_as(ReadingRecord, self._reading.name, remedy)
 
     def seen_images(self) -> np.ndarray:
         """Digests of the training and validation images."""
@@ -152,7 +160,13 @@ class RunFolder:
             )
         return changed
 
-    def claim(self, settings: Settings, inputs: Inputs, split: dict[str, Any] | None) -> Inputs:
+    def claim(
+        self,
+        settings: Settings,
+        inputs: Inputs,
+        split: dict[str, Any] | None,
+        reading: ReadingRecord,
+    ) -> Inputs:
         """Locks the folder, and records the run or its inputs' new places. Returns the record."""
         self.lock()
         moved = self.moved_inputs(settings)
@@ -162,6 +176,7 @@ class RunFolder:
             inputs = {**inputs, "extensions": known.get("extensions", {})}
         else:
             inputs = {**inputs, "extensions": self._copy_extensions(settings)}
+            self.write(self._reading.name, reading)
             if split is not None:
                 write_json(self.split, split)
         if moved or not self.started:
@@ -232,7 +247,8 @@ class RunFolder:
                     f"{self.path} holds a {name} that belongs to no pib_jax run. "
                     "Choose another --workdir."
                 )
-        for name in ("inputs.json", self.split.name):  # A kill may have left our own.
+        # A kill may have left our own.
+        for name in ("inputs.json", self.split.name, self._reading.name):
             if (self.path / name).exists():
                 self.read(name)
 

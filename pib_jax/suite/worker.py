@@ -19,7 +19,9 @@ from pib_jax.pipeline import assemble, choices
 from pib_jax.pipeline.request import (
     data_identity,
     finished_result,
+    list_data,
     open_data,
+    reading_of,
     recall_data,
     with_choices,
 )
@@ -203,7 +205,7 @@ class Worker:
                 if not self._downloads and (absent := preparation.missing([source], root)):
                     raise UserError(f"{absent[source]} Every node must see that folder.")
                 first = self._started_like(trial, data_identity)
-                dataset = recall_data(config, first) if first else open_data(config)
+                dataset = recall_data(config, first) if first else self._open(config, trial)
                 self._refuse_mixing(trial.cell.task, dataset)
                 self._data = key, dataset
             except UserError as error:
@@ -211,6 +213,11 @@ class Worker:
         if isinstance(self._data[1], UserError):
             raise self._data[1]
         return self._data[1]
+
+    def _open(self, config: ConfigDict, trial: Trial) -> Dataset:
+        """Another fold or draw of a task is read by the rules that its first run was."""
+        first = self._started_like(trial, reading_of)
+        return open_data(config, listing=list_data(config, reading_of(config, first)))
 
     def _refuse_mixing(self, task: str, dataset: Dataset) -> None:
         seen = [(task, describe_data(dataset))]

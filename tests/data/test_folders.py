@@ -16,7 +16,8 @@ def test_numbered_classes_sort_by_value_and_litter_is_never_a_class(tmp_path, ca
     listing = read_listing(str(tmp_path))
     assert listing.classes == ("1", "2", "10")
     assert contents(listing, "all") == [("1/0.png", "1"), ("2/deep/0.png", "2"), ("10/0.png", "10")]
-    assert "Left out 1 image" in caplog.text and "notes" in caplog.text
+    open_dataset(str(tmp_path))
+    assert "Left out 1 unlabelled image" in caplog.text and "no images: " in caplog.text
 
 
 @pytest.mark.parametrize("val", ["val", "Valid", "VALIDATION"])
@@ -44,7 +45,8 @@ def test_train_can_be_a_class(tmp_path):
 def test_an_unlabelled_test_folder_is_left_out_with_a_warning(tmp_path, caplog):
     write_classes(tmp_path, {"train/a": 1, "train/b": 1, "test": 3})
     assert list(read_listing(str(tmp_path)).splits) == ["train"]
-    assert "Left out 3 image(s)" in caplog.text
+    open_dataset(str(tmp_path))
+    assert "Left out 3 unlabelled images in test/" in caplog.text
 
 
 def test_other_data_is_matched_to_a_model_by_name(tmp_path):

@@ -9,7 +9,8 @@ from data.pictures import encoded, noise, write_image
 from PIL import Image
 
 from pib_jax.data.decoder import MAX_PIXELS, allow_large_images
-from pib_jax.data.images import ImageError, as_image, decode, find_images
+from pib_jax.data.images import ImageError, as_image, decode
+from pib_jax.data.tree import find_images
 from pib_jax.errors import UserError
 
 PICTURE = noise(0, 6, 4)
@@ -122,7 +123,8 @@ def test_colours_are_those_that_a_viewer_shows(data, colour):
         (encoded(noise(1, 64, 64), "JPEG")[:1500], "cut short"),
         (encoded(noise(1, 64, 64))[:1500], "cut short"),
         (b"<html>404</html>", "not a JPEG"),
-        (b"\0\0\0\x18ftypheic", "HEIC"),
+        (b"\0\0\0\x18ftypheic", "damaged"),
+        (b"\0\0\0\x18ftypmp42", "a video"),
         (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
     ],
     ids=lambda value: "file" if isinstance(value, bytes) else value,

@@ -9,10 +9,9 @@ import numpy as np
 
 from pib_jax import storage
 from pib_jax.data.dataset import ArraySource, FileSource, StoredSource
-from pib_jax.data.images import images_under
-from pib_jax.data.sources.folders import subfolders
 from pib_jax.data.sources.pickles import read_pickled_dict
 from pib_jax.data.sources.text import distinct_names, read_text
+from pib_jax.data.tree import images_under, subfolders
 from pib_jax.errors import UserError
 
 Contents: TypeAlias = tuple[tuple[str, ...], dict[str, StoredSource]]

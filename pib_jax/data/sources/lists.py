@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pib_jax.data.dataset import Listing
-from pib_jax.data.images import IMAGE_SUFFIXES, list_folder
+from pib_jax.data.images import IMAGE_SUFFIXES
 from pib_jax.data.sources.paths import PathFinder
 from pib_jax.data.sources.rows import Row, listing_of, sources_of
 from pib_jax.data.sources.text import ClassMatcher, fold, read_text, split_files, tidy, whole_number
+from pib_jax.data.tree import list_folder
 from pib_jax.errors import UserError, unknown_choice
 
 _VTAB_NAMES = {

@@ -1,205 +1,220 @@
-"""CSV manifests of `path`, `label` and optionally `split`, as spreadsheets save them."""
+"""Manifests: tables that give each image a label, and perhaps a split and a group."""
 
-import csv
-import io
-import itertools
-import re
-from collections.abc import Iterator
+# This runs once per image, where strings are several times quicker than pathlib.
+# ruff: noqa: PTH120
+
+import collections
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
+from pib_jax.data.accounts import UNLABELLED_TABLES, Account
 from pib_jax.data.dataset import UNSPLIT, Listing
-from pib_jax.data.images import IMAGE_SUFFIXES
-from pib_jax.data.sources.paths import PathFinder
-from pib_jax.data.sources.rows import Row, listing_of
-from pib_jax.data.sources.text import fold, read_text, split_name, tidy
+from pib_jax.data.reading import NONE, Reading, collecting_remarks, remark
+from pib_jax.data.sources.columns import Columns, find_columns, named, sample, split_of_cell, truth
+from pib_jax.data.sources.delimited import Line
+from pib_jax.data.sources.paths import ImageIndex, PathFinder, path_parts
+from pib_jax.data.sources.rows import NO_VALUE, Row, listing_of
+from pib_jax.data.sources.tables import Table, read_table
+from pib_jax.data.sources.text import UNLABELLED, fold, tidy
 from pib_jax.errors import UserError
 
-SUFFIXES = (".csv", ".tsv")
-_DELIMITERS = ",;\t|"
-_TITLE_ROWS = 50  # How far down the header may be.
-# Headers without case, spaces or punctuation. An earlier group wins over a later one.
-_HEADERS = {
-    "path": (
-        "path",
-        "paths filepath filepaths imagepath imgpath relativepath",
-        "file filename filenames fname image images img imagefile imagename imagefilename",
-    ),
-    "label": (
-        "label",
-        "labels class classes classname classlabel labelname category target",
-        "classid labelid categoryid classindex species",
-    ),
-    "split": ("split", "splits subset partition"),
-}
+
+class NoImagesError(UserError):
+    """A table is about something else."""
 
 
-class _Line(NamedTuple):
-    number: int
-    cells: list[str]  # Stripped, and without empty ones at the end.
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    table: Table
+    columns: Columns
+    split: str  # That which its name or its folder gives, or UNSPLIT.
+    rows: list[Row]  # Their labels are empty if the table has no column for them.
+    searched: bool  # Whether the images were found by their names, not by their paths.
+    remarks: list[str]  # They matter only if the table is used.
+
+    def no_label_column(self, reading: Reading) -> UserError:
+        wanted = f"is {reading.label_column!r}" if reading.label_column else "names the labels"
+        return UserError(
+            f"{self.table.place}: no header {wanted}; the columns are {self.table.columns}. "
+            "Name the one with the labels as data.label_column."
+        )
+
+    def describe(self, root: Path) -> str:
+        header, columns = self.table.header, self.columns
+        roles = [
+            f"{role}s in {header[column]!r}" if column < len(header) else f"{role}s"
+            for role in ("path", "label", "split")
+            if (column := getattr(columns, role)) is not None
+        ]
+        if columns.one_hot:
+            roles.append(f"labels in {len(columns.one_hot)} columns of 0 and 1")
+        if self.searched:
+            places = dict.fromkeys(os.path.dirname(row.path) for row in self.rows)
+            shown = ", ".join(f"{os.path.relpath(place, root)}/" for place in list(places)[:3])
+            roles.append(f"images found by name in {shown}{', ...' * (len(places) > 3)}")
+        split = "" if self.split == UNSPLIT or columns.split is not None else f" ({self.split})"
+        return f"{os.path.relpath(self.table.path, root)}{split}: {', '.join(roles)}"
 
 
-def read_manifest(path: Path) -> Listing:
-    return listing_of(manifest_rows(path), path.stem, "manifest", path.parent)
+def open_manifest(path: Path, split: str, index: ImageIndex, reading: Reading) -> Manifest:
+    with collecting_remarks() as remarks:
+        direct = PathFinder(path.parent)
 
+        def names_image(cell: str) -> bool:
+            return bool(cell) and (bool(index.matches(cell)) or direct.finds(cell))
 
-def read_split_manifests(files: dict[str, Path], folder: Path) -> Listing:
-    """One manifest per split, such as `train.csv` and `test.csv`."""
-    rows = [row for split, path in files.items() for row in manifest_rows(path, split)]
-    return listing_of(rows, folder.name, "manifest", folder)
-
-
-def has_header(path: Path) -> bool:
-    return _find_header(path, read_text(path)) is not None
-
-
-def manifest_rows(path: Path, default_split: str = UNSPLIT) -> list[Row]:
-    text = read_text(path)
-    headed = _find_header(path, text)
-    delimiter, top, columns = headed or _without_header(path, text)
-    lines = [
-        line
-        for line in _lines(path, text, delimiter)
-        if line.number >= top.number and not (headed and _same_header(line, top))
-    ]
-    find = PathFinder(path.parent)
-    lines = [line for line in lines if not _is_comment(line, find)]
-    if not lines:
-        raise UserError(f"{path} has a header and no rows. Add one row per image.")
-    split_column = columns.get("split", _column_of_splits(lines, set(columns.values())))
-    if split_column is not None and not any(_cell(line, split_column) for line in lines):
-        split_column = None
-
-    rows = []
-    for line in lines:
-        place = f"{path}, line {line.number}"
-        if len(line.cells) > max(len(top.cells), 1 + (split_column or 0)):
-            raise UserError(
-                f"{place}: {len(line.cells)} cells, where line {top.number} has {len(top.cells)}. "
-                f"Name every column, and put a value that contains {delimiter!r} in double quotes."
+        table = read_table(path, reading, names_image)
+        lines = [line for line in table.lines if not _is_comment(line, direct)]
+        if not lines:
+            raise NoImagesError(f"{path} has a header and no rows. Add one row per image.")
+        table = dataclasses.replace(table, lines=lines)
+        if not (columns := find_columns(table, reading, names_image, split)):
+            wanted = f"is {reading.path_column!r}" if reading.path_column else "names images"
+            raise NoImagesError(
+                f"{table.place}: no header {wanted}; the columns are {table.columns}. Start the "
+                "file with the row path,label, or name the column as data.path_column."
             )
-        written, label = _cell(line, columns["path"]), tidy(_cell(line, columns["label"]))
-        if not written:
-            raise UserError(f"{place}: the path is missing. Fill it in, or remove the row.")
-        split = default_split if split_column is None else split_name(_cell(line, split_column))
-        if not label and len(line.cells) == 1:
+        search = None if reading.first_edition else _search(table, columns, split, direct, index)
+        rows = [_row(table, columns, n, split, search or direct) for n in range(len(lines))]
+        rows = [row for row in rows if not index.folder.walk.excludes(row.path)]
+    return Manifest(table, columns, split, rows, search is not None, remarks)
+
+
+def _is_comment(line: Line, find: PathFinder) -> bool:
+    return line.cell(0).startswith("# ") and not find.finds(line.cell(0))
+
+
+def _search(
+    table: Table, columns: Columns, split: str, direct: PathFinder, index: ImageIndex
+) -> Callable[[str], str] | None:
+    """Only for a table whose paths mostly lead nowhere. In any other, a file that is missing must
+    not be replaced by its namesake from another folder."""
+    tried = [line.cell(columns.path) for line in sample(table.lines)]
+    if columns.path in table.pictures or 2 * sum(map(direct.finds, tried)) >= len(tried):
+        return None
+    if not any(map(index.matches, tried)):
+        return None
+    # The folders that all the paths begin with may be those of another machine.
+    folders = [path_parts(cell)[:-1] for line in table.lines if (cell := line.cell(columns.path))]
+    shared = len(os.path.commonprefix(folders))  # noqa: RUF071
+
+    def find(written: str) -> str:
+        paths = index.matches(written, len(path_parts(written)) - 1 - shared)
+        if len(paths) > 1:  # A table without a split labels the training images.
+            own = "train" if split == UNSPLIT else split
+            paths = [path for path in paths if index.split_of(path) == own] or paths
+        if len(paths) > 1:
             raise UserError(
-                f"{place}: {written!r} has no label. Add one after {delimiter!r}, or remove it."
+                f"{table.path}: {written!r} could be {paths[0]} or {paths[1]}. Write the paths in "
+                "full, or leave one of the two out with data.exclude."
             )
-        if split is None:
-            value = _cell(line, split_column or 0)
+        return paths[0] if paths else direct(written)
+
+    return find
+
+
+def _row(table: Table, columns: Columns, n: int, split: str, find: Callable[[str], str]) -> Row:
+    line, header = table.lines[n], table.header
+    place = f"{table.path}, line {line.number}" if line.number else f"{table.path}, row {n + 1}"
+    if len(line.cells) > max(len(header), 1 + (columns.split or 0)):
+        raise UserError(
+            f"{place}: {len(line.cells)} cells, where the first row has {len(header)}. Name every "
+            f"column, and put a value that contains {table.delimiter!r} in double quotes."
+        )
+    if not (written := line.cell(columns.path)):
+        raise UserError(f"{place}: the path is missing. Fill it in, or remove the row.")
+    label = tidy(line.cell(columns.label))
+    if marked := [tidy(header[column]) for column in columns.one_hot if truth(line.cell(column))]:
+        label, *more = marked
+        if more:
+            raise UserError(
+                f"{place}: both {label!r} and {more[0]!r} are marked, and several labels per image "
+                "are not supported. To learn one column alone, name it as data.label_column."
+            )
+    if columns.split is not None:
+        value = line.cell(columns.split)
+        if not (named_split := split_of_cell(Line(0, header).cell(columns.split), value)):
             raise UserError(f"{place}: the split is {value!r}. Write train, val or test.")
-        rows.append(Row(find(written), label, split, path, line.number))
-    return rows
+        split = named_split
+    picture = table.pictures.get(columns.path)
+    path, content = (written, functools.partial(picture, n)) if picture else (find(written), None)
+    group = tidy(line.cell(columns.group))
+    group = "" if NO_VALUE.fullmatch(group) else group
+    return Row(path, label, split, table.path, line.number or None, group, content)
 
 
-def _lines(path: Path, text: str, delimiter: str, *, checked: bool = True) -> Iterator[_Line]:
-    """The rows that are not empty."""
-    physical = io.StringIO(text).readlines()
-    reader = csv.reader(physical, delimiter=delimiter, skipinitialspace=True)
-    start = 0
-    try:
-        for row in reader:
-            # A stray quote swallows the rows below it, and only strict parsing notices.
-            if checked and reader.line_num > start + 1:
-                spanned = physical[start : reader.line_num]
-                list(csv.reader(spanned, delimiter=delimiter, skipinitialspace=True, strict=True))
-            cells = [_unwrap(cell.strip()) for cell in row]
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells:
-                yield _Line(start + 1, cells)
-            start = reader.line_num
-    except csv.Error:
-        if checked:
+def listing_of_manifests(
+    manifests: Sequence[Manifest], name: str, index: ImageIndex, reading: Reading, root: Path
+) -> Listing:
+    """Several manifests are splits, or parts of one."""
+    account, rows = Account(["a table"]), []
+    if reading.split_column not in ("", NONE) and not reading.optional:
+        table = manifests[0].table
+        if not any(named(one.table.header, "split", reading) for one in manifests):
             raise UserError(
-                f"{path}, line {start + 1}: a double quote is not closed. Close or remove it."
-            ) from None
+                f"{table.place}: no header is {reading.split_column!r}, which data.split_column "
+                f"names. The columns are {table.columns}."
+            )
+    for manifest in manifests:
+        if not manifest.columns.labelled:
+            raise manifest.no_label_column(reading)
+        rows += manifest.rows
+    if not reading.first_edition:
+        rows = _without_placeholders(_split_by_folder(rows, index, reading, account), account)
+    if not rows:
+        raise UserError(f"{manifests[0].table.path} has no labelled image that is left to read.")
+    for row in rows:
+        if not row.label:
+            raise UserError(f"{row.place}: the row has no label. Fill it in, or remove the row.")
+    files = {row.file for row in rows}
+    used = [manifest for manifest in manifests if manifest.table.path in files]
+    if len(used) > 1:
+        account.how[0] = account.how[0].replace("a table", f"{len(used)} tables")
+    for manifest in used:
+        account.tables.append(str(manifest.table.path))
+        account.how.append(manifest.describe(root))
+        for sentence in manifest.remarks:
+            remark(sentence)
+    counts = collections.Counter((row.path, row.split) for row in rows)
+    if repeated := [path for (path, _), count in counts.items() if count > 1]:
+        remark(f"{len(repeated):,} image(s) have more than one row, such as {repeated[0]}.")
+    grouped = (m.table.header[m.columns.group] for m in used if m.columns.group is not None)
+    listing = listing_of(rows, name, "manifest", root)
+    return dataclasses.replace(listing, account=account, group_name=next(grouped, ""))
 
 
-def _unwrap(cell: str) -> str:
-    """`="007"` is how exports keep a spreadsheet from reading text as a number."""
-    return cell[2:-1] if cell.startswith('="') and cell.endswith('"') else cell
+def _split_by_folder(
+    rows: list[Row], index: ImageIndex, reading: Reading, account: Account
+) -> list[Row]:
+    """A table without splits takes those of the folders that its images lie in."""
+    if reading.split_column == NONE or any(row.split != UNSPLIT for row in rows):
+        return rows
+    splits = [index.split_of(row.path) or "" for row in rows]
+    # With a class in the folder's name, as in test_tube, each folder has one label.
+    trained = {row.label for row, split in zip(rows, splits, strict=True) if split == "train"}
+    if not all(splits) or len(set(splits)) < 2 or len(trained) < 2:
+        return rows
+    account.how[0] += ", with the splits of the images' folders"
+    return [row._replace(split=split) for row, split in zip(rows, splits, strict=True)]
 
 
-def _cell(line: _Line, column: int) -> str:
-    return line.cells[column] if column < len(line.cells) else ""
-
-
-def _header_key(cell: str) -> str:
-    return re.sub(r"[\W_]", "", fold(cell))
-
-
-def _same_header(line: _Line, header: _Line) -> bool:
-    if len(line.cells) != len(header.cells):
-        return False
-    pairs = zip(line.cells, header.cells, strict=True)
-    return all(_header_key(cell) == _header_key(name) for cell, name in pairs)
-
-
-def _is_comment(line: _Line, find: PathFinder) -> bool:
-    first = line.cells[0]
-    return first.startswith("# ") and not Path(find(first)).is_file()
-
-
-def _top_lines(path: Path, text: str) -> Iterator[tuple[str, list[_Line]]]:
-    for delimiter in _DELIMITERS:
-        lines = _lines(path, text[:200_000], delimiter, checked=False)
-        yield delimiter, list(itertools.islice(lines, _TITLE_ROWS))
-
-
-def _find_header(path: Path, text: str) -> tuple[str, _Line, dict[str, int]] | None:
-    """The delimiter, the header, and the column of each role."""
-    for delimiter, lines in _top_lines(path, text):
-        for line in lines:
-            keys = [_header_key(cell) for cell in line.cells]
-            found = {role: _candidates(keys, groups) for role, groups in _HEADERS.items()}
-            if not (found["path"] and found["label"]):
-                continue
-            for role, columns in found.items():
-                if len(columns) > 1:
-                    names = " and ".join(repr(line.cells[column]) for column in columns)
-                    raise UserError(
-                        f"{path}, line {line.number}: the columns {names} could each be the "
-                        f"{role}. Name exactly one column {role!r}."
-                    )
-            roles = {role: columns[0] for role, columns in found.items() if columns}
-            return delimiter, line, roles
-    return None
-
-
-def _candidates(keys: list[str], groups: tuple[str, ...]) -> list[int]:
-    matches = ([i for i, key in enumerate(keys) if key in group.split()] for group in groups)
-    return next(filter(None, matches), [])
-
-
-def _without_header(path: Path, text: str) -> tuple[str, _Line, dict[str, int]]:
-    """Accepts bare rows if they leave no doubt: an image, one label, and perhaps a split."""
-    widest = _Line(1, [])
-    for delimiter, lines in _top_lines(path, text):
-        first = next((line for line in lines if len(line.cells) > 1), None)
-        if first is None:
-            continue
-        widest = max(widest, first, key=lambda line: len(line.cells))
-        images = [i for i, cell in enumerate(first.cells) if cell.lower().endswith(IMAGE_SUFFIXES)]
-        others = [i for i in range(len(first.cells)) if i not in images]
-        if len(others) == 2:
-            others = [i for i in others if i != _column_of_splits(lines, set(images))]
-        if len(images) == len(others) == 1 and first is lines[0]:
-            return delimiter, first, {"path": images[0], "label": others[0]}
-    if not text.strip():
-        raise UserError(f"{path} is empty.")
-    found = ", ".join(repr(cell[:40]) for cell in widest.cells[:8])
-    raise UserError(
-        f"{path}, line {widest.number}: no header names a path and a label column"
-        f"{f' (found {found})' if found else ''}. Start the file with the row: path,label"
-    )
-
-
-def _column_of_splits(lines: list[_Line], taken: set[int]) -> int | None:
-    """The first other column that holds only split names, whatever its header says."""
-    for column in range(max(len(line.cells) for line in lines)):
-        values = {_cell(line, column) for line in lines} - {""}
-        if column not in taken and values and all(map(split_name, values)):
-            return column
-    return None
+def _without_placeholders(rows: list[Row], account: Account) -> list[Row]:
+    """A competition withholds its test labels, and leaves the cells empty or writes -1."""
+    tested = {row.label for row in rows if row.split == "test"}
+    others = {row.label for row in rows if row.split != "test"}
+    if len(tested) != 1 or tested <= others or not others:
+        return rows
+    (label,) = tested
+    if not (NO_VALUE.fullmatch(label) or UNLABELLED.fullmatch(fold(label))):
+        return rows
+    for row in rows:
+        if row.split == "test":
+            marked = f", with {label!r} for a label" if label else ""
+            account.reasons[row.path] = f"unlabelled image(s) that {row.file.name} lists{marked}"
+            account.reasons[str(row.file)] = UNLABELLED_TABLES
+    if any(row.content for row in rows if row.split == "test"):
+        remark("The test images are unlabelled, and were left out.")
+    return [row for row in rows if row.split != "test"]

@@ -1,17 +1,24 @@
 """Finds the files that a list or manifest names, though it was written on another system."""
 
 # This runs once per image, where strings are several times quicker than pathlib.
-# ruff: noqa: PTH111, PTH112, PTH113, PTH118, PTH208
+# ruff: noqa: PTH111, PTH112, PTH113, PTH118, PTH119, PTH122, PTH208
 
+import collections
+import functools
 import logging
 import os
 import re
 from pathlib import Path
+from urllib.parse import unquote
 
-from pib_jax.data.sources.text import fold
+from pib_jax.data.sources.text import fold, split_in_name
+from pib_jax.data.tree import Folder
+from pib_jax.errors import UserError
 from pib_jax.storage import refuse_url
 
 _WINDOWS_ROOT = re.compile(r"[A-Za-z]:/|//")
+_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # Labelling tools put it before a file's name.
+_MOST_SEARCHED = 5_000_000
 
 
 class PathFinder:
@@ -28,6 +35,12 @@ class PathFinder:
         if self._first:  # A stray URL further down is one missing file, which can be skipped.
             self._first = False
             refuse_url(written, f"An image listed in {self.base}")
+        return self._find(written)
+
+    def finds(self, written: str) -> bool:
+        return "\0" not in written and os.path.isfile(self._find(written))
+
+    def _find(self, written: str) -> str:
         forward = written.replace("\\", "/")
         plain = self._join(forward)
         if os.path.isfile(plain):
@@ -75,3 +88,52 @@ class PathFinder:
                 self._entries[folder].setdefault(fold(entry), []).append(entry)
         matches = self._entries[folder].get(fold(name), [])
         return os.path.join(folder, matches[0]) if len(matches) == 1 else None
+
+
+class ImageIndex:
+    """Finds an image anywhere under a folder, by the end of its path and without its extension."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+
+    @functools.cached_property
+    def _by_name(self) -> dict[str, list[str]]:
+        index = collections.defaultdict(list)
+        for count, path in enumerate(self.folder.images()):
+            if count == _MOST_SEARCHED:
+                raise UserError(
+                    f"{self.folder.path} has over {count:,} images, too many to search. "
+                    "Write each image's path in the table."
+                )
+            name = fold(os.path.basename(path))
+            for key in {name, os.path.splitext(name)[0]}:
+                index[key].append(path)
+        return index
+
+    def matches(self, written: str, known_folders: int = 0) -> list[str]:
+        """The images of that name whose folders agree furthest, and in the last `known_folders`."""
+        *folders, name = path_parts(written)
+        paths = self._by_name.get(name) or self._by_name.get(_UPLOAD_PREFIX.sub("", name), [])
+        if not folders or not paths:
+            return paths
+        agreeing = [
+            len(os.path.commonprefix([folders[::-1], path_parts(path)[-2::-1]]))  # noqa: RUF071
+            for path in paths
+        ]
+        needed = max(known_folders, *agreeing)
+        return [path for path, count in zip(paths, agreeing, strict=True) if count == needed]
+
+    def split_of(self, path: str) -> str | None:
+        """The split that the folders between the root and this image are named for."""
+        folders = path.removeprefix(f"{self.folder.path}{os.sep}").split(os.sep)[:-1]  # noqa: PTH206
+        return next(filter(None, map(_split_in_name, folders)), None)
+
+
+_split_in_name = functools.lru_cache(maxsize=4096)(split_in_name)
+
+
+def path_parts(written: str) -> list[str]:
+    """Folded. Of a server's address such as `/files/?d=cats%2F1.jpg`, only the query counts."""
+    if query := re.search(r"\?\w+=([^&]+)", written):
+        written = unquote(query[1])
+    return fold(written).replace("\\", "/").split("/")

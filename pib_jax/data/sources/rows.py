@@ -1,18 +1,18 @@
 """What manifests, list files and JSON splits share: rows of a path and a label."""
 
 import collections
-import logging
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pib_jax.data.dataset import FileSource, Listing, StoredSource
+from pib_jax.data.dataset import FileSource, Listing, StoredSource, file_stamp
 from pib_jax.data.images import ImageError
+from pib_jax.data.reading import remark
 from pib_jax.data.sources.text import class_key, natural_order, whole_number
 from pib_jax.errors import UserError
 
-_NO_VALUE = re.compile(r"|[-–—?]+|n/a|nan|null|<na>|\\n|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
+NO_VALUE = re.compile(r"|[-–—?]+|n/a|nan|null|<na>|\\n|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
 
 
 class Row(NamedTuple):
@@ -21,6 +21,8 @@ class Row(NamedTuple):
     split: str
     file: Path
     line: int | None
+    group: str = ""
+    content: Callable[[], bytes] | None = None  # Of an image that lies in the table itself.
 
     @property
     def place(self) -> str:
@@ -35,12 +37,16 @@ class _ListedSource(FileSource):
         self._rows = rows
 
     def stored(self, index: int) -> bytes:
+        row = self._rows[index]
         try:
-            return super().stored(index)
+            return row.content() if row.content else super().stored(index)
         except ImageError as error:
-            row = self._rows[index]
             place = row.place if row.line else row.file
             raise ImageError(error.name, f"{error.cause} (listed in {place})") from None
+
+    def stamp(self, index: int) -> str | None:
+        row = self._rows[index]
+        return f"{file_stamp(row.file)}|{row.path}" if row.content else super().stamp(index)
 
 
 def sources_of(rows: Sequence[Row], number: Callable[[Row], int]) -> dict[str, StoredSource]:
@@ -70,7 +76,8 @@ def listing_of(rows: Sequence[Row], name: str, variant: str, root: Path) -> List
     if trained and not numbered:
         strays = {names[r.label]: r.place for r in reversed(rows) if names[r.label] not in trained}
     splits = sources_of(rows, lambda row: numbers[names[row.label]])
-    return Listing(name, classes, splits, variant, root, strays=strays)
+    groups = {split: [row.group for row in rows if row.split == split] for split in splits}
+    return Listing(name, classes, splits, variant, root, strays=strays, groups=groups)
 
 
 def _class_names(rows: Sequence[Row]) -> dict[str, str]:
@@ -81,7 +88,7 @@ def _class_names(rows: Sequence[Row]) -> dict[str, str]:
     spellings = collections.defaultdict(list)
     for label, _ in counts.most_common():
         # NA is how R and pandas write a gap, and also a fair name among other names.
-        if _NO_VALUE.fullmatch(label) or (label.lower() == "na" and words == {label}):
+        if NO_VALUE.fullmatch(label) or (label.lower() == "na" and words == {label}):
             found = f" ({label!r})" if label else ""
             raise UserError(
                 f"{first[label].place}: the label is missing{found}. Fill it in, or remove the row."
@@ -93,13 +100,10 @@ def _class_names(rows: Sequence[Row]) -> dict[str, str]:
         name = usual if usual in words or re.fullmatch("[0-9]+", usual) else class_key(usual)
         names |= dict.fromkeys([usual, *others], name)
         for other in others if usual in words else ():
-            _warn("%s: reading the label %r as %r.", first[other].place, other, usual)
+            remark(f"{first[other].place}: reading the label {other!r} as {usual!r}.")
     if "NA" in names:
-        _warn("%s: reading NA as a class. If it marks a gap, remove the row.", first["NA"].place)
+        remark(f"{first['NA'].place}: reading NA as a class. If it marks a gap, remove the row.")
     if len(words) == 1 and len(spellings) > 2:
         (word,) = words
-        _warn("%s: %r is the only label that is not a number.", first[word].place, word)
+        remark(f"{first[word].place}: {word!r} is the only label that is not a number.")
     return names
-
-
-_warn = logging.getLogger(__name__).warning

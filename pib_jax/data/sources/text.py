@@ -1,7 +1,6 @@
 """Text files and names as people save and type them."""
 
 import collections
-import logging
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -9,7 +8,8 @@ from pathlib import Path
 
 import chardet
 
-from pib_jax.data.images import list_folder
+from pib_jax.data.reading import remark
+from pib_jax.data.tree import list_folder
 from pib_jax.errors import UserError
 
 MOST_TEXT_BYTES = 256 << 20  # Some four million rows.
@@ -23,6 +23,13 @@ _SPLIT_NAMES = {
     **dict.fromkeys(["val", "valid", "validation", "dev"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
+_STORAGE_WORDS = {
+    *_SPLIT_NAMES.keys() - {"valid"},
+    *"image images img imgs photos pictures files jpg jpeg png data dataset set raw".split(),  # noqa: SIM905
+    *"part batch chunk shard fold labels annotations masks csv meta metadata".split(),  # noqa: SIM905
+}
+UNLABELLED = re.compile(r"unlabell?ed|unsorted|unknown|placeholder|dummy|tbd|none|test|-1|-9+")
+"""Folded names that stand for no label, where only a test split has them."""
 
 
 def read_text(path: Path) -> str:
@@ -47,9 +54,9 @@ def read_text(path: Path) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: the text is damaged. Save it as UTF-8.") from None
     if encoding == "Windows-1252":
-        logging.getLogger(__name__).warning(
-            "%s is not UTF-8, so it is read as Windows-1252. If names look odd, save it as UTF-8.",
-            path,
+        remark(
+            f"{path} is not UTF-8, so it is read as Windows-1252. If names look odd, save it as "
+            "UTF-8."
         )
     text = re.sub("\r*\n|\r", "\n", text).replace("\ufeff", "").rstrip("\x1a\0")
     if "\0" in text:
@@ -72,6 +79,29 @@ def fold(name: str) -> str:
 def split_name(name: str) -> str | None:
     """`train`, `val` or `test`, if the name is a way to write one of them."""
     return _SPLIT_NAMES.get(unicodedata.normalize("NFKC", fold(name)).rstrip("."))
+
+
+def words_of(name: str) -> list[str]:
+    """`trainImages_2` gives train, images and 2."""
+    parts = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", tidy(name))
+    return re.findall(r"[^\W\d_]+|\d+", parts.casefold())
+
+
+def split_in_name(name: str) -> str | None:
+    """The one split that a name such as `training_set`, `seg_test` or `valset` speaks of."""
+    words = (re.sub("(set|data|images)$", "", word) for word in words_of(name))
+    splits = set(filter(None, map(split_name, words)))
+    return splits.pop() if len(splits) == 1 else None
+
+
+def names_no_class(names: Sequence[str]) -> bool:
+    """Whether folders are named only for holding files, as `images_part_1` and `test_data` are."""
+    words = [set(words_of(name)) for name in names]
+    shared = set.intersection(*words) if len(words) > 1 else set()
+    return bool(words) and all(
+        own & _STORAGE_WORDS and all(w.isdecimal() for w in own - shared - _STORAGE_WORDS)
+        for own in words
+    )
 
 
 def whole_number(text: str) -> int | None:

@@ -35,6 +35,10 @@ def data_dir(root: str) -> Path:
     return local_path(chosen, "data.root" if root else "$TFDS_DATA_DIR").absolute()
 
 
+def is_build(folder: Path) -> bool:
+    return (folder / "dataset_info.json").is_file() and (folder / "features.json").is_file()
+
+
 def find_built(folder: Path, builder: str, *, exact: bool = False) -> Path | None:
     """The pinned version's directory, or unless `exact` the newest that holds the same records."""
     name, _, pinned = builder.partition(":")

@@ -1,0 +1,111 @@
+"""`pib check --deep`: near-copies and likely wrong labels, with the help of a backbone."""
+
+import dataclasses
+import functools
+import logging
+from pathlib import Path
+
+import numpy as np
+
+from pib_jax.analysis import audit_page
+from pib_jax.analysis.audit_page import Audited
+from pib_jax.config.build import build_config
+from pib_jax.data import near_copies, report
+from pib_jax.data.accounts import Account
+from pib_jax.data.dataset import Joined, Listing, Source
+from pib_jax.data.folds import deal
+from pib_jax.data.groups import clusters
+from pib_jax.data.inspection import SPLITS, Inspection, inspect_listing
+from pib_jax.data.splits import SplitRule
+from pib_jax.engine.devices import Devices
+from pib_jax.errors import UserError
+from pib_jax.evaluation.probe import fit_probe
+from pib_jax.evaluation.scores import fit_temperature, probabilities
+from pib_jax.models.backbone import load_backbone
+from pib_jax.pipeline import assemble
+
+logger = logging.getLogger(__name__)
+
+_FOLDS = 5
+_C = 0.01  # A tenth of the usual probe's, so that it does not learn the wrong labels too.
+_SMALL, _USUAL = 112, 224  # Image sizes.
+
+
+def audit(
+    listing: Listing,
+    rule: SplitRule,
+    output: Path,
+    backbone: str,
+    image_size: int | None,
+    workers: int,
+) -> tuple[Inspection, list[str]]:
+    """Writes the page and the CSV files. Returns the plain checks, and what this adds to them."""
+    audit_page.check_output(output)
+    if not listing.is_own:  # A benchmark then gets the checks of a user's own data.
+        listing = dataclasses.replace(listing, account=Account())
+    embed = Embedder(backbone, image_size, workers)
+    found = inspect_listing(listing, rule, workers=workers, fresh=True)
+    if reason := report.why_untrainable(found):
+        raise UserError(f"{listing.name} {reason}")
+    dataset = found.dataset
+    splits = [split for split in SPLITS if split in dataset.splits]
+    source = functools.reduce(Joined, (dataset.splits[split] for split in splits))
+    facts = np.concatenate([found.facts[split] for split in splits])
+    kin = np.concatenate([dataset.kin[split] for split in splits])
+    features = embed(source)
+    copies = kin["copy"]
+    if listing.reading.near_copies:
+        copies = near_copies.with_features(copies, features, facts, source, workers)
+    groups = clusters(len(source), kin["group"].tolist(), copies.tolist())
+    chances = out_of_fold(features, source.labels, len(dataset.classes), facts["content"], groups)
+    names = np.repeat(splits, [len(dataset.splits[split]) for split in splits])
+    audited = Audited(dataset.name, dataset.classes, source, names, copies, chances)
+    audit_page.write(output, audited)
+    logger.info("Wrote %s.", output / audit_page.PAGE)
+    more = []
+    if extra := len(np.unique(kin["group"])) - len(np.unique(groups)):
+        more.append(
+            f"The backbone led to {extra:,} more pair(s) of near-copies. For a run to keep those "
+            f"together too, set data.group={output / audit_page.DUPLICATES}."
+        )
+    if doubted := len(audited.doubted):
+        page = output / audit_page.PAGE
+        more.append(f"A probe strongly disputes {doubted:,} label(s); see {page}.")
+    return found, more
+
+
+class Embedder:
+    """It loads the backbone at once, so a wrong name is refused before the images are read."""
+
+    def __init__(self, name: str, image_size: int | None, workers: int) -> None:
+        backbone, devices = load_backbone(name), Devices.choose(0)
+        settings = {
+            "data.source": "demo/digits",
+            "method": "linear",
+            "model.backbone": name,
+            "data.image_size": image_size or (_SMALL if backbone.outline.small_crops else _USUAL),
+            "data.augment": "none",
+            "data.workers": workers,
+            "train.batch_size": devices.round_up(64),
+        }
+        config = build_config(settings)
+        self._engine = assemble.build_engine(config, backbone, 2, devices)
+        self._loading = assemble.build_loading(config, devices)
+
+    def __call__(self, source: Source) -> np.ndarray:
+        batches = self._loading.batches(source, "Embedding")
+        return self._engine.predict_all(self._engine.model.init(0), batches).features
+
+
+def out_of_fold(
+    features: np.ndarray, labels: np.ndarray, classes: int, contents: np.ndarray, groups: np.ndarray
+) -> np.ndarray:
+    """Each image's probabilities, from a probe that saw neither it nor its group."""
+    fold = deal(labels, contents, _FOLDS, 0, groups)
+    if not fold.any():
+        raise UserError("All the images are one group, so no label can be judged by the others.")
+    logits = np.empty((len(labels), classes), np.float32)
+    for number in np.unique(fold):
+        probe = fit_probe(features[fold != number], labels[fold != number], classes, _C)
+        logits[fold == number] = features[fold == number] @ probe["kernel"] + probe["bias"]
+    return probabilities(logits, fit_temperature(logits, labels))

@@ -1,0 +1,79 @@
+"""What the user says about a data set's files, and what pib_jax remarks on while reading them."""
+
+import contextlib
+import contextvars
+import dataclasses
+import logging
+from collections.abc import Iterator
+
+from pib_jax.errors import UserError
+
+EDITION = 2
+"""Of the rules that turn files into a data set. A run is reopened under the rules that made it.
+
+Edition 1 knew fewer layouts and formats, and neither groups nor near-copies.
+"""
+
+NONE = "none"
+"""For `split_column` and `group`: do not look for one."""
+FOLDERS = "folders"
+"""For `label_column`: the folders are the classes, whatever a table says."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    # These seven are the keys of the same names under `data`.
+    path_column: str = ""
+    label_column: str = ""
+    split_column: str = ""
+    group: str = ""
+    exclude: tuple[str, ...] = ()
+    pixel_range: tuple[float, ...] = ()
+    near_copies: bool = True
+
+    optional: bool = False  # The keys were meant for other data, so they need not fit this.
+    edition: int = EDITION
+    # The near-copies that a run found, by the digests of their content. None is to search.
+    known_copies: tuple[tuple[bytes, ...], ...] | None = None
+
+    def __post_init__(self) -> None:
+        bounds = self.pixel_range
+        if bounds and (len(bounds) != 2 or bounds[0] >= bounds[1]):
+            raise UserError(
+                "data.pixel_range takes the values of black and of white, such as 0,1023, "
+                f"not {','.join(f'{bound:g}' for bound in bounds)}."
+            )
+
+    @property
+    def first_edition(self) -> bool:
+        return self.edition == 1
+
+    def refuse_unused(self, source: str, *names: str) -> None:
+        """A key that was ignored would leave the user believing that it had worked."""
+        for name in () if self.optional else names:
+            if getattr(self, name) not in ("", (), NONE, FOLDERS):
+                raise UserError(f"data.{name} does not apply to {source}. Leave it out.")
+
+
+COLUMN_KEYS = ("path_column", "label_column", "split_column")
+KEYS = (*COLUMN_KEYS, "group", "exclude", "pixel_range", "near_copies")
+
+_collected = contextvars.ContextVar[list[str] | None]("remarks", default=None)
+
+
+def remark(sentence: str) -> None:
+    """Notes a guess or a doubt: for the report of the data set that is being read, or the log."""
+    if (remarks := _collected.get()) is None:
+        logging.getLogger(__name__).warning("%s", sentence)
+    elif sentence not in remarks:
+        remarks.append(sentence)
+
+
+@contextlib.contextmanager
+def collecting_remarks() -> Iterator[list[str]]:
+    remarks: list[str] = []
+    token = _collected.set(remarks)
+    try:
+        yield remarks
+    finally:
+        _collected.reset(token)
