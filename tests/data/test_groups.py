@@ -1,0 +1,194 @@
+"""Groups and near-copies stay in one split, and in one fold."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from data import shots
+from data.pictures import names, write_classes
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from scipy.sparse.csgraph import connected_components
+
+from pib_jax.data import near_copies
+from pib_jax.data.catalog import open_dataset, read_listing
+from pib_jax.data.folds import deal, with_fold
+from pib_jax.data.groups import clusters
+from pib_jax.data.reading import Reading
+from pib_jax.data.splits import SplitRule, stratify
+from pib_jax.errors import UserError
+
+SPLITS = ("train", "val", "test")
+
+
+def opened(path, **keys):
+    return open_dataset(str(path), listing=read_listing(str(path), reading=Reading(**keys)))
+
+
+def scenes_apart(dataset):
+    """Whether no scene, which is a name's part before `_`, is in two splits."""
+    scenes = [{Path(n).name.split("_")[0] for n in names(dataset.splits[s])} for s in SPLITS]
+    return sum(map(len, scenes)) == len(set().union(*scenes))
+
+
+@pytest.fixture(scope="module")
+def bursts(tmp_path_factory):
+    return shots.write_bursts(tmp_path_factory.mktemp("bursts"))
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 15)), min_size=1), st.integers(0, 9))
+def test_splits_and_folds_keep_every_group_whole(rows, seed):
+    labels, groups = np.array(rows).T
+    contents = np.array([b"%d" % index for index in range(len(rows))])
+    parts = stratify(labels, contents, groups, SplitRule(seed, 0.2, 0.2)).values()
+    assert sorted(np.concatenate(list(parts))) == list(range(len(rows)))
+    assert sum(len(set(groups[part])) for part in parts) == len(set(groups))
+    fold = deal(labels, contents, 3, seed, groups)
+    assert len(set(zip(groups, fold, strict=True))) == len(set(groups))
+
+
+@given(st.lists(st.tuples(*[st.sampled_from(["", *"abcdef"])] * 2), min_size=1))
+def test_clusters_are_the_connected_components(rows):
+    keys = np.array(rows)
+    linked = ((keys[:, None] == keys) & (keys != "")).any(axis=2)
+    expected, found = connected_components(linked)[1], clusters(len(rows), *keys.T.tolist())
+    np.testing.assert_array_equal(found[:, None] == found, expected[:, None] == expected)
+
+
+def test_bursts_stay_together_unasked(bursts):
+    dataset = opened(bursts)
+    assert scenes_apart(dataset) and len(set(dataset.groups("trainval"))) == 20
+    assert all(scenes_apart(with_fold(dataset, 4, seed)) for seed in range(4))
+    assert not scenes_apart(opened(bursts, near_copies=False))
+    with pytest.raises(UserError, match="as many groups of images, and there are 20"):
+        with_fold(dataset, 21, 0)
+
+
+def test_a_pattern_on_the_path(bursts):
+    assert scenes_apart(opened(bursts, near_copies=False, group=r"/(\d+)_"))
+    for pattern, message in (
+        ("part(", "neither a column nor a pattern"),
+        ("patient", "does not match a/0_0.png"),
+        ("^.", r"makes 2 group\(s\), which leaves none for the test split"),
+    ):
+        with pytest.raises(UserError, match=message):
+            opened(bursts, group=pattern)
+
+
+def write_table(path, bursts, header, cells):
+    rows = (f"{f},{f.parent.name},{cells(*f.stem.split('_'))}\n" for f in bursts.rglob("*.png"))
+    path.write_text(f"path,label,{header}\n{''.join(rows)}")
+    return path
+
+
+@pytest.mark.parametrize(
+    ("header", "group", "apart"),
+    [
+        ("Patient ID", "", True),
+        ("tray", "tray", True),
+        ("tray", "", False),
+        ("group", "none", False),
+    ],
+)
+def test_a_column(bursts, tmp_path, header, group, apart):
+    table = write_table(tmp_path / "a.csv", bursts, header, lambda scene, _: scene)
+    assert scenes_apart(opened(table, near_copies=False, group=group)) == apart
+
+
+def test_the_widest_column_wins_and_an_empty_cell_joins_nothing(bursts, tmp_path):
+    def cells(scene, shot):
+        return f"{scene}-{shot},{scene if int(scene) > 1 else 'N/A'}"
+
+    table = write_table(tmp_path / "a.csv", bursts, "lesion_id,patient_id", cells)
+    dataset = opened(table, near_copies=False)
+    assert len({group for split in SPLITS for group in dataset.groups(split)}) == 22 + 6
+
+
+def test_a_column_of_two_groups_is_no_reason_to_hold_nothing_out(bursts, tmp_path, caplog):
+    table = write_table(tmp_path / "a.csv", bursts, "group", lambda scene, _: int(scene) < 12)
+    assert scenes_apart(opened(table)) and "too few values in each class" in caplog.text
+
+
+def test_a_file_of_groups_adds_to_the_column(bursts, tmp_path):
+    table = write_table(tmp_path / "a.csv", bursts, "group", lambda scene, _: scene)
+    more = tmp_path / "more.csv"
+    more.write_text(f"path,group\n{bursts}/a/0_0.png,1\n{bursts}/a/2_1.png,1\n")
+    for source, count in ((table, 23), (bursts, 71)):
+        dataset = opened(source, near_copies=False, group=str(more))
+        assert len({group for split in SPLITS for group in dataset.groups(split)}) == count
+    for text, message in (("path,group\nx.png,1\n", "not in the data"), ("a,b\n", "path,group")):
+        more.write_text(text)
+        with pytest.raises(UserError, match=message):
+            opened(bursts, group=str(more))
+
+
+def test_a_given_split_that_separates_kin_is_kept_and_reported(bursts, tmp_path, caplog):
+    def cells(scene, shot):
+        return f"{scene},{'test' if shot == '0' else 'train'}"
+
+    table = write_table(tmp_path / "a.csv", bursts, "part_id,split", cells)
+    for keys, what in (({}, "are copies or near-copies"), ({"near_copies": False}, "share their")):
+        assert len(opened(table, **keys).splits["test"]) == 24
+        assert f"20 of the 24 test images {what}" in caplog.text
+
+
+def test_a_class_that_is_one_burst_is_split_with_a_warning(bursts, tmp_path, caplog):
+    shutil.copytree(bursts / "b", tmp_path / "b")
+    (tmp_path / "still").mkdir()
+    for number in range(20):
+        shots.burst(shots.scene(99), np.random.default_rng(number)).save(
+            tmp_path / f"still/{number}.png"
+        )
+    assert 1 in opened(tmp_path).splits["test"].labels
+    assert "of the 20 images of 'still' look like near-copies" in caplog.text
+
+
+def test_a_class_with_too_few_groups_is_named(tmp_path, caplog):
+    write_classes(tmp_path, {f"a/{n}": 2 for n in range(6)} | {"b/6": 6, "b/7": 6})
+    opened(tmp_path, group=r"/\d/")
+    assert "the score says nothing about them: b." in caplog.text
+
+
+def test_plain_images_pair_by_tint_and_shading(tmp_path):
+    """Twenty shades of water, and a recompression of each of the first five."""
+    rng, ramp = np.random.default_rng(0), np.linspace(-1, 1, 64)[:, None, None]
+    for number in range(20):
+        water = rng.uniform(30, 90, 3) + rng.uniform(-4, 4) * ramp + rng.normal(0, 0.5, (64, 64, 3))
+        (folder := tmp_path / "ab"[number % 2]).mkdir(exist_ok=True)
+        (image := Image.fromarray(water.astype(np.uint8))).save(folder / f"{number}_0.png")
+        if number < 5:
+            shots.recompressed(image, rng).save(folder / f"{number}_1.png")
+    dataset = opened(tmp_path)
+    assert len({group for split in SPLITS for group in dataset.groups(split)}) == 20
+    assert scenes_apart(dataset)
+
+
+def test_neighbours_match_a_full_search():
+    vectors = near_copies.unit(np.random.default_rng(0).normal(size=(1, 600, 8)))
+    cosines = vectors[0] @ vectors[0].T - 3 * np.eye(600)
+    nearest, _, _ = near_copies.neighbours(vectors, 3)
+    np.testing.assert_array_equal(nearest, np.argsort(-cosines, axis=1)[:, :3])
+
+
+@pytest.mark.parametrize("archive", ["eurosat-vtab1k", "elpv-1k"])
+@pytest.mark.heavy
+def test_planted_copies_of_real_images_are_found(shared_archive, tmp_path, archive):
+    source, rng = shared_archive(archive), np.random.default_rng(18)
+    rows = [line.split() for line in (source / "test.txt").read_text().splitlines()[-1000:]]
+    for number, (path, label) in enumerate(rows):
+        (folder := tmp_path / label).mkdir(exist_ok=True)
+        image = Image.open(source / path).convert("RGB")
+        image.save(folder / f"{number}_0.png")
+        if number < 200:
+            shots.KINDS[number % 4](image, rng).save(folder / f"{number}_1.png")
+    dataset = opened(tmp_path)
+    group = {
+        Path(name).stem: number
+        for split in SPLITS
+        for name, number in zip(names(dataset.splits[split]), dataset.groups(split), strict=True)
+    }
+    assert np.mean([group[f"{n}_0"] == group[f"{n}_1"] for n in range(200)]) >= 0.9
+    sizes = np.bincount(list(group.values()))
+    assert np.mean([sizes[group[f"{n}_0"]] > 1 for n in range(200, 1000)]) < 0.03

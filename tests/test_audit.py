@@ -1,0 +1,98 @@
+"""`pib check --deep`."""
+
+import csv
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import toys
+import viewers
+from data import shots
+from PIL import Image
+
+from pib_jax.main import main
+
+
+def rows(path):
+    with path.open(encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
+
+
+def deep(source, vit, output):
+    small = [f"--backbone={vit}", f"--image_size={toys.SIZE}"]
+    return ["check", str(source), "--deep", f"--output={output}", *small]
+
+
+@pytest.fixture(scope="module")
+def audited(vit, tmp_path_factory):
+    """Red and blue scenes. Scene 3 has the wrong label, and scene 4 has a second crop."""
+    folder, classes = tmp_path_factory.mktemp("audited"), ("<script>red", "=blue")
+    for number in range(60):
+        tint = Image.new("RGB", (64, 64), ("red", "blue")[number % 2])
+        image = Image.blend(shots.scene(number), tint, 0.4)
+        place = folder / "photos" / ("test" if number < 10 else "train")
+        (place := place / classes[number % 2 * (number != 3)]).mkdir(parents=True, exist_ok=True)
+        image.save(place / f"{number}.png")
+        if number == 4:
+            again = shots.recropped(image, np.random.default_rng(0))
+    again.save(folder / "photos/train" / classes[0] / "again.png")
+    assert main(deep(folder / "photos", vit, folder / "out")) == 0
+    return folder
+
+
+def test_the_wrong_label_comes_first_and_the_copies_are_paired(audited):
+    first, *others = rows(audited / "out/suspects.csv")
+    assert (Path(first["path"]).name, first["split"]) == ("3.png", "test") and len(others) == 60
+    assert (first["label"], first["suggested"]) == ("<script>red", "'=blue")
+    copies = {
+        (Path(row["path"]).name, row["group"]) for row in rows(audited / "out/duplicates.csv")
+    }
+    assert copies == {("4.png", "1"), ("again.png", "1")}
+
+
+def test_its_files_serve_as_groups_and_are_replaced(audited, vit, capsys):
+    groups = f"--group={audited / 'out/duplicates.csv'}"
+    assert main([*deep(audited / "photos", vit, audited / "out"), groups, "--near_copies=no"]) == 0
+    report = capsys.readouterr().out
+    assert "Groups:      60," in report and "strongly disputes 1 label(s)" in report
+    assert "None were found" in (audited / "out/report.html").read_text()
+    assert main(deep(audited / "photos", vit, audited / "out")) == 0
+
+
+@pytest.mark.heavy
+def test_the_page_in_a_browser(audited):
+    with viewers.browse(audited / "out/report.html") as page:
+        assert "Labelled <script>red (test)" in page.locator("figure").first.inner_text()
+        assert "1 of those span two splits" in page.inner_text("body")
+
+
+def test_bad_requests_are_refused(audited, vit, tmp_path, refused):
+    assert "go together" in refused("check", audited / "photos", "--deep")
+    shutil.copy(audited / "out/report.html", tmp_path)
+    assert "another report" in refused(*deep(audited / "photos", vit, tmp_path))
+    for name in ("suspects.csv", "report.html"):
+        (tmp_path / name).write_text("Mine.")
+        assert f"{name} exists" in refused(*deep(audited / "photos", vit, tmp_path))
+        assert (tmp_path / name).read_text() == "Mine."
+    one_class = toys.write_folders(tmp_path / "photos", {"a": 3})
+    assert "one class only" in refused(*deep(one_class, vit, tmp_path / "out"))
+    assert "one group" in refused(
+        *deep(audited / "photos", vit, tmp_path / "out"), "--group=png", "--val-fraction=0"
+    )
+
+
+@pytest.mark.heavy
+def test_flipped_labels_of_aerial_photos_rise_to_the_top(shared_archive, tmp_path):
+    source, rng = shared_archive("eurosat-vtab1k"), np.random.default_rng(18)
+    listed = [line.split() for line in (source / "test.txt").read_text().splitlines()[:400]]
+    flipped = {str(source / path) for path, _ in listed[:20]}
+    with (tmp_path / "labels.csv").open("w") as table:
+        table.write("path,label\n")
+        for number, (path, label) in enumerate(listed):
+            table.write(
+                f"{source / path},{(int(label) + (number < 20) * rng.integers(1, 10)) % 10}\n"
+            )
+    flags = ["--deep", "--image_size=56", f"--output={tmp_path}"]
+    assert main(["check", str(tmp_path / "labels.csv"), *flags]) == 0
+    assert len(flipped & {row["path"] for row in rows(tmp_path / "suspects.csv")[:40]}) >= 16

@@ -1,0 +1,116 @@
+"""A run's score counts groups, names what flatters it, and keeps its reading of the data."""
+
+import csv
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import toys
+from data import shots
+from PIL import Image
+from scipy import stats
+
+import pib_jax
+from pib_jax.evaluation import scores
+from pib_jax.main import main
+
+
+def wilson(right, total):
+    return [100 * end for end in stats.binomtest(right, total).proportion_ci(method="wilson")]
+
+
+def test_repeating_every_image_does_not_narrow_the_interval():
+    right, groups = np.arange(40) < 30, np.arange(40)
+    assert scores.interval(right.repeat(4), groups.repeat(4)) == pytest.approx(wilson(30, 40))
+    assert scores.interval(right, groups) == scores.interval(right, None)
+    rival = np.arange(40) < 24
+    wins, losses, p_value = scores.mcnemar(right.repeat(4), rival.repeat(4), groups.repeat(4))
+    assert (wins, losses, p_value) == (24, 0, pytest.approx(2 / 2**6))
+
+
+def test_the_interval_covers_the_truth_with_groups_of_unequal_size():
+    rng = np.random.default_rng(0)
+    groups = np.arange(60).repeat(rng.geometric(0.2, 60))
+    ends = np.array([scores.interval((rng.random(60) < 0.7)[groups], groups) for _ in range(300)])
+    assert ((ends[:, 0] < 70) & (ends[:, 1] > 70)).mean() > 0.92
+
+
+def train(toy_settings, source, run, **more):
+    settings = toy_settings | {"data.source": source, "train.report": True} | more
+    assert main(toys.flags(settings, run)) == 0
+    return toys.result(run)
+
+
+def test_a_run_on_bursts(toy_settings, tmp_path, capsys):
+    photos, run = shots.write_bursts(tmp_path / "photos"), tmp_path / "run"
+    result = train(toy_settings, photos, run)
+    assert (result["test_images"], result["test_groups"], result["overlaps"]) == (12, 4, [])
+    assert result["test_interval"] == pytest.approx(wilson(round(result["test_accuracy"] / 25), 4))
+    assert "counting 4 groups" in capsys.readouterr().out
+    assert "counting 4 groups" in (run / "report.html").read_text()
+    assert main(["evaluate", str(run), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["interval"] == result["test_interval"]
+
+    (run / "reading.json").write_text('{"edition": 2, "near_copies": [["xyz"]]}')
+    assert main(["evaluate", str(run)]) == 2 and "reading.json" in capsys.readouterr().err
+
+
+def test_a_given_split_that_leaks_is_reported_with_the_score(toy_settings, tmp_path, capsys):
+    photos = shots.write_bursts(tmp_path / "photos/train", shots=2).parent
+    for split, scenes in (("val", range(4)), ("test", range(4, 10))):
+        for number in scenes:
+            (folder := photos / split / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+            shutil.move(photos / "train" / folder.name / f"{number}_0.png", folder)
+    shots.scene(99).save(photos / "test/a/new.png")
+    result = train(toy_settings, photos, tmp_path / "run")
+    assert [(one["split"], one["images"]) for one in result["overlaps"]] == [
+        ("val", 4),
+        ("test", 6),
+    ]
+    for shown in (capsys.readouterr().out, (tmp_path / "run/report.html").read_text()):
+        shown = " ".join(shown.split())
+        assert "4 validation image(s) are copies or near-copies of training images" in shown
+        assert f"too high; the others score {result['overlaps'][1]['rest_accuracy']:.2f}%" in shown
+    assert main(["evaluate", str(tmp_path / "run")]) == 0
+    assert "6 test image(s) are copies" in capsys.readouterr().err
+
+
+def test_a_run_without_a_reading_is_one_of_the_first_release(toy_settings, tmp_path, capsys):
+    """That release did not know JPEG 2000, so such a file is no change to its runs' data."""
+    photos, run = toys.write_folders(tmp_path / "photos", {"a": 20, "b": 20}), tmp_path / "run"
+    for name in "ab":
+        (photos / "test" / name).mkdir(parents=True)
+        shutil.move(photos / name / "0.png", photos / "test" / name)
+        shutil.move(photos / name, photos / "train" / name)
+    result = train(toy_settings, photos, run)
+    shots.scene(0).save(photos / "test/a/0.jp2")
+    assert main(["evaluate", str(run)]) == 2
+    (run / "reading.json").unlink()
+    assert train(toy_settings, photos, run) == result
+
+
+def test_the_range_of_a_sensor_reaches_predictions_and_the_export(toy_settings, tmp_path):
+    """The oracle is the same image, saved with eight bits."""
+    photos = toys.write_folders(tmp_path / "photos", {"a": 20, "b": 20})
+    for path in list(photos.rglob("*.png")):
+        grey = Image.open(path).convert("L")
+        Image.fromarray(np.asarray(grey).astype(np.uint16) * 4 + 100).save(path)
+    grey.save(plain := tmp_path / "plain.png")
+    result = train(toy_settings, photos, tmp_path / "run", **{"data.pixel_range": "100,1120"})
+    assert not result["data_warnings"]
+    model = pib_jax.load(tmp_path / "run")
+    expected = model.predict_proba([plain])[0]
+    deep = [path, Image.open(path), np.asarray(Image.open(path))]
+    np.testing.assert_allclose(model.predict_proba(deep), [expected] * 3, atol=1e-6)
+    losses = (model.evaluate([image], ["b"])["loss"] for image in (plain, path))
+    assert next(losses) == pytest.approx(next(losses))
+    whole = -np.log(model.predict_proba(photos)[np.arange(40), np.arange(40) // 20]).mean()
+    other = shutil.copytree(photos, tmp_path / "other")
+    assert model.evaluate(other)["loss"] == pytest.approx(whole, abs=1e-4)
+    script = model.export(tmp_path / "model", ["onnx"]) / "classify.py"
+    output = subprocess.run([sys.executable, script, path], capture_output=True, text=True).stdout
+    _, row = csv.reader(output.splitlines())
+    np.testing.assert_allclose(np.float32(row[3:]), expected, atol=1e-4)
