@@ -93,7 +93,10 @@ def write_table(path, bursts, header, cells):
     ],
 )
 def test_a_column(bursts, tmp_path, header, group, apart):
-    table = write_table(tmp_path / "a.csv", bursts, header, lambda scene, _: scene)
+    def cells(scene, shot):
+        return f"{scene}.0" if shot == "1" else scene
+
+    table = write_table(tmp_path / "a.csv", bursts, header, cells)
     assert scenes_apart(opened(table, near_copies=False, group=group)) == apart
 
 

@@ -75,6 +75,7 @@ def test_a_table_is_read_from_its_folder_and_by_itself(root, name):
         ("a.jsonl", json.dumps(dict.fromkeys(range(10_001))), "over 10,000 columns"),
         ("a.csv", "image,cat,dog\n0,1,0\n1,1,1\n", "line 3: both 'cat' and 'dog' are marked"),
         ("a.csv", "image,cat,dog\n0,1,0\n1,0,1\n2,0,0\n", "line 4: the row has no label"),
+        ("a.csv", "image,cat,dog\n0,1,0\n1,0,1\n2,?,1\n", r"line 4: 'cat' is '\?'"),
         ("a.csv", "left,right,label\n0,1,a\n1,2,b\n", "Name one as data.path_column"),
         ("a.csv", "file,label,is_val,is_test\n0,a,0,1\n", "Name one as data.split_column"),
         ("a.parquet", "PAR1", "not a whole Parquet file"),

@@ -135,10 +135,9 @@ def _values(table: "Table", column: int) -> set[str]:
 
 
 def _are_one_hot(table: "Table", columns: list[int]) -> bool:
-    """A 0 or a 1 in every cell, and a 1 in most rows."""
-    if len(columns) < 2:
-        return False
-    if any(truth(value) is None for column in columns for value in _values(table, column)):
+    """A 0 or a 1 in most cells of every column, and a 1 in most rows."""
+    others = (sum(truth(line.cell(column)) is None for line in table.lines) for column in columns)
+    if len(columns) < 2 or any(2 * count >= len(table.lines) for count in others):
         return False
     marked = sum(any(truth(line.cell(column)) for column in columns) for line in table.lines)
     return 2 * marked > len(table.lines)

@@ -18,7 +18,7 @@ from pib_jax.data.sources.delimited import Line
 from pib_jax.data.sources.paths import ImageIndex, PathFinder, path_parts
 from pib_jax.data.sources.rows import NO_VALUE, Row, listing_of
 from pib_jax.data.sources.tables import Table, read_table
-from pib_jax.data.sources.text import UNLABELLED, fold, tidy
+from pib_jax.data.sources.text import UNLABELLED, class_key, fold, tidy
 from pib_jax.errors import UserError
 
 
@@ -127,6 +127,12 @@ def _row(table: Table, columns: Columns, n: int, split: str, find: Callable[[str
     if not (written := line.cell(columns.path)):
         raise UserError(f"{place}: the path is missing. Fill it in, or remove the row.")
     label = tidy(line.cell(columns.label))
+    for column in columns.one_hot:
+        if truth(line.cell(column)) is None:
+            raise UserError(
+                f"{place}: {header[column]!r} is {line.cell(column)!r}. If each column is a class, "
+                "write 0 or 1; if not, name the one with the labels as data.label_column."
+            )
     if marked := [tidy(header[column]) for column in columns.one_hot if truth(line.cell(column))]:
         label, *more = marked
         if more:
@@ -141,7 +147,7 @@ def _row(table: Table, columns: Columns, n: int, split: str, find: Callable[[str
         split = named_split
     picture = table.pictures.get(columns.path)
     path, content = (written, functools.partial(picture, n)) if picture else (find(written), None)
-    group = tidy(line.cell(columns.group))
+    group = class_key(line.cell(columns.group))
     group = "" if NO_VALUE.fullmatch(group) else group
     return Row(path, label, split, table.path, line.number or None, group, content)
 
