@@ -127,10 +127,9 @@ def _near_copies(found: Audited) -> list[str]:
     if not (groups := found.groups):
         return [html.tag("p", "None were found.")]
     spanning = sum(len(set(found.splits[members])) > 1 for members in groups)
-    lead = (
-        f"{sum(map(len, groups)):,} images form {len(groups):,} groups. {spanning:,} of those span "
-        "two splits, which flatters the score, and they come first. "
-    )
+    lead = f"{sum(map(len, groups)):,} images form {len(groups):,} groups. "
+    if spanning:
+        lead += f"{spanning:,} of those span two splits, which flatters the score, and come first. "
     parts: list[str] = [html.tag("p", lead, html.link(DUPLICATES, DUPLICATES), " lists them all.")]
     for number, members in enumerate(groups[:_GROUPS_SHOWN], 1):
         tiles = (

@@ -117,5 +117,7 @@ def _why_no_image(path: str, photos: set[str]) -> str:
         return "workbook(s), not used; save one as CSV if it holds the labels"
     if suffix in TABLE_SUFFIXES:
         return UNUSED_TABLES
+    if suffix == ".txt":
+        return "text file(s), not used"
     kind = f"{suffix} file(s)" if suffix else "file(s) without an extension"
     return f"{kind}, which Pillow does not read as images"

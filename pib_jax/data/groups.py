@@ -15,14 +15,13 @@ from pib_jax.data import near_copies
 from pib_jax.data.dataset import Dataset, Joined, Listing, Source, Subset
 from pib_jax.data.reading import NONE, Reading, collecting_remarks, remark
 from pib_jax.data.scan import digest, recall, remember
-from pib_jax.data.sources.columns import called
+from pib_jax.data.sources.columns import LEAST_GROUPS, called
 from pib_jax.data.sources.text import read_text
 from pib_jax.errors import UserError
 
 KIN = np.dtype([("copy", "<i8"), ("group", "<i8")])
 """Numbers that an image shares with its near-copies, and with all that must stay with it."""
 
-_LEAST_GROUPS = 4  # Two for training, and one for each other split.
 _LARGEST_BURST = 8  # Up to this size, copies stay together even if they are most of their class.
 
 
@@ -58,7 +57,7 @@ def _too_few(listing: Listing) -> bool:
         for index, label in enumerate(source.labels.tolist()):
             classes.setdefault(label, set()).add(listing.groups[split][index] or (split, index))
     most = max(map(len, classes.values()))
-    return most < _LEAST_GROUPS
+    return most < LEAST_GROUPS
 
 
 def _names(listing: Listing) -> dict[str, list[str]]:

@@ -133,7 +133,7 @@ def _plain_pairs(colours: np.ndarray, shading: np.ndarray) -> Iterator[tuple[int
         darker, brighter = sorted(brightness[[first, second], 0])
         third = distances[[first, second], 2].min()
         if distances[first, 1] < _PLAIN_RATIO * third and brighter < _EXPOSURE * darker:
-            yield first, second
+            yield int(first), int(second)
 
 
 def with_features(

@@ -70,7 +70,7 @@ def test_a_table_is_read_from_its_folder_and_by_itself(root, name):
         ("a.json", [task(0, opinion("cat"), opinion("dog"))], "Give each image one label"),
         ("a.json", [task(0, opinion("cat")), task(1)], "row has no label"),
         ("a.json", [task(0, {"result": 3})], "not in Label Studio's form"),
-        ("a.json", ["0.png"], "an object for each image"),
+        ("a.json", [{}, "0.png"], "an object for each image"),
         ("a.jsonl", '{"file": "0.png", "label": "a"}\n{"file": ', "line 2 is not valid JSON"),
         ("a.jsonl", json.dumps(dict.fromkeys(range(10_001))), "over 10,000 columns"),
         ("a.csv", "image,cat,dog\n0,1,0\n1,1,1\n", "line 3: both 'cat' and 'dog' are marked"),

@@ -27,7 +27,7 @@ from pib_jax.errors import UserError
 
 _MASK_WORDS = r"masks?|seg|segmentations?|labels?|annotations?|gt|ground_?truth|trimaps?"
 _MASK_FOLDER = re.compile(rf"(.*[ _-])?({_MASK_WORDS})", re.IGNORECASE)
-_MASK_ENDING = re.compile(rf"[ _.-]({_MASK_WORDS})$", re.IGNORECASE)
+_MASK_ENDING = re.compile(rf"[ _.-]({_MASK_WORDS})(?=[ _.-]?\d*$)", re.IGNORECASE)
 
 
 def holds_classes(folder: Folder) -> bool:
@@ -55,7 +55,7 @@ def split_folders(root: Folder) -> dict[str, Folder]:
     kinds = {*plain, *(split for split, _ in wordy)}
     # A few classes among many may be called freight_train and test_tube.
     likely = len(kinds) > 1 and 2 * len(wordy) >= len(root.folders)
-    if plain or (likely and any(holds_classes(folder) for _, folder in wordy)):
+    if plain or any(holds_classes(f) and (likely or names_no_class([f.name])) for _, f in wordy):
         splits = plain | _one_each(wordy)
         return {split: _unwrapped(folder, split) for split, folder in splits.items()}
     return {UNSPLIT: root}
@@ -167,9 +167,22 @@ def _remark_on_classes(classes: list[Folder]) -> None:
             f"{masks.total():,} images look like masks: they repeat the names of photos in their "
             f"class. To leave them out, set data.exclude={shlex.quote(','.join(masks))}."
         )
-    inner = [{fold(f.name) for f in one.folders if f.has_images()} for one in classes]
+    else:
+        _remark_on_subfolders(classes)
+
+
+def _remark_on_subfolders(classes: list[Folder]) -> None:
+    names, inner = [folder.name for folder in classes], list(map(_subfolders, classes))
     common = sorted(set.intersection(*inner)) if len(inner) > 1 else []
-    if masks or len(common) < 2 or 2 * len(common) < max(map(len, inner)):
+    if len(common) < 2 or 2 * len(common) < max(map(len, inner)):
+        for folder, own in zip(classes, inner, strict=True):
+            repeats = len(own & {fold(name) for name in names if name != folder.name}) > 1
+            splits = sum(map(bool, map(split_name, own))) > 1
+            if len(own) > 1 and (repeats or splits or split_in_name(folder.name)):
+                remark(
+                    f"{folder.path} was taken for one class, but looks like a data set itself. "
+                    "Give that path instead, or leave it out with data.exclude."
+                )
         return
     advice = f"If those are the classes, try {classes[0].path}."
     if all(map(split_in_name, common)):
@@ -183,6 +196,13 @@ def _remark_on_classes(classes: list[Folder]) -> None:
     )
 
 
+def _subfolders(folder: Folder) -> set[str]:
+    """Their names, below any levels that hold just one folder."""
+    while len(folder.folders) == 1 and not folder.loose_images:
+        (folder,) = folder.folders
+    return {fold(child.name) for child in folder.folders if child.has_images()}
+
+
 def _masks(folder: Folder) -> list[str]:
     """For each image that is named as the mask of another, a pattern that excludes it."""
     photos, suspects = set(), []
@@ -190,10 +210,10 @@ def _masks(folder: Folder) -> list[str]:
         *places, name = path.removeprefix(f"{folder.path}{os.sep}").split(os.sep)  # noqa: PTH206
         stem = os.path.splitext(name)[0]
         ending = _MASK_ENDING.search(stem)
-        patterns = [
-            *filter(_MASK_FOLDER.fullmatch, places),
-            *([f"*{ending[0]}.*"] if ending else []),
-        ]
+        patterns = list(filter(_MASK_FOLDER.fullmatch, places))
+        if ending:
+            number = "*[0-9]" if ending.end() < len(stem) else ""
+            patterns.append(f"*{ending[0]}{number}.*")
         if patterns:
             suspects.append((stem[: ending.start()] if ending else stem, patterns[0]))
         else:

@@ -13,12 +13,20 @@ from pathlib import Path
 from pib_jax.data.accounts import UNLABELLED_TABLES, Account
 from pib_jax.data.dataset import UNSPLIT, Listing
 from pib_jax.data.reading import NONE, Reading, collecting_remarks, remark
-from pib_jax.data.sources.columns import Columns, find_columns, named, sample, split_of_cell, truth
+from pib_jax.data.sources.columns import (
+    Columns,
+    find_columns,
+    group_of_cell,
+    named,
+    sample,
+    split_of_cell,
+    truth,
+)
 from pib_jax.data.sources.delimited import Line
 from pib_jax.data.sources.paths import ImageIndex, PathFinder, path_parts
 from pib_jax.data.sources.rows import NO_VALUE, Row, listing_of
 from pib_jax.data.sources.tables import Table, read_table
-from pib_jax.data.sources.text import UNLABELLED, class_key, fold, tidy
+from pib_jax.data.sources.text import UNLABELLED, fold, tidy
 from pib_jax.errors import UserError
 
 
@@ -34,6 +42,10 @@ class Manifest:
     rows: list[Row]  # Their labels are empty if the table has no column for them.
     searched: bool  # Whether the images were found by their names, not by their paths.
     remarks: list[str]  # They matter only if the table is used.
+
+    @property
+    def group_name(self) -> str:
+        return "" if self.columns.group is None else self.table.header[self.columns.group]
 
     def no_label_column(self, reading: Reading) -> UserError:
         wanted = f"is {reading.label_column!r}" if reading.label_column else "names the labels"
@@ -73,12 +85,19 @@ def open_manifest(path: Path, split: str, index: ImageIndex, reading: Reading) -
         table = dataclasses.replace(table, lines=lines)
         if not (columns := find_columns(table, reading, names_image, split)):
             wanted = f"is {reading.path_column!r}" if reading.path_column else "names images"
+            advice = "Start the file with the row path,label, or name" if table.top else "Name"
             raise NoImagesError(
-                f"{table.place}: no header {wanted}; the columns are {table.columns}. Start the "
-                "file with the row path,label, or name the column as data.path_column."
+                f"{table.place}: no header {wanted}; the columns are {table.columns}. {advice} "
+                "the column as data.path_column."
             )
         search = None if reading.first_edition else _search(table, columns, split, direct, index)
-        rows = [_row(table, columns, n, split, search or direct) for n in range(len(lines))]
+        try:
+            rows = [_row(table, columns, n, split, search or direct) for n in range(len(lines))]
+        except UserError as error:
+            counts = all(line.cell(columns.path).isdecimal() for line in lines)
+            if counts and not (columns.labelled or named(table.header, "path", reading)):
+                raise NoImagesError(error) from None  # Row numbers, which 0.jpg only resembles.
+            raise
         rows = [row for row in rows if not index.folder.walk.excludes(row.path)]
     return Manifest(table, columns, split, rows, search is not None, remarks)
 
@@ -147,15 +166,19 @@ def _row(table: Table, columns: Columns, n: int, split: str, find: Callable[[str
         split = named_split
     picture = table.pictures.get(columns.path)
     path, content = (written, functools.partial(picture, n)) if picture else (find(written), None)
-    group = class_key(line.cell(columns.group))
-    group = "" if NO_VALUE.fullmatch(group) else group
+    group = group_of_cell(line.cell(columns.group))
     return Row(path, label, split, table.path, line.number or None, group, content)
 
 
 def listing_of_manifests(
-    manifests: Sequence[Manifest], name: str, index: ImageIndex, reading: Reading, root: Path
+    manifests: Sequence[Manifest],
+    name: str,
+    index: ImageIndex,
+    reading: Reading,
+    root: Path,
+    in_folders: Sequence[Row] = (),
 ) -> Listing:
-    """Several manifests are splits, or parts of one."""
+    """Several manifests are splits, or parts of one. Other splits may be `in_folders`."""
     account, rows = Account(["a table"]), []
     if reading.split_column not in ("", NONE) and not reading.optional:
         table = manifests[0].table
@@ -168,7 +191,9 @@ def listing_of_manifests(
         if not manifest.columns.labelled:
             raise manifest.no_label_column(reading)
         rows += manifest.rows
+    rows += in_folders
     if not reading.first_edition:
+        _remark_on_test_folder(manifests, index, reading)
         rows = _without_placeholders(_split_by_folder(rows, index, reading, account), account)
     if not rows:
         raise UserError(f"{manifests[0].table.path} has no labelled image that is left to read.")
@@ -184,12 +209,28 @@ def listing_of_manifests(
         account.how.append(manifest.describe(root))
         for sentence in manifest.remarks:
             remark(sentence)
+    for split, folder in {row.split: row.file for row in in_folders}.items():
+        account.how.append(f"{os.path.relpath(folder, root)}/ ({split}): a folder for each class")
     counts = collections.Counter((row.path, row.split) for row in rows)
     if repeated := [path for (path, _), count in counts.items() if count > 1]:
         remark(f"{len(repeated):,} image(s) have more than one row, such as {repeated[0]}.")
-    grouped = (m.table.header[m.columns.group] for m in used if m.columns.group is not None)
+    grouped = (manifest.group_name for manifest in used if manifest.group_name)
     listing = listing_of(rows, name, "manifest", root)
     return dataclasses.replace(listing, account=account, group_name=next(grouped, ""))
+
+
+def _remark_on_test_folder(
+    manifests: Sequence[Manifest], index: ImageIndex, reading: Reading
+) -> None:
+    for one in () if reading.split_column else manifests:
+        if one.split == "train" and one.columns.split is None and not one.table.pictures:
+            splits = [index.split_of(row.path) for row in one.rows]
+            if {"train", "test"} <= set(splits):
+                remark(
+                    f"{one.table.path} is named for training, so its {splits.count('test'):,} "
+                    "image(s) in a test folder are used for that. Rename it to keep them apart, "
+                    f"or set data.split_column={NONE}."
+                )
 
 
 def _split_by_folder(
@@ -201,7 +242,13 @@ def _split_by_folder(
     splits = [index.split_of(row.path) or "" for row in rows]
     # With a class in the folder's name, as in test_tube, each folder has one label.
     trained = {row.label for row, split in zip(rows, splits, strict=True) if split == "train"}
-    if not all(splits) or len(set(splits)) < 2 or len(trained) < 2:
+    if len(set(splits) - {""}) < 2 or len(trained) < 2:
+        return rows
+    if not all(splits):
+        remark(
+            f"The splits' folders were not used, since {splits.count(''):,} image(s) lie in none, "
+            f"such as {rows[splits.index('')].path}. Move those, or set data.split_column={NONE}."
+        )
         return rows
     account.how[0] += ", with the splits of the images' folders"
     return [row._replace(split=split) for row, split in zip(rows, splits, strict=True)]

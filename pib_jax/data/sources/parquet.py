@@ -29,7 +29,7 @@ def read_parquet(path: Path) -> Table:
                 pictures[column] = _Pictures(path, field.name).read
             else:
                 cells.append(_as_cells(file, field))
-    except (pa.ArrowException, OSError) as error:
+    except (pa.ArrowException, OSError, OverflowError) as error:
         raise UserError(f"{path} is not a whole Parquet file ({error}). Fetch it again.") from None
     lines = [Line(0, list(row)) for row in zip(*cells, strict=True)]
     return Table(path, file.schema_arrow.names, lines, pictures={**pictures})
@@ -53,6 +53,7 @@ def _as_cells(file: pq.ParquetFile, field: pa.Field) -> list[str]:
     if _holds_files(field.type):
         values = [value and value.get("path") for value in values]
     names = dict(enumerate(_class_names(file, field.name)))
+    names |= {-1: None} if names else {}  # The Hub's mark for no label.
     return [as_text(names.get(value, value) if type(value) is int else value) for value in values]
 
 

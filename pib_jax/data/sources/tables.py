@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,7 @@ class Table:
 
 def is_json_table(path: Path) -> bool:
     """A JSON table is a list of records. VPT's splits are one object."""
-    return read_text(path).lstrip().startswith("[")
+    return re.match(r"\s*\[\s*\{", read_text(path)) is not None
 
 
 def read_table(path: Path, reading: Reading, names_image: Callable[[str], bool]) -> Table:

@@ -1,0 +1,160 @@
+"""Folders in which tables, splits and class folders compete."""
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from data.odd_folders import BIRDS, images, table
+from data.pictures import contents, encoded, noise
+
+from pib_jax.data.catalog import read_listing
+from pib_jax.data.reading import Reading
+from pib_jax.errors import UserError
+
+
+def read(root, **keys):
+    return read_listing(str(root), reading=Reading(**keys))
+
+
+def sizes(listing):
+    return {split: len(source) for split, source in listing.splits.items()}
+
+
+def remarks(listing):
+    return " ".join(listing.account.remarks)
+
+
+def test_one_wordy_training_folder_beside_unlabelled_images(tmp_path):
+    listing = read(images(tmp_path, "TrainingData/{bird}/{n}.png", "to_predict/{n}.png"))
+    assert (listing.classes, sizes(listing)) == (BIRDS, {"train": 30})
+
+
+@pytest.mark.parametrize(
+    ("patterns", "warning"),
+    [
+        (["seg_train/{bird}", "seg_pred"], "seg_train was taken for one class"),
+        (["{bird}", "again/{bird}"], "again was taken for one class"),
+        (["small/v1/{bird}", "large/v2/{bird}"], "the same subfolders (crow, gull, wren)"),
+        (["a/train", "a/test", "b/train", "b/test"], "Those splits were not used"),
+        (["images_1", "images_2"], "their names suggest parts of the data"),
+    ],
+)
+def test_folders_that_are_hardly_classes(tmp_path, patterns, warning):
+    assert warning in remarks(read(images(tmp_path, *(p + "/{n}.png" for p in patterns))))
+
+
+def test_the_advice_covers_numbered_masks(tmp_path):
+    images(tmp_path, *(f"{{bird}}/{{n}}{ending}.png" for ending in ("", "_mask", "_mask_1")))
+    patterns = remarks(read(tmp_path)).split("data.exclude='")[1].removesuffix("'.").split(",")
+    assert sizes(read(tmp_path, exclude=tuple(patterns))) == {"all": 30}
+
+
+def test_a_table_for_one_split_and_class_folders_for_another(tmp_path):
+    images(tmp_path, "train/{bird}/{n}.png", "val/{n}.png")
+    table(tmp_path / "val/labels.csv", "file,label", "{n}.png,{bird}")
+    listing = read(tmp_path)
+    assert (listing.classes, sizes(listing)) == (BIRDS, {"val": 30, "train": 30})
+    assert all(f"/{bird}/" in path for path, bird in contents(listing, "train"))
+    assert not listing.account.left_out and not remarks(listing)
+
+    table(tmp_path / "val/labels.csv", "file,label", "{n}.png,{k}")
+    listing = read(tmp_path)
+    assert listing.classes == BIRDS and "the tables, which name other classes" in remarks(listing)
+
+
+def test_a_vague_column_that_overrules_class_folders_is_remarked_on(tmp_path):
+    images(tmp_path, "{bird}/{n}.png")
+    table(tmp_path / "credits.csv", "file,category", lambda n, bird, k: f"{bird}/{n}.png,CC{n % 2}")
+    assert "not from the folders crow, gull, wren" in remarks(read(tmp_path))
+    assert not remarks(read(tmp_path, label_column="category"))
+
+
+def test_unrelated_tables_do_not_disturb_class_folders(tmp_path):
+    images(tmp_path, *(bird + "/{n}.png" for bird in BIRDS))
+    table(tmp_path / "log.csv", "epoch,loss", "{n},0.5")
+    (tmp_path / "class_names.json").write_text('["crow"]')
+    pq.write_table(pa.table({"vector": [[0.5]]}), tmp_path / "train_vectors.parquet")
+    listing = read(tmp_path)
+    assert listing.classes == BIRDS and not remarks(listing)
+    assert len(listing.account.left_out["table(s), not used"]) == 3
+
+
+def test_groups_come_from_a_table_of_their_own(tmp_path):
+    images(tmp_path, "{bird}/{n}.png")
+    table(tmp_path / "rings.csv", "id,subject,age", lambda n, bird, k: f"{n},{bird}{n // 6},1")
+    listing = read(tmp_path)
+    assert (listing.group_name, len(set(listing.groups["all"]))) == ("subject", 15)
+    assert not listing.account.left_out and not remarks(listing)
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "chosen"),
+    [
+        ("lesion_id,video_id", lambda n: f"{n},{n // 6}", "video_id"),
+        ("patient_id,lesion_id", lambda n: f",{n // 6}", "lesion_id"),
+        ("group,patient_id", lambda n: f"{'AB'[n < 12]},{n // 6}", "patient_id"),
+        ("session_id,subject", lambda n: f"{n % 4},{n // 4}", "subject"),
+    ],
+)
+def test_the_group_is_chosen_by_its_values(tmp_path, header, cells, chosen):
+    images(tmp_path, "{n}.png")
+    table(tmp_path / "a.csv", f"file,label,{header}", lambda n, bird, k: f"{n},{bird},{cells(n)}")
+    assert read(tmp_path).group_name == chosen
+
+
+@pytest.mark.parametrize("names", [("decoy", "split", "target"), ("car", "person")])
+def test_a_class_may_be_named_like_a_column(tmp_path, names):
+    def marks(n, **_):
+        return ",".join([str(n), *("01"[n % len(names) == k] for k in range(len(names)))])
+
+    images(tmp_path, "{n}.png")
+    table(tmp_path / "a.csv", ",".join(["file", *names]), marks)
+    assert contents(read(tmp_path), "all")[:2] == [("0.png", names[0]), ("1.png", names[1])]
+
+
+def test_a_second_column_of_labels_is_remarked_on_if_it_differs(tmp_path):
+    images(tmp_path, "{n}.png")
+    table(tmp_path / "a.csv", "file,label,class_id", "{n},{bird},{k}")
+    assert not remarks(read(tmp_path))
+    table(tmp_path / "a.csv", "file,label,choice", lambda n, bird, k: f"{n},{bird},{n % 2}")
+    assert "taken from 'label', and 'choice' differs" in remarks(read(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("header", "values", "used", "split"),
+    [
+        ("is_training_image", "01", True, "test"),
+        ("validation", "10", False, "val"),
+        ("set", ("holdout", "train"), False, None),
+    ],
+)
+def test_a_column_that_marks_a_split(tmp_path, header, values, used, split):
+    images(tmp_path, "{n}.png")
+    table(
+        tmp_path / "a.csv", f"file,label,{header}", lambda n, bird, k: f"{n},{bird},{values[n > 5]}"
+    )
+    assert (f"{header!r} may give the splits" in remarks(read(tmp_path))) != used
+    if split:
+        assert sizes(read(tmp_path, split_column=header)) == {"train": 24, split: 6}
+
+
+def test_split_folders_that_a_table_overrules_are_remarked_on(tmp_path):
+    def place(n, bird, k):
+        return f"{('train', 'test', 'more')[n // 12]}/{n}.png,{bird}"
+
+    images(tmp_path, *(f"{folder}/{{n}}.png" for folder in ("train", "test", "more")))
+    labels = table(tmp_path / "labels.csv", "file,label", place)
+    assert "6 image(s) lie in none" in remarks(read(tmp_path))
+    labels.rename(tmp_path / "train_labels.csv")
+    assert "its 12 image(s) in a test folder are used for that" in remarks(read(tmp_path))
+
+
+def test_shards_belong_together_by_their_names(tmp_path):
+    rows = {"path": ["gone.png"] * 2, "image": [encoded(noise(n)) for n in range(2)]}
+    shard = pa.table(rows | {"label": [0, 1]})
+    pq.write_table(shard, tmp_path / "train-00000-of-00003.parquet")
+    listing = read(tmp_path)
+    assert listing.splits["train"][1][0].tobytes() == noise(1).tobytes()
+    assert "Only 1 of the 3 files" in remarks(listing)
+    pq.write_table(shard, tmp_path / "train_blurred-00000-of-00003.parquet")
+    with pytest.raises(UserError, match="several manifests"):
+        read(tmp_path)
