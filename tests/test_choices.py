@@ -112,9 +112,9 @@ def test_a_run_with_no_settings_lists_loads_and_builds_once(tmp_path, monkeypatc
     tiny = random_backbone(ViTSpec(width=16, depth=1, heads=2, mlp_width=16, patch=112), 224)
 
     def count(owner, name, original):
-        def counted(*arguments):
+        def counted(*arguments, **options):
             calls[name] += 1
-            return original(*arguments)
+            return original(*arguments, **options)
 
         monkeypatch.setattr(owner, name, counted)
 

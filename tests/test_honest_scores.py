@@ -95,10 +95,11 @@ def test_a_run_without_a_reading_is_one_of_the_first_release(toy_settings, tmp_p
 def test_the_range_of_a_sensor_reaches_predictions_and_the_export(toy_settings, tmp_path):
     """The oracle is the same image, saved with eight bits."""
     photos = toys.write_folders(tmp_path / "photos", {"a": 20, "b": 20})
-    for path in list(photos.rglob("*.png")):
-        grey = Image.open(path).convert("L")
+    eight_bits = shutil.copytree(photos, tmp_path / "eight_bits")
+    for plain in list(eight_bits.rglob("*.png")):
+        (grey := Image.open(plain).convert("L")).save(plain)
+        path = photos / plain.relative_to(eight_bits)
         Image.fromarray(np.asarray(grey).astype(np.uint16) * 4 + 100).save(path)
-    grey.save(plain := tmp_path / "plain.png")
     result = train(toy_settings, photos, tmp_path / "run", **{"data.pixel_range": "100,1120"})
     assert not result["data_warnings"]
     model = pib_jax.load(tmp_path / "run")
@@ -107,9 +108,8 @@ def test_the_range_of_a_sensor_reaches_predictions_and_the_export(toy_settings, 
     np.testing.assert_allclose(model.predict_proba(deep), [expected] * 3, atol=1e-6)
     losses = (model.evaluate([image], ["b"])["loss"] for image in (plain, path))
     assert next(losses) == pytest.approx(next(losses))
-    whole = -np.log(model.predict_proba(photos)[np.arange(40), np.arange(40) // 20]).mean()
     other = shutil.copytree(photos, tmp_path / "other")
-    assert model.evaluate(other)["loss"] == pytest.approx(whole, abs=1e-4)
+    assert model.evaluate(other)["loss"] == pytest.approx(model.evaluate(eight_bits)["loss"])
     script = model.export(tmp_path / "model", ["onnx"]) / "classify.py"
     output = subprocess.run([sys.executable, script, path], capture_output=True, text=True).stdout
     _, row = csv.reader(output.splitlines())

@@ -191,7 +191,7 @@ def test_peft_starts_as_the_identity_with_the_parameters_of_its_formula(request,
         "lora": 2 * (4 + 5) * sum(widths),
         "adapter": sum(2 * 3 * width + 3 + width for width in widths),
     }
-    assert set(formulas) == set(peft.PEFT) - {"gain"}  # test_extend adds that one.
+    assert set(peft.PEFT) - set(formulas) == {"adapter_plus", "pace"}  # test_methods has those.
     for name, method in METHODS.items():
         shapes = build(folder, peft=((name, method),))[0].trainable_shapes()
         assert sum(leaf.size for leaf in jax.tree.leaves(shapes["peft"])) == formulas[name], name

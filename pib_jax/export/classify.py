@@ -24,18 +24,19 @@ FOLDER = Path(__file__).resolve().parent
 
 def read(path: str | Path, folder: str | Path = FOLDER) -> Image.Image:
     """An image as the model in `folder` wants it: upright, 8-bit RGB, on white."""
-    pixel_range = _card(folder)["preprocessing"].get("pixel_range") or ()
-    return decode_bytes(Path(path).read_bytes(), pixel_range)
+    return decode_bytes(Path(path).read_bytes(), _pixel_range(Path(folder, "model.json")))
 
 
 @functools.cache
-def _card(folder: str | Path) -> dict:
-    return json.loads(Path(folder, "model.json").read_bytes())
+def _pixel_range(card: Path) -> Sequence[float]:
+    """This script may have been copied away from its model."""
+    about = json.loads(card.read_bytes())["preprocessing"] if card.exists() else {}
+    return about.get("pixel_range") or ()
 
 
 class Classifier:
     def __init__(self, folder: str | Path = FOLDER) -> None:
-        self.card = _card(folder)
+        self.card = json.loads(Path(folder, "model.json").read_bytes())
         self.classes = self.card["classes"]
         self.session = onnxruntime.InferenceSession(Path(folder, "model.onnx"))
 

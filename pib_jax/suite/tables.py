@@ -201,6 +201,7 @@ def write_csvs(results: Results, folder: Path) -> None:
             for t, result in results.finished()
         ),
     )
+    staged = any(o.trial.stage == "short" for runs in results.searches.values() for o in runs)
     text.write_csv(
         folder / "search.csv",
         [
@@ -213,14 +214,14 @@ def write_csvs(results: Results, folder: Path) -> None:
             "chosen",
             "status",
             "run",
-            "stage",
+            *["stage"] * staged,
         ],
         (
             [
                 *(cell.task, cell.column.method, o.trial.seed, o.trial.settings.get(RATE)),
                 *(*values(o.trial.settings), o.result and o.result["val_accuracy"]),
                 any(final.trial.choice == o.trial.choice for final in results.finals[cell]),
-                *(o.status, o.trial.path.as_posix(), o.trial.stage),
+                *(o.status, o.trial.path.as_posix(), *[o.trial.stage] * staged),
             ]
             for cell, outcomes in results.searches.items()
             for o in outcomes
