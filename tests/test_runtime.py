@@ -1,7 +1,6 @@
 """What the command line sets for its own process: XLA's kernels and the allocator."""
 
 import os
-import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -50,26 +49,3 @@ def test_only_a_command_that_computes_restarts(tmp_path, command, given, expecte
     )
     process = toys.launch([*command, f"--extension={file}"], env={"GLIBC_TUNABLES": given})
     assert toys.finish(process)[0] == f"{expected}\n"
-
-
-PAGES_TOUCHED = """
-import resource
-from pib_jax.engine import runtime
-runtime.prepare_process(cache=False)
-import jax, jax.numpy as jnp
-step = jax.jit(lambda x: jnp.cumsum(jnp.tanh(x @ x.T) @ x))  # It needs 64 MB on the way.
-x = jnp.ones((4096, 8))
-for _ in range(8):
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    step(x).block_until_ready()
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
-"""
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="another allocator")
-@pytest.mark.parametrize(("given", "kept"), [("", True), ("glibc.malloc.mmap_max=65536", False)])
-def test_a_step_reuses_the_memory_of_the_last(given, kept):
-    env = os.environ | {"GLIBC_TUNABLES": given}
-    printed = subprocess.check_output([sys.executable, "-c", PAGES_TOUCHED], env=env)
-    faults = sorted(map(int, printed.split()))
-    assert (faults[len(faults) // 2] < 16) == kept  # 64 MB are 32 pages of the largest kind.

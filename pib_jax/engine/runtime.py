@@ -1,10 +1,8 @@
 """The process itself. The command line changes its settings; the library never does."""
 
 import contextlib
-import ctypes
 import functools
 import os
-import platform
 import re
 import signal
 import sys
@@ -12,12 +10,10 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from pib_jax.engine.gpus import visible_gpus
 from pib_jax.errors import UserError
 from pib_jax.storage import cache_dir
 
 _DAMAGED_ENTRY = re.compile(r"Error reading persistent compilation cache entry for '(\w+)")
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 
 
 def restart_with_huge_pages() -> None:
@@ -37,18 +33,6 @@ def restart_with_huge_pages() -> None:
                 # Ctrl-C waits until the new process has a handler for it.
                 signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
                 os.execve(sys.executable, arguments, {**os.environ, "GLIBC_TUNABLES": wanted})
-
-
-def keep_freed_memory() -> None:
-    """Has glibc give a CPU's step the memory that the last step freed.
-
-    Otherwise Linux takes it back, and must find and clear it again for every step. Only glibc's
-    first arena can hold blocks of this size, so call this before JAX starts its threads.
-    """
-    chosen = "mmap_max" in os.environ.get("GLIBC_TUNABLES", "")
-    if platform.libc_ver()[0] == "glibc" and not chosen and not visible_gpus():
-        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
-            ctypes.CDLL(None).mallopt(option, value)
 
 
 @functools.cache
@@ -96,7 +80,6 @@ def prepare_process(
         _add_xla_flag("xla_gpu_deterministic_ops", "true")
     choose_cpu_kernels()
     choose_gpu_kernels()
-    keep_freed_memory()
     import jax
 
     if cpu_only:  # Leaves the GPUs to the processes that this one starts.

@@ -6,7 +6,6 @@ import os
 import time
 from typing import Any
 
-from pib_jax.engine import runtime
 from pib_jax.errors import RunError
 from pib_jax.speed.cases import Contender
 
@@ -37,7 +36,6 @@ def measure_machine(precision: str) -> dict[str, Any]:
 
 
 def start_ours(*arguments: Any) -> None:
-    runtime.keep_freed_memory()
     from pib_jax.speed.ours import Ours
 
     _contender.append(Ours(*arguments))
