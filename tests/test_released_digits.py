@@ -10,6 +10,7 @@ import tarfile
 
 import pytest
 import toys
+from flax.traverse_util import flatten_dict
 
 from pib_jax.main import main
 
@@ -82,9 +83,9 @@ def test_a_new_run_has_the_same_name_choices_and_losses(stored, recipe, pib):
     assert_same_run(new, old)
     ours, theirs = (json.loads((run / "config.json").read_text()) for run in (new, old))
     del theirs["data"]["cache_mb"]  # Its default is now at least 2048, and changes no result.
-    del ours["loss"]["weights"]["pace"]  # Of a term that the release did not have.
     for section in ("data", "model", "loss", "train"):
-        assert {key: ours[section][key] for key in theirs[section]} == theirs[section]
+        new, old = (flatten_dict(config[section]) for config in (ours, theirs))
+        assert {key: new[key] for key in old} == old
 
 
 def test_a_stopped_suite_resumes_and_grows(stored, recipe, pib):
