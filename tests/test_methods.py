@@ -115,40 +115,44 @@ def test_paces_step_is_two_noisy_passes_of_a_textbook_vit(toy_settings):
             return super().apply(weights, x, y, dtype, context)
 
     extend.add_peft("overheard", Overheard)
-    settings = {"method": "vpt", "model.peft": "overheard", "loss.terms": "pace"}
-    settings |= {"loss.ramp_fraction": 0, "loss.weights.pace": 0.5, "train.batch_size": 1}
-    rig = Rig(
-        toy_settings | settings | {"data.balanced": False}, random_head=True, random_peft=True
-    )
-    (batch,) = rig.batches(1)
-    (report,) = jax.device_get(rig.run([batch]))
-    jax.effects_barrier()
-    draws = {}
-    for block, site, noise in heard:  # The prompts and the tokens each report the same.
-        draws.setdefault((block, site), {})[noise.tobytes()] = noise
-    assert len(draws) == 8 and all(len(both) == 2 for both in draws.values())
+    settings = toy_settings | {"method": "vpt", "model.peft": "overheard", "data.balanced": False}
+    settings |= {"loss.ramp_fraction": 0, "train.batch_size": 1}
+
+    def step(settings):
+        heard.clear()
+        rig = Rig(settings, random_head=True, random_peft=True)
+        (batch,) = rig.batches(1)
+        (report,) = jax.device_get(rig.run([batch]))
+        jax.effects_barrier()
+        return rig, batch, report
+
+    # Callbacks come in any order, so a step of one pass tells which draws are the first's.
+    step(settings)
+    first = {(block, site): noise for block, site, noise in heard}
+    rig, batch, report = step(settings | {"loss.terms": "pace", "loss.weights.pace": 0.5})
+    second = {(b, site): noise for b, site, noise in heard if (noise != first[b, site]).any()}
+    # The prompts and the tokens each report the same.
+    assert len(first) == len(second) == 8 and len({n.tobytes() for *_, n in heard}) == 16
     images, start = np.float32(np.array(batch.image[0]) / 127.5 - 1), rig.start
     prompts = {block: start["prompts"][f"block{block}"]["tokens"] for block in (0, 1)}
 
-    def logits(number):
+    def logits(draws):
         def edit(block, site, x, y):
             if site == "stream":
                 return y
             own = start["peft"][f"block{block}"][f"{site}_overheard"]
-            noise = 1 + 1.2 * (1 - block / 2) * [*draws[block, site].values()][number]
+            noise = 1 + 1.2 * (1 - block / 2) * draws[block, site]
             return y + noise * (x @ own["down"] @ own["up"] + own["bias"])
 
         return (
             toys.plain_vit(WEIGHTS, images, prompts, edit=edit)[0][0, 0] @ start["head"]["kernel"]
         )
 
-    passes = logits(0), logits(1)
+    passes = logits(first), logits(second)
     distance = float(np.square(passes[0] - passes[1]).sum())
-    tasks = [-scipy.special.log_softmax(one)[int(batch.label[0, 0])] for one in passes]
+    task = -scipy.special.log_softmax(passes[0])[int(batch.label[0, 0])]
     assert report.totals["pace"] == pytest.approx(distance, rel=1e-4)
-    assert float(report.totals["train_loss"][0]) in [
-        pytest.approx(t + distance / 2, rel=1e-4) for t in tasks
-    ]
+    assert report.totals["train_loss"] == pytest.approx(task + distance / 2, rel=1e-4)
 
 
 @pytest.mark.parametrize("name", PARTS)
