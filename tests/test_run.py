@@ -248,7 +248,7 @@ def test_divergence_names_the_first_term_to_go():
 
 def test_running_out_of_memory_points_to_remat():
     with pytest.raises(RunError, match=r"train\.remat"), explain_out_of_memory():
-        jax.jit(lambda x: jax.numpy.broadcast_to(x, (2**30, 2**28)))(1.0).block_until_ready()
+        jax.jit(lambda x: jax.numpy.broadcast_to(x, (2**24, 2**24)))(1.0).block_until_ready()
 
 
 def test_predict(finished_run, toy_settings, tmp_path, refused):
