@@ -99,6 +99,13 @@ PILOT = {
     "base_faster": TUNED_BASE | {RATE: 0.03, HEAD: 0.3},
     "base_unshrunk": TUNED_BASE | {HEAD: 1.0, "model.prompt_spread": 0.0},
 }
+# No rate was searched. VFPT has VPT's, and Adapter+ and PACE have LoRA's best.
+NEWER = {
+    "beside_vpt": VPT,
+    "vfpt": VPT | {"method": "vfpt"},
+    **{name: METHODS["lora_faster"] | {"method": name} for name in ("adapter_plus", "pace")},
+    "full": METHODS["lora"] | {"method": "full"},
+}
 # The `paper` recipe as it is on VTAB-1k, but for the size, which is dSprites' own.
 PAPER = {"model.prompt_length": 50, "data.augment": "none", "data.image_size": 64}
 LONG = {"paper_vpt": PAPER | {"method": "vpt"}, "paper_routed": PAPER | {"method": "pib_routed"}}
@@ -113,6 +120,7 @@ STAGES = {
     "confirm": CONFIRM,
     "final": FINAL,
     "pilot": PILOT,
+    "newer": NEWER,
     "long": LONG,
 }
 FOUR = (0, 1, 2, 3)

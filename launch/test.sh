@@ -10,6 +10,12 @@ if [[ " $* " == *" --all "* ]]; then
     (VENV=$VENV/cuda12 && make_environment cuda12)
   fi
   make_environment dev,oracles
+  # The exported page's runtime. Without npm, its test is skipped.
+  runtime=$(grep -o 'onnxruntime-web@[0-9.]*' "$ROOT/pib_jax/export/request.py")
+  export PIB_WEB_RUNTIME=$VENV/$runtime/node_modules
+  if [ ! -d "$PIB_WEB_RUNTIME/onnxruntime-web" ] && command -v npm >/dev/null; then
+    npm install --silent --ignore-scripts --no-audit --prefix "$VENV/$runtime" "$runtime" >&2
+  fi
 else
   make_environment dev
 fi

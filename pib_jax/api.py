@@ -1,6 +1,8 @@
 """pib_jax from Python: `fit`, `load`, and the model that both return."""
 
+import copy
 import dataclasses
+import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -11,26 +13,34 @@ import jax
 import numpy as np
 from PIL import Image
 
-from pib_jax.config.build import flatten, full_name, nest
+from pib_jax.config.build import flatten, full_name
+from pib_jax.config.presets import Settings
+from pib_jax.config.values import Key
 from pib_jax.data.dataset import Dataset, Listing
-from pib_jax.data.images import ImageError, ImageLike
+from pib_jax.data.images import ImageLike
 from pib_jax.data.sources.arrays import read_arrays, source_name
+from pib_jax.data.sources.text import class_number
 from pib_jax.data.tree import find_images
 from pib_jax.engine import gpus
 from pib_jax.engine.devices import Devices
 from pib_jax.errors import UserError, unknown_choice
-from pib_jax.evaluation.inference import Classified
+from pib_jax.evaluation.explanation import Explanation
+from pib_jax.evaluation.inference import Classified, path_of, refuse_unreadable
 from pib_jax.evaluation.summary import summarise
+from pib_jax.export.request import INT8_TOLERANCE, check_request
 from pib_jax.models.backbone import load_backbone
-from pib_jax.pipeline import assemble
-from pib_jax.pipeline.request import finished_result, locate_run, recall_data, run_config
+from pib_jax.pipeline import assemble, refit
+from pib_jax.pipeline.request import finished_result, locate_run, run_config
 from pib_jax.pipeline.restore import TrainedRun, restore
 from pib_jax.pipeline.run import train
+from pib_jax.pipeline.thresholds import Wishes, set_thresholds
 from pib_jax.records.run_folder import RunFolder
 from pib_jax.records.tracking import Callback
 from pib_jax.storage import local_path
 from pib_jax.structs import Output, Tree
 from pib_jax.train.initial import prompt_rng, random_prompts
+
+logger = logging.getLogger(__name__)
 
 # One array of pixels that is longer than this, for its width, is more likely rows of flat images.
 _MOST_ELONGATED = 4
@@ -40,11 +50,21 @@ Images: TypeAlias = ImageLike | Iterable[ImageLike]
 """A path, a folder, a file's bytes, a PIL image or a uint8 array; a list of those; or a batch."""
 
 
+class Prediction(NamedTuple):
+    path: str | None  # None for an image in memory.
+    label: str
+    confidence: float
+    foreign: bool | None  # This and the next are None if the run has no limit for foreign images.
+    distance: float | None
+    probabilities: dict[str, float]
+
+
 class Model:
     """A finished run. Get one from `pib_jax.fit` or `pib_jax.load`."""
 
     def __init__(self, run: TrainedRun, given: Listing | None = None) -> None:
-        self._run, self._given = run, given  # Images in memory, which the run's folder lacks.
+        self._run = dataclasses.replace(run, given=given)
+        self._keep_alive: object = None  # A temporary folder that holds the run.
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -64,7 +84,90 @@ class Model:
 
     def predict(self, images: Images) -> list[str]:
         """A class name for each image. A folder gives its images in the order of their paths."""
-        return [self.classes[index] for index in self.predict_proba(images).argmax(axis=1)]
+        return [self.classes[row.label] for row in self._classify(images)]
+
+    def classify(self, images: Images) -> list[Prediction]:
+        """For each image, its path, label and confidence, and whether it is foreign."""
+        each, classes = _each_image(images), self.classes
+        self._say_what_it_lacks()
+        return [
+            Prediction(
+                path=path_of(each[row.number]),
+                label=classes[row.label],
+                confidence=float(row.probabilities[row.label]),
+                foreign=row.foreign,
+                distance=row.distance,
+                probabilities=dict(zip(classes, row.probabilities.tolist(), strict=True)),
+            )
+            for row in self._run.predictor.classify(each, refuse_unreadable)
+        ]
+
+    def explain(
+        self,
+        images: Images,
+        label: str | int | None = None,
+        *,
+        nearest: int = 3,
+        output: PathLike | None = None,
+    ) -> list[Explanation]:
+        """For each image, a heat map for its own label or this one, and its nearest neighbours.
+
+        `output` names a folder for the files of `pib explain`.
+        """
+        from pib_jax.analysis import explain
+
+        each, folder = _each_image(images), None if output is None else local_path(output)
+        labels = None if label is None else [class_number(str(label), self.classes)] * len(each)
+        nearest = Key(0, "", least=0, most=explain.MOST_NEAREST).check("nearest", nearest)
+        explain.check_request(folder, len(each))
+        self._say_what_it_lacks()
+        found = self._run.predictor.explain(each, refuse_unreadable, labels, nearest)
+        if folder:
+            explain.write(self._run, found, folder)
+        return found
+
+    def threshold(
+        self,
+        recall: float | None = None,
+        *,
+        of: str | int | None = None,
+        all_but: str | int | None = None,
+        confidence: float = 0.9,
+        foreign: float | None = None,
+        clear: bool = False,
+    ) -> dict[str, Any]:
+        """Sets and stores the thresholds, as `pib threshold` does, and returns them."""
+        wishes = Wishes(recall, of, all_but, confidence, foreign, clear)
+        if wishes.recall or wishes.foreign or clear:
+            self._run = set_thresholds(self._run, wishes)
+        return copy.deepcopy(dict(self._run.predictor.thresholds))
+
+    def compare(
+        self,
+        later: "Model | PathLike",
+        data: PathLike | Images | None = None,
+        labels: Sequence[Any] | np.ndarray | None = None,
+        *,
+        output: PathLike | None = None,
+    ) -> dict[str, Any]:
+        """Scores this model and a later one on the images that neither has learnt from."""
+        from pib_jax.analysis import compare_page
+        from pib_jax.analysis.compare import compare
+
+        if output is not None:
+            compare_page.check_output(local_path(output))
+        other = later if isinstance(later, Model) else load(later)
+        comparison = compare(self._run, other._run, *_data(data, labels))
+        record = comparison.record()
+        if output is not None:
+            compare_page.write(comparison, record, local_path(output))
+        return record
+
+    def refit(self, workdir: PathLike) -> "Model":
+        """Repeats this run on all of its images, and keeps its calibration and thresholds."""
+        given = refit.settings_for(self._run.folder)
+        given["model.backbone"] = self._run.settings["model.backbone"]
+        return _trained(given, workdir, self._run.given, None)
 
     def predict_proba(self, images: Images) -> np.ndarray:
         """Calibrated probabilities, [images, classes], in the order of `classes`."""
@@ -117,7 +220,7 @@ class Model:
         classes that the images have.
         """
         page = None if report is None else local_path(report)
-        dataset = (data is None and self._in_memory()) or self._run.dataset(*_data(data, labels))
+        dataset = self._run.dataset(*_data(data, labels))
         return self._run.evaluate(dataset, split, page, present_classes)
 
     def diagnose(self, output: PathLike, *others: "Model | PathLike", **options: Any) -> Path:
@@ -139,26 +242,34 @@ class Model:
             from_runs(paths), local_path(output), Options(**moved | options), self._in_memory()
         )
 
-    def export(self, output: PathLike, formats: Sequence[str] = ("onnx", "stablehlo")) -> Path:
-        """Writes the model for serving without pib_jax, and returns the folder."""
+    def export(
+        self,
+        output: PathLike,
+        formats: Sequence[str] = ("onnx", "stablehlo"),
+        *,
+        data: PathLike | None = None,
+        int8_tolerance: float = INT8_TOLERANCE,
+    ) -> Path:
+        """Writes the model for serving without pib_jax, and returns the folder.
+
+        The format `onnx_int8` may lose `int8_tolerance` points on held-out images, or on `data`.
+        """
         from pib_jax.export.bundle import export
-        from pib_jax.export.request import check_request
 
         formats = [formats] if isinstance(formats, str) else formats
-        check_request(local_path(output), formats)
-        export(self._run, local_path(output), formats)
+        check_request(local_path(output), formats, data)
+        export(self._run, local_path(output), formats, _data(data, None)[0], int8_tolerance)
         return local_path(output)
 
     def _in_memory(self) -> Dataset | None:
-        if self._given is None:
-            return None
-        return recall_data(nest(self._run.settings), self._run.folder, self._given)
+        return self._run.dataset() if self._run.given else None
+
+    def _say_what_it_lacks(self) -> None:
+        if lack := self._run.lacks():
+            logger.warning("%s", lack)
 
     def _classify(self, images: Images) -> Iterable[Classified]:
-        def refuse(number: int, error: ImageError) -> None:
-            raise UserError(f"Image {number}: {error}")
-
-        return self._run.classify(_each_image(images), refuse)
+        return self._run.predictor.classify(_each_image(images), refuse_unreadable)
 
 
 def fit(
@@ -184,6 +295,12 @@ def fit(
         source = source_name(listing)
     given = {full_name(name): value for name, value in flatten(settings).items()}
     given = {"recipe": "tuned", **given, "data.source": source or ""}
+    return _trained(given, workdir, listing, callback)
+
+
+def _trained(
+    given: Settings, workdir: PathLike | None, listing: Listing | None, callback: Callback | None
+) -> Model:
     config, folder = locate_run(given, None if workdir is None else os.fspath(workdir))
     folder = RunFolder(folder.path.absolute())  # The model must survive a change of directory.
     if finished_result(config, folder, listing):

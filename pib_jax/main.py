@@ -14,8 +14,8 @@ from collections.abc import Iterator, Sequence
 from pib_jax.commands import interrupts
 from pib_jax.errors import RunError, UserError
 
-_COMPUTING = ("train", "evaluate", "predict", "diagnose", "suite", "speed")
-_RESUMABLE = ("train", "suite", "prepare")
+_COMPUTING = ("train", "evaluate", "predict", "diagnose", "suite", "speed", "refit", "compare")
+_RESUMABLE = ("train", "suite", "prepare", "refit")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

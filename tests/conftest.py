@@ -1,5 +1,6 @@
 """Settings that every test shares: four virtual CPU devices, a scratch cache, and `--all`."""
 
+import csv
 import os
 import shutil
 import signal
@@ -148,6 +149,26 @@ def finished_run(tmp_path_factory, toy_settings):
     workdir = tmp_path_factory.mktemp("finished") / "run"
     assert main(toys.flags(toy_settings, workdir)) == 0
     return workdir
+
+
+@pytest.fixture
+def own_run(finished_run, tmp_path):
+    """A copy of the finished run that a test may change."""
+    return shutil.copytree(finished_run, tmp_path / "own_run")
+
+
+@pytest.fixture
+def table(capsys):
+    """Runs the program, and returns the rows that it prints, without a formula's apostrophe."""
+    from pib_jax.main import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        assert main([str(argument) for argument in arguments]) == 0
+        rows = csv.DictReader(capsys.readouterr().out.splitlines())
+        return [{name: cell.removeprefix("'") for name, cell in row.items()} for row in rows]
+
+    return run
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import toys
 from PIL import Image
@@ -24,7 +25,7 @@ from pib_jax.config.presets import METHODS
 from pib_jax.data.images import decode
 from pib_jax.engine.devices import Devices
 from pib_jax.errors import RunError
-from pib_jax.export import bundle, classify, onnx_model
+from pib_jax.export import classify, onnx_model
 from pib_jax.export.fold import CannotFoldError, Folded, fold
 from pib_jax.main import main
 from pib_jax.models.backbone import random_backbone
@@ -46,12 +47,14 @@ def with_random_weights(model):
     return Folded(model, random_backbone(model.architecture, 16).params, trainable)
 
 
-def assert_onnx_matches(original, tmp_path):
+def assert_onnx_matches(original):
     pixels = np.random.default_rng(1).integers(0, 256, (7, 16, 16, 3), np.uint8)
     expected = jax.nn.softmax(jax.jit(original.model.apply)(*original[1:], pixels).logits)
-    predict = bundle._write_onnx(fold(*original), tmp_path)
+    onnx.checker.check_model(graph := onnx_model.build(fold(*original)), full_check=True)
+    session = onnxruntime.InferenceSession(graph.SerializeToString())
     for count in (1, 7):
-        np.testing.assert_allclose(predict(pixels[:count]), expected[:count], rtol=2e-4, atol=1e-7)
+        got = session.run(None, {"image": pixels[:count]})[0]
+        np.testing.assert_allclose(got, expected[:count], rtol=2e-4, atol=1e-7)
 
 
 @pytest.mark.parametrize("spec", [VIT, SWIN], ids=["vit", "swin"])
@@ -72,7 +75,7 @@ def test_onnx_gives_the_models_probabilities(spec, settings, tmp_path):
     shared = {"data.source": "demo/digits", "data.image_size": 16, "train.precision": "float32"}
     config = run_config(shared | {"model.prompt_length": 3} | settings)
     model = assemble.build_engine(config, random_backbone(spec, 16), 5, Devices.choose(1)).model
-    assert_onnx_matches(with_random_weights(model), tmp_path)
+    assert_onnx_matches(with_random_weights(model))
 
 
 def test_pib_and_vpt_are_the_model_that_pib_routed_is():
@@ -85,7 +88,7 @@ def model_with(spec=VIT, **tuning):
 
 def test_the_mean_token_and_tanh_gelu(tmp_path):
     model = model_with(dataclasses.replace(VIT, gelu="tanh"), mean_token=True, shallow_length=2)
-    assert_onnx_matches(with_random_weights(model), tmp_path)
+    assert_onnx_matches(with_random_weights(model))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,13 +125,13 @@ class Everywhere:
 def test_a_users_method_is_folded_if_it_is_linear_and_written_out_if_not(tmp_path, linear):
     original = with_random_weights(model_with(peft=(("own", Own(linear)), ("ssf", ScaleShift()))))
     assert len(fold(*original).model.tuning.peft) == (0 if linear else 2)
-    assert_onnx_matches(original, tmp_path)
+    assert_onnx_matches(original)
 
 
 @pytest.mark.parametrize("spec", [VIT, SWIN], ids=["vit", "swin"])
 def test_a_method_that_is_not_linear_at_any_site(tmp_path, spec):
     model = model_with(spec, peft=(("own", Everywhere()),), prompt_lengths=(2,) * spec.depth)
-    assert_onnx_matches(with_random_weights(model), tmp_path)
+    assert_onnx_matches(with_random_weights(model))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -207,7 +210,10 @@ def test_the_script_gives_predicts_answers_without_jax(
             lean_python(script, *photos, f"--batch_size={batch}").stdout.splitlines()
         )
         assert [row[:2] for row in rows] == [[row["path"], row["label"]] for row in ours]
-        np.testing.assert_allclose(np.array([row[3:] for row in rows], float), expected, atol=1e-4)
+        assert [row[-1] for row in rows] == [row["foreign"] for row in ours]
+        np.testing.assert_allclose(
+            np.array([row[3:-1] for row in rows], float), expected, atol=1e-4
+        )
     assert lean_python(script, "--check").returncode == 0
     broken = lean_python(script, run / "result.json", photos[0])
     assert (
@@ -250,7 +256,7 @@ def test_the_files_of_an_export(finished_run, tmp_path):
     tensors = load_file(folder / "trained.safetensors")
     assert sum(tensor.size for tensor in tensors.values()) == model.result["trainable_parameters"]
     model.export(folder, formats=["onnx"])
-    assert not (folder / "model.stablehlo").exists() and len(list(folder.iterdir())) == 7
+    assert not (folder / "model.stablehlo").exists() and len(list(folder.iterdir())) == 9
 
 
 def test_an_export_that_is_off_fails_and_leaves_nothing(finished_run, tmp_path, monkeypatch):

@@ -4,12 +4,13 @@ import json
 
 import jax
 import numpy as np
+import onnxruntime
 import pytest
 import toys
 
 import pib_jax
 from pib_jax import extend
-from pib_jax.export import bundle
+from pib_jax.export import onnx_model
 from pib_jax.export.fold import fold
 from pib_jax.main import main
 from pib_jax.models.backbone import load_backbone, published_architecture
@@ -113,12 +114,13 @@ PIXELS = np.random.default_rng(1).integers(0, 256, (3, 12, 12, 3), np.uint8)
     ids=["deep", "shallow"],
 )
 @pytest.mark.parametrize("family", SPECS)
-def test_onnx_and_a_gpus_layout_give_the_models_logits(tmp_path, family, tuning):
+def test_onnx_and_a_gpus_layout_give_the_models_logits(family, tuning):
     spec = extend.ViTSpec(**SMALL, **SPECS[family])
     model, params, weights = with_random_weights(spec, **tuning)
     expected = jax.jit(model.apply)(params, weights, PIXELS).logits
-    predict = bundle._write_onnx(fold(model, params, weights), tmp_path)
-    np.testing.assert_allclose(predict(PIXELS), jax.nn.softmax(expected), rtol=2e-4, atol=1e-7)
+    graph = onnx_model.build(fold(model, params, weights)).SerializeToString()
+    got = onnxruntime.InferenceSession(graph).run(None, {"image": PIXELS})[0]
+    np.testing.assert_allclose(got, jax.nn.softmax(expected), rtol=2e-4, atol=1e-7)
     padded = with_random_weights(spec, attention="padded", **tuning)[0]
     np.testing.assert_allclose(
         jax.jit(padded.apply)(params, weights, PIXELS).logits, expected, atol=2e-5

@@ -12,7 +12,7 @@ import viewers
 from sklearn import metrics
 
 import pib_jax
-from pib_jax.evaluation import scores, summary
+from pib_jax.evaluation import rates, scores, summary
 from pib_jax.main import main
 from pib_jax.pages import text
 
@@ -131,7 +131,7 @@ def test_excel_cells(name, cell):
 @pytest.mark.parametrize(("right", "total"), [(0, 3), (5, 5), (139, 150), (4999, 5400)])
 def test_the_interval_is_wilsons(right, total):
     """Its ends are the shares from which the observed one lies 1.96 standard errors away."""
-    for end in np.array(scores.wilson_interval(right, total)) / 100:
+    for end in np.array(rates.wilson_interval(right, total)) / 100:
         assert (right / total - end) ** 2 == pytest.approx(1.959964**2 * end * (1 - end) / total)
 
 

@@ -217,3 +217,9 @@ def cores():
     return min(
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(), 16
     )
+
+
+def listed(folder, split):
+    """The paths and labels of a split that `write_lists` wrote."""
+    rows = [line.split() for line in Path(folder, f"{split}.txt").read_text().splitlines()]
+    return [Path(folder, name) for name, _ in rows], np.array([int(label) for _, label in rows])

@@ -37,7 +37,9 @@ def run(args: argparse.Namespace) -> int:
         catalog.locate(args.data, args.root or "")
     runtime.prepare_process()
 
+    from pib_jax.evaluation.rates import show
     from pib_jax.evaluation.summary import over_groups
+    from pib_jax.evaluation.threshold_text import of_cost
     from pib_jax.pipeline.restore import restore
 
     moved = {"data.root": args.root} if args.root else {}
@@ -56,4 +58,8 @@ def run(args: argparse.Namespace) -> int:
                 over_groups(score["groups"], score["images"]), **score
             )
         )
+        if "operating_point" in score:
+            print(f"At the operating point: {of_cost(score['operating_point'])}")
+        if "foreign" in score:
+            print(f"Marked foreign: {show(score['foreign'])}")
     return 0

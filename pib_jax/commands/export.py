@@ -3,34 +3,47 @@
 import argparse
 from pathlib import Path
 
+from pib_jax.export.request import FILES, INT8_TOLERANCE, PAGES, check_request
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("run", type=Path, metavar="RUN", help="a run's work directory")
     add("--output", type=Path, required=True, metavar="DIR")
-    add("--formats", default="onnx,stablehlo", help="either or both (the default)")
+    add("--formats", default="onnx,stablehlo", help="any of those two (the default) and onnx_int8")
+    add("--data", metavar="PATH", help="labelled images to check int8 on; default: the run's own")
+    add(
+        "--int8_tolerance",
+        default=INT8_TOLERANCE,
+        metavar="POINTS",
+        help="the loss to accept (default: %(default)g)",
+    )
     add("--backbone", metavar="PATH", help="the run's backbone, if it has moved")
 
 
 def run(args: argparse.Namespace) -> int:
     from pib_jax.engine import runtime
-    from pib_jax.export.request import FILES, check_request
     from pib_jax.records.run_folder import RunFolder
 
     formats = args.formats.lower().replace(",", " ").split()
     RunFolder(args.run).require_finished()
-    check_request(args.output, formats)
+    check_request(args.output, formats, args.data)
     runtime.prepare_process(cache=False)  # The weights are constants, and would be stored too.
 
     from pib_jax.export.bundle import export
+    from pib_jax.export.model_card import describe_int8
     from pib_jax.pipeline.restore import restore
 
     moved = {"model.backbone": args.backbone} if args.backbone else {}
-    card = export(restore(args.run, moved), args.output, formats)
-    for path in (args.output / name for name in FILES):
+    card = export(restore(args.run, moved), args.output, formats, args.data, args.int8_tolerance)
+    for path in (args.output / name for name in FILES + PAGES):
         if path.exists():
             print(f"{path.stat().st_size / 1e6:9.2f} MB  {path}")
-    errors = " and ".join(f"{error:.1e} ({kind})" for kind, error in card["parity"].items())
-    print(f"Probabilities are within {errors} of the run's float32 ones.")
+    if errors := " and ".join(f"{error:.1e} ({kind})" for kind, error in card["parity"].items()):
+        print(f"Probabilities are within {errors} of the run's float32 ones.")
+    if "int8" in card:
+        print(describe_int8(card["int8"]))
+    if card["thresholds"]["operating_point"] and "stablehlo" in formats:
+        print("The ONNX output `label` applies the operating point; model.stablehlo does not.")
     print("The files hold {name}, whose licence is {licence}.".format(**card["backbone"]))
     return 0

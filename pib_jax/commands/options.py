@@ -2,9 +2,11 @@
 
 import argparse
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from pib_jax.config.keys import KEYS, check_setting
+from pib_jax.errors import UserError
 
 
 def add_config(parser: argparse.ArgumentParser, required: bool = True) -> None:
@@ -40,6 +42,21 @@ def add_restore(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--precision", choices=KEYS["train.precision"].choices, help="default: the run's setting"
     )
+
+
+def find_some_images(paths: Sequence[Path]) -> list[Path]:
+    from pib_jax.data.tree import find_images
+
+    if not (found := list(find_images(paths))):
+        raise UserError(f"There are no images in {', '.join(map(str, paths))}.")
+    return found
+
+
+def refuse_unreadable(errors: Sequence[Exception], files: int) -> None:
+    """After the other files have been done."""
+    if errors:
+        listing = "".join(f"\n  {error}" for error in errors)
+        raise UserError(f"{len(errors)} of {files} files have no row:{listing}")
 
 
 def restore_overrides(args: argparse.Namespace) -> dict[str, Any]:

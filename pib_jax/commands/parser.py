@@ -7,15 +7,19 @@ from pathlib import Path
 import pib_jax
 from pib_jax.commands import (
     check,
+    compare,
     diagnose,
     evaluate,
+    explain,
     export,
     imports,
     keys,
     predict,
     prepare,
+    refit,
     speed,
     suite,
+    threshold,
     train,
 )
 from pib_jax.errors import UserError, unknown_choice
@@ -25,6 +29,10 @@ COMMANDS = {
     "train": train,
     "evaluate": evaluate,
     "predict": predict,
+    "explain": explain,
+    "threshold": threshold,
+    "compare": compare,
+    "refit": refit,
     "export": export,
     "import": imports,
     "diagnose": diagnose,

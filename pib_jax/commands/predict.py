@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--top_k", default="3", metavar="K", help="classes per image (default: 3)")
     add("--unsure", metavar="LIMIT", help="add a column that marks confidence below this, 0 to 1")
+    add("--per_class", action="store_true", help="add a column with each class's probability")
     add("--excel", action="store_true", help="keep names such as 007 or 1-2 as text in Excel")
     options.add_restore(parser)
 
@@ -35,17 +36,15 @@ def run(args: argparse.Namespace) -> int:
     from tqdm import tqdm
 
     from pib_jax.data.images import ImageError
-    from pib_jax.data.tree import find_images
     from pib_jax.engine import runtime
+    from pib_jax.evaluation.threshold_text import of_point
     from pib_jax.records.run_folder import RunFolder
 
     top_k = Key(0, "", least=1).check("--top_k", args.top_k)
     share = Key(0.0, "", least=0, most=1)
     limit = None if args.unsure is None else share.check("--unsure", args.unsure)
     RunFolder(args.run).require_finished()
-    paths = list(find_images(args.images))
-    if not paths:
-        raise UserError(f"There are no images in {', '.join(map(str, args.images))}.")
+    paths = options.find_some_images(args.images)
     if args.output:
         _check_output(args.output)
     runtime.prepare_process()
@@ -54,27 +53,37 @@ def run(args: argparse.Namespace) -> int:
 
     trained = restore(args.run, options.restore_overrides(args))
     unreadable: list[ImageError] = []
-    top_k, cell = min(top_k, len(trained.classes)), excel if args.excel else spreadsheet
-    runners_up = [f"{name}_{rank}" for rank in range(2, top_k + 1) for name in COLUMNS[1:]]
+    classes, marks, foreign = trained.classes, bool(trained.predictor.detector), 0
+    top_k, cell = min(top_k, len(classes)), excel if args.excel else spreadsheet
+    header = [*COLUMNS, *["unsure"] * (limit is not None)]
+    header += [f"{name}_{rank}" for rank in range(2, top_k + 1) for name in COLUMNS[1:]]
+    header += ["foreign"] * marks + [
+        spreadsheet(f"p({name})") for name in classes if args.per_class
+    ]
+    if lack := trained.lacks():
+        logger.warning("%s", lack)
+    if point := trained.predictor.thresholds["operating_point"]:
+        logger.info("%s", of_point(point))
     with _open(args.output) as file:
         file.write("\ufeff" * args.excel)  # Without the mark, Excel does not read UTF-8.
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow([*COLUMNS, *["unsure"] * (limit is not None), *runners_up])
-        rows = trained.classify(paths, lambda _, error: unreadable.append(error))
-        for number, chances, _ in tqdm(
-            rows, total=len(paths), unit="image", leave=False, disable=None
-        ):
-            row = [cell(str(paths[number]))]
-            for index in (-chances).argsort(kind="stable")[:top_k]:
-                row += [cell(trained.classes[index]), f"{chances[index]:.6f}"]
+        writer.writerow(header)
+        rows = trained.predictor.classify(paths, lambda _, error: unreadable.append(error))
+        for one in tqdm(rows, total=len(paths), unit="image", leave=False, disable=None):
+            row, chances = [cell(str(paths[one.number]))], one.probabilities
+            ranked = (-chances).argsort(kind="stable")
+            for index in [one.label, *ranked[ranked != one.label]][:top_k]:
+                row += [cell(classes[index]), f"{chances[index]:.6f}"]
             if limit is not None:
-                row.insert(len(COLUMNS), str(chances.max() < limit).lower())
-            writer.writerow(row)
+                row.insert(len(COLUMNS), str(chances[one.label] < limit).lower())
+            row += [str(one.foreign).lower()] * marks
+            writer.writerow(row + ([f"{p:.6f}" for p in chances] if args.per_class else []))
+            foreign += bool(one.foreign)
     if args.output:
         logger.info("Wrote %d rows to %s.", len(paths) - len(unreadable), args.output)
-    if unreadable:
-        listing = "".join(f"\n  {error}" for error in unreadable)
-        raise UserError(f"{len(unreadable)} of {len(paths)} files have no row:{listing}")
+    if foreign:
+        logger.info("%d image(s) are marked foreign: they are unlike the training images.", foreign)
+    options.refuse_unreadable(unreadable, len(paths))
     return 0
 
 

@@ -210,7 +210,10 @@ KEYS: dict[str, Key] = {
     "loss.gate_init": Key(0.0, "The gates' starting logit"),
     "loss.ramp_fraction": _share(0.1, "The share of the run over which the terms rise from 0"),
     "loss.label_smoothing": _rate(0.0, "Label smoothing"),
-    "train.init_from": Key("", "A finished run to start from; its classes are matched by name"),
+    "train.init_from": Key(
+        "", "A finished run to start from; its split is kept, and classes match by name"
+    ),
+    "train.refit_of": Key("", "The run that `pib refit` repeats on all of its images"),
     "train.epochs": Key(100, "Passes over the training images", least=1, most=1_000_000),
     "train.shorten_to": _share(
         1.0, "Runs the whole schedule in this share of the epochs, and at least one"
@@ -258,6 +261,13 @@ KEYS: dict[str, Key] = {
     "train.probe": Key(False, "First fits a linear probe, to compare the result with"),
     "train.probe_only": Key(False, "Makes that linear probe the model, and tunes nothing"),
     "train.report": Key(False, "Writes the score as `report.html`", free=True),
+    "train.feature_bank": Key(
+        5000,
+        "The most training images whose features are kept, to tell foreign images; 0 in a suite",
+        least=0,
+        most=100_000,
+        free=True,
+    ),
     "train.wandb": Key("", "A Weights & Biases project to log to", free=True),
     "train.layer_metrics": Key(
         True, "Logs each layer's compression and sufficiency even where no loss uses them"

@@ -23,6 +23,7 @@ _PATH_KEYS = (
     "data.other_tests",
     "model.backbone",
     "train.init_from",
+    "train.refit_of",
     "suite.tasks",
     "suite.reuse",
 )

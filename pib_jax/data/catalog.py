@@ -13,7 +13,7 @@ from pib_jax.data.inspection import inspect_listing
 from pib_jax.data.reading import COLUMN_KEYS, Reading
 from pib_jax.data.sources import digits, layouts, synthetic, tfds
 from pib_jax.data.sources.arrays import IN_MEMORY
-from pib_jax.data.splits import SplitRule
+from pib_jax.data.splits import EarlierSplit, SplitRule
 from pib_jax.data.tasks import TASKS, canonical_source, task_named
 from pib_jax.errors import UserError, unknown_choice
 from pib_jax.storage import local_path
@@ -71,17 +71,21 @@ def open_dataset(
     classes: Sequence[str] | None = None,
     workers: int = 0,
     listing: Listing | None = None,
+    earlier: EarlierSplit | None = None,
 ) -> Dataset:
     """Reads, checks and splits a data set. A TFDS data set is built on first use.
 
     `split_file` holds an earlier `Dataset.split_record`, and then decides the split. `classes`
     are those of a trained model: labels are matched to them by name, no training split is
     needed, and unsplit images all become the test split. `listing` stands in for the source.
+    A split that is made here keeps the images of `earlier` in their places.
     """
     rule = SplitRule(split_seed, val_fraction, test_fraction)
     listing = listing or read_listing(source, root)
     report.introduce(listing)
-    found = inspect_listing(listing, rule, split_file=split_file, classes=classes, workers=workers)
+    found = inspect_listing(
+        listing, rule, split_file=split_file, classes=classes, workers=workers, earlier=earlier
+    )
     if not skip_unreadable:
         report.refuse_unreadable(found, source, root)
     if not found.dataset.splits:

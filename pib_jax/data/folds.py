@@ -1,11 +1,12 @@
-"""Cross-validation: the training and validation images, pooled and divided anew."""
+"""Splits that are pooled: to be divided anew for cross-validation, or all trained on."""
 
 import collections
 import dataclasses
+import functools
 
 import numpy as np
 
-from pib_jax.data.dataset import Dataset, Subset
+from pib_jax.data.dataset import Dataset, Joined, Subset
 from pib_jax.data.scan import digest
 from pib_jax.errors import UserError
 
@@ -27,6 +28,18 @@ def deal(
     for turn, key in enumerate(sorted(copies, key=lambda key: (labels[copies[key][0]], key))):
         fold[copies[key]] = turn % folds
     return fold
+
+
+def pooled(dataset: Dataset) -> Dataset:
+    """Every image is a training image."""
+    names = [name for name in ("train", "val", "test") if name in dataset.splits]
+    return dataclasses.replace(
+        dataset,
+        splits={"train": functools.reduce(Joined, (dataset.splits[name] for name in names))},
+        contents={"train": np.concatenate([dataset.contents[name] for name in names])},
+        kin=dataset.kin and {"train": np.concatenate([dataset.kin[name] for name in names])},
+        official=False,
+    )
 
 
 def with_fold(dataset: Dataset, folds: int, seed: int) -> Dataset:

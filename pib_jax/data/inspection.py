@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,6 +30,8 @@ from pib_jax.data.reading import collecting_remarks, remark
 from pib_jax.data.scan import Scan, scan
 from pib_jax.data.sources.text import ClassMatcher
 from pib_jax.errors import UserError, unknown_choice
+
+logger = logging.getLogger(__name__)
 
 SPLITS = ("train", "val", "test")
 TINY = 5
@@ -91,6 +94,7 @@ def inspect_listing(
     classes: Sequence[str] | None = None,
     workers: int = 0,
     fresh: bool = False,
+    earlier: splits.EarlierSplit | None = None,
 ) -> Inspection:
     """Checks every image, and makes the splits that are missing."""
     if classes is not None:
@@ -128,7 +132,7 @@ def inspect_listing(
             doubts.about_pixels([sources[s] for s in sources if s != "trainval"], reading)
             doubts.about_labels(listing.classes, {s: p.source.labels for s, p in parts.items()})
         if split_file is not None or classes is None:
-            record = _divide(parts, listing, rule, split_file)
+            record = _divide(parts, listing, rule, split_file, earlier)
     if UNSPLIT in parts:
         parts["test"] = parts.pop(UNSPLIT)
     if "train" in parts and "val" in parts and "trainval" not in parts:
@@ -186,7 +190,11 @@ def _match_classes(listing: Listing, classes: tuple[str, ...]) -> Listing:
 
 
 def _divide(
-    parts: dict[str, _Part], listing: Listing, rule: splits.SplitRule, split_file: Path | None
+    parts: dict[str, _Part],
+    listing: Listing,
+    rule: splits.SplitRule,
+    split_file: Path | None,
+    earlier: splits.EarlierSplit | None,
 ) -> dict[str, Any] | None:
     """Divides unsplit images, or cuts val from train, in place. Returns the record of it."""
     pool = UNSPLIT if UNSPLIT in parts else "train"
@@ -207,7 +215,16 @@ def _divide(
         if pool == "train":
             rule = dataclasses.replace(rule, test_fraction=0.0)
         together = part.kin["group"] if listing.is_own else part.facts["pixels"]
-        chosen = splits.stratify(part.source.labels, part.facts["content"], together, rule)
+        images = part.source.labels, part.facts["content"], together
+        if earlier:
+            places = earlier.places(names, part.facts["content"])
+            chosen = splits.extend(places, *images, rule)
+            known = sum(map(bool, places))
+            logger.info(
+                "Kept the split of %d earlier images; %d are new.", known, len(names) - known
+            )
+        else:
+            chosen = splits.stratify(*images, rule)
         _check_held_out(listing, part, chosen, rule)
         record = splits.make_record(names, chosen, rule)
     parts.update({split: part.take(indices) for split, indices in chosen.items()})

@@ -114,12 +114,16 @@ def changed_since(source: StoredSource, facts: np.ndarray) -> Iterator[str]:
     """The images that are no longer what a scan found. Only a file that was touched is read."""
     touched = (_stamps(source) != facts["stamp"]) & (facts["width"] > 0)
     for index in np.flatnonzero(touched).tolist():
-        try:
-            content = np.array(_measure(source, index)[0], FACTS["content"])
-        except ImageError:
-            content = None
-        if content != facts["content"][index]:
+        if content_of(source, index) != facts["content"][index]:
             yield source.name(index)
+
+
+def content_of(source: StoredSource, index: int) -> bytes:
+    """An image's digest, as an array of them gives it back; empty if it cannot be read."""
+    try:
+        return bytes(np.array(_measure(source, index)[0], FACTS["content"]).item())
+    except ImageError:
+        return b""
 
 
 def _stamps(source: StoredSource) -> np.ndarray:

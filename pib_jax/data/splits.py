@@ -33,6 +33,28 @@ class SplitRule:
             )
 
 
+@dataclasses.dataclass(frozen=True)
+class EarlierSplit:
+    """Where the images lay in the run that a new one starts from."""
+
+    seen: np.ndarray  # Digests of all that the run, or one before it, trained or validated on.
+    held_out: np.ndarray  # A `content` digest and a `split`. Runs of release 0.1.0 have none.
+    by_name: dict[str, str]
+
+    def places(self, names: Sequence[str], contents: np.ndarray) -> list[str]:
+        """An image is known by its content, or else by its name. A new one's place is empty."""
+        seen = set(self.seen.tolist())
+        held = {content: split.decode() for content, split in self.held_out.tolist()}
+
+        def place(name: str, content: bytes) -> str:
+            named = self.by_name.get(name, "")
+            if content not in seen:
+                return held.get(content, named)
+            return "val" if (held.get(content) if held else named) == "val" else "train"
+
+        return list(map(place, names, contents.tolist()))
+
+
 def held_out_share(listing: Listing) -> float:
     """For validation, and again for the test: a fifth of a small set, 1,500 of a large one."""
     count = len(listing.splits.get(UNSPLIT, listing.splits.get("train", ())))
@@ -68,6 +90,29 @@ def stratify(
     return {split: np.sort(indices) for split, indices in chosen.items() if indices}
 
 
+def extend(
+    places: Sequence[str],
+    labels: np.ndarray,
+    contents: np.ndarray,
+    groups: np.ndarray,
+    rule: SplitRule,
+) -> dict[str, np.ndarray]:
+    """Keeps the images that have a place, and divides the others as `stratify` does.
+
+    A group goes to the first of train, val and test that holds any of its images. The images of a
+    split that the rule does without count as new.
+    """
+    shares = {"train": 1, "val": rule.val_fraction, "test": rule.test_fraction}
+    chosen, new = {}, np.ones(len(labels), bool)
+    for split in filter(shares.get, shares):
+        members = new & np.isin(groups, groups[np.array(places) == split])
+        chosen[split], new = np.flatnonzero(members), new & ~members
+    rows = np.flatnonzero(new)
+    for split, added in stratify(labels[rows], contents[rows], groups[rows], rule).items():
+        chosen[split] = np.union1d(chosen[split], rows[added])
+    return {split: indices for split, indices in chosen.items() if len(indices)}
+
+
 def make_record(
     names: Sequence[str], parts: dict[str, np.ndarray], rule: SplitRule
 ) -> dict[str, Any]:
@@ -78,8 +123,8 @@ def make_record(
     }
 
 
-def replay(path: Path, names: Sequence[str]) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """The indices that a saved split gives to these images, and its record."""
+def read_record(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """A saved split, and the split of each image that it names."""
     record = storage.read_json(path)
     storage.check_format(path, record, FORMAT_VERSION)
     saved = record.get("splits")
@@ -90,7 +135,13 @@ def replay(path: Path, names: Sequence[str]) -> tuple[dict[str, np.ndarray], dic
         for split, members in saved.items()
     ):
         raise UserError(f'{path} must list the images of train, val and test under "splits".')
-    place = {name: split for split, members in saved.items() for name in members}
+    return record, {name: split for split, members in saved.items() for name in members}
+
+
+def replay(path: Path, names: Sequence[str]) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """The indices that a saved split gives to these images, and its record."""
+    record, place = read_record(path)
+    saved = record["splits"]
     if missing := sorted(place.keys() - set(names)):
         raise UserError(
             f"{path} names {len(missing)} image(s) that are gone or unreadable, such as "

@@ -1,53 +1,137 @@
-"""Logits and features of unlabelled images, streamed through a model."""
+"""What a finished model says of unlabelled images: labels, marks and explanations."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from pib_jax.data.dataset import Dataset
 from pib_jax.data.images import ImageError, ImageLike
 from pib_jax.data.pool import map_ahead
 from pib_jax.engine.loading import Loading
 from pib_jax.engine.model import Engine
-from pib_jax.evaluation.scores import probabilities
+from pib_jax.errors import UserError
+from pib_jax.evaluation import foreign, heat, operating_point
+from pib_jax.evaluation.explanation import Explanation, Neighbour
+from pib_jax.evaluation.scores import Scores, probabilities
+from pib_jax.records.thresholds import FeatureBank, Thresholds
 from pib_jax.structs import Batch, Tree
+
+Images = Sequence[ImageLike] | np.ndarray
+OnUnreadable = Callable[[int, ImageError], None]
 
 
 class Classified(NamedTuple):
     number: int  # The image's place among those given.
     probabilities: np.ndarray  # Calibrated.
     features: np.ndarray
+    label: int  # At the operating point, if there is one.
+    distance: float | None  # This and the next are None without a limit for foreign images.
+    foreign: bool | None
 
 
-def classify(
-    engine: Engine,
-    loading: Loading,
-    trainable: Tree,
-    temperature: float,
-    images: Sequence[ImageLike] | np.ndarray,
-    on_unreadable: Callable[[int, ImageError], None],
-) -> Iterator[Classified]:
-    """Each readable image, in order."""
-    # Powers of two keep the number of compiled shapes small, whatever counts a server is sent.
-    fitting = 1 << max(len(images) - 1, 0).bit_length()
-    size = engine.devices.round_up(min(loading.batch_size, fitting))
+@dataclasses.dataclass(frozen=True)
+class Predictor:
+    engine: Engine
+    loading: Loading
+    trainable: Tree
+    classes: tuple[str, ...]
+    temperature: float
+    bank: FeatureBank | None
+    thresholds: Thresholds
 
-    def load(number: int) -> tuple[int, np.ndarray | ImageError]:
-        try:
-            return number, loading.transform.read(images[number])
-        except ImageError as error:
-            return number, error
+    @property
+    def detector(self) -> foreign.Detector | None:
+        limit = self.thresholds["foreign"]
+        return foreign.Detector(self.bank, limit["distance"]) if self.bank and limit else None
 
-    def readable() -> Iterator[tuple[int, np.ndarray]]:
-        for number, pixels in map_ahead(load, range(len(images)), loading.workers, size):
-            if isinstance(pixels, ImageError):
-                on_unreadable(number, pixels)
-            else:
-                yield number, pixels
+    @property
+    def viewer(self) -> foreign.Viewer:
+        return foreign.Viewer(self.engine, self.loading, self.trainable)
 
-    for logits, features, numbers in engine.predict(trainable, _batches(readable(), size)):
-        yield from map(Classified, numbers, probabilities(logits, temperature), features)
+    def decide(self, chances: np.ndarray) -> np.ndarray:
+        return operating_point.decide(chances, self.thresholds["operating_point"], self.classes)
+
+    def score(self, dataset: Dataset, split: str) -> Scores:
+        return self.viewer.score(dataset, split, "Scoring", self.detector).at(self.temperature)
+
+    def classify(self, images: Images, on_unreadable: OnUnreadable) -> Iterator[Classified]:
+        """Each readable image, in order."""
+        loading, detector, contrasts = self.loading, self.detector, np.zeros(len(images))
+        # Powers of two keep the number of compiled shapes small, whatever a server is sent.
+        fitting = 1 << max(len(images) - 1, 0).bit_length()
+        size = self.engine.devices.round_up(min(loading.batch_size, fitting))
+
+        def load(number: int) -> tuple[int, np.ndarray | ImageError]:
+            try:
+                pixels = loading.transform.read(images[number])
+            except ImageError as error:
+                return number, error
+            contrasts[number] = foreign.contrast(pixels)
+            return number, pixels
+
+        def readable() -> Iterator[tuple[int, np.ndarray]]:
+            for number, pixels in map_ahead(load, range(len(images)), loading.workers, size):
+                if isinstance(pixels, ImageError):
+                    on_unreadable(number, pixels)
+                else:
+                    yield number, pixels
+
+        batches = _batches(readable(), size)
+        for logits, features, numbers in self.engine.predict(self.trainable, batches):
+            chances, marks = probabilities(logits, self.temperature), [[None] * len(logits)] * 2
+            if detector:
+                marks = [column.tolist() for column in detector(features, contrasts[numbers])]
+            labels = self.decide(chances).tolist()
+            yield from map(Classified, numbers, chances, features, labels, *marks)
+
+    def explain(
+        self,
+        images: Images,
+        on_unreadable: OnUnreadable,
+        labels: Sequence[int] | None = None,
+        nearest: int = 5,
+    ) -> list[Explanation]:
+        """For each image's own label, or for those given."""
+        if not heat.has_heat_maps(self.engine, self.trainable):
+            raise UserError("A heat map needs a ViT or a Swin, and this architecture is neither.")
+        rows, classes = list(self.classify(images, on_unreadable)), self.classes
+        pixels = [self.loading.transform.read(images[row.number]) for row in rows]
+        chosen = [row.label if labels is None else labels[row.number] for row in rows]
+        maps = heat.heat_maps(self.engine, self.trainable, pixels, chosen)
+        return [
+            Explanation(
+                path=path_of(images[row.number]),
+                label=classes[row.label],
+                confidence=float(row.probabilities[row.label]),
+                foreign=row.foreign,
+                explained=classes[label],
+                probability=float(row.probabilities[label]),
+                pixels=seen,
+                heat=hot,
+                nearest=self._nearest(row.features, nearest),
+            )
+            for row, label, seen, hot in zip(rows, chosen, pixels, maps, strict=True)
+        ]
+
+    def _nearest(self, features: np.ndarray, count: int) -> tuple[Neighbour, ...]:
+        if not (bank := self.bank):
+            return ()
+        return tuple(
+            Neighbour(str(bank.names[row]), self.classes[bank.labels[row]], distance)
+            for row, distance in foreign.nearest(bank, features, count)
+        )
+
+
+def refuse_unreadable(number: int, error: ImageError) -> None:
+    raise UserError(f"Image {number}: {error}")
+
+
+def path_of(image: ImageLike) -> str | None:
+    return str(image) if isinstance(image, str | Path) else None
 
 
 def _batches(images: Iterable[tuple[int, np.ndarray]], size: int) -> Iterator[Batch]:

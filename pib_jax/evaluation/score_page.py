@@ -1,18 +1,20 @@
 """One HTML page on how well a model does: accuracy, each class, and its worst mistakes."""
 
-import io
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import ImageOps
 
 from pib_jax.data.dataset import Source
+from pib_jax.evaluation import curves, explanation, rates, threshold_text
+from pib_jax.evaluation.explanation import Pictures
+from pib_jax.evaluation.heat import has_heat_maps
+from pib_jax.evaluation.inference import Predictor, refuse_unreadable
 from pib_jax.evaluation.scores import Scores
 from pib_jax.evaluation.summary import calibration_warning, chance_warning, over_groups
 from pib_jax.pages import figures, html
 
-_MATRIX_CLASSES, _MISTAKES, _THUMBNAIL = 24, 24, 192
+_MATRIX_CLASSES, _MISTAKES, _EXPLAINED, _NEAREST = 24, 24, 8, 3
 _THRESHOLDS = (0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 
 
@@ -23,8 +25,11 @@ def write_score_page(
     scores: Scores,
     classes: Sequence[str],
     source: Source,
+    model: Predictor,
+    pictures: Pictures,
 ) -> None:
     """`notes` are sentences on the model and the data."""
+    point = model.thresholds["operating_point"] if tuple(classes) == model.classes else None
     html.write_page(
         path,
         title,
@@ -32,8 +37,11 @@ def write_score_page(
         *(html.tag("p", note) for note in notes),
         html.tag("h2", "Which classes are confused"),
         _confusion(scores, classes),
+        html.tag("h2", "Precision against recall"),
+        *curves.trade_off(scores, classes, point),
         html.tag("h2", "The worst mistakes"),
-        *_gallery(scores, classes, source),
+        *_gallery(scores, classes, source, model, pictures),
+        *_foreign(scores, model),
         html.tag("h2", "How far to trust the confidence"),
         *_confidence(scores),
         html.tag("h2", "Each class, weakest first"),
@@ -43,10 +51,7 @@ def write_score_page(
 
 def _share(scores: Scores, chosen: np.ndarray) -> str:
     """The accuracy on some of the images, with its interval."""
-    if not chosen.any():
-        return ""
-    accuracy = 100 * scores.right[chosen].mean()
-    return "{:.1f}% ({:.1f} to {:.1f})".format(accuracy, *scores.interval(chosen))
+    return rates.show(rates.rate(scores.right, chosen, scores.groups))
 
 
 def _headline(scores: Scores) -> list[str]:
@@ -101,30 +106,57 @@ def _confusion(scores: Scores, classes: Sequence[str]) -> str:
 
 def tile(source: Source, index: int, *caption: str) -> str:
     """An image for a gallery, above these lines and the end of its path."""
-    name, buffer = source.name(index), io.BytesIO()
-    ImageOps.contain(source[index][0], (_THUMBNAIL,) * 2).save(buffer, "JPEG", quality=88)
-    lines = (html.tag("div", line) for line in (*caption, "/".join(Path(name).parts[-2:])))
-    return html.figure(buffer.getvalue(), name, *lines, kind="jpeg")
+    name = source.name(index)
+    return explanation.tile(source[index][0], name, *caption, explanation.short_name(name))
 
 
-def _gallery(scores: Scores, classes: Sequence[str], source: Source) -> list[str]:
+def _gallery(
+    scores: Scores, classes: Sequence[str], source: Source, model: Predictor, pictures: Pictures
+) -> list[str]:
     wrong = np.flatnonzero(~scores.right)
     if not len(wrong):
         return [html.tag("p", "There are none.")]
-    worst = wrong[np.argsort(-scores.confidence[wrong], kind="stable")][:_MISTAKES]
-    tiles = (
-        tile(
-            source,
-            index,
+    worst = wrong[np.argsort(-scores.confidence[wrong], kind="stable")][:_MISTAKES].tolist()
+    captions = {
+        index: (
             f"Labelled {classes[scores.labels[index]]}",
             f"Predicted {classes[scores.predicted[index]]}, {scores.confidence[index]:.0%}",
         )
-        for index in worst.tolist()
-    )
+        for index in worst
+    }
     lead = (
         f"The {len(worst)} most confident of {len(wrong):,} mistakes. Look for wrong labels first."
     )
-    return [html.tag("p", lead), html.tag("div", *tiles, kind="gallery")]
+    explained = worst[:_EXPLAINED] if has_heat_maps(model.engine, model.trainable) else []
+    rows = []
+    if explained:
+        lead += " The heat maps show what spoke for the wrong class."
+        lead += " Beside them are the nearest training images." * bool(model.bank)
+        labels = [model.classes.index(classes[scores.predicted[index]]) for index in explained]
+        found = model.explain([source[index][0] for index in explained], refuse_unreadable, labels)
+        for index, one in zip(explained, found, strict=True):
+            caption = *captions[index], explanation.short_name(source.name(index))
+            rows.append(explanation.gallery_row(one, pictures, caption, _NEAREST))
+    rest = (tile(source, index, *captions[index]) for index in worst[len(explained) :])
+    return [html.tag("p", lead), *rows, html.tag("div", *rest, kind="gallery")]
+
+
+def _foreign(scores: Scores, model: Predictor) -> list[str]:
+    if scores.foreign is None or not (limit := model.thresholds["foreign"]):
+        return []
+    lead = (
+        "An image is marked foreign if it is blank, or far from all training images. "
+        + threshold_text.of_limit({**limit, "marked": None})
+    )
+    rows = (
+        [name, rates.show(rates.rate(among, None, scores.groups)), _share(scores, among)]
+        for name, among in (("Foreign", scores.foreign), ("The others", ~scores.foreign))
+    )
+    return [
+        html.tag("h2", "Images unlike the training images"),
+        html.tag("p", lead),
+        html.table(["With 95% intervals", "Share of these images", "Accuracy"], rows),
+    ]
 
 
 def _confidence(scores: Scores) -> list[str]:

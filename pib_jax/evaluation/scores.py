@@ -11,6 +11,7 @@ import numpy as np
 from pib_jax.data.dataset import Dataset
 from pib_jax.data.groups import overlaps
 from pib_jax.engine.model import Engine
+from pib_jax.evaluation.rates import interval
 from pib_jax.records.result import Overlap
 from pib_jax.structs import Batch, Tree
 
@@ -21,23 +22,6 @@ _BINS = 10  # Of confidence, in the calibration error.
 def probabilities(logits: np.ndarray, temperature: float = 1.0) -> np.ndarray:
     weights = np.exp((logits - logits.max(axis=-1, keepdims=True)) / temperature)
     return weights / weights.sum(axis=-1, keepdims=True)
-
-
-def wilson_interval(right: int, total: int) -> tuple[float, float]:
-    """At 95%, in percent."""
-    from scipy import stats
-
-    low, high = stats.binomtest(right, total).proportion_ci(method="wilson")
-    return 100 * float(low), 100 * float(high)
-
-
-def interval(right: np.ndarray, groups: np.ndarray | None) -> tuple[float, float]:
-    """Of the share that is right. A group counts as one image, and unequal groups as fewer (Kish's
-    effective size), as if the images of a group were all right or all wrong together."""
-    count = len(right)
-    if groups is not None:
-        count = round(count**2 / int((np.unique(groups, return_counts=True)[1] ** 2).sum()))
-    return wilson_interval(round(count * right.mean()), count)
 
 
 def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
@@ -67,6 +51,7 @@ class Scores:
     labels: np.ndarray
     temperature: float = 1.0
     groups: np.ndarray | None = None  # A number for each image.
+    foreign: np.ndarray | None = None  # Whether each is marked so.
 
     @functools.cached_property
     def predicted(self) -> np.ndarray:

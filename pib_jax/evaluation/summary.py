@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from pib_jax.evaluation import threshold_text
 from pib_jax.records.result import Overlap, ProbeComparison, Result
+from pib_jax.records.run_folder import RunFolder
 
 _SPLITS = {"train": "training", "val": "validation", "trainval": "training and validation"}
 _SPLITS["test"] = "test"
@@ -15,7 +17,7 @@ def summarise(result: Result, workdir: Path) -> str:
     parts = ", ".join(
         f"{part} {size:,}" for part, size in result["parameters_by_partition"].items()
     )
-    speed = result["train_images_per_second"]
+    speed, thresholds = result["train_images_per_second"], RunFolder(workdir).thresholds()
     rows = {
         "Run": f"{result['method']}, {result['recipe']} recipe, seed {result['seed']}",
         "Data": f"{data['name']} ({'official' if data['official'] else 'unofficial'} split), "
@@ -32,6 +34,9 @@ def summarise(result: Result, workdir: Path) -> str:
             for name, test in result.get("other_tests", {}).items()
         ),
         "Probe": _verdict(result["probe"]) if result["probe"] else "",
+        "Refit": _refit(result),
+        "Foreign": threshold_text.of_limit(limit) if (limit := thresholds["foreign"]) else "",
+        "Threshold": threshold_text.of_point(at) if (at := thresholds["operating_point"]) else "",
         "Warning": " ".join([*_data_warnings(result), *_warnings(result), *seen_warnings(result)]),
         "Speed": (f"{speed:,.1f} images/s in training, " if speed else "")
         + f"{result['precision']} on {result['devices']} x {result['hardware']['device']}, "
@@ -111,6 +116,16 @@ def _warnings(result: Result) -> list[str]:
         chance = chance_warning(headline["interval"], headline["commonest_share"])
         return chance + calibration_warning(*errors)
     return []
+
+
+def _refit(result: Result) -> str:
+    if not (source := result.get("refit_of")):
+        return ""
+    score = _accuracy(source["test_accuracy"], source["test_images"])
+    return (
+        f"It learnt from all of the images. Its calibration and thresholds are those of "
+        f"{source['run']} (test: {score})."
+    )
 
 
 def _kept(result: Result) -> str:

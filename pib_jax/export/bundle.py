@@ -15,55 +15,95 @@ from safetensors.numpy import save_file
 
 import pib_jax
 from pib_jax.config.build import nest
+from pib_jax.config.values import Key
+from pib_jax.data.dataset import Dataset
 from pib_jax.errors import RunError, UserError
+from pib_jax.evaluation import foreign
 from pib_jax.export.fold import CannotFoldError, Folded, fold
-from pib_jax.export.request import EXPORT_FORMAT, FILES
+from pib_jax.export.model_card import model_card
+from pib_jax.export.request import (
+    EXPORT_FORMAT,
+    FILES,
+    INT8_FILE,
+    INT8_TOLERANCE,
+    PAGES,
+    WEB_RUNTIME,
+    digest_of,
+    written_before,
+)
 from pib_jax.models.published import BACKBONES
 from pib_jax.pipeline.restore import TrainedRun
-from pib_jax.storage import scratch_folder, write_json
+from pib_jax.storage import scratch_folder, write_json, write_text
 
 logger = logging.getLogger(__name__)
 
 TOLERANCE = 1e-3
+_FEATURE_TOLERANCE = 0.01
 _LOG_TOLERANCE = 0.02  # Saturated probabilities would hide a fault that their logarithms show.
 _LARGEST_FILE = 2**31 - 2**26  # Protocol buffers and FlatBuffers both stop at 2 GB.
 
 Predict = Callable[[np.ndarray], Any]
 
 
-def export(run: TrainedRun, output: Path, formats: Sequence[str]) -> dict[str, Any]:
-    """Returns the content of `model.json`."""
-    original = _in_float32(run)
+def export(
+    run: TrainedRun,
+    output: Path,
+    formats: Sequence[str],
+    data: str | None = None,
+    tolerance: float = INT8_TOLERANCE,
+) -> dict[str, Any]:
+    """Returns the content of `model.json`. `data` and `tolerance` are for the check of int8."""
+    tolerance = Key(0.0, "", least=0, most=100).check("int8_tolerance", tolerance)
+    original, as_onnx = _in_float32(run), bool({"onnx", "onnx_int8"} & set(formats))
     if sum(leaf.nbytes for leaf in jax.tree.leaves(original.params)) > _LARGEST_FILE:
         raise UserError("This backbone is over the 2 GB that one ONNX or StableHLO file can hold.")
+    dataset = run.dataset(data) if "onnx_int8" in formats else None
     try:
         folded = fold(*original)
     except CannotFoldError:
-        if "onnx" in formats:
+        if as_onnx:
             raise
         folded = original
+    if lack := as_onnx and run.lacks():
+        logger.warning("%s", lack)
     images = _test_images()
     pixels = np.stack([run.loading.transform.evaluate(image) for image in images])
-    expected = np.asarray(jax.jit(_probabilities, static_argnums=0)(*original, pixels))
+    expected, features = jax.device_get(jax.jit(_outputs, static_argnums=0)(*original, pixels))
 
-    parity = {}
-    with scratch_folder(output, FILES) as scratch:
-        for kind in dict.fromkeys(formats):
-            logger.info("Writing and checking model.%s.", kind)
-            predict = {"onnx": _write_onnx, "stablehlo": _write_stablehlo}[kind](folded, scratch)
-            parity[kind] = _check_parity(kind, predict, pixels, expected)
+    card = _card(run)
+    with scratch_folder(output, FILES + PAGES) as scratch:
+        if as_onnx:
+            card |= _write_onnx(run, folded, scratch, card, pixels, expected, features)
+        if dataset:
+            card["int8"] = _write_int8(run, scratch, dataset, tolerance)
+        if as_onnx and "onnx" not in formats:
+            (scratch / "model.onnx").unlink()
+            card["parity"] = {}
+        if "stablehlo" in formats:
+            logger.info("Writing and checking model.stablehlo.")
+            got = _write_stablehlo(folded, scratch)(pixels)
+            card["parity"]["stablehlo"] = _check_parity("stablehlo", got, expected)
         images[0].save(scratch / "reference.png")
         np.save(scratch / "reference_input.npy", pixels[:1])
         np.save(scratch / "reference_output.npy", expected[:1])
-        card = _card(run, parity)
         _write_trained(run, card, scratch / "trained.safetensors")
+        about = model_card(run, card, [path.name for path in scratch.iterdir()])
+        write_text(scratch / "README.md", about)
+        card["pages"] = {n: digest_of(scratch / n) for n in PAGES if (scratch / n).exists()}
         write_json(scratch / "model.json", card)
-        for file in FILES:
-            if (scratch / file).exists():
-                (scratch / file).replace(output / file)
-            else:
-                (output / file).unlink(missing_ok=True)  # It would be another model's.
+        _put_in_place(scratch, output)
     return card
+
+
+def _put_in_place(scratch: Path, output: Path) -> None:
+    ours = written_before(output)
+    for file in (*FILES, *PAGES):
+        if (output / file).exists() and file not in ours:
+            logger.warning("%s is your own or was edited, so it is not updated.", output / file)
+        elif (scratch / file).exists():
+            (scratch / file).replace(output / file)
+        else:
+            (output / file).unlink(missing_ok=True)  # It would be another model's.
 
 
 def _in_float32(run: TrainedRun) -> Folded:
@@ -79,21 +119,48 @@ def _in_float32(run: TrainedRun) -> Folded:
     )
 
 
-def _probabilities(model: Any, params: Any, trainable: Any, pixels: Any) -> jax.Array:
-    return jax.nn.softmax(model.apply(params, trainable, pixels, pooled_only=True).logits)
+def _outputs(model: Any, params: Any, trainable: Any, pixels: Any) -> tuple[jax.Array, jax.Array]:
+    """The probabilities and the features."""
+    output = model.apply(params, trainable, pixels, pooled_only=True)
+    return jax.nn.softmax(output.logits), output.features
 
 
-def _write_onnx(folded: Folded, folder: Path) -> Predict:
+def _write_onnx(
+    run: TrainedRun, folded: Folded, folder: Path, card: dict[str, Any], *cases: np.ndarray
+) -> dict[str, Any]:
+    """`cases` are pixels, and their probabilities and features. Returns more of `model.json`."""
     import onnx
     import onnxruntime
 
     from pib_jax.export import onnx_model
 
-    onnx.save(onnx_model.build(folded), path := folder / "model.onnx")
+    logger.info("Writing and checking model.onnx.")
+    model, (pixels, chances, features) = onnx_model.build(folded, run.predictor), cases
+    carried = ("format_version", "classes", "image_size", "preprocessing", "backbone", "thresholds")
+    onnx.helper.set_model_props(model, {key: json.dumps(card[key]) for key in carried})
+    onnx.save(model, path := folder / "model.onnx")
     onnx.checker.check_model(path, full_check=True)
     (folder / "classify.py").write_text(standalone_script(), encoding="utf-8")
+    shutil.copyfile(Path(__file__).with_name("index.html"), folder / "index.html")
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return lambda pixels: session.run(None, {onnx_model.INPUT: pixels})[0]
+    names = [one.name for one in session.get_outputs()]
+    got = dict(zip(names, session.run(None, {onnx_model.INPUT: pixels}), strict=True))
+    error = _check_parity("onnx", got["probabilities"], chances)
+    gaps = [np.abs(got["embedding"] - features).max() / np.abs(features).max()]
+    if detector := run.predictor.detector:
+        gaps.append(np.abs(got["distance"] - foreign.distances(detector.bank, features)).max())
+    if not np.max(gaps) <= _FEATURE_TOLERANCE:
+        raise _mismatch("onnx", "features", np.max(gaps))
+    return {"parity": {"onnx": error}, "outputs": names, "web_runtime": WEB_RUNTIME}
+
+
+def _write_int8(run: TrainedRun, folder: Path, data: Dataset, tolerance: float) -> dict[str, Any]:
+    from pib_jax.export import int8
+
+    logger.info("Writing and checking %s.", INT8_FILE)
+    files = folder / "model.onnx", folder / INT8_FILE
+    int8.write(*files)
+    return int8.check(run, *files, int8.sample(run, data), tolerance)
 
 
 def standalone_script() -> str:
@@ -109,7 +176,7 @@ def standalone_script() -> str:
 
 def _write_stablehlo(folded: Folded, folder: Path) -> Predict:
     # The model's code needs a known batch size, and under vmap it sees one image.
-    function = jax.jit(jax.vmap(lambda image: _probabilities(*folded, image[None])[0]))
+    function = jax.jit(jax.vmap(lambda image: _outputs(*folded, image[None])[0][0]))
     size = folded.model.image_size
     shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"batch, {size}, {size}, 3"), np.uint8)
     exported = jax.export.export(function, platforms=("cpu", "cuda", "tpu"))(shape)
@@ -117,17 +184,20 @@ def _write_stablehlo(folded: Folded, folder: Path) -> Predict:
     return jax.export.deserialize(bytearray(path.read_bytes())).call
 
 
-def _check_parity(kind: str, predict: Predict, pixels: np.ndarray, expected: np.ndarray) -> float:
+def _check_parity(kind: str, got: np.ndarray, expected: np.ndarray) -> float:
     """The largest difference in a probability."""
-    got = np.asarray(predict(pixels))
     error = float(np.abs(got - expected).max())
     logs = np.log(np.maximum([got, expected], 1e-20))
     if not (error <= TOLERANCE and np.abs(logs[0] - logs[1]).max() <= _LOG_TOLERANCE):
-        raise RunError(
-            f"model.{kind} does not give the run's probabilities (they are up to {error:.1e} "
-            "apart), so nothing was exported. Please report this, with the run's config.json."
-        )
+        raise _mismatch(kind, "probabilities", error)
     return error
+
+
+def _mismatch(kind: str, what: str, error: float) -> RunError:
+    return RunError(
+        f"model.{kind} does not give the run's {what} (they are up to {error:.1e} apart), so "
+        "nothing was exported. Please report this, with the run's config.json."
+    )
 
 
 def _test_images() -> list[Image.Image]:
@@ -140,7 +210,7 @@ def _test_images() -> list[Image.Image]:
     return images
 
 
-def _card(run: TrainedRun, parity: dict[str, float]) -> dict[str, Any]:
+def _card(run: TrainedRun) -> dict[str, Any]:
     result, size = run.result, run.engine.model.image_size
     name = result["backbone"]["name"]
     local = name not in BACKBONES and Path(name).is_absolute()
@@ -165,7 +235,9 @@ def _card(run: TrainedRun, parity: dict[str, float]) -> dict[str, Any]:
         "method": result["method"],
         "temperature": run.temperature,
         "scores": {key: value for key, value in result.items() if key in scores},
-        "parity": parity,
+        "thresholds": {**run.predictor.thresholds}
+        | ({} if run.predictor.detector else {"foreign": None}),
+        "parity": {},
         "versions": {"pib_jax": pib_jax.__version__, "jax": jax.__version__},
     }
 

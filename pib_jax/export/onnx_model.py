@@ -10,7 +10,8 @@ import numpy as np
 import onnx
 
 import pib_jax
-from pib_jax.export import traced
+from pib_jax.evaluation.inference import Predictor
+from pib_jax.export import outputs, traced
 from pib_jax.export.fold import QKV, CannotFoldError, Folded, fused
 from pib_jax.export.graph import Graph, Value
 from pib_jax.models.block import BlockShape
@@ -23,7 +24,8 @@ from pib_jax.structs import Tree
 INPUT, OUTPUT = "image", "probabilities"
 
 
-def build(folded: Folded) -> onnx.ModelProto:
+def build(folded: Folded, predictor: Predictor | None = None) -> onnx.ModelProto:
+    """`predictor` has the thresholds behind the label and the mark of a foreign image."""
     model, builder = folded.model, _Builder(folded)
     spec: Any = model.architecture
     size = model.image_size
@@ -32,9 +34,15 @@ def build(folded: Folded) -> onnx.ModelProto:
         builder.swin(patches, spec) if isinstance(spec, SwinSpec) else builder.vit(patches, spec)
     )
     builder.op("Softmax", builder.dense(features, folded.trainable["head"]), name=OUTPUT)
+    builder.op("Identity", features, name="embedding")
+    width = len(folded.trainable["head"]["kernel"])
     return builder.model(
         {INPUT: (np.uint8, ["batch", size, size, 3])},
-        {OUTPUT: (np.float32, ["batch", model.classes])},
+        {
+            OUTPUT: (np.float32, ["batch", model.classes]),
+            "embedding": (np.float32, ["batch", width]),
+        }
+        | (outputs.add(builder, INPUT, OUTPUT, features, predictor) if predictor else {}),
         producer_name="pib_jax",
         producer_version=pib_jax.__version__,
     )
@@ -52,10 +60,16 @@ class _Builder(Graph):
         model = self._folded.model
         patch, std = model.architecture.patch, np.array(model.pixel_std)
         side = model.image_size // patch
-        x = self.op("Mul", self.op("Cast", INPUT, to=onnx.TensorProto.FLOAT), 1 / (255 * std))
-        x = self.op("Sub", x, np.array(model.pixel_mean) / std)
+        x = self.op("Cast", INPUT, to=onnx.TensorProto.FLOAT)
         x = self.transpose(self.reshape(x, 0, side, patch, side, 3 * patch), 0, 1, 3, 2, 4)
-        return self.reshape(x, 0, side**2, 3 * patch**2)
+        # Scaling whole patches is far quicker than scaling rows of three values.
+        scale, shift = (
+            np.tile(np.broadcast_to(value, 3), patch**2)
+            for value in (1 / (255 * std), np.array(model.pixel_mean) / std)
+        )
+        return self.op(
+            "Sub", self.op("Mul", self.reshape(x, 0, side**2, 3 * patch**2), scale), shift
+        )
 
     def vit(self, patches: Value, spec: ViTSpec) -> Value:
         params, size = self._params, self._folded.model.image_size

@@ -1,9 +1,11 @@
 """What an export consists of, and what is refused before it starts. Imports no JAX."""
 
 import contextlib
+import hashlib
 import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from pib_jax.errors import UserError, unknown_choice
 from pib_jax.storage import check_writable, read_json
@@ -11,15 +13,23 @@ from pib_jax.storage import check_writable, read_json
 EXPORT_FORMAT = 1
 """Of model.json and of the files that it describes."""
 
-_PACKAGES = {"onnx": ("onnx", "onnxruntime"), "stablehlo": ("flatbuffers",)}
+WEB_RUNTIME = "onnxruntime-web@1.31.1"
+INT8_FILE, INT8_TOLERANCE = "model.int8.onnx", 2.0  # In points.
+
+_ONNX = "onnx", "onnxruntime"
+_PACKAGES = {"onnx": _ONNX, "onnx_int8": _ONNX, "stablehlo": ("flatbuffers",)}
 FILES = (
-    *("model.json", "model.onnx", "model.stablehlo", "classify.py", "trained.safetensors"),
-    *("reference.png", "reference_input.npy", "reference_output.npy"),
+    *("model.json", "model.onnx", INT8_FILE, "model.stablehlo", "classify.py"),
+    *("trained.safetensors", "reference.png", "reference_input.npy", "reference_output.npy"),
 )
+PAGES = ("README.md", "index.html")
+"""A user may have files of these names, or edit ours. Then they are left alone."""
 
 
-def check_request(output: Path, formats: Sequence[str]) -> None:
-    """Only an earlier export is replaced."""
+def check_request(output: Path, formats: Sequence[str], data: object = None) -> None:
+    """Only an earlier export is replaced. `data` is what the user gave to check int8 on."""
+    if data is not None and "onnx_int8" not in formats:
+        raise UserError("The data is only for checking the format onnx_int8. Ask for that too.")
     for name in formats or ("",):
         if name not in _PACKAGES:
             raise unknown_choice("format", name, _PACKAGES)
@@ -28,9 +38,29 @@ def check_request(output: Path, formats: Sequence[str]) -> None:
                 'Export needs the `export` extra. In the checkout: pip install ".[export]"'
             )
     check_writable(output)
-    with contextlib.suppress(UserError):
-        if "pib_jax" in read_json(output / "model.json").get("versions", ()):
-            return
-    for name in FILES:
-        if (output / name).exists():
+    ours = written_before(output)
+    for name in (name for name in FILES if name not in ours):
+        if (output / name).exists() and (name != INT8_FILE or "onnx_int8" in formats):
             raise UserError(f"{output} holds a {name} from no export. Choose another --output.")
+
+
+def written_before(output: Path) -> list[str]:
+    """The files that an earlier export may have left there, and that a new one may replace."""
+    if not (card := _earlier_card(output)):
+        return []
+    digests = card.get("pages", {})
+    pages = (name for name in PAGES if (output / name).is_file())
+    unedited = [name for name in pages if digests.get(name) == digest_of(output / name)]
+    return [name for name in FILES if name != INT8_FILE or "int8" in card] + unedited
+
+
+def digest_of(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def _earlier_card(output: Path) -> dict[str, Any]:
+    """The `model.json` of an export that is already there, or nothing."""
+    with contextlib.suppress(UserError):
+        if "pib_jax" in (card := read_json(output / "model.json")).get("versions", ()):
+            return card
+    return {}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -47,10 +48,18 @@ class Classifier:
             features, layers = self._in_chunks(frozen, trainable, inputs, rng_keys, pooled_only)
         return Output(self._head(trainable, features), features, layers)
 
-    def record(self, frozen: Tree, trainable: Tree, pixels: Array) -> tuple[Output, list[Tree]]:
-        """The output, and each block's `input` tokens, `attention` inputs and window `places`."""
-        (features, layers), state = self._backbone(
-            frozen, trainable, pixels, None, False, mutable=["intermediates"]
+    def record(
+        self, frozen: Tree, trainable: Tree, pixels: Array, nudges: Sequence[Array] = ()
+    ) -> tuple[Output, list[Tree]]:
+        """The output, and each block's `input`, `attention` inputs, `values` and window `places`.
+
+        `nudges` are added to the blocks' values, so their gradient is that of the values.
+        """
+        added = {"nudges": {f"block{i}": {"values": nudge} for i, nudge in enumerate(nudges)}}
+        (features, layers), state = self.architecture.module(self.tuning).apply(
+            self.variables(frozen, trainable) | added,
+            *(self.normalise(pixels), None, False),
+            mutable=["intermediates"],
         )
         sown = state.get("intermediates", {})  # A user's own architecture may record nothing.
         blocks = [sown.get(f"block{i}", {}) for i in range(self.architecture.depth)]

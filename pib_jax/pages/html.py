@@ -28,6 +28,7 @@ figure { margin: 1.5rem 0 } img { max-width: 100% }
 figcaption, small { color: #4d5766; font-size: .88rem }
 .warning { background: #fff6e0; border-left: 4px solid #e69f00; padding: .5rem .8rem }
 .gallery { display: grid; grid-template-columns: repeat(auto-fill, minmax(12rem, 1fr)); gap: 1rem }
+.gallery + .gallery { margin-top: 1.2rem }
 .gallery figure { margin: 0 } .gallery img { width: 100%; aspect-ratio: 1; object-fit: contain;
   background: #f1f3f6 }
 """
@@ -77,6 +78,14 @@ def check_page_path(path: Path) -> None:
     if path.is_file() and _GENERATOR.encode() not in path.read_bytes()[:400]:
         raise UserError(f"{path} exists, and pib_jax did not write it. Choose another name.")
     check_writable(path.parent)
+
+
+def check_page_folder(page: Path, *others: str) -> None:
+    """The files that go with a page are replaced only together with an earlier page."""
+    check_page_path(page)
+    for name in () if page.exists() else others:
+        if page.with_name(name).exists():
+            raise UserError(f"{page.parent} holds a {name} of your own. Choose another folder.")
 
 
 def write_page(path: Path, title: str, *parts: str) -> None:

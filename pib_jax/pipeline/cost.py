@@ -78,10 +78,12 @@ def step_workload(config: ConfigDict) -> Workload:
 
 
 def workload(config: ConfigDict, sizes: Sizes) -> Workload:
-    if config.train.probe_only:
-        return Workload(0, sum(sizes) + 2 * sizes.val)  # Validation also selects and calibrates.
+    bank = min(sizes.train, config.train.feature_bank)
+    bank += sizes.val * bool(bank)
+    if config.train.probe_only:  # Validation also selects and calibrates.
+        return Workload(0, sum(sizes) + 2 * sizes.val + bank)
     steps = epochs(config) * sizes.train
-    once = sizes.test + (sizes.train if config.model.head_init == "probe" else 0)
+    once = bank + sizes.test + (sizes.train if config.model.head_init == "probe" else 0)
     if adapts_backbone(config):
         probe = sum(sizes) if config.train.probe else 0
         trained, scored = (steps * passes for passes in step_workload(config))

@@ -20,9 +20,10 @@ from pib_jax.config.keys import KEYS, check_setting
 from pib_jax.config.presets import Settings
 from pib_jax.data import catalog, preparation, reading
 from pib_jax.data.dataset import Dataset, Listing
-from pib_jax.data.folds import with_fold
+from pib_jax.data.folds import pooled, with_fold
 from pib_jax.data.shots import with_shots
-from pib_jax.data.splits import held_out_share
+from pib_jax.data.sources.arrays import IN_MEMORY
+from pib_jax.data.splits import EarlierSplit, held_out_share, read_record
 from pib_jax.data.tasks import TASKS, canonical_source
 from pib_jax.errors import UserError
 from pib_jax.models.weights import locate
@@ -152,7 +153,8 @@ def _is_here(source: str, root: str) -> bool:
 def data_identity(config: ConfigDict) -> list[Any]:
     """Runs that agree in this have the same `Dataset`."""
     settings = flatten(config)
-    return [*(config.data[name] for name in _DATA_KEYS), fold_of(settings), shots_of(settings)]
+    divided = fold_of(settings), shots_of(settings)
+    return [*(config.data[name] for name in _DATA_KEYS), *divided, config.train.init_from]
 
 
 def fold_of(settings: Settings) -> tuple[int, int] | None:
@@ -211,12 +213,27 @@ def open_data(
         classes=classes,
         workers=data.workers,
         listing=listing,
+        earlier=_earlier_split(config)
+        if classes is None and not (folder and folder.started)
+        else None,
     )
+    if config.train.refit_of and classes is None:
+        return pooled(dataset)
     if data.folds and classes is None:
         dataset = with_fold(dataset, data.folds, config.seed)
     if data.shots and classes is None:
         dataset = with_shots(dataset, data.shots, config.seed)
     return dataset
+
+
+def _earlier_split(config: ConfigDict) -> EarlierSplit | None:
+    if not config.train.init_from:
+        return None
+    run = RunFolder(config.train.init_from)
+    held_out = run.held_out_images()
+    # An image in memory is named for its place in a list, which says little the next time.
+    named = run.split.is_file() and not (len(held_out) and config.data.source.startswith(IN_MEMORY))
+    return EarlierSplit(run.seen_images(), held_out, read_record(run.split)[1] if named else {})
 
 
 def open_other_tests(config: ConfigDict, classes: Sequence[str]) -> dict[str, Dataset]:

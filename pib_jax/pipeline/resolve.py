@@ -18,7 +18,7 @@ from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError
 from pib_jax.evaluation.symmetry import choose_augmentation
 from pib_jax.models.backbone import Backbone, load_backbone
-from pib_jax.pipeline import assemble, choices, cost
+from pib_jax.pipeline import assemble, choices, cost, refit
 from pib_jax.pipeline.inherit import inherited_weights
 from pib_jax.pipeline.request import (
     list_data,
@@ -71,6 +71,7 @@ def resolve(
         if folder.started:
             config = with_choices(config, folder.settings())
         assemble.check_early(config, devices)
+        refit.check_settings(config)
         if folder.started and hosts.is_primary():
             folder.lock()
         # What does not fit the backbone is refused before the data is fetched or read.
@@ -101,6 +102,7 @@ def resolve(
     settings = flatten(config)
     with hosts.all_hosts_or_none():
         job = _with_inheritance(config, assemble.build_job(config, engine, dataset), dataset)
+    job = refit.with_same_probe(config, job)
     identity = [dataset.fingerprint, backbone.fingerprint, engine.precision, defining(settings)]
     hosts.require_same_on_all_hosts(identity, "data, backbone, precision or settings")
     inputs = Inputs(
@@ -128,6 +130,8 @@ def resolve(
 def _open(config: ConfigDict, folder: RunFolder, data: Dataset | Listing | None) -> Dataset:
     if folder.started:
         return recall_data(config, folder, data)
+    if config.train.refit_of:
+        return recall_data(config, RunFolder(config.train.refit_of), data)
     if not isinstance(data, Dataset):
         data = open_data(config, listing=list_data(config, reading_of(config), data))
     dataset = data
@@ -191,9 +195,9 @@ def _claim(folder: RunFolder, settings: Settings, inputs: Inputs, dataset: Datas
     reading = ReadingRecord(edition=dataset.reading.edition, near_copies=copies)
     inputs = folder.claim(settings, inputs, dataset.split_record, reading)
     folder.warn_of_edited_extensions(inputs)
-    if seen := [digests for split, digests in dataset.contents.items() if split != "test"]:
-        earlier = [RunFolder(run).seen_images() for run in [settings["train.init_from"]] if run]
-        folder.record_seen(np.concatenate(seen + earlier))
+    source = settings["train.init_from"]
+    earlier = RunFolder(source).seen_images() if source else np.array([], "S16")
+    folder.record_images(dataset.contents, earlier)
     return inputs
 
 

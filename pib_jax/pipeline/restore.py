@@ -2,24 +2,29 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import shlex
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from pib_jax.config.build import nest
 from pib_jax.config.keys import check_setting
 from pib_jax.data import catalog
-from pib_jax.data.dataset import Dataset, Listing, Source
-from pib_jax.data.images import ImageError, ImageLike
+from pib_jax.data.dataset import Dataset, FileSource, InRange, Listing, Source, StoredSource
+from pib_jax.data.scan import content_of
 from pib_jax.engine.devices import Devices
 from pib_jax.engine.loading import Loading
 from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError
-from pib_jax.evaluation import inference, summary
-from pib_jax.evaluation.scores import overlaps_of, score
+from pib_jax.evaluation import operating_point, rates, summary
+from pib_jax.evaluation.explanation import Pictures
+from pib_jax.evaluation.inference import Predictor
+from pib_jax.evaluation.scores import Scores, overlaps_of, probabilities
 from pib_jax.models.backbone import load_backbone
 from pib_jax.pages.html import check_page_path
 from pib_jax.pipeline import assemble
@@ -43,39 +48,72 @@ class TrainedRun:
     folder: RunFolder
     settings: Mapping[str, Any]
     result: Result
-    engine: Engine
-    loading: Loading
-    trainable: Tree  # The selected epoch's weights, in NumPy.
+    predictor: Predictor
+    given: Listing | None = None  # Images in memory, which the run's folder lacks.
+
+    @property
+    def engine(self) -> Engine:
+        return self.predictor.engine
+
+    @property
+    def loading(self) -> Loading:
+        return self.predictor.loading
+
+    @property
+    def trainable(self) -> Tree:
+        """The selected epoch's weights, in NumPy."""
+        return self.predictor.trainable
 
     @property
     def classes(self) -> tuple[str, ...]:
-        return tuple(self.result["classes"])
+        return self.predictor.classes
 
     @property
     def temperature(self) -> float:
         """Divides the logits, so that confidence matches accuracy on the validation split."""
-        return float(self.result["temperature"])
+        return self.predictor.temperature
 
-    def dataset(self, other: str | None = None, listing: Listing | None = None) -> Dataset:
-        """The run's own data, wherever it now lies; or other data, labelled with its classes."""
+    def with_predictor(self, **changes: Any) -> "TrainedRun":
+        return dataclasses.replace(self, predictor=dataclasses.replace(self.predictor, **changes))
+
+    def lacks(self) -> str:
+        """A sentence, if the run cannot mark foreign images."""
+        if self.predictor.detector:
+            return ""
+        what = "`foreign` mark" + " and no nearest training images" * (not self.predictor.bank)
+        if self.result["val_accuracy"] is None and "refit_of" not in self.result:
+            return f"This run gives no {what}, because it had no validation images."
+        remedy = shlex.join(["pib", "threshold", str(self.folder.path), "--foreign=0.05"])
+        return f"This run gives no {what}. To add that, without training: {remedy}"
+
+    def dataset(
+        self, other: str | None = None, listing: Listing | None = None, classes: Sequence[str] = ()
+    ) -> Dataset:
+        """The run's own data, wherever it now lies; or other data, labelled with its classes.
+
+        `classes` may add more after the run's own. With them, `other` is read whole.
+        """
+        whole, classes = bool(classes), classes or self.classes
+        if self.given and other is None and listing is None:
+            return recall_data(nest(self.settings), self.folder, self.given)
         if listing is None and "imported_from" in self.result:
             listing = self._by_number(other or self.settings["data.source"])
         if listing is not None:
             return catalog.open_dataset(
                 listing.name,
-                classes=self.classes,
+                classes=classes,
                 listing=dataclasses.replace(listing, reading=for_other_data(nest(self.settings))),
                 skip_unreadable=self.settings["data.skip_unreadable"],
             )
         if other is not None:
             moved = nest({**self.settings, "data.source": other})
-            if self.folder.split.is_file() or self.settings["data.folds"]:
+            if not whole and (self.folder.split.is_file() or self.settings["data.folds"]):
                 with contextlib.suppress(UserError):  # Then these are other images.
                     dataset = open_data(moved, self.folder)
                     if dataset.fingerprint == self.result["data"]["fingerprint"]:
                         logger.info("%s is the run's own data, so its saved split applies.", other)
                         return dataset
-            return open_data(moved, classes=self.classes)
+            return open_data(moved, classes=classes)
         try:
             catalog.locate(self.settings["data.source"], self.settings["data.root"])
         except UserError as error:
@@ -97,14 +135,6 @@ class TrainedRun:
             )
         return dataclasses.replace(listing, classes=numbers, strays={})
 
-    def classify(
-        self,
-        images: Sequence[ImageLike] | np.ndarray,
-        on_unreadable: Callable[[int, ImageError], None],
-    ) -> Iterator[inference.Classified]:
-        model = self.engine, self.loading, self.trainable, self.temperature
-        return inference.classify(*model, images, on_unreadable)
-
     def evaluate(
         self, dataset: Dataset, split: str, page: Path | None = None, present_only: bool = False
     ) -> dict[str, Any]:
@@ -112,32 +142,76 @@ class TrainedRun:
 
         With `present_only`, the model chooses among the classes that the split has.
         """
-        source = pick_split(dataset, split)
+        pick_split(dataset, split)
         if page:
             check_page_path(page)
-        batches = self.loading.batches(source, "Scoring")
-        scores = score(self.engine, self.trainable, batches, dataset.groups(split))
-        scores = scores.at(self.temperature)
-        classes = self.classes
+        scores, classes = self.predictor.score(dataset, split), self.classes
+        extras: dict[str, Any] = {}
+        if scores.foreign is not None:
+            extras["foreign"] = rates.rate(scores.foreign, None, scores.groups)
         if present_only:
             classes = tuple(classes[label] for label in np.unique(scores.labels))
             scores = scores.among_present()
-        own = dataset.fingerprint == self.result["data"]["fingerprint"]
-        if own:
-            shared = overlaps_of(dataset, self.settings["data.train_split"], split, scores)
-            warnings = summary.overlap_warnings([one for one in shared if one["split"] == split])
-        else:
-            warnings = self._overlap(dataset, split)
-        for warning in warnings:
+        elif point := self.predictor.thresholds["operating_point"]:
+            labels = self.predictor.decide(probabilities(scores.logits, scores.temperature))
+            target = operating_point.Target.of(point, classes)
+            extras["operating_point"] = operating_point.cost(scores, target, labels)
+        for warning in self._warnings(dataset, split, scores):
             logger.warning("%s", warning)
         if page:
-            from pib_jax.evaluation.score_page import write_score_page
-
-            title, notes = summary.page_text(self.result, dataset.name, split, own)
-            write_score_page(page, title, warnings + notes, scores, classes, source)
+            self.write_page(page, dataset, split, scores, classes)
         recall = zip(classes, scores.recall.tolist(), strict=True)
         by_class = {name: None if np.isnan(value) else value for name, value in recall}
-        return {"data": dataset.name, "split": split, **scores.summary(), "recall": by_class}
+        about = {"data": dataset.name, "split": split}
+        return {**about, **scores.summary(), "recall": by_class, **extras}
+
+    def write_page(
+        self, page: Path, dataset: Dataset, split: str, scores: Scores, classes: Sequence[str] = ()
+    ) -> None:
+        """`classes` are those of the scores, if they are not all of the model's."""
+        from pib_jax.evaluation.score_page import write_score_page
+
+        own, source = self._is_own(dataset), dataset.splits[split]
+        title, notes = summary.page_text(self.result, dataset.name, split, own)
+        notes = self._warnings(dataset, split, scores) + notes
+        model = self.predictor, self.pictures(dataset if own else None)
+        write_score_page(page, title, notes, scores, classes or self.classes, source, *model)
+
+    def pictures(self, dataset: Dataset | None = None) -> Pictures:
+        """Finds the feature bank's images by content: where they were, or in the run's data."""
+        bank, pixel_range = self.predictor.bank, self.settings["data.pixel_range"]
+        digests = (
+            dict(zip(bank.names.tolist(), bank.contents.tolist(), strict=True)) if bank else {}
+        )
+
+        @functools.cache
+        def own_data() -> Dataset | None:
+            try:
+                return dataset or self.dataset()
+            except UserError:
+                return None
+
+        def find(name: str) -> Image.Image | None:
+            file: StoredSource = FileSource([name], [0])
+            file = InRange(file, pixel_range) if pixel_range else file
+            if content_of(file, 0) == digests[name]:
+                return file[0][0]
+            if data := own_data():
+                for split, contents in data.contents.items():
+                    for row in np.flatnonzero(contents == digests[name]).tolist():
+                        return data.splits[split][row][0]
+            return None
+
+        return find
+
+    def _is_own(self, dataset: Dataset) -> bool:
+        return dataset.fingerprint == self.result["data"]["fingerprint"]
+
+    def _warnings(self, dataset: Dataset, split: str, scores: Scores) -> list[str]:
+        if not self._is_own(dataset):
+            return self._overlap(dataset, split)
+        shared = overlaps_of(dataset, self.settings["data.train_split"], split, scores)
+        return summary.overlap_warnings([one for one in shared if one["split"] == split])
 
     def _overlap(self, dataset: Dataset, split: str) -> list[str]:
         if not (count := self.folder.count_seen(dataset.contents[split])):
@@ -179,9 +253,9 @@ def restore(path: Path | str, overrides: dict[str, Any] | None = None) -> Traine
         raise UserError(f"{folder.checkpoints} is missing. Copy the whole run folder.")
     with Checkpoints(folder.checkpoints, read_only=True) as checkpoints:
         weights = checkpoints.selected(blank_trainable(engine.model, start))
-    return TrainedRun(
-        folder, stored, result, engine, assemble.build_loading(config, devices), weights
-    )
+    model = engine, assemble.build_loading(config, devices), weights, tuple(result["classes"])
+    stored_rules = result["temperature"], folder.bank(), folder.thresholds()
+    return TrainedRun(folder, stored, result, Predictor(*model, *stored_rules))
 
 
 def pick_split(dataset: Dataset, name: str) -> Source:

@@ -11,17 +11,19 @@ from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.data.scan import changed_since
 from pib_jax.engine import hosts, machine
 from pib_jax.errors import UserError
-from pib_jax.evaluation import summary
+from pib_jax.evaluation import foreign, rates
+from pib_jax.evaluation.inference import Predictor
 from pib_jax.evaluation.probe import against_probe, run_probe
 from pib_jax.evaluation.scores import Scores, fit_temperature, overlaps_of, score
 from pib_jax.models.backbone import Backbone
 from pib_jax.models.classifier import count_parameters
-from pib_jax.pipeline import cost
+from pib_jax.pipeline import cost, refit
 from pib_jax.pipeline.resolve import Setup, resolve
 from pib_jax.pipeline.restore import TrainedRun, restore
 from pib_jax.records import tracking
 from pib_jax.records.result import Headline, OtherTest, Probe, Result
 from pib_jax.records.run_folder import RUN_FORMAT, RunFolder
+from pib_jax.records.thresholds import Thresholds
 from pib_jax.train import loop, study
 
 logger = logging.getLogger(__name__)
@@ -50,21 +52,29 @@ def train(
         callbacks = [*tracking.CALLBACKS.values(), *filter(None, [callback])]
         if setup.settings["train.wandb"] and hosts.is_primary():
             callbacks.append(cleanup.enter_context(tracking.wandb_callback(setup.settings, folder)))
-        outcome = loop.fit(_with_divisors(setup), folder, callbacks)
+        job = _with_divisors(setup)
+        outcome = loop.fit(job, folder, callbacks)
         # A suite passes one data set to many runs, so its decoded images are worth keeping.
-        scores = _score(setup, outcome, keep=setup.dataset is data)
+        viewer = foreign.Viewer(job.engine, job.loading, outcome.selected, setup.dataset is data)
+        predictor, scores = _finish(setup, outcome, viewer, folder.thresholds())
         _require_unchanged(setup.dataset)
         result = _result(setup, outcome, scores, probe, time.perf_counter() - began)
+        result["temperature"] = predictor.temperature
         if source := setup.settings["train.init_from"]:
             result["started_from"] = source
+        if source := setup.settings["train.refit_of"]:
+            result["refit_of"] = refit.describe(RunFolder(source))
         if setup.other_tests:
             result["other_tests"] = _score_other_tests(setup, outcome, folder)
+        run = TrainedRun(folder, setup.settings, result, predictor)
         if hosts.is_primary():
+            if predictor.bank or any(predictor.thresholds.values()):
+                folder.save_thresholds(predictor.thresholds, predictor.bank)
             if setup.settings["train.report"] and scores:
-                _write_page(setup, folder, result, scores)
+                page = folder.path / "report.html"
+                run.write_page(page, setup.dataset, _judged_on(setup), scores)
             folder.write("result.json", result)  # Last: it marks the run as finished.
-    job = setup.job
-    return TrainedRun(folder, setup.settings, result, job.engine, job.loading, outcome.selected)
+    return run
 
 
 def _introduce(setup: Setup, folder: RunFolder) -> None:
@@ -108,22 +118,34 @@ def _with_divisors(setup: Setup) -> loop.Job:
     return dataclasses.replace(job, hyper=job.hyper._replace(divisors=divisors))
 
 
-def _score(setup: Setup, outcome: loop.Outcome, keep: bool) -> Scores | None:
-    """The calibrated scores on the test split, or else on the validation split.
+def _finish(
+    setup: Setup, outcome: loop.Outcome, viewer: foreign.Viewer, thresholds: Thresholds
+) -> tuple[Predictor, Scores | None]:
+    """The calibrated model, and its scores on the test split, or else on the validation split.
 
     This is the one time that the test split meets the model.
     """
-    job, weights, scores, temperature = setup.job, outcome.selected, outcome.validation, 1.0
+    job, dataset, settings, temperature = setup.job, setup.dataset, setup.settings, 1.0
+    bank, scores = None, outcome.validation
+    if size := settings["train.feature_bank"]:
+        bank = viewer.build_bank(dataset, settings["data.train_split"], size)
     if job.val is not None:
-        scores = scores or score(
-            job.engine, weights, job.loading.batches(job.val, "Calibration", keep)
-        )
+        scores = scores or viewer.score(dataset, "val", "Calibration", None)
         temperature = fit_temperature(scores.logits, scores.labels)
+        if bank:
+            thresholds["foreign"] = viewer.choose_limit(bank, dataset, foreign.USUAL_SHARE)
+    elif source := settings["train.refit_of"]:
+        temperature = RunFolder(source).result()["temperature"]
+        thresholds = RunFolder(source).thresholds()
+    model = job.engine, job.loading, outcome.selected, dataset.classes
+    predictor = Predictor(*model, temperature, bank, thresholds)
     if setup.test is not None:
         logger.info("Scoring %d test images.", len(setup.test))
-        scores = score(job.engine, weights, job.loading.batches(setup.test, "Test", keep))
-    groups = setup.dataset.groups(_judged_on(setup)) if scores else None
-    return scores and dataclasses.replace(scores, temperature=temperature, groups=groups)
+        scores = viewer.score(dataset, "test", "Test", predictor.detector)
+        if (limit := thresholds["foreign"]) and scores.foreign is not None:
+            limit["marked"] = rates.rate(scores.foreign, None, scores.groups)
+    groups = dataset.groups(_judged_on(setup)) if scores else None
+    return predictor, scores and dataclasses.replace(scores, temperature=temperature, groups=groups)
 
 
 def _score_other_tests(
@@ -213,12 +235,3 @@ def _headline(scores: Scores, split: str) -> Headline:
         calibration_error=scores.calibration_error,
         uncalibrated_error=scores.at(1.0).calibration_error,
     )
-
-
-def _write_page(setup: Setup, folder: RunFolder, result: Result, scores: Scores) -> None:
-    from pib_jax.evaluation.score_page import write_score_page
-
-    dataset, split = setup.dataset, _judged_on(setup)
-    title, notes = summary.page_text(result, dataset.name, split, own_data=True)
-    page, notes = folder.path / "report.html", summary.overlap_warnings(result["overlaps"]) + notes
-    write_score_page(page, title, notes, scores, dataset.classes, dataset.splits[split])

@@ -103,10 +103,19 @@ class Overlap(TypedDict):
     rest_accuracy: float | None  # Of the split's independent images, if it was scored.
 
 
+class Refit(TypedDict):
+    """The run that this one repeats on all of the images, and that run's score."""
+
+    run: str
+    test_accuracy: float | None
+    test_images: int
+
+
 class Result(Inputs):
     format_version: int
     imported_from: NotRequired[str]  # The file's name. Such a run has numbers for classes.
     started_from: NotRequired[str]  # The run of `train.init_from`.
+    refit_of: NotRequired[Refit]
     reused_from: NotRequired[str]  # The run of another suite that this is a copy of.
     other_tests: NotRequired[dict[str, OtherTest]]  # By the name that the key gives it.
     val_accuracy: float | None

@@ -18,6 +18,7 @@ from pib_jax.config.presets import METHODS, Settings
 from pib_jax.errors import UserError
 from pib_jax.models.published import BACKBONES
 from pib_jax.records.result import ExtensionRecord, Inputs, Probe, ReadingRecord, Result
+from pib_jax.records.thresholds import FeatureBank, Thresholds
 from pib_jax.storage import (
     atomic_path,
     check_format,
@@ -32,7 +33,8 @@ logger = logging.getLogger(__name__)
 Record = TypeVar("Record")
 
 RUN_FORMAT = 1
-"""Of config.json, inputs.json, metrics.jsonl, probe.json, reading.json and result.json."""
+"""Of config.json, inputs.json, metrics.jsonl, probe.json, reading.json, result.json and
+thresholds.json."""
 
 # These say where something lies. It may move, as long as its fingerprint stays.
 LOCATIONS = ("data.source", "data.root", "model.backbone")
@@ -43,7 +45,20 @@ _OUTPUTS = (
     "probe.json",
     "suite.json",
     "report.html",
+    "features.npz",
+    "thresholds.json",
 )
+_HELD_OUT = np.dtype([("content", "S16"), ("split", "S4")])
+
+
+def _load(path: Path, kind: np.dtype) -> np.ndarray:
+    try:
+        return np.load(path).astype(kind, casting="equiv") if path.is_file() else np.array([], kind)
+    except (ValueError, EOFError, TypeError):
+        raise UserError(
+            f"{path} is damaged. Copy it again; or delete it, and do without the check for images "
+            "that the model has seen."
+        ) from None
 
 
 def defining(settings: Settings) -> Settings:
@@ -59,6 +74,7 @@ class RunFolder:
         self.split = self.path / "split.json"
         self._reading = self.path / "reading.json"
         self._seen = self.path / "seen_images.npy"  # Digests of the training and validation images.
+        self._held_out = self.path / "held_out_images.npy"
         self._lock: filelock.BaseFileLock | None = None
 
     @property
@@ -89,6 +105,20 @@ class RunFolder:
             return None
         return self._read_as(Probe, "probe.json", "Delete it, and repeat the run's command.")
 
+    def thresholds(self) -> Thresholds:
+        if not (self.path / "thresholds.json").is_file():
+            return Thresholds(foreign=None, operating_point=None)
+        remedy = "Delete it, and set them again with `pib threshold`."
+        return self._read_as(Thresholds, "thresholds.json", remedy)
+
+    def bank(self) -> FeatureBank | None:
+        return FeatureBank.load(self.path / "features.npz")
+
+    def save_thresholds(self, thresholds: Thresholds, bank: FeatureBank | None = None) -> None:
+        if bank:
+            bank.save(self.path / "features.npz")
+        self.write("thresholds.json", thresholds)
+
     def settings(self) -> Settings:
         """Of config.json. Newer keys take their defaults, and newer limits do not apply."""
         stored = flatten(self.read("config.json"))
@@ -114,21 +144,24 @@ class RunFolder:
 
     def seen_images(self) -> np.ndarray:
         """Digests of the training and validation images."""
-        try:
-            return np.load(self._seen) if self._seen.is_file() else np.array([], "S16")
-        except (ValueError, EOFError):
-            raise UserError(
-                f"{self._seen} is damaged. Copy it again; or delete it, and do without the check "
-                "for images that the model has seen."
-            ) from None
+        return _load(self._seen, np.dtype("S16"))
+
+    def held_out_images(self) -> np.ndarray:
+        """The `content` digest and `split` of each validation and test image, if they are known."""
+        return _load(self._held_out, _HELD_OUT)
 
     def count_seen(self, digests: np.ndarray) -> int:
         return int(np.isin(digests, self.seen_images()).sum())
 
-    def record_seen(self, digests: np.ndarray) -> None:
-        if not self._seen.is_file():
-            with atomic_path(self._seen) as scratch, scratch.open("wb") as file:
-                np.save(file, np.unique(digests))
+    def record_images(self, by_split: Mapping[str, np.ndarray], earlier: np.ndarray) -> None:
+        """`earlier` are the digests that the starting weights have seen."""
+        seen = [digests for split, digests in by_split.items() if split != "test"]
+        held = [(one, s) for s in ("val", "test") for one in by_split.get(s, ())]
+        arrays = np.unique(np.concatenate([*seen, earlier])), np.array(held, _HELD_OUT)
+        for path, array in zip((self._seen, self._held_out), arrays, strict=True):
+            if not path.is_file():
+                with atomic_path(path) as scratch, scratch.open("wb") as file:
+                    np.save(file, array)
 
     def require_finished(self) -> None:
         if not self.started:

@@ -179,6 +179,7 @@ class Plan:
         identity = json.dumps(named, sort_keys=True)
         name = f"{stage}-seed{seed}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
         extras = {"train.probe": False, "train.report": False, "train.select": "best", EDITION: 1}
+        extras["train.feature_bank"] = 0
         settings = extras | self.settings | own | {"data.source": self.tasks[cell.task]}
         path = Path("runs", _slug(cell.task), _slug(cell.column.name), name)
         return Trial(cell, stage, seed, choice, settings, path)

@@ -22,7 +22,7 @@ def read_arrays(images: Sequence[ImageLike] | np.ndarray, labels: Any) -> Listin
             f"There are {len(images)} images and labels of shape {given.shape}. "
             "Give one name or number per image."
         )
-    names = [_name(place, label) for place, label in enumerate(given.tolist())]
+    names = [label_name(place, label) for place, label in enumerate(given.tolist())]
     numeric = all(name.removeprefix("-").isdecimal() for name in names)
     classes = sorted(set(names), key=lambda name: (int(name) if numeric else 0, name))
     numbers = {name: number for number, name in enumerate(classes)}
@@ -39,7 +39,7 @@ def source_name(listing: Listing) -> str:
     return IN_MEMORY + digest.hexdigest()[:12]
 
 
-def _name(place: int, label: Any) -> str:
+def label_name(place: int, label: Any) -> str:
     if isinstance(label, float | np.floating) and float(label).is_integer():
         label = int(label)
     if not isinstance(label, str | int | np.integer | np.bool_) or not str(label).strip():

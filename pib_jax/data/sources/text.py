@@ -10,7 +10,7 @@ import chardet
 
 from pib_jax.data.reading import remark
 from pib_jax.data.tree import list_folder
-from pib_jax.errors import UserError
+from pib_jax.errors import UserError, unknown_choice
 
 MOST_TEXT_BYTES = 256 << 20  # Some four million rows.
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
@@ -148,6 +148,12 @@ class ClassMatcher:
 
     def __call__(self, name: str) -> int | None:
         return self._exact.get(name, self._alike.get(class_key(name)))
+
+
+def class_number(name: str, classes: Sequence[str]) -> int:
+    if (number := ClassMatcher(classes)(name)) is None:
+        raise unknown_choice("class", name, classes)
+    return number
 
 
 def split_files(folder: Path, suffixes: Sequence[str]) -> dict[str, Path]:

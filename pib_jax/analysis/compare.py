@@ -1,0 +1,140 @@
+"""Two runs on the images that neither has learnt from."""
+
+import dataclasses
+import logging
+from typing import Any
+
+import numpy as np
+
+from pib_jax.data.dataset import Dataset, Listing, Source, Subset
+from pib_jax.data.folds import pooled
+from pib_jax.data.sources.text import ClassMatcher, class_number
+from pib_jax.errors import UserError
+from pib_jax.evaluation import operating_point, rates, threshold_text
+from pib_jax.evaluation.scores import Scores, mcnemar, probabilities
+from pib_jax.pipeline.restore import TrainedRun
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """Classes are numbered as the second run has them, and then those that only the first has."""
+
+    runs: tuple[TrainedRun, TrainedRun]
+    data: str
+    classes: tuple[str, ...]
+    known: np.ndarray  # bool [2, classes]
+    source: Source
+    scores: tuple[Scores, Scores]  # A class that a run lacks has no chance.
+    left_out: int  # Images that either run has learnt from, and their kin.
+
+    @property
+    def changed(self) -> np.ndarray:
+        """The images whose label changed: broken, then mended, then wrong both times."""
+        before, after = self.scores
+        rows = np.flatnonzero(before.predicted != after.predicted)
+        kind = np.where(before.right, 0, np.where(after.right, 1, 2))
+        return rows[np.lexsort((-after.confidence[rows], kind[rows]))]
+
+    def change(self, row: int) -> str:
+        before, after = self.scores
+        return "broken" if before.right[row] else "mended" if after.right[row] else "still wrong"
+
+    def record(self) -> dict[str, Any]:
+        """The headline leaves out the classes that a run lacks, as it must get those wrong."""
+        labels = self.source.labels
+        shared = (self.known[0] & self.known[1])[labels]
+        by_class = {
+            self.classes[label]: self._paired(labels == label)
+            | {"known": self.known[:, label].tolist()}
+            for label in np.unique(labels)
+        }
+        return {
+            "runs": [str(run.folder.path) for run in self.runs],
+            "data": self.data,
+            "left_out": self.left_out,
+            "shared_classes": self._paired(shared) if shared.any() else None,
+            "all_classes": self._paired(np.ones(len(labels), bool)),
+            "by_class": dict(sorted(by_class.items(), key=lambda item: item[1]["difference"])),
+            "operating_points": [*map(self._at_operating_point, self.runs, self.scores)],
+            "changed": [self._row(row) for row in self.changed.tolist()],
+        }
+
+    def _paired(self, among: np.ndarray) -> dict[str, Any]:
+        before, after = self.scores
+        groups = None if after.groups is None else after.groups[among]
+        mended, broken, p_value = mcnemar(after.right[among], before.right[among], groups)
+        return {
+            "images": int(among.sum()),
+            "accuracy": [rates.rate(one.right, among, one.groups) for one in self.scores],
+            "difference": 100 * (mended - broken) / int(among.sum()),
+            "mended": mended,
+            "broken": broken,
+            "p_value": p_value,
+        }
+
+    def _at_operating_point(self, run: TrainedRun, scores: Scores) -> dict[str, Any] | None:
+        if not (point := run.predictor.thresholds["operating_point"]):
+            return None
+        name = self.classes[class_number(point["name"], self.classes)]
+        point = {**point, "name": name}
+        chances = probabilities(scores.logits, scores.temperature)
+        labels = operating_point.decide(chances, point, self.classes)
+        target = operating_point.Target.of(point, self.classes)
+        cost = operating_point.cost(scores, target, labels)
+        return {"target": threshold_text.target_of(point), "cost": cost}
+
+    def _row(self, row: int) -> dict[str, Any]:
+        before, after = self.scores
+        return {
+            "path": self.source.name(row),
+            "label": self.classes[self.source.labels[row]],
+            "before": self.classes[before.predicted[row]],
+            "after": self.classes[after.predicted[row]],
+            "change": self.change(row),
+            "confidence_before": round(float(before.confidence[row]), 6),
+            "confidence_after": round(float(after.confidence[row]), 6),
+        }
+
+
+def compare(
+    first: TrainedRun, second: TrainedRun, data: str | None = None, listing: Listing | None = None
+) -> Comparison:
+    """On the second run's data, or on other data."""
+    runs, match = (first, second), ClassMatcher(second.classes)
+    classes = (*second.classes, *(name for name in first.classes if match(name) is None))
+    if first.settings["data.pixel_range"] != second.settings["data.pixel_range"]:
+        raise UserError("These runs differ in data.pixel_range, so they cannot share images.")
+    dataset = second.dataset(data, listing, classes)
+    seen = [run.folder.seen_images() for run in runs]
+    for run, digests in zip(runs, seen, strict=True):
+        if not len(digests):
+            logger.warning("%s has no record of the images that it learnt from.", run.folder.path)
+    unseen, left_out = _unseen(dataset, np.concatenate(seen))
+    known, scores = np.zeros((2, len(classes)), bool), []
+    for run, its in zip(runs, known, strict=True):
+        columns = np.array([*map(ClassMatcher(classes), run.classes)])
+        its[columns] = True
+        own = run.predictor.score(unseen, "test")
+        logits = np.full((len(own.labels), len(classes)), -np.inf, np.float32)
+        logits[:, columns] = own.logits
+        scores.append(dataclasses.replace(own, logits=logits))
+    pair = scores[0], scores[1]
+    return Comparison(runs, dataset.name, classes, known, unseen.splits["test"], pair, left_out)
+
+
+def _unseen(dataset: Dataset, seen: np.ndarray) -> tuple[Dataset, int]:
+    """The images that share neither content nor a group with those seen, as a test split."""
+    everything = pooled(dataset)
+    fresh = ~np.isin(everything.contents["train"], seen)
+    if (groups := everything.groups("train")) is not None:
+        fresh &= ~np.isin(groups, groups[~fresh])
+    if not fresh.any():
+        raise UserError(
+            f"One run or the other has learnt from every image of {dataset.name}, or from its "
+            "near-copy or group. Give new images as --data."
+        )
+    splits: dict[str, Source] = {"test": Subset(everything.splits["train"], np.flatnonzero(fresh))}
+    kin = dataset.kin and {"test": everything.kin["train"][fresh]}
+    return dataclasses.replace(dataset, splits=splits, kin=kin), int((~fresh).sum())

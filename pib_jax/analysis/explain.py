@@ -1,0 +1,58 @@
+"""The files of `pib explain`: a page, a table, and a picture for each image."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from pib_jax.errors import UserError
+from pib_jax.evaluation.explanation import Explanation, gallery_row, short_name
+from pib_jax.pages import html, text
+from pib_jax.pipeline.restore import TrainedRun
+from pib_jax.storage import atomic_path
+
+MOST_IMAGES, MOST_NEAREST = 500, 50
+_COLUMNS = ("path", "label", "confidence", "foreign", "explained", "probability", "heat_map")
+_PAGE, _TABLE, _MAPS = "explanations.html", "explanations.csv", "heat_maps"
+
+
+def check_request(output: Path | None, images: int) -> None:
+    """Only earlier explanations are replaced."""
+    if images > MOST_IMAGES:
+        raise UserError(f"That is {images:,} images. Explain up to {MOST_IMAGES} at a time.")
+    if output:
+        html.check_page_folder(output / _PAGE, _TABLE, _MAPS)
+
+
+def write(run: TrainedRun, found: Sequence[Explanation], output: Path) -> Path:
+    """Returns the page."""
+    pictures, nearest = run.pictures(), max((len(one.nearest) for one in found), default=0)
+    parts: list[str] = []
+    rows = []
+    for number, one in enumerate(found, 1):
+        name, file = one.path or f"Image {number}", f"{_MAPS}/{number:03}.png"
+        caption = [f"{one.label}, {one.confidence:.0%}", short_name(name)]
+        parts.append(html.tag("h2", f"{number}. {short_name(name)}"))
+        if one.foreign:
+            warning = "This image is foreign: it is unlike the training images. Distrust its label."
+            parts.append(html.tag("p", warning, kind="warning"))
+        parts.append(gallery_row(one, pictures, caption, nearest))
+        mark = None if one.foreign is None else str(one.foreign).lower()
+        row = [one.path, one.label, f"{one.confidence:.6f}", mark, one.explained]
+        row += [f"{one.probability:.6f}", file]
+        for path, label, distance in one.nearest:
+            row += [path, label, f"{distance:.6f}"]
+        rows.append(row)
+    lead = (
+        "A heat map glows where the image speaks for the class, and is scaled to its own peak. "
+        "It shows what the model used, which may be a shortcut and not the cause."
+    )
+    notes = (html.tag("p", note) for note in (lead, run.lacks()) if note)
+    html.write_page(output / _PAGE, f"Why {run.folder.path.name} gave these labels", *notes, *parts)
+    kinds = ("nearest", "nearest_label", "nearest_distance")
+    header = [*_COLUMNS, *(f"{kind}_{rank + 1}" for rank in range(nearest) for kind in kinds)]
+    text.write_csv(output / _TABLE, header, rows)
+    for old in (output / _MAPS).glob("[0-9][0-9][0-9].png"):
+        old.unlink()
+    for number, one in enumerate(found, 1):
+        with atomic_path(output / _MAPS / f"{number:03}.png") as scratch:
+            one.picture().save(scratch, "PNG")
+    return output / _PAGE

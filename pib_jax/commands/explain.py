@@ -1,0 +1,48 @@
+"""Show why images got their labels: heat maps, and the nearest training images."""
+
+import argparse
+import logging
+from pathlib import Path
+
+from pib_jax.commands import options
+from pib_jax.config.values import Key
+
+logger = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("run", type=Path, metavar="RUN", help="a run's work directory")
+    add("images", type=Path, nargs="+", metavar="IMAGE_OR_FOLDER")
+    add("--output", type=Path, required=True, metavar="DIR")
+    add("--label", metavar="CLASS", help="the class to explain; default: each image's own label")
+    add("--nearest", default="3", metavar="K", help="training images to show (default: 3)")
+    options.add_restore(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from pib_jax.data.images import ImageError
+    from pib_jax.data.sources.text import class_number
+    from pib_jax.engine import runtime
+    from pib_jax.records.run_folder import RunFolder
+
+    (folder := RunFolder(args.run)).require_finished()
+    paths, labels = options.find_some_images(args.images), None
+    if args.label is not None:
+        labels = [class_number(args.label, folder.result()["classes"])] * len(paths)
+    runtime.prepare_process()
+
+    from pib_jax.analysis import explain
+    from pib_jax.pipeline.restore import restore
+
+    nearest = Key(0, "", least=0, most=explain.MOST_NEAREST).check("--nearest", args.nearest)
+    explain.check_request(args.output, len(paths))
+    trained = restore(args.run, options.restore_overrides(args))
+    if lack := trained.lacks():
+        logger.warning("%s", lack)
+    unreadable: list[ImageError] = []
+    found = trained.predictor.explain(paths, lambda _, why: unreadable.append(why), labels, nearest)
+    if found:
+        print(explain.write(trained, found, args.output))
+    options.refuse_unreadable(unreadable, len(paths))
+    return 0

@@ -1,0 +1,118 @@
+"""`pib_jax.Classifier`: `fit` and the model, as a scikit-learn estimator."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, column_or_1d
+
+from pib_jax import api
+from pib_jax.config.build import flatten, full_name
+from pib_jax.data.sources.arrays import label_name
+from pib_jax.errors import UserError
+
+# Cross-validation does the testing, so the images that a test split would take can train.
+_WITHOUT_TEST: dict[str, Any] = {
+    "data.test_fraction": 0.0,
+    "train.probe": False,
+    "train.report": False,
+}
+
+
+class Classifier(ClassifierMixin, BaseEstimator):
+    """Takes a path or an image for each sample. A parameter left at None is chosen as `fit` does.
+
+    `settings` holds any other config keys. The run lies in a temporary folder, and a pickle holds
+    its files, though not the backbone.
+    """
+
+    def __init__(
+        self,
+        *,
+        method: str | None = None,
+        backbone: str | None = None,
+        image_size: int | None = None,
+        epochs: int | None = None,
+        minutes: float | None = None,
+        learning_rate: float | None = None,
+        seed: int | None = None,
+        settings: dict[str, Any] | None = None,
+    ) -> None:
+        self.method, self.backbone, self.image_size = method, backbone, image_size
+        self.epochs, self.minutes, self.learning_rate = epochs, minutes, learning_rate
+        self.seed, self.settings = seed, settings
+
+    def fit(self, X: Any, y: Any) -> "Classifier":
+        check_classification_targets(y := column_or_1d(y, warn=True))
+        named = {name: value for name, value in self.get_params().items() if name != "settings"}
+        given = {
+            full_name(k): v for k, v in (flatten(self.settings or {}) | flatten(named)).items()
+        }
+        folder = tempfile.TemporaryDirectory(prefix="pib_jax-")
+        model = api.fit(_samples(X), y, workdir=folder.name, **_WITHOUT_TEST | given)
+        self.classes_, self._folder, self._model = np.unique(y), folder, model
+        model._keep_alive = folder
+        return self
+
+    @property
+    def model_(self) -> api.Model:
+        """The trained `pib_jax.Model`, for exports, explanations and marks of foreign images."""
+        if not hasattr(self, "_folder"):
+            raise AttributeError("model_")
+        if not hasattr(self, "_model"):
+            self._model = api.load(self._folder.name)
+            self._model._keep_alive = self._folder
+        return self._model
+
+    def predict(self, X: Any) -> np.ndarray:
+        names = self._names()
+        return self.classes_[[names.index(name) for name in self.model_.predict(_samples(X))]]
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Calibrated, in the order of `classes_`."""
+        names = self._names()
+        order = [*map(self.model_.classes.index, names)]
+        return self.model_.predict_proba(_samples(X))[:, order]
+
+    def _names(self) -> list[str]:
+        check_is_fitted(self, "classes_")
+        return [label_name(0, label) for label in self.classes_.tolist()]
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {k: v for k, v in super().__getstate__().items() if k not in ("_model", "_folder")}
+        if hasattr(self, "_folder"):
+            root = Path(self._folder.name)
+            files = (path for path in root.rglob("*") if path.is_file())
+            state["_files"] = {p.relative_to(root).as_posix(): p.read_bytes() for p in files}
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({name: value for name, value in state.items() if name != "_files"})
+        if "_files" in state:
+            self._folder = tempfile.TemporaryDirectory(prefix="pib_jax-")
+            for name, content in state["_files"].items():
+                (path := Path(self._folder.name, name)).parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(content)
+
+
+def _samples(X: Any) -> list[Any]:
+    """One image for each row, so that nothing is taken for one image or expands into many."""
+    if isinstance(X, str | bytes | os.PathLike):
+        raise UserError("X is a list of images or of their paths. For a folder, use pib_jax.fit.")
+    if hasattr(X, "shape"):
+        X = np.asarray(X)
+        if X.dtype.kind in "OUS":
+            X = column_or_1d(X)
+        elif X.ndim < 3:
+            raise UserError(
+                f"X has the shape {X.shape}. Give uint8 [images, height, width] or "
+                "[images, height, width, channels]."
+            )
+    for one in (samples := list(X)):
+        if isinstance(one, str | os.PathLike) and Path(one).is_dir():
+            raise UserError(f"{one} is a folder. Each sample is one image.")
+    return samples

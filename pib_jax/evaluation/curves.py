@@ -1,0 +1,93 @@
+"""The score page's part on trading precision for recall."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pib_jax.evaluation import operating_point, threshold_text
+from pib_jax.evaluation.operating_point import Target
+from pib_jax.evaluation.scores import Scores, probabilities
+from pib_jax.pages import figures, html
+from pib_jax.records.thresholds import OperatingPoint
+
+_PANELS, _ACROSS = 12, 4
+
+
+def trade_off(scores: Scores, classes: Sequence[str], point: OperatingPoint | None) -> list[str]:
+    if not (targets := _targets(scores, classes, point)):
+        return [html.tag("p", "These images are all of one class, so there is no curve.")]
+    decided = operating_point.decide(
+        probabilities(scores.logits, scores.temperature), point, classes
+    )
+    across, down = min(len(targets), _ACROSS), -(-len(targets) // _ACROSS)
+    with figures.new_figure(2.2 * across + 0.3, 2.1 * down + 0.3) as figure:
+        for number, target in enumerate(targets):
+            axes = figure.add_subplot(down, across, number + 1, xlim=(0, 1.03), ylim=(0, 1.03))
+            recall, precision, area = curve(scores, target)
+            axes.step(recall, precision, where="post", color=figures.COLOURS[0])
+            axes.axhline(target.among(scores.labels).mean(), c=figures.GREY, ls=":", linewidth=1)
+            marks = [(scores.predicted, "o", 6), (decided, "D", 1)]
+            for labels, marker, colour in marks[: 1 + bool(point)]:
+                cost = operating_point.cost(scores, target, labels)
+                if cost["recall"] and cost["precision"]:
+                    place = cost["recall"]["percent"] / 100, cost["precision"]["percent"] / 100
+                    axes.plot(*place, marker, color=figures.COLOURS[colour], markersize=5)
+            title = figures.wrap("not " * target.all_but + classes[target.label], 24)
+            axes.set_title(f"{title}\nAP {area:.2f}", size=9)
+        figure.supxlabel("Recall", size=9)
+        figure.supylabel("Precision", size=9)
+        image = figures.render(figure)
+    caption = (
+        "Each curve moves a threshold on one probability; AP is the area under it. The black dot "
+        f"names the likeliest class{', the diamond is the operating point' * bool(point)}, and "
+        "the dotted line is guessing."
+        + " These are the classes with the least AP."
+        * (len(targets) == _PANELS < len(classes) + 1)
+    )
+    return [
+        html.figure(image, "Precision-recall curves", caption),
+        *_cost(scores, classes, point, decided),
+    ]
+
+
+def curve(scores: Scores, target: Target) -> tuple[np.ndarray, np.ndarray, float]:
+    """Recall, precision, and the average precision."""
+    from sklearn.metrics import precision_recall_curve
+
+    precision, recall, _ = precision_recall_curve(
+        target.among(scores.labels), target.evidence(scores)
+    )
+    return recall, precision, -float(np.diff(recall) @ precision[:-1])
+
+
+def _targets(scores: Scores, classes: Sequence[str], point: OperatingPoint | None) -> list[Target]:
+    """The operating point's; or all but a class that is far the commonest; and the weakest."""
+    from sklearn.metrics import average_precision_score
+
+    present, first = np.unique(scores.labels).tolist(), []
+    if len(present) < 2:
+        return []
+    if point and Target.of(point, classes).label in present:
+        first = [Target.of(point, classes)]
+    elif len(present) > 2 and scores.commonest_share >= 40:
+        first = [Target(int(np.bincount(scores.labels).argmax()), True)]
+    chances = probabilities(scores.logits, scores.temperature)
+    present.sort(key=lambda c: average_precision_score(scores.labels == c, chances[:, c]))
+    return list(dict.fromkeys([*first, *(Target(label, False) for label in present)]))[:_PANELS]
+
+
+def _cost(
+    scores: Scores, classes: Sequence[str], point: OperatingPoint | None, decided: np.ndarray
+) -> list[str]:
+    if point is None:
+        return [html.tag("p", "To move along a curve, ask `pib threshold` for a recall.")]
+    target = Target.of(point, classes)
+    rows = (
+        [name, *threshold_text.cells(operating_point.cost(scores, target, labels))]
+        for name, labels in (
+            ("The likeliest class", scores.predicted),
+            ("Operating point", decided),
+        )
+    )
+    lead = f"{threshold_text.of_point(point)} The rest of this page goes by the likeliest class."
+    return [html.tag("p", lead), html.table(["With 95% intervals", *threshold_text.COLUMNS], rows)]

@@ -1,0 +1,74 @@
+"""Why an image got its label: a heat map and the nearest training images, and their pictures."""
+
+import dataclasses
+import io
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from pib_jax.pages import html
+
+_THUMBNAIL, _PICTURE = 192, 448
+_GLOW = np.array([255, 214, 10])
+
+
+class Neighbour(NamedTuple):
+    path: str
+    label: str
+    distance: float  # Cosine, between features.
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation:
+    path: str | None  # None for an image in memory.
+    label: str
+    confidence: float
+    foreign: bool | None
+    explained: str  # The class that the heat map is for,
+    probability: float  # and its probability.
+    pixels: np.ndarray = dataclasses.field(repr=False)  # uint8 [size, size, 3], as the model saw.
+    heat: np.ndarray = dataclasses.field(repr=False)  # float32 [size, size], from 0 to 1.
+    nearest: tuple[Neighbour, ...]
+
+    def picture(self, side: int = _PICTURE) -> Image.Image:
+        """The image, dimmed where it is cold and glowing where it is hot."""
+        size, smooth = (side, side), Image.Resampling.BICUBIC
+        grey = np.asarray(Image.fromarray(self.pixels).convert("L").resize(size, smooth))[..., None]
+        heat = np.asarray(Image.fromarray(self.heat).resize(size, smooth)).clip(0, 1)[..., None]
+        glow = 0.7 * heat**2
+        return Image.fromarray(
+            ((1 - glow) * grey * (0.45 + 0.3 * heat) + glow * _GLOW).astype("u1")
+        )
+
+
+Pictures = Callable[[str], Image.Image | None]
+"""A training image by its name, or None if it is no longer at hand."""
+
+
+def short_name(name: str) -> str:
+    return "/".join(Path(name).parts[-2:])
+
+
+def tile(image: Image.Image | None, name: str, *caption: str) -> str:
+    """For a gallery."""
+    lines = [html.tag("div", line) for line in caption]
+    if image is None:
+        return html.tag("figure", html.tag("figcaption", *lines, "This image is not at hand."))
+    buffer = io.BytesIO()
+    ImageOps.contain(image, (_THUMBNAIL,) * 2).save(buffer, "JPEG", quality=88)
+    return html.figure(buffer.getvalue(), name, *lines, kind="jpeg")
+
+
+def gallery_row(one: Explanation, pictures: Pictures, caption: Sequence[str], nearest: int) -> str:
+    """The image as the model saw it, its heat map, and its nearest training images."""
+    tiles = [
+        tile(Image.fromarray(one.pixels), "The image", *caption),
+        tile(one.picture(_THUMBNAIL), "Its heat map", f"Evidence for {one.explained}"),
+    ]
+    for path, label, distance in one.nearest[:nearest]:
+        lines = f"Trained as {label}", f"Distance {distance:.3f}", short_name(path)
+        tiles.append(tile(pictures(path), path, *lines))
+    return html.tag("div", *tiles, kind="gallery")

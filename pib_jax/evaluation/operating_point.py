@@ -1,0 +1,91 @@
+"""A threshold on one class's probability that buys a recall, and what it costs."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pib_jax.errors import UserError
+from pib_jax.evaluation import rates
+from pib_jax.evaluation.scores import Scores
+from pib_jax.records.thresholds import Cost, OperatingPoint
+
+USUAL_CONFIDENCE = 0.9
+_SLACK = 1e-3  # In log odds, so that rounding does not lose the image that set the threshold.
+_LARGEST = 80.0  # Larger log odds overflow float32.
+
+
+class Target(NamedTuple):
+    """What must be caught: one class, or with `all_but` every other."""
+
+    label: int
+    all_but: bool
+
+    @classmethod
+    def of(cls, point: OperatingPoint, classes: Sequence[str]) -> "Target":
+        return cls(list(classes).index(point["name"]), point["all_but"])
+
+    def among(self, labels: np.ndarray) -> np.ndarray:
+        return (labels == self.label) != self.all_but
+
+    def evidence(self, scores: Scores) -> np.ndarray:
+        """Its calibrated log odds. Unlike probabilities, they keep sure answers apart."""
+        logits = scores.logits.astype(np.float64) / scores.temperature
+        others = np.logaddexp.reduce(np.delete(logits, self.label, axis=1), axis=1)
+        return (logits[:, self.label] - others) * (-1 if self.all_but else 1)
+
+    def name(self, classes: Sequence[str]) -> str:
+        return "anything but " * self.all_but + repr(classes[self.label])
+
+
+def decide(chances: np.ndarray, point: OperatingPoint | None, classes: Sequence[str]) -> np.ndarray:
+    """Each image's label: the point's class if it reaches its odds, or else the likeliest other."""
+    if point is None:
+        return chances.argmax(axis=1)
+    label = Target.of(point, classes).label
+    others = np.where(np.arange(len(classes)) == label, -1, chances)
+    reached = chances[:, label] >= math.exp(point["log_odds"]) * others.clip(0).sum(axis=1)
+    return np.where(reached, label, others.argmax(axis=1))
+
+
+def check_enough(
+    labels: np.ndarray,
+    groups: np.ndarray | None,
+    target: Target,
+    recall: float,
+    confidence: float,
+    classes: Sequence[str],
+) -> int:
+    """How many of the validation images that are to be caught may be missed."""
+    wanted = target.among(labels)
+    count, groups = int(wanted.sum()), None if groups is None else groups[wanted]
+    if (misses := rates.allowed_misses(count, 1 - recall, confidence, groups)) >= 0:
+        return misses
+    size, needed = rates.effective_size(count, groups), math.log(1 - confidence, recall)
+    text = (
+        f"A recall of {100 * recall:g}% for {target.name(classes)}, with {100 * confidence:g}% "
+        f"confidence, takes {math.ceil(needed):,} such validation images, and there are {size:,}"
+        f"{' (counting groups)' * (size < count)}. Train with more, or a larger data.val_fraction."
+    )
+    if size:
+        most = math.floor(1000 * (1 - confidence) ** (1 / size)) / 1000
+        text += f" These can promise a recall of {most:g}."
+    raise UserError(text)
+
+
+def choose(val: Scores, target: Target, misses: int) -> float:
+    """The class's log odds at which only this many of the target's images are missed."""
+    least = np.sort(target.evidence(val)[target.among(val.labels)])[misses] - _SLACK
+    return float(np.clip(-least if target.all_but else least, -_LARGEST, _LARGEST))
+
+
+def cost(scores: Scores, target: Target, labels: np.ndarray) -> Cost:
+    """Of giving the images these labels."""
+    wanted, flagged, groups = target.among(scores.labels), target.among(labels), scores.groups
+    return Cost(
+        recall=rates.rate(flagged, wanted, groups),
+        false_alarms=rates.rate(flagged, ~wanted, groups),
+        precision=rates.rate(wanted, flagged, groups),
+        accuracy=rates.rate(labels == scores.labels, None, groups),
+    )

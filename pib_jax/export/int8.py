@@ -1,0 +1,104 @@
+"""The int8 form of an ONNX model, and its check against the float one."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import onnxruntime
+from tqdm import tqdm
+
+from pib_jax.data.dataset import Dataset, Source, Subset
+from pib_jax.data.folds import pooled
+from pib_jax.errors import RunError
+from pib_jax.evaluation.operating_point import Target
+from pib_jax.export.onnx_model import INPUT
+from pib_jax.pipeline.restore import TrainedRun
+from pib_jax.quiet import muted
+
+_MOST_IMAGES = 1000
+_EXCUSED = 2  # Images. Any rounding moves a few that lie on a boundary, whatever share they are.
+
+
+class Sample(NamedTuple):
+    source: Source
+    held_out: bool  # A refit has no such images of its own.
+
+
+def sample(run: TrainedRun, dataset: Dataset) -> Sample:
+    """The images that did not train the model, evenly thinned."""
+    everything = pooled(dataset)
+    contents, source = everything.contents["train"], everything.splits["train"]
+    if dataset.fingerprint == run.result["data"]["fingerprint"]:
+        trained = dataset.contents[run.settings["data.train_split"]]
+    else:
+        trained = run.folder.seen_images()
+    rows = np.flatnonzero(fresh := ~np.isin(contents, trained))
+    rows = rows if fresh.any() else np.arange(len(source))
+    thinned = np.linspace(0, len(rows) - 1, min(len(rows), _MOST_IMAGES)).astype(int)
+    return Sample(Subset(source, rows[thinned]), bool(fresh.any()))
+
+
+def write(exact: Path, small: Path) -> None:
+    """The blocks' matrices become integers. The patch embedding and the head stay as they are.
+
+    Seven bits keep the sums from saturating on a processor without VNNI, at no cost in accuracy.
+    """
+    from onnxruntime.quantization import QuantType, quantize_dynamic
+
+    model = onnx.load(exact)
+    constants = {one.name for one in model.graph.initializer}
+    products = [
+        n.name for n in model.graph.node if n.op_type == "MatMul" and n.input[1] in constants
+    ]
+    with muted("root"):
+        quantize_dynamic(
+            model,
+            small,
+            op_types_to_quantize=["MatMul"],
+            per_channel=True,
+            reduce_range=True,
+            weight_type=QuantType.QInt8,
+            nodes_to_exclude=[products[0], products[-1]],
+        )
+
+
+def check(
+    run: TrainedRun, exact: Path, small: Path, images: Sample, tolerance: float
+) -> dict[str, Any]:
+    """Refuses a loss of more than `tolerance` points in any measure, and returns the figures."""
+    labels, (before, after) = images.source.labels, _answers(run, images.source, exact, small)
+    measures = {"accuracy": [one["label"] == labels for one in (before, after)]}
+    if point := run.predictor.thresholds["operating_point"]:
+        target = Target.of(point, run.classes)
+        caught = [target.among(one["label"])[target.among(labels)] for one in (before, after)]
+        measures |= {"recall": caught} if len(caught[0]) else {}
+    if "foreign" in before:
+        measures["not_foreign"] = [~one["foreign"] for one in (before, after)]
+    figures: dict[str, Any] = {"images": len(labels), "held_out": images.held_out}
+    figures["changed_labels"] = int((before["label"] != after["label"]).sum())
+    for name, (was, now) in measures.items():
+        figures[name] = {"float": 100 * float(was.mean()), "int8": 100 * float(now.mean())}
+        if int(was.sum()) - int(now.sum()) > max(
+            tolerance * len(was) / 100, _EXCUSED * (tolerance > 0)
+        ):
+            what = "share not marked foreign" if name == "not_foreign" else name
+            raise RunError(
+                f"In int8, the {what} falls from {was.mean():.1%} to {now.mean():.1%} on "
+                f"{len(was):,} images, so nothing was exported. Use --formats=onnx, or allow more "
+                f"than {tolerance:g} points with --int8_tolerance."
+            )
+    return figures
+
+
+def _answers(run: TrainedRun, source: Source, *files: Path) -> Iterator[dict[str, np.ndarray]]:
+    """One image at a time: in int8, the images of a batch share their rounding."""
+    names = ["label", *["foreign"] * bool(run.predictor.detector)]
+    for file in files:
+        session, rows = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"]), []
+        for index in tqdm(range(len(source)), file.name, unit="image", leave=False, disable=None):
+            rows.append(
+                session.run(names, {INPUT: run.loading.transform.evaluate(source[index][0])[None]})
+            )
+        yield dict(zip(names, map(np.concatenate, zip(*rows, strict=True)), strict=True))

@@ -1,0 +1,114 @@
+"""An export's README.md, which the Hugging Face Hub shows as its model card."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+from huggingface_hub import EvalResult, ModelCardData
+
+from pib_jax.evaluation import threshold_text
+from pib_jax.export.request import WEB_RUNTIME
+from pib_jax.models.published import BACKBONES
+from pib_jax.pages.text import markdown
+from pib_jax.pipeline.restore import TrainedRun
+
+_LISTED_CLASSES = 100
+# The Hub refuses a card with a licence that it does not know.
+_LICENCES = re.compile(r"apache-2\.0|mit|bsd-[23]-clause|cc-by(-nc)?(-sa)?-4\.0")
+
+
+def model_card(run: TrainedRun, card: dict[str, Any], files: Collection[str]) -> str:
+    result, backbone, classes = run.result, card["backbone"], card["classes"]
+    data = re.split(r"[/\\]", result["data"]["name"].rstrip("/\\"))[-1]  # Not the user's path.
+    names = ", ".join(map(markdown, classes[:_LISTED_CLASSES]))
+    size, images = (
+        card["image_size"],
+        result["data"]["images"].get(run.settings["data.train_split"]),
+    )
+    parts = [
+        f"---\n{_metadata(run, card, data).to_yaml()}\n---",
+        f"# Image classifier: {markdown(data)}",
+        f"This model gives an image one of {len(classes):,} labels: {names}"
+        f"{' and more' * (len(classes) > _LISTED_CLASSES)}. It is {markdown(backbone['name'])} at "
+        f"{size} px, adapted with {markdown(result['method'])} in pib_jax"
+        f"{f' on {images:,} images' if images else ''}. The files hold that backbone, whose "
+        f"licence is {markdown(backbone['licence'])}.",
+        "## Scores",
+        *_scores(run, card),
+        "## Use",
+        *_use(card, files),
+        "## Limits",
+        "The scores hold for new images only as far as those are like the training images. The "
+        "model names one class for each image, even if none fits."
+        + " `foreign` marks blank frames and other kinds of picture, but can miss a new class of "
+        "the same kind. For that mark, the ONNX files hold features of the training images."
+        * bool(card["thresholds"]["foreign"]),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _metadata(run: TrainedRun, card: dict[str, Any], data: str) -> ModelCardData:
+    licence, row = card["backbone"]["licence"].lower(), BACKBONES.get(card["backbone"]["name"])
+    scores = None
+    if (accuracy := run.result["test_accuracy"]) is not None:
+        task = "image-classification", "imagefolder", data
+        scores = [EvalResult(*task, "accuracy", round(accuracy / 100, 4), dataset_split="test")]
+    return ModelCardData(
+        base_model=row.hub.partition("@")[0] if row and row.hub else None,
+        eval_results=scores,
+        library_name="onnx" if "outputs" in card else None,
+        license=licence if _LICENCES.fullmatch(licence) else "other",
+        model_name=data if scores else None,
+        pipeline_tag="image-classification",
+        tags=["pib_jax"],
+    )
+
+
+def _scores(run: TrainedRun, card: dict[str, Any]) -> list[str]:
+    result, limit = run.result, card["thresholds"]["foreign"]
+    lines = ["It has not been scored on test images."]
+    if bounds := result["test_interval"]:
+        lines[0] = (
+            f"Its likeliest class is right for {result['test_accuracy']:.1f}% of "
+            f"{result['test_images']:,} test images (95% interval {bounds[0]:.1f} to "
+            f"{bounds[1]:.1f}). The balanced accuracy is {result['test_balanced_accuracy']:.1f}%."
+        )
+    if source := result.get("refit_of"):
+        lines[0] = "It learnt from all of its images. These figures are of the run that it repeats."
+        if source["test_accuracy"] is not None:
+            lines[0] += " That scored {test_accuracy:.1f}% on {test_images:,} images.".format(
+                **source
+            )
+    if point := card["thresholds"]["operating_point"]:
+        cost = f"On the {point['split']} images: {threshold_text.of_cost(point['cost'])}."
+        lines.append(f"{markdown(threshold_text.of_point(point))} {cost}")
+    lines += [f"It marks foreign images. {threshold_text.of_limit(limit)}"] if limit else []
+    return lines + ([describe_int8(card["int8"])] if "int8" in card else [])
+
+
+def _use(card: dict[str, Any], files: Collection[str]) -> list[str]:
+    size, lines = card["image_size"], []
+    given = f"uint8 RGB `[batch, {size}, {size}, 3]`, resized as `model.json` says"
+    if "classify.py" in files:
+        outputs = ", ".join(f"`{name}`" for name in card["outputs"])
+        lines += [
+            "```sh\npip install onnxruntime numpy pillow\npython classify.py photo.jpg\n```",
+            f"The ONNX input `image` is {given}. The outputs are {outputs}.",
+            "To try it in a browser, run these in this folder, and open the address that is shown:",
+            f"```sh\nnpm install --prefix . {WEB_RUNTIME}\n"
+            "python3 -m http.server --bind 127.0.0.1\n```",
+        ]
+    if "model.stablehlo" in files:
+        lines.append(
+            f"`model.stablehlo` is for `jax.export`. It turns {given}, into probabilities."
+        )
+    return lines
+
+
+def describe_int8(figures: dict[str, Any]) -> str:
+    kind = "held-out" if figures["held_out"] else "training"
+    accuracy = "{float:.1f}% to {int8:.1f}%".format(**figures["accuracy"])
+    return (
+        f"On {figures['images']:,} {kind} images, int8 changes {figures['changed_labels']:,} "
+        f"label(s), and the accuracy goes from {accuracy}."
+    )

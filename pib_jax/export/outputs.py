@@ -1,0 +1,65 @@
+"""The ONNX graph's outputs after `probabilities`. They follow `evaluation/inference.py`."""
+
+import math
+from typing import Any
+
+import numpy as np
+import onnx
+
+from pib_jax.evaluation import foreign
+from pib_jax.evaluation.inference import Predictor
+from pib_jax.evaluation.operating_point import Target
+from pib_jax.export.graph import Graph, Value
+
+_FLOAT = onnx.TensorProto.FLOAT
+
+
+def add(
+    graph: Graph, image: Value, chances: Value, features: Value, predictor: Predictor
+) -> dict[str, Any]:
+    """Returns each new output's dtype and shape."""
+    graph.op("Identity", _label(graph, chances, predictor), name="label")
+    declared: dict[str, Any] = {"label": (np.int64, ["batch"])}
+    if detector := predictor.detector:
+        distance = graph.op("Identity", _distance(graph, features, detector), name="distance")
+        far = graph.op("Not", graph.op("LessOrEqual", distance, detector.limit))
+        contrast = _contrast(graph, image, predictor.engine.model.image_size)
+        graph.op(
+            "Or", far, graph.op("Less", contrast, detector.bank.least_contrast), name="foreign"
+        )
+        declared |= {"foreign": (np.bool_, ["batch"]), "distance": (np.float32, ["batch"])}
+    return declared
+
+
+def _label(graph: Graph, chances: Value, predictor: Predictor) -> Value:
+    if not (point := predictor.thresholds["operating_point"]):
+        return graph.op("ArgMax", chances, axis=1, keepdims=0)
+    label = Target.of(point, predictor.classes).label
+    own = np.float32(np.arange(len(predictor.classes)) == label)
+    others = graph.op("Mul", chances, 1 - own)
+    needed = graph.op(
+        "Mul", graph.op("ReduceSum", others, [1], keepdims=0), math.exp(point["log_odds"])
+    )
+    rival = graph.op("ArgMax", graph.op("Sub", others, own), axis=1, keepdims=0)
+    return graph.op(
+        "Where", graph.op("GreaterOrEqual", graph.take(chances, label), needed), label, rival
+    )
+
+
+def _distance(graph: Graph, features: Value, detector: foreign.Detector) -> Value:
+    bank = graph.op("Cast", detector.bank.features.T, to=_FLOAT)
+    alike = graph.op("MatMul", graph.op("LpNormalization", features, axis=1), bank)
+    return graph.op(
+        "Sub",
+        1.0,
+        graph.mean(graph.largest(alike, min(foreign.NEIGHBOURS, len(detector.bank.labels)))),
+    )
+
+
+def _contrast(graph: Graph, image: Value, size: int) -> Value:
+    step = foreign.contrast_step(size)
+    sampled = graph.op("Slice", image, [0, 0], [size, size], [1, 2], [step, step])
+    values = graph.transpose(graph.reshape(graph.op("Cast", sampled, to=_FLOAT), 0, -1, 3), 0, 2, 1)
+    centred = graph.op("Sub", values, graph.op("ReduceMean", values, axes=[2]))
+    spread = graph.op("Sqrt", graph.mean(graph.op("Mul", centred, centred), axis=2))
+    return graph.op("ReduceMax", spread, axes=[1], keepdims=0)

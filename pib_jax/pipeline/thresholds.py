@@ -1,0 +1,117 @@
+"""Sets a finished run's operating point and its limit for foreign images."""
+
+import dataclasses
+
+from pib_jax.config.keys import KEYS
+from pib_jax.config.values import Key
+from pib_jax.data.dataset import Dataset
+from pib_jax.data.folds import pooled
+from pib_jax.data.sources.text import class_number
+from pib_jax.errors import UserError
+from pib_jax.evaluation import operating_point, rates
+from pib_jax.evaluation.operating_point import Target
+from pib_jax.evaluation.scores import Scores, probabilities
+from pib_jax.pipeline.restore import TrainedRun, restore
+from pib_jax.records.thresholds import OperatingPoint, Thresholds
+
+_SHARE = Key(0.0, "", least=0.001, below=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Wishes:
+    """What to change. The fields are the flags of `pib threshold`."""
+
+    recall: float | None = None
+    of: str | int | None = None
+    all_but: str | int | None = None
+    confidence: float = operating_point.USUAL_CONFIDENCE
+    foreign: float | None = None
+    clear: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("recall", "confidence", "foreign"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, _SHARE.check(name, getattr(self, name)))
+        if (self.of is not None) + (self.all_but is not None) != (self.recall is not None):
+            raise UserError("Give a recall together with one class, as either `of` or `all_but`.")
+        if self.clear and self.recall:
+            raise UserError("Ask for a recall or clear the operating point, not both.")
+
+    def target(self, classes: tuple[str, ...]) -> Target:
+        name = self.all_but if self.of is None else self.of
+        return Target(class_number(str(name), classes), self.of is None)
+
+
+def set_thresholds(run: TrainedRun, wishes: Wishes, data: str | None = None) -> TrainedRun:
+    """`data` is the run's own, if it has moved.
+
+    A refit has learnt from its held-out images, so the run that it repeats chooses for it.
+    """
+    target, judge = wishes.target(run.classes) if wishes.recall else None, run
+    if (refit := run.result.get("refit_of")) and (wishes.foreign or target):
+        judge = restore(refit["run"], {"model.backbone": run.settings["model.backbone"]})
+        judge = dataclasses.replace(judge, given=run.given)
+    thresholds = run.predictor.thresholds.copy()
+    if wishes.clear:
+        thresholds["operating_point"] = None
+    dataset = test = None
+    if wishes.foreign or target:
+        dataset = judge.dataset(data)
+        if dataset.fingerprint != judge.result["data"]["fingerprint"]:
+            raise UserError(f"{data} is not the data that {judge.folder.path} was trained on.")
+        if judge.result["val_accuracy"] is None:
+            raise UserError(f"{judge.folder.path} has no validation images to set a threshold on.")
+        judge, test = _choose(judge, dataset, wishes, target, thresholds)
+    bank = judge.predictor.bank if not refit else run.predictor.bank
+    if refit and dataset and wishes.foreign and not bank:
+        bank = run.predictor.viewer.build_bank(pooled(dataset), "train", _bank_size(run))
+    run.folder.save_thresholds(thresholds, None if bank is run.predictor.bank else bank)
+    run = run.with_predictor(bank=bank, thresholds=thresholds)
+    if dataset and test and not refit and (page := run.folder.path / "report.html").is_file():
+        run.write_page(page, dataset, _judged_on(dataset), test)
+    return run
+
+
+def _judged_on(dataset: Dataset) -> str:
+    return "test" if "test" in dataset.splits else "val"
+
+
+def _bank_size(run: TrainedRun) -> int:
+    return int(run.settings["train.feature_bank"] or KEYS["train.feature_bank"].default)
+
+
+def _choose(
+    run: TrainedRun, dataset: Dataset, wishes: Wishes, target: Target | None, into: Thresholds
+) -> tuple[TrainedRun, Scores]:
+    """On the validation images. The test images then only report what it costs."""
+    split, misses = _judged_on(dataset), 0
+    if target and wishes.recall:
+        val = dataset.splits["val"].labels, dataset.groups("val")
+        promise = wishes.recall, wishes.confidence
+        misses = operating_point.check_enough(*val, target, *promise, run.classes)
+    if wishes.foreign:
+        viewer = run.predictor.viewer
+        bank = run.predictor.bank or viewer.build_bank(dataset, "train", _bank_size(run))
+        into["foreign"] = viewer.choose_limit(bank, dataset, wishes.foreign)
+        run = run.with_predictor(bank=bank, thresholds=into)
+    scores = run.predictor.score(dataset, split)
+    if wishes.foreign and into["foreign"] and scores.foreign is not None and split == "test":
+        into["foreign"]["marked"] = rates.rate(scores.foreign, None, scores.groups)
+    if target and wishes.recall:
+        held_out = scores if split == "val" else run.predictor.score(dataset, "val")
+        plain = operating_point.cost(scores, target, scores.predicted)
+        into["operating_point"] = point = OperatingPoint(
+            name=run.classes[target.label],
+            all_but=target.all_but,
+            recall=wishes.recall,
+            confidence=wishes.confidence,
+            log_odds=operating_point.choose(held_out, target, misses),
+            val_images=int(target.among(held_out.labels).sum()),
+            split=split,
+            cost=plain,
+            plain=plain,
+        )
+        chances = probabilities(scores.logits, scores.temperature)
+        labels = operating_point.decide(chances, point, run.classes)
+        point["cost"] = operating_point.cost(scores, target, labels)
+    return run, scores
