@@ -103,6 +103,8 @@ def test_only_what_auto_names_is_left_open():
 def test_the_workload_counts_each_pass_over_the_images(given, work):
     config = run_config({"data.source": "demo/digits", "train.epochs": 10} | given)
     sizes = cost.Sizes.in_use(config, {"train": 800, "val": 200, "test": 5000})
+    assert cost.workload(config, sizes) == (work[0], work[1] + 1000)  # The feature bank's pass.
+    config.train.feature_bank = 0
     assert cost.workload(config, sizes) == work
 
 

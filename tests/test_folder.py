@@ -115,7 +115,10 @@ def test_predict_adds_runners_up_and_marks_the_unsure(skewed, tmp_path, capsys, 
         flags = ["--top_k=1", f"--unsure={limit}", "--excel", f"--output={tmp_path / 'out.csv'}"]
         assert main([*arguments, *flags]) == 0
     header, *marked = csv.reader((tmp_path / "out.csv").read_text(encoding="utf-8").splitlines())
-    assert header == ["\ufeffpath", "label", "confidence", "unsure"] and marked[0][1] == '="007"'
+    assert (
+        header == ["\ufeffpath", "label", "confidence", "unsure", "foreign"]
+        and marked[0][1] == '="007"'
+    )
     assert [row[3] for row in marked] == [str(float(r["confidence"]) < limit).lower() for r in rows]
     assert "at most 1" in refused(*arguments, "--unsure=80")
 
