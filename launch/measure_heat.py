@@ -60,9 +60,7 @@ if __name__ == "__main__":
     peaks = np.array([np.unravel_index(one.heat.argmax(), one.heat.shape) for one in found])
     hits = ((peaks >= corners) & (peaks < np.add(corners, SIGN))).all(axis=1)
     right = np.array([one.label for one in found]) == labels
-    print(
-        f"{right.mean():.1%} of {len(found)} are right. The peak is on the sign in {hits.mean():.1%}."
-    )
+    print(f"{right.mean():.1%} of {len(found)} are right. Peaks on the sign: {hits.mean():.1%}.")
     heat = [one.heat.reshape(side, PATCH, side, PATCH).mean((1, 3)).ravel() for one in found]
     choices = {
         "no": [[] for _ in found],

@@ -4,23 +4,22 @@ import copy
 import dataclasses
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import flax.linen as nn
 import jax
 import numpy as np
-from PIL import Image
 
 from pib_jax.config.build import flatten, full_name
 from pib_jax.config.presets import Settings
 from pib_jax.config.values import Key
 from pib_jax.data.dataset import Dataset, Listing
+from pib_jax.data.given import each_image, source_or_listing
 from pib_jax.data.images import ImageLike
-from pib_jax.data.sources.arrays import read_arrays, source_name
+from pib_jax.data.sources.arrays import source_name
 from pib_jax.data.sources.text import class_number
-from pib_jax.data.tree import find_images
 from pib_jax.engine import gpus
 from pib_jax.engine.devices import Devices
 from pib_jax.errors import UserError, unknown_choice
@@ -42,8 +41,6 @@ from pib_jax.train.initial import prompt_rng, random_prompts
 
 logger = logging.getLogger(__name__)
 
-# One array of pixels that is longer than this, for its width, is more likely rows of flat images.
-_MOST_ELONGATED = 4
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Images: TypeAlias = ImageLike | Iterable[ImageLike]
@@ -65,6 +62,7 @@ class Model:
     def __init__(self, run: TrainedRun, given: Listing | None = None) -> None:
         self._run = dataclasses.replace(run, given=given)
         self._keep_alive: object = None  # A temporary folder that holds the run.
+        self._warned = False
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -88,7 +86,7 @@ class Model:
 
     def classify(self, images: Images) -> list[Prediction]:
         """For each image, its path, label and confidence, and whether it is foreign."""
-        each, classes = _each_image(images), self.classes
+        each, classes = each_image(images), self.classes
         self._say_what_it_lacks()
         return [
             Prediction(
@@ -116,7 +114,7 @@ class Model:
         """
         from pib_jax.analysis import explain
 
-        each, folder = _each_image(images), None if output is None else local_path(output)
+        each, folder = each_image(images), None if output is None else local_path(output)
         labels = None if label is None else [class_number(str(label), self.classes)] * len(each)
         nearest = Key(0, "", least=0, most=explain.MOST_NEAREST).check("nearest", nearest)
         explain.check_request(folder, len(each))
@@ -157,7 +155,7 @@ class Model:
         if output is not None:
             compare_page.check_output(local_path(output))
         other = later if isinstance(later, Model) else load(later)
-        comparison = compare(self._run, other._run, *_data(data, labels))
+        comparison = compare(self._run, other._run, *source_or_listing(data, labels))
         record = comparison.record()
         if output is not None:
             compare_page.write(comparison, record, local_path(output))
@@ -202,7 +200,7 @@ class Model:
 
     def preprocess(self, images: Images) -> np.ndarray:
         """The images as the model sees them: uint8 [images, size, size, 3]."""
-        return np.stack(list(map(self._run.loading.transform.read, _each_image(images))))
+        return np.stack(list(map(self._run.loading.transform.read, each_image(images))))
 
     def evaluate(
         self,
@@ -220,7 +218,7 @@ class Model:
         classes that the images have.
         """
         page = None if report is None else local_path(report)
-        dataset = self._run.dataset(*_data(data, labels))
+        dataset = self._run.dataset(*source_or_listing(data, labels))
         return self._run.evaluate(dataset, split, page, present_classes)
 
     def diagnose(self, output: PathLike, *others: "Model | PathLike", **options: Any) -> Path:
@@ -258,18 +256,25 @@ class Model:
 
         formats = [formats] if isinstance(formats, str) else formats
         check_request(local_path(output), formats, data)
-        export(self._run, local_path(output), formats, _data(data, None)[0], int8_tolerance)
+        export(
+            self._run,
+            local_path(output),
+            formats,
+            None if data is None else os.fspath(data),
+            int8_tolerance,
+        )
         return local_path(output)
 
     def _in_memory(self) -> Dataset | None:
         return self._run.dataset() if self._run.given else None
 
     def _say_what_it_lacks(self) -> None:
-        if lack := self._run.lacks():
+        if not self._warned and (lack := self._run.lacks()):
+            self._warned = True
             logger.warning("%s", lack)
 
     def _classify(self, images: Images) -> Iterable[Classified]:
-        return self._run.predictor.classify(_each_image(images), refuse_unreadable)
+        return self._run.predictor.classify(each_image(images), refuse_unreadable)
 
 
 def fit(
@@ -290,7 +295,7 @@ def fit(
         settings: Config keys, by the end of their name (`epochs=5`) or in full, as
             `train={"epochs": 5}`.
     """
-    source, listing = _data(data, labels)
+    source, listing = source_or_listing(data, labels)
     if listing is not None:
         source = source_name(listing)
     given = {full_name(name): value for name, value in flatten(settings).items()}
@@ -352,40 +357,3 @@ def pretrained(backbone: PathLike, **settings: Any) -> Pretrained:
     params = loaded.architecture.fit_image_size(loaded.params, model.image_size)
     variables = jax.tree.map(np.array, model.variables(params, trainable))
     return Pretrained(loaded.architecture.module(model.tuning), variables, model.normalise)
-
-
-def _data(data: Any, labels: Any) -> tuple[str | None, Listing | None]:
-    """A source's name, or a listing of images in memory."""
-    if labels is None and isinstance(data, tuple) and len(data) == 2:
-        data, labels = data
-    if labels is not None:
-        return None, read_arrays(_each_image(data), labels)
-    if data is None or isinstance(data, str | os.PathLike):
-        return None if data is None else os.fspath(data), None
-    raise UserError("Give a path, or images together with their labels: (images, labels).")
-
-
-def _each_image(images: Any) -> Sequence[ImageLike] | np.ndarray:
-    if isinstance(images, str | os.PathLike):
-        return list(find_images([local_path(images)]))
-    if isinstance(images, Image.Image | bytes):
-        return [images]
-    if hasattr(images, "shape") and (array := np.asarray(images)).dtype.kind not in "OUS":
-        if array.ndim == 3 and len(array) == 3 and array.shape[2] > 4:
-            raise UserError(
-                f"An array of shape {array.shape} could be one image with its channels first, or "
-                "three grey ones. Move the channels last, or give a list of images."
-            )
-        if array.ndim == 2 and max(array.shape) > _MOST_ELONGATED * min(array.shape):
-            raise UserError(
-                f"An array of shape {array.shape} looks like rows of flattened images. Reshape it "
-                "to [images, height, width]; or, if it is one grey image, put it in a list."
-            )
-        # Three axes are one colour image if the last could be channels, and else grey images.
-        return array[None] if array.ndim < 3 or (array.ndim == 3 and array.shape[2] <= 4) else array
-    if isinstance(images, Mapping) or not isinstance(images, Iterable):
-        raise UserError(
-            f"Images are paths, bytes, PIL images or arrays, not {type(images).__name__}."
-        )
-    parts = (_each_image(one) if isinstance(one, str | os.PathLike) else [one] for one in images)
-    return [image for part in parts for image in part]

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 import toys
 from PIL import Image
@@ -34,7 +35,8 @@ def run_line(line):
     if program == "pib":
         assert main(words) == 0, line
     else:
-        assert program == "python" and subprocess.run([sys.executable, *words]).returncode == 0
+        program = {"python": sys.executable, "cp": "cp"}[program]
+        assert subprocess.run([program, *words]).returncode == 0, line
 
 
 @pytest.fixture
@@ -44,12 +46,20 @@ def desk(tmp_path, monkeypatch):
     for name in ("dinov2_s14", "dinov2_b14"):
         monkeypatch.setitem(CUSTOM_BACKBONES, name, lambda: tiny)
     monkeypatch.chdir(tmp_path)
-    for shade, top in enumerate(("photos", "more_photos", "new_photos")):
-        for name, colour in (("Forest", (0, 200)), ("River", (200, 0))):
-            (folder := Path(top, name * (top != "new_photos"))).mkdir(parents=True, exist_ok=True)
-            for number in range(20):
-                image = Image.new("RGB", (40, 30), (12 * number + 3 * shade, *colour))
-                image.save(folder / f"{name}{number}.jpg")
+    rng, kinds = np.random.default_rng(0), ("defective", "ok", "doubtful")
+    for top, counts in {
+        "photos": (230, 60),
+        "more_photos": (20, 20),
+        "new_photos": (20, 20),
+        "week2_photos": (10, 10, 30),
+    }.items():
+        for kind, count in enumerate(counts):
+            (folder := Path(top, kinds[kind] * (top != "new_photos"))).mkdir(
+                parents=True, exist_ok=True
+            )
+            for number in range(count):
+                pixels = np.uint8(rng.integers(0, 100, (12, 16, 3)) + 150 * np.eye(3)[kind])
+                Image.fromarray(pixels).save(folder / f"{kinds[kind]}_{top}{number}.jpg")
 
 
 def test_the_tutorial_and_the_readme(desk):
@@ -57,7 +67,7 @@ def test_the_tutorial_and_the_readme(desk):
         run_line(line)
     scope = {}
     exec(*blocks("docs/tutorial.md", "python"), scope)
-    assert scope["names"] == ["Forest"] * 20 + ["River"] * 20 and scope["features"].shape == (2, 16)
+    assert scope["names"] == ["defective"] * 20 + ["ok"] * 20 and scope["features"].shape == (2, 16)
     assert len(Path("review.csv").read_text().splitlines()) == 41
     (photos,) = (block for block in blocks("README.md", "sh") if "folder:photos" in block)
     for line in photos.splitlines():
@@ -66,7 +76,8 @@ def test_the_tutorial_and_the_readme(desk):
 
 def test_the_python_page(desk):
     scope = {}
-    exec(*blocks("docs/python.md", "python"), scope)
+    exec("".join(blocks("docs/python.md", "python")), scope)
+    assert len(scope["scores"]) == 2 and list(scope["restored"].classes_) == ["dark", "light"]
     pairs = zip(scope["model"].predict(scope["images"]), scope["labels"], strict=True)
     assert sum(found == label for found, label in pairs) >= 18  # Two steps, on random weights.
     assert Path("diagnosis/report.html").exists() and Path("exported/model.onnx").exists()

@@ -104,6 +104,19 @@ def test_bad_requests_change_nothing(own_run, refused, tmp_path):
     assert (own_run / "thresholds.json").read_bytes() == before
 
 
+def test_an_edited_point_is_refused_and_a_new_run_does_not_inherit_one(
+    own_run, toy_settings, tmp_path, refused, capsys
+):
+    stored = {"format_version": 1, **pib_jax.load(own_run).threshold(0.7, all_but=RED)}
+    assert main(toys.flags(toy_settings | {"train.init_from": own_run}, tmp_path / "next")) == 0
+    assert "operating point is not inherited" in capsys.readouterr().err
+    assert pib_jax.load(tmp_path / "next").threshold()["operating_point"] is None
+    for edit, message in (({"name": "purple"}, "another run"), ({"log_odds": 1e4}, "damaged")):
+        edited = stored | {"operating_point": stored["operating_point"] | edit}
+        (own_run / "thresholds.json").write_text(json.dumps(edited))
+        assert message in refused("threshold", own_run)
+
+
 @pytest.mark.heavy
 def test_the_report_gains_the_operating_point(own_run):
     model = pib_jax.load(own_run)

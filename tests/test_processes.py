@@ -84,7 +84,7 @@ def test_two_hosts_train_and_resume_with_one_devices_losses(toy_settings, tmp_pa
     settings = toy_settings | {"train.epochs": 6, "model.drop_path": 0.2}
     assert main(flags(settings, tmp_path / "one")) == 0
     run = tmp_path / "two"
-    command = flags(settings | {"train.devices": 0}, run)
+    command = flags(settings | {"train.devices": 0, "train.report": True}, run)
     # The second host's clock never says that it is time, and only it makes its batches on devices.
     first = ["--config.train.save_seconds=0.001"]
     second = ["--config.train.save_seconds=9999", "--config.data.resident=on"]
@@ -98,6 +98,9 @@ def test_two_hosts_train_and_resume_with_one_devices_losses(toy_settings, tmp_pa
     record = result(run)
     assert (record["devices"], record["test_images"], record["hardware"]["hosts"]) == (4, 203, 2)
     assert 0 < record["resumed_from_step"] < 18
+    shared, alone = (restore(path).predictor.detector for path in (run, tmp_path / "one"))
+    assert shared.bank.least_contrast == alone.bank.least_contrast > 0
+    assert shared.limit == pytest.approx(alone.limit, rel=0.05) and (run / "report.html").exists()
     assert main(["evaluate", str(run)]) == 0
 
 

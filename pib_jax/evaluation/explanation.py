@@ -1,6 +1,7 @@
 """Why an image got its label: a heat map and the nearest training images, and their pictures."""
 
 import dataclasses
+import functools
 import io
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,7 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
+from pib_jax.data.dataset import Dataset, FileSource, InRange, StoredSource
+from pib_jax.data.scan import content_of
+from pib_jax.errors import UserError
 from pib_jax.pages import html
+from pib_jax.records.thresholds import FeatureBank
 
 _THUMBNAIL, _PICTURE = 192, 448
 _GLOW = np.array([255, 214, 10])
@@ -46,6 +51,33 @@ class Explanation:
 
 Pictures = Callable[[str], Image.Image | None]
 """A training image by its name, or None if it is no longer at hand."""
+
+
+def training_pictures(
+    bank: FeatureBank | None, pixel_range: Sequence[float], open_data: Callable[[], Dataset]
+) -> Pictures:
+    """Finds the bank's images by their content: where they were, or else in the run's data."""
+    digests = dict(zip(bank.names.tolist(), bank.contents.tolist(), strict=True)) if bank else {}
+
+    @functools.cache
+    def own_data() -> Dataset | None:
+        try:
+            return open_data()
+        except UserError:
+            return None
+
+    def find(name: str) -> Image.Image | None:
+        file: StoredSource = FileSource([name], [0])
+        file = InRange(file, pixel_range) if pixel_range else file
+        if content_of(file, 0) == digests[name]:
+            return file[0][0]
+        if data := own_data():
+            for split, contents in data.contents.items():
+                for row in np.flatnonzero(contents == digests[name]).tolist():
+                    return data.splits[split][row][0]
+        return None
+
+    return find
 
 
 def short_name(name: str) -> str:

@@ -9,11 +9,10 @@ import numpy as np
 from pib_jax.errors import UserError
 from pib_jax.evaluation import rates
 from pib_jax.evaluation.scores import Scores
-from pib_jax.records.thresholds import Cost, OperatingPoint
+from pib_jax.records.thresholds import LARGEST_LOG_ODDS, Cost, OperatingPoint
 
 USUAL_CONFIDENCE = 0.9
 _SLACK = 1e-3  # In log odds, so that rounding does not lose the image that set the threshold.
-_LARGEST = 80.0  # Larger log odds overflow float32.
 
 
 class Target(NamedTuple):
@@ -77,7 +76,7 @@ def check_enough(
 def choose(val: Scores, target: Target, misses: int) -> float:
     """The class's log odds at which only this many of the target's images are missed."""
     least = np.sort(target.evidence(val)[target.among(val.labels)])[misses] - _SLACK
-    return float(np.clip(-least if target.all_but else least, -_LARGEST, _LARGEST))
+    return float(np.clip(-least if target.all_but else least, -LARGEST_LOG_ODDS, LARGEST_LOG_ODDS))
 
 
 def cost(scores: Scores, target: Target, labels: np.ndarray) -> Cost:

@@ -127,7 +127,9 @@ def _gallery(
     lead = (
         f"The {len(worst)} most confident of {len(wrong):,} mistakes. Look for wrong labels first."
     )
-    explained = worst[:_EXPLAINED] if has_heat_maps(model.engine, model.trainable) else []
+    # One host writes the page, and a model that spans several cannot run on it alone.
+    alone = model.engine.devices.shard[1] == 1
+    explained = worst[:_EXPLAINED] if alone and has_heat_maps(model.engine, model.trainable) else []
     rows = []
     if explained:
         lead += " The heat maps show what spoke for the wrong class."

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import shlex
 from collections.abc import Mapping, Sequence
@@ -10,19 +9,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from pib_jax.config.build import nest
 from pib_jax.config.keys import check_setting
 from pib_jax.data import catalog
-from pib_jax.data.dataset import Dataset, FileSource, InRange, Listing, Source, StoredSource
-from pib_jax.data.scan import content_of
+from pib_jax.data.dataset import Dataset, Listing, Source
 from pib_jax.engine.devices import Devices
 from pib_jax.engine.loading import Loading
 from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError
 from pib_jax.evaluation import operating_point, rates, summary
-from pib_jax.evaluation.explanation import Pictures
+from pib_jax.evaluation.explanation import Pictures, training_pictures
 from pib_jax.evaluation.inference import Predictor
 from pib_jax.evaluation.scores import Scores, overlaps_of, probabilities
 from pib_jax.models.backbone import load_backbone
@@ -178,31 +175,9 @@ class TrainedRun:
         write_score_page(page, title, notes, scores, classes or self.classes, source, *model)
 
     def pictures(self, dataset: Dataset | None = None) -> Pictures:
-        """Finds the feature bank's images by content: where they were, or in the run's data."""
+        """`dataset` is the run's own, if it is already open."""
         bank, pixel_range = self.predictor.bank, self.settings["data.pixel_range"]
-        digests = (
-            dict(zip(bank.names.tolist(), bank.contents.tolist(), strict=True)) if bank else {}
-        )
-
-        @functools.cache
-        def own_data() -> Dataset | None:
-            try:
-                return dataset or self.dataset()
-            except UserError:
-                return None
-
-        def find(name: str) -> Image.Image | None:
-            file: StoredSource = FileSource([name], [0])
-            file = InRange(file, pixel_range) if pixel_range else file
-            if content_of(file, 0) == digests[name]:
-                return file[0][0]
-            if data := own_data():
-                for split, contents in data.contents.items():
-                    for row in np.flatnonzero(contents == digests[name]).tolist():
-                        return data.splits[split][row][0]
-            return None
-
-        return find
+        return training_pictures(bank, pixel_range, lambda: dataset or self.dataset())
 
     def _is_own(self, dataset: Dataset) -> bool:
         return dataset.fingerprint == self.result["data"]["fingerprint"]

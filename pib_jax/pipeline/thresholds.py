@@ -13,6 +13,7 @@ from pib_jax.evaluation.operating_point import Target
 from pib_jax.evaluation.scores import Scores, probabilities
 from pib_jax.pipeline.restore import TrainedRun, restore
 from pib_jax.records.thresholds import OperatingPoint, Thresholds
+from pib_jax.storage import check_writable
 
 _SHARE = Key(0.0, "", least=0.001, below=1)
 
@@ -47,6 +48,7 @@ def set_thresholds(run: TrainedRun, wishes: Wishes, data: str | None = None) -> 
 
     A refit has learnt from its held-out images, so the run that it repeats chooses for it.
     """
+    check_writable(run.folder.path)
     target, judge = wishes.target(run.classes) if wishes.recall else None, run
     if (refit := run.result.get("refit_of")) and (wishes.foreign or target):
         judge = restore(refit["run"], {"model.backbone": run.settings["model.backbone"]})
@@ -56,11 +58,11 @@ def set_thresholds(run: TrainedRun, wishes: Wishes, data: str | None = None) -> 
         thresholds["operating_point"] = None
     dataset = test = None
     if wishes.foreign or target:
+        if judge.result["val_accuracy"] is None:
+            raise UserError(f"{judge.folder.path} has no validation images to set a threshold on.")
         dataset = judge.dataset(data)
         if dataset.fingerprint != judge.result["data"]["fingerprint"]:
             raise UserError(f"{data} is not the data that {judge.folder.path} was trained on.")
-        if judge.result["val_accuracy"] is None:
-            raise UserError(f"{judge.folder.path} has no validation images to set a threshold on.")
         judge, test = _choose(judge, dataset, wishes, target, thresholds)
     bank = judge.predictor.bank if not refit else run.predictor.bank
     if refit and dataset and wishes.foreign and not bank:

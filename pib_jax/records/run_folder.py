@@ -109,7 +109,12 @@ class RunFolder:
         if not (self.path / "thresholds.json").is_file():
             return Thresholds(foreign=None, operating_point=None)
         remedy = "Delete it, and set them again with `pib threshold`."
-        return self._read_as(Thresholds, "thresholds.json", remedy)
+        stored = self._read_as(Thresholds, "thresholds.json", remedy)
+        if (point := stored["operating_point"]) and point["name"] not in self.inputs()["classes"]:
+            raise UserError(
+                f"{self.path / 'thresholds.json'} names a class of another run. {remedy}"
+            )
+        return Thresholds(foreign=stored["foreign"], operating_point=point)
 
     def bank(self) -> FeatureBank | None:
         return FeatureBank.load(self.path / "features.npz")

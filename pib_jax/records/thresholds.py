@@ -5,14 +5,16 @@ import functools
 import zipfile
 import zlib
 from pathlib import Path
-from typing import TypedDict
+from typing import Annotated, TypedDict
 
+import msgspec
 import numpy as np
 
 from pib_jax.errors import UserError
 from pib_jax.storage import atomic_path, check_format
 
 BANK_FORMAT = 1
+LARGEST_LOG_ODDS = 80.0  # Larger odds overflow float32.
 
 
 class Rate(TypedDict):
@@ -46,7 +48,8 @@ class OperatingPoint(TypedDict):
     all_but: bool  # Whether it is all the other classes that must be caught.
     recall: float  # As asked for, from 0 to 1.
     confidence: float  # The chance that the recall on new images is at least that.
-    log_odds: float  # The class is named exactly when its own log odds reach this.
+    # The class is named exactly when its own log odds reach this.
+    log_odds: Annotated[float, msgspec.Meta(ge=-LARGEST_LOG_ODDS, le=LARGEST_LOG_ODDS)]
     val_images: int  # That were to be caught.
     split: str  # Of the next two.
     cost: Cost
