@@ -15,7 +15,11 @@ from PIL import Image
 from scipy import stats
 
 import pib_jax
+from pib_jax.analysis import compare_page
+from pib_jax.analysis.compare import Comparison
 from pib_jax.data import splits
+from pib_jax.evaluation.scores import Scores
+from pib_jax.export import int8
 from pib_jax.main import main
 from pib_jax.records.run_folder import RunFolder
 
@@ -208,3 +212,45 @@ def test_the_comparison_page(weeks, tmp_path):
     with viewers.browse(tmp_path / "comparison.html") as page:
         assert page.locator("img").count() == len(record["changed"]) > 0
         assert "McNemar" in page.inner_text("body")
+
+
+@pytest.mark.parametrize("source", ["refit", "trainval", "no val now"])
+def test_what_the_old_run_learnt_from_only_trains(weeks, tmp_path, capsys, source):
+    top, settings = weeks[0], weeks[1] | {"train.epochs": 1}
+    old, learnt = tmp_path / "old", {"train", "val", *["test"] * (source == "refit")}
+    if source == "refit":
+        pib_jax.load(top / "week2").refit(old)
+    elif source == "trainval":
+        assert main(toys.flags(settings | {"data.train_split": "trainval"}, old)) == 0
+    else:
+        old, settings = top / "week2", settings | {"data.val_fraction": 0}
+    add_photos(photos := shutil.copytree(top / "photos", tmp_path / "photos"), "abc", 8, 3)
+    changes = {"data.source": photos, "train.init_from": old}
+    assert main(toys.flags(settings | changes, tmp_path / "new")) == 0
+    new = places(tmp_path / "new")
+    assert {new[name] for name, split in places(old).items() if split in learnt} == {"train"}
+    assert "may be too high" not in capsys.readouterr().err
+
+
+def test_a_refit_of_data_with_its_own_split_knows_its_images_and_its_source(
+    own_run, toy_settings, tmp_path, capsys, refused
+):
+    final, data = pib_jax.load(own_run).refit(tmp_path / "final"), toy_settings["data.source"]
+    assert main(["evaluate", str(final.workdir), f"--data={data}"]) == 0
+    assert "203 of these 203 images are among" in capsys.readouterr().err
+    assert not int8.sample(final._run, final._run.dataset(data)).held_out
+    (folder := RunFolder(own_run)).write("result.json", folder.result() | {"temperature": 3.21})
+    assert "no longer holds" in refused("threshold", final.workdir, "--foreign=0.1")
+
+
+def test_the_verdict_follows_the_groups_that_the_test_counts():
+    """One burst of 30 images is mended, and 10 separate images are broken."""
+    first = np.arange(40) >= 30
+    groups, labels = np.maximum(np.arange(40), 29), np.ones(40, int)
+    scores = [
+        Scores(np.eye(2)[right.astype(int)], labels, groups=groups) for right in (first, ~first)
+    ]
+    pair = Comparison((), "", (), None, None, scores, 0)._paired(np.ones(40, bool))
+    assert "30 mended and 10 broken. The second run is worse by groups" in compare_page._verdict(
+        "", pair
+    )

@@ -12,7 +12,7 @@ import pib_jax
 from pib_jax.evaluation import curves, operating_point
 from pib_jax.evaluation.operating_point import Target
 from pib_jax.evaluation.scores import Scores, probabilities
-from pib_jax.export import classify
+from pib_jax.export import classify, int8
 from pib_jax.main import main
 
 RED, NAMES = toys.CLASSES[0], ("a", "b", "c")
@@ -117,8 +117,19 @@ def test_an_edited_point_is_refused_and_a_new_run_does_not_inherit_one(
         assert message in refused("threshold", own_run)
 
 
+def test_a_page_of_the_users_and_an_unscored_test_split_are_left_alone(own_run):
+    config = json.loads((own_run / "config.json").read_text())
+    config["train"]["test"] = False
+    (own_run / "config.json").write_text(json.dumps(config))
+    (own_run / "report.html").write_text("my notes")
+    model = pib_jax.load(own_run)
+    assert model.threshold(0.7, all_but=RED)["operating_point"]["split"] == "val"
+    assert (own_run / "report.html").read_text() == "my notes"
+    assert len(int8.sample(model._run, model._run.dataset()).source) == 13
+
+
 @pytest.mark.heavy
-def test_the_report_gains_the_operating_point(own_run):
+def test_the_report_gains_the_operating_point(own_run, caplog):
     model = pib_jax.load(own_run)
     model.evaluate(report=own_run / "report.html")
     cost = model.threshold(0.7, all_but=RED)["operating_point"]["cost"]
@@ -127,3 +138,5 @@ def test_the_report_gains_the_operating_point(own_run):
         row = page.locator("tr", has_text="Operating point").inner_text()
         assert f"{cost['false_alarms']['percent']:.1f}%" in row
         assert "Images unlike the training images" in page.inner_text("body")
+    model.threshold(clear=True)
+    assert "still shows the old point" in caplog.text

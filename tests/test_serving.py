@@ -80,6 +80,8 @@ def test_the_hubs_library_reads_the_card(finished_run, toy_settings, tmp_path):
     (score,) = card.data.eval_results
     assert score.metric_value == pytest.approx(model.result["test_accuracy"] / 100, abs=1e-4)
     assert toy_settings["data.source"] not in card.content and "npm install" in card.text
+    plain = ModelCard.load(model.export(tmp_path, ["stablehlo"]) / "README.md")
+    assert "foreign" in card.text and "foreign" not in plain.text
 
 
 def test_files_of_the_users_own_are_kept(finished_run, tmp_path, caplog, refused):

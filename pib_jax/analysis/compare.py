@@ -65,6 +65,8 @@ class Comparison:
         before, after = self.scores
         groups = None if after.groups is None else after.groups[among]
         mended, broken, p_value = mcnemar(after.right[among], before.right[among], groups)
+        gains = after.right[among].astype(int) - before.right[among]
+        lead = np.sign(gains if groups is None else np.bincount(groups, gains)).sum()
         return {
             "images": int(among.sum()),
             "accuracy": [rates.rate(one.right, among, one.groups) for one in self.scores],
@@ -72,6 +74,7 @@ class Comparison:
             "mended": mended,
             "broken": broken,
             "p_value": p_value,
+            "groups_won": int(lead),  # Less those lost. The test counts these, and not images.
         }
 
     def _at_operating_point(self, run: TrainedRun, scores: Scores) -> dict[str, Any] | None:

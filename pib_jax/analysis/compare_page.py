@@ -50,7 +50,8 @@ def _verdict(subject: str, pair: Record) -> str:
     first, second = map(rates.show, pair["accuracy"])
     outcome = "That could be chance"
     if pair["p_value"] < 0.05:
-        outcome = f"The second run is {'better' if pair['difference'] > 0 else 'worse'}"
+        outcome = f"The second run is {'better' if pair['groups_won'] > 0 else 'worse'}"
+        outcome += " by groups of images" * (pair["groups_won"] * pair["difference"] <= 0)
     return (
         f"{subject} goes from {first} to {second}: "
         f"{pair['mended']:,} mended and {pair['broken']:,} broken. {outcome} "

@@ -99,10 +99,11 @@ def extend(
 ) -> dict[str, np.ndarray]:
     """Keeps the images that have a place, and divides the others as `stratify` does.
 
-    A group goes to the first of train, val and test that holds any of its images. The images of a
-    split that the rule does without count as new.
+    A group goes to the first of train, val and test that holds any of its images. If the rule
+    does without a split, its validation images train, and its test images count as new.
     """
     shares = {"train": 1, "val": rule.val_fraction, "test": rule.test_fraction}
+    places = ["train" if place == "val" and not rule.val_fraction else place for place in places]
     chosen, new = {}, np.ones(len(labels), bool)
     for split in filter(shares.get, shares):
         members = new & np.isin(groups, groups[np.array(places) == split])

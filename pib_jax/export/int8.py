@@ -30,12 +30,12 @@ def sample(run: TrainedRun, dataset: Dataset) -> Sample:
     """The images that did not train the model, evenly thinned."""
     everything = pooled(dataset)
     contents, source = everything.contents["train"], everything.splits["train"]
-    if dataset.fingerprint == run.result["data"]["fingerprint"]:
-        trained = dataset.contents[run.settings["data.train_split"]]
-    else:
-        trained = run.folder.seen_images()
-    rows = np.flatnonzero(fresh := ~np.isin(contents, trained))
-    rows = rows if fresh.any() else np.arange(len(source))
+    barred = run.folder.seen_images()
+    if run.has_split_of(dataset):
+        splits = {run.settings["data.train_split"], *["test"] * (not run.settings["train.test"])}
+        barred = np.concatenate([dataset.contents[s] for s in splits & dataset.contents.keys()])
+    rows = np.flatnonzero(fresh := ~np.isin(contents, barred))
+    rows = rows if fresh.any() else np.arange(len(dataset.splits.get("train", source)))
     thinned = np.linspace(0, len(rows) - 1, min(len(rows), _MOST_IMAGES)).astype(int)
     return Sample(Subset(source, rows[thinned]), bool(fresh.any()))
 

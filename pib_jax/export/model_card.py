@@ -42,7 +42,7 @@ def model_card(run: TrainedRun, card: dict[str, Any], files: Collection[str]) ->
         "model names one class for each image, even if none fits."
         + " `foreign` marks blank frames and other kinds of picture, but can miss a new class of "
         "the same kind. For that mark, the ONNX files hold features of the training images."
-        * bool(card["thresholds"]["foreign"]),
+        * ("foreign" in card.get("outputs", ())),
     ]
     return "\n\n".join(parts) + "\n"
 
@@ -79,6 +79,8 @@ def _scores(run: TrainedRun, card: dict[str, Any]) -> list[str]:
             lines[0] += " That scored {test_accuracy:.1f}% on {test_images:,} images.".format(
                 **source
             )
+    if "outputs" not in card:  # StableHLO gives only the probabilities.
+        return lines
     if point := card["thresholds"]["operating_point"]:
         cost = f"On the {point['split']} images: {threshold_text.of_cost(point['cost'])}."
         lines.append(f"{markdown(threshold_text.of_point(point))} {cost}")

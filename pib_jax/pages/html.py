@@ -71,11 +71,15 @@ def figure(image: bytes, alt: str, *caption: str, kind: str = "png") -> Markup:
     return tag("figure", picture, tag("figcaption", *caption))
 
 
+def is_ours(path: Path) -> bool:
+    return path.is_file() and _GENERATOR.encode() in path.read_bytes()[:400]
+
+
 def check_page_path(path: Path) -> None:
     """Only an earlier page of pib_jax's is replaced."""
     if path.is_dir():
         raise UserError(f"{path} is a folder. Name a file, such as report.html.")
-    if path.is_file() and _GENERATOR.encode() not in path.read_bytes()[:400]:
+    if path.is_file() and not is_ours(path):
         raise UserError(f"{path} exists, and pib_jax did not write it. Choose another name.")
     check_writable(path.parent)
 

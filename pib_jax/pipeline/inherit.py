@@ -66,8 +66,11 @@ def inherited_weights(
 
 
 def _warn_of_seen_images(source: RunFolder, dataset: Dataset) -> None:
-    for split in ("val", "test"):
-        if split in dataset.contents and (count := source.count_seen(dataset.contents[split])):
+    """Validating on the same images again is no leak."""
+    held_out = source.held_out_images()["content"]
+    for split in (split for split in ("val", "test") if split in dataset.contents):
+        contents = dataset.contents[split]
+        if count := source.count_seen(contents[~np.isin(contents, held_out) | (split == "test")]):
             logger.warning(
                 "%d of the %s images were among the training or validation images of %s, so their "
                 "score may be too high.",

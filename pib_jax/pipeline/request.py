@@ -233,7 +233,11 @@ def _earlier_split(config: ConfigDict) -> EarlierSplit | None:
     held_out = run.held_out_images()
     # An image in memory is named for its place in a list, which says little the next time.
     named = run.split.is_file() and not (len(held_out) and config.data.source.startswith(IN_MEMORY))
-    return EarlierSplit(run.seen_images(), held_out, read_record(run.split)[1] if named else {})
+    places, old = read_record(run.split)[1] if named else {}, run.settings()
+    learnt = {"val", "test"} if old["train.refit_of"] else set()
+    learnt |= {"val"} if old["data.train_split"] == "trainval" or old["data.folds"] else set()
+    places = {name: "train" if split in learnt else split for name, split in places.items()}
+    return EarlierSplit(run.seen_images(), held_out, places)
 
 
 def open_other_tests(config: ConfigDict, classes: Sequence[str]) -> dict[str, Dataset]:

@@ -197,7 +197,7 @@ def _claim(folder: RunFolder, settings: Settings, inputs: Inputs, dataset: Datas
     folder.warn_of_edited_extensions(inputs)
     source = settings["train.init_from"]
     earlier = RunFolder(source).seen_images() if source else np.array([], "S16")
-    folder.record_images(dataset.contents, earlier)
+    folder.record_images(dataset.contents, settings["data.train_split"], earlier)
     return inputs
 
 

@@ -168,7 +168,7 @@ class TrainedRun:
         """`classes` are those of the scores, if they are not all of the model's."""
         from pib_jax.evaluation.score_page import write_score_page
 
-        own, source = self._is_own(dataset), dataset.splits[split]
+        own, source = self.has_split_of(dataset), dataset.splits[split]
         title, notes = summary.page_text(self.result, dataset.name, split, own)
         notes = self._warnings(dataset, split, scores) + notes
         model = self.predictor, self.pictures(dataset if own else None)
@@ -179,11 +179,13 @@ class TrainedRun:
         bank, pixel_range = self.predictor.bank, self.settings["data.pixel_range"]
         return training_pictures(bank, pixel_range, lambda: dataset or self.dataset())
 
-    def _is_own(self, dataset: Dataset) -> bool:
-        return dataset.fingerprint == self.result["data"]["fingerprint"]
+    def has_split_of(self, dataset: Dataset) -> bool:
+        """Whether this is the run's data, divided as the run had it. A refit kept no division."""
+        same = dataset.fingerprint == self.result["data"]["fingerprint"]
+        return same and "refit_of" not in self.result
 
     def _warnings(self, dataset: Dataset, split: str, scores: Scores) -> list[str]:
-        if not self._is_own(dataset):
+        if not self.has_split_of(dataset):
             return self._overlap(dataset, split)
         shared = overlaps_of(dataset, self.settings["data.train_split"], split, scores)
         return summary.overlap_warnings([one for one in shared if one["split"] == split])

@@ -1,6 +1,7 @@
 """Sets a finished run's operating point and its limit for foreign images."""
 
 import dataclasses
+import logging
 
 from pib_jax.config.keys import KEYS
 from pib_jax.config.values import Key
@@ -11,9 +12,12 @@ from pib_jax.errors import UserError
 from pib_jax.evaluation import operating_point, rates
 from pib_jax.evaluation.operating_point import Target
 from pib_jax.evaluation.scores import Scores, probabilities
+from pib_jax.pages.html import is_ours
 from pib_jax.pipeline.restore import TrainedRun, restore
 from pib_jax.records.thresholds import OperatingPoint, Thresholds
 from pib_jax.storage import check_writable
+
+logger = logging.getLogger(__name__)
 
 _SHARE = Key(0.0, "", least=0.001, below=1)
 
@@ -51,8 +55,7 @@ def set_thresholds(run: TrainedRun, wishes: Wishes, data: str | None = None) -> 
     check_writable(run.folder.path)
     target, judge = wishes.target(run.classes) if wishes.recall else None, run
     if (refit := run.result.get("refit_of")) and (wishes.foreign or target):
-        judge = restore(refit["run"], {"model.backbone": run.settings["model.backbone"]})
-        judge = dataclasses.replace(judge, given=run.given)
+        judge = _source_of(run, refit["run"])
     thresholds = run.predictor.thresholds.copy()
     if wishes.clear:
         thresholds["operating_point"] = None
@@ -69,13 +72,25 @@ def set_thresholds(run: TrainedRun, wishes: Wishes, data: str | None = None) -> 
         bank = run.predictor.viewer.build_bank(pooled(dataset), "train", _bank_size(run))
     run.folder.save_thresholds(thresholds, None if bank is run.predictor.bank else bank)
     run = run.with_predictor(bank=bank, thresholds=thresholds)
-    if dataset and test and not refit and (page := run.folder.path / "report.html").is_file():
-        run.write_page(page, dataset, _judged_on(dataset), test)
+    if not refit and is_ours(page := run.folder.path / "report.html"):
+        if dataset and test:
+            run.write_page(page, dataset, _judged_on(run, dataset), test)
+        else:
+            logger.warning("%s still shows the old point. `pib evaluate --report` renews it.", page)
     return run
 
 
-def _judged_on(dataset: Dataset) -> str:
-    return "test" if "test" in dataset.splits else "val"
+def _source_of(refit: TrainedRun, path: str) -> TrainedRun:
+    """Another run may have been trained in its place since."""
+    source = restore(path, {"model.backbone": refit.settings["model.backbone"]})
+    marks = [(r.classes, r.temperature, r.result["data"]["fingerprint"]) for r in (source, refit)]
+    if marks[0] != marks[1]:
+        raise UserError(f"{path} no longer holds the run that {refit.folder.path} repeats.")
+    return dataclasses.replace(source, given=refit.given)
+
+
+def _judged_on(run: TrainedRun, dataset: Dataset) -> str:
+    return "test" if "test" in dataset.splits and run.settings["train.test"] else "val"
 
 
 def _bank_size(run: TrainedRun) -> int:
@@ -86,7 +101,7 @@ def _choose(
     run: TrainedRun, dataset: Dataset, wishes: Wishes, target: Target | None, into: Thresholds
 ) -> tuple[TrainedRun, Scores]:
     """On the validation images. The test images then only report what it costs."""
-    split, misses = _judged_on(dataset), 0
+    split, misses = _judged_on(run, dataset), 0
     if target and wishes.recall:
         val = dataset.splits["val"].labels, dataset.groups("val")
         promise = wishes.recall, wishes.confidence

@@ -158,10 +158,13 @@ class RunFolder:
     def count_seen(self, digests: np.ndarray) -> int:
         return int(np.isin(digests, self.seen_images()).sum())
 
-    def record_images(self, by_split: Mapping[str, np.ndarray], earlier: np.ndarray) -> None:
+    def record_images(
+        self, by_split: Mapping[str, np.ndarray], trained: str, earlier: np.ndarray
+    ) -> None:
         """`earlier` are the digests that the starting weights have seen."""
         seen = [digests for split, digests in by_split.items() if split != "test"]
-        held = [(one, s) for s in ("val", "test") for one in by_split.get(s, ())]
+        apart = ("test",) if trained == "trainval" else ("val", "test")
+        held = [(one, s) for s in apart for one in by_split.get(s, ())]
         arrays = np.unique(np.concatenate([*seen, earlier])), np.array(held, _HELD_OUT)
         for path, array in zip((self._seen, self._held_out), arrays, strict=True):
             if not path.is_file():
