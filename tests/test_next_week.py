@@ -115,6 +115,11 @@ def test_compare_matches_the_two_models_own_predictions(weeks, tmp_path, capsys)
     pair = record["shared_classes"]
     assert (pair["images"], pair["mended"], pair["broken"]) == (shared.sum(), mended, broken)
     assert pair["p_value"] == pytest.approx(stats.binomtest(mended, mended + broken).pvalue)
+    restricted = np.array(["b", "c"])[
+        pib_jax.load(top / "week2").predict_proba(paths)[:, 1:].argmax(1)
+    ]
+    expected = 100 * np.mean((restricted == truth)[shared])
+    assert record["shared_choices"]["accuracy"][1]["percent"] == pytest.approx(expected)
     overall = [rate["percent"] for rate in record["all_classes"]["accuracy"]]
     assert overall == pytest.approx([100 * np.mean(one == truth) for one in (before, after)])
     assert record["by_class"]["a"]["known"] == [False, True] and record["left_out"] == 170 - len(
@@ -127,7 +132,7 @@ def test_compare_matches_the_two_models_own_predictions(weeks, tmp_path, capsys)
     assert main(["compare", *runs[::-1], f"--data={top / 'photos'}"]) == 0
     shown = capsys.readouterr().out
     assert f"{broken} mended and {mended} broken" in shown and "unknown" in shown
-    assert f"from {len(names)} images" in shown
+    assert f"{len(names)} images of photos are new to both" in shown
 
 
 def test_compare_takes_images_in_memory_and_operating_points(own_run, finished_run, toy_settings):

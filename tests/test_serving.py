@@ -63,7 +63,7 @@ def test_an_int8_model_that_loses_much_is_refused(own_run, tmp_path, monkeypatch
 
     (model := pib_jax.load(own_run)).threshold(0.7, all_but=toys.CLASSES[0])
     monkeypatch.setattr(int8, "write", coarsely)
-    with pytest.raises(pib_jax.RunError, match="the accuracy falls from"):
+    with pytest.raises(pib_jax.RunError, match="the accuracy at the operating point falls from"):
         model.export(tmp_path / "model", ["onnx", "onnx_int8"])
     assert not list((tmp_path / "model").iterdir())
     model.export(tmp_path / "model", ["onnx_int8"], int8_tolerance=100)

@@ -55,11 +55,20 @@ class Comparison:
             "data": self.data,
             "left_out": self.left_out,
             "shared_classes": self._paired(shared) if shared.any() else None,
+            "shared_choices": self._among_shared()._paired(shared) if shared.any() else None,
             "all_classes": self._paired(np.ones(len(labels), bool)),
             "by_class": dict(sorted(by_class.items(), key=lambda item: item[1]["difference"])),
             "operating_points": [*map(self._at_operating_point, self.runs, self.scores)],
             "changed": [self._row(row) for row in self.changed.tolist()],
         }
+
+    def _among_shared(self) -> "Comparison":
+        """A class more is also one more way to be wrong. Here neither run may name such a class."""
+        before, after = (
+            dataclasses.replace(one, logits=np.where(self.known.all(axis=0), one.logits, -np.inf))
+            for one in self.scores
+        )
+        return dataclasses.replace(self, scores=(before, after))
 
     def _paired(self, among: np.ndarray) -> dict[str, Any]:
         before, after = self.scores

@@ -28,17 +28,22 @@ def sentences(record: Record) -> list[str]:
     )
     lines = [
         f"Before: {before}. After: {after}.",
-        f"Neither has learnt from {everything['images']:,} images of {record['data']}; "
+        f"{everything['images']:,} images of {record['data']} are new to both; "
         f"{record['left_out']:,} others were left out.",
     ]
     if not shared or shared["images"] == everything["images"]:
         lines.append(_verdict("The accuracy", everything))
     else:
         lines.append(
-            _verdict(f"On the {shared['images']:,} of classes that both know, the accuracy", shared)
+            _verdict(
+                f"On the {shared['images']:,} images of classes that both know, the accuracy",
+                shared,
+            )
         )
         first, second = map(rates.show, everything["accuracy"])
-        lines.append(f"With the classes that only one knows, it goes from {first} to {second}.")
+        lines.append(f"On all of the images, it goes from {first} to {second}.")
+    if (choices := record["shared_choices"]) != shared:
+        lines.append(_verdict("If both may name only the classes that both know, it", choices))
     for when, point in zip(("Before", "After"), record["operating_points"], strict=True):
         if point:
             cost = threshold_text.of_cost(point["cost"])

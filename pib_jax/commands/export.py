@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
     if errors := " and ".join(f"{error:.1e} ({kind})" for kind, error in card["parity"].items()):
         print(f"Probabilities are within {errors} of the run's float32 ones.")
     if "int8" in card:
-        print(describe_int8(card["int8"]))
+        print(describe_int8(card))
     if card["thresholds"]["operating_point"] and "stablehlo" in formats:
         print("The ONNX output `label` applies the operating point; model.stablehlo does not.")
     print("The files hold {name}, whose licence is {licence}.".format(**card["backbone"]))

@@ -83,7 +83,8 @@ def check(
         if int(was.sum()) - int(now.sum()) > max(
             tolerance * len(was) / 100, _EXCUSED * (tolerance > 0)
         ):
-            what = "share not marked foreign" if name == "not_foreign" else name
+            what = name + " at the operating point" * bool(point)
+            what = "share not marked foreign" if name == "not_foreign" else what
             raise RunError(
                 f"In int8, the {what} falls from {was.mean():.1%} to {now.mean():.1%} on "
                 f"{len(was):,} images, so nothing was exported. Use --formats=onnx, or allow more "

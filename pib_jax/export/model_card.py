@@ -85,7 +85,7 @@ def _scores(run: TrainedRun, card: dict[str, Any]) -> list[str]:
         cost = f"On the {point['split']} images: {threshold_text.of_cost(point['cost'])}."
         lines.append(f"{markdown(threshold_text.of_point(point))} {cost}")
     lines += [f"It marks foreign images. {threshold_text.of_limit(limit)}"] if limit else []
-    return lines + ([describe_int8(card["int8"])] if "int8" in card else [])
+    return lines + ([describe_int8(card)] if "int8" in card else [])
 
 
 def _use(card: dict[str, Any], files: Collection[str]) -> list[str]:
@@ -107,10 +107,14 @@ def _use(card: dict[str, Any], files: Collection[str]) -> list[str]:
     return lines
 
 
-def describe_int8(figures: dict[str, Any]) -> str:
+def describe_int8(card: dict[str, Any]) -> str:
+    figures, where = (
+        card["int8"],
+        " at the operating point" * bool(card["thresholds"]["operating_point"]),
+    )
     kind = "held-out" if figures["held_out"] else "training"
     accuracy = "{float:.1f}% to {int8:.1f}%".format(**figures["accuracy"])
     return (
         f"On {figures['images']:,} {kind} images, int8 changes {figures['changed_labels']:,} "
-        f"label(s), and the accuracy goes from {accuracy}."
+        f"label(s), and the accuracy{where} goes from {accuracy}."
     )

@@ -60,8 +60,6 @@ def inherited_weights(
     say = logger.info if matched else logger.warning
     say("Starting from %s, which knows %d of these %d classes.", source.path, matched, len(known))
     _warn_of_seen_images(source, dataset)
-    if source.thresholds()["operating_point"]:
-        logger.warning("Its operating point is not inherited. Ask again with `pib threshold`.")
     return weights
 
 

@@ -165,7 +165,10 @@ def _with_inheritance(config: ConfigDict, job: Job, dataset: Dataset) -> Job:
     if not config.train.init_from:
         return job
     blank = blank_trainable(job.engine.model, job.start)
-    weights = inherited_weights(RunFolder(config.train.init_from), job.engine, blank, dataset)
+    source = RunFolder(config.train.init_from)
+    weights = inherited_weights(source, job.engine, blank, dataset)
+    if source.thresholds()["operating_point"] and not config.train.refit_of:
+        logger.warning("Its operating point is not inherited. Ask again with `pib threshold`.")
     return dataclasses.replace(job, start=job.start._replace(inherited=weights))
 
 
