@@ -1,6 +1,7 @@
 """Settings that every test shares: four virtual CPU devices, a scratch cache, and `--all`."""
 
 import csv
+import gc
 import os
 import shutil
 import signal
@@ -53,6 +54,17 @@ def scratch_cache(tmp_path_factory):
         patch.setenv("PIB_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("TFDS_DATA_DIR", str(tmp_path_factory.mktemp("tfds")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_for_compiled_code():
+    """Each compiled function holds memory mappings, and Linux allows a process 65,530."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        import jax
+
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(autouse=True)

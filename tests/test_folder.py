@@ -94,7 +94,7 @@ def test_the_score_page_shows_the_worst_mistakes(skewed, tmp_path, refused):
     arguments = ["evaluate", str(skewed / "run"), f"--data={swapped}"]
     assert main([*arguments, f"--report={tmp_path / 'score.html'}"]) == 0
     with viewers.browse(tmp_path / "score.html") as page:
-        assert page.locator(".gallery img").count() == 20
+        assert page.locator(".gallery img").count() == 20 + 8 * 4  # A map and three neighbours.
         assert "Labelled <script>" in page.inner_text(".gallery")
         assert "Accuracy 20.0% on 25 images" in page.inner_text("body")
     with viewers.browse(skewed / "run" / "report.html") as page:

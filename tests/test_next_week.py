@@ -243,6 +243,9 @@ def test_a_refit_of_data_with_its_own_split_knows_its_images_and_its_source(
     final, data = pib_jax.load(own_run).refit(tmp_path / "final"), toy_settings["data.source"]
     assert main(["evaluate", str(final.workdir), f"--data={data}"]) == 0
     assert "203 of these 203 images are among" in capsys.readouterr().err
+    assert main(toys.flags(toy_settings | {"train.init_from": final.workdir}, tmp_path / "on")) == 0
+    shown = capsys.readouterr().err
+    assert "13 of the val images were among" in shown and "203 of the test images" in shown
     assert not int8.sample(final._run, final._run.dataset(data)).held_out
     (folder := RunFolder(own_run)).write("result.json", folder.result() | {"temperature": 3.21})
     assert "no longer holds" in refused("threshold", final.workdir, "--foreign=0.1")

@@ -42,6 +42,12 @@ def test_the_recall_holds_on_new_images_nine_times_in_ten(all_but, spread):
     assert 0.87 <= np.mean(np.array(kept) >= 0.95) < 1 and np.mean(kept) < 0.985
 
 
+def test_a_threshold_goes_to_the_middle_of_a_wide_gap():
+    scores = Scores(np.array([[0, 5.0], [0, 7], [0, -1], [0, -3]]), np.array([1, 1, 0, 0]))
+    assert operating_point.choose(scores, Target(1, False), 0) == pytest.approx(2, abs=0.01)
+    assert operating_point.choose(scores, Target(0, True), 0) == pytest.approx(-2, abs=0.01)
+
+
 def test_the_curve_matches_scikit_learn():
     scores = drawn(np.random.default_rng(1), 500)
     chances = probabilities(scores.logits, scores.temperature)[:, 2]

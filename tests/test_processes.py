@@ -10,7 +10,7 @@ from pib_jax.main import main
 from pib_jax.pipeline.restore import restore
 
 EPOCHS = 120
-FULL_DISK = ["bash", "-c", 'ulimit -f 4; exec "$@"', "-"]  # No file may grow beyond 4 kB.
+FULL_DISK = ["bash", "-c", 'ulimit -f 5; exec "$@"', "-"]  # No file may grow beyond 5 kB.
 
 
 @pytest.fixture(scope="module")

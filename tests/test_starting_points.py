@@ -176,7 +176,7 @@ def test_a_run_starts_from_another_with_classes_matched_by_name(
         new["head"]["kernel"], old["head"]["kernel"][:, [2, 1, 0]] * [1, 0, 1]
     )
     assert "peft" in new and "the model that it started from" in repr(model)
-    assert "13 of the val images were among" in caplog.text
+    assert "were among" not in caplog.text  # Its validation images only validate again.
 
 
 def test_a_start_that_does_not_fit_is_refused(finished_run, toy_settings, tmp_path, refused):

@@ -12,6 +12,7 @@ from pib_jax.evaluation.scores import Scores
 from pib_jax.records.thresholds import LARGEST_LOG_ODDS, Cost, OperatingPoint
 
 USUAL_CONFIDENCE = 0.9
+_WIDE_GAP = 1.0  # In log odds. A threshold goes to the middle of a wider gap between classes.
 _SLACK = 1e-3  # In log odds, so that rounding does not lose the image that set the threshold.
 
 
@@ -74,8 +75,12 @@ def check_enough(
 
 
 def choose(val: Scores, target: Target, misses: int) -> float:
-    """The class's log odds at which only this many of the target's images are missed."""
-    least = np.sort(target.evidence(val)[target.among(val.labels)])[misses] - _SLACK
+    """The class's log odds at which at most this many of the target's images are missed."""
+    evidence, wanted = target.evidence(val), target.among(val.labels)
+    least = np.sort(evidence[wanted])[misses] - _SLACK
+    below = evidence[~wanted & (evidence < least)]
+    if len(below) and least - below.max() > _WIDE_GAP:  # More recall, and no more false alarms.
+        least = (least + below.max()) / 2
     return float(np.clip(-least if target.all_but else least, -LARGEST_LOG_ODDS, LARGEST_LOG_ODDS))
 
 

@@ -188,7 +188,8 @@ class Block(nn.Module):
     def _mix(self, qkv: list[Array], prompts: list[Array] | None, recording: bool) -> Array:
         windows, carried = self.shape.windows, self.tuning.shallow_length
         if recording:
-            self.sow("intermediates", "values", self._heads(qkv[2]))
+            count = qkv[2].shape[1] - self.padding
+            self.sow("intermediates", "values", self._heads(qkv[2][:, :count]))
             nudge: Any = self.get_variable("nudges", "values")
             qkv = qkv if nudge is None else [*qkv[:2], qkv[2] + nudge.reshape(qkv[2].shape)]
         if windows is None:

@@ -170,7 +170,11 @@ class TrainedRun:
 
         own, source = self.has_split_of(dataset), dataset.splits[split]
         title, notes = summary.page_text(self.result, dataset.name, split, own)
-        notes = self._warnings(dataset, split, scores) + notes
+        warnings = self._warnings(dataset, split, scores)
+        if own:  # A leak into the validation split bears on the calibration.
+            others = [one for one in self.result.get("overlaps", []) if one["split"] != split]
+            warnings = summary.overlap_warnings(others) + warnings
+        notes = warnings + notes
         model = self.predictor, self.pictures(dataset if own else None)
         write_score_page(page, title, notes, scores, classes or self.classes, source, *model)
 
