@@ -58,7 +58,9 @@ def desk(tmp_path, monkeypatch):
                 parents=True, exist_ok=True
             )
             for number in range(count):
-                pixels = np.uint8(rng.integers(0, 100, (12, 16, 3)) + 150 * np.eye(3)[kind])
+                pixels = np.uint8(
+                    rng.integers(0, rng.integers(20, 100, 3), (12, 16, 3)) + 150 * np.eye(3)[kind]
+                )
                 Image.fromarray(pixels).save(folder / f"{kinds[kind]}_{top}{number}.jpg")
 
 

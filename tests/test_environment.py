@@ -10,6 +10,8 @@ import stand_ins
 import toys
 from packaging.requirements import Requirement
 
+from pib_jax.export.request import WEB_RUNTIME
+
 PYTHON = r"""
 case "$*" in
   "-m venv "*) mkdir -p "$3/bin"; cp "$0" "$3/bin/python"; cp "$0" "$3/bin/pip" ;;
@@ -22,6 +24,7 @@ FOR_COMPILING = "/cuda12/bin/python .[cuda12]\n" if sys.platform == "linux" else
 
 def launch(folder, command, machine, installed, env):
     scripts = {"python": PYTHON, "nvidia_smi": "exit 9", "sinfo": "exit 1"} | machine
+    scripts["npm"] = 'echo "${*: -1}" > "$LOG.npm"'
     venv, log = folder / "my [venv]", folder / "log"
     for name in installed:
         stand_ins.install(venv / "lib/python3.12/site-packages", name)
@@ -85,3 +88,8 @@ def test_each_accelerators_extra_is_one_that_jax_has(name):
     assert (wanted.name, wanted.extras) == ("jax", {name})
     assert Requirement(f"jax{wanted.specifier}") in map(Requirement, project["dependencies"])
     assert name in importlib.metadata.metadata("jax").get_all("Provides-Extra")
+
+
+def test_all_tests_get_the_runtime_that_the_exported_page_asks_for(tmp_path):
+    launch(tmp_path, "test.sh --all", {}, [], {})
+    assert (tmp_path / "log.npm").read_text().strip() == WEB_RUNTIME
