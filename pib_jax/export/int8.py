@@ -43,7 +43,7 @@ def sample(run: TrainedRun, dataset: Dataset) -> Sample:
 def write(exact: Path, small: Path) -> None:
     """The blocks' matrices become integers. The patch embedding and the head stay as they are.
 
-    Seven bits keep the sums from saturating on a processor without VNNI, at no cost in accuracy.
+    Seven bits keep the sums from saturating on a processor without VNNI, and cost little.
     """
     from onnxruntime.quantization import QuantType, quantize_dynamic
 
