@@ -11,14 +11,19 @@ from pib_jax.data.scan import digest
 logger = logging.getLogger(__name__)
 
 
+def ranked_in_class(labels: np.ndarray, lots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The images in the order of class and then lot, and each one's place in its class."""
+    order = np.lexsort((lots, labels))
+    return order, np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
+
+
 def with_shots(dataset: Dataset, shots: int, seed: int) -> Dataset:
     """The draw follows from the images themselves, and a seed's larger draws hold its smaller."""
     splits, contents, kin = dict(dataset.splits), dict(dataset.contents), dict(dataset.kin)
     for name in splits.keys() & {"train", "trainval"}:
         labels = splits[name].labels
         lots = [digest(b"shots %d " % seed + content) for content in contents[name].tolist()]
-        order = np.lexsort((np.array(lots), labels))
-        rank = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
+        order, rank = ranked_in_class(labels, np.array(lots))
         rows = np.sort(order[rank < shots])
         splits[name], contents[name] = Subset(splits[name], rows), contents[name][rows]
         if kin:

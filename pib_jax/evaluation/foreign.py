@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from pib_jax.data.dataset import Dataset, Source, Subset
+from pib_jax.data.shots import ranked_in_class
 from pib_jax.engine.loading import Loading
 from pib_jax.engine.model import Engine, Predictions
 from pib_jax.evaluation import rates
@@ -72,9 +73,7 @@ class Viewer:
     def build_bank(self, dataset: Dataset, split: str, most: int) -> FeatureBank:
         """Of a large split, each class gives its first images in the order of their digests."""
         source, contents = dataset.splits[split], dataset.contents[split]
-        order = np.lexsort((contents, source.labels))
-        labels = source.labels[order]
-        rank = np.arange(len(order)) - np.searchsorted(labels, labels)
+        order, rank = ranked_in_class(source.labels, contents)
         rows = np.sort(order[np.argsort(rank, kind="stable")[:most]])
         chosen = source if len(rows) == len(source) else Subset(source, rows)
         seen = [(unit(f).astype(np.float16), c) for _, f, c in self._view(chosen, "Feature bank")]

@@ -109,13 +109,10 @@ class Scores:
         present, labels = np.unique(self.labels, return_inverse=True)
         return dataclasses.replace(self, logits=self.logits[:, present], labels=labels)
 
-    def interval(self, chosen: np.ndarray | slice = slice(None)) -> tuple[float, float]:
-        return interval(self.right[chosen], None if self.groups is None else self.groups[chosen])
-
     def summary(self) -> dict[str, Any]:
         return {
             "accuracy": self.accuracy,
-            "interval": list(self.interval()),
+            "interval": list(interval(self.right, self.groups)),
             "balanced_accuracy": float(np.nanmean(self.recall)),
             "calibration_error": self.calibration_error,
             "loss": self.loss,

@@ -58,8 +58,8 @@ def train(
         viewer = foreign.Viewer(job.engine, job.loading, outcome.selected, setup.dataset is data)
         predictor, scores = _finish(setup, outcome, viewer, folder.thresholds())
         _require_unchanged(setup.dataset)
-        result = _result(setup, outcome, scores, probe, time.perf_counter() - began)
-        result["temperature"] = predictor.temperature
+        seconds = time.perf_counter() - began
+        result = _result(setup, outcome, predictor.temperature, scores, probe, seconds)
         if source := setup.settings["train.init_from"]:
             result["started_from"] = source
         if source := setup.settings["train.refit_of"]:
@@ -179,7 +179,12 @@ def _require_unchanged(dataset: Dataset) -> None:
 
 
 def _result(
-    setup: Setup, outcome: loop.Outcome, scores: Scores | None, probe: Probe | None, seconds: float
+    setup: Setup,
+    outcome: loop.Outcome,
+    temperature: float,
+    scores: Scores | None,
+    probe: Probe | None,
+    seconds: float,
 ) -> Result:
     settings, engine, progress = setup.settings, setup.job.engine, outcome.progress
     test = scores.summary() if scores and setup.test is not None else {}
@@ -200,7 +205,7 @@ def _result(
         data_warnings=setup.dataset.warnings,
         headline=_headline(scores, _judged_on(setup)) if scores else None,
         selected_epoch=progress.selected_epoch,
-        temperature=scores.temperature if scores else 1.0,
+        temperature=temperature,
         probe=against_probe(probe, scores) if probe and scores else None,
         method=settings["method"],
         recipe=settings["recipe"],
