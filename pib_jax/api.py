@@ -348,6 +348,7 @@ def pretrained(backbone: PathLike, **settings: Any) -> Pretrained:
     if config.auto or config.model.prompt_init == "patches":
         raise UserError("`pretrained` has no data to choose settings by or to draw patches from.")
     devices, loaded = Devices.choose(1), load_backbone(config.model.backbone, config.model.heads)
+    loaded = loaded.first(config.model.blocks)
     model = assemble.build_engine(config, loaded, 2, devices).model
     trainable = model.init(config.seed)
     if slots := model.prompt_slots():

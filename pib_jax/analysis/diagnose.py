@@ -51,7 +51,9 @@ def diagnose(
     subjects = with_labels(subjects, options.labels)
     histories = {subject.name: subject.history() for subject in subjects}
     # One run of each backbone and each task is opened first, so that what is missing shows early.
-    on_backbone = grouped(subjects, lambda subject: subject.result["backbone"]["fingerprint"])
+    on_backbone = grouped(
+        subjects, lambda one: (one.result["backbone"]["fingerprint"], one.result.get("blocks"))
+    )
     held = {key: _restore(runs[0], options) for key, runs in on_backbone.items()}
     for run in held.values():
         pictured_blocks(run.engine.model.architecture.depth, options.layers)

@@ -8,6 +8,7 @@ import numpy as np
 
 from pib_jax.analysis.layers import Measured
 from pib_jax.analysis.subjects import Subject
+from pib_jax.records.result import method_of
 
 BARE = "bare backbone"
 THIRDS = ("early", "middle", "late")
@@ -56,7 +57,7 @@ class Panel:
     def baseline(self, series: str) -> str:
         """What a series is set against: the suite's choice, or VPT; alone, the bare backbone."""
         subjects = {name: runs[0].subject for name, runs in self.series.items()}
-        plain = [name for name, subject in subjects.items() if subject.result["method"] == "vpt"]
+        plain = [name for name, subject in subjects.items() if method_of(subject.result) == "vpt"]
         base = subjects[series].baseline or (plain or list(subjects))[0]
         return base if base in subjects and len(subjects) > 1 else BARE
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from pib_jax.config.build import build_config, flatten
-from pib_jax.config.presets import Settings
+from pib_jax.config.presets import AS_PROBE, Settings
 from pib_jax.data.tasks import VTAB_GROUPS
 from pib_jax.errors import UserError, unknown_choice
-from pib_jax.records.result import Result
+from pib_jax.records.result import Result, first_blocks, method_of
 from pib_jax.records.run_folder import LOCATIONS, RunFolder, defining
 
 # They change neither the model nor what it learns, or the panels show them already.
@@ -66,6 +66,9 @@ def from_runs(paths: Sequence[Path]) -> list[Subject]:
                 "Diagnose them separately, or give a suite's folder."
             )
     settings = [defining(folder.settings()) for folder in folders]
+    for own, result in zip(settings, results, strict=True):
+        if method_of(result) != own["method"]:
+            own |= AS_PROBE | {"method": "linear"}
     panels = _backbones(results)
     return [
         Subject(folder, str(folder.path), _series(own, settings), panel, first["name"], result)
@@ -109,7 +112,10 @@ def _backbones(results: list[Result]) -> list[str]:
         name = Path(backbone["name"]).name
         taken = f" ({backbone['fingerprint'][:6]})" * (name in names.values())
         names.setdefault(backbone["fingerprint"], name + taken)
-    return [f"{names[r['backbone']['fingerprint']]} at {r['image_size']} px" for r in results]
+    return [
+        f"{names[r['backbone']['fingerprint']]}{first_blocks(r)} at {r['image_size']} px"
+        for r in results
+    ]
 
 
 def _series(own: Settings, everyone: list[Settings]) -> str:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import time
 from pathlib import Path
 
 from pib_jax.commands import options
@@ -22,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    began = time.perf_counter()
     from pib_jax.config.files import read_config
     from pib_jax.data import catalog, preparation
     from pib_jax.engine import gpus, runtime
@@ -56,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
 
     from pib_jax.pipeline.run import train
 
-    result = train(config, folder).result
+    result = train(config, folder, began=began).result
     if not args.process_id:
         print(summarise(result, folder.path))
     return 0

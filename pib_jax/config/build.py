@@ -6,7 +6,14 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from pib_jax.config.keys import KEYS, SUITE_KEYS, check_setting
-from pib_jax.config.presets import LATEST_EDITION, METHODS, RECIPES, Settings, recipe_settings
+from pib_jax.config.presets import (
+    AS_PROBE,
+    LATEST_EDITION,
+    METHODS,
+    RECIPES,
+    Settings,
+    recipe_settings,
+)
 from pib_jax.errors import UserError, unknown_choice
 
 
@@ -87,11 +94,16 @@ def build_config(given: Mapping[str, Any]) -> ConfigDict:
 def _reconcile(settings: Settings, given: Settings) -> None:
     # A method's own sizes give way to `auto`, but what it says of the data does not.
     taken = {*given, *METHODS[settings["method"]].keys() & {"data.balanced", "data.augment"}}
+    taken |= {"train.steps"} if "train.epochs" in given else set()
+    # Whoever names the augmentation gets that one alone.
+    taken |= (
+        {"data.shift"} if "data.augment" in taken and settings["data.augment"] != "auto" else set()
+    )
     settings["auto"] = tuple(name for name in settings["auto"] if name not in taken)
     if settings["data.augment"] == "auto":
         settings["auto"] = tuple(dict.fromkeys([*settings["auto"], "data.augment"]))
     if settings["train.probe_only"]:
-        settings |= {"method": "linear", **METHODS["linear"], "model.train_backbone": False}
+        settings |= AS_PROBE | {"method": "linear"}
     if settings["model.prompt_depth"] and settings["model.prompt_layers"]:
         raise UserError("Set model.prompt_depth or model.prompt_layers, not both.")
     if settings["data.folds"] == 1:

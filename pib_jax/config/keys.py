@@ -29,7 +29,7 @@ KEYS: dict[str, Key] = {
         1,
         "The recipe's version; unless set, that of the run in the work directory, or the latest",
         least=1,
-        most=3,
+        most=4,
     ),
     "auto": Key(
         (),
@@ -37,7 +37,8 @@ KEYS: dict[str, Key] = {
         (
             *("data.val_fraction", "data.test_fraction", "data.image_size", "model.backbone"),
             *("train.batch_size", "train.epochs", "model.head_init", "train.rate_scale.head"),
-            *("train.select", "data.augment", "data.balanced"),
+            *("train.select", "data.augment", "data.balanced", "data.shift", "model.blocks"),
+            *("model.mean_token", "train.steps", "train.feature_bank"),
         ),
         item=str,
         free=True,
@@ -63,6 +64,9 @@ KEYS: dict[str, Key] = {
     ),
     "data.crop_scale": Key(
         0.08, "The least share of the area that `rrc` keeps", least=0.001, most=1
+    ),
+    "data.shift": Key(
+        0.0, "Shifts each training image by up to this share of its side", least=0, most=0.5
     ),
     "data.balanced": Key(True, "Draws at least two images of each class in a batch"),
     "data.train_split": Key(
@@ -113,6 +117,9 @@ KEYS: dict[str, Key] = {
     "model.backbone": Key("vit_b16_in21k", "A short name, a Hub id, or a local folder or file"),
     "model.heads": Key(
         0, "Attention heads of a ViT file that does not state them", least=0, most=1024
+    ),
+    "model.blocks": Key(
+        0, "Uses only this many of a ViT's first blocks; 0 is all", least=0, most=_MOST_BLOCKS
     ),
     "model.pixel_mean": Key(
         (),
@@ -215,14 +222,27 @@ KEYS: dict[str, Key] = {
     ),
     "train.refit_of": Key("", "The run that `pib refit` repeats on all of its images"),
     "train.epochs": Key(100, "Passes over the training images", least=1, most=1_000_000),
+    "train.steps": Key(
+        0,
+        "Ends the schedule after this many steps, if the epochs have more; 0 is off",
+        least=0,
+        below=2**31,
+    ),
     "train.shorten_to": _share(
         1.0, "Runs the whole schedule in this share of the epochs, and at least one"
     ),
     "train.minutes": Key(
-        10.0, "The training time that the `auto` choices aim at", least=0.01, most=1e9
+        10.0, "The time that the `auto` choices fit the run into", least=0.01, most=1e9
+    ),
+    "train.use_clock": Key(
+        False, "Those choices go by timings, and not by nominal speeds; off in a suite"
     ),
     "train.batch_size": Key(64, "Images per step, over all devices", least=1, most=65_536),
-    "train.optimizer": Key("adamw", "The optimiser", ("adamw", "sgd")),
+    "train.optimizer": Key(
+        "adamw",
+        "`muon` is for the matrices of `model.peft`, with AdamW for the rest",
+        ("adamw", "sgd", "muon"),
+    ),
     "train.learning_rate": Key(1e-3, "The peak of the warm-up and cosine schedule", least=0),
     **{
         f"train.rate_scale.{part}": Key(
@@ -238,7 +258,7 @@ KEYS: dict[str, Key] = {
         False, "Updates the head as if the features had zero mean; needs a batch of 4"
     ),
     "train.weight_decay": Key(1e-4, "The weight decay of all trained weights", least=0),
-    "train.momentum": _rate(0.9, "The momentum of `sgd`"),
+    "train.momentum": _rate(0.9, "The momentum of `sgd` and `muon`"),
     "train.warmup_fraction": _share(0.1, "The share of the run that warms up"),
     "train.clip_norm": Key(0.0, "Clips the gradient to this norm; 0 is off", least=0),
     "train.select": Key(
@@ -259,6 +279,12 @@ KEYS: dict[str, Key] = {
     ),
     "train.test": Key(True, "Scores the test split once, at the end"),
     "train.probe": Key(False, "First fits a linear probe, to compare the result with"),
+    "train.probe_images": Key(
+        0, "The most training images that this probe learns from; 0 is all", least=0, below=2**31
+    ),
+    "train.keep_probe": Key(
+        False, "Makes that probe the model if it beats tuning on the validation images"
+    ),
     "train.probe_only": Key(False, "Makes that linear probe the model, and tunes nothing"),
     "train.report": Key(False, "Writes the score as `report.html`", free=True),
     "train.feature_bank": Key(

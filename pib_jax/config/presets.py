@@ -33,6 +33,9 @@ METHODS: dict[str, Settings] = {
     "pace": without_prompts("pace") | {"loss.terms": ("pace",)},
 }
 
+AS_PROBE = METHODS["linear"] | {"model.train_backbone": False}
+"""Over any run's settings, these describe its linear probe."""
+
 
 def _paper(source: str) -> Settings:
     # A flip would corrupt VTAB-1k's position and angle labels.
@@ -136,10 +139,26 @@ def _second_tuned(source: str) -> Settings:
     }
 
 
-def _tuned(source: str) -> Settings:
-    """What won in docs/study/README.md, with the head's rate left to the backbone."""
+def _third_tuned(source: str) -> Settings:
     settings = _second_tuned(source)
     return settings | {"auto": (*settings["auto"], "train.rate_scale.head")}
+
+
+def _tuned(source: str) -> Settings:
+    """What won in docs/study/README.md and docs/panel/README.md."""
+    settings = _third_tuned(source)
+    more = ("data.shift", "model.blocks", "model.mean_token", "train.steps", "train.feature_bank")
+    return {
+        **settings,
+        **_LORA,
+        **_ALL_SITES,
+        "auto": (*settings["auto"], *more),
+        "train.optimizer": "muon",
+        "train.rate_scale.peft": 0.25,
+        "train.use_clock": True,
+        "train.probe_images": 5000,
+        "train.keep_probe": True,
+    }
 
 
 RECIPES: dict[str, Callable[[str], Settings]] = {
@@ -150,7 +169,7 @@ RECIPES: dict[str, Callable[[str], Settings]] = {
 """Each maps `data.source` to what differs from the defaults in `keys`, which are the paper's."""
 
 EARLIER_EDITIONS: dict[str, tuple[Callable[[str], Settings], ...]] = {
-    "tuned": (_first_tuned, _second_tuned)
+    "tuned": (_first_tuned, _second_tuned, _third_tuned)
 }
 """Never change these: runs and suites that began under one are resumed under it."""
 

@@ -2,7 +2,8 @@
 
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
@@ -76,8 +77,10 @@ def run_probe(
     val: Source | None,
     test: Source | None,
     balanced: bool,
-) -> Probe:
-    """The baseline that tuning has to beat. It is scored on `test`, or else on `val`."""
+    testing: Callable[[], AbstractContextManager[object]] = nullcontext,
+) -> tuple[Probe, Tree]:
+    """The baseline that tuning has to beat, and its head. It is scored on `test`, within
+    `testing`, or else on `val`."""
     bare, blank = engine.bare()
 
     def embed(source: Source, split: str) -> Predictions:
@@ -89,9 +92,10 @@ def run_probe(
     val_scores = _scores(head, validation) if validation else None
     if val_scores:
         logger.info("A linear probe scores %.1f%% on the validation images.", val_scores.accuracy)
-    final = val_scores if test is None else _scores(head, embed(test, "test"))
+    with testing():
+        final = val_scores if test is None else _scores(head, embed(test, "test"))
     assert final
-    return Probe(
+    record = Probe(
         c=c,
         val_accuracy=val_scores.accuracy if val_scores else None,
         split="val" if test is None else "test",
@@ -99,6 +103,7 @@ def run_probe(
         balanced_accuracy=final.summary()["balanced_accuracy"],
         wrong=np.flatnonzero(~final.right).tolist(),
     )
+    return record, head
 
 
 def against_probe(probe: Probe, tuned: Scores) -> ProbeComparison:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pib_jax.evaluation import threshold_text
-from pib_jax.records.result import Overlap, ProbeComparison, Result
+from pib_jax.records.result import Overlap, ProbeComparison, Result, first_blocks, method_of
 from pib_jax.records.run_folder import RunFolder
 
 _SPLITS = {"train": "training", "val": "validation", "trainval": "training and validation"}
@@ -22,7 +22,7 @@ def summarise(result: Result, workdir: Path) -> str:
         "Run": f"{result['method']}, {result['recipe']} recipe, seed {result['seed']}",
         "Data": f"{data['name']} ({'official' if data['official'] else 'unofficial'} split), "
         f"{len(result['classes'])} classes",
-        "Backbone": f"{backbone['name']} at {result['image_size']} px "
+        "Backbone": f"{backbone['name']}{first_blocks(result)} at {result['image_size']} px "
         f"(licence: {backbone['licence']})",
         "Trained": f"{result['trainable_parameters']:,} parameters ({parts})",
         "Kept": _kept(result),
@@ -33,7 +33,7 @@ def summarise(result: Result, workdir: Path) -> str:
             f"among its {test['classes']} classes"
             for name, test in result.get("other_tests", {}).items()
         ),
-        "Probe": _verdict(result["probe"]) if result["probe"] else "",
+        "Probe": _verdict(probe) if (probe := _beside_probe(result)) else "",
         "Refit": _refit(result),
         "Foreign": threshold_text.of_limit(limit) if (limit := thresholds["foreign"]) else "",
         "Threshold": threshold_text.of_point(at) if (at := thresholds["operating_point"]) else "",
@@ -49,13 +49,13 @@ def summarise(result: Result, workdir: Path) -> str:
 
 def page_text(result: Result, data: str, split: str, own_data: bool) -> tuple[str, list[str]]:
     """The title of a score page, and its sentences about the model."""
-    name, probe = _SPLITS[split], result["probe"]
+    name, probe = _SPLITS[split], _beside_probe(result)
     notes = [_verdict(probe)] if probe and own_data and probe["split"] == split else []
     if own_data and split != "test":
         notes.append(f"The {name} images had a part in making this model, so their score is high.")
     notes.append(
-        f"The model is {result['method']} on {result['backbone']['name']} (licence: "
-        f"{result['backbone']['licence']}) at {result['image_size']} px. "
+        f"The model is {method_of(result)} on {result['backbone']['name']}{first_blocks(result)} "
+        f"(licence: {result['backbone']['licence']}) at {result['image_size']} px. "
         f"The run kept {_kept(result)}."
     )
     return f"The score on the {name} images of {data}", notes
@@ -131,6 +131,11 @@ def _refit(result: Result) -> str:
 def _kept(result: Result) -> str:
     if not result["epochs"]:
         return "a linear probe, with no tuning"
+    if "beaten_val_accuracy" in result:
+        return (
+            "the linear probe, because tuning scored less on the validation images "
+            f"({result['beaten_val_accuracy']:.2f}%)"
+        )
     if not result["selected_epoch"]:
         start = "model" if result.get("started_from") else "linear probe"
         return (
@@ -138,6 +143,10 @@ def _kept(result: Result) -> str:
             "that on the validation images"
         )
     return f"epoch {result['selected_epoch']} of {result['epochs']}"
+
+
+def _beside_probe(result: Result) -> ProbeComparison | None:
+    return None if "beaten_val_accuracy" in result else result["probe"]
 
 
 def _verdict(probe: ProbeComparison) -> str:

@@ -1,31 +1,24 @@
-"""`data.augment=auto`: a linear probe finds out whether a mirror or a turn keeps the labels.
+"""Automatic augmentation: a probe finds out whether a mirror, a turn or a shift keeps the labels.
 
-The probe learns from upright images. If it still recognises held-out ones after the change, then
-the change keeps their labels, and the backbone's features bear it.
+The probe learns from upright images. If it still recognises held-out ones after a mirror or a
+turn, then the change keeps their labels, and the backbone's features bear it.
 """
 
-import itertools
 import logging
-from collections.abc import Callable
 
-import jax
 import numpy as np
 
-from pib_jax.data.dataset import Dataset, Source, Subset
-from pib_jax.data.loader import EvalLoader
-from pib_jax.engine.loading import Loading, with_progress
-from pib_jax.engine.model import Engine
-from pib_jax.evaluation.probe import fit_probe
+from pib_jax.evaluation.ridge import Ridge
+from pib_jax.evaluation.survey import Change, Embed
 
 logger = logging.getLogger(__name__)
 
-Change = Callable[[np.ndarray], np.ndarray]
-"""Of a batch of pixels."""
-
-_FOLDS = 3  # Every image is judged by a probe that did not learn from it.
-_LARGEST_BATCH = 64  # One device takes the whole batch here.
+SHIFT = 0.08  # Of the side.
+LEAST_SAMPLE = 300
 _SURE = 0.01  # The p-value below which a difference is believed.
 _TOLERATED_LOSS = 0.1  # Of what the probe gets right beyond chance.
+_TOLERATED_CONFUSION = 0.5  # Of a class with any one other, for each image that it gets right.
+_TOLERATED_BY_SHIFT = 0.07  # In the share of the labels' variance that the probe explains.
 _CHANGES: dict[str, tuple[str, Change]] = {
     "flip": ("mirrored", lambda pixels: pixels[:, :, ::-1]),
     "d4": ("turned", lambda pixels: np.rot90(pixels, axes=(1, 2))),
@@ -37,54 +30,34 @@ def sample_size(images: int, classes: int) -> int:
     return min(images, max(600, 10 * classes), 5000)
 
 
-def choose_augmentation(dataset: Dataset, engine: Engine, loading: Loading) -> str:
-    """`none`, `flip` or `d4`, from the training and validation images."""
-    source, (bare, head) = _sample(dataset), engine.bare()
-    loader = EvalLoader(
-        source,
-        loading.transform,
-        batch_size=min(loading.batch_size, _LARGEST_BATCH),
-        workers=loading.decoders,
-        cache_bytes=loading.cache_bytes,
-    )
-    # No collective, so every host comes to its answer alone.
-    forward = jax.jit(lambda frozen, x: bare.model.apply(frozen, head, x, None, True).features)
-
-    def embed(change: Change) -> np.ndarray:
-        batches = with_progress(loader, "Choosing the augmentation")
-        rows = [np.asarray(forward(bare.frozen, change(batch.image))) for batch in batches]
-        return np.concatenate(rows)[: len(source)]
-
-    return judge(embed, source.labels)
-
-
-def judge(embed: Callable[[Change], np.ndarray], labels: np.ndarray) -> str:
-    """`embed` gives the images' features after a change. In doubt, the answer is `none`."""
-    upright, chosen = embed(lambda pixels: pixels), "none"
-    fold = np.argsort(np.argsort(labels, kind="stable")) % _FOLDS
-    classes = int(labels.max()) + 1
-    probes = [
-        fit_probe(upright[fold != number], labels[fold != number], classes, balanced=True)
-        for number in range(_FOLDS)
-    ]
-
-    def recognised(features: np.ndarray) -> np.ndarray:
-        logits = np.empty((len(labels), classes))
-        for number, probe in enumerate(probes):
-            logits[fold == number] = features[fold == number] @ probe["kernel"] + probe["bias"]
-        return logits.argmax(axis=1) == labels
-
-    before, chance = recognised(upright), np.bincount(labels).max() / len(labels)
+def judge(embed: Embed, upright: np.ndarray, labels: np.ndarray) -> str:
+    """`none`, `flip` or `d4`, given the upright images' features. In doubt, it is `none`."""
+    probe, chosen = Ridge(upright, labels), "none"
+    answers = probe.labels(upright)
+    before, chance = answers == labels, np.bincount(labels).max() / len(labels)
     findings = [f"{100 * before.mean():.0f}% of {len(labels):,} upright images"]
-    if _at_least(before.sum(), len(labels), chance) < _SURE:
+    if _at_least(before.sum(), len(labels), chance) >= _SURE or confuses(answers, labels):
+        findings.append("too few to tell whether a mirror changes a label")
+    else:
         for augment, (word, change) in _CHANGES.items():
-            after = recognised(embed(change))
+            after = probe.labels(embed(change)) == labels
             findings.append(f"{100 * after.mean():.0f}% when {word}")
             if not keeps_labels(before, after, labels, chance):
                 break
             chosen = augment
     logger.info("A probe recognises %s, so data.augment=%s.", ", ".join(findings), chosen)
     return chosen
+
+
+def confuses(answers: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether some class is often taken for one other. A mirror may be all that lies between the
+    two, as between a left and a right turn, and a probe that is blind to it would see no harm."""
+    for label in np.unique(labels):
+        given = answers[labels == label]
+        mistaken = np.bincount(given[given != label], minlength=1).max()
+        if mistaken > _TOLERATED_CONFUSION * (given == label).sum():
+            return True
+    return False
 
 
 def keeps_labels(before: np.ndarray, after: np.ndarray, labels: np.ndarray, chance: float) -> bool:
@@ -100,18 +73,30 @@ def keeps_labels(before: np.ndarray, after: np.ndarray, labels: np.ndarray, chan
     return True
 
 
+def judge_shift(embed: Embed, upright: np.ndarray, labels: np.ndarray) -> float:
+    """`SHIFT`, or 0 if the labels are harder to learn from shifted images, as positions are."""
+    if len(labels) < LEAST_SAMPLE // 3:
+        return 0.0
+    rng = np.random.default_rng(0)
+
+    def shifted(pixels: np.ndarray) -> np.ndarray:
+        side = pixels.shape[1]
+        most = round(SHIFT * side)
+        places = np.arange(side) + rng.integers(-most, most + 1, (len(pixels), 2, 1))
+        moves = zip(pixels, places.clip(0, side - 1), strict=True)
+        return np.stack([image[rows][:, columns] for image, (rows, columns) in moves])
+
+    before, after = (Ridge(features, labels).explained for features in (upright, embed(shifted)))
+    chosen = SHIFT if before - after <= _TOLERATED_BY_SHIFT else 0.0
+    logger.info(
+        "A probe explains %.0f%% of the labels' variance, and %.0f%% after small shifts, so "
+        "data.shift=%g.",
+        *(100 * before, 100 * after, chosen),
+    )
+    return chosen
+
+
 def _at_least(successes: int, trials: int, probability: float) -> float:
     from scipy import stats
 
     return float(stats.binomtest(successes, trials, probability, alternative="greater").pvalue)
-
-
-def _sample(dataset: Dataset) -> Source:
-    """As many of each class as can be, so that a rare one has its say."""
-    pool = dataset.train_and_val()
-    order = np.random.default_rng(0).permutation(len(pool))
-    by_class = (order[pool.labels[order] == label] for label in np.unique(pool.labels))
-    dealt = [
-        index for row in itertools.zip_longest(*by_class) for index in row if index is not None
-    ]
-    return Subset(pool, dealt[: sample_size(len(pool), len(dataset.classes))])

@@ -33,6 +33,7 @@ from pib_jax.export.request import (
 )
 from pib_jax.models.published import BACKBONES
 from pib_jax.pipeline.restore import TrainedRun
+from pib_jax.records.result import method_of
 from pib_jax.storage import scratch_folder, write_json, write_text
 
 logger = logging.getLogger(__name__)
@@ -232,7 +233,7 @@ def _card(run: TrainedRun) -> dict[str, Any]:
         },
         "preprocessing": run.loading.transform.describe(),
         "backbone": {**result["backbone"], "name": Path(name).name if local else name},
-        "method": result["method"],
+        "method": method_of(result),
         "temperature": run.temperature,
         "scores": {key: value for key, value in result.items() if key in scores},
         "thresholds": {**run.predictor.thresholds}

@@ -11,6 +11,7 @@ from pib_jax.export.request import WEB_RUNTIME
 from pib_jax.models.published import BACKBONES
 from pib_jax.pages.text import markdown
 from pib_jax.pipeline.restore import TrainedRun
+from pib_jax.records.result import first_blocks
 
 _LISTED_CLASSES = 100
 # The Hub refuses a card with a licence that it does not know.
@@ -29,8 +30,8 @@ def model_card(run: TrainedRun, card: dict[str, Any], files: Collection[str]) ->
         f"---\n{_metadata(run, card, data).to_yaml()}\n---",
         f"# Image classifier: {markdown(data)}",
         f"This model gives an image one of {len(classes):,} labels: {names}"
-        f"{' and more' * (len(classes) > _LISTED_CLASSES)}. It is {markdown(backbone['name'])} at "
-        f"{size} px, adapted with {markdown(result['method'])} in pib_jax"
+        f"{' and more' * (len(classes) > _LISTED_CLASSES)}. It is {markdown(backbone['name'])}"
+        f"{first_blocks(result)} at {size} px, adapted with {markdown(card['method'])} in pib_jax"
         f"{f' on {images:,} images' if images else ''}. The files hold that backbone, whose "
         f"licence is {markdown(backbone['licence'])}.",
         "## Scores",

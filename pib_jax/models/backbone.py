@@ -38,6 +38,19 @@ class Outline(NamedTuple):
             for shape in shapes
         )
 
+    def first(self, blocks: int) -> "Outline":
+        """With only so many of its first blocks, or for 0 with all."""
+        if blocks in (0, self.architecture.depth):
+            return self
+        if type(self.architecture) is not ViTSpec:
+            raise UserError("model.blocks can shorten only a ViT. Leave it at 0.")
+        if blocks > self.architecture.depth:
+            raise UserError(
+                f"model.blocks={blocks}, but the backbone has {self.architecture.depth} blocks."
+            )
+        shorter = dataclasses.replace(self.architecture, depth=blocks)
+        return Outline(shorter, shorter.operations)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Backbone:
@@ -48,9 +61,11 @@ class Backbone:
     fingerprint: str = ""
     # What the files left unsaid, as a sentence for each config key that would say it.
     guesses: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    whole: "Backbone | None" = None  # If this is only its first blocks.
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "params", jax.tree.map(_aligned, self.params))
+        if self.whole is None:
+            object.__setattr__(self, "params", jax.tree.map(_aligned, self.params))
         if not self.fingerprint:
             identity = convert.fingerprint(self.architecture, self.params)
             object.__setattr__(self, "fingerprint", identity)
@@ -58,6 +73,17 @@ class Backbone:
     @property
     def outline(self) -> Outline:
         return Outline(self.architecture, self.operations)
+
+    def first(self, blocks: int) -> "Backbone":
+        """So many of the whole backbone's first blocks, or for 0 all. The fingerprint stays."""
+        whole = self.whole or self
+        architecture = whole.outline.first(blocks).architecture
+        for known in (whole, self):
+            if known.architecture == architecture:
+                return known
+        late = {f"block{index}" for index in range(blocks, whole.architecture.depth)}
+        params = {name: layer for name, layer in whole.params.items() if name not in late}
+        return dataclasses.replace(whole, architecture=architecture, params=params, whole=whole)
 
     def operations(self, size: int, prompts: int = 0) -> Operations:
         """The architecture's own count. Without one, every patch meets every matrix once."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -78,6 +79,8 @@ def check_early(config: ConfigDict, devices: Devices) -> None:
 
 def check_fit(config: ConfigDict, backbone: Backbone | None, devices: Devices) -> None:
     """The checks that need no data. `backbone` is None if it has yet to be chosen."""
+    if backbone is not None:
+        backbone.first(config.model.blocks or 0)
     if not config.data.image_size:
         return
     if backbone is None:
@@ -85,21 +88,25 @@ def check_fit(config: ConfigDict, backbone: Backbone | None, devices: Devices) -
             outline_of(name).architecture.check_image_size(config.data.image_size)
         return
     trial = with_choices(config, {name: KEYS[name].default for name in open_keys(config)})
-    build_hyper(trial, build_step_spec(trial, build_model(trial, backbone, 2, devices)), 1)
+    model = build_model(trial, backbone.first(trial.model.blocks), 2, devices)
+    build_hyper(trial, build_step_spec(trial, model), 1)
 
 
 def build_job(config: ConfigDict, engine: Engine, dataset: Dataset) -> Job:
     split, train = config.data.train_split, config.train
     loading, spec = build_loading(config, engine.devices), build_step_spec(config, engine.model)
     source, balanced = dataset.splits[split], config.data.balanced
-    feed = TrainFeed(engine, loading, source, config.seed, balanced, bool(spec.output_losses))
+    needs_pixels = bool(spec.output_losses or config.data.shift)
+    feed = TrainFeed(engine, loading, source, config.seed, balanced, needs_pixels)
+    steps = 0 if train.probe_only else cost.steps(config, len(source))
+    epochs = math.ceil(steps / feed.steps_per_epoch)
     schedule = Schedule(
-        epochs=0 if train.probe_only else cost.epochs(config),
-        validated_epochs=cost.validated_epochs(config),
+        epochs=epochs,
+        validated_epochs=epochs if cost.validates_each_epoch(config) else 1,
         keep_best=train.probe_only or train.select == "best",
         save_seconds=train.save_seconds,
     )
-    if (steps := schedule.epochs * feed.steps_per_epoch) > _MOST_STEPS:
+    if steps > _MOST_STEPS:
         raise UserError(
             f"train.epochs={train.epochs} makes {steps:,} steps, and the limit is {_MOST_STEPS:,}."
         )
@@ -140,6 +147,7 @@ def prompted_layers(config: ConfigDict, depth: int) -> tuple[int, ...]:
 
 
 def build_engine(config: ConfigDict, backbone: Backbone, classes: int, devices: Devices) -> Engine:
+    backbone = backbone.first(config.model.blocks)
     model = build_model(config, backbone, classes, devices)
     return place(model, backbone, devices, config.train.batch_size)
 
@@ -242,7 +250,7 @@ def build_step_spec(config: ConfigDict, model: Classifier) -> StepSpec:
 
 
 def build_hyper(config: ConfigDict, spec: StepSpec, total_steps: int) -> Hyper:
-    loss, train, number = config.loss, config.train, np.float32
+    loss, train, shift, number = config.loss, config.train, config.data.shift, np.float32
 
     def by_depth(name: str) -> np.ndarray:
         try:
@@ -276,6 +284,7 @@ def build_hyper(config: ConfigDict, spec: StepSpec, total_steps: int) -> Hyper:
         ramp_steps=np.int32(round(loss.ramp_fraction * total_steps)),
         seed=np.int32(config.seed),
         layer_rates=rates,
+        shift=np.int32(round(shift * config.data.image_size)) if shift else None,
     )
 
 

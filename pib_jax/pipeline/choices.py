@@ -1,6 +1,7 @@
 """The rules that choose the keys which `auto` lists, from the data, backbone and hardware.
 
-They use counts and nominal rates, never a timing, so the same command makes the same choices.
+They use counts and nominal rates, so the same command makes the same choices. Where the number of
+steps is open too, `sizing` chooses the model in place of `for_budget`.
 """
 
 import math
@@ -38,13 +39,15 @@ def shared_by(config: ConfigDict) -> tuple[object, ...]:
     return config.train.minutes, config.model.heads, config.data.shots, *given
 
 
-def for_data(dataset: Dataset) -> Settings:
+def for_data(config: ConfigDict, dataset: Dataset) -> Settings:
     """The shares that the split was made with, and whether batches are balanced."""
     record = dataset.split_record or {}
     made = {key: record.get(key.removeprefix("data."), KEYS[key].default) for key in _SPLIT_KEYS}
     counts = np.unique(dataset.splits["train"].labels, return_counts=True)[1]
-    # This is far more than a random draw from equal classes would give.
-    return made | {"data.balanced": bool(counts.max() >= 3 * counts.min() + 20)}
+    uneven = counts.max() >= 3 * counts.min() + 20  # Far more than chance gives equal classes.
+    if config.recipe_edition >= 4:  # Balance costs accuracy, so only a class at risk gets it.
+        uneven &= counts.max() > 2 / 3 * counts.sum() or counts.max() >= 20 * counts.min()
+    return made | {"data.balanced": bool(uneven)}
 
 
 def for_budget(
@@ -59,17 +62,24 @@ def for_budget(
     sizes, names = cost.Sizes.in_use(config, splits), possible_backbones(config)
     options = []
     for name in names:
-        outline = loaded.outline if loaded else outline_of(name, config.model.heads)
+        outline = loaded.first(0).outline if loaded else outline_of(name, config.model.heads)
         for size in _image_sizes(config, outline, shrink=name == names[-1]):
-            each = outline.operations(size, 0)
+            each = outline.first(config.model.blocks or 0).operations(size, 0)
             epochs = cost.affordable_epochs(each, sizes, config.train.minutes, devices)
             options.append((name, size, epochs))
     name, size, epochs = next((o for o in options if o[2] >= _WANTED_EPOCHS), options[-1])
-    batch = config.train.batch_size or _batch_size(config, sizes.train, devices)
-    most = max(_MOST_EPOCHS, _LEAST_STEPS // max(sizes.train // batch, 1))
+    batch, blocks = batch_size(config, sizes.train, devices), config.model.blocks or 0
     made = {"model.backbone": name, "data.image_size": size, "train.batch_size": batch}
-    made["train.epochs"] = min(max(epochs, _LEAST_EPOCHS), most)
-    return made | _head_and_selection(with_choices(config, made), sizes, classes)
+    made |= {"model.blocks": 0, "model.mean_token": bool(blocks)}
+    made["train.feature_bank"] = KEYS["train.feature_bank"].default
+    made["train.epochs"] = min(max(epochs, _LEAST_EPOCHS), most_epochs(sizes.train, batch))
+    if config.train.steps:
+        made["train.epochs"] = math.ceil(config.train.steps / max(sizes.train // batch, 1))
+    config = with_choices(config, made)
+    # A head from zero follows the features as the prompts change them, if it has the steps.
+    needed = _LEAST_STEPS if config.train.centre_head else max(2 * _LEAST_STEPS, 20 * classes)
+    steps = config.train.steps or config.train.epochs * (sizes.train // batch)
+    return made | head_and_selection(config, sizes, "zero" if steps >= needed else "probe")
 
 
 def for_backbone(config: ConfigDict, backbone: Backbone) -> Settings:
@@ -94,33 +104,39 @@ def describe(made: Settings, dataset: Dataset) -> str:
 
 
 def _image_sizes(config: ConfigDict, outline: Outline, shrink: bool) -> tuple[int, ...]:
-    """A backbone that was never trained on small images gets 224 px, or the nearest it takes."""
+    small = outline.small_crops and shrink and not config.data.image_size
+    return _SIZES if small else (usual_size(config, outline),)
+
+
+def usual_size(config: ConfigDict, outline: Outline) -> int:
+    """The user's, or else 224 px or the nearest that the backbone takes."""
     if config.data.image_size:
-        return (config.data.image_size,)
-    if outline.small_crops and shrink:
-        return _SIZES
+        return int(config.data.image_size)
     for size in sorted(_SEARCHED_SIZES, key=lambda size: abs(size - _SIZES[0])):
         try:
             outline.architecture.check_image_size(size)
         except UserError:
             continue
-        return (size,)
-    return _SIZES[:1]
+        return size
+    return _SIZES[0]
 
 
-def _batch_size(config: ConfigDict, images: int, devices: Devices) -> int:
+def most_epochs(images: int, batch: int) -> int:
+    return max(_MOST_EPOCHS, _LEAST_STEPS // max(images // batch, 1))
+
+
+def batch_size(config: ConfigDict, images: int, devices: Devices) -> int:
     """Few images get small batches, since a short run needs steps more than it needs speed."""
+    if config.train.batch_size:
+        return int(config.train.batch_size)
     few = 256 if config.recipe_edition == 1 else 2000
     batch = 8 if images < 64 else 16 if images < few else 32 if images < 5000 else 64
     unit = devices.count * (2 if config.loss.gate_rule == "held_out" else 1)
     return unit * math.ceil(batch / unit)
 
 
-def _head_and_selection(config: ConfigDict, sizes: cost.Sizes, classes: int) -> Settings:
-    # A head from zero follows the features as the prompts change them, if it has the steps.
-    needed = _LEAST_STEPS if config.train.centre_head else max(2 * _LEAST_STEPS, 20 * classes)
-    steps = config.train.epochs * (sizes.train // config.train.batch_size)
-    head = config.model.head_init or ("zero" if steps >= needed else "probe")
+def head_and_selection(config: ConfigDict, sizes: cost.Sizes, head: str) -> Settings:
+    head = config.model.head_init or head
     # From a probe, even a small split chooses, since tuning may never beat its start.
     unreliable = head == "zero" and sizes.val < _RELIABLE_VALIDATION
     last = unreliable or config.data.train_split == "trainval"

@@ -4,6 +4,7 @@ The automatic choices, the time estimate and a suite's dry run all count this wa
 in the rate that they divide by.
 """
 
+import math
 import time
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -61,14 +62,14 @@ def prompt_length(config: ConfigDict) -> int:
     return 0 if model.prompts == "none" else max(model.prompt_lengths or (model.prompt_length,))
 
 
-def epochs(config: ConfigDict) -> int:
-    return max(round(config.train.shorten_to * config.train.epochs), 1)
+def steps(config: ConfigDict, images: int) -> int:
+    train = config.train
+    whole = max(round(train.shorten_to * train.epochs), 1) * max(images // train.batch_size, 1)
+    return min(whole, max(round(train.shorten_to * train.steps), 1)) if train.steps else whole
 
 
-def validated_epochs(config: ConfigDict) -> int:
-    """How many of the last epochs are scored on the validation split."""
-    each = config.train.validate == "epoch" or config.train.select == "best"
-    return epochs(config) if each else 1
+def validates_each_epoch(config: ConfigDict) -> bool:
+    return bool(config.train.validate == "epoch" or config.train.select == "best")
 
 
 def step_workload(config: ConfigDict) -> Workload:
@@ -82,14 +83,18 @@ def workload(config: ConfigDict, sizes: Sizes) -> Workload:
     bank += sizes.val * bool(bank)
     if config.train.probe_only:  # Validation also selects and calibrates.
         return Workload(0, sum(sizes) + 2 * sizes.val + bank)
-    steps = epochs(config) * sizes.train
+    epochs = steps(config, sizes.train) / max(sizes.train // config.train.batch_size, 1)
+    seen = round(epochs * sizes.train)
     once = bank + sizes.test + (sizes.train if config.model.head_init == "probe" else 0)
     if adapts_backbone(config):
-        probe = sum(sizes) if config.train.probe else 0
-        trained, scored = (steps * passes for passes in step_workload(config))
-        return Workload(trained, scored + once + probe + validated_epochs(config) * sizes.val)
-    features_are_kept = config.data.augment == "none" and not config.model.drop_path
-    return Workload(0, once + sizes.val + (sizes.train if features_are_kept else steps))
+        learnt = min(sizes.train, config.train.probe_images or sizes.train)
+        probe = learnt + sizes.val + sizes.test if config.train.probe else 0
+        validations = math.ceil(epochs) if validates_each_epoch(config) else 1
+        trained, scored = (seen * passes for passes in step_workload(config))
+        return Workload(trained, scored + once + probe + validations * sizes.val)
+    varied = config.model.drop_path or config.data.shift
+    features_are_kept = config.data.augment == "none" and not varied
+    return Workload(0, once + sizes.val + (sizes.train if features_are_kept else seen))
 
 
 def affordable_epochs(each: Operations, sizes: Sizes, minutes: float, devices: Devices) -> int:
@@ -98,11 +103,11 @@ def affordable_epochs(each: Operations, sizes: Sizes, minutes: float, devices: D
     One pass is set aside for the probe. The test split plays no part, and neither does the method:
     all methods of a comparison get the same budget.
     """
-    passes = 60 * minutes * _nominal_rate(devices) / (_NOMINAL_FORWARD * each.dense)
+    passes = 60 * minutes * nominal_rate(devices) / (_NOMINAL_FORWARD * each.dense)
     return int((passes - sizes.train) / (_NOMINAL_TRAINING * sizes.train + sizes.val))
 
 
-def _nominal_rate(devices: Devices) -> float:
+def nominal_rate(devices: Devices) -> float:
     """The operations per second that a training step can count on."""
     if devices.platform == "cpu":
         return worker_count(0) * (75e9 if devices.fast_bfloat16 else 50e9)

@@ -28,6 +28,16 @@ def as_numbers(data: Dataset | Listing, source: str, count: int) -> tuple[str, .
     return tuple(str(order.index(name)) for name in data.classes)
 
 
+def kept_weights(run: RunFolder) -> dict[str, np.ndarray]:
+    """A finished run's model, by the names in a checkpoint."""
+    if head := run.kept_probe():
+        return named({"head": head})
+    if not run.checkpoints.is_dir():
+        raise UserError(f"{run.checkpoints} is missing. Copy the whole run folder.")
+    with Checkpoints(run.checkpoints, read_only=True) as checkpoints:
+        return checkpoints.selected_by_name()
+
+
 def inherited_weights(
     source: RunFolder, engine: Engine, blank: Tree, dataset: Dataset
 ) -> dict[str, np.ndarray]:
@@ -38,8 +48,11 @@ def inherited_weights(
             f"train.init_from: {source.path} was trained on another backbone, "
             f"{result['backbone']['name']}. Leave model.backbone unset."
         )
-    with Checkpoints(source.checkpoints, read_only=True) as checkpoints:
-        weights = checkpoints.selected_by_name()
+    if (blocks := source.settings()["model.blocks"]) and blocks != engine.model.architecture.depth:
+        raise UserError(
+            f"train.init_from: {source.path} uses {blocks} blocks. Leave model.blocks unset."
+        )
+    weights = kept_weights(source)
     if len(weights.get("gates", ())) != len(wanted.get("gates", ())):
         weights.pop("gates", None)  # They weigh the losses, and are no part of the model.
     names = dataset.classes

@@ -30,8 +30,13 @@ def settings_for(source: RunFolder) -> Settings:
     settings = old | {"auto": (), "data.folds": 0, "train.select": "last", "train.probe": False}
     settings["train.refit_of"] = str(source.path.absolute())
     settings["train.devices"] = KEYS["train.devices"].default
-    if (kept := result["selected_epoch"]) < result["epochs"]:
-        settings |= {"train.epochs": max(kept, 1), "train.shorten_to": 1.0}
+    images = result["data"]["images"]  # As many passes over more images take more steps.
+    more = sum(images.get(split, 0) for split in ("train", "val", "test")) / images["train"]
+    settings["train.steps"] = round(old["train.steps"] * more)
+    if source.kept_probe():
+        settings["train.probe_only"] = True
+    elif (kept := result["selected_epoch"]) < result["epochs"]:
+        settings |= {"train.epochs": max(kept, 1), "train.steps": 0, "train.shorten_to": 1.0}
         settings |= {} if kept else {"train.learning_rate": 0.0}  # It kept its starting weights.
     return settings
 

@@ -39,7 +39,7 @@ _DATA_KEYS = (
 _SHAPING_KEYS = (
     *("data.image_size", "model.backbone", "model.heads", "model.pixel_mean", "model.pixel_std"),
     *("model.prompt_length", "model.prompt_lengths", "model.prompt_layers", "model.prompt_depth"),
-    *("model.mean_token", "data.pixel_range"),
+    *("model.blocks", "model.mean_token", "data.pixel_range"),
 )
 _METHOD_KEYS = ("model.prompts", "model.peft", "model.prompt_transform", "model.train_backbone")
 _NAMED_CLASSES = 3  # How many of those that came or went a message names.

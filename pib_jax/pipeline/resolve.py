@@ -12,13 +12,15 @@ from ml_collections import ConfigDict
 from pib_jax.config.build import flatten, open_keys
 from pib_jax.config.presets import Settings
 from pib_jax.data.dataset import Dataset, Listing, Source
+from pib_jax.data.tasks import TASKS
 from pib_jax.engine import hosts
 from pib_jax.engine.devices import Devices
 from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError
-from pib_jax.evaluation.symmetry import choose_augmentation
+from pib_jax.evaluation import survey, symmetry
 from pib_jax.models.backbone import Backbone, load_backbone
-from pib_jax.pipeline import assemble, choices, cost, refit
+from pib_jax.pipeline import assemble, baseline, choices, cost, refit, sizing
+from pib_jax.pipeline.clock import Clock
 from pib_jax.pipeline.inherit import inherited_weights
 from pib_jax.pipeline.request import (
     list_data,
@@ -35,6 +37,8 @@ from pib_jax.train.loop import Job
 
 logger = logging.getLogger(__name__)
 
+_MOST_READING = 0.25  # Of `train.minutes`. The first check of a large data set may take far longer.
+
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
@@ -48,11 +52,14 @@ class Setup:
     inputs: Inputs
     operations: float  # Of the whole run.
     chose: bool  # Whether any key was left to be chosen.
+    timed: bool  # Whether the clock has just sized it.
+    probe: baseline.Baseline | None  # If that took fitting it first.
 
 
 def resolve(
     config: ConfigDict,
     folder: RunFolder,
+    clock: Clock,
     data: Dataset | Listing | None = None,
     backbone: Backbone | None = None,
 ) -> Setup:
@@ -76,15 +83,22 @@ def resolve(
             folder.lock()
         # What does not fit the backbone is refused before the data is fetched or read.
         if config.model.backbone:
-            backbone = backbone or load_backbone(config.model.backbone, config.model.heads)
+            backbone = backbone or _load(config, clock)
         assemble.check_fit(config, backbone, devices)
-        dataset = _open(config, folder, data)
+        dataset = _open_on_the_clock(config, folder, data, clock)
         classes = len(dataset.classes)
-        other_tests = open_other_tests(config, dataset.classes)
+        with clock.stopped():
+            other_tests = open_other_tests(config, dataset.classes)
+
+    sized = None
 
     def for_data_and_budget() -> Settings:
-        budget = choices.for_budget(config, dataset.sizes, classes, devices, backbone)
-        return choices.for_data(dataset) | budget
+        nonlocal sized
+        made = choices.for_data(config, dataset)
+        if config.train.steps is not None:
+            return made | choices.for_budget(config, dataset.sizes, classes, devices, backbone)
+        sized = sizing.size_model(config, dataset, devices, backbone, clock)
+        return made | sized.model(config)
 
     config = _choose(config, for_data_and_budget)
     if made := {name: config[name] for name in left_open if config[name] is not None}:
@@ -92,12 +106,15 @@ def resolve(
 
     with hosts.all_hosts_or_none():
         assemble.check_early(config, devices)
-        backbone = backbone or load_backbone(config.model.backbone, config.model.heads)
+        backbone = (backbone or _load(config, clock)).first(config.model.blocks)
         model = assemble.build_model(config, backbone, classes, devices)
     engine = assemble.place(
         model, backbone, devices, config.train.batch_size, hosts.true_on_all_hosts
     )
-    config = _choose(config, lambda: _for_engine(config, engine, dataset))
+    config = _choose(config, lambda: _for_engine(config, engine, dataset, sized))
+    timed, probe = config.train.steps is None and config.train.use_clock, None
+    if config.train.steps is None:
+        config, probe = _choose_length(config, engine, dataset, sized, clock)
 
     settings = flatten(config)
     with hosts.all_hosts_or_none():
@@ -120,11 +137,26 @@ def resolve(
 
     work = cost.workload(config, cost.Sizes.in_use(config, dataset.sizes))
     each = backbone.operations(config.data.image_size, cost.prompt_length(config))
+    about = inputs, work.operations(each), bool(left_open), timed, probe
     test = dataset.splits.get("test") if config.train.test else None
-    frozen = types.MappingProxyType(settings)
-    return Setup(
-        frozen, dataset, job, test, other_tests, inputs, work.operations(each), bool(left_open)
-    )
+    return Setup(types.MappingProxyType(settings), dataset, job, test, other_tests, *about)
+
+
+def _load(config: ConfigDict, clock: Clock) -> Backbone:
+    with clock.stopped():  # It may be a download.
+        return load_backbone(config.model.backbone, config.model.heads)
+
+
+def _open_on_the_clock(
+    config: ConfigDict, folder: RunFolder, data: Dataset | Listing | None, clock: Clock
+) -> Dataset:
+    """A benchmark's download does not count, nor does the test split's share of the reading."""
+    before, dataset = clock.spent, _open(config, folder, data)
+    seconds, sizes = clock.spent - before, dataset.sizes
+    own = sizes["train"] + sizes.get("val", 0)
+    counted = seconds * own / (own + sizes.get("test", 0)) * (config.data.source not in TASKS)
+    clock.excuse(seconds - min(counted, _MOST_READING * clock.allowed))
+    return dataset
 
 
 def _open(config: ConfigDict, folder: RunFolder, data: Dataset | Listing | None) -> Dataset:
@@ -149,16 +181,42 @@ def _choose(config: ConfigDict, rules: Callable[[], Settings]) -> ConfigDict:
     return with_choices(config, hosts.gather(made)[0])
 
 
-def _for_engine(config: ConfigDict, engine: Engine, dataset: Dataset) -> Settings:
+def _for_engine(
+    config: ConfigDict, engine: Engine, dataset: Dataset, sized: sizing.Sizing | None
+) -> Settings:
     """The choices that need the backbone's weights."""
-    made = choices.for_backbone(config, engine.backbone)
-    for name in made.keys() & set(open_keys(config)):
+    made, still_open = choices.for_backbone(config, engine.backbone), set(open_keys(config))
+    for name in made.keys() & still_open:
         logger.info("For this backbone, chose %s=%s.", name, made[name])
-    made["data.augment"] = "none"
-    if config.data.augment is None and not config.train.probe_only:
-        upright = assemble.build_loading(with_choices(config, made), engine.devices)
-        made["data.augment"] = choose_augmentation(dataset, engine, upright)
+    made |= {"data.augment": "none", "data.shift": 0.0}
+    useful = not config.train.probe_only and (sized is None or sized.repeats_images)
+    if useful and still_open & {"data.augment", "data.shift"}:
+        images = symmetry.sample_size(len(dataset.train_and_val()), len(dataset.classes))
+        if sized:  # Each takes two passes or more.
+            images = min(images, max(sized.plan.side_images // 2, symmetry.LEAST_SAMPLE))
+        source = survey.sample(dataset, images)
+        loading = assemble.build_loading(with_choices(config, made), engine.devices)
+        embed = survey.embedder(engine, loading, source, "Choosing the augmentation")
+        seen = embed, embed(lambda same: same), source.labels
+        for name, judge in (("data.augment", symmetry.judge), ("data.shift", symmetry.judge_shift)):
+            if name in still_open:
+                made[name] = judge(*seen)
     return made
+
+
+def _choose_length(
+    config: ConfigDict, engine: Engine, dataset: Dataset, sized: sizing.Sizing | None, clock: Clock
+) -> tuple[ConfigDict, baseline.Baseline | None]:
+    """Only the first host has `sized`. The probe goes first, so that its time is known."""
+    planned, probe = _choose(config, lambda: sized.length() if sized else {}), None
+    if config.train.use_clock and engine.model.adapts_backbone:
+        with hosts.all_hosts_or_none():
+            draft = assemble.build_job(planned, engine, dataset)
+        probe = baseline.fit(flatten(planned), draft, dataset, clock)
+        steps = sizing.timed_steps(planned, draft, clock)
+        planned = _choose(config, lambda: sized.length(steps) if sized else {})
+    logger.info("Chose train.epochs=%d, train.steps=%d.", planned.train.epochs, planned.train.steps)
+    return planned, probe
 
 
 def _with_inheritance(config: ConfigDict, job: Job, dataset: Dataset) -> Job:

@@ -12,6 +12,7 @@ import numpy as np
 
 from pib_jax.config.build import nest
 from pib_jax.config.keys import check_setting
+from pib_jax.config.presets import AS_PROBE
 from pib_jax.data import catalog
 from pib_jax.data.dataset import Dataset, Listing, Source
 from pib_jax.engine.devices import Devices
@@ -25,9 +26,9 @@ from pib_jax.evaluation.scores import Scores, overlaps_of, probabilities
 from pib_jax.models.backbone import load_backbone
 from pib_jax.pages.html import check_page_path
 from pib_jax.pipeline import assemble
-from pib_jax.pipeline.inherit import as_numbers
+from pib_jax.pipeline.inherit import as_numbers, kept_weights
 from pib_jax.pipeline.request import for_other_data, open_data, recall_data
-from pib_jax.records.checkpoints import Checkpoints
+from pib_jax.records.checkpoints import fitted
 from pib_jax.records.result import Result
 from pib_jax.records.run_folder import RunFolder
 from pib_jax.structs import Tree
@@ -209,7 +210,8 @@ def restore(path: Path | str, overrides: dict[str, Any] | None = None) -> Traine
     folder.require_finished()
     changes = {name: check_setting(name, value) for name, value in (overrides or {}).items()}
     stored, result = folder.settings() | changes, folder.result()
-    config = nest(stored | _FOR_INFERENCE | changes)
+    probe = folder.kept_probe()
+    config = nest(stored | _FOR_INFERENCE | (AS_PROBE if probe else {}) | changes)
     folder.warn_of_edited_extensions(result)
     # A copy of the weights without its preprocessor file must not change the pixels' scaling.
     for name in ("pixel_mean", "pixel_std"):
@@ -230,10 +232,7 @@ def restore(path: Path | str, overrides: dict[str, Any] | None = None) -> Traine
     devices = Devices.choose(config.train.devices)
     engine = assemble.build_engine(config, backbone, len(result["classes"]), devices)
     start = assemble.build_start(config, assemble.build_step_spec(config, engine.model))
-    if not folder.checkpoints.is_dir():
-        raise UserError(f"{folder.checkpoints} is missing. Copy the whole run folder.")
-    with Checkpoints(folder.checkpoints, read_only=True) as checkpoints:
-        weights = checkpoints.selected(blank_trainable(engine.model, start))
+    weights = fitted(kept_weights(folder), blank_trainable(engine.model, start), folder.checkpoints)
     model = engine, assemble.build_loading(config, devices), weights, tuple(result["classes"])
     stored_rules = result["temperature"], folder.bank(), folder.thresholds()
     return TrainedRun(folder, stored, result, Predictor(*model, *stored_rules))

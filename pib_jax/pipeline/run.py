@@ -13,15 +13,16 @@ from pib_jax.engine import hosts, machine
 from pib_jax.errors import UserError
 from pib_jax.evaluation import foreign, rates
 from pib_jax.evaluation.inference import Predictor
-from pib_jax.evaluation.probe import against_probe, run_probe
+from pib_jax.evaluation.probe import against_probe
 from pib_jax.evaluation.scores import Scores, fit_temperature, overlaps_of, score
 from pib_jax.models.backbone import Backbone
 from pib_jax.models.classifier import count_parameters
-from pib_jax.pipeline import cost, refit
+from pib_jax.pipeline import baseline, cost, refit
+from pib_jax.pipeline.clock import Clock
 from pib_jax.pipeline.resolve import Setup, resolve
 from pib_jax.pipeline.restore import TrainedRun, restore
 from pib_jax.records import tracking
-from pib_jax.records.result import Headline, OtherTest, Probe, Result
+from pib_jax.records.result import Headline, OtherTest, Result
 from pib_jax.records.run_folder import RUN_FORMAT, RunFolder
 from pib_jax.records.thresholds import Thresholds
 from pib_jax.train import loop, study
@@ -37,35 +38,48 @@ def train(
     data: Dataset | Listing | None = None,
     backbone: Backbone | None = None,
     callback: tracking.Callback | None = None,
+    began: float | None = None,
 ) -> TrainedRun:
-    """Starts or resumes the run. Ask `request.finished_result` first: that needs no JAX."""
-    began = time.perf_counter()
+    """Starts or resumes the run. Ask `request.finished_result` first: that needs no JAX.
+
+    `began` is the `time.perf_counter` from which `train.minutes` counts, if not now.
+    """
+    began = began or time.perf_counter()
+    clock = Clock(config.train.minutes, began)
     with contextlib.ExitStack() as cleanup, machine.explain_out_of_memory():
         cleanup.callback(folder.unlock)  # `resolve` locks it.
-        setup = resolve(config, folder, data, backbone)
+        setup = resolve(config, folder, clock, data, backbone)
         # A finished run gets here if its data or backbone is in a new place, which `resolve` has
         # now checked, or if another process has just finished it.
         if folder.finished:
             return restore(folder.path)
         _introduce(setup, folder)
-        probe = _fit_probe(setup, folder)
+        probe = _fit_probe(setup, folder, clock)
         callbacks = [*tracking.CALLBACKS.values(), *filter(None, [callback])]
         if setup.settings["train.wandb"] and hosts.is_primary():
             callbacks.append(cleanup.enter_context(tracking.wandb_callback(setup.settings, folder)))
         job = _with_divisors(setup)
-        outcome = loop.fit(job, folder, callbacks)
+        outcome = tuned = loop.fit(job, folder, callbacks)
+        if probe and baseline.wins(probe, tuned):
+            job, outcome = baseline.in_place_of_tuning(probe, job, tuned)
+            setup = dataclasses.replace(setup, job=job)
         # A suite passes one data set to many runs, so its decoded images are worth keeping.
         viewer = foreign.Viewer(job.engine, job.loading, outcome.selected, setup.dataset is data)
-        predictor, scores = _finish(setup, outcome, viewer, folder.thresholds())
+        predictor, scores = _finish(setup, outcome, viewer, folder.thresholds(), clock)
         _require_unchanged(setup.dataset)
         seconds = time.perf_counter() - began
         result = _result(setup, outcome, predictor.temperature, scores, probe, seconds)
+        if outcome is not tuned and tuned.progress.selected:
+            result["beaten_val_accuracy"] = tuned.progress.selected["val_accuracy"]
+        if job.engine.backbone.whole:
+            result["blocks"] = job.engine.model.architecture.depth
         if source := setup.settings["train.init_from"]:
             result["started_from"] = source
         if source := setup.settings["train.refit_of"]:
             result["refit_of"] = refit.describe(RunFolder(source))
         if setup.other_tests:
-            result["other_tests"] = _score_other_tests(setup, outcome, folder)
+            with clock.stopped():
+                result["other_tests"] = _score_other_tests(setup, outcome, folder)
         run = TrainedRun(folder, setup.settings, result, predictor)
         if hosts.is_primary():
             if predictor.bank or any(predictor.thresholds.values()):
@@ -73,6 +87,8 @@ def train(
             if setup.settings["train.report"] and scores:
                 page = folder.path / "report.html"
                 run.write_page(page, setup.dataset, _judged_on(setup), scores)
+            if setup.timed:
+                result["counted_seconds"] = round(clock.spent, 1)
             folder.write("result.json", result)  # Last: it marks the run as finished.
     return run
 
@@ -85,7 +101,7 @@ def _introduce(setup: Setup, folder: RunFolder) -> None:
         *(settings["model.backbone"], settings["data.image_size"], engine.precision),
         *(engine.devices.count, engine.devices.name, folder.path),
     )
-    if setup.chose and not folder.checkpoints.exists():
+    if setup.chose and not setup.timed and not folder.checkpoints.exists():
         rate = cost.measured_rate(engine, setup.job.loading.batch_size)
         minutes = max(round(setup.operations / rate / 60 + _COMPILING_MINUTES), 1)
         length = f"{minutes} minute{'s' * (minutes > 1)}"
@@ -94,18 +110,12 @@ def _introduce(setup: Setup, folder: RunFolder) -> None:
         )
 
 
-def _fit_probe(setup: Setup, folder: RunFolder) -> Probe | None:
-    """The linear probe that tuning has to beat, if the run asks for one and can judge it."""
-    job = setup.job
-    wanted = setup.settings["train.probe"] and job.engine.model.adapts_backbone
-    if not wanted or (setup.test is None and job.val is None):
-        return None
-    probe = folder.probe()
-    if not hosts.true_on_all_hosts(probe is not None):
-        splits = job.feed.source, job.val, setup.test
-        probe = run_probe(job.engine, job.loading, *splits, job.start.balanced)
-        if hosts.is_primary():
-            folder.write("probe.json", probe)
+def _fit_probe(setup: Setup, folder: RunFolder, clock: Clock) -> baseline.Baseline | None:
+    if not setup.probe and (stored := baseline.recall(folder, setup.settings["train.keep_probe"])):
+        return stored
+    probe = setup.probe or baseline.fit(setup.settings, setup.job, setup.dataset, clock)
+    if probe and hosts.is_primary():
+        baseline.store(folder, probe)
     return probe
 
 
@@ -119,7 +129,11 @@ def _with_divisors(setup: Setup) -> loop.Job:
 
 
 def _finish(
-    setup: Setup, outcome: loop.Outcome, viewer: foreign.Viewer, thresholds: Thresholds
+    setup: Setup,
+    outcome: loop.Outcome,
+    viewer: foreign.Viewer,
+    thresholds: Thresholds,
+    clock: Clock,
 ) -> tuple[Predictor, Scores | None]:
     """The calibrated model, and its scores on the test split, or else on the validation split.
 
@@ -141,7 +155,8 @@ def _finish(
     predictor = Predictor(*model, temperature, bank, thresholds)
     if setup.test is not None:
         logger.info("Scoring %d test images.", len(setup.test))
-        scores = viewer.score(dataset, "test", "Test", predictor.detector)
+        with clock.stopped():
+            scores = viewer.score(dataset, "test", "Test", predictor.detector)
         if (limit := thresholds["foreign"]) and scores.foreign is not None:
             limit["marked"] = rates.rate(scores.foreign, None, scores.groups)
     groups = dataset.groups(_judged_on(setup)) if scores else None
@@ -183,7 +198,7 @@ def _result(
     outcome: loop.Outcome,
     temperature: float,
     scores: Scores | None,
-    probe: Probe | None,
+    probe: baseline.Baseline | None,
     seconds: float,
 ) -> Result:
     settings, engine, progress = setup.settings, setup.job.engine, outcome.progress
@@ -206,7 +221,7 @@ def _result(
         headline=_headline(scores, _judged_on(setup)) if scores else None,
         selected_epoch=progress.selected_epoch,
         temperature=temperature,
-        probe=against_probe(probe, scores) if probe and scores else None,
+        probe=against_probe(probe.record, scores) if probe and scores else None,
         method=settings["method"],
         recipe=settings["recipe"],
         seed=settings["seed"],

@@ -127,6 +127,9 @@ class Result(Inputs):
     overlaps: NotRequired[list[Overlap]]
     data_warnings: NotRequired[int]  # How many the run gave at its start.
     headline: NotRequired[Headline | None]
+    # Only if the probe is the model: the validation accuracy of the tuned weights that it beat.
+    beaten_val_accuracy: NotRequired[float]
+    counted_seconds: NotRequired[float]  # Against `train.minutes`, if the clock sized the run.
     selected_epoch: int  # 0 is the head that a probe gave, before any tuning.
     temperature: float
     probe: ProbeComparison | None
@@ -136,6 +139,7 @@ class Result(Inputs):
     epochs: int
     learning_rate: float
     image_size: int
+    blocks: NotRequired[int]  # Only if the model leaves the backbone's later ones out.
     trainable_parameters: int
     parameters_by_partition: dict[str, int]
     precision: str
@@ -147,6 +151,16 @@ class Result(Inputs):
     peak_memory_mb: int
     versions: dict[str, str]
     hardware: Hardware
+
+
+def method_of(result: Result) -> str:
+    """That of the model which the run kept."""
+    return "linear" if "beaten_val_accuracy" in result else result["method"]
+
+
+def first_blocks(result: Result) -> str:
+    """To follow the backbone's name, if the model has only a part of it."""
+    return f"'s first {result['blocks']} blocks" if "blocks" in result else ""
 
 
 def accuracy_on(split: str, result: Result) -> float:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 import filelock
 import msgspec
 import numpy as np
+import safetensors.numpy
 
 from pib_jax.config.build import flatten, nest
 from pib_jax.config.extensions import SOURCES, sources_of
@@ -33,8 +34,8 @@ logger = logging.getLogger(__name__)
 Record = TypeVar("Record")
 
 RUN_FORMAT = 1
-"""Of config.json, inputs.json, metrics.jsonl, probe.json, reading.json, result.json and
-thresholds.json."""
+"""Of config.json, inputs.json, metrics.jsonl, probe.json, probe.safetensors, reading.json,
+result.json and thresholds.json."""
 
 # These say where something lies. It may move, as long as its fingerprint stays.
 LOCATIONS = ("data.source", "data.root", "model.backbone")
@@ -43,11 +44,13 @@ _OUTPUTS = (
     "metrics.jsonl",
     "checkpoints",
     "probe.json",
+    "probe.safetensors",
     "suite.json",
     "report.html",
     "features.npz",
     "thresholds.json",
 )
+_FIT_AGAIN = "Copy it again; or delete it and result.json, and repeat the run's command."
 _HELD_OUT = np.dtype([("content", "S16"), ("split", "S4")])
 
 
@@ -104,6 +107,27 @@ class RunFolder:
         if not (self.path / "probe.json").is_file():
             return None
         return self._read_as(Probe, "probe.json", "Delete it, and repeat the run's command.")
+
+    def probe_head(self) -> dict[str, np.ndarray] | None:
+        if not (path := self.path / "probe.safetensors").is_file():
+            return None
+        try:
+            head = safetensors.numpy.load_file(path)
+            return {"kernel": head["kernel"], "bias": head["bias"]}
+        except (safetensors.SafetensorError, KeyError):
+            raise UserError(f"{path} is damaged. {_FIT_AGAIN}") from None
+
+    def save_probe_head(self, head: dict[str, np.ndarray]) -> None:
+        with atomic_path(self.path / "probe.safetensors") as scratch:
+            scratch.write_bytes(safetensors.numpy.save(head, {"format_version": str(RUN_FORMAT)}))
+
+    def kept_probe(self) -> dict[str, np.ndarray] | None:
+        """The probe's head, if this finished run's model is its probe and not its checkpoint."""
+        if "beaten_val_accuracy" not in self.result():
+            return None
+        if (head := self.probe_head()) is None:
+            raise UserError(f"{self.path / 'probe.safetensors'} is missing. {_FIT_AGAIN}")
+        return head
 
     def thresholds(self) -> Thresholds:
         if not (self.path / "thresholds.json").is_file():

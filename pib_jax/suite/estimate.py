@@ -32,7 +32,12 @@ logger = logging.getLogger(__name__)
 _VAL_SHARES = {None: 0.5, "per_class": 0.1, "tail": 0.2, "shuffled": 0.2}  # By `splits.carve`.
 _DECODED_PER_SECOND = 8 * 300  # Photos, on the eight cores that a job gets for each GPU.
 # The choices that need pixels or weights. Of these, only an augmentation adds to the cost.
-_ASSUMED = {"data.augment": "flip", "data.balanced": False, "train.rate_scale.head": 1.0}
+_ASSUMED = {
+    "data.augment": "flip",
+    "data.shift": 0.0,
+    "data.balanced": False,
+    "train.rate_scale.head": 1.0,
+}
 
 
 class _Run(NamedTuple):
@@ -145,7 +150,7 @@ def _operations(run: _Run) -> float:
 def _runs(trials: list[Trial], devices: "Callable[[int], Devices]") -> Iterator[_Run]:
     """Each trial with the choices that it would make on these devices."""
     from pib_jax.models.backbone import outline_of
-    from pib_jax.pipeline import choices, cost
+    from pib_jax.pipeline import choices, cost, sizing
 
     outline = functools.cache(outline_of)
     tasks: dict[object, tuple[dict[str, int], Settings]] = {}
@@ -155,13 +160,12 @@ def _runs(trials: list[Trial], devices: "Callable[[int], Devices]") -> Iterator[
             splits, classes = _splits_and_classes(config)
             made = _ASSUMED
             if open_keys(config):
-                made = made | choices.for_budget(
-                    config, splits, classes, devices(config.train.devices)
-                )
+                rules = sizing.nominal if config.train.steps is None else choices.for_budget
+                made = made | rules(config, splits, classes, devices(config.train.devices))
             tasks[key] = splits, made
         splits, made = tasks[key]
         config = with_choices(config, made)
-        backbone = outline(config.model.backbone, config.model.heads)
+        backbone = outline(config.model.backbone, config.model.heads).first(config.model.blocks)
         yield _Run(config, cost.Sizes.in_use(config, splits), backbone)
 
 

@@ -1,4 +1,4 @@
-"""The part of augmentation that runs on a device: resizing, turning and mirroring."""
+"""The part of augmentation that runs on a device: resizing, turning, mirroring and shifting."""
 
 import functools
 from collections.abc import Callable
@@ -77,6 +77,18 @@ def _turn_and_flip(images: UInt8[Array, "B S S 3"], turns: Any, flips: Any) -> j
     images = _where(turns % 2 == 1, jnp.rot90(images, axes=(1, 2)), images)
     images = _where(turns >= 2, images[:, ::-1, ::-1], images)
     return _where(flips, images[:, :, ::-1], images)
+
+
+def shifted(images: UInt8[Array, "B S S 3"], keys: Array, most: Any) -> jax.Array:
+    """Moves each image by up to `most` pixels each way. Its edges fill the gap."""
+    side = images.shape[1]
+
+    def move(image: Array, key: Array) -> Array:
+        offsets = jnp.floor(jax.random.uniform(key, (2, 1)) * (2 * most + 1)).astype(int) - most
+        rows, columns = jnp.clip(jnp.arange(side) + offsets, 0, side - 1)
+        return image[rows][:, columns]
+
+    return jax.vmap(move)(images, keys)
 
 
 def _where(chosen: jax.Array, changed: jax.Array, images: jax.Array) -> jax.Array:

@@ -49,7 +49,7 @@ class TrainFeed:
         balanced: bool,
         needs_pixels: bool = False,
     ) -> None:
-        self._needs_pixels = needs_pixels  # Whether a loss may read them.
+        self._needs_pixels = needs_pixels  # Whether a loss may read them, or the step shifts them.
         self._engine, self._loading, self.source = engine, loading, source
         self._loader = TrainLoader(
             source,

@@ -61,6 +61,10 @@ class Job:
     start: Start
     schedule: Schedule
 
+    def last_step(self, epoch: int) -> int:
+        """`train.steps` may cut the last epoch short."""
+        return min(epoch * self.feed.steps_per_epoch, int(self.hyper.total_steps))
+
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
@@ -125,7 +129,7 @@ class _Trainer:
 
     def run(self, checkpoints: Checkpoints, log: EpochLog | None) -> None:
         job, stepper, weights = self._job, self._stepper, self._first.trainable
-        epochs, per_epoch = job.schedule.epochs, job.feed.steps_per_epoch
+        epochs = job.schedule.epochs
         val = (
             None
             if job.val is None
@@ -135,11 +139,11 @@ class _Trainer:
             self._bar,
             Saver(checkpoints, job.schedule.save_seconds, self._snapshot) as saver,
             contextlib.closing(
-                job.feed.batches(weights, stepper.step, epochs * per_epoch)
+                job.feed.batches(weights, stepper.step, job.last_step(epochs))
             ) as batches,
         ):
             for epoch in range(len(self._progress.history) + 1, epochs + 1):
-                began, steps = time.perf_counter(), epoch * per_epoch - stepper.step
+                began, steps = time.perf_counter(), job.last_step(epoch) - stepper.step
                 for batch in itertools.islice(batches, steps):
                     stepper.take(batch)
                     saver.hold_signals()  # Before the first step there was nothing to save.
@@ -147,7 +151,8 @@ class _Trainer:
                 scored = epoch > epochs - job.schedule.validated_epochs
                 row = self._end_epoch(epoch, _polling(val, saver) if val and scored else None)
                 seconds = time.perf_counter() - max(began, stepper.compiled_at)
-                _announce(row, epochs, seconds * per_epoch / max(steps, 1), self._bar)
+                left = seconds / max(steps, 1) * (job.last_step(epochs) - stepper.step)
+                _announce(row, epochs, left, self._bar)
                 saver.keep_epoch()  # So that an error in a callback loses nothing.
                 if log:
                     log.add(row)
@@ -199,7 +204,7 @@ class _Stepper:
         self._finished: TrainState | None = None
         self._clock: tuple[float, int] | None = None  # The time and step at which timing began.
         self._means = None
-        if steps := self.step - len(progress.history) * job.feed.steps_per_epoch:
+        if steps := self.step - job.last_step(len(progress.history)):
             totals = {name: np.float64(total) for name, total in progress.epoch_totals.items()}
             self._means = metrics.StepMeans(totals, np.float64(steps))  # type: ignore[call-arg]
 
@@ -260,7 +265,7 @@ def _make_copy(devices: Devices) -> Any:
 def _row(
     job: Job, epoch: int, trainable: Tree, means: dict[str, Any], scores: Scores | None
 ) -> dict[str, Any]:
-    step = epoch * job.feed.steps_per_epoch
+    step = job.last_step(epoch)
     if scores and not math.isfinite(scores.loss):
         raise metrics.diverged(step, "the validation loss")
     logits = np.asarray(trainable.get("gates", ()))
@@ -281,12 +286,12 @@ def _no_bar() -> bool:
     return not (is_primary() and sys.stderr.isatty() and logger.isEnabledFor(logging.INFO))
 
 
-def _announce(row: dict[str, Any], epochs: int, seconds: float, bar: tqdm) -> None:
+def _announce(row: dict[str, Any], epochs: int, seconds_left: float, bar: tqdm) -> None:
     status = f"loss {row['task_loss']:.3f}"
     if row["val_accuracy"] is not None:
         status += f", validation {row['val_accuracy']:.1f}%"
     if bar.disable:
-        left = tqdm.format_interval(seconds * (epochs - row["epoch"]))
+        left = tqdm.format_interval(seconds_left)
         logger.info("Epoch %d/%d: %s, about %s left.", row["epoch"], epochs, status, left)
     else:
         bar.set_description(f"Epoch {row['epoch']}/{epochs}, {status}")

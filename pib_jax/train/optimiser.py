@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from pib_jax.losses import Coefficients
 from pib_jax.structs import Tree
+from pib_jax.train.muon import muon
 
 PARTITIONS = ("prompts", "peft", "head", "gates")
 
@@ -31,6 +32,7 @@ class Hyper(NamedTuple):
     divisors: Mapping[str, Any] | None = None  # Of the regularisers, where they are fixed.
     # Where the backbone trains, the share of the rate that each of its top-level layers gets.
     layer_rates: Mapping[str, Any] | None = None
+    shift: Any = None  # The most pixels that a training image moves by, where any do.
 
 
 def learning_rate(hyper: Hyper, step: Array) -> Array:
@@ -49,13 +51,14 @@ def make_optimiser(name: str, hyper: Hyper, rate: Any) -> optax.GradientTransfor
     """One transformation per partition of the trainable tree. A frozen backbone is in none."""
 
     def update_rule(rate: Any) -> optax.GradientTransformation:
-        decay = optax.add_decayed_weights(hyper.weight_decay)
-        return {
-            "adamw": optax.adamw(rate, weight_decay=hyper.weight_decay),
-            "sgd": optax.chain(decay, optax.sgd(rate, hyper.momentum)),
-        }[name]
+        if name == "sgd":
+            decay = optax.add_decayed_weights(hyper.weight_decay)
+            return optax.chain(decay, optax.sgd(rate, hyper.momentum))
+        return optax.adamw(rate, weight_decay=hyper.weight_decay)
 
     rules = {part: update_rule(rate * hyper.rate_scale[part]) for part in PARTITIONS}
+    if name == "muon":
+        rules["peft"] = muon(rate * hyper.rate_scale["peft"], hyper.momentum, hyper.weight_decay)
     if hyper.layer_rates is not None:  # Only then, since checkpoints hold a state for each rule.
         rule = update_rule(rate * hyper.rate_scale["pretrained"])
         rules["pretrained"] = optax.chain(rule, _scale_layers(hyper.layer_rates))

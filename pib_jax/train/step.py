@@ -15,11 +15,12 @@ from pib_jax.engine.devices import AXIS, Devices
 from pib_jax.losses import Losses, objective
 from pib_jax.models.classifier import Classifier
 from pib_jax.structs import Batch, ForwardPass, Output, TrainState, Tree
-from pib_jax.train import optimiser
+from pib_jax.train import crops, optimiser
 from pib_jax.train.metrics import StepMeans
 from pib_jax.train.optimiser import Hyper
 
 _FIRST_PASS_SALT = 2**30  # Far above the numbers that the blocks fold into the same keys.
+_SHIFT_SALT = _FIRST_PASS_SALT - 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +52,9 @@ def batch_losses(
     key = jax.random.fold_in(jax.random.key(hyper.seed), step)
     places = jax.lax.axis_index(AXIS) * len(batch.label) + jnp.arange(len(batch.label))
     rng_keys = jax.vmap(jax.random.fold_in, in_axes=(None, 0))(key, places)
+    if hyper.shift is not None:
+        keys = jax.vmap(jax.random.fold_in, in_axes=(0, None))(rng_keys, _SHIFT_SALT)
+        batch = batch._replace(image=crops.shifted(batch.image, keys, hyper.shift))
     output = spec.model.apply(frozen, trainable, batch.image, rng_keys, not spec.whole_last_block)
     gate_logits = trainable.get("gates")
     if spec.gate_loss:

@@ -1,0 +1,104 @@
+"""A look at a sample of a task through the untuned backbone, before any training."""
+
+import itertools
+import logging
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pib_jax.data.dataset import Dataset, Source, Subset
+from pib_jax.data.loader import EvalLoader
+from pib_jax.engine.loading import Loading, with_progress
+from pib_jax.engine.model import Engine
+from pib_jax.evaluation.ridge import Ridge
+from pib_jax.models.vit import prefix_tokens
+from pib_jax.structs import Output, Tree
+
+logger = logging.getLogger(__name__)
+
+Change = Callable[[np.ndarray], np.ndarray]
+"""Of a batch of pixels."""
+Embed = Callable[[Change], np.ndarray]
+"""The features of a sample's images, after a change."""
+
+DEPTH_IMAGES, DEPTH_SIZE = 128, 112  # At 56 px, the late blocks help on no task.
+_DEPTH_CLASSES = 12  # With more, too few images of each would be left.
+_LEAST_DEPTH_IMAGES = 64
+_WORTHWHILE_GAIN = 0.1  # In the share of the labels' variance that a probe explains,
+_WORTHWHILE_SHARE = 0.25  # or of what it left unexplained.
+_LARGEST_BATCH = 64  # One device takes the whole batch here.
+
+
+def sample(dataset: Dataset, images: int, classes: int | None = None) -> Source:
+    """Training and validation images: as many of each class as can be, so a rare one has its say.
+
+    With `classes`, they come from only so many of the larger classes.
+    """
+    pool, rng = dataset.train_and_val(), np.random.default_rng(0)
+    order = rng.permutation(len(pool))
+    by_class = [order[pool.labels[order] == label] for label in np.unique(pool.labels)]
+    if classes:
+        by_class = [by_class[index] for index in rng.permutation(len(by_class))]
+        by_class = sorted(by_class, key=lambda one: -min(len(one), images // classes))[:classes]
+    dealt = [
+        index for row in itertools.zip_longest(*by_class) for index in row if index is not None
+    ]
+    return Subset(pool, dealt[:images])
+
+
+def embedder(
+    engine: Engine,
+    loading: Loading,
+    source: Source,
+    label: str,
+    read: Callable[[Output], jax.Array] | None = None,
+) -> Embed:
+    """Uses no collective, so one host can come to an answer alone. `label` is for the bar."""
+    bare, head = engine.bare()
+    loader = EvalLoader(
+        source,
+        loading.transform,
+        batch_size=min(loading.batch_size, _LARGEST_BATCH),
+        workers=loading.decoders,
+        cache_bytes=loading.cache_bytes,
+    )
+
+    @jax.jit
+    def forward(frozen: Tree, pixels: jax.Array) -> jax.Array:
+        output = bare.model.apply(frozen, head, pixels, None, read is None)
+        return read(output) if read else output.features
+
+    def embed(change: Change) -> np.ndarray:
+        batches = with_progress(loader, label)
+        rows = [np.asarray(forward(bare.frozen, change(batch.image))) for batch in batches]
+        return np.concatenate(rows)[: len(source)]
+
+    return embed
+
+
+def late_blocks_help(dataset: Dataset, engine: Engine, loading: Loading) -> bool:
+    """Whether a ViT's last block tells the classes apart much better than its middle one.
+
+    It does where they are kinds of things, which the backbone knows. In doubt, the answer is yes.
+    """
+    source, architecture = sample(dataset, DEPTH_IMAGES, _DEPTH_CLASSES), engine.model.architecture
+    if len(source) < _LEAST_DEPTH_IMAGES:
+        return True
+
+    def read(output: Output) -> jax.Array:
+        both = [output.layers[index].tokens for index in (architecture.depth // 2 - 1, -1)]
+        tokens = jax.nn.standardize(jnp.stack(both, axis=1).astype(jnp.float32))  # [B, 2, N, D]
+        patches = tokens[:, :, prefix_tokens(architecture, tokens.shape[2]) :]
+        return jnp.concatenate([tokens[:, :, 0], patches.mean(axis=2)], axis=-1)
+
+    features = embedder(engine, loading, source, "Choosing the blocks", read)(lambda same: same)
+    middle, last = (Ridge(features[:, which], source.labels).explained for which in (0, 1))
+    helps = last - middle > min(_WORTHWHILE_GAIN, _WORTHWHILE_SHARE * (1 - middle))
+    logger.info(
+        "A probe explains %.0f%% of the labels' variance from the middle block and %.0f%% from the "
+        "last, so the time goes to %s.",
+        *(100 * middle, 100 * last, "larger images" if helps else "more steps"),
+    )
+    return helps
