@@ -7,17 +7,18 @@ import pytest
 import toys
 
 import pib_jax
+import pib_jax.api  # Before a test replaces what it imports.
 from pib_jax.data import catalog
 from pib_jax.engine.devices import Devices
 from pib_jax.main import main
 from pib_jax.models.backbone import Backbone, published_architecture, random_backbone
 from pib_jax.models.published import BACKBONES
 from pib_jax.models.vit import ViTSpec
-from pib_jax.pipeline import assemble, choices, cost, resolve, restore
+from pib_jax.pipeline import assemble, choices, cost, resolve, restore, sizing
 from pib_jax.pipeline.request import run_config, with_choices
 from pib_jax.records.run_folder import RunFolder
 
-TUNED = {"data.source": "demo/digits", "recipe": "tuned"}
+TUNED = {"data.source": "demo/digits", "recipe": "tuned", "recipe_edition": 3}
 
 
 def chosen(given, splits, classes=10):
@@ -28,7 +29,7 @@ def chosen(given, splits, classes=10):
 
 def test_the_choices_follow_the_data_and_the_hardware(monkeypatch):
     def choice(train, rate, **given):
-        monkeypatch.setattr(cost, "_nominal_rate", lambda devices: rate)
+        monkeypatch.setattr(cost, "nominal_rate", lambda devices: rate)
         config = chosen(given, {"train": train, "val": train // 5, "test": 10**6})
         keys = "model.backbone", "data.image_size", "train.batch_size", "train.epochs"
         return [config[key] for key in keys]
@@ -120,6 +121,7 @@ def test_a_run_with_no_settings_lists_loads_and_builds_once(tmp_path, monkeypatc
 
         monkeypatch.setattr(owner, name, counted)
 
+    monkeypatch.setattr(sizing, "product_rate", lambda *_: 1e12)
     count(catalog, "read_listing", catalog.read_listing)
     for module in (resolve, restore, pib_jax.models.backbone):
         count(module, "load_backbone", lambda *_: tiny)

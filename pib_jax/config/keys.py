@@ -38,7 +38,7 @@ KEYS: dict[str, Key] = {
             *("data.val_fraction", "data.test_fraction", "data.image_size", "model.backbone"),
             *("train.batch_size", "train.epochs", "model.head_init", "train.rate_scale.head"),
             *("train.select", "data.augment", "data.balanced", "data.shift", "model.blocks"),
-            *("model.mean_token", "train.steps", "train.feature_bank"),
+            *("model.mean_token", "train.steps", "train.feature_bank", "train.probe_only"),
         ),
         item=str,
         free=True,

@@ -152,7 +152,7 @@ def _tuned(source: str) -> Settings:
         **settings,
         **_LORA,
         **_ALL_SITES,
-        "auto": (*settings["auto"], *more),
+        "auto": (*settings["auto"], *more, "train.probe_only"),
         "train.optimizer": "muon",
         "train.rate_scale.peft": 0.25,
         "train.use_clock": True,

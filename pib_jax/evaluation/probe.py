@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 import numpy as np
 
 from pib_jax.data.dataset import Source
+from pib_jax.data.pool import one_thread_each
 from pib_jax.engine.loading import Loading
 from pib_jax.engine.model import Engine, Predictions
 from pib_jax.evaluation.scores import Scores, mcnemar
@@ -18,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 USUAL_C = 0.1
 SEARCHED_C = (USUAL_C, 1.0, 0.01)  # The first wins a tie.
+_WORTH_THREADS = 5_000_000  # With fewer values, BLAS's threads mostly wait for each other.
 _ABSENT_BIAS = -10.0  # Below the others, for a class that the training split lacks.
 
 
@@ -42,7 +44,8 @@ def fit_probe(
     if len(present) > 1:
         mean, spread = features.mean(axis=0), features.std(axis=0)
         spread = np.maximum(spread, 0.1 * spread.mean() + 1e-12)  # Spares near-constant channels.
-        with warnings.catch_warnings():
+        threads = one_thread_each() if features.size < _WORTH_THREADS else nullcontext()
+        with threads, warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)
             warnings.filterwarnings("ignore", "The number of unique classes")
             fit = LogisticRegression(max_iter=300, class_weight="balanced" if balanced else None)

@@ -15,6 +15,7 @@ from safetensors.numpy import save_file
 
 import pib_jax
 from pib_jax.config.build import nest
+from pib_jax.config.presets import AS_PROBE
 from pib_jax.config.values import Key
 from pib_jax.data.dataset import Dataset
 from pib_jax.errors import RunError, UserError
@@ -250,7 +251,8 @@ def _write_trained(run: TrainedRun, card: dict[str, Any], path: Path) -> None:
         jax.tree_util.keystr(place, simple=True, separator="."): np.ascontiguousarray(leaf)
         for place, leaf in leaves
     }
-    sections = nest({k: v for k, v in run.settings.items() if k != "model.backbone"}).to_dict()
+    settings = {**run.settings, **(AS_PROBE if card["method"] != run.settings["method"] else {})}
+    sections = nest({k: v for k, v in settings.items() if k != "model.backbone"}).to_dict()
     about = {"model": sections["model"], "peft": sections["peft"]}
     about |= {
         key: card[key]

@@ -18,12 +18,12 @@ from pib_jax.pipeline.cost import Sizes
 
 LEAST_STEPS = 20
 _MOST_EPOCHS = 100  # Unless there is no larger model to spend the time on: see `choices`.
-_LARGE, _SMALL = (224, 168, 112), (112, 84, 70, 56)  # Multiples of DINOv2's patch.
+_LARGE, _SMALL = (224, 168, 112), (112, 84, 56)  # Multiples of DINOv2's patch.
 # The epochs that a rung must get. A task that the late blocks know needs few, and wants pixels.
 _EPOCHS_WHOLE, _EPOCHS_HALVED, _PIXELS_PER_EPOCH = 20, 12, 84
 _EPOCH_IMAGES = (400, 2000)  # In those rules, an epoch counts as at least and at most this long.
-_COMPILING_SECONDS = 2.0  # For each block.
-_SIDE_SHARE = 0.06  # Of the time, for the feature bank; and again for choosing the augmentation.
+_STARTING_SECONDS, _COMPILING_SECONDS = 15.0, 2.0  # The second is for each block.
+_SIDE_SHARE = 0.04  # Of the time, for the feature bank; and again for choosing the augmentation.
 _LEAST_BANK = 200
 
 
@@ -39,7 +39,7 @@ class Rung(NamedTuple):
 
 class Plan(NamedTuple):
     rung: Rung
-    steps: int  # As many as the rate promises. A timed step may correct them.
+    steps: int  # As many as the rate promises, and 0 for a probe. A timed step may correct them.
     most_steps: int
     batch: int
     side_images: int  # How many forward passes a job beside the training may take.
@@ -56,24 +56,55 @@ class Task(NamedTuple):
 def plan(
     config: ConfigDict, outlines: Mapping[str, Outline], task: Task, seconds: float, rate: float
 ) -> Plan:
-    """The first rung that gets its epochs, or else the last. `outlines` has the largest first.
+    """`outlines` has the largest backbone first, and `rate` is in operations per second.
 
     The method plays no part, so that all methods of a comparison get the same model.
     """
+    train, tuning = config.train, _for_tuning(config, outlines, task, seconds, rate)
+    may_probe = train.probe_only is None and train.keep_probe and not train.init_from
+    seen = tuning.steps * task.batch
+    starved = tuning.rung.size < _PIXELS_PER_EPOCH and not config.data.image_size
+    starved |= seen < min(_epoch_images(task), tuning.most_steps * task.batch)
+    known = task.late_blocks_help and outlines[tuning.rung.backbone].small_crops
+    if train.probe_only or (may_probe and known and starved):
+        return _for_probe(ladder(config, outlines, True), task, seconds, rate)
+    return tuning
+
+
+def _for_probe(rungs: list[Rung], task: Task, seconds: float, rate: float) -> Plan:
+    """The first rung that fits, or else the last. A probe compiles little."""
+    sizes = task.sizes
+    for rung in rungs:
+        forward, left = rung.each.evaluation / rate, seconds - _STARTING_SECONDS
+        side = max(int(_SIDE_SHARE * left / forward), 0)
+        bank = min(sizes.train, bank_size(side, task.classes))
+        if (lacking := (sizes.train + 4 * sizes.val + bank) * forward - left) <= 0:
+            break
+    return Plan(rung, 0, LEAST_STEPS, task.batch, side, lacking)
+
+
+def _epoch_images(task: Task) -> int:
+    return min(max(task.sizes.train, _EPOCH_IMAGES[0]), max(_EPOCH_IMAGES[1], 20 * task.classes))
+
+
+def _for_tuning(
+    config: ConfigDict, outlines: Mapping[str, Outline], task: Task, seconds: float, rate: float
+) -> Plan:
+    """The first rung that gets its epochs, or else the last."""
     sizes, rungs = task.sizes, ladder(config, outlines, task.late_blocks_help)
-    epoch = min(max(sizes.train, _EPOCH_IMAGES[0]), max(_EPOCH_IMAGES[1], 20 * task.classes))
+    epoch = per_epoch(sizes, task.batch)
+    enough = epoch * choices.most_epochs(sizes.train, task.batch)
     for rung in rungs:
         forward = rung.each.evaluation / rate
         step = task.batch * rung.each.training / rate
-        left = seconds - _COMPILING_SECONDS * len(rung.each.blocks)
+        left = seconds - _STARTING_SECONDS - _COMPILING_SECONDS * len(rung.each.blocks)
         side = max(int(_SIDE_SHARE * left / forward), 0)
         once = min(sizes.train, config.train.probe_images or sizes.train) + 2 * sizes.val
         left -= (once + min(sizes.train, bank_size(side, task.classes))) * forward
-        steps = affordable_steps(left, step, sizes.val * forward, per_epoch(sizes, task.batch))
-        if steps * task.batch >= rung.wanted_epochs * epoch:
+        steps = affordable_steps(left, step, sizes.val * forward, epoch)
+        if steps >= min(rung.wanted_epochs * _epoch_images(task) / task.batch, enough):
             break
-    epochs = choices.most_epochs(sizes.train, task.batch)
-    most = per_epoch(sizes, task.batch) * max(epochs, _MOST_EPOCHS * (rung != rungs[0]))
+    most = max(enough, _MOST_EPOCHS * epoch * (rung != rungs[0]))
     lacking = LEAST_STEPS * step + sizes.val * forward - left
     return Plan(rung, min(max(steps, LEAST_STEPS), most), most, task.batch, side, lacking)
 
@@ -127,6 +158,7 @@ def model_settings(config: ConfigDict, made: Plan, task: Task) -> Settings:
         "data.image_size": rung.size,
         "model.blocks": rung.blocks,
         "model.mean_token": bool(rung.blocks),  # A middle block's class token has gathered little.
+        "train.probe_only": not made.steps,
         "train.batch_size": made.batch,
         "train.feature_bank": bank_size(made.side_images, task.classes),
         **choices.head_and_selection(config, task.sizes, "zero"),

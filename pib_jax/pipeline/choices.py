@@ -27,6 +27,7 @@ _LEAST_EPOCHS, _MOST_EPOCHS = 3, 30
 _LEAST_STEPS = 100  # A tiny data set gets more epochs, up to this many steps.
 _RELIABLE_VALIDATION = 1000  # A smaller split picks a lucky epoch more often than a better one.
 _SPLIT_KEYS = ("data.val_fraction", "data.test_fraction")
+_QUIET = ("model.blocks", "model.mean_token", "train.feature_bank", "train.probe_only")
 
 
 def possible_backbones(config: ConfigDict) -> tuple[str, ...]:
@@ -45,8 +46,8 @@ def for_data(config: ConfigDict, dataset: Dataset) -> Settings:
     made = {key: record.get(key.removeprefix("data."), KEYS[key].default) for key in _SPLIT_KEYS}
     counts = np.unique(dataset.splits["train"].labels, return_counts=True)[1]
     uneven = counts.max() >= 3 * counts.min() + 20  # Far more than chance gives equal classes.
-    if config.recipe_edition >= 4:  # Balance costs accuracy, so only a class at risk gets it.
-        uneven &= counts.max() > 2 / 3 * counts.sum() or counts.max() >= 20 * counts.min()
+    if config.recipe_edition >= 4:  # Balance costs accuracy, most of all with many classes.
+        uneven &= counts.max() > 2 / 3 * counts.sum()
     return made | {"data.balanced": bool(uneven)}
 
 
@@ -70,7 +71,7 @@ def for_budget(
     name, size, epochs = next((o for o in options if o[2] >= _WANTED_EPOCHS), options[-1])
     batch, blocks = batch_size(config, sizes.train, devices), config.model.blocks or 0
     made = {"model.backbone": name, "data.image_size": size, "train.batch_size": batch}
-    made |= {"model.blocks": 0, "model.mean_token": bool(blocks)}
+    made |= {"model.blocks": 0, "model.mean_token": bool(blocks), "train.probe_only": False}
     made["train.feature_bank"] = KEYS["train.feature_bank"].default
     made["train.epochs"] = min(max(epochs, _LEAST_EPOCHS), most_epochs(sizes.train, batch))
     if config.train.steps:
@@ -95,6 +96,7 @@ def for_backbone(config: ConfigDict, backbone: Backbone) -> Settings:
 
 def describe(made: Settings, dataset: Dataset) -> str:
     shown = [name for name in made if dataset.split_record or name not in _SPLIT_KEYS]
+    shown = [name for name in shown if name not in _QUIET or made[name] != KEYS[name].default]
     sizes = (f"{size:,} {name}" for name, size in dataset.sizes.items() if name != "trainval")
     return (
         f"For {', '.join(sizes)} images on this machine, chose "

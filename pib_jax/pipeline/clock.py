@@ -26,6 +26,7 @@ class Clock:
 
     def __init__(self, minutes: float, began: float | None = None) -> None:
         self.allowed, self._began = 60 * minutes, began or time.perf_counter()
+        self.overrun_was_told = False
 
     @property
     def spent(self) -> float:

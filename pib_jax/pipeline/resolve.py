@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from pib_jax.config.build import flatten, open_keys
-from pib_jax.config.presets import Settings
+from pib_jax.config.build import flatten, open_keys, updated
+from pib_jax.config.presets import AS_PROBE, Settings
 from pib_jax.data.dataset import Dataset, Listing, Source
 from pib_jax.data.tasks import TASKS
 from pib_jax.engine import hosts
@@ -100,7 +100,9 @@ def resolve(
         sized = sizing.size_model(config, dataset, devices, backbone, clock)
         return made | sized.model(config)
 
-    config = _choose(config, for_data_and_budget)
+    asked = config = _choose(config, for_data_and_budget)
+    if config.train.probe_only:  # If the budget chose this, the method's own keys give way.
+        config = updated(config, AS_PROBE)
     if made := {name: config[name] for name in left_open if config[name] is not None}:
         logger.info("%s", choices.describe(made, dataset))  # Before any weights are fetched.
 
@@ -116,7 +118,7 @@ def resolve(
     if config.train.steps is None:
         config, probe = _choose_length(config, engine, dataset, sized, clock)
 
-    settings = flatten(config)
+    settings = flatten(with_choices(asked, flatten(config)))
     with hosts.all_hosts_or_none():
         job = _with_inheritance(config, assemble.build_job(config, engine, dataset), dataset)
     job = refit.with_same_probe(config, job)
@@ -215,7 +217,9 @@ def _choose_length(
         probe = baseline.fit(flatten(planned), draft, dataset, clock)
         steps = sizing.timed_steps(planned, draft, clock)
         planned = _choose(config, lambda: sized.length(steps) if sized else {})
-    logger.info("Chose train.epochs=%d, train.steps=%d.", planned.train.epochs, planned.train.steps)
+    if not config.train.probe_only:
+        length = planned.train.epochs, planned.train.steps
+        logger.info("Chose train.epochs=%d, train.steps=%d.", *length)
     return planned, probe
 
 

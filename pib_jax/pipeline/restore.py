@@ -210,7 +210,7 @@ def restore(path: Path | str, overrides: dict[str, Any] | None = None) -> Traine
     folder.require_finished()
     changes = {name: check_setting(name, value) for name, value in (overrides or {}).items()}
     stored, result = folder.settings() | changes, folder.result()
-    probe = folder.kept_probe()
+    probe = stored["train.probe_only"] or folder.kept_probe()
     config = nest(stored | _FOR_INFERENCE | (AS_PROBE if probe else {}) | changes)
     folder.warn_of_edited_extensions(result)
     # A copy of the weights without its preprocessor file must not change the pixels' scaling.

@@ -222,7 +222,7 @@ def _result(
         selected_epoch=progress.selected_epoch,
         temperature=temperature,
         probe=against_probe(probe.record, scores) if probe and scores else None,
-        method=settings["method"],
+        method="linear" if settings["train.probe_only"] else settings["method"],
         recipe=settings["recipe"],
         seed=settings["seed"],
         epochs=setup.job.schedule.epochs,

@@ -20,9 +20,10 @@ from pib_jax.train.loop import Job
 
 logger = logging.getLogger(__name__)
 
-TOLERANCE = 0.2
+_TOLERANCE = 0.2
 _TIMING_SHARE, _LONGEST_TIMING = 0.025, 10.0  # Of the run, and in seconds.
-_SAVING_SECONDS = 2.0
+# What is left to compile after the step, as a share of the step's time; and saving and reporting.
+_LATER_COMPILING, _FINISHING_SECONDS = 0.4, 4.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,10 +66,9 @@ def size_model(
         return Sizing(task, budget.plan(config, outlines, task, seconds, rate))
 
     whole, halved = sized(True), sized(False)
-    warned = timed and _warn_if_late(
-        min(whole.plan.lacking_seconds, halved.plan.lacking_seconds), clock
-    )
-    if whole.plan.rung[:3] == halved.plan.rung[:3]:
+    if timed:
+        _warn_if_late(min(whole.plan.lacking_seconds, halved.plan.lacking_seconds), clock)
+    if whole.model(config) == halved.model(config):
         return whole
     with clock.stopped():
         backbone = loaded or load_backbone([*outlines][-1], config.model.heads)
@@ -77,10 +77,8 @@ def size_model(
     looking = with_choices(config, trial)
     looking.data.image_size = survey.DEPTH_SIZE
     engine = assemble.build_engine(looking, backbone.first(0), 2, devices)
-    made = sized(survey.late_blocks_help(dataset, engine, assemble.build_loading(looking, devices)))
-    if timed and not warned:
-        _warn_if_late(made.plan.lacking_seconds, clock)
-    return made
+    loading = assemble.build_loading(looking, devices)
+    return sized(survey.late_blocks_help(dataset, engine, loading))
 
 
 def timed_steps(config: ConfigDict, job: Job, clock: Clock) -> int:
@@ -91,22 +89,23 @@ def timed_steps(config: ConfigDict, job: Job, clock: Clock) -> int:
     forward = timing.each * each.evaluation / step
     val = len(job.val or ())
     bank = min(len(job.feed.source), config.train.feature_bank)
-    # The start, the scores and the report's heat maps compile for about as long as the step.
-    after = (bank + val * bool(bank)) * forward + timing.compiling + _SAVING_SECONDS
+    after = (bank + val * bool(bank)) * forward
+    after += _LATER_COMPILING * timing.compiling + _FINISHING_SECONDS
     each_epoch = cost.validates_each_epoch(config)
     seconds = clock.left - after - val * forward * (not each_epoch)
     validation, epoch = val * forward * each_epoch, job.feed.steps_per_epoch
+    _warn_if_late(budget.LEAST_STEPS * timing.each + validation - seconds, clock)
     return budget.affordable_steps(seconds, timing.each, validation, epoch)
 
 
-def _warn_if_late(lacking_seconds: float, clock: Clock) -> bool:
-    if late := lacking_seconds > TOLERANCE * clock.allowed:
+def _warn_if_late(lacking_seconds: float, clock: Clock) -> None:
+    if lacking_seconds > _TOLERANCE * clock.allowed and not clock.overrun_was_told:
+        clock.overrun_was_told = True
         logger.warning(
             "train.minutes=%g is too little here: the least possible run takes about %g minutes. "
-            "That run starts now; for a better model, allow more.",
+            "This will be that run. For a better model, allow more.",
             *(clock.allowed / 60, math.ceil((clock.allowed + lacking_seconds) / 6) / 10),
         )
-    return late
 
 
 def _task(

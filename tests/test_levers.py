@@ -1,0 +1,163 @@
+"""What the `tuned` recipe adds: Muon, shifts, fewer blocks, and the probe as a candidate."""
+
+import json
+import shutil
+
+import jax
+import numpy as np
+import onnxruntime
+import optax
+import pytest
+import toys
+from PIL import Image
+
+import pib_jax
+from pib_jax.main import main
+from pib_jax.pipeline import baseline
+from pib_jax.train import crops
+from pib_jax.train.muon import muon
+
+
+def test_muon_matches_that_of_optax():
+    rng, shapes = np.random.default_rng(0), [(12, 3), (3, 12), (3, 20), (12, 3), (5,)]
+
+    def draw():
+        return [rng.normal(size=shape).astype(np.float32) for shape in shapes]
+
+    weights, gradients = draw(), [draw() for _ in range(3)]
+    theirs = optax.contrib.muon(0.1, beta=0.0, weight_decay=0.01, consistent_rms=0.2)
+    theirs = optax.chain(optax.trace(0.9, nesterov=True), theirs)
+
+    def after(rule, part):
+        now, state = weights[part], rule.init(weights[part])
+        for one in gradients:
+            updates, state = jax.jit(rule.update)(one[part], state, now)
+            now = optax.apply_updates(now, updates)
+        return now
+
+    expected = after(theirs, slice(4)) + after(optax.adamw(0.1, weight_decay=0.01), slice(4, 5))
+    toys.assert_trees_close(after(muon(0.1, 0.9, 0.01), slice(5)), expected, atol=1e-5)
+
+
+def test_a_shift_is_a_crop_of_the_image_with_its_edges_repeated():
+    image = np.random.default_rng(0).integers(0, 256, (9, 9, 3), np.uint8)
+    padded = np.pad(image, ((2, 2), (2, 2), (0, 0)), "edge")
+    wanted = {padded[y : y + 9, x : x + 9].tobytes() for y in range(5) for x in range(5)}
+    keys = jax.random.split(jax.random.key(0), 300)
+    moved = np.asarray(crops.shifted(np.stack([image] * 300), keys, 2))
+    assert {one.tobytes() for one in moved} == wanted
+
+
+def fit(settings, workdir, **more):
+    settings = settings | more
+    return pib_jax.fit(settings.pop("data.source"), workdir=workdir, **settings)
+
+
+def test_shifts_reach_a_head_that_would_train_on_kept_features(toy_settings, tmp_path):
+    plain = toy_settings | {"method": "linear", "data.augment": "none"}
+    for name, shift in (("still", 0.0), ("moved", 0.2)):
+        fit(plain, tmp_path / name, shift=shift)
+    still, moved = (toys.history(tmp_path / name)[-1]["task_loss"] for name in ("still", "moved"))
+    assert abs(still - moved) > 1e-3
+
+
+def exported(model, folder, pixels):
+    session = onnxruntime.InferenceSession(model.export(folder, "onnx") / "model.onnx")
+    return session.run(None, {session.get_inputs()[0].name: pixels})[0]
+
+
+@pytest.fixture
+def pixels(toy_settings):
+    return np.stack(
+        [Image.open(p) for p in toys.listed(toy_settings["data.source"], "test")[0][:8]]
+    )
+
+
+def test_the_first_blocks_are_a_backbone_that_has_only_those(toy_settings, tmp_path, pixels):
+    weights = {k: v for k, v in toys.vit_weights().items() if not k.startswith("blocks.1")}
+    short = str(toys.write_checkpoint(tmp_path / "short", weights))
+    fit(toy_settings | {"model.backbone": short}, tmp_path / "theirs")
+    fit(toy_settings, tmp_path / "ours", blocks=1)
+    assert toys.history(tmp_path / "ours") == toys.history(tmp_path / "theirs")
+    ours, theirs = pib_jax.load(tmp_path / "ours"), pib_jax.load(tmp_path / "theirs")
+    expected = theirs.predict_proba(pixels)
+    np.testing.assert_allclose(exported(ours, tmp_path / "out", pixels), expected, atol=1e-4)
+    assert "first 1 blocks" in (tmp_path / "out" / "README.md").read_text()
+    assert fit(toy_settings, tmp_path / "next", init_from=str(ours.workdir)).result["blocks"] == 1
+    with pytest.raises(pib_jax.UserError, match="uses 1 blocks"):
+        fit(toy_settings, tmp_path / "other", init_from=str(ours.workdir), blocks=0)
+    assert (
+        "block1"
+        not in pib_jax.pretrained(
+            toy_settings["model.backbone"], blocks=1, image_size=16
+        ).variables["params"]
+    )
+
+
+def test_blocks_that_cannot_be_had_are_refused(toy_settings, swin, tmp_path, refused):
+    assert "has 2 blocks" in refused(*toys.flags(toy_settings | {"model.blocks": 3}, tmp_path))
+    other = toy_settings | {"model.blocks": 1, "model.backbone": swin}
+    assert "only a ViT" in refused(*toys.flags(other, tmp_path))
+
+
+CANDIDATE = {"train.probe": True, "train.keep_probe": True, "train.select": "last"}
+
+
+@pytest.fixture(scope="module")
+def beaten(toy_settings, tmp_path_factory):
+    """A run that learns nothing."""
+    settings = toy_settings | CANDIDATE | {"train.learning_rate": 0.0}
+    workdir = tmp_path_factory.mktemp("beaten") / "run"
+    assert main(toys.flags(settings, workdir)) == 0
+    return settings, workdir
+
+
+def test_a_run_that_trails_its_probe_becomes_that_probe(beaten, toy_settings, tmp_path, pixels):
+    model, probe = pib_jax.load(beaten[1]), fit(toy_settings, tmp_path / "probe", probe_only=True)
+    for name in ("val_accuracy", "test_accuracy", "temperature", "trainable_parameters"):
+        assert model.result[name] == pytest.approx(probe.result[name], rel=1e-4)
+    assert model.result["beaten_val_accuracy"] == toys.history(beaten[1])[-1]["val_accuracy"]
+    expected = probe.predict_proba(pixels)
+    np.testing.assert_allclose(model.predict_proba(pixels), expected, atol=1e-4)
+    np.testing.assert_allclose(exported(model, tmp_path / "out", pixels), expected, atol=1e-4)
+    assert json.loads((tmp_path / "out" / "model.json").read_text())["method"] == "linear"
+
+
+def test_what_starts_from_such_a_run_gets_the_probe(beaten, toy_settings, tmp_path, capsys):
+    settings, workdir = beaten
+    assert main(toys.flags(settings, workdir)) == 0
+    assert "the linear probe, because tuning scored less" in capsys.readouterr().out
+    assert main(["refit", str(workdir), f"--workdir={tmp_path / 'refit'}"]) == 0
+    assert toys.result(tmp_path / "refit")["method"] == "linear"
+    frozen = {"method": "linear", "train.learning_rate": 0.0, "train.init_from": str(workdir)}
+    again = fit(toy_settings | frozen, tmp_path / "next").result
+    assert again["test_accuracy"] == toys.result(workdir)["test_accuracy"]
+    model = pib_jax.load(workdir)
+    model.diagnose(tmp_path / "seen", images=16, robustness_images=0)
+    assert "pib_routed" not in (tmp_path / "seen" / "layers.csv").read_text()
+
+
+@pytest.mark.parametrize("damage", ["missing", "damaged"])
+def test_a_lost_probe_is_named_and_can_be_fitted_again(beaten, tmp_path, refused, damage):
+    run = shutil.copytree(beaten[1], tmp_path / "run")
+    file = run / "probe.safetensors"
+    file.unlink() if damage == "missing" else file.write_bytes(b"?")
+    assert f"probe.safetensors is {damage}" in refused("evaluate", run)
+    for path in (file, run / "result.json"):
+        path.unlink(missing_ok=True)
+    assert fit(beaten[0], run).result["test_accuracy"] == toys.result(beaten[1])["test_accuracy"]
+
+
+def test_tuning_stays_if_it_is_no_worse(toy_settings, tmp_path, monkeypatch):
+    sizes, run_probe = [], baseline.run_probe
+
+    def counted(engine, loading, train, *more):
+        sizes.append(np.bincount(train.labels).tolist())
+        record, head = run_probe(engine, loading, train, *more)
+        return record | {"val_accuracy": 100 * 5 / 13}, head
+
+    monkeypatch.setattr(baseline, "run_probe", counted)
+    settings = toy_settings | CANDIDATE | {"train.probe_images": 9}
+    result = fit(settings, tmp_path).result
+    assert result["val_accuracy"] >= 100 * 5 / 13 and "beaten_val_accuracy" not in result
+    assert sizes == [[3, 3, 3]] and result["selected_epoch"] == 3
