@@ -43,7 +43,7 @@ def planned(minutes, rate, late, images=800, **settings):
         (10, TWO_CORES, True, {}, (S, 168, 0)),
         (1, H100, False, {}, (B, 224, 0)),
         (10, H100, True, {"images": 10**6}, (B, 224, 0)),
-        (10, 2 * TWO_CORES, False, {"images": 6}, (B, 224, 0)),
+        (10, 4 * TWO_CORES, False, {"images": 6}, (B, 224, 0)),
         (2, TWO_CORES, False, {"data.image_size": 84}, (S, 84, 6)),
         (2, TWO_CORES, False, {"model.blocks": 0}, (S, 56, 0)),
         (2, TWO_CORES, False, {"model.blocks": 3}, (S, 84, 3)),

@@ -65,7 +65,7 @@ def test_a_run_begun_under_the_first_tuned_recipe_is_found_and_continued(tmp_pat
     assert folder.moved_inputs(flatten(config)) == []
     assert flatten(locate_run(TUNED, folder.path)[0]) == flatten(config)
     assert (config.recipe_edition, config.train.centre_head) == (1, False)
-    assert (latest.recipe_edition, latest.train.centre_head) == (3, True)
+    assert (latest.recipe_edition, latest.train.centre_head) == (4, True)
 
 
 def test_a_run_begun_under_the_second_tuned_recipe_is_found(tmp_path, monkeypatch):
@@ -87,4 +87,4 @@ def test_a_suite_begun_under_the_first_tuned_recipe_stays_under_it():
         plan.finals(plan.cells()[0], plan.choices(plan.cells()[0])[0]) for plan in (old, new)
     )
     assert before[0].path.name == "final-seed0-647570cb" != now[0].path.name
-    assert [trial.config().recipe_edition for trial in (*before, now[0])] == [1, 1, 3]
+    assert [trial.config().recipe_edition for trial in (*before, now[0])] == [1, 1, 4]

@@ -78,7 +78,7 @@ def test_a_stopped_run_resumes_to_the_same_end(stored, recipe, pib):
 
 
 def test_a_new_run_has_the_same_name_choices_and_losses(stored, recipe, pib):
-    pib(stored / "new")
+    pib(stored / "new", more={"recipe_edition": 3})
     new, old = (stored / part / RUNS[recipe] for part in ("new", "whole"))
     assert_same_run(new, old)
     ours, theirs = (json.loads((run / "config.json").read_text()) for run in (new, old))

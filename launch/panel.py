@@ -1,0 +1,191 @@
+"""Runs the panel of docs/panel/README.md, and rebuilds that page's table and plot.
+
+python launch/panel.py DATA --minutes 2 --seeds 11 12 13
+
+DATA holds a folder for each task. Each run adds a row to runs.csv, and a row that is there for this
+machine is not run again. Without DATA, only the page is rebuilt.
+"""
+
+import argparse
+import collections
+import csv
+import itertools
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from pib_jax.pages import figures
+
+HERE = Path(__file__).resolve().parent
+TASKS = {  # The name in the table, and the augmentation that someone who knows the task would give.
+    "eurosat": ("EuroSAT", "d4"),
+    "cifar100": ("CIFAR-100", "flip"),
+    "gtsrb": ("Traffic signs", "none"),
+    "dsprites_ori": ("dSprites", "none"),
+    "elpv": ("Solar cells", "flip"),
+}
+NAMES = {"tuned": "pib_jax", "lora": "peft's LoRA", "resnet": "ResNet-18"}
+GRIDS = {  # Sizes and rates. The first of each is the guess that serves without a search.
+    "lora": ((56, 84, 112), (0.001, 0.003)),
+    "resnet": ((112, 64, 160), (0.002, 0.0007)),
+}
+SEARCH_SEED = 0
+# In a process of its own, so that this one holds none of a GPU's memory.
+ASK_DEVICE = "from pib_jax.engine.devices import Devices; print(Devices.choose(1).name)"
+KEY = ("machine", "task", "contender", "minutes", "seed", "split", "given")
+COLUMNS = (*KEY, "chose", "steps", "seconds", "accuracy")
+
+Row = dict[str, str]
+
+
+def read_rows(path: Path) -> list[Row]:
+    return list(csv.DictReader(path.read_text("utf-8").splitlines())) if path.exists() else []
+
+
+def output_of(*command: object, **environment: str) -> str:
+    words = [sys.executable, *map(str, command)]
+    done = subprocess.run(words, env=os.environ | environment, stdout=subprocess.PIPE, check=True)
+    return done.stdout.decode()
+
+
+def run_ours(task: Path, row: Row) -> dict[str, object]:
+    """After `pib check`, as the tutorial has it, but with nothing compiled yet."""
+    output_of("-m", "pib_jax.main", "check", task)
+    with tempfile.TemporaryDirectory() as scratch:
+        run, flags = Path(scratch, "run"), [f"--config.{one}" for one in row["given"].split()]
+        output_of(
+            *("-m", "pib_jax.main", f"--config=folder:{task}", f"--workdir={run}", *flags),
+            *(f"--config.train.minutes={row['minutes']}", f"--config.seed={row['seed']}"),
+            JAX_COMPILATION_CACHE_DIR=str(Path(scratch, "compiled")),
+        )
+        result, config = (json.loads((run / n).read_text()) for n in ("result.json", "config.json"))
+    data, probe = config["data"], "beaten_val_accuracy" in result or not result["epochs"]
+    chose = f"{result['backbone']['name']} size={data['image_size']} "
+    chose += f"blocks={config['model']['blocks']} augment={data['augment']} shift={data['shift']}"
+    return {
+        "chose": chose + " probe" * probe,
+        "steps": config["train"]["steps"] * bool(result["epochs"]),
+        "seconds": result.get("counted_seconds", ""),
+        "accuracy": round(result["test_accuracy"], 2),
+    }
+
+
+def run_peer(task: Path, row: Row) -> dict[str, object]:
+    flags = [f"--{one}" for one in row["given"].split()] + ["--test"] * (row["split"] == "test")
+    flags += [f"--minutes={row['minutes']}", f"--seed={row['seed']}"]
+    printed = output_of(HERE / "panel_peer.py", row["contender"], task, *flags)
+    scores = json.loads(printed.splitlines()[-1])
+    accuracy = round(scores[f"{row['split']}_accuracy"], 2)
+    return {"steps": scores["steps"], "seconds": scores["seconds"], "accuracy": accuracy}
+
+
+def measured(file: Path, task: Path, **given: object) -> Row:
+    """The row of this run, which is made only if the file lacks it."""
+    row, rows = {name: str(value) for name, value in given.items()}, read_rows(file)
+    if known := [old for old in rows if all(old[name] == row[name] for name in KEY)]:
+        return known[0]
+    scores = (run_ours if row["contender"] == "tuned" else run_peer)(task, row)
+    row |= {name: str(value) for name, value in scores.items()}
+    with file.open("w", encoding="utf-8", newline="") as opened:
+        writer = csv.DictWriter(opened, COLUMNS, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows([*rows, row])
+    print(*row.values(), flush=True)
+    return row
+
+
+def run_panel(args: argparse.Namespace) -> None:
+    """A peer's search has as long for each point as its final runs do, and that is not counted."""
+    file, machine = args.page / "runs.csv", output_of("-c", ASK_DEVICE).strip()
+    for minutes, name, contender in itertools.product(args.minutes, args.tasks, args.contenders):
+        task, options = args.data / name, [" ".join(args.set)]
+        same = {"machine": machine, "task": name, "contender": contender, "minutes": f"{minutes:g}"}
+        if contender != "tuned":
+            points = itertools.product(*GRIDS[contender])
+            options = [f"size={size} rate={rate} augment={TASKS[name][1]}" for size, rate in points]
+            if args.search:
+                search = same | {"seed": SEARCH_SEED, "split": "val"}
+                tried = [measured(file, task, **search, given=one) for one in options]
+                options = [max(tried, key=lambda row: float(row["accuracy"]))["given"]]
+        for seed in args.seeds:
+            measured(file, task, **same, seed=seed, split="test", given=options[0])
+
+
+def means(rows: list[Row]) -> dict[tuple[str, float, str], dict[str, list[float]]]:
+    """By machine, minutes and contender, each task's scores. A seed's latest row counts."""
+    latest = {}
+    for row in (row for row in rows if row["split"] == "test"):
+        name = NAMES[row["contender"]]
+        name += f", `{row['given']}`" * bool(row["contender"] == "tuned" and row["given"])
+        latest[row["machine"], float(row["minutes"]), name, row["task"], row["seed"]] = row
+    lines = collections.defaultdict(lambda: collections.defaultdict(list))
+    for (machine, minutes, name, task, _), row in latest.items():
+        lines[machine, minutes, name][task].append(float(row["accuracy"]))
+    return dict(sorted(lines.items(), key=lambda item: item[0][:2]))
+
+
+def overall(tasks: dict[str, list[float]]) -> float | None:
+    return (
+        statistics.mean(map(statistics.mean, tasks.values())) if len(tasks) == len(TASKS) else None
+    )
+
+
+def tables(rows: list[Row]) -> str:
+    lines = []
+    for machine, own in itertools.groupby(means(rows).items(), lambda item: item[0][0]):
+        titles = ["", "Minutes", "Seeds", *(title for title, _ in TASKS.values()), "Mean"]
+        cells = [titles, ["---", *["---:"] * (len(titles) - 1)]]
+        for (_, minutes, name), tasks in own:
+            scores = [statistics.mean(tasks[t]) if t in tasks else None for t in TASKS]
+            shown = ["" if one is None else f"{one:.1f}" for one in (*scores, overall(tasks))]
+            cells.append([name, f"{minutes:g}", str(min(map(len, tasks.values()))), *shown])
+        lines += [f"On {machine}:", "", *(f"| {' | '.join(row)} |" for row in cells), ""]
+    return "\n".join(lines)
+
+
+def fill(page: str, rows: list[Row]) -> str:
+    block = re.compile(r"(?<=<!-- panel -->\n).*(?=<!-- end -->)", re.S)
+    return block.sub(lambda _: f"\n{tables(rows)}\n", page)
+
+
+def plot(rows: list[Row]) -> bytes:
+    """Accuracy against time for each task, on the machine of the latest row."""
+    lines = {key[1:]: tasks for key, tasks in means(rows).items() if key[0] == rows[-1]["machine"]}
+    styles = figures.styles(name for _, name in lines)
+    with figures.new_figure(10, 2.7) as figure:
+        for axes, task in zip(figure.subplots(1, len(TASKS), sharex=True), TASKS, strict=True):
+            for name, style in styles.items():
+                own = {m: s[task] for (m, n), s in lines.items() if n == name and task in s}
+                axes.plot([*own], [*map(statistics.mean, own.values())], **style)
+            axes.set(title=TASKS[task][0], xlabel="Minutes", xlim=(0, None))
+        figure.axes[0].set(ylabel="Test accuracy (%)")
+        figures.legend(figure, styles)
+        return figures.render(figure)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("data", type=Path, nargs="?")
+    add("--minutes", type=float, nargs="+", default=[2])
+    add("--seeds", type=int, nargs="+", default=[11, 12, 13])
+    add("--tasks", nargs="+", choices=TASKS, default=[*TASKS])
+    add("--contenders", nargs="+", choices=NAMES, default=[*NAMES])
+    add("--search", action=argparse.BooleanOptionalAction, default=True, help="for the peers")
+    add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="for pib_jax")
+    add("--page", type=Path, default=HERE.parent / "docs" / "panel", help="the page's folder")
+    args = parser.parse_args(argv)
+    if args.data:
+        run_panel(args)
+    rows, page = read_rows(args.page / "runs.csv"), args.page / "README.md"
+    page.write_text(fill(page.read_text("utf-8"), rows), "utf-8")
+    (args.page / "time.png").write_bytes(plot(rows))
+
+
+if __name__ == "__main__":
+    main()
