@@ -8,5 +8,5 @@ from pib_jax.config import default_config
 def get_config(path: str) -> ConfigDict:
     config = default_config()
     config.data.source = path
-    config.recipe = "tuned"  # It chooses the split, backbone, image size, batch and epochs.
+    config.recipe = "tuned"  # It chooses the split, backbone, image size, batch and steps.
     return config

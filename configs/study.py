@@ -78,14 +78,15 @@ LEVERS = {
     "auto_augment": VPT | {"data.augment": "auto"},
 }
 CONFIRM = {name: LEVERS[name] for name in ("vpt", "small_batch", "auto_augment")}
+THIRD_TUNED = {"recipe": "tuned", "recipe_edition": 3}
 FINAL = {
     "quick": QUICK | {"method": "pib_routed"},
-    "tuned": {"method": "pib_routed", "recipe": "tuned"},
-    "tuned_vpt": {"method": "vpt", "recipe": "tuned"},
+    "tuned": THIRD_TUNED | {"method": "pib_routed"},
+    "tuned_vpt": THIRD_TUNED | {"method": "vpt"},
 }
 TUNED_BASE = {
+    **THIRD_TUNED,
     "method": "pib_routed",
-    "recipe": "tuned",
     "model.backbone": "vit_b16_in21k",
     "data.image_size": 64,
     "data.augment": "d4",

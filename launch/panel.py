@@ -84,7 +84,7 @@ def run_peer(task: Path, row: Row) -> dict[str, object]:
     return {"steps": scores["steps"], "seconds": scores["seconds"], "accuracy": accuracy}
 
 
-def measured(file: Path, task: Path, **given: object) -> Row:
+def measured(file: Path, task: Path, /, **given: object) -> Row:
     """The row of this run, which is made only if the file lacks it."""
     row, rows = {name: str(value) for name, value in given.items()}, read_rows(file)
     if known := [old for old in rows if all(old[name] == row[name] for name in KEY)]:

@@ -105,6 +105,19 @@ def test_two_hosts_train_and_resume_with_one_devices_losses(toy_settings, tmp_pa
 
 
 @pytest.mark.heavy
+def test_two_hosts_agree_on_the_steps_that_the_clock_allows(toy_settings, tmp_path):
+    kept = ("data.source", "data.image_size", "model.backbone", "train.precision")
+    settings = {name: toy_settings[name] for name in kept} | {"train.report": False}
+    hosts = two_hosts(flags(settings, tmp_path / "run"))
+    try:
+        assert ["Test" in finish(host)[0] for host in hosts] == [True, False]
+    finally:
+        hosts[1].kill()
+    assert result(tmp_path / "run")["counted_seconds"] < 600
+    assert (tmp_path / "run" / "probe.safetensors").exists()
+
+
+@pytest.mark.heavy
 def test_two_hosts_crop_on_their_devices_and_save_when_they_diverge(toy_settings, tmp_path):
     settings = toy_settings | {"train.learning_rate": 1.0, "train.weight_decay": 1000}
     settings |= {"train.epochs": 10, "data.augment": "rrc", "data.resident": "on"}

@@ -16,6 +16,12 @@ from pib_jax.config.presets import (
 )
 from pib_jax.errors import UserError, unknown_choice
 
+# A method's own sizes give way to `auto`, but what it says of the data and the model does not.
+_KEPT_FROM_METHOD = {
+    *("data.balanced", "data.augment", "data.shift", "model.blocks", "model.mean_token"),
+    *("train.probe_only", "train.feature_bank"),
+}
+
 
 def default_config() -> ConfigDict:
     """The config that a config file fills in. It is locked, so a misspelt key raises.
@@ -92,13 +98,11 @@ def build_config(given: Mapping[str, Any]) -> ConfigDict:
 
 
 def _reconcile(settings: Settings, given: Settings) -> None:
-    # A method's own sizes give way to `auto`, but what it says of the data does not.
-    taken = {*given, *METHODS[settings["method"]].keys() & {"data.balanced", "data.augment"}}
-    taken |= {"train.steps"} if "train.epochs" in given else set()
-    # Whoever names the augmentation gets that one alone.
-    taken |= (
-        {"data.shift"} if "data.augment" in taken and settings["data.augment"] != "auto" else set()
-    )
+    taken = {*given, *METHODS[settings["method"]].keys() & _KEPT_FROM_METHOD}
+    if "train.epochs" in given:
+        taken.add("train.steps")
+    if "data.augment" in taken and settings["data.augment"] != "auto":
+        taken.add("data.shift")  # Whoever names the augmentation gets that one alone.
     settings["auto"] = tuple(name for name in settings["auto"] if name not in taken)
     if settings["data.augment"] == "auto":
         settings["auto"] = tuple(dict.fromkeys([*settings["auto"], "data.augment"]))

@@ -113,14 +113,17 @@ def resolve(
     engine = assemble.place(
         model, backbone, devices, config.train.batch_size, hosts.true_on_all_hosts
     )
+    with hosts.all_hosts_or_none():
+        inherited = _inheritance(config, engine, dataset)
     config = _choose(config, lambda: _for_engine(config, engine, dataset, sized))
     timed, probe = config.train.steps is None and config.train.use_clock, None
     if config.train.steps is None:
-        config, probe = _choose_length(config, engine, dataset, sized, clock)
+        config, probe = _choose_length(config, engine, dataset, folder, sized, clock)
 
     settings = flatten(with_choices(asked, flatten(config)))
     with hosts.all_hosts_or_none():
-        job = _with_inheritance(config, assemble.build_job(config, engine, dataset), dataset)
+        job = assemble.build_job(config, engine, dataset)
+    job = dataclasses.replace(job, start=job.start._replace(inherited=inherited))
     job = refit.with_same_probe(config, job)
     identity = [dataset.fingerprint, backbone.fingerprint, engine.precision, defining(settings)]
     hosts.require_same_on_all_hosts(identity, "data, backbone, precision or settings")
@@ -207,13 +210,20 @@ def _for_engine(
 
 
 def _choose_length(
-    config: ConfigDict, engine: Engine, dataset: Dataset, sized: sizing.Sizing | None, clock: Clock
+    config: ConfigDict,
+    engine: Engine,
+    dataset: Dataset,
+    folder: RunFolder,
+    sized: sizing.Sizing | None,
+    clock: Clock,
 ) -> tuple[ConfigDict, baseline.Baseline | None]:
     """Only the first host has `sized`. The probe goes first, so that its time is known."""
     planned, probe = _choose(config, lambda: sized.length() if sized else {}), None
     if config.train.use_clock and engine.model.adapts_backbone:
         with hosts.all_hosts_or_none():
             draft = assemble.build_job(planned, engine, dataset)
+            if hosts.is_primary():
+                folder.lock()  # A folder that cannot be had is refused before this long work.
         probe = baseline.fit(flatten(planned), draft, dataset, clock)
         steps = sizing.timed_steps(planned, draft, clock)
         planned = _choose(config, lambda: sized.length(steps) if sized else {})
@@ -223,15 +233,15 @@ def _choose_length(
     return planned, probe
 
 
-def _with_inheritance(config: ConfigDict, job: Job, dataset: Dataset) -> Job:
+def _inheritance(config: ConfigDict, engine: Engine, dataset: Dataset) -> dict[str, np.ndarray]:
     if not config.train.init_from:
-        return job
-    blank = blank_trainable(job.engine.model, job.start)
+        return {}
+    start = assemble.build_start(config, assemble.build_step_spec(config, engine.model))
     source = RunFolder(config.train.init_from)
-    weights = inherited_weights(source, job.engine, blank, dataset)
+    weights = inherited_weights(source, engine, blank_trainable(engine.model, start), dataset)
     if source.thresholds()["operating_point"] and not config.train.refit_of:
         logger.warning("Its operating point is not inherited. Ask again with `pib threshold`.")
-    return dataclasses.replace(job, start=job.start._replace(inherited=weights))
+    return weights
 
 
 def describe_data(dataset: Dataset) -> DataRecord:

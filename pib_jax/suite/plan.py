@@ -180,7 +180,8 @@ class Plan:
         name = f"{stage}-seed{seed}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
         extras = {"train.probe": False, "train.report": False, "train.select": "best", EDITION: 1}
         # A row must be its own method's, on the same model and for the same steps as the others.
-        extras |= {"train.keep_probe": False, "train.use_clock": False, "model.blocks": 0}
+        extras |= {"train.keep_probe": False, "train.use_clock": False}
+        extras |= {} if (self.settings | own).get("train.init_from") else {"model.blocks": 0}
         extras["train.feature_bank"] = 0
         settings = extras | self.settings | own | {"data.source": self.tasks[cell.task]}
         path = Path("runs", _slug(cell.task), _slug(cell.column.name), name)

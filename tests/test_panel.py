@@ -1,0 +1,51 @@
+"""`launch/panel.py`, and the page that it keeps."""
+
+import argparse
+import importlib.util
+from pathlib import Path
+
+import pytest
+import toys
+
+PAGE = toys.ROOT / "docs" / "panel"
+
+
+def script(name):
+    spec = importlib.util.spec_from_file_location(name, toys.ROOT / "launch" / f"{name}.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+def test_the_page_shows_the_committed_rows():
+    panel, page = script("panel"), (PAGE / "README.md").read_text("utf-8")
+    rows = panel.read_rows(PAGE / "runs.csv")
+    assert rows and panel.fill(page, rows) == page
+
+
+def test_a_peer_is_tested_at_its_best_point_and_nothing_runs_twice(tmp_path, monkeypatch):
+    panel, calls = script("panel"), []
+
+    def peer(task, row):
+        calls.append(row)
+        best = row["given"].startswith("size=64 rate=0.0007")
+        return {"steps": 1, "seconds": 1, "accuracy": 50 + 10 * best + int(row["seed"])}
+
+    monkeypatch.setattr(panel, "run_peer", peer)
+    monkeypatch.setattr(panel, "output_of", lambda *_: "a CPU\n")
+    (tmp_path / "README.md").write_text("<!-- panel -->\n<!-- end -->\n")
+    for _ in range(2):
+        panel.main(["data", f"--page={tmp_path}", "--contenders=resnet", "--seeds", "1", "4"])
+    assert [row["split"] for row in calls] == (["val"] * 6 + ["test"] * 2) * 5
+    assert f"| ResNet-18 | 2 | 2 |{' 62.5 |' * 6}" in (tmp_path / "README.md").read_text()
+    assert (tmp_path / "time.png").stat().st_size
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("peer", "size"), [("lora", 28), ("resnet", 32)])
+def test_a_peer_learns_colours_and_stops_on_time(toy_settings, peer, size):
+    module, task = script("panel_peer"), Path(toy_settings["data.source"])
+    module.build(peer, 3, size)  # Downloads and imports, before the clock starts.
+    module.BEGAN = module.time.perf_counter()
+    given = {"minutes": 0.2, "rate": 0.001, "augment": "d4", "seed": 0, "test": True}
+    scores = module.run(argparse.Namespace(peer=peer, task=task, size=size, **given))
+    assert scores["seconds"] == pytest.approx(12, abs=3) and scores["test_accuracy"] > 45
