@@ -123,6 +123,7 @@ def slow_steps(monkeypatch):
 
 @pytest.mark.parametrize("minutes", [8, 14])
 def test_a_run_ends_near_its_time(open_run, slow_steps, tmp_path, minutes):
+    open_run |= {"train.feature_bank": 0, "train.validate": "end"}  # Only steps are slow here.
     began = time.perf_counter()
     assert main(toys.flags(open_run | {"train.minutes": minutes}, tmp_path)) == 0
     assert time.perf_counter() - began == pytest.approx(60 * minutes, rel=0.15)

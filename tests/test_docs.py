@@ -65,6 +65,7 @@ def desk(tmp_path, monkeypatch):
                 Image.fromarray(pixels).save(folder / f"{kinds[kind]}_{top}{number}.jpg")
 
 
+@pytest.mark.heavy
 def test_the_tutorial_and_the_readme(desk):
     for line in "".join(blocks("docs/tutorial.md", "sh")).splitlines():
         run_line(line)

@@ -104,7 +104,7 @@ def test_an_architecture_of_ones_own_trains_under_tuned(
     params = {"Dense_0": {"kernel": np.eye(192, 8, dtype="f"), "bias": np.zeros(8, "f")}}
     backbone = extend.Backbone(MixerSpec(), params, ((0.5,) * 3, (0.5,) * 3), "MIT")
     monkeypatch.setitem(CUSTOM_BACKBONES, "mixer", lambda: backbone)
-    changes = {"recipe": "tuned", "model.backbone": "mixer"}
+    changes = {"recipe": "tuned", "model.backbone": "mixer", "train.keep_probe": False}
     assert main(toys.flags(toy_settings | changes, tmp_path)) == 0
     assert "prompts start at random" in capsys.readouterr().err
     assert toys.result(tmp_path)["parameters_by_partition"]["prompts"] == 16

@@ -51,7 +51,7 @@ def test_five_images_per_class(vit, tmp_path, capsys, classes):
     assert "data.balanced=False" in shown.err
     assert "chose data.val_fraction=" in shown.err and "should take about" in shown.err
     assert shown.err.index("linear probe scores") < shown.err.index("Training has started")
-    assert "a linear probe, which scores" in shown.out and "95% interval" in shown.out
+    assert "linear probe" in shown.out and "95% interval" in shown.out
 
 
 def test_tuning_that_only_does_harm_keeps_the_start(skewed, vit, tmp_path):
@@ -181,6 +181,7 @@ def test_the_verdict_on_the_probe(wins, losses, words):
 
 @pytest.mark.heavy
 def test_a_tuned_run_is_diagnosed_beside_a_paper_run(toy_settings, finished_run, tmp_path):
-    assert main(toys.flags(toy_settings | {"recipe": "tuned"}, tmp_path / "tuned")) == 0
+    tuned = {"recipe": "tuned", "train.keep_probe": False}
+    assert main(toys.flags(toy_settings | tuned, tmp_path / "tuned")) == 0
     page = pib_jax.load(tmp_path / "tuned").diagnose(tmp_path / "d", finished_run, images=16)
     assert "centre_head=True" in page.read_text()

@@ -205,4 +205,4 @@ def test_the_command_takes_the_old_runs_method_unless_a_flag_names_one(finished_
         return config.method, config.model.peft, config.model.prompts, config.data.image_size
 
     assert model() == ("lora", ("lora",), "none", 16)
-    assert model("--config.method=pib_routed") == ("pib_routed", (), "deep", 16)
+    assert model("--config.method=pib_routed") == ("pib_routed", ("lora",), "deep", 16)

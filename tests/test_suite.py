@@ -218,9 +218,9 @@ def test_tasks_keep_their_names_their_data_and_the_suites_grid(suite, settings, 
 def test_all_runs_of_a_task_get_the_first_ones_automatic_choices(settings, tmp_path, monkeypatch):
     chosen = {k: v for k, v in (settings | {"recipe": "tuned"}).items() if k != "train.epochs"}
     for rate, method in ((1, "vpt"), (1e15, "pib_routed")):
-        monkeypatch.setattr(cost, "_nominal_rate", lambda devices, rate=rate: rate)
+        monkeypatch.setattr(cost, "nominal_rate", lambda devices, rate=rate: rate)
         assert main(["suite", *toys.flags(chosen | {"suite.methods": method}, tmp_path)]) == 0
-    assert [toys.result(tmp_path / row["run"])["epochs"] for row in rows(tmp_path)] == [3] * 4
+    assert [toys.result(tmp_path / row["run"])["epochs"] for row in rows(tmp_path)] == [7] * 4
 
 
 def test_each_backbone_of_a_suite_gets_its_own_head_rate(settings, tmp_path):

@@ -53,7 +53,7 @@ def train(
         # now checked, or if another process has just finished it.
         if folder.finished:
             return restore(folder.path)
-        _introduce(setup, folder)
+        _introduce(setup, folder, clock)
         probe = _fit_probe(setup, folder, clock)
         callbacks = [*tracking.CALLBACKS.values(), *filter(None, [callback])]
         if setup.settings["train.wandb"] and hosts.is_primary():
@@ -93,7 +93,7 @@ def train(
     return run
 
 
-def _introduce(setup: Setup, folder: RunFolder) -> None:
+def _introduce(setup: Setup, folder: RunFolder, clock: Clock) -> None:
     settings, dataset, engine = setup.settings, setup.dataset, setup.job.engine
     logger.info(
         "%s on %s: %d training images, %d classes, %s at %d px, %s on %d x %s. Writing to %s.",
@@ -101,9 +101,10 @@ def _introduce(setup: Setup, folder: RunFolder) -> None:
         *(settings["model.backbone"], settings["data.image_size"], engine.precision),
         *(engine.devices.count, engine.devices.name, folder.path),
     )
-    if setup.chose and not setup.timed and not folder.checkpoints.exists():
+    if setup.chose and not folder.checkpoints.exists():
         rate = cost.measured_rate(engine, setup.job.loading.batch_size)
-        minutes = max(round(setup.operations / rate / 60 + _COMPILING_MINUTES), 1)
+        expected = setup.operations / rate / 60 + _COMPILING_MINUTES
+        minutes = max(round(min(expected, clock.left / 60) if setup.timed else expected), 1)
         length = f"{minutes} minute{'s' * (minutes > 1)}"
         logger.info(
             "This should take about %s.", length if minutes <= 90 else f"{minutes / 60:.1f} hours"

@@ -35,6 +35,7 @@ def announced(tmp_path, monkeypatch, refused):
         backbone = extend.Backbone(architecture, {}, ((0.5,), (0.5,)))
         monkeypatch.setitem(CUSTOM_BACKBONES, name, lambda: backbone)
         settings = {"data.source": "demo/digits", "model.backbone": name, "data.augment": "none"}
+        settings["recipe_edition"] = 3  # The fourth would run them, and they have no weights.
         with filelock.FileLock(tmp_path / ".lock"):
             message = refused(*toys.flags(settings | more, tmp_path))
         return {key: int(value) for key, value in re.findall(r"(image_size|epochs)=(\d+)", message)}
