@@ -36,7 +36,9 @@ GRIDS = {  # Sizes and rates. The first of each is the guess that serves without
 }
 SEARCH_SEED = 0
 # In a process of its own, so that this one holds none of a GPU's memory.
-ASK_DEVICE = "from pib_jax.engine.devices import Devices; print(Devices.choose(1).name)"
+ASK_DEVICE = """from pib_jax.engine.devices import Devices
+devices = Devices.choose(1)
+print(devices.name, "in", "bfloat16" if devices.fast_bfloat16 else "float32")"""
 KEY = ("machine", "task", "contender", "minutes", "seed", "split", "given")
 COLUMNS = (*KEY, "chose", "steps", "seconds", "accuracy")
 
@@ -99,21 +101,35 @@ def measured(file: Path, task: Path, /, **given: object) -> Row:
     return row
 
 
+def peer_settings(file: Path, task: Path, same: Row, search: bool) -> str:
+    """The best size on the validation images, and then the best rate at that size.
+
+    Each point has as long as a final run does, and that is not counted.
+    """
+    sizes, rates = GRIDS[same["contender"]]
+
+    def written(size: int, rate: float) -> str:
+        return f"size={size} rate={rate} augment={TASKS[task.name][1]}"
+
+    def score(size: int, rate: float) -> float:
+        row = measured(file, task, **same, seed=SEARCH_SEED, split="val", given=written(size, rate))
+        return float(row["accuracy"])
+
+    if not search:
+        return written(sizes[0], rates[0])
+    size = max(sizes, key=lambda size: score(size, rates[0]))
+    return written(size, max(rates, key=lambda rate: score(size, rate)))
+
+
 def run_panel(args: argparse.Namespace) -> None:
-    """A peer's search has as long for each point as its final runs do, and that is not counted."""
     file, machine = args.page / "runs.csv", output_of("-c", ASK_DEVICE).strip()
     for minutes, name, contender in itertools.product(args.minutes, args.tasks, args.contenders):
-        task, options = args.data / name, [" ".join(args.set)]
+        task, given = args.data / name, " ".join(args.set)
         same = {"machine": machine, "task": name, "contender": contender, "minutes": f"{minutes:g}"}
         if contender != "tuned":
-            points = itertools.product(*GRIDS[contender])
-            options = [f"size={size} rate={rate} augment={TASKS[name][1]}" for size, rate in points]
-            if args.search:
-                search = same | {"seed": SEARCH_SEED, "split": "val"}
-                tried = [measured(file, task, **search, given=one) for one in options]
-                options = [max(tried, key=lambda row: float(row["accuracy"]))["given"]]
+            given = peer_settings(file, task, same, args.search)
         for seed in args.seeds:
-            measured(file, task, **same, seed=seed, split="test", given=options[0])
+            measured(file, task, **same, seed=seed, split="test", given=given)
 
 
 def means(rows: list[Row]) -> dict[tuple[str, float, str], dict[str, list[float]]]:

@@ -65,6 +65,22 @@ def test_a_known_task_with_no_time_to_tune_gets_a_probe_on_larger_images():
     assert planned(10, TWO_CORES, False, **{"train.probe_only": True}).steps == 0
 
 
+@pytest.mark.parametrize(
+    ("images", "classes", "steps", "settings", "solved"),
+    [
+        (800, 100, 500, {}, True),
+        (800, 4, 500, {}, False),
+        (800, 100, 0, {}, False),
+        (50_000, 100, 500, {}, False),
+        (800, 100, 500, {"train.solve_head": False}, False),
+        (800, 4, 500, {"train.solve_head": True}, True),
+    ],
+)
+def test_a_head_with_few_steps_for_each_class_is_solved(images, classes, steps, settings, solved):
+    config, sizes = run_config(TUNED | settings), cost.Sizes(images, 200, 0)
+    assert choices.solves_head(config, sizes, classes, steps) == solved
+
+
 @given(st.floats(0.5, 200), st.floats(1, 4), st.booleans(), st.integers(20, 20_000))
 def test_more_minutes_never_buy_a_smaller_model_or_less_training(minutes, factor, late, images):
     keeps_tuning = {"train.probe_only": False}

@@ -1,4 +1,4 @@
-"""What the `tuned` recipe adds: Muon, shifts, fewer blocks, and the probe as a candidate."""
+"""What the `tuned` recipe adds: Muon, shifts, fewer blocks, a solved head and the probe as a candidate."""
 
 import json
 import shutil
@@ -12,8 +12,12 @@ import toys
 from PIL import Image
 
 import pib_jax
+from pib_jax.engine.model import Engine, Predictions
+from pib_jax.errors import DivergedError
 from pib_jax.main import main
 from pib_jax.pipeline import baseline
+from pib_jax.pipeline.request import run_config
+from pib_jax.pipeline.restore import restore
 from pib_jax.train import crops
 from pib_jax.train.muon import muon
 
@@ -92,6 +96,49 @@ def test_the_first_blocks_are_a_backbone_that_has_only_those(toy_settings, tmp_p
             toy_settings["model.backbone"], blocks=1, image_size=16
         ).variables["params"]
     )
+
+
+SOLVED = {"train.solve_head": True, "train.select": "last"}
+
+
+def test_a_solved_head_is_a_probe_on_the_tuned_features(toy_settings, tmp_path):
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.preprocessing import StandardScaler
+
+    for name, solve in (("plain", False), ("solved", True)):
+        fit(toy_settings | SOLVED, tmp_path / name, solve_head=solve)
+    plain, solved = restore(tmp_path / "plain"), restore(tmp_path / "solved")
+    toys.assert_trees_close(plain.trainable["prompts"], solved.trainable["prompts"], atol=0)
+    train = plain.dataset().splits["train"]
+    batches = solved.loading.batches(train, "")
+    found, features, labels = solved.engine.predict_all(solved.trainable, batches)
+    rows = StandardScaler().fit_transform(features)
+    penalty = {"alpha": 1 / 0.006} if "alpha" in LogisticRegression().get_params() else {"C": 0.006}
+    probe = LogisticRegression(**penalty).fit(rows, labels).decision_function(rows)
+    np.testing.assert_allclose(found, probe, atol=0.002)
+    assert solved.result["val_accuracy"] == toys.history(tmp_path / "solved")[-1]["val_accuracy"]
+    assert solved.evaluate(solved.dataset(), "val")["accuracy"] == solved.result["val_accuracy"]
+
+
+def test_features_that_cannot_be_solved_for_end_as_divergence(toy_settings, tmp_path, monkeypatch):
+    spoilt = Predictions(np.zeros((2, 3)), np.full((2, 4), np.inf), np.arange(2))
+    monkeypatch.setattr(Engine, "predict_all", lambda *_: spoilt)
+    with pytest.raises(DivergedError, match="the features stopped being finite"):
+        fit(toy_settings | SOLVED, tmp_path, validate="end")
+
+
+@pytest.mark.parametrize(
+    ("settings", "rate"),
+    [
+        ({}, 0.2),
+        ({"model.peft": ()}, 1.0),
+        ({"method": "vpt_shallow"}, 1.0),
+        ({"model.peft": (), "train.rate_scale.prompts": 0.5}, 0.5),
+    ],
+)
+def test_prompts_are_slowed_only_beside_other_modules(settings, rate):
+    config = run_config({"data.source": "demo/digits", "recipe": "tuned"} | settings)
+    assert config.train.rate_scale.prompts == rate
 
 
 def test_blocks_that_cannot_be_had_are_refused(toy_settings, swin, tmp_path, refused):

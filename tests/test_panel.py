@@ -27,15 +27,15 @@ def test_a_peer_is_tested_at_its_best_point_and_nothing_runs_twice(tmp_path, mon
 
     def peer(task, row):
         calls.append(row)
-        best = row["given"].startswith("size=64 rate=0.0007")
-        return {"steps": 1, "seconds": 1, "accuracy": 50 + 10 * best + int(row["seed"])}
+        best = ("size=64 " in row["given"]) + ("rate=0.0007" in row["given"])
+        return {"steps": 1, "seconds": 1, "accuracy": 50 + 5 * best + int(row["seed"])}
 
     monkeypatch.setattr(panel, "run_peer", peer)
     monkeypatch.setattr(panel, "output_of", lambda *_: "a CPU\n")
     (tmp_path / "README.md").write_text("<!-- panel -->\n<!-- end -->\n")
     for _ in range(2):
         panel.main(["data", f"--page={tmp_path}", "--contenders=resnet", "--seeds", "1", "4"])
-    assert [row["split"] for row in calls] == (["val"] * 6 + ["test"] * 2) * 5
+    assert [row["split"] for row in calls] == (["val"] * 4 + ["test"] * 2) * 5
     assert f"| ResNet-18 | 2 | 2 |{' 62.5 |' * 6}" in (tmp_path / "README.md").read_text()
     assert (tmp_path / "time.png").stat().st_size
 

@@ -91,6 +91,8 @@ def build_config(given: Mapping[str, Any]) -> ConfigDict:
         raise UserError("No data was named. Use --config=folder:PATH, or set data.source.")
     edition = given.pop("recipe_edition", LATEST_EDITION)
     presets = recipe_settings(settings["recipe"], settings["data.source"], edition)
+    if not (presets | METHODS[settings["method"]] | given).get("model.peft"):
+        presets.pop("train.rate_scale.prompts", None)  # Prompts alone need the whole rate.
     presets |= METHODS[settings["method"]]
     settings |= {name: check_setting(name, value) for name, value in presets.items()} | given
     _reconcile(settings, given)

@@ -39,6 +39,7 @@ KEYS: dict[str, Key] = {
             *("train.batch_size", "train.epochs", "model.head_init", "train.rate_scale.head"),
             *("train.select", "data.augment", "data.balanced", "data.shift", "model.blocks"),
             *("model.mean_token", "train.steps", "train.feature_bank", "train.probe_only"),
+            "train.solve_head",
         ),
         item=str,
         free=True,
@@ -256,6 +257,9 @@ KEYS: dict[str, Key] = {
     "train.layer_decay": _share(0.75, "Multiplies that rate again for each block below the head"),
     "train.centre_head": Key(
         False, "Updates the head as if the features had zero mean; needs a batch of 4"
+    ),
+    "train.solve_head": Key(
+        False, "Ends the last epoch by fitting the head anew, as a probe on the tuned features"
     ),
     "train.weight_decay": Key(1e-4, "The weight decay of all trained weights", least=0),
     "train.momentum": _rate(0.9, "The momentum of `sgd` and `muon`"),

@@ -105,6 +105,7 @@ def build_job(config: ConfigDict, engine: Engine, dataset: Dataset) -> Job:
         validated_epochs=epochs if cost.validates_each_epoch(config) else 1,
         keep_best=train.probe_only or train.select == "best",
         save_seconds=train.save_seconds,
+        solve_head=train.solve_head and engine.model.adapts_backbone,
     )
     if steps > _MOST_STEPS:
         raise UserError(

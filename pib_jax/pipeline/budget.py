@@ -100,6 +100,7 @@ def _for_tuning(
         left = seconds - _STARTING_SECONDS - _COMPILING_SECONDS * len(rung.each.blocks)
         side = max(int(_SIDE_SHARE * left / forward), 0)
         once = min(sizes.train, config.train.probe_images or sizes.train) + 2 * sizes.val
+        once += sizes.train * choices.solves_head(config, sizes, task.classes, LEAST_STEPS)
         left -= (once + min(sizes.train, bank_size(side, task.classes))) * forward
         steps = affordable_steps(left, step, sizes.val * forward, epoch)
         if steps >= min(rung.wanted_epochs * _epoch_images(task) / task.batch, enough):
@@ -159,6 +160,7 @@ def model_settings(config: ConfigDict, made: Plan, task: Task) -> Settings:
         "model.blocks": rung.blocks,
         "model.mean_token": bool(rung.blocks),  # A middle block's class token has gathered little.
         "train.probe_only": not made.steps,
+        "train.solve_head": choices.solves_head(config, task.sizes, task.classes, made.steps),
         "train.batch_size": made.batch,
         "train.feature_bank": bank_size(made.side_images, task.classes),
         **choices.head_and_selection(config, task.sizes, "zero"),

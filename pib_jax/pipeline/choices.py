@@ -26,8 +26,12 @@ _WANTED_EPOCHS = 10  # With fewer, a smaller model that trains for longer does b
 _LEAST_EPOCHS, _MOST_EPOCHS = 3, 30
 _LEAST_STEPS = 100  # A tiny data set gets more epochs, up to this many steps.
 _RELIABLE_VALIDATION = 1000  # A smaller split picks a lucky epoch more often than a better one.
+_HEAD_STEPS_PER_CLASS, _MOST_SOLVED = 40, 5000
 _SPLIT_KEYS = ("data.val_fraction", "data.test_fraction")
-_QUIET = ("model.blocks", "model.mean_token", "train.feature_bank", "train.probe_only")
+_QUIET = (
+    *("model.blocks", "model.mean_token"),
+    *("train.feature_bank", "train.probe_only", "train.solve_head"),
+)
 
 
 def possible_backbones(config: ConfigDict) -> tuple[str, ...]:
@@ -80,6 +84,7 @@ def for_budget(
     # A head from zero follows the features as the prompts change them, if it has the steps.
     needed = _LEAST_STEPS if config.train.centre_head else max(2 * _LEAST_STEPS, 20 * classes)
     steps = config.train.steps or config.train.epochs * (sizes.train // batch)
+    made["train.solve_head"] = solves_head(config, sizes, classes, steps)
     return made | head_and_selection(config, sizes, "zero" if steps >= needed else "probe")
 
 
@@ -143,3 +148,10 @@ def head_and_selection(config: ConfigDict, sizes: cost.Sizes, head: str) -> Sett
     unreliable = head == "zero" and sizes.val < _RELIABLE_VALIDATION
     last = unreliable or config.data.train_split == "trainval"
     return {"model.head_init": head, "train.select": "last" if last else "best"}
+
+
+def solves_head(config: ConfigDict, sizes: cost.Sizes, classes: int, steps: int) -> bool:
+    """Where the head has too few steps to catch up, and one more pass over the images is cheap."""
+    if config.train.solve_head is not None:
+        return bool(config.train.solve_head)
+    return 0 < steps < _HEAD_STEPS_PER_CLASS * classes and sizes.train <= _MOST_SOLVED

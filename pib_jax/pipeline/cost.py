@@ -89,6 +89,7 @@ def workload(config: ConfigDict, sizes: Sizes) -> Workload:
     if adapts_backbone(config):
         learnt = min(sizes.train, config.train.probe_images or sizes.train)
         probe = learnt + sizes.val + sizes.test if config.train.probe else 0
+        once += sizes.train * config.train.solve_head
         validations = math.ceil(epochs) if validates_each_epoch(config) else 1
         trained, scored = (seen * passes for passes in step_workload(config))
         return Workload(trained, scored + once + probe + validations * sizes.val)

@@ -37,6 +37,7 @@ def settings_for(source: RunFolder) -> Settings:
         settings["train.probe_only"] = True
     elif (kept := result["selected_epoch"]) < result["epochs"]:
         settings |= {"train.epochs": max(kept, 1), "train.steps": 0, "train.shorten_to": 1.0}
+        settings["train.solve_head"] = False  # That came after the epoch that it kept.
         settings |= {} if kept else {"train.learning_rate": 0.0}  # It kept its starting weights.
     return settings
 

@@ -89,7 +89,7 @@ def timed_steps(config: ConfigDict, job: Job, clock: Clock) -> int:
     forward = timing.each * each.evaluation / step
     val = len(job.val or ())
     bank = min(len(job.feed.source), config.train.feature_bank)
-    after = (bank + val * bool(bank)) * forward
+    after = (bank + val * bool(bank) + len(job.feed.source) * job.schedule.solve_head) * forward
     after += _LATER_COMPILING * timing.compiling + _FINISHING_SECONDS
     each_epoch = cost.validates_each_epoch(config)
     seconds = clock.left - after - val * forward * (not each_epoch)

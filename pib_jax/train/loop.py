@@ -21,6 +21,7 @@ from pib_jax.engine.devices import Devices, first_copy
 from pib_jax.engine.hosts import is_primary
 from pib_jax.engine.loading import Loading
 from pib_jax.engine.model import Engine
+from pib_jax.evaluation.probe import fit_probe
 from pib_jax.evaluation.scores import Scores, score
 from pib_jax.records.checkpoints import Checkpoints, Progress
 from pib_jax.records.logs import EpochLog
@@ -39,6 +40,7 @@ logger = logging.getLogger(__name__)
 # How far the host may run ahead of an accelerator. A CPU's own steps gain nothing from a queue,
 # and a stop would have to wait for it.
 _STEPS_AHEAD = 8
+_C_PER_CLASS = 0.002  # A solved head's inverse L2 weight. A few large classes want more penalty.
 
 
 class Schedule(NamedTuple):
@@ -46,6 +48,7 @@ class Schedule(NamedTuple):
     validated_epochs: int  # How many of the last ones are scored on the validation split.
     keep_best: bool  # Or else the last.
     save_seconds: float
+    solve_head: bool = False  # After the last step.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,7 +152,12 @@ class _Trainer:
                     saver.hold_signals()  # Before the first step there was nothing to save.
                     saver.poll()
                 scored = epoch > epochs - job.schedule.validated_epochs
-                row = self._end_epoch(epoch, _polling(val, saver) if val and scored else None)
+                weights = stepper.finish().trainable
+                if epoch == epochs and job.schedule.solve_head:
+                    weights = _with_solved_head(job, weights, saver)
+                row = self._end_epoch(
+                    epoch, weights, _polling(val, saver) if val and scored else None
+                )
                 seconds = time.perf_counter() - max(began, stepper.compiled_at)
                 left = seconds / max(steps, 1) * (job.last_step(epochs) - stepper.step)
                 _announce(row, epochs, left, self._bar)
@@ -158,9 +166,9 @@ class _Trainer:
                     log.add(row)
                 saver.end_epoch(last=epoch == epochs)
 
-    def _end_epoch(self, epoch: int, val: Iterable[Batch] | None) -> dict[str, Any]:
+    def _end_epoch(self, epoch: int, weights: Tree, val: Iterable[Batch] | None) -> dict[str, Any]:
         """Validates, keeps the weights if they are the best so far, and returns the log's row."""
-        job, progress, weights = self._job, self._progress, self._stepper.finish().trainable
+        job, progress = self._job, self._progress
         scores = None if val is None else score(job.engine, weights, val)
         row = _row(job, epoch, weights, self._stepper.take_means(), scores)
         best = progress.selected if job.val is not None and job.schedule.keep_best else None
@@ -175,6 +183,17 @@ class _Trainer:
             progress, history=list(progress.history), epoch_totals=self._stepper.totals()
         )
         return Snapshot(state, self.selected, now)
+
+
+def _with_solved_head(job: Job, weights: Tree, saver: Saver) -> Tree:
+    """In a short run the head lags behind the features, the more so with many classes."""
+    batches = _polling(job.loading.batches(job.feed.source, "Solving the head"), saver)
+    logits, features, labels = job.engine.predict_all(weights, batches)
+    if not np.isfinite(features).all():
+        raise metrics.diverged(int(job.hyper.total_steps), "the features")
+    classes = logits.shape[1]
+    c = min(_C_PER_CLASS * classes, 1.0)
+    return weights | {"head": fit_probe(features, labels, classes, c, job.start.balanced)}
 
 
 def _polling(batches: Iterable[Batch], saver: Saver) -> Iterator[Batch]:
