@@ -1,6 +1,6 @@
 """Runs the panel of docs/panel/README.md, and rebuilds that page's table and plot.
 
-python launch/panel.py DATA --minutes 2 --seeds 11 12 13
+python launch/panel.py DATA --minutes 2 --seeds 21 22 23
 
 DATA holds a folder for each task. Each run adds a row to runs.csv, and a row that is there for this
 machine is not run again. Without DATA, only the page is rebuilt.
@@ -81,9 +81,9 @@ def run_peer(task: Path, row: Row) -> dict[str, object]:
     flags = [f"--{one}" for one in row["given"].split()] + ["--test"] * (row["split"] == "test")
     flags += [f"--minutes={row['minutes']}", f"--seed={row['seed']}"]
     printed = output_of(HERE / "panel_peer.py", row["contender"], task, *flags)
-    scores = json.loads(printed.splitlines()[-1])
-    accuracy = round(scores[f"{row['split']}_accuracy"], 2)
-    return {"steps": scores["steps"], "seconds": scores["seconds"], "accuracy": accuracy}
+    found = json.loads(printed.splitlines()[-1])
+    accuracy = round(found[f"{row['split']}_accuracy"], 2)
+    return {"steps": found["steps"], "seconds": found["seconds"], "accuracy": accuracy}
 
 
 def measured(file: Path, task: Path, /, **given: object) -> Row:
@@ -91,8 +91,8 @@ def measured(file: Path, task: Path, /, **given: object) -> Row:
     row, rows = {name: str(value) for name, value in given.items()}, read_rows(file)
     if known := [old for old in rows if all(old[name] == row[name] for name in KEY)]:
         return known[0]
-    scores = (run_ours if row["contender"] == "tuned" else run_peer)(task, row)
-    row |= {name: str(value) for name, value in scores.items()}
+    found = (run_ours if row["contender"] == "tuned" else run_peer)(task, row)
+    row |= {name: str(value) for name, value in found.items()}
     with file.open("w", encoding="utf-8", newline="") as opened:
         writer = csv.DictWriter(opened, COLUMNS, lineterminator="\n")
         writer.writeheader()
@@ -132,35 +132,41 @@ def run_panel(args: argparse.Namespace) -> None:
             measured(file, task, **same, seed=seed, split="test", given=given)
 
 
-def means(rows: list[Row]) -> dict[tuple[str, float, str], dict[str, list[float]]]:
-    """By machine, minutes and contender, each task's scores. A seed's latest row counts."""
-    latest = {}
+def by_line(rows: list[Row]) -> dict[tuple[str, float, str], list[Row]]:
+    """The test rows, by machine, minutes and contender. Of a task and seed, the latest counts."""
+    lines = collections.defaultdict(dict)
     for row in (row for row in rows if row["split"] == "test"):
         name = NAMES[row["contender"]]
         name += f", `{row['given']}`" * bool(row["contender"] == "tuned" and row["given"])
-        latest[row["machine"], float(row["minutes"]), name, row["task"], row["seed"]] = row
-    lines = collections.defaultdict(lambda: collections.defaultdict(list))
-    for (machine, minutes, name, task, _), row in latest.items():
-        lines[machine, minutes, name][task].append(float(row["accuracy"]))
-    return dict(sorted(lines.items(), key=lambda item: item[0][:2]))
+        lines[row["machine"], float(row["minutes"]), name][row["task"], row["seed"]] = row
+    return {key: [*lines[key].values()] for key in sorted(lines, key=lambda key: key[:2])}
 
 
-def overall(tasks: dict[str, list[float]]) -> float | None:
-    return (
-        statistics.mean(map(statistics.mean, tasks.values())) if len(tasks) == len(TASKS) else None
-    )
+def scores(rows: list[Row]) -> dict[str, list[float]]:
+    found = {
+        task: [float(row["accuracy"]) for row in rows if row["task"] == task] for task in TASKS
+    }
+    return {task: seeds for task, seeds in found.items() if seeds}
+
+
+def cells(rows: list[Row]) -> list[str]:
+    """The fewest seeds of any task, the tasks' means, their mean, and the range of the times."""
+    tasks = scores(rows)
+    means = {task: statistics.mean(seeds) for task, seeds in tasks.items()}
+    shown = [f"{means[task]:.1f}" if task in means else "" for task in TASKS]
+    shown.append(f"{statistics.mean(means.values()):.1f}" if len(means) == len(TASKS) else "")
+    seconds = sorted(round(float(row["seconds"])) for row in rows if row["seconds"])
+    times = " to ".join(map(str, dict.fromkeys(seconds[:1] + seconds[-1:])))
+    return [str(min(map(len, tasks.values()))), *shown, times]
 
 
 def tables(rows: list[Row]) -> str:
     lines = []
-    for machine, own in itertools.groupby(means(rows).items(), lambda item: item[0][0]):
-        titles = ["", "Minutes", "Seeds", *(title for title, _ in TASKS.values()), "Mean"]
-        cells = [titles, ["---", *["---:"] * (len(titles) - 1)]]
-        for (_, minutes, name), tasks in own:
-            scores = [statistics.mean(tasks[t]) if t in tasks else None for t in TASKS]
-            shown = ["" if one is None else f"{one:.1f}" for one in (*scores, overall(tasks))]
-            cells.append([name, f"{minutes:g}", str(min(map(len, tasks.values()))), *shown])
-        lines += [f"On {machine}:", "", *(f"| {' | '.join(row)} |" for row in cells), ""]
+    titles = ["", "Minutes", "Seeds", *(title for title, _ in TASKS.values()), "Mean", "Seconds"]
+    for machine, own in itertools.groupby(by_line(rows).items(), lambda item: item[0][0]):
+        table = [titles, ["---", *["---:"] * (len(titles) - 1)]]
+        table += [[name, f"{minutes:g}", *cells(line)] for (_, minutes, name), line in own]
+        lines += [f"On {machine}:", "", *(f"| {' | '.join(row)} |" for row in table), ""]
     return "\n".join(lines)
 
 
@@ -171,7 +177,9 @@ def fill(page: str, rows: list[Row]) -> str:
 
 def plot(rows: list[Row]) -> bytes:
     """Accuracy against time for each task, on the machine of the latest row."""
-    lines = {key[1:]: tasks for key, tasks in means(rows).items() if key[0] == rows[-1]["machine"]}
+    lines = {
+        key[1:]: scores(own) for key, own in by_line(rows).items() if key[0] == rows[-1]["machine"]
+    }
     styles = figures.styles(name for _, name in lines)
     with figures.new_figure(10, 2.7) as figure:
         for axes, task in zip(figure.subplots(1, len(TASKS), sharex=True), TASKS, strict=True):
@@ -189,7 +197,7 @@ def main(argv: list[str] | None = None) -> None:
     add = parser.add_argument
     add("data", type=Path, nargs="?")
     add("--minutes", type=float, nargs="+", default=[2])
-    add("--seeds", type=int, nargs="+", default=[11, 12, 13])
+    add("--seeds", type=int, nargs="+", default=[21, 22, 23])
     add("--tasks", nargs="+", choices=TASKS, default=[*TASKS])
     add("--contenders", nargs="+", choices=NAMES, default=[*NAMES])
     add("--search", action=argparse.BooleanOptionalAction, default=True, help="for the peers")

@@ -39,7 +39,8 @@ def planned(minutes, rate, late, images=800, **settings):
         (2, TWO_CORES, False, {}, (S, 56, 6)),
         (10, TWO_CORES, False, {}, (S, 112, 6)),
         (60, TWO_CORES, False, {}, (S, 168, 0)),
-        (2, TWO_CORES, True, {}, (S, 84, 0)),
+        (5, TWO_CORES, True, {}, (S, 140, 0)),
+        (2, TWO_CORES, True, {"images": 20_000}, (S, 56, 0)),
         (10, TWO_CORES, True, {}, (S, 168, 0)),
         (1, H100, False, {}, (B, 224, 0)),
         (10, H100, True, {"images": 10**6}, (B, 224, 0)),
@@ -58,8 +59,9 @@ def test_the_model_follows_the_task_the_time_and_the_user(minutes, rate, late, s
 
 
 def test_a_known_task_with_no_time_to_tune_gets_a_probe_on_larger_images():
-    plan = planned(1.5, TWO_CORES * 0.75, True)
-    assert (plan.rung[:3], plan.steps) == ((S, 112, 0), 0) and plan.lacking_seconds < 0
+    for minutes, size in ((1, 126), (2, 182), (4, 224)):
+        plan = planned(minutes, TWO_CORES, True)
+        assert (plan.rung[:3], plan.steps) == ((S, size, 0), 0) and plan.lacking_seconds < 0
     for refusal in ("train.keep_probe", "train.probe_only"):
         assert planned(1.5, TWO_CORES * 0.75, True, **{refusal: False}).steps
     assert planned(10, TWO_CORES, False, **{"train.probe_only": True}).steps == 0

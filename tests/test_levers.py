@@ -1,4 +1,4 @@
-"""What the `tuned` recipe adds: Muon, shifts, fewer blocks, a solved head and the probe as a candidate."""
+"""What `tuned` adds: Muon, shifts, fewer blocks, a solved head, and the probe as a candidate."""
 
 import json
 import shutil

@@ -4,7 +4,7 @@ Nothing here reads a clock. The rules take the seconds that are left and the dev
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ml_collections import ConfigDict
@@ -18,7 +18,10 @@ from pib_jax.pipeline.cost import Sizes
 
 LEAST_STEPS = 20
 _MOST_EPOCHS = 100  # Unless there is no larger model to spend the time on: see `choices`.
-_LARGE, _SMALL = (224, 168, 112), (112, 84, 56)  # Multiples of DINOv2's patch.
+_LARGE, _SMALL = (224, 168, 140, 112), (112, 84, 56)  # Multiples of DINOv2's patch.
+# On a task that the backbone knows, tuning below this size loses to a probe on much larger images.
+_LEAST_TUNED_SIZE, _MUCH_LARGER = 140, 1.5
+_FORWARD_GAIN = 1.25  # How much faster the operations go without a backward pass.
 # The epochs that a rung must get. A task that the late blocks know needs few, and wants pixels.
 _EPOCHS_WHOLE, _EPOCHS_HALVED, _PIXELS_PER_EPOCH = 20, 12, 84
 _EPOCH_IMAGES = (400, 2000)  # In those rules, an epoch counts as at least and at most this long.
@@ -62,20 +65,21 @@ def plan(
     """
     train, tuning = config.train, _for_tuning(config, outlines, task, seconds, rate)
     may_probe = train.probe_only is None and train.keep_probe and not train.init_from
-    seen = tuning.steps * task.batch
-    starved = tuning.rung.size < _PIXELS_PER_EPOCH and not config.data.image_size
-    starved |= seen < min(_epoch_images(task), tuning.most_steps * task.batch)
+    probe, size = _for_probe(config, outlines, task, seconds, rate), tuning.rung.size
+    starved = size < _LEAST_TUNED_SIZE and probe.rung.size >= _MUCH_LARGER * size
+    starved |= tuning.steps * task.batch < min(_epoch_images(task), tuning.most_steps * task.batch)
+    starved &= probe.lacking_seconds <= max(tuning.lacking_seconds, 0)
     known = task.late_blocks_help and outlines[tuning.rung.backbone].small_crops
-    if train.probe_only or (may_probe and known and starved):
-        return _for_probe(ladder(config, outlines, True), task, seconds, rate)
-    return tuning
+    return probe if train.probe_only or (may_probe and known and starved) else tuning
 
 
-def _for_probe(rungs: list[Rung], task: Task, seconds: float, rate: float) -> Plan:
-    """The first rung that fits, or else the last. A probe compiles little."""
-    sizes = task.sizes
-    for rung in rungs:
-        forward, left = rung.each.evaluation / rate, seconds - _STARTING_SECONDS
+def _for_probe(
+    config: ConfigDict, outlines: Mapping[str, Outline], task: Task, seconds: float, rate: float
+) -> Plan:
+    """The first rung that fits, or else the last. With no steps to set, it takes any size."""
+    sizes, patch = task.sizes, [*outlines.values()][-1].architecture.patch
+    for rung in ladder(config, outlines, True, range(_LARGE[0], _SMALL[-1], -patch), _SMALL[-1:]):
+        forward, left = rung.each.evaluation / rate / _FORWARD_GAIN, seconds - _STARTING_SECONDS
         side = max(int(_SIDE_SHARE * left / forward), 0)
         bank = min(sizes.train, bank_size(side, task.classes))
         if (lacking := (sizes.train + 4 * sizes.val + bank) * forward - left) <= 0:
@@ -110,7 +114,13 @@ def _for_tuning(
     return Plan(rung, min(max(steps, LEAST_STEPS), most), most, task.batch, side, lacking)
 
 
-def ladder(config: ConfigDict, outlines: Mapping[str, Outline], late_help: bool) -> list[Rung]:
+def ladder(
+    config: ConfigDict,
+    outlines: Mapping[str, Outline],
+    late_help: bool,
+    large: Sequence[int] = _LARGE,
+    small: Sequence[int] = _SMALL,
+) -> list[Rung]:
     """From the costliest down. What the user has set stays as it is on every rung."""
     *larger, (name, outline) = outlines.items()
     given, blocks = config.data.image_size, config.model.blocks or 0
@@ -124,10 +134,10 @@ def ladder(config: ConfigDict, outlines: Mapping[str, Outline], late_help: bool)
     ]
     if not outline.small_crops:
         return [*rungs, rung(name, choices.usual_size(config, outline), blocks, _EPOCHS_WHOLE)]
-    rungs += [rung(name, size, blocks, _EPOCHS_WHOLE) for size in ((given,) if given else _LARGE)]
+    rungs += [rung(name, size, blocks, _EPOCHS_WHOLE) for size in ((given,) if given else large)]
     if not late_help and config.model.blocks is None and not _names_blocks(config):
         blocks = outline.architecture.depth // 2
-    return rungs + [rung(name, s, blocks, _EPOCHS_HALVED) for s in ((given,) if given else _SMALL)]
+    return rungs + [rung(name, s, blocks, _EPOCHS_HALVED) for s in ((given,) if given else small)]
 
 
 def _names_blocks(config: ConfigDict) -> bool:
