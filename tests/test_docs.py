@@ -46,6 +46,7 @@ def desk(tmp_path, monkeypatch):
     for name in ("dinov2_s14", "dinov2_b14"):
         monkeypatch.setitem(CUSTOM_BACKBONES, name, lambda: tiny)
     monkeypatch.setattr("pib_jax.pipeline.choices._MOST_EPOCHS", 8)
+    monkeypatch.setattr("pib_jax.pipeline.clock._MOST_TIMED_STEPS", 2)
     monkeypatch.chdir(tmp_path)
     rng, kinds = np.random.default_rng(0), ("defective", "ok", "doubtful")
     for top, counts in {
