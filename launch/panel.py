@@ -93,10 +93,11 @@ def measured(file: Path, task: Path, /, **given: object) -> Row:
         return known[0]
     found = (run_ours if row["contender"] == "tuned" else run_peer)(task, row)
     row |= {name: str(value) for name, value in found.items()}
-    with file.open("w", encoding="utf-8", newline="") as opened:
+    with file.open("a", encoding="utf-8", newline="") as opened:
         writer = csv.DictWriter(opened, COLUMNS, lineterminator="\n")
-        writer.writeheader()
-        writer.writerows([*rows, row])
+        if not opened.tell():
+            writer.writeheader()
+        writer.writerow(row)
     print(*row.values(), flush=True)
     return row
 
