@@ -79,6 +79,7 @@ def test_the_tutorial_and_the_readme(desk):
         run_line(line)
 
 
+@pytest.mark.heavy
 def test_the_python_page(desk):
     scope = {}
     exec("".join(blocks("docs/python.md", "python")), scope)

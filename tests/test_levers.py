@@ -57,6 +57,7 @@ def fit(settings, workdir, **more):
     return pib_jax.fit(settings.pop("data.source"), workdir=workdir, **settings)
 
 
+@pytest.mark.heavy
 def test_shifts_reach_a_head_that_would_train_on_kept_features(toy_settings, tmp_path):
     plain = toy_settings | {"method": "linear", "data.augment": "none"}
     for name, shift in (("still", 0.0), ("moved", 0.2)):
@@ -170,6 +171,7 @@ def test_a_run_that_trails_its_probe_becomes_that_probe(beaten, toy_settings, tm
     assert json.loads((tmp_path / "out" / "model.json").read_text())["method"] == "linear"
 
 
+@pytest.mark.heavy
 def test_what_starts_from_such_a_run_gets_the_probe(beaten, toy_settings, tmp_path, capsys):
     settings, workdir = beaten
     assert main(toys.flags(settings, workdir)) == 0
