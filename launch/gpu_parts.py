@@ -54,6 +54,13 @@ def real_weights() -> Path | None:
         return None
 
 
+def tiny_size(weights: Path | None) -> int:
+    """Four patches, for a rehearsal."""
+    from pib_jax.models.backbone import outline_of
+
+    return 2 * outline_of(str(weights)).architecture.patch if weights else 28
+
+
 def run_flags(scratch: Path, **settings: object) -> list[str]:
     """For the demo's digits: on real weights at full size, or else on a small random ViT."""
     weights, flags = real_weights(), ["--config=demo"]
@@ -62,15 +69,16 @@ def run_flags(scratch: Path, **settings: object) -> list[str]:
         flags.append(f"--extension={scratch / 'random_vit.py'}")
     settings |= {"model.backbone": weights or "random", "data.image_size": 224}
     if REHEARSAL:
-        settings |= {"data.image_size": 16 if weights else 28, "train.layout": "gpu"}
+        settings |= {"data.image_size": tiny_size(weights), "train.layout": "gpu"}
         settings |= {"data.resident": "on", "model.prompt_length": 3}
     return [*flags, *(f"--config.{name}={value}" for name, value in settings.items())]
 
 
 def speed_flags(batch_size: int) -> list[str]:
     if REHEARSAL:
-        small = ["--image_size=16", "--batch_size=8", "--rounds=1", "--eval_prompts="]
-        return ["speed", f"--backbone={real_weights()}", "--train_prompts=3", *small]
+        weights = real_weights() or skip("a rehearsal of this part needs real weights.")
+        small = [f"--image_size={tiny_size(weights)}", "--batch_size=8", "--rounds=1"]
+        return ["speed", f"--backbone={weights}", "--train_prompts=3", "--eval_prompts=", *small]
     return ["speed", "--train_prompts=50", f"--batch_size={batch_size}"]
 
 
