@@ -29,7 +29,7 @@ S, B = "dinov2_s14", "dinov2_b14"
 def planned(minutes, rate, late, images=800, **settings):
     config = run_config(TUNED | settings)
     outlines = {name: outline_of(name) for name in choices.possible_backbones(config)}
-    task = budget.Task(cost.Sizes(images, images // 4, 0), 10, 16, late)
+    task = budget.Task(cost.Sizes(images, min(images // 4, 1500), 0), 10, 16, late)
     return budget.plan(config, outlines, task, 60 * minutes, rate)
 
 
@@ -40,7 +40,7 @@ def planned(minutes, rate, late, images=800, **settings):
         (10, TWO_CORES, False, {}, (S, 112, 6)),
         (60, TWO_CORES, False, {}, (S, 168, 0)),
         (5, TWO_CORES, True, {}, (S, 140, 0)),
-        (2, TWO_CORES, True, {"images": 20_000}, (S, 56, 0)),
+        (2, TWO_CORES, True, {"images": 30_000}, (S, 56, 0)),
         (10, TWO_CORES, True, {}, (S, 168, 0)),
         (1, H100, False, {}, (B, 224, 0)),
         (10, H100, True, {"images": 10**6}, (B, 224, 0)),
@@ -59,7 +59,7 @@ def test_the_model_follows_the_task_the_time_and_the_user(minutes, rate, late, s
 
 
 def test_a_known_task_with_no_time_to_tune_gets_a_probe_on_larger_images():
-    for minutes, size in ((1, 126), (2, 182), (4, 224)):
+    for minutes, size in ((0.6, 112), (1, 168), (2, 224), (4, 224)):
         plan = planned(minutes, TWO_CORES, True)
         assert (plan.rung[:3], plan.steps) == ((S, size, 0), 0) and plan.lacking_seconds < 0
     for refusal in ("train.keep_probe", "train.probe_only"):

@@ -98,7 +98,7 @@ def test_only_what_auto_names_is_left_open():
         ({"train.select": "last", "train.validate": "end"}, (8000, 5000 + 200)),
         ({"method": "linear", "data.augment": "none"}, (0, 6000)),
         ({"method": "linear"}, (0, 8000 + 5200)),
-        ({"train.probe_only": True}, (0, 6400)),
+        ({"train.probe_only": True}, (0, 5000)),  # Its one pass is also the feature bank's.
     ],
 )
 def test_the_workload_counts_each_pass_over_the_images(given, work):

@@ -1,7 +1,7 @@
 """Tells an image that is unlike the training images: far from them in features, or blank."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from pib_jax.data.shots import ranked_in_class
 from pib_jax.engine.loading import Loading
 from pib_jax.engine.model import Engine, Predictions
 from pib_jax.evaluation import rates
+from pib_jax.evaluation.probe import head_logits
 from pib_jax.evaluation.scores import Scores
 from pib_jax.records.thresholds import FeatureBank, ForeignLimit
 from pib_jax.structs import Batch, Tree
@@ -18,6 +19,7 @@ USUAL_SHARE, CONFIDENCE = 0.05, 0.9
 NEIGHBOURS = 3  # With one, a single stray training image would vouch for all that are like it.
 _CONTRAST_SIDE = 32  # Contrast is measured on about this many rows and columns.
 _CONTRAST_UNIT = 1e-3  # It travels through the devices as a whole number of these.
+_KNOWN_BATCH = 1024  # Bounds the table of distances to the bank.
 _SLACK = 1e-4  # So that rounding does not mark the image that set the limit.
 
 
@@ -69,23 +71,29 @@ class Viewer:
     loading: Loading
     trainable: Tree
     keep: bool = False  # Caches the decoded images.
+    # By split, what `view_all` gave for a model that differs from this one in its head at most.
+    known: Mapping[str, Predictions] = dataclasses.field(default_factory=dict)
+
+    def view_all(self, dataset: Dataset, split: str, label: str) -> Predictions:
+        columns = zip(*self._view(dataset, split, label), strict=True)
+        return Predictions(*map(np.concatenate, columns))
 
     def build_bank(self, dataset: Dataset, split: str, most: int) -> FeatureBank:
         """Of a large split, each class gives its first images in the order of their digests."""
         source, contents = dataset.splits[split], dataset.contents[split]
         order, rank = ranked_in_class(source.labels, contents)
         rows = np.sort(order[np.argsort(rank, kind="stable")[:most]])
-        chosen = source if len(rows) == len(source) else Subset(source, rows)
-        seen = [(unit(f).astype(np.float16), c) for _, f, c in self._view(chosen, "Feature bank")]
+        viewed = self._view(dataset, split, "Feature bank", rows)
+        seen = [(unit(features).astype(np.float16), c) for _, features, c in viewed]
         features, contrasts = map(np.concatenate, zip(*seen, strict=True))
         names = np.array([source.name(row) for row in rows.tolist()])
         least = float(np.quantile(contrasts, 0.01, method="lower")) / 2
-        return FeatureBank(features, chosen.labels, names, contents[rows], least)
+        return FeatureBank(features, source.labels[rows], names, contents[rows], least)
 
     def choose_limit(self, bank: FeatureBank, dataset: Dataset, share: float) -> ForeignLimit:
         """On the validation images. Too few of them give the distance of the farthest."""
-        groups, source = dataset.groups("val"), dataset.splits["val"]
-        far = np.concatenate([distances(bank, f) for _, f, _ in self._view(source, "Calibration")])
+        groups, viewed = dataset.groups("val"), self._view(dataset, "val", "Calibration")
+        far = np.concatenate([distances(bank, features) for _, features, _ in viewed])
         if groups is not None:  # Kin of training images are nearer than new images will be.
             apart = ~np.isin(groups, dataset.kin["train"]["group"])
             far, groups = (far[apart], groups[apart]) if apart.any() else (far, groups)
@@ -102,17 +110,28 @@ class Viewer:
 
     def score(self, dataset: Dataset, split: str, label: str, detector: Detector | None) -> Scores:
         source, logits, marks = dataset.splits[split], [], []
-        for batch, features, contrasts in self._view(source, label):
+        for batch, features, contrasts in self._view(dataset, split, label):
             logits.append(batch)
             marks += [detector(features, contrasts)[1]] if detector else []
         foreign = np.concatenate(marks) if marks else None
         return Scores(np.concatenate(logits), source.labels, 1.0, dataset.groups(split), foreign)
 
-    def _view(self, source: Source, label: str) -> Iterator[Predictions]:
+    def _view(
+        self, dataset: Dataset, split: str, label: str, rows: np.ndarray | None = None
+    ) -> Iterator[Predictions]:
         """The contrast takes the label's place, so that it is gathered from every host."""
+        source: Source = dataset.splits[split]
+        rows = np.arange(len(source)) if rows is None else rows
+        if known := self.known.get(split):
+            for part in np.split(rows, range(_KNOWN_BATCH, len(rows), _KNOWN_BATCH)):
+                features = known.features[part]
+                logits = head_logits(self.trainable["head"], features)
+                yield Predictions(logits, features, known.labels[part])
+            return
+        source = source if len(rows) == len(source) else Subset(source, rows)
         batches = _with_contrast(self.loading.batches(source, label, self.keep))
-        for rows in self.engine.predict(self.trainable, batches):
-            yield rows._replace(labels=rows.labels * _CONTRAST_UNIT)
+        for seen in self.engine.predict(self.trainable, batches):
+            yield seen._replace(labels=seen.labels * _CONTRAST_UNIT)
 
 
 def _with_contrast(batches: Iterable[Batch]) -> Iterator[Batch]:

@@ -106,6 +106,9 @@ def run_probe(
         balanced_accuracy=final.summary()["balanced_accuracy"],
         wrong=np.flatnonzero(~final.right).tolist(),
     )
+    if val_scores:
+        record["val_loss"] = val_scores.calibrated_loss
+        record["val_wrong"] = np.flatnonzero(~val_scores.right).tolist()
     return record, head
 
 
@@ -125,5 +128,9 @@ def against_probe(probe: Probe, tuned: Scores) -> ProbeComparison:
     )
 
 
+def head_logits(head: Tree, features: np.ndarray) -> np.ndarray:
+    return features @ head["kernel"] + head["bias"]
+
+
 def _scores(head: Tree, images: Predictions) -> Scores:
-    return Scores(images.features @ head["kernel"] + head["bias"], images.labels)
+    return Scores(head_logits(head, images.features), images.labels)

@@ -101,6 +101,11 @@ class Scores:
         with np.errstate(invalid="ignore"):
             return float((np.logaddexp.reduce(logits, axis=1) - logits[rows, self.labels]).mean())
 
+    @property
+    def calibrated_loss(self) -> float:
+        """The same at the temperature that suits these images."""
+        return Scores(self.logits / fit_temperature(self.logits, self.labels), self.labels).loss
+
     def at(self, temperature: float) -> "Scores":
         return dataclasses.replace(self, temperature=temperature)
 

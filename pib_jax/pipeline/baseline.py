@@ -11,6 +11,7 @@ from pib_jax.data.dataset import Dataset, Subset
 from pib_jax.data.shots import ranked_in_class
 from pib_jax.engine import hosts
 from pib_jax.evaluation.probe import run_probe
+from pib_jax.evaluation.scores import Scores, mcnemar, score
 from pib_jax.pipeline.clock import Clock
 from pib_jax.records.result import Probe
 from pib_jax.records.run_folder import RunFolder
@@ -18,6 +19,8 @@ from pib_jax.structs import Tree
 from pib_jax.train.loop import Job, Outcome
 
 logger = logging.getLogger(__name__)
+
+_SURE = 0.05  # The p-value below which a lead in accuracy settles the matter.
 
 
 class Baseline(NamedTuple):
@@ -55,15 +58,34 @@ def store(folder: RunFolder, baseline: Baseline) -> None:
     folder.write("probe.json", baseline.record)
 
 
-def wins(baseline: Baseline, outcome: Outcome) -> bool:
+def wins(baseline: Baseline, job: Job, outcome: Outcome, dataset: Dataset) -> bool:
     """On the validation images. A tie goes to tuning."""
-    if baseline.head is None or baseline.record["val_accuracy"] is None:
+    record, selected = baseline.record, outcome.progress.selected
+    if baseline.head is None or job.val is None or record["val_accuracy"] is None:
         return False
-    assert outcome.progress.selected
-    ours, tuned = baseline.record["val_accuracy"], outcome.progress.selected["val_accuracy"]
-    if ours > tuned:
-        logger.info("Keeping the linear probe: %.1f%% against tuning's %.1f%%.", ours, tuned)
-    return bool(ours > tuned)
+    assert selected
+    if record["val_accuracy"] <= selected["val_accuracy"]:
+        return False
+    against = f"{record['val_accuracy']:.1f}% against tuning's {selected['val_accuracy']:.1f}%"
+    batches = job.loading.eval_loader(job.val)
+    tuned = outcome.validation or score(job.engine, outcome.selected, batches)
+    if leads_by_luck(record, tuned, dataset.groups("val")):
+        logger.info(
+            "The linear probe has %s, which is within chance. Keeping the tuned model, whose loss "
+            "is lower: %.3f against %.3f.",
+            *(against, tuned.calibrated_loss, record["val_loss"]),
+        )
+        return False
+    logger.info("Keeping the linear probe: %s.", against)
+    return True
+
+
+def leads_by_luck(probe: Probe, tuned: Scores, groups: np.ndarray | None) -> bool:
+    """A count of right answers turns on a few close calls, and the loss weighs every image."""
+    if "val_loss" not in probe or not tuned.calibrated_loss < probe["val_loss"]:
+        return False
+    right = ~np.isin(np.arange(len(tuned.labels)), probe["val_wrong"])
+    return mcnemar(tuned.right, right, groups)[2] >= _SURE
 
 
 def in_place_of_tuning(baseline: Baseline, job: Job, outcome: Outcome) -> tuple[Job, Outcome]:

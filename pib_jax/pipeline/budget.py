@@ -80,11 +80,9 @@ def _for_probe(
     sizes, patch = task.sizes, [*outlines.values()][-1].architecture.patch
     for rung in ladder(config, outlines, True, range(_LARGE[0], _SMALL[-1], -patch), _SMALL[-1:]):
         forward, left = rung.each.evaluation / rate / _FORWARD_GAIN, seconds - _STARTING_SECONDS
-        side = max(int(_SIDE_SHARE * left / forward), 0)
-        bank = min(sizes.train, bank_size(side, task.classes))
-        if (lacking := (sizes.train + 4 * sizes.val + bank) * forward - left) <= 0:
+        if (lacking := (sizes.train + sizes.val) * forward - left) <= 0:
             break
-    return Plan(rung, 0, LEAST_STEPS, task.batch, side, lacking)
+    return Plan(rung, 0, LEAST_STEPS, task.batch, sizes.train, lacking)  # The bank costs no pass.
 
 
 def _epoch_images(task: Task) -> int:

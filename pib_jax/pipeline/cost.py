@@ -79,10 +79,10 @@ def step_workload(config: ConfigDict) -> Workload:
 
 
 def workload(config: ConfigDict, sizes: Sizes) -> Workload:
+    if config.train.probe_only:
+        return Workload(0, sum(sizes))
     bank = min(sizes.train, config.train.feature_bank)
     bank += sizes.val * bool(bank)
-    if config.train.probe_only:  # Validation also selects and calibrates.
-        return Workload(0, sum(sizes) + 2 * sizes.val + bank)
     epochs = steps(config, sizes.train) / max(sizes.train // config.train.batch_size, 1)
     seen = round(epochs * sizes.train)
     once = bank + sizes.test + (sizes.train if config.model.head_init == "probe" else 0)

@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.data.scan import changed_since
 from pib_jax.engine import hosts, machine
+from pib_jax.engine.model import Predictions
 from pib_jax.errors import UserError
 from pib_jax.evaluation import foreign, rates
 from pib_jax.evaluation.inference import Predictor
@@ -26,6 +27,7 @@ from pib_jax.records.result import Headline, OtherTest, Result
 from pib_jax.records.run_folder import RUN_FORMAT, RunFolder
 from pib_jax.records.thresholds import Thresholds
 from pib_jax.train import loop, study
+from pib_jax.train.initial import blank_trainable
 
 logger = logging.getLogger(__name__)
 
@@ -58,13 +60,16 @@ def train(
         callbacks = [*tracking.CALLBACKS.values(), *filter(None, [callback])]
         if setup.settings["train.wandb"] and hosts.is_primary():
             callbacks.append(cleanup.enter_context(tracking.wandb_callback(setup.settings, folder)))
-        job = _with_divisors(setup)
+        job, known = _with_divisors(setup), _view_once(setup)
+        start = job.start._replace(features=tuple(seen.features for seen in known.values()))
+        job = dataclasses.replace(job, start=start)
         outcome = tuned = loop.fit(job, folder, callbacks)
-        if probe and baseline.wins(probe, tuned):
+        if probe and baseline.wins(probe, job, tuned, setup.dataset):
             job, outcome = baseline.in_place_of_tuning(probe, job, tuned)
             setup = dataclasses.replace(setup, job=job)
         # A suite passes one data set to many runs, so its decoded images are worth keeping.
-        viewer = foreign.Viewer(job.engine, job.loading, outcome.selected, setup.dataset is data)
+        keep = setup.dataset is data
+        viewer = foreign.Viewer(job.engine, job.loading, outcome.selected, keep, known)
         predictor, scores = _finish(setup, outcome, viewer, folder.thresholds(), clock)
         _require_unchanged(setup.dataset)
         seconds = time.perf_counter() - began
@@ -127,6 +132,16 @@ def _with_divisors(setup: Setup) -> loop.Job:
         return job
     divisors = study.fixed_divisors(job.spec, job.hyper, job.engine, job.feed)
     return dataclasses.replace(job, hyper=job.hyper._replace(divisors=divisors))
+
+
+def _view_once(setup: Setup) -> dict[str, Predictions]:
+    """Where a probe is the model, one pass serves its head, its scores and its feature bank."""
+    job = setup.job
+    if not setup.settings["train.probe_only"] or job.start.inherited:
+        return {}
+    viewer = foreign.Viewer(job.engine, job.loading, blank_trainable(job.engine.model, job.start))
+    splits = [setup.settings["data.train_split"], *(["val"] if job.val is not None else [])]
+    return {split: viewer.view_all(setup.dataset, split, "Linear probe") for split in splits}
 
 
 def _finish(

@@ -58,6 +58,8 @@ class Probe(ProbeScore):
     """A linear probe on the untouched backbone."""
 
     wrong: list[int]  # The images that it missed.
+    val_wrong: NotRequired[list[int]]
+    val_loss: NotRequired[float]  # After calibration.
 
 
 class ProbeComparison(ProbeScore):

@@ -10,7 +10,7 @@ import numpy as np
 from pib_jax.data.dataset import Source
 from pib_jax.engine.loading import Loading
 from pib_jax.engine.model import Engine, Predictions
-from pib_jax.evaluation.probe import choose_probe
+from pib_jax.evaluation.probe import choose_probe, head_logits
 from pib_jax.models import prompt_init
 from pib_jax.models.classifier import Classifier
 from pib_jax.models.vit import prefix_tokens
@@ -32,6 +32,7 @@ class Start(NamedTuple):
     probe_c: tuple[float, ...]  # A probe chooses among these and becomes the head; or it is zero.
     balanced: bool  # Whether that probe weighs the classes equally.
     inherited: Mapping[str, np.ndarray] = {}  # From another run, by their names in a checkpoint.
+    features: tuple[np.ndarray, ...] = ()  # Of the training and validation images, if known.
 
 
 def blank_trainable(model: Classifier, start: Start) -> Tree:
@@ -65,6 +66,10 @@ def initial_trainable(
     if start.probe_c:
 
         def embed(source: Source) -> Predictions:
+            if start.features:
+                features = start.features[source is not train]
+                logits = head_logits(trainable["head"], features)
+                return Predictions(logits, features, source.labels)
             return engine.predict_all(trainable, loading.batches(source, "Linear probe"))
 
         validation = embed(val) if val is not None and len(start.probe_c) > 1 else None

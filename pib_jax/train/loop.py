@@ -21,7 +21,7 @@ from pib_jax.engine.devices import Devices, first_copy
 from pib_jax.engine.hosts import is_primary
 from pib_jax.engine.loading import Loading
 from pib_jax.engine.model import Engine
-from pib_jax.evaluation.probe import fit_probe
+from pib_jax.evaluation.probe import fit_probe, head_logits
 from pib_jax.evaluation.scores import Scores, score
 from pib_jax.records.checkpoints import Checkpoints, Progress
 from pib_jax.records.logs import EpochLog
@@ -101,7 +101,10 @@ def _begin(job: Job) -> Snapshot:
         and (job.start.probe_c or job.start.inherited)
         and job.schedule.keep_best
     ):
-        scores = score(job.engine, weights, job.loading.eval_loader(job.val, keep=True))
+        if job.start.features:
+            scores = Scores(head_logits(weights["head"], job.start.features[1]), job.val.labels)
+        else:
+            scores = score(job.engine, weights, job.loading.eval_loader(job.val, keep=True))
         progress.start = {"val_accuracy": scores.accuracy, "val_loss": scores.loss}
     return Snapshot(initial_state(job.spec, job.hyper, weights), weights, progress)
 
