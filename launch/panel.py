@@ -1,6 +1,6 @@
 """Runs the panel of docs/panel/README.md, and rebuilds that page's table and plot.
 
-python launch/panel.py DATA --minutes 2 --seeds 21 22 23
+python launch/panel.py DATA --minutes 2 --seeds 31 32 33
 
 DATA holds a folder for each task. Each run adds a row to runs.csv, and a row that is there for this
 machine is not run again. Without DATA, only the page is rebuilt.
@@ -8,6 +8,7 @@ machine is not run again. Without DATA, only the page is rebuilt.
 
 import argparse
 import collections
+import contextlib
 import csv
 import itertools
 import json
@@ -17,6 +18,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from pib_jax.pages import figures
@@ -31,7 +33,7 @@ TASKS = {  # The name in the table, and the augmentation that someone who knows 
 }
 NAMES = {"tuned": "pib_jax", "lora": "peft's LoRA", "resnet": "ResNet-18"}
 GRIDS = {  # Sizes and rates. The first of each is the guess that serves without a search.
-    "lora": ((56, 84, 112), (0.001, 0.003)),
+    "lora": ((56, 84, 112), (0.001, 0.003, 0.0003)),
     "resnet": ((112, 64, 160), (0.002, 0.0007)),
 }
 SEARCH_SEED = 0
@@ -102,24 +104,42 @@ def measured(file: Path, task: Path, /, **given: object) -> Row:
     return row
 
 
-def peer_settings(file: Path, task: Path, same: Row, search: bool) -> str:
-    """The best size on the validation images, and then the best rate at that size.
-
-    Each point has as long as a final run does, and that is not counted.
-    """
+def best_point(same: Row, score: Callable[[str], float]) -> str:
+    """A peer's best size, and then its best rate at that size. A tie goes to the first guess."""
     sizes, rates = GRIDS[same["contender"]]
 
     def written(size: int, rate: float) -> str:
-        return f"size={size} rate={rate} augment={TASKS[task.name][1]}"
+        return f"size={size} rate={rate} augment={TASKS[same['task']][1]}"
 
-    def score(size: int, rate: float) -> float:
-        row = measured(file, task, **same, seed=SEARCH_SEED, split="val", given=written(size, rate))
+    size = max(sizes, key=lambda size: score(written(size, rates[0])))
+    return max((written(size, rate) for rate in rates), key=score)
+
+
+def first_guess(same: Row) -> str:
+    return best_point(same, lambda _: 0)
+
+
+def search(file: Path, task: Path, same: Row) -> str:
+    """On the validation images. Each point has as long as a final run, which is not counted."""
+
+    def score(given: str) -> float:
+        row = measured(file, task, **same, seed=SEARCH_SEED, split="val", given=given)
         return float(row["accuracy"])
 
-    if not search:
-        return written(sizes[0], rates[0])
-    size = max(sizes, key=lambda size: score(size, rates[0]))
-    return written(size, max(rates, key=lambda rate: score(size, rate)))
+    return best_point(same, score)
+
+
+def names_of(row: Row, rows: list[Row]) -> list[str]:
+    """The lines of the table that a test row counts in. A search may end at the first guess."""
+    name, given = NAMES[row["contender"]], row["given"]
+    if row["contender"] == "tuned":
+        return [name + f", `{given}`" * bool(given)]
+    alike = (other for other in rows if all(other[key] == row[key] for key in KEY[:4]))
+    tried = {one["given"]: float(one["accuracy"]) for one in alike if one["split"] == "val"}
+    points = {"first guess": first_guess(row)}
+    with contextlib.suppress(KeyError):  # Its search is not finished.
+        points["searched"] = best_point(row, tried.__getitem__)
+    return [f"{name}, {how}" for how, point in points.items() if point == given]
 
 
 def run_panel(args: argparse.Namespace) -> None:
@@ -128,19 +148,19 @@ def run_panel(args: argparse.Namespace) -> None:
         task, given = args.data / name, " ".join(args.set)
         same = {"machine": machine, "task": name, "contender": contender, "minutes": f"{minutes:g}"}
         if contender != "tuned":
-            given = peer_settings(file, task, same, args.search)
+            given = search(file, task, same) if args.search else first_guess(same)
         for seed in args.seeds:
             measured(file, task, **same, seed=seed, split="test", given=given)
 
 
 def by_line(rows: list[Row]) -> dict[tuple[str, float, str], list[Row]]:
-    """The test rows, by machine, minutes and contender. Of a task and seed, the latest counts."""
-    lines = collections.defaultdict(dict)
-    for row in (row for row in rows if row["split"] == "test"):
-        name = NAMES[row["contender"]]
-        name += f", `{row['given']}`" * bool(row["contender"] == "tuned" and row["given"])
-        lines[row["machine"], float(row["minutes"]), name][row["task"], row["seed"]] = row
-    return {key: [*lines[key].values()] for key in sorted(lines, key=lambda key: key[:2])}
+    """The test rows, by machine, minutes and contender."""
+    lines = collections.defaultdict(list)
+    for contender in NAMES:
+        for row in (row for row in rows if (row["contender"], row["split"]) == (contender, "test")):
+            for name in names_of(row, rows):
+                lines[row["machine"], float(row["minutes"]), name].append(row)
+    return {key: lines[key] for key in sorted(lines, key=lambda key: key[:2])}
 
 
 def scores(rows: list[Row]) -> dict[str, list[float]]:
@@ -198,7 +218,7 @@ def main(argv: list[str] | None = None) -> None:
     add = parser.add_argument
     add("data", type=Path, nargs="?")
     add("--minutes", type=float, nargs="+", default=[2])
-    add("--seeds", type=int, nargs="+", default=[21, 22, 23])
+    add("--seeds", type=int, nargs="+", default=[31, 32, 33])
     add("--tasks", nargs="+", choices=TASKS, default=[*TASKS])
     add("--contenders", nargs="+", choices=NAMES, default=[*NAMES])
     add("--search", action=argparse.BooleanOptionalAction, default=True, help="for the peers")

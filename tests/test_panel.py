@@ -36,7 +36,10 @@ def test_a_peer_is_tested_at_its_best_point_and_nothing_runs_twice(tmp_path, mon
     for _ in range(2):
         panel.main(["data", f"--page={tmp_path}", "--contenders=resnet", "--seeds", "1", "4"])
     assert [row["split"] for row in calls] == (["val"] * 4 + ["test"] * 2) * 5
-    assert f"| ResNet-18 | 2 | 2 |{' 62.5 |' * 6} 1 |" in (tmp_path / "README.md").read_text()
+    panel.main(["data", f"--page={tmp_path}", "--contenders=resnet", "--seeds=3", "--no-search"])
+    page = (tmp_path / "README.md").read_text()
+    assert f"| ResNet-18, searched | 2 | 2 |{' 62.5 |' * 6} 1 |" in page
+    assert f"| ResNet-18, first guess | 2 | 1 |{' 53.0 |' * 6} 1 |" in page
     assert (tmp_path / "time.png").stat().st_size
 
 
