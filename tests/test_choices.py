@@ -98,13 +98,14 @@ def test_only_what_auto_names_is_left_open():
         ({"train.select": "last", "train.validate": "end"}, (8000, 5000 + 200)),
         ({"method": "linear", "data.augment": "none"}, (0, 6000)),
         ({"method": "linear"}, (0, 8000 + 5200)),
-        ({"train.probe_only": True}, (0, 5000)),  # Its one pass is also the feature bank's.
+        ({"train.probe_only": True}, (0, 6000)),
     ],
 )
 def test_the_workload_counts_each_pass_over_the_images(given, work):
     config = run_config({"data.source": "demo/digits", "train.epochs": 10} | given)
     sizes = cost.Sizes.in_use(config, {"train": 800, "val": 200, "test": 5000})
-    assert cost.workload(config, sizes) == (work[0], work[1] + 1000)  # The feature bank's pass.
+    bank = 0 if config.train.probe_only else 1000  # A probe's one pass serves its bank too.
+    assert cost.workload(config, sizes) == (work[0], work[1] + bank)
     config.train.feature_bank = 0
     assert cost.workload(config, sizes) == work
 

@@ -102,7 +102,7 @@ def _introduce(setup: Setup, folder: RunFolder, clock: Clock) -> None:
     settings, dataset, engine = setup.settings, setup.dataset, setup.job.engine
     logger.info(
         "%s on %s: %d training images, %d classes, %s at %d px, %s on %d x %s. Writing to %s.",
-        *(settings["method"], dataset.name, len(setup.job.feed.source), len(dataset.classes)),
+        *(_method(setup), dataset.name, len(setup.job.feed.source), len(dataset.classes)),
         *(settings["model.backbone"], settings["data.image_size"], engine.precision),
         *(engine.devices.count, engine.devices.name, folder.path),
     )
@@ -238,7 +238,7 @@ def _result(
         selected_epoch=progress.selected_epoch,
         temperature=temperature,
         probe=against_probe(probe.record, scores) if probe and scores else None,
-        method="linear" if settings["train.probe_only"] else settings["method"],
+        method=_method(setup),
         recipe=settings["recipe"],
         seed=settings["seed"],
         epochs=setup.job.schedule.epochs,
@@ -257,6 +257,10 @@ def _result(
         hardware=about["hardware"],
         **setup.inputs,
     )
+
+
+def _method(setup: Setup) -> str:
+    return "linear" if setup.settings["train.probe_only"] else str(setup.settings["method"])
 
 
 def _judged_on(setup: Setup) -> str:
