@@ -27,6 +27,7 @@ METHODS = {
     "lora": peft.LoRA(2, 1.0, ("qkv", "fc2")),
     "adapter": peft.Adapter(3, 0.1),
 }
+EVERYWHERE = peft.LoRA(2, 0.7, ("qkv", "proj", "fc1", "fc2"))
 
 
 def build(folder, **tuning):
@@ -128,8 +129,13 @@ def test_attention_with_a_bias_agrees_with_jaxs_own(sets):
         {"shallow_length": 3},
         {"prompt_lengths": (2, 5), "peft": tuple(METHODS.items())},
         {"prompt_lengths": (2, 5), "prompt_dropout": 0.3, "drop_path": 0.5},
+        {"prompt_lengths": (2, 12), "peft": (("lora", EVERYWHERE),), "remat": True},
+        {"peft": (("lora", EVERYWHERE), ("adapter", METHODS["adapter"])), "drop_path": 0.5},
     ],
-    ids=["even and odd", "long", "odd and none", "even shallow", "odd shallow", "peft", "noise"],
+    ids=[
+        *("even and odd", "long", "odd and none", "even shallow", "odd shallow", "peft", "noise"),
+        *("merged lora", "merged lora beside an adapter"),
+    ],
 )
 @pytest.mark.heavy
 def test_a_gpus_padded_layout_equals_the_plain_one(tmp_path, tuning):

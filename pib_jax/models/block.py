@@ -12,11 +12,12 @@ from jaxtyping import Array, Float
 from pib_jax.models import ops
 from pib_jax.models.attention import AttentionInputs, append, attend, attend_padded, in_eights
 from pib_jax.models.layers import Dense, Norm, Place, adapt, drop, prompt_slot
-from pib_jax.models.peft import takes_context
+from pib_jax.models.peft import LoRA, takes_context
 from pib_jax.models.positions import Rotary
 from pib_jax.models.tuning import Tuning
 from pib_jax.models.windows import Windows
 
+_QKV = ("query", "key", "value")
 _SALTS = 3  # A block draws three masks: for its prompts, and for each branch.
 
 
@@ -51,7 +52,7 @@ class Block(nn.Module):
     ) -> Float[Array, "B N_or_1 D"]:
         shape, tuning, width = self.shape, self.tuning, x.shape[-1]
         norm1 = Norm(shape.eps, name="norm1")
-        projections = [self._dense(width, name, "qkv") for name in ("query", "key", "value")]
+        projections = [self._dense(width, name, "qkv") for name in _QKV]
         recording = self.is_mutable_collection("intermediates")
         key_bias = recording or shape.rotary is not None  # A turned bias differs between keys.
         if recording:
@@ -125,13 +126,31 @@ class Block(nn.Module):
     def _dense(self, width: int, name: str, site: str) -> Dense:
         """A PEFT method adds to a site's output, so that must not be rounded first."""
         out = jnp.float32 if self._adapted(site) else self.tuning.stored
-        return Dense(width, self.tuning.dtype, out=out, name=name)
+        factors = self._low_rank(site)
+        if factors and site == "qkv":
+            factors = factors[0], jnp.split(factors[1], 3, axis=1)[_QKV.index(name)]
+        return Dense(width, self.tuning.dtype, out=out, low_rank=factors, name=name)
+
+    def _low_rank(self, site: str) -> tuple[Array, Array] | None:
+        """On a GPU, a site's lone LoRA goes into its matrix, which is smaller than its output."""
+        methods = [pair for pair in self.tuning.peft if site in pair[1].sites]
+        dense = site in ("qkv", "proj", "fc1", "fc2")
+        if not (self.tuning.narrow and dense and len(methods) == 1) or self.is_initializing():
+            return None
+        name, method = methods[0]
+        if type(method) is not LoRA:  # A subclass may compute something else.
+            return None
+        weights: Any = self.get_variable("peft", f"{site}_{name}")
+        return weights["down"], method.scale * weights["up"]
 
     def _adapted(self, *sites: str) -> bool:
-        return any(site in method.sites for _, method in self.tuning.peft for site in sites)
+        """Whether a PEFT method works on the output of any of them."""
+        named = {site for _, method in self.tuning.peft for site in method.sites}
+        return any(site in named and not self._low_rank(site) for site in sites)
 
     def _site(self, layer: nn.Module, x: Array, place: Place) -> Array:
-        return adapt(self, self.tuning, str(layer.name), x, layer(x), place)
+        site, y = str(layer.name), layer(x)
+        return adapt(self, self.tuning, site, x, y, place) if self._adapted(site) else y
 
     def _add_branch(
         self,
@@ -145,7 +164,7 @@ class Block(nn.Module):
         """Adds a branch's last layer, `proj` or `fc2`, to the residual stream."""
         tuning, width = self.tuning, rows.shape[-1]
         number, sites = (1, [name]) if mlp_input is None else (2, [name, "mlp"])
-        layer, scale = Dense(width, tuning.dtype, name=name), None
+        layer, scale = Dense(width, tuning.dtype, low_rank=self._low_rank(name), name=name), None
         if self.shape.layer_scale:
             scale = self.param(f"scale{number}", nn.initializers.ones, (width,))
         if tuning.narrow and not self._adapted(*sites):

@@ -90,6 +90,7 @@ class Dense(nn.Module):
     dtype: jnp.dtype
     use_bias: bool = True
     out: Any = jnp.float32
+    low_rank: tuple[Array, Array] | None = None  # Their product is added to the kernel.
 
     @nn.compact
     def __call__(self, x: Array, scale: Array | None = None, add_bias: bool = True) -> Array:
@@ -98,9 +99,14 @@ class Dense(nn.Module):
         kernel = self.param("kernel", nn.initializers.lecun_normal(), shape)
         bias = self.param("bias", nn.initializers.zeros, shape[1:]) if self.use_bias else None
         bias = bias if add_bias else None
+        down, up = self.low_rank or (None, None)
         if scale is not None:
-            kernel, bias = jax.tree.map(lambda weights: weights * scale, (kernel, bias))
-        return ops.dense(x, kernel.astype(self.dtype), bias, self.out)
+            kernel, bias, up = jax.tree.map(lambda weights: weights * scale, (kernel, bias, up))
+        if down is None or up is None:
+            return ops.dense(x, kernel.astype(self.dtype), bias, self.out)
+        kernel += jax.lax.stop_gradient(ops.product("ik,ko->io", down, up, self.dtype))
+        y = ops.dense(x, kernel.astype(self.dtype), bias, self.out)
+        return ops.with_low_rank_gradients(y, x.astype(self.dtype), down, up)
 
 
 class PatchEmbedding(nn.Module):

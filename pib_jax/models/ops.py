@@ -107,6 +107,32 @@ def _trained_backward(dtype: Any, saved: tuple[Array, Array], grad: Array) -> tu
 trained_matmul.defvjp(_trained_forward, _trained_backward)
 
 
+@jax.custom_vjp
+def with_low_rank_gradients(
+    y: Float[Array, "R O"],
+    x: Float[Array, "R I"],
+    down: Float[Array, "I K"],
+    up: Float[Array, "K O"],
+) -> Float[Array, "R O"]:
+    """`y`, whose kernel held `down @ up` as a constant. This gives the two their gradients."""
+    return y
+
+
+def _low_rank_backward(saved: tuple[Array, ...], grad: Array) -> tuple[Array | None, ...]:
+    x, down, up = saved
+    low = product("ri,ik->rk", x, down, x.dtype, x.dtype)
+    pull = product("ro,ko->rk", grad, up, x.dtype, x.dtype)
+    return (
+        grad,
+        None,
+        product("ri,rk->ik", x, pull, x.dtype),
+        product("rk,ro->ko", low, grad, x.dtype),
+    )
+
+
+with_low_rank_gradients.defvjp(lambda y, *saved: (y, saved), _low_rank_backward)
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
 def standardise(x: Float[Array, "... D"], eps: float) -> Float[Array, "... D"]:
     """LayerNorm without its scale and shift."""
