@@ -107,8 +107,9 @@ NEWER = {
     **{name: METHODS["lora_faster"] | {"method": name} for name in ("adapter_plus", "pace")},
     "full": METHODS["lora"] | {"method": "full"},
 }
-# The `paper` recipe as it is on VTAB-1k, but for the size, which is dSprites' own.
-PAPER = {"model.prompt_length": 50, "data.augment": "none", "data.image_size": 64}
+# The `paper` recipe as it is on VTAB-1k. This stage alone searches the rate, and wants a GPU.
+# On a CPU, add `--config.data.image_size=64 --config.suite.learning_rates=`.
+PAPER = {"model.prompt_length": 50, "data.augment": "none"}
 LONG = {"paper_vpt": PAPER | {"method": "vpt"}, "paper_routed": PAPER | {"method": "pib_routed"}}
 STAGES = {
     "start": START,
@@ -137,10 +138,10 @@ def get_config(stage: str) -> ConfigDict:
         raise UserError(f"The study has no stage {stage!r}. Choose from {', '.join(STAGES)}.")
     config = default_config()
     config.suite.arms = STAGES[stage]
-    config.suite.learning_rates = ()
     config.suite.seeds = SEEDS.get(stage, (0, 1))
     if stage == "long":
         return config
+    config.suite.learning_rates = ()
     config.model.backbone = "dinov2_s14"
     config.data.image_size = 56
     config.train.epochs = 10
