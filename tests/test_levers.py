@@ -227,6 +227,7 @@ def test_a_probes_lead_counts_unless_it_is_within_chance_and_its_loss_is_higher(
     assert baseline.leads_by_luck(record, Scores(logits, np.zeros(200, int)), None) == luck
 
 
+@pytest.mark.heavy
 def test_a_tuned_model_that_trails_by_luck_is_kept_also_on_resuming(
     toy_settings, tmp_path, monkeypatch
 ):
