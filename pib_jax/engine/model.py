@@ -28,6 +28,10 @@ class Predictions(NamedTuple):
     features: np.ndarray
     labels: np.ndarray
 
+    @classmethod
+    def joined(cls, batches: Iterable["Predictions"]) -> "Predictions":
+        return cls(*map(np.concatenate, zip(*batches, strict=True)))
+
 
 @dataclasses.dataclass(frozen=True)
 class Engine:
@@ -72,8 +76,7 @@ class Engine:
         yield from map(_real_rows, pending)
 
     def predict_all(self, trainable: Tree, batches: Iterable[Batch]) -> Predictions:
-        columns = zip(*self.predict(trainable, batches), strict=True)
-        return Predictions(*map(np.concatenate, columns))
+        return Predictions.joined(self.predict(trainable, batches))
 
 
 def _is_multiplied(path: tuple[Any, ...]) -> bool:

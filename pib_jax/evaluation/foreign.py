@@ -75,8 +75,7 @@ class Viewer:
     known: Mapping[str, Predictions] = dataclasses.field(default_factory=dict)
 
     def view_all(self, dataset: Dataset, split: str, label: str) -> Predictions:
-        columns = zip(*self._view(dataset, split, label), strict=True)
-        return Predictions(*map(np.concatenate, columns))
+        return Predictions.joined(self._view(dataset, split, label))
 
     def build_bank(self, dataset: Dataset, split: str, most: int) -> FeatureBank:
         """Of a large split, each class gives its first images in the order of their digests."""

@@ -112,10 +112,17 @@ def run_probe(
     return record, head
 
 
-def against_probe(probe: Probe, tuned: Scores) -> ProbeComparison:
+def paired_test(
+    tuned: Scores, probe_wrong: list[int], groups: np.ndarray | None
+) -> tuple[int, int, float]:
+    """`mcnemar` against a probe that missed these images."""
     right = np.ones(len(tuned.labels), bool)
-    right[probe["wrong"]] = False
-    wins, losses, p_value = mcnemar(tuned.right, right, tuned.groups)
+    right[probe_wrong] = False
+    return mcnemar(tuned.right, right, groups)
+
+
+def against_probe(probe: Probe, tuned: Scores) -> ProbeComparison:
+    wins, losses, p_value = paired_test(tuned, probe["wrong"], tuned.groups)
     return ProbeComparison(
         c=probe["c"],
         val_accuracy=probe["val_accuracy"],

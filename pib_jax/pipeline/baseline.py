@@ -10,8 +10,8 @@ import numpy as np
 from pib_jax.data.dataset import Dataset, Subset
 from pib_jax.data.shots import ranked_in_class
 from pib_jax.engine import hosts
-from pib_jax.evaluation.probe import run_probe
-from pib_jax.evaluation.scores import Scores, mcnemar, score
+from pib_jax.evaluation.probe import paired_test, run_probe
+from pib_jax.evaluation.scores import Scores, score
 from pib_jax.pipeline.clock import Clock
 from pib_jax.records.result import Probe
 from pib_jax.records.run_folder import RunFolder
@@ -84,8 +84,7 @@ def leads_by_luck(probe: Probe, tuned: Scores, groups: np.ndarray | None) -> boo
     """A count of right answers turns on a few close calls, and the loss weighs every image."""
     if "val_loss" not in probe or not tuned.calibrated_loss < probe["val_loss"]:
         return False
-    right = ~np.isin(np.arange(len(tuned.labels)), probe["val_wrong"])
-    return mcnemar(tuned.right, right, groups)[2] >= _SURE
+    return paired_test(tuned, probe["val_wrong"], groups)[2] >= _SURE
 
 
 def in_place_of_tuning(baseline: Baseline, job: Job, outcome: Outcome) -> tuple[Job, Outcome]:
