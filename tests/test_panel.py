@@ -2,6 +2,8 @@
 
 import argparse
 import importlib.util
+import itertools
+import types
 from pathlib import Path
 
 import pytest
@@ -47,8 +49,8 @@ def test_a_peer_is_tested_at_its_best_point_and_nothing_runs_twice(tmp_path, mon
 @pytest.mark.parametrize(("peer", "size"), [("lora", 28), ("resnet", 32)])
 def test_a_peer_learns_colours_and_stops_on_time(toy_settings, peer, size):
     module, task = script("panel_peer"), Path(toy_settings["data.source"])
-    model = module.build(peer, 3, size)  # Downloads and imports, before the clock starts.
-    module.build, module.BEGAN = lambda *_: model, module.time.perf_counter()
-    given = {"minutes": 0.2, "rate": 0.001, "augment": "d4", "seed": 0, "test": True}
+    ticks = itertools.count(0, 0.125)  # So that a busy machine makes the same steps as a quiet one.
+    module.time, module.BEGAN = types.SimpleNamespace(perf_counter=ticks.__next__), 0
+    given = {"minutes": 0.25, "rate": 0.001, "augment": "d4", "seed": 0, "test": True}
     scores = module.run(argparse.Namespace(peer=peer, task=task, size=size, **given))
-    assert 12 <= scores["seconds"] < 24 and scores["test_accuracy"] > 45  # A step may be slow.
+    assert (scores["seconds"], scores["steps"]) == (15, 119) and scores["test_accuracy"] > 45

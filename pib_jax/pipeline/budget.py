@@ -26,6 +26,7 @@ _FORWARD_GAIN = 1.25  # How much faster the operations go without a backward pas
 _EPOCHS_WHOLE, _EPOCHS_HALVED, _PIXELS_PER_EPOCH = 20, 12, 84
 _EPOCH_IMAGES = (400, 2000)  # In those rules, an epoch counts as at least and at most this long.
 _STARTING_SECONDS, _COMPILING_SECONDS = 15.0, 2.0  # The second is for each block.
+_PROBE_SECONDS = 5.0  # Beside its one pass. A probe compiles no training step.
 _SIDE_SHARE = 0.04  # Of the time, for the feature bank; and again for choosing the augmentation.
 _LEAST_BANK = 200
 
@@ -79,7 +80,7 @@ def _for_probe(
     """The first rung that fits, or else the last. With no steps to set, it takes any size."""
     sizes, patch = task.sizes, [*outlines.values()][-1].architecture.patch
     for rung in ladder(config, outlines, True, range(_LARGE[0], _SMALL[-1], -patch), _SMALL[-1:]):
-        forward, left = rung.each.evaluation / rate / _FORWARD_GAIN, seconds - _STARTING_SECONDS
+        forward, left = rung.each.evaluation / rate / _FORWARD_GAIN, seconds - _PROBE_SECONDS
         if (lacking := (sizes.train + sizes.val) * forward - left) <= 0:
             break
     return Plan(rung, 0, LEAST_STEPS, task.batch, sizes.train, lacking)  # The bank costs no pass.
