@@ -59,7 +59,7 @@ def test_the_model_follows_the_task_the_time_and_the_user(minutes, rate, late, s
 
 
 def test_a_known_task_with_no_time_to_tune_gets_a_probe_on_larger_images():
-    for minutes, size in ((0.6, 140), (1, 182), (2, 224), (4, 224)):
+    for minutes, size in ((0.6, 140), (1, 196), (2, 224), (4, 224)):
         plan = planned(minutes, TWO_CORES, True)
         assert (plan.rung[:3], plan.steps) == ((S, size, 0), 0) and plan.lacking_seconds < 0
     for refusal in ("train.keep_probe", "train.probe_only"):

@@ -21,7 +21,7 @@ _MOST_EPOCHS = 100  # Unless there is no larger model to spend the time on: see 
 _LARGE, _SMALL = (224, 168, 140, 112), (112, 84, 56)  # Multiples of DINOv2's patch.
 # On a task that the backbone knows, tuning below this size loses to a probe on much larger images.
 _LEAST_TUNED_SIZE, _MUCH_LARGER = 140, 1.5
-_FORWARD_GAIN = 1.25  # How much faster the operations go without a backward pass.
+_FORWARD_GAIN = 1.45  # How much faster the operations go without a backward pass.
 # The epochs that a rung must get. A task that the late blocks know needs few, and wants pixels.
 _EPOCHS_WHOLE, _EPOCHS_HALVED, _PIXELS_PER_EPOCH = 20, 12, 84
 _EPOCH_IMAGES = (400, 2000)  # In those rules, an epoch counts as at least and at most this long.

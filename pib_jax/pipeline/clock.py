@@ -19,6 +19,7 @@ from pib_jax.train.step import initial_state, make_train_step
 
 _PRODUCTS_SHARE = 0.65  # A whole step's rate, as a share of that of its bare products.
 _MOST_TIMED_STEPS = 40
+_MOST_PRODUCTS, _PRODUCTS_SECONDS = 250, 1.0
 
 
 class Clock:
@@ -53,20 +54,25 @@ class StepTime(NamedTuple):
 
 
 def product_rate(devices: Devices, precision: str) -> float:
-    """The operations per second that a step can count on, from a moment of matrix products."""
+    """The operations per second that a step can count on, from a second of matrix products.
+
+    The first few dozen run slowly, and so does any that is interrupted. The faster quarter tells
+    what the device keeps up.
+    """
     rows, width = (512, 384) if devices.platform == "cpu" else (8192, 1024)
     half = precision == "bfloat16" or (precision == "auto" and devices.fast_bfloat16)
     dtype = jnp.bfloat16 if half else jnp.float32
     operands = np.ones((rows, width), dtype), np.ones((width, 4 * width), dtype)
     operands = jax.device_put(operands, devices.local[0])
     multiply = jax.jit(lambda x, kernel: ops.dense(x, kernel, None, jnp.float32))
-    seconds = []
-    for _ in range(20):
+    multiply(*operands).block_until_ready()  # Compiles.
+    seconds: list[float] = []
+    while len(seconds) < _MOST_PRODUCTS and sum(seconds) < _PRODUCTS_SECONDS:
         began = time.perf_counter()
         multiply(*operands).block_until_ready()
         seconds.append(time.perf_counter() - began)
     cards = 1 if devices.platform == "cpu" else devices.count
-    return float(cards * _PRODUCTS_SHARE * 8 * rows * width**2 / np.median(seconds))
+    return float(cards * _PRODUCTS_SHARE * 8 * rows * width**2 / np.quantile(seconds, 0.25))
 
 
 def time_step(job: Job, patience: float) -> StepTime:
