@@ -199,12 +199,15 @@ def test_a_refit_repeats_only_what_was_kept(own_run):
     from pib_jax.pipeline.refit import settings_for
 
     folder = RunFolder(own_run)
-    folder.write("result.json", folder.result() | {"selected_epoch": 0})
-    assert (settings_for(folder)["train.epochs"], settings_for(folder)["train.learning_rate"]) == (
-        1,
-        0,
-    )
     config = json.loads(Path(own_run, "config.json").read_text())
+    config["train"]["solve_head"] = True
+    folder.write("config.json", config)
+    for kept in (folder.result()["epochs"], 1, 0):
+        folder.write("result.json", (result := folder.result()) | {"selected_epoch": kept})
+        settings = settings_for(folder)
+        assert settings["train.epochs"] == max(kept, 1)
+        assert settings["train.solve_head"] == (kept == result["epochs"])
+        assert settings["train.learning_rate"] == (config["train"]["learning_rate"] if kept else 0)
     config["data"]["shots"] = 4
     folder.write("config.json", config)
     with pytest.raises(pib_jax.UserError, match="shots"):

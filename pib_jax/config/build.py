@@ -13,6 +13,7 @@ from pib_jax.config.presets import (
     RECIPES,
     Settings,
     recipe_settings,
+    with_method,
 )
 from pib_jax.errors import UserError, unknown_choice
 
@@ -90,10 +91,8 @@ def build_config(given: Mapping[str, Any]) -> ConfigDict:
     if not settings["data.source"]:
         raise UserError("No data was named. Use --config=folder:PATH, or set data.source.")
     edition = given.pop("recipe_edition", LATEST_EDITION)
-    presets = recipe_settings(settings["recipe"], settings["data.source"], edition)
-    if not (presets | METHODS[settings["method"]] | given).get("model.peft"):
-        presets.pop("train.rate_scale.prompts", None)  # Prompts alone need the whole rate.
-    presets |= METHODS[settings["method"]]
+    recipe = recipe_settings(settings["recipe"], settings["data.source"], edition)
+    presets = with_method(recipe, settings["method"], given)
     settings |= {name: check_setting(name, value) for name, value in presets.items()} | given
     _reconcile(settings, given)
     return nest(settings | dict.fromkeys(settings["auto"]))

@@ -181,3 +181,10 @@ def recipe_settings(name: str, source: str, edition: int = LATEST_EDITION) -> Se
     editions = (*EARLIER_EDITIONS.get(name, ()), RECIPES[name])
     edition = min(edition, len(editions))
     return editions[edition - 1](source) | {"recipe_edition": edition}
+
+
+def with_method(recipe: Settings, method: str, given: Settings) -> Settings:
+    """A recipe slows the prompts only beside a module such as LoRA. Alone, they need the rate."""
+    alone = not (recipe | METHODS[method] | given).get("model.peft")
+    unused = {"train.rate_scale.prompts"} if alone else set()
+    return {name: value for name, value in recipe.items() if name not in unused} | METHODS[method]
