@@ -16,10 +16,12 @@ from PIL import Image
 from scipy import stats
 
 import pib_jax
+from pib_jax.analysis.charts import TITLES
 from pib_jax.config.files import read_config
 from pib_jax.main import main
 from pib_jax.models.backbone import CUSTOM_BACKBONES, random_backbone
 from pib_jax.models.vit import ViTSpec
+from pib_jax.pages.text import write_csv
 from pib_jax.suite.planning import make_plan
 
 PAGES = [toys.ROOT / "README.md", *sorted((toys.ROOT / "docs").rglob("*.md"))]
@@ -151,6 +153,67 @@ def test_the_results_page_shows_the_committed_rows():
     )
     low, high = stats.ttest_rel(tuned, quick).confidence_interval()
     assert f"({low:+.1f} to {high:+.1f})" in page
+
+
+@pytest.fixture
+def study_layers(monkeypatch):
+    monkeypatch.syspath_prepend(toys.ROOT / "launch")
+    return runpy.run_path(str(toys.ROOT / "launch" / "study_layers.py"))
+
+
+def test_the_results_page_shows_the_committed_layers(study_layers):
+    study, read = toys.ROOT / "docs" / "study", study_layers["read"]
+    page = (study / "README.md").read_text("utf-8")
+    tables = (study_layers["by_run"](read(study / name)) for name in study_layers["COLUMNS"])
+    assert "<!-- layers -->" in page
+    assert study_layers["fill"](page, *tables) == page
+
+
+def test_a_diagnosis_joins_the_study_and_is_paired_by_seed(study_layers, tmp_path, monkeypatch):
+    rng, scores = np.random.default_rng(0), list(TITLES)
+    layers, damage = rng.uniform(1, 9, (2, 4, 12, len(scores))), rng.uniform(10, 90, (2, 4))
+    (study := tmp_path / "study").mkdir()
+    (study / "README.md").write_text("Before\n<!-- layers -->\n<!-- end -->\nAfter")
+    for name, columns in study_layers["COLUMNS"].items():
+        write_csv(study / name, columns, [])
+    monkeypatch.setitem(study_layers["main"].__globals__, "STUDY", study)
+
+    def add(arm, seed, name):
+        write_csv(
+            tmp_path / "layers.csv",
+            ["run", "layer", *scores, "method", "seed"],
+            (
+                ["/a/run", n, *row, name, seed]
+                for n, row in enumerate(layers[arm, seed].tolist(), 1)
+            ),
+        )
+        write_csv(
+            tmp_path / "robustness.csv",
+            ["run", "corruption", "strength", "accuracy"],
+            [["/a/run", "clean", 0, 100], ["/a/run", "blur", 1, float(damage[arm, seed])]],
+        )
+        monkeypatch.setattr(sys, "argv", ["study_layers.py", str(tmp_path)])
+        study_layers["main"]()
+        return (study / "README.md").read_text("utf-8").replace("−", "-")
+
+    monkeypatch.setitem(study_layers["main"].__globals__, "plot", lambda _: b"")
+    assert "Not run" in add(0, 3, "paper_vpt")  # This seed stays without its pair.
+    for seed in range(3):
+        add(0, seed, "paper_vpt")
+        page = add(1, seed, "paper_routed")
+    late = layers[:, :3, 8:, scores.index("separability")].mean(axis=-1)
+    for title, (base, ours) in {"Separability": late, "Accuracy on": damage[:, :3]}.items():
+        line = next(line for line in page.splitlines() if line.startswith(f"| {title}"))
+        shown = [float(n) for n in re.findall(r"[-+]?\d[\d.]*", line)]
+        interval = stats.ttest_rel(ours, base).confidence_interval()
+        assert shown[:2] == pytest.approx([base.mean(), ours.mean()], rel=0.005)
+        assert shown[2:5] == pytest.approx([(ours - base).mean(), *interval], abs=0.05)
+        assert shown[5:] == [(ours > base).sum(), 3]
+    assert "/a/run" not in (study / "layers.csv").read_text()
+    with pytest.raises(SystemExit, match="lora, which is no arm"):
+        add(0, 0, "lora")
+    drawn = study_layers["plot"](study_layers["by_run"](study_layers["read"](study / "layers.csv")))
+    assert drawn.startswith(b"\x89PNG")
 
 
 def test_every_stage_of_the_study_makes_a_plan():
