@@ -13,10 +13,10 @@ import statistics
 from pathlib import Path
 
 import numpy as np
-from study_tables import LEAST_SEEDS, STUDY
+from study_tables import LEAST_SEEDS, STUDY, markdown_table
 
 from pib_jax.analysis import charts
-from pib_jax.analysis.findings import THIRDS, thirds
+from pib_jax.analysis.findings import THIRDS, grouped, thirds
 from pib_jax.pages import figures
 from pib_jax.suite.means import paired_difference
 
@@ -50,10 +50,7 @@ def read(path: Path) -> list[Row]:
 
 
 def by_run(rows: list[Row]) -> Runs:
-    runs: Runs = {}
-    for row in rows:
-        runs.setdefault((row["arm"], int(row["seed"])), []).append(row)
-    return runs
+    return grouped(rows, lambda row: (row["arm"], int(row["seed"])))
 
 
 def collect(diagnosis: Path, name: str) -> Runs:
@@ -101,7 +98,7 @@ def fill(page: str, layers: Runs, robustness: Runs) -> str:
         for run, rows in robustness.items()
     }
     lines.append(compare("Accuracy on damaged images, %", damaged))
-    return BLOCK.sub("\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines) + "\n", page)
+    return BLOCK.sub(f"\n{markdown_table(lines)}\n", page)
 
 
 def plot(layers: Runs) -> bytes:

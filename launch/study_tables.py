@@ -67,7 +67,7 @@ class Table(NamedTuple):
             counts = sorted({len(cell) for cell in cells.values() if cell})
             shown = (self._cell(arm, column) for column in columns)
             lines.append([f"`{arm}`", " to ".join(map(str, counts)) or "0", *shown])
-        return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+        return markdown_table(lines)
 
     def _cell(self, arm: str, column: str) -> str:
         if not (scores := self.scores[arm][column]):
@@ -78,6 +78,10 @@ class Table(NamedTuple):
             if gap.interval and len(scores) >= LEAST_SEEDS:
                 cell += " ({:+.1f} to {:+.1f})".format(*gap.interval)
         return cell.replace("-", "−")
+
+
+def markdown_table(lines: list[list[str]]) -> str:
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
 def seeds_of(rows: Rows, task: str, arm: str, column: str) -> dict[int, float]:
