@@ -7,6 +7,7 @@ import shutil
 import signal
 import sys
 import tarfile
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,9 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 # The models are tiny and compiling is most of the time, so LLVM need not optimise them.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes"
+if version("jaxlib").startswith("0.10."):
+    # XLA's older code generator compiles in under half the time. jaxlib 0.12 refuses the flag.
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 runtime.choose_cpu_kernels()  # As the program does, so that its runs equal ours to the last bit.
 runtime.choose_gpu_kernels()
 os.environ["NO_GCE_CHECK"] = "true"
