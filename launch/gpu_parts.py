@@ -56,9 +56,9 @@ def real_weights() -> Path | None:
 
 def tiny_size(weights: Path | None) -> int:
     """Four patches, for a rehearsal."""
-    from pib_jax.models.backbone import outline_of
+    from pib_jax.models.backbone import spec_of
 
-    return 2 * outline_of(str(weights)).architecture.patch if weights else 28
+    return 2 * spec_of(str(weights)).architecture.patch if weights else 28
 
 
 def run_flags(scratch: Path, **settings: object) -> list[str]:
@@ -149,10 +149,10 @@ def loader(output: Path, scratch: Path) -> None:
     import numpy as np
     from sklearn.datasets import load_sample_images
 
-    from pib_jax.data import patches
     from pib_jax.data.dataset import ArraySource
-    from pib_jax.data.loader import TrainLoader
-    from pib_jax.data.transforms import Transform
+    from pib_jax.data.loading import patches
+    from pib_jax.data.loading.loader import TrainLoader
+    from pib_jax.data.loading.transforms import Transform
     from pib_jax.engine.devices import Devices
     from pib_jax.train import crops
 

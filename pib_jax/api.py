@@ -18,8 +18,8 @@ from pib_jax.config.values import Key
 from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.data.given import each_image, source_or_listing
 from pib_jax.data.images import ImageLike
-from pib_jax.data.sources.arrays import source_name
-from pib_jax.data.sources.text import class_number
+from pib_jax.data.readers.arrays import source_name
+from pib_jax.data.readers.text import class_number
 from pib_jax.engine import gpus
 from pib_jax.engine.devices import Devices
 from pib_jax.errors import UserError, unknown_choice
@@ -28,14 +28,15 @@ from pib_jax.evaluation.inference import Classified, path_of, refuse_unreadable
 from pib_jax.evaluation.summary import summarise
 from pib_jax.export.request import INT8_TOLERANCE, check_request
 from pib_jax.models.backbone import load_backbone
-from pib_jax.pipeline import assemble, refit
+from pib_jax.pipeline import refit
+from pib_jax.pipeline.model import build_engine
 from pib_jax.pipeline.request import finished_result, locate_run, run_config
 from pib_jax.pipeline.restore import TrainedRun, restore
 from pib_jax.pipeline.run import train
-from pib_jax.pipeline.thresholds import Wishes, set_thresholds
-from pib_jax.records.run_folder import RunFolder
-from pib_jax.records.tracking import Callback
+from pib_jax.pipeline.thresholds import ThresholdRequest, set_thresholds
 from pib_jax.storage import local_path
+from pib_jax.store.run_folder import RunFolder
+from pib_jax.store.tracking import Callback
 from pib_jax.structs import Output, Tree
 from pib_jax.train.initial import prompt_rng, random_prompts
 
@@ -135,9 +136,9 @@ class Model:
         clear: bool = False,
     ) -> dict[str, Any]:
         """Sets and stores the thresholds, as `pib threshold` does, and returns them."""
-        wishes = Wishes(recall, of, all_but, confidence, foreign, clear)
-        if wishes.recall or wishes.foreign or clear:
-            self._run = set_thresholds(self._run, wishes)
+        request = ThresholdRequest(recall, of, all_but, confidence, foreign, clear)
+        if request.recall or request.foreign or clear:
+            self._run = set_thresholds(self._run, request)
         return copy.deepcopy(dict(self._run.predictor.thresholds))
 
     def compare(
@@ -349,7 +350,7 @@ def pretrained(backbone: PathLike, **settings: Any) -> Pretrained:
         raise UserError("`pretrained` has no data to choose settings by or to draw patches from.")
     devices, loaded = Devices.choose(1), load_backbone(config.model.backbone, config.model.heads)
     loaded = loaded.first(config.model.blocks)
-    model = assemble.build_engine(config, loaded, 2, devices).model
+    model = build_engine(config, loaded, 2, devices).model
     trainable = model.init(config.seed)
     if slots := model.prompt_slots():
         prompts = random_prompts(model, slots, config.model.prompt_init, prompt_rng(config.seed))

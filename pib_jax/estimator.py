@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from pib_jax import api
 from pib_jax.config.build import flatten, full_name
-from pib_jax.data.sources.arrays import label_name
+from pib_jax.data.readers.arrays import label_name
 from pib_jax.errors import UserError
 
 # Cross-validation does the testing, so the images that a test split would take can train.

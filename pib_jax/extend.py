@@ -12,7 +12,7 @@ from typing import Any
 
 from jaxtyping import Array
 
-from pib_jax.config.extensions import SOURCES, SourceFile
+from pib_jax.config.extensions import OWN_NAMES, SOURCES, SourceFile
 from pib_jax.config.files import run_file
 from pib_jax.config.keys import KEYS, check_setting
 from pib_jax.config.presets import METHODS, with_transformed_prompts, without_prompts
@@ -25,7 +25,7 @@ from pib_jax.models.prompt_transform import PROMPT_TRANSFORMS
 from pib_jax.models.swin import SwinSpec
 from pib_jax.models.tuning import Tuning
 from pib_jax.models.vit import ViTSpec
-from pib_jax.records.tracking import CALLBACKS, Callback
+from pib_jax.store.tracking import CALLBACKS, Callback
 from pib_jax.structs import ForwardPass, LayerState
 from pib_jax.train.metrics import LOGGED
 
@@ -172,6 +172,7 @@ def _register(name: str) -> None:
     if name in _RESERVED or not name.isidentifier():
         raise UserError(f"{name!r} is built in, or is not an identifier. Choose another name.")
     path = Path(sys._getframe(2).f_code.co_filename)
+    OWN_NAMES[name] = None
     SOURCES.pop(name, None)
     if path.is_file():
         SOURCES[name] = SourceFile(path.absolute(), path.read_bytes())

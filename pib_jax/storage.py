@@ -9,9 +9,11 @@ import sys
 import uuid
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from pib_jax.errors import UserError
+
+Record = TypeVar("Record")
 
 # pathlib turns gs://bucket into gs:/bucket, so one slash counts. One letter is a Windows drive.
 _URL = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]+):[/\\]{1,2}(?P<rest>.*)", re.DOTALL)
@@ -120,6 +122,18 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError(f"{path} must hold a JSON object, not a {type(value).__name__}.")
     return value
+
+
+def read_record(path: Path, kind: type[Record], newest: int, remedy: str) -> Record:
+    """A JSON file of ours, which must have the fields of the TypedDict `kind`."""
+    import msgspec
+
+    check_format(path, record := read_json(path), newest)
+    try:
+        msgspec.convert(record, kind)
+    except msgspec.ValidationError as error:
+        raise UserError(f"{path} is damaged ({error}). {remedy}") from None
+    return cast(Record, record)
 
 
 def check_format(path: Path, record: dict[str, Any], newest: int) -> None:

@@ -6,7 +6,9 @@ import numpy as np
 from pib_jax.engine.devices import Devices, first_copy
 from pib_jax.models.backbone import load_backbone
 from pib_jax.pipeline import assemble
-from pib_jax.pipeline.request import open_data, run_config
+from pib_jax.pipeline.data import open_data
+from pib_jax.pipeline.model import build_engine
+from pib_jax.pipeline.request import run_config
 from pib_jax.train.initial import initial_trainable
 from pib_jax.train.step import initial_state, make_train_step
 
@@ -19,7 +21,7 @@ class Rig:
         self.devices = devices = Devices.choose(config.train.devices)
         backbone = load_backbone(config.model.backbone)
         dataset = dataset or open_data(config)
-        engine = assemble.build_engine(config, backbone, len(dataset.classes), devices)
+        engine = build_engine(config, backbone, len(dataset.classes), devices)
         self.job = job = assemble.build_job(config, engine, dataset)
         self.start = initial_trainable(engine, job.loading, job.start, job.feed.source)
         if random_head:

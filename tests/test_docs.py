@@ -143,7 +143,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_results_page_shows_the_committed_rows():
-    tool = runpy.run_path(str(toys.ROOT / "launch" / "study_tables.py"))
+    tool = runpy.run_path(str(toys.ROOT / "launch/benchmarks/study_tables.py"))
     page = (toys.ROOT / "docs" / "study" / "README.md").read_text("utf-8")
     rows = tool["read_rows"](toys.ROOT / "docs" / "study" / "runs.csv")
     assert tool["fill"](page, rows) == page
@@ -157,8 +157,8 @@ def test_the_results_page_shows_the_committed_rows():
 
 @pytest.fixture
 def study_layers(monkeypatch):
-    monkeypatch.syspath_prepend(toys.ROOT / "launch")
-    return runpy.run_path(str(toys.ROOT / "launch" / "study_layers.py"))
+    monkeypatch.syspath_prepend(toys.ROOT / "launch/benchmarks")
+    return runpy.run_path(str(toys.ROOT / "launch/benchmarks/study_layers.py"))
 
 
 def test_the_results_page_shows_the_committed_layers(study_layers):

@@ -68,7 +68,7 @@ def test_a_probe_alone_trains_no_backbone():
 
 
 def test_a_short_name_still_means_its_key():
-    released = json.loads((toys.ROOT / "tests/released/0.1.0/interface.json").read_text())["keys"]
+    released = json.loads((toys.ROOT / "tests/released/fcf04bd/interface.json").read_text())["keys"]
     names = [name for name in released if not name.startswith("suite.")]
     for name in names:
         short = name.rsplit(".")[-1]

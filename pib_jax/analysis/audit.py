@@ -10,19 +10,19 @@ import numpy as np
 from pib_jax.analysis import audit_page
 from pib_jax.analysis.audit_page import Audited
 from pib_jax.config.build import build_config
-from pib_jax.data import near_copies, report
-from pib_jax.data.accounts import Account
+from pib_jax.data.checks import near_copies, report
+from pib_jax.data.checks.groups import clusters
 from pib_jax.data.dataset import Joined, Listing, Source
 from pib_jax.data.folds import deal
-from pib_jax.data.groups import clusters
 from pib_jax.data.inspection import SPLITS, Inspection, inspect_listing
+from pib_jax.data.readers.inventory import Inventory
 from pib_jax.data.splits import SplitRule
 from pib_jax.engine.devices import Devices
 from pib_jax.errors import UserError
 from pib_jax.evaluation.probe import fit_probe
 from pib_jax.evaluation.scores import fit_temperature, probabilities
 from pib_jax.models.backbone import load_backbone
-from pib_jax.pipeline import assemble
+from pib_jax.pipeline.model import build_engine, build_loading
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def audit(
     """Writes the page and the CSV files. Returns the plain checks, and what this adds to them."""
     audit_page.check_output(output)
     if not listing.is_own:  # A benchmark then gets the checks of a user's own data.
-        listing = dataclasses.replace(listing, account=Account())
+        listing = dataclasses.replace(listing, account=Inventory())
     embed = Embedder(backbone, image_size, workers)
     found = inspect_listing(listing, rule, workers=workers, fresh=True)
     if reason := report.why_untrainable(found):
@@ -83,14 +83,14 @@ class Embedder:
             "data.source": "demo/digits",
             "method": "linear",
             "model.backbone": name,
-            "data.image_size": image_size or (_SMALL if backbone.outline.small_crops else _USUAL),
+            "data.image_size": image_size or (_SMALL if backbone.spec.small_crops else _USUAL),
             "data.augment": "none",
             "data.workers": workers,
             "train.batch_size": devices.round_up(64),
         }
         config = build_config(settings)
-        self._engine = assemble.build_engine(config, backbone, 2, devices)
-        self._loading = assemble.build_loading(config, devices)
+        self._engine = build_engine(config, backbone, 2, devices)
+        self._loading = build_loading(config, devices)
 
     def __call__(self, source: Source) -> np.ndarray:
         batches = self._loading.batches(source, "Embedding")

@@ -8,7 +8,7 @@ import numpy as np
 
 from pib_jax.data.dataset import Dataset, Listing, Source, Subset
 from pib_jax.data.folds import pooled
-from pib_jax.data.sources.text import ClassMatcher, class_number
+from pib_jax.data.readers.text import ClassMatcher, class_number
 from pib_jax.errors import UserError
 from pib_jax.evaluation import operating_point, rates, threshold_text
 from pib_jax.evaluation.scores import Scores, mcnemar, probabilities
@@ -119,7 +119,7 @@ def compare(
     if first.settings["data.pixel_range"] != second.settings["data.pixel_range"]:
         raise UserError("These runs differ in data.pixel_range, so they cannot share images.")
     dataset = second.dataset(data, listing, classes)
-    seen = [run.folder.seen_images() for run in runs]
+    seen = [run.folder.images.seen() for run in runs]
     for run, digests in zip(runs, seen, strict=True):
         if not len(digests):
             logger.warning("%s has no record of the images that it learnt from.", run.folder.path)

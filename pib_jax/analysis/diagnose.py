@@ -18,7 +18,7 @@ from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError
 from pib_jax.evaluation.scores import score
 from pib_jax.models.swin import SwinSpec
-from pib_jax.pipeline.request import fold_of, shots_of
+from pib_jax.pipeline.data import fold_of, shots_of
 from pib_jax.pipeline.restore import TrainedRun, pick_split, restore
 from pib_jax.structs import Tree
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from pib_jax.analysis.layers import Measured
 from pib_jax.analysis.subjects import Subject
-from pib_jax.records.result import method_of
+from pib_jax.store.result import method_of
 
 BARE = "bare backbone"
 THIRDS = ("early", "middle", "late")

@@ -8,10 +8,10 @@ from typing import Any
 
 from pib_jax.config.build import build_config, flatten
 from pib_jax.config.presets import AS_PROBE, Settings
-from pib_jax.data.tasks import VTAB_GROUPS
+from pib_jax.data.benchmarks.tasks import VTAB_GROUPS
 from pib_jax.errors import UserError, unknown_choice
-from pib_jax.records.result import Result, first_blocks, method_of
-from pib_jax.records.run_folder import LOCATIONS, RunFolder, defining
+from pib_jax.store.result import Result, first_blocks, method_of
+from pib_jax.store.run_folder import LOCATIONS, RunFolder, defining
 
 # They change neither the model nor what it learns, or the panels show them already.
 _UNLABELLED = {*LOCATIONS, "seed", "method", "recipe", "data.image_size", "train.minutes"}

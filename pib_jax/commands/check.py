@@ -33,7 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from pib_jax.data import catalog, report
+    from pib_jax.data import catalog
+    from pib_jax.data.checks import report
     from pib_jax.data.inspection import inspect_listing
     from pib_jax.data.splits import SplitRule, held_out_share
 

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from pib_jax.data import catalog
     from pib_jax.engine import runtime
-    from pib_jax.records.run_folder import RunFolder
+    from pib_jax.store.run_folder import RunFolder
 
     for path in args.runs:
         RunFolder(path).require_finished()

@@ -22,9 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from pib_jax.data.images import ImageError
-    from pib_jax.data.sources.text import class_number
+    from pib_jax.data.readers.text import class_number
     from pib_jax.engine import runtime
-    from pib_jax.records.run_folder import RunFolder
+    from pib_jax.store.run_folder import RunFolder
 
     (folder := RunFolder(args.run)).require_finished()
     paths, labels = options.find_some_images(args.images), None

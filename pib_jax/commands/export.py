@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from pib_jax.engine import runtime
-    from pib_jax.records.run_folder import RunFolder
+    from pib_jax.store.run_folder import RunFolder
 
     formats = args.formats.lower().replace(",", " ").split()
     RunFolder(args.run).require_finished()

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from pib_jax.data.tasks import TASKS
+    from pib_jax.data.benchmarks.tasks import TASKS
     from pib_jax.engine import runtime
 
     runtime.prepare_process(cpu_only=True)

@@ -45,7 +45,7 @@ def add_restore(parser: argparse.ArgumentParser) -> None:
 
 
 def find_some_images(paths: Sequence[Path]) -> list[Path]:
-    from pib_jax.data.tree import find_images
+    from pib_jax.data.readers.tree import find_images
 
     if not (found := list(find_images(paths))):
         raise UserError(f"There are no images in {', '.join(map(str, paths))}.")

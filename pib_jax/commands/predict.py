@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     from pib_jax.data.images import ImageError
     from pib_jax.engine import runtime
     from pib_jax.evaluation.threshold_text import of_point
-    from pib_jax.records.run_folder import RunFolder
+    from pib_jax.store.run_folder import RunFolder
 
     top_k = Key(0, "", least=1).check("--top_k", args.top_k)
     share = Key(0.0, "", least=0, most=1)

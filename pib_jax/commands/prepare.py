@@ -35,8 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from pib_jax.data import preparation
-    from pib_jax.data.sources.tfds import data_dir
+    from pib_jax.data.benchmarks import preparation
+    from pib_jax.data.readers.tfds import data_dir
 
     sources, folder = preparation.expand(args.names), data_dir(args.root)
     if args.copy_to:

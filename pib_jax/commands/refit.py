@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from pib_jax.engine import gpus, runtime
     from pib_jax.evaluation.summary import summarise
-    from pib_jax.records.run_folder import RunFolder
+    from pib_jax.store.run_folder import RunFolder
 
     (source := RunFolder(args.run)).require_finished()
     runtime.prepare_process(source.settings()["train.deterministic"])

@@ -34,9 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from pib_jax.config.files import find_config, parse_overrides, read_config
-    from pib_jax.data import catalog, preparation
+    from pib_jax.data import catalog
+    from pib_jax.data.benchmarks import preparation
     from pib_jax.engine import gpus, runtime
-    from pib_jax.pipeline.request import other_tests
+    from pib_jax.pipeline.data import other_tests
     from pib_jax.suite.executors import Assignment, Executor
     from pib_jax.suite.folder import SuiteFolder
     from pib_jax.suite.planning import make_plan

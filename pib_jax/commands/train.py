@@ -25,7 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     began = time.perf_counter()
     from pib_jax.config.files import read_config
-    from pib_jax.data import catalog, preparation
+    from pib_jax.data import catalog
+    from pib_jax.data.benchmarks import preparation
     from pib_jax.engine import gpus, runtime
     from pib_jax.evaluation.summary import summarise
     from pib_jax.pipeline.request import finished_result, locate_run

@@ -77,6 +77,12 @@ def open_keys(config: ConfigDict) -> list[str]:
     return [name for name in config.auto if config[name] is None]
 
 
+def longest_prompt(config: ConfigDict) -> int:
+    """The most prompts that a block has."""
+    model = config.model
+    return 0 if model.prompts == "none" else max(model.prompt_lengths or (model.prompt_length,))
+
+
 def build_config(given: Mapping[str, Any]) -> ConfigDict:
     """One run's config: the defaults, then the recipe, then the method, then `given`.
 

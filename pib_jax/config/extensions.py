@@ -20,6 +20,10 @@ SOURCES: dict[str, SourceFile] = {}
 """By the name that was added. Code that is typed into a notebook has no file, and no entry."""
 
 
+OWN_NAMES: dict[str, None] = {}
+"""Every name that the user has added, with a file or without."""
+
+
 def sources_of(settings: Settings) -> dict[str, SourceFile]:
     """Those that a run with these settings uses."""
     names = [settings["method"], settings["model.backbone"], settings["model.prompt_transform"]]

@@ -6,15 +6,16 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from pib_jax.data import benchmarks, download, report
+from pib_jax.data.benchmarks import download, local
+from pib_jax.data.benchmarks.tasks import TASKS, canonical_source, task_named
+from pib_jax.data.checks import report
+from pib_jax.data.checks.groups import with_groups
 from pib_jax.data.dataset import Dataset, Listing
-from pib_jax.data.groups import with_groups
 from pib_jax.data.inspection import inspect_listing
+from pib_jax.data.readers import digits, layouts, synthetic, tfds
+from pib_jax.data.readers.arrays import IN_MEMORY
 from pib_jax.data.reading import COLUMN_KEYS, Reading
-from pib_jax.data.sources import digits, layouts, synthetic, tfds
-from pib_jax.data.sources.arrays import IN_MEMORY
 from pib_jax.data.splits import EarlierSplit, SplitRule
-from pib_jax.data.tasks import TASKS, canonical_source, task_named
 from pib_jax.errors import UserError, unknown_choice
 from pib_jax.storage import local_path
 
@@ -112,7 +113,7 @@ def _read_named(source: str, root: str, manual_dir: Path | None) -> Listing:
         return BUILT_IN[source]()
     folder = tfds.data_dir(root)
     if source in TASKS:
-        return benchmarks.read_task(source, folder, manual_dir)
+        return local.read_task(source, folder, manual_dir)
     name = source.removeprefix(TFDS_PREFIX)
     built = tfds.find_built(folder, name, exact=True)
     if built is None:

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
-from pib_jax.data.accounts import Account
 from pib_jax.data.images import ImageLike, as_image, decode, read_file
+from pib_jax.data.readers.inventory import Inventory
 from pib_jax.data.reading import Reading
 from pib_jax.errors import UserError
 
@@ -189,7 +189,7 @@ class Listing:
     strays: dict[str, str] = dataclasses.field(default_factory=dict)
     groups: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # "" is in no group.
     group_name: str = ""  # What the images of one group share, such as a column.
-    account: Account | None = None  # Of the user's own files.
+    account: Inventory | None = None  # Of the user's own files.
     reading: Reading = dataclasses.field(default_factory=Reading)
 
     @property
@@ -225,6 +225,12 @@ class Dataset:
     @property
     def sizes(self) -> dict[str, int]:
         return {name: len(split) for name, split in self.splits.items()}
+
+    @property
+    def mean_pixels(self) -> float:
+        """Of an image as it is stored, which sets the time that decoding takes."""
+        areas = [1.0 * facts["width"] * facts["height"] for _, facts in self.scanned]
+        return float(np.concatenate(areas).mean())
 
     def groups(self, split: str) -> np.ndarray | None:
         """A number for each image. Images that share one are not independent."""

@@ -6,8 +6,8 @@ import functools
 
 import numpy as np
 
+from pib_jax.data.checks.scan import digest
 from pib_jax.data.dataset import Dataset, Joined, Subset
-from pib_jax.data.scan import digest
 from pib_jax.errors import UserError
 
 

@@ -9,8 +9,8 @@ from PIL import Image
 
 from pib_jax.data.dataset import Listing
 from pib_jax.data.images import ImageLike
-from pib_jax.data.sources.arrays import read_arrays
-from pib_jax.data.tree import find_images
+from pib_jax.data.readers.arrays import read_arrays
+from pib_jax.data.readers.tree import find_images
 from pib_jax.errors import UserError
 from pib_jax.storage import local_path
 

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pib_jax.data import doubts, groups, splits
-from pib_jax.data.accounts import Account
+from pib_jax.data import splits
+from pib_jax.data.checks import anomalies, groups
+from pib_jax.data.checks.scan import Scan, scan
 from pib_jax.data.dataset import (
     UNSPLIT,
     Dataset,
@@ -26,9 +27,9 @@ from pib_jax.data.dataset import (
     Subset,
 )
 from pib_jax.data.decoder import COMMON_FORMATS
+from pib_jax.data.readers.inventory import Inventory
+from pib_jax.data.readers.text import ClassMatcher
 from pib_jax.data.reading import collecting_remarks, remark
-from pib_jax.data.scan import Scan, scan
-from pib_jax.data.sources.text import ClassMatcher
 from pib_jax.errors import UserError, unknown_choice
 
 logger = logging.getLogger(__name__)
@@ -54,7 +55,7 @@ class Inspection:
     dataset: Dataset
     facts: dict[str, np.ndarray]  # `scan.FACTS` of each split.
     unreadable: dict[str, str]  # Name to cause.
-    account: Account | None
+    account: Inventory | None
     remarks: list[str]  # Guesses and doubts.
 
     @functools.cached_property
@@ -129,8 +130,8 @@ def inspect_listing(
             sources = {split: (part.source, part.facts) for split, part in parts.items()}
             kin, reading = groups.relate(sources, named, listing, workers)
             parts = {split: part._replace(kin=kin[split]) for split, part in parts.items()}
-            doubts.about_pixels([sources[s] for s in sources if s != "trainval"], reading)
-            doubts.about_labels(listing.classes, {s: p.source.labels for s, p in parts.items()})
+            anomalies.about_pixels([sources[s] for s in sources if s != "trainval"], reading)
+            anomalies.about_labels(listing.classes, {s: p.source.labels for s, p in parts.items()})
         if split_file is not None or classes is None:
             record = _divide(parts, listing, rule, split_file, earlier)
     if UNSPLIT in parts:

@@ -5,8 +5,8 @@ import logging
 
 import numpy as np
 
+from pib_jax.data.checks.scan import digest
 from pib_jax.data.dataset import Dataset, Subset
-from pib_jax.data.scan import digest
 
 logger = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from pib_jax import storage
+from pib_jax.data.checks.scan import digest
 from pib_jax.data.dataset import UNSPLIT, Listing
-from pib_jax.data.scan import digest
 from pib_jax.errors import UserError
 
 FORMAT_VERSION = 1

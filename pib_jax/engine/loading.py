@@ -6,11 +6,11 @@ from collections.abc import Iterable
 
 from tqdm import tqdm
 
-from pib_jax.data.cache import BASE_BYTES, GROWING, fits
 from pib_jax.data.dataset import Source
-from pib_jax.data.loader import EvalLoader
+from pib_jax.data.loading.cache import BASE_BYTES, GROWING, fits
+from pib_jax.data.loading.loader import EvalLoader
+from pib_jax.data.loading.transforms import Transform
 from pib_jax.data.pool import worker_count
-from pib_jax.data.transforms import Transform
 from pib_jax.engine.devices import Devices
 from pib_jax.engine.hosts import is_primary
 from pib_jax.structs import Batch

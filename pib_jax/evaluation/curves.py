@@ -8,7 +8,7 @@ from pib_jax.evaluation import operating_point, threshold_text
 from pib_jax.evaluation.operating_point import Target
 from pib_jax.evaluation.scores import Scores, probabilities
 from pib_jax.pages import figures, html
-from pib_jax.records.thresholds import OperatingPoint
+from pib_jax.store.thresholds import OperatingPoint
 
 _PANELS, _ACROSS = 12, 4
 

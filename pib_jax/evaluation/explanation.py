@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
+from pib_jax.data.checks.scan import content_of
 from pib_jax.data.dataset import Dataset, FileSource, InRange, StoredSource
-from pib_jax.data.scan import content_of
 from pib_jax.errors import UserError
 from pib_jax.pages import html
-from pib_jax.records.thresholds import FeatureBank
+from pib_jax.store.thresholds import FeatureBank
 
 _THUMBNAIL, _PICTURE = 192, 448
 _GLOW = np.array([255, 214, 10])

@@ -12,7 +12,7 @@ from pib_jax.engine.model import Engine, Predictions
 from pib_jax.evaluation import rates
 from pib_jax.evaluation.probe import head_logits
 from pib_jax.evaluation.scores import Scores
-from pib_jax.records.thresholds import FeatureBank, ForeignLimit
+from pib_jax.store.thresholds import FeatureBank, ForeignLimit
 from pib_jax.structs import Batch, Tree
 
 USUAL_SHARE, CONFIDENCE = 0.05, 0.9
@@ -94,7 +94,7 @@ class Viewer:
         groups, viewed = dataset.groups("val"), self._view(dataset, "val", "Calibration")
         far = np.concatenate([distances(bank, features) for _, features, _ in viewed])
         if groups is not None:  # Kin of training images are nearer than new images will be.
-            apart = ~np.isin(groups, dataset.kin["train"]["group"])
+            apart = ~np.isin(groups, np.asarray(dataset.groups("train")))
             far, groups = (far[apart], groups[apart]) if apart.any() else (far, groups)
         allowed = rates.allowed_misses(len(far), share, CONFIDENCE, groups)
         misses, size = max(allowed, 0), rates.effective_size(len(far), groups)

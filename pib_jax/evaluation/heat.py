@@ -38,7 +38,7 @@ def heat_maps(
     model, size = engine.model.in_float32(), min(len(labels), _BATCH)
     for start in range(0, len(labels), _BATCH):
         rows = np.minimum(np.arange(start, start + size), len(labels) - 1)
-        batch = np.stack([pixels[row] for row in rows]), np.asarray(labels)[rows]
+        batch = np.stack([pixels[row] for row in rows.tolist()]), np.asarray(labels)[rows]
         grids = jax.device_get(_evidence(model, engine.frozen, trainable, *batch))
         for row in range(min(size, len(labels) - start)):
             total = sum(_enlarge(grid[row], model.image_size) for grid in grids.values())

@@ -17,7 +17,7 @@ from pib_jax.errors import UserError
 from pib_jax.evaluation import foreign, heat, operating_point
 from pib_jax.evaluation.explanation import Explanation, Neighbour
 from pib_jax.evaluation.scores import Scores, probabilities
-from pib_jax.records.thresholds import FeatureBank, Thresholds
+from pib_jax.store.thresholds import FeatureBank, Thresholds
 from pib_jax.structs import Batch, Tree
 
 Images = Sequence[ImageLike] | np.ndarray

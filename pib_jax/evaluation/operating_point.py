@@ -9,7 +9,7 @@ import numpy as np
 from pib_jax.errors import UserError
 from pib_jax.evaluation import rates
 from pib_jax.evaluation.scores import Scores
-from pib_jax.records.thresholds import LARGEST_LOG_ODDS, Cost, OperatingPoint
+from pib_jax.store.thresholds import LARGEST_LOG_ODDS, Cost, OperatingPoint
 
 USUAL_CONFIDENCE = 0.9
 _WIDE_GAP = 1.0  # In log odds. A threshold goes to the middle of a wider gap between classes.

@@ -12,7 +12,7 @@ from pib_jax.data.pool import one_thread_each
 from pib_jax.engine.loading import Loading
 from pib_jax.engine.model import Engine, Predictions
 from pib_jax.evaluation.scores import Scores, mcnemar
-from pib_jax.records.result import Probe, ProbeComparison
+from pib_jax.store.result import Probe, ProbeComparison
 from pib_jax.structs import Tree
 
 logger = logging.getLogger(__name__)

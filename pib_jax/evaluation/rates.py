@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pib_jax.records.thresholds import Rate
+from pib_jax.store.thresholds import Rate
 
 
 def wilson_interval(right: int, total: int) -> tuple[float, float]:

@@ -93,7 +93,7 @@ def _confusion(scores: Scores, classes: Sequence[str]) -> str:
         axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
         axes.set_xticks(range(len(shown)), names, rotation=45, ha="right", rotation_mode="anchor")
         axes.set_yticks(range(len(shown)), names)
-        for row, column in np.argwhere(block):
+        for row, column in np.argwhere(block).tolist():
             colour = "white" if shares[row, column] > 0.55 else "black"
             axes.text(column, row, block[row, column], ha="center", va="center", c=colour, size=7)
         image = figures.render(figure)

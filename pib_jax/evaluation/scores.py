@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from pib_jax.data.checks.groups import overlaps
 from pib_jax.data.dataset import Dataset
-from pib_jax.data.groups import overlaps
 from pib_jax.engine.model import Engine
 from pib_jax.evaluation.rates import interval
-from pib_jax.records.result import Overlap
+from pib_jax.store.result import Overlap
 from pib_jax.structs import Batch, Tree
 
 _TEMPERATURES = (0.1, 10.0)  # The range that is searched. A few images could ask for anything.

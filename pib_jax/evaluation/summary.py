@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pib_jax.evaluation import threshold_text
-from pib_jax.records.result import Overlap, ProbeComparison, Result, first_blocks, method_of
-from pib_jax.records.run_folder import RunFolder
+from pib_jax.store.result import Overlap, ProbeComparison, Result, first_blocks, method_of
+from pib_jax.store.run_folder import RunFolder
 
 _SPLITS = {"train": "training", "val": "validation", "trainval": "training and validation"}
 _SPLITS["test"] = "test"

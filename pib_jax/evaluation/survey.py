@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pib_jax.data.dataset import Dataset, Source, Subset
-from pib_jax.data.loader import EvalLoader
+from pib_jax.data.loading.loader import EvalLoader
 from pib_jax.engine.loading import Loading, with_progress
 from pib_jax.engine.model import Engine
 from pib_jax.evaluation.ridge import Ridge

@@ -3,7 +3,7 @@
 import math
 
 from pib_jax.evaluation import rates
-from pib_jax.records.thresholds import Cost, ForeignLimit, OperatingPoint, Thresholds
+from pib_jax.store.thresholds import Cost, ForeignLimit, OperatingPoint, Thresholds
 
 COLUMNS = ("Recall", "False alarms", "Precision", "Accuracy")
 

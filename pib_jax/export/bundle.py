@@ -34,8 +34,8 @@ from pib_jax.export.request import (
 )
 from pib_jax.models.published import BACKBONES
 from pib_jax.pipeline.restore import TrainedRun
-from pib_jax.records.result import method_of
 from pib_jax.storage import scratch_folder, write_json, write_text
+from pib_jax.store.result import method_of
 
 logger = logging.getLogger(__name__)
 

@@ -30,7 +30,7 @@ def sample(run: TrainedRun, dataset: Dataset) -> Sample:
     """The images that did not train the model, evenly thinned."""
     everything = pooled(dataset)
     contents, source = everything.contents["train"], everything.splits["train"]
-    barred = run.folder.seen_images()
+    barred = run.folder.images.seen()
     if run.has_split_of(dataset):
         splits = {run.settings["data.train_split"], *["test"] * (not run.settings["train.test"])}
         barred = np.concatenate([dataset.contents[s] for s in splits & dataset.contents.keys()])

@@ -11,7 +11,7 @@ from pib_jax.export.request import WEB_RUNTIME
 from pib_jax.models.published import BACKBONES
 from pib_jax.pages.text import markdown
 from pib_jax.pipeline.restore import TrainedRun
-from pib_jax.records.result import first_blocks
+from pib_jax.store.result import first_blocks
 
 _LISTED_CLASSES = 100
 # The Hub refuses a card with a licence that it does not know.

@@ -1,6 +1,6 @@
 """Joins the terms: depth schedules, normalisation, gates, the path penalty and the total."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -86,6 +86,7 @@ def objective(
     divisors: Mapping[str, ArrayLike] | None = None,
     axis_name: str | None = None,
     gram_dtype: Any = jnp.float32,
+    task_loss: Callable[[Array, Array, Any], Array] = cross_entropy,
 ) -> Losses:
     """The whole PIB loss of one batch.
 
@@ -101,8 +102,9 @@ def objective(
             loss, and `pmean` of the gradients equals the gradient on one device.
         gram_dtype: Of the operands of compression's matrix products. bfloat16 puts them on a
             GPU's tensor cores; they still accumulate in float32.
+        task_loss: Of the logits, the labels and the label smoothing.
     """
-    task = cross_entropy(logits, labels, coefficients.label_smoothing)
+    task = task_loss(logits, labels, coefficients.label_smoothing)
     if axis_name is not None:
         task = jax.lax.pmean(task, axis_name)
         labels = jax.lax.all_gather(labels, axis_name, tiled=True)

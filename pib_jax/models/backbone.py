@@ -23,7 +23,7 @@ from pib_jax.structs import Tree
 _XLA_ALIGNMENT = 64  # Bytes.
 
 
-class Outline(NamedTuple):
+class BackboneSpec(NamedTuple):
     """What a backbone takes and costs. For a short name, this is known without its weights."""
 
     architecture: Architecture
@@ -38,7 +38,7 @@ class Outline(NamedTuple):
             for shape in shapes
         )
 
-    def first(self, blocks: int) -> "Outline":
+    def first(self, blocks: int) -> "BackboneSpec":
         """With only so many of its first blocks, or for 0 with all."""
         if blocks in (0, self.architecture.depth):
             return self
@@ -49,7 +49,7 @@ class Outline(NamedTuple):
                 f"model.blocks={blocks}, but the backbone has {self.architecture.depth} blocks."
             )
         shorter = dataclasses.replace(self.architecture, depth=blocks)
-        return Outline(shorter, shorter.operations)
+        return BackboneSpec(shorter, shorter.operations)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -71,13 +71,13 @@ class Backbone:
             object.__setattr__(self, "fingerprint", identity)
 
     @property
-    def outline(self) -> Outline:
-        return Outline(self.architecture, self.operations)
+    def spec(self) -> BackboneSpec:
+        return BackboneSpec(self.architecture, self.operations)
 
     def first(self, blocks: int) -> "Backbone":
         """So many of the whole backbone's first blocks, or for 0 all. The fingerprint stays."""
         whole = self.whole or self
-        architecture = whole.outline.first(blocks).architecture
+        architecture = whole.spec.first(blocks).architecture
         for known in (whole, self):
             if known.architecture == architecture:
                 return known
@@ -145,11 +145,11 @@ def published_architecture(name: str) -> ViTSpec | SwinSpec:
     return SwinSpec(**shape) if "windows" in shape else ViTSpec(**shape)
 
 
-def outline_of(name: str, heads: int = 0) -> Outline:
+def spec_of(name: str, heads: int = 0) -> BackboneSpec:
     if name not in BACKBONES or name in CUSTOM_BACKBONES:
-        return load_backbone(name, heads).outline
+        return load_backbone(name, heads).spec
     architecture = published_architecture(name)
-    return Outline(architecture, architecture.operations)
+    return BackboneSpec(architecture, architecture.operations)
 
 
 def random_backbone(architecture: Architecture, image_size: int, seed: int = 0) -> Backbone:

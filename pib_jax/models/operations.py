@@ -12,11 +12,13 @@ class BlockOperations(NamedTuple):
     projection: float  # Each of query, key, value and output.
     mlp: float  # With any layer between this block and the one before.
     attention: float
+    values: float = 0  # Tokens times width: the size of the block's output.
 
     @classmethod
     def of(cls, tokens: int, keys: int, width: int, mlp_width: int) -> "BlockOperations":
         """`keys` is how many each token attends to."""
-        return cls(2 * tokens * width**2, 4 * tokens * width * mlp_width, 4 * tokens * keys * width)
+        values = tokens * width
+        return cls(2 * values * width, 4 * values * mlp_width, 4 * values * keys, values)
 
     @property
     def dense(self) -> float:

@@ -9,8 +9,8 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from pib_jax.config.presets import Settings
-from pib_jax.data.tasks import VTAB
-from pib_jax.data.transforms import Transform
+from pib_jax.data.benchmarks.tasks import VTAB
+from pib_jax.data.loading.transforms import Transform
 from pib_jax.engine import machine
 from pib_jax.engine.devices import Devices
 from pib_jax.engine.model import Engine
@@ -20,13 +20,14 @@ from pib_jax.models.classifier import count_parameters
 from pib_jax.models.weights import torch_file
 from pib_jax.models.weights.families import IMAGENET
 from pib_jax.pipeline import assemble
+from pib_jax.pipeline.model import build_engine
 from pib_jax.pipeline.request import run_config
 from pib_jax.pipeline.resolve import describe_backbone
 from pib_jax.pipeline.restore import NO_DATA
-from pib_jax.records.checkpoints import Checkpoints, Progress, fitted
-from pib_jax.records.result import DataRecord, Inputs, Result
-from pib_jax.records.run_folder import RUN_FORMAT, RunFolder
 from pib_jax.storage import require_utf8, scratch_folder, write_json, write_text
+from pib_jax.store.checkpoints import Checkpoints, Progress, fitted
+from pib_jax.store.result import DataRecord, Inputs, Result
+from pib_jax.store.run_folder import RUN_FORMAT, RunFolder
 from pib_jax.structs import TrainState, Tree
 from pib_jax.train.initial import blank_trainable
 
@@ -79,7 +80,7 @@ def import_checkpoint(path: Path, output: Path, given: Settings) -> Result:
             settings["model.backbone"] = str(scratch / "backbone")
         config = run_config(settings)
         backbone = load_backbone(config.model.backbone)
-        engine = assemble.build_engine(config, backbone, classes, Devices.choose(1))
+        engine = build_engine(config, backbone, classes, Devices.choose(1))
         start = assemble.build_start(config, assemble.build_step_spec(config, engine.model))
         trainable = fitted(weights, blank_trainable(engine.model, start), path)
         if carried:

@@ -13,8 +13,8 @@ from pib_jax.engine import hosts
 from pib_jax.evaluation.probe import paired_test, run_probe
 from pib_jax.evaluation.scores import Scores, score
 from pib_jax.pipeline.clock import Clock
-from pib_jax.records.result import Probe
-from pib_jax.records.run_folder import RunFolder
+from pib_jax.store.result import Probe
+from pib_jax.store.run_folder import RunFolder
 from pib_jax.structs import Tree
 from pib_jax.train.loop import Job, Outcome
 

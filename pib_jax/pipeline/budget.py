@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from pib_jax.config.keys import KEYS
 from pib_jax.config.presets import Settings
-from pib_jax.models.backbone import Outline
+from pib_jax.models.backbone import BackboneSpec
 from pib_jax.models.operations import Operations
 from pib_jax.pipeline import choices
 from pib_jax.pipeline.cost import Sizes
@@ -58,7 +58,11 @@ class Task(NamedTuple):
 
 
 def plan(
-    config: ConfigDict, outlines: Mapping[str, Outline], task: Task, seconds: float, rate: float
+    config: ConfigDict,
+    outlines: Mapping[str, BackboneSpec],
+    task: Task,
+    seconds: float,
+    rate: float,
 ) -> Plan:
     """`outlines` has the largest backbone first, and `rate` is in operations per second.
 
@@ -75,7 +79,11 @@ def plan(
 
 
 def _for_probe(
-    config: ConfigDict, outlines: Mapping[str, Outline], task: Task, seconds: float, rate: float
+    config: ConfigDict,
+    outlines: Mapping[str, BackboneSpec],
+    task: Task,
+    seconds: float,
+    rate: float,
 ) -> Plan:
     """The first rung that fits, or else the last. With no steps to set, it takes any size."""
     sizes, patch = task.sizes, [*outlines.values()][-1].architecture.patch
@@ -91,7 +99,11 @@ def _epoch_images(task: Task) -> int:
 
 
 def _for_tuning(
-    config: ConfigDict, outlines: Mapping[str, Outline], task: Task, seconds: float, rate: float
+    config: ConfigDict,
+    outlines: Mapping[str, BackboneSpec],
+    task: Task,
+    seconds: float,
+    rate: float,
 ) -> Plan:
     """The first rung that gets its epochs, or else the last."""
     sizes, rungs = task.sizes, ladder(config, outlines, task.late_blocks_help)
@@ -115,7 +127,7 @@ def _for_tuning(
 
 def ladder(
     config: ConfigDict,
-    outlines: Mapping[str, Outline],
+    outlines: Mapping[str, BackboneSpec],
     late_help: bool,
     large: Sequence[int] = _LARGE,
     small: Sequence[int] = _SMALL,

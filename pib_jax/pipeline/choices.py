@@ -15,7 +15,7 @@ from pib_jax.config.presets import Settings
 from pib_jax.data.dataset import Dataset
 from pib_jax.engine.devices import Devices
 from pib_jax.errors import UserError
-from pib_jax.models.backbone import Backbone, Outline, outline_of
+from pib_jax.models.backbone import Backbone, BackboneSpec, spec_of
 from pib_jax.pipeline import cost
 from pib_jax.pipeline.request import with_choices
 
@@ -67,7 +67,7 @@ def for_budget(
     sizes, names = cost.Sizes.in_use(config, splits), possible_backbones(config)
     options = []
     for name in names:
-        outline = loaded.first(0).outline if loaded else outline_of(name, config.model.heads)
+        outline = loaded.first(0).spec if loaded else spec_of(name, config.model.heads)
         for size in _image_sizes(config, outline, shrink=name == names[-1]):
             each = outline.first(config.model.blocks or 0).operations(size, 0)
             epochs = cost.affordable_epochs(each, sizes, config.train.minutes, devices)
@@ -110,12 +110,12 @@ def describe(made: Settings, dataset: Dataset) -> str:
     )
 
 
-def _image_sizes(config: ConfigDict, outline: Outline, shrink: bool) -> tuple[int, ...]:
+def _image_sizes(config: ConfigDict, outline: BackboneSpec, shrink: bool) -> tuple[int, ...]:
     small = outline.small_crops and shrink and not config.data.image_size
     return _SIZES if small else (usual_size(config, outline),)
 
 
-def usual_size(config: ConfigDict, outline: Outline) -> int:
+def usual_size(config: ConfigDict, outline: BackboneSpec) -> int:
     """The user's, or else 224 px or the nearest that the backbone takes."""
     if config.data.image_size:
         return int(config.data.image_size)

@@ -12,10 +12,11 @@ from typing import NamedTuple
 import numpy as np
 from ml_collections import ConfigDict
 
+from pib_jax.config.build import longest_prompt
 from pib_jax.data.pool import worker_count
 from pib_jax.engine.devices import Devices
 from pib_jax.engine.model import Engine
-from pib_jax.models.backbone import Outline
+from pib_jax.models.backbone import BackboneSpec
 from pib_jax.models.operations import Operations
 from pib_jax.models.vit import ViTSpec
 from pib_jax.structs import Batch
@@ -53,13 +54,7 @@ class Workload(NamedTuple):
 
 
 def adapts_backbone(config: ConfigDict) -> bool:
-    return bool(prompt_length(config) or config.model.peft or config.model.train_backbone)
-
-
-def prompt_length(config: ConfigDict) -> int:
-    """The most that a block has."""
-    model = config.model
-    return 0 if model.prompts == "none" else max(model.prompt_lengths or (model.prompt_length,))
+    return bool(longest_prompt(config) or config.model.peft or config.model.train_backbone)
 
 
 def steps(config: ConfigDict, images: int) -> int:
@@ -115,7 +110,7 @@ def nominal_rate(devices: Devices) -> float:
     return devices.count * (30e12 if devices.fast_bfloat16 else 3e12)
 
 
-def h100_rate(outline: Outline, precision: str) -> float:
+def h100_rate(outline: BackboneSpec, precision: str) -> float:
     """A forecast of one card's operations per second."""
     if precision == "float32":
         return _H100_FLOAT32

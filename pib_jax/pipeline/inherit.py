@@ -4,13 +4,14 @@ import logging
 
 import numpy as np
 
+from pib_jax.data.benchmarks.tasks import TASKS
 from pib_jax.data.dataset import Dataset, Listing
-from pib_jax.data.sources.text import ClassMatcher, whole_number
-from pib_jax.data.tasks import TASKS
+from pib_jax.data.readers.text import ClassMatcher, whole_number
 from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError
-from pib_jax.records.checkpoints import Checkpoints, named
-from pib_jax.records.run_folder import RunFolder
+from pib_jax.pipeline.data import warn_of_seen_images
+from pib_jax.store.checkpoints import Checkpoints, named
+from pib_jax.store.run_folder import RunFolder
 from pib_jax.structs import Tree
 
 logger = logging.getLogger(__name__)
@@ -72,18 +73,5 @@ def inherited_weights(
     matched = sum(old is not None for old in known)
     say = logger.info if matched else logger.warning
     say("Starting from %s, which knows %d of these %d classes.", source.path, matched, len(known))
-    _warn_of_seen_images(source, dataset)
+    warn_of_seen_images(source, dataset)
     return weights
-
-
-def _warn_of_seen_images(source: RunFolder, dataset: Dataset) -> None:
-    """Validating on the same images again is no leak."""
-    held_out = source.held_out_images()["content"]
-    for split in (split for split in ("val", "test") if split in dataset.contents):
-        contents = dataset.contents[split]
-        if count := source.count_seen(contents[~np.isin(contents, held_out) | (split == "test")]):
-            logger.warning(
-                "%d of the %s images were among the training or validation images of %s, so their "
-                "score may be too high.",
-                *(count, split, source.path),
-            )

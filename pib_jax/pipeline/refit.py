@@ -12,8 +12,8 @@ from pib_jax.data.dataset import Subset
 from pib_jax.errors import UserError
 from pib_jax.evaluation.probe import choose_probe
 from pib_jax.pipeline.request import run_config
-from pib_jax.records.result import Refit
-from pib_jax.records.run_folder import LOCATIONS, RunFolder, defining
+from pib_jax.store.result import Refit
+from pib_jax.store.run_folder import LOCATIONS, RunFolder, defining
 from pib_jax.train.loop import Job
 
 

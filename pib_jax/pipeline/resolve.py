@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from pib_jax.config.build import flatten, open_keys, updated
+from pib_jax.config.build import flatten, longest_prompt, open_keys, updated
 from pib_jax.config.presets import AS_PROBE, Settings
+from pib_jax.data.benchmarks.tasks import TASKS
 from pib_jax.data.dataset import Dataset, Listing, Source
-from pib_jax.data.tasks import TASKS
 from pib_jax.engine import hosts
 from pib_jax.engine.devices import Devices
 from pib_jax.engine.model import Engine
@@ -21,17 +21,20 @@ from pib_jax.evaluation import survey, symmetry
 from pib_jax.models.backbone import Backbone, load_backbone
 from pib_jax.pipeline import assemble, baseline, choices, cost, refit, sizing
 from pib_jax.pipeline.clock import Clock
-from pib_jax.pipeline.inherit import inherited_weights
-from pib_jax.pipeline.request import (
+from pib_jax.pipeline.data import (
+    describe_data,
     list_data,
     open_data,
     open_other_tests,
     reading_of,
     recall_data,
-    with_choices,
+    store_images,
 )
-from pib_jax.records.result import BackboneRecord, DataRecord, Inputs, ReadingRecord
-from pib_jax.records.run_folder import RunFolder, defining
+from pib_jax.pipeline.inherit import inherited_weights
+from pib_jax.pipeline.model import build_loading, build_model, place
+from pib_jax.pipeline.request import with_choices
+from pib_jax.store.result import BackboneRecord, Inputs
+from pib_jax.store.run_folder import RunFolder, defining
 from pib_jax.train.initial import blank_trainable
 from pib_jax.train.loop import Job
 
@@ -109,10 +112,8 @@ def resolve(
     with hosts.all_hosts_or_none():
         assemble.check_early(config, devices)
         backbone = (backbone or _load(config, clock)).first(config.model.blocks)
-        model = assemble.build_model(config, backbone, classes, devices)
-    engine = assemble.place(
-        model, backbone, devices, config.train.batch_size, hosts.true_on_all_hosts
-    )
+        model = build_model(config, backbone, classes, devices)
+    engine = place(model, backbone, devices, config.train.batch_size, hosts.true_on_all_hosts)
     with hosts.all_hosts_or_none():
         inherited = _inheritance(config, engine, dataset)
     config = _choose(config, lambda: _for_engine(config, engine, dataset, sized))
@@ -134,14 +135,18 @@ def resolve(
     )
     with hosts.all_hosts_or_none():
         if hosts.is_primary():
-            inputs = _claim(folder, settings, inputs, dataset)
+            folder.lock()
+            folder.moved_inputs(settings)
+            store_images(folder, dataset, settings)
+            inputs = folder.claim(settings, inputs)
+            folder.warn_of_edited_extensions(inputs)
     _warn_of_doubts(config, job, dataset)
     for name, other in other_tests.items():
-        if count := folder.count_seen(other.contents["test"]):
+        if count := folder.images.count_seen(other.contents["test"]):
             logger.warning("%s repeats %d training or validation images.", name, count)
 
     work = cost.workload(config, cost.Sizes.in_use(config, dataset.sizes))
-    each = backbone.operations(config.data.image_size, cost.prompt_length(config))
+    each = backbone.operations(config.data.image_size, longest_prompt(config))
     about = inputs, work.operations(each), bool(left_open), timed, probe
     test = dataset.splits.get("test") if config.train.test else None
     return Setup(types.MappingProxyType(settings), dataset, job, test, other_tests, *about)
@@ -200,7 +205,7 @@ def _for_engine(
         if sized:  # Each takes two passes or more.
             images = min(images, max(sized.plan.side_images // 2, symmetry.LEAST_SAMPLE))
         source = survey.sample(dataset, images)
-        loading = assemble.build_loading(with_choices(config, made), engine.devices)
+        loading = build_loading(with_choices(config, made), engine.devices)
         embed = survey.embedder(engine, loading, source, "Choosing the augmentation")
         seen = embed, embed(lambda same: same), source.labels
         for name, judge in (("data.augment", symmetry.judge), ("data.shift", symmetry.judge_shift)):
@@ -244,16 +249,6 @@ def _inheritance(config: ConfigDict, engine: Engine, dataset: Dataset) -> dict[s
     return weights
 
 
-def describe_data(dataset: Dataset) -> DataRecord:
-    return DataRecord(
-        name=dataset.name,
-        variant=dataset.variant,
-        official=dataset.official,
-        fingerprint=dataset.fingerprint,
-        images=dataset.sizes,
-    )
-
-
 def describe_backbone(config: ConfigDict, engine: Engine) -> BackboneRecord:
     return BackboneRecord(
         name=config.model.backbone,
@@ -262,18 +257,6 @@ def describe_backbone(config: ConfigDict, engine: Engine) -> BackboneRecord:
         pixel_mean=list(engine.model.pixel_mean),
         pixel_std=list(engine.model.pixel_std),
     )
-
-
-def _claim(folder: RunFolder, settings: Settings, inputs: Inputs, dataset: Dataset) -> Inputs:
-    known = dataset.reading.known_copies
-    copies = None if known is None else [[content.hex() for content in one] for one in known]
-    reading = ReadingRecord(edition=dataset.reading.edition, near_copies=copies)
-    inputs = folder.claim(settings, inputs, dataset.split_record, reading)
-    folder.warn_of_edited_extensions(inputs)
-    source = settings["train.init_from"]
-    earlier = RunFolder(source).seen_images() if source else np.array([], "S16")
-    folder.record_images(dataset.contents, settings["data.train_split"], earlier)
-    return inputs
 
 
 def _warn_of_doubts(config: ConfigDict, job: Job, dataset: Dataset) -> None:

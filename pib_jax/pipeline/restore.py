@@ -26,11 +26,12 @@ from pib_jax.evaluation.scores import Scores, overlaps_of, probabilities
 from pib_jax.models.backbone import load_backbone
 from pib_jax.pages.html import check_page_path
 from pib_jax.pipeline import assemble
+from pib_jax.pipeline.data import for_other_data, open_data, recall_data
 from pib_jax.pipeline.inherit import as_numbers, kept_weights
-from pib_jax.pipeline.request import for_other_data, open_data, recall_data
-from pib_jax.records.checkpoints import fitted
-from pib_jax.records.result import Result
-from pib_jax.records.run_folder import RunFolder
+from pib_jax.pipeline.model import build_engine, build_loading
+from pib_jax.store.checkpoints import fitted
+from pib_jax.store.result import Result
+from pib_jax.store.run_folder import RunFolder
 from pib_jax.structs import Tree
 from pib_jax.train.initial import blank_trainable
 
@@ -105,7 +106,7 @@ class TrainedRun:
             )
         if other is not None:
             moved = nest({**self.settings, "data.source": other})
-            if not whole and (self.folder.split.is_file() or self.settings["data.folds"]):
+            if not whole and (self.folder.images.split.is_file() or self.settings["data.folds"]):
                 with contextlib.suppress(UserError):  # Then these are other images.
                     dataset = open_data(moved, self.folder)
                     if dataset.fingerprint == self.result["data"]["fingerprint"]:
@@ -196,7 +197,7 @@ class TrainedRun:
         return summary.overlap_warnings([one for one in shared if one["split"] == split])
 
     def _overlap(self, dataset: Dataset, split: str) -> list[str]:
-        if not (count := self.folder.count_seen(dataset.contents[split])):
+        if not (count := self.folder.images.count_seen(dataset.contents[split])):
             return []
         return [
             f"{count:,} of these {len(dataset.splits[split]):,} images are among the model's "
@@ -230,10 +231,10 @@ def restore(path: Path | str, overrides: dict[str, Any] | None = None) -> Traine
             "Pass the right one as --backbone."
         )
     devices = Devices.choose(config.train.devices)
-    engine = assemble.build_engine(config, backbone, len(result["classes"]), devices)
+    engine = build_engine(config, backbone, len(result["classes"]), devices)
     start = assemble.build_start(config, assemble.build_step_spec(config, engine.model))
     weights = fitted(kept_weights(folder), blank_trainable(engine.model, start), folder.checkpoints)
-    model = engine, assemble.build_loading(config, devices), weights, tuple(result["classes"])
+    model = engine, build_loading(config, devices), weights, tuple(result["classes"])
     stored_rules = result["temperature"], folder.bank(), folder.thresholds()
     return TrainedRun(folder, stored, result, Predictor(*model, *stored_rules))
 

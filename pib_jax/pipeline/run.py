@@ -8,10 +8,8 @@ import time
 from ml_collections import ConfigDict
 
 from pib_jax.data.dataset import Dataset, Listing
-from pib_jax.data.scan import changed_since
 from pib_jax.engine import hosts, machine
 from pib_jax.engine.model import Predictions
-from pib_jax.errors import UserError
 from pib_jax.evaluation import foreign, rates
 from pib_jax.evaluation.inference import Predictor
 from pib_jax.evaluation.probe import against_probe
@@ -20,12 +18,13 @@ from pib_jax.models.backbone import Backbone
 from pib_jax.models.classifier import count_parameters
 from pib_jax.pipeline import baseline, cost, refit
 from pib_jax.pipeline.clock import Clock
+from pib_jax.pipeline.data import require_unchanged
 from pib_jax.pipeline.resolve import Setup, resolve
 from pib_jax.pipeline.restore import TrainedRun, restore
-from pib_jax.records import tracking
-from pib_jax.records.result import Headline, OtherTest, Result
-from pib_jax.records.run_folder import RUN_FORMAT, RunFolder
-from pib_jax.records.thresholds import Thresholds
+from pib_jax.store import tracking
+from pib_jax.store.result import Headline, OtherTest, Result
+from pib_jax.store.run_folder import RUN_FORMAT, RunFolder
+from pib_jax.store.thresholds import Thresholds
 from pib_jax.train import loop, study
 from pib_jax.train.initial import blank_trainable
 
@@ -71,7 +70,8 @@ def train(
         keep = setup.dataset is data
         viewer = foreign.Viewer(job.engine, job.loading, outcome.selected, keep, known)
         predictor, scores = _finish(setup, outcome, viewer, folder.thresholds(), clock)
-        _require_unchanged(setup.dataset)
+        with hosts.all_hosts_or_none():
+            require_unchanged(setup.dataset)
         seconds = time.perf_counter() - began
         result = _result(setup, outcome, predictor.temperature, scores, probe, seconds)
         if outcome is not tuned and tuned.progress.selected:
@@ -192,21 +192,10 @@ def _score_other_tests(
             interval=scores.summary()["interval"],
             images=len(scores.labels),
             classes=scores.logits.shape[1],
-            seen=folder.count_seen(dataset.contents["test"]),
+            seen=folder.images.count_seen(dataset.contents["test"]),
             fingerprint=dataset.fingerprint,
         )
     return tests
-
-
-def _require_unchanged(dataset: Dataset) -> None:
-    """A score must belong to the images whose fingerprint it is stored under."""
-    with hosts.all_hosts_or_none():
-        if changed := [name for scanned in dataset.scanned for name in changed_since(*scanned)]:
-            raise UserError(
-                f"{len(changed):,} image(s) changed while the run was training, such as "
-                f"{changed[0]}, so it has no result. Put them back and repeat the command, which "
-                "only scores the saved weights; or train in a new --workdir."
-            )
 
 
 def _result(

@@ -6,15 +6,16 @@ import math
 
 from ml_collections import ConfigDict
 
-from pib_jax.config.build import open_keys
+from pib_jax.config.build import longest_prompt, open_keys
 from pib_jax.config.keys import KEYS
 from pib_jax.config.presets import Settings
 from pib_jax.data.dataset import Dataset
 from pib_jax.engine.devices import Devices
 from pib_jax.evaluation import survey
-from pib_jax.models.backbone import Backbone, Outline, load_backbone, outline_of
-from pib_jax.pipeline import assemble, budget, choices, cost
+from pib_jax.models.backbone import Backbone, BackboneSpec, load_backbone, spec_of
+from pib_jax.pipeline import budget, choices, cost
 from pib_jax.pipeline.clock import Clock, product_rate, time_step
+from pib_jax.pipeline.model import build_engine, build_loading
 from pib_jax.pipeline.request import with_choices
 from pib_jax.train.loop import Job
 
@@ -76,15 +77,15 @@ def size_model(
     trial |= {"data.augment": "none", "train.batch_size": whole.plan.batch}
     looking = with_choices(config, trial)
     looking.data.image_size = survey.DEPTH_SIZE
-    engine = assemble.build_engine(looking, backbone.first(0), 2, devices)
-    loading = assemble.build_loading(looking, devices)
+    engine = build_engine(looking, backbone.first(0), 2, devices)
+    loading = build_loading(looking, devices)
     return sized(survey.late_blocks_help(dataset, engine, loading))
 
 
 def timed_steps(config: ConfigDict, job: Job, clock: Clock) -> int:
     """The steps that leave time for all that follows them. Every host must call this."""
     timing = time_step(job, min(_TIMING_SHARE * clock.allowed, _LONGEST_TIMING))
-    each = job.engine.backbone.operations(config.data.image_size, cost.prompt_length(config))
+    each = job.engine.backbone.operations(config.data.image_size, longest_prompt(config))
     step = job.loading.batch_size * cost.step_workload(config).operations(each)
     forward = timing.each * each.evaluation / step
     val = len(job.val or ())
@@ -115,8 +116,8 @@ def _task(
     return budget.Task(sizes, classes, choices.batch_size(config, sizes.train, devices), False)
 
 
-def _outlines(config: ConfigDict, loaded: Backbone | None) -> dict[str, Outline]:
+def _outlines(config: ConfigDict, loaded: Backbone | None) -> dict[str, BackboneSpec]:
     return {
-        name: loaded.first(0).outline if loaded else outline_of(name, config.model.heads)
+        name: loaded.first(0).spec if loaded else spec_of(name, config.model.heads)
         for name in choices.possible_backbones(config)
     }

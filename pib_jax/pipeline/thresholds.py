@@ -7,15 +7,15 @@ from pib_jax.config.keys import KEYS
 from pib_jax.config.values import Key
 from pib_jax.data.dataset import Dataset
 from pib_jax.data.folds import pooled
-from pib_jax.data.sources.text import class_number
+from pib_jax.data.readers.text import class_number
 from pib_jax.errors import UserError
 from pib_jax.evaluation import operating_point, rates
 from pib_jax.evaluation.operating_point import Target
 from pib_jax.evaluation.scores import Scores, probabilities
 from pib_jax.pages.html import is_ours
 from pib_jax.pipeline.restore import TrainedRun, restore
-from pib_jax.records.thresholds import OperatingPoint, Thresholds
 from pib_jax.storage import check_writable
+from pib_jax.store.thresholds import OperatingPoint, Thresholds
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ _SHARE = Key(0.0, "", least=0.001, below=1)
 
 
 @dataclasses.dataclass(frozen=True)
-class Wishes:
+class ThresholdRequest:
     """What to change. The fields are the flags of `pib threshold`."""
 
     recall: float | None = None
@@ -47,28 +47,30 @@ class Wishes:
         return Target(class_number(str(name), classes), self.of is None)
 
 
-def set_thresholds(run: TrainedRun, wishes: Wishes, data: str | None = None) -> TrainedRun:
+def set_thresholds(
+    run: TrainedRun, request: ThresholdRequest, data: str | None = None
+) -> TrainedRun:
     """`data` is the run's own, if it has moved.
 
     A refit has learnt from its held-out images, so the run that it repeats chooses for it.
     """
     check_writable(run.folder.path)
-    target, judge = wishes.target(run.classes) if wishes.recall else None, run
-    if (refit := run.result.get("refit_of")) and (wishes.foreign or target):
+    target, judge = request.target(run.classes) if request.recall else None, run
+    if (refit := run.result.get("refit_of")) and (request.foreign or target):
         judge = _source_of(run, refit["run"])
     thresholds = run.predictor.thresholds.copy()
-    if wishes.clear:
+    if request.clear:
         thresholds["operating_point"] = None
     dataset = test = None
-    if wishes.foreign or target:
+    if request.foreign or target:
         if judge.result["val_accuracy"] is None:
             raise UserError(f"{judge.folder.path} has no validation images to set a threshold on.")
         dataset = judge.dataset(data)
         if dataset.fingerprint != judge.result["data"]["fingerprint"]:
             raise UserError(f"{data} is not the data that {judge.folder.path} was trained on.")
-        judge, test = _choose(judge, dataset, wishes, target, thresholds)
+        judge, test = _choose(judge, dataset, request, target, thresholds)
     bank = judge.predictor.bank if not refit else run.predictor.bank
-    if refit and dataset and wishes.foreign and not bank:
+    if refit and dataset and request.foreign and not bank:
         bank = run.predictor.viewer.build_bank(pooled(dataset), "train", _bank_size(run))
     run.folder.save_thresholds(thresholds, None if bank is run.predictor.bank else bank)
     run = run.with_predictor(bank=bank, thresholds=thresholds)
@@ -98,30 +100,34 @@ def _bank_size(run: TrainedRun) -> int:
 
 
 def _choose(
-    run: TrainedRun, dataset: Dataset, wishes: Wishes, target: Target | None, into: Thresholds
+    run: TrainedRun,
+    dataset: Dataset,
+    request: ThresholdRequest,
+    target: Target | None,
+    into: Thresholds,
 ) -> tuple[TrainedRun, Scores]:
     """On the validation images. The test images then only report what it costs."""
     split, misses = _judged_on(run, dataset), 0
-    if target and wishes.recall:
+    if target and request.recall:
         val = dataset.splits["val"].labels, dataset.groups("val")
-        promise = wishes.recall, wishes.confidence
+        promise = request.recall, request.confidence
         misses = operating_point.check_enough(*val, target, *promise, run.classes)
-    if wishes.foreign:
+    if request.foreign:
         viewer = run.predictor.viewer
         bank = run.predictor.bank or viewer.build_bank(dataset, "train", _bank_size(run))
-        into["foreign"] = viewer.choose_limit(bank, dataset, wishes.foreign)
+        into["foreign"] = viewer.choose_limit(bank, dataset, request.foreign)
         run = run.with_predictor(bank=bank, thresholds=into)
     scores = run.predictor.score(dataset, split)
-    if wishes.foreign and into["foreign"] and scores.foreign is not None and split == "test":
+    if request.foreign and into["foreign"] and scores.foreign is not None and split == "test":
         into["foreign"]["marked"] = rates.rate(scores.foreign, None, scores.groups)
-    if target and wishes.recall:
+    if target and request.recall:
         held_out = scores if split == "val" else run.predictor.score(dataset, "val")
         plain = operating_point.cost(scores, target, scores.predicted)
         into["operating_point"] = point = OperatingPoint(
             name=run.classes[target.label],
             all_but=target.all_but,
-            recall=wishes.recall,
-            confidence=wishes.confidence,
+            recall=request.recall,
+            confidence=request.confidence,
             log_odds=operating_point.choose(held_out, target, misses),
             val_images=int(target.among(held_out.labels).sum()),
             split=split,

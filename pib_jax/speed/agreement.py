@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from pib_jax.data.dataset import Source
-from pib_jax.data.sampler import BalancedSampler
-from pib_jax.data.transforms import Transform
+from pib_jax.data.loading.sampler import BalancedSampler
+from pib_jax.data.loading.transforms import Transform
 from pib_jax.engine.devices import Devices, first_copy
 from pib_jax.models.classifier import BELOW_HEAD
 from pib_jax.models.published import BACKBONES

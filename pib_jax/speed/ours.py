@@ -17,6 +17,7 @@ from pib_jax.models.backbone import Backbone, load_backbone, published_architect
 from pib_jax.models.published import BACKBONES
 from pib_jax.models.vit import ViTSpec
 from pib_jax.pipeline import assemble
+from pib_jax.pipeline.model import build_engine, build_loading
 from pib_jax.pipeline.request import run_config
 from pib_jax.speed.cases import CLASSES, Case
 from pib_jax.structs import Batch
@@ -57,13 +58,13 @@ class Ours:
         self._case, self._devices = case, (devices := devices or Devices.choose(1))
         assemble.check_early(config, devices)
         backbone = _backbone(case, config.model.heads)
-        self.engine = engine = assemble.build_engine(config, backbone, CLASSES, devices)
+        self.engine = engine = build_engine(config, backbone, CLASSES, devices)
         # With the last block whole for every method, methods differ by their losses alone.
         spec = assemble.build_step_spec(config, engine.model)
         self.spec = spec = dataclasses.replace(spec, whole_last_block=True)
         pixels, labels = images or case.batch()
         self._batch = Batch(pixels, labels, np.ones(len(labels), bool))
-        loading, start = assemble.build_loading(config, devices), assemble.build_start(config, spec)
+        loading, start = build_loading(config, devices), assemble.build_start(config, spec)
         trainable = initial_trainable(engine, loading, start, ArraySource(pixels, labels))
         kernel = np.random.default_rng(0).normal(0, 0.02, trainable["head"]["kernel"].shape)
         trainable["head"]["kernel"] = kernel.astype(np.float32)  # Zeros would pass no gradient.

@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ml_collections import ConfigDict
 
-from pib_jax.config.build import flatten, open_keys
+from pib_jax.config.build import flatten, longest_prompt, open_keys
 from pib_jax.config.presets import Settings
-from pib_jax.data import preparation
-from pib_jax.data.tasks import FULL, TASKS, VTAB
+from pib_jax.data.benchmarks import preparation
+from pib_jax.data.benchmarks.tasks import FULL, TASKS, VTAB
 from pib_jax.errors import UserError
 from pib_jax.models.published import BACKBONES
 from pib_jax.models.weights.locate import locate
-from pib_jax.pipeline.request import open_data, with_choices
+from pib_jax.pipeline.data import open_data
+from pib_jax.pipeline.request import with_choices
 from pib_jax.speed.cases import Case
 from pib_jax.suite.folder import SuiteFolder
 from pib_jax.suite.plan import Cell, Plan, Trial
@@ -24,7 +25,7 @@ from pib_jax.suite.reuse import FinishedRuns
 
 if TYPE_CHECKING:
     from pib_jax.engine.devices import Devices
-    from pib_jax.models.backbone import Outline
+    from pib_jax.models.backbone import BackboneSpec
     from pib_jax.pipeline.cost import Sizes
 
 logger = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ _ASSUMED = {
 class _Run(NamedTuple):
     config: ConfigDict  # With its choices made.
     sizes: "Sizes"
-    outline: "Outline"
+    spec: "BackboneSpec"
 
 
 class Missing(NamedTuple):
@@ -116,8 +117,8 @@ def seconds(trials: list[Trial]) -> float:
         logger.info("Estimating the steps of %s.", method)
         typical = runs[len(runs) // 2]
         kind = "train" if cost.adapts_backbone(typical.config) else "eval"
-        each = typical.outline.operations(
-            typical.config.data.image_size, cost.prompt_length(typical.config)
+        each = typical.spec.operations(
+            typical.config.data.image_size, longest_prompt(typical.config)
         )
         work = cost.step_workload(typical.config) if kind == "train" else cost.Workload(0, 1)
         rate = work.operations(each) / _timed(typical.config, kind)
@@ -134,7 +135,7 @@ def h100_seconds(trials: list[Trial], cards: int) -> float:
 
     job = AssumedCards((jax.local_devices()[0],) * cards)
     return sum(
-        _operations(run) / cost.h100_rate(run.outline, run.config.train.precision)
+        _operations(run) / cost.h100_rate(run.spec, run.config.train.precision)
         + sum(run.sizes) / _DECODED_PER_SECOND  # A card waits for each image once.
         for run in _runs(trials, lambda count: job)
     )
@@ -143,16 +144,16 @@ def h100_seconds(trials: list[Trial], cards: int) -> float:
 def _operations(run: _Run) -> float:
     from pib_jax.pipeline import cost
 
-    each = run.outline.operations(run.config.data.image_size, cost.prompt_length(run.config))
+    each = run.spec.operations(run.config.data.image_size, longest_prompt(run.config))
     return cost.workload(run.config, run.sizes).operations(each)
 
 
 def _runs(trials: list[Trial], devices: "Callable[[int], Devices]") -> Iterator[_Run]:
     """Each trial with the choices that it would make on these devices."""
-    from pib_jax.models.backbone import outline_of
+    from pib_jax.models.backbone import spec_of
     from pib_jax.pipeline import choices, cost, sizing
 
-    outline = functools.cache(outline_of)
+    outline = functools.cache(spec_of)
     tasks: dict[object, tuple[dict[str, int], Settings]] = {}
     for trial in trials:
         config = trial.config()
@@ -188,7 +189,7 @@ def _splits_and_classes(config: ConfigDict) -> tuple[dict[str, int], int]:
 def _timed(config: ConfigDict, kind: str) -> float:
     """Seconds for each image."""
     from pib_jax.engine.devices import Devices
-    from pib_jax.pipeline.assemble import CPU_CHUNK_PIXELS
+    from pib_jax.pipeline.model import CPU_CHUNK_PIXELS
     from pib_jax.speed.ours import Ours
 
     devices, size, batch = Devices.choose(1), config.data.image_size, config.train.batch_size

@@ -12,9 +12,9 @@ from typing import Any
 from pib_jax.config.keys import KEYS, check_setting
 from pib_jax.config.presets import Settings
 from pib_jax.errors import UserError, unknown_choice
-from pib_jax.records.result import Result, accuracy_on
-from pib_jax.records.run_folder import RunFolder
 from pib_jax.storage import check_format, local_path, read_json, require_utf8, write_json
+from pib_jax.store.result import Result, accuracy_on
+from pib_jax.store.run_folder import RunFolder
 from pib_jax.suite.plan import EDITION, Cell, Grid, Plan, Trial, fixed, grid_keys, in_order
 from pib_jax.suite.planning import check_size
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from scipy import stats
 
-from pib_jax.data.tasks import BENCHMARKS, VTAB_GROUPS
+from pib_jax.data.benchmarks.tasks import BENCHMARKS, VTAB_GROUPS
 
 _FALSE_MARKS = 0.04  # The most cells of normal scores that get an outlier's mark.
 _LEAST_OUTLYING = 3  # Points. A seed that is nearer hardly moves the mean.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pib_jax.data.tasks import VTAB_GROUPS
+from pib_jax.data.benchmarks.tasks import VTAB_GROUPS
 from pib_jax.pages import text
 from pib_jax.storage import write_text
 from pib_jax.suite.plan import Cell, Column

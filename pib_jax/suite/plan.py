@@ -14,9 +14,9 @@ from ml_collections import ConfigDict
 
 from pib_jax.config.keys import KEYS, SUITE_KEYS
 from pib_jax.config.presets import EARLIER_EDITIONS, Settings
-from pib_jax.data.tasks import TASKS
+from pib_jax.data.benchmarks.tasks import TASKS
 from pib_jax.pipeline.request import run_config
-from pib_jax.records.run_folder import LOCATIONS
+from pib_jax.store.run_folder import LOCATIONS
 from pib_jax.suite import names as usual_names
 
 RATE, EDITION = "train.learning_rate", "recipe_edition"

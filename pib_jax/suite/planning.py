@@ -8,10 +8,10 @@ from typing import Any
 from pib_jax.config.keys import GRID_KEYS, KEYS, SUITE_KEYS
 from pib_jax.config.presets import LATEST_EDITION, METHODS, Settings
 from pib_jax.data import catalog
-from pib_jax.data.tasks import BENCHMARKS, TASKS
+from pib_jax.data.benchmarks.tasks import BENCHMARKS, TASKS
 from pib_jax.errors import UserError, unknown_choice
 from pib_jax.pipeline.request import run_config
-from pib_jax.records.run_folder import LOCATIONS
+from pib_jax.store.run_folder import LOCATIONS
 from pib_jax.suite.plan import EDITION, RATE, Plan, grid_from, in_order, size_of
 
 _MOST_RUNS = 100_000  # The largest bundled suite has under 2,000.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from matplotlib.figure import Figure
 
 from pib_jax.pages import figures
-from pib_jax.records.result import accuracy_on
+from pib_jax.store.result import accuracy_on
 from pib_jax.suite.plan import RATE, Cell, show
 from pib_jax.suite.results import Results
 

@@ -1,7 +1,7 @@
 """Published top-1 accuracy of ViT-B/16 (ImageNet-21k) at 224 px. None of it was measured here."""
 
-from pib_jax.data.tasks import BENCHMARKS
-from pib_jax.records.result import Result
+from pib_jax.data.benchmarks.tasks import BENCHMARKS
+from pib_jax.store.result import Result
 
 SOURCES = (
     "Published figures were not measured here, and their protocols differ. PIB: arXiv 2607.21973, "

@@ -8,10 +8,10 @@ from typing import Any
 from pib_jax.config.build import flatten
 from pib_jax.config.keys import KEYS
 from pib_jax.config.presets import Settings
-from pib_jax.data.tasks import VTAB_GROUPS
+from pib_jax.data.benchmarks.tasks import VTAB_GROUPS
 from pib_jax.errors import UserError
 from pib_jax.evaluation.summary import seen_warnings
-from pib_jax.records.result import DataRecord, Result, accuracy_on
+from pib_jax.store.result import DataRecord, Result, accuracy_on
 from pib_jax.suite import means, names, published
 from pib_jax.suite.folder import SuiteFolder
 from pib_jax.suite.plan import Cell, Column, Plan, Trial, show

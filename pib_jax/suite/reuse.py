@@ -12,8 +12,8 @@ from pib_jax.config.extensions import sources_of
 from pib_jax.config.presets import Settings
 from pib_jax.errors import UserError
 from pib_jax.models.published import BACKBONES
-from pib_jax.records.run_folder import RunFolder, defining
 from pib_jax.storage import local_path, scratch_folder
+from pib_jax.store.run_folder import RunFolder, defining
 
 
 def identity(settings: Settings) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from pib_jax.data.cache import BASE_BYTES
+from pib_jax.data.loading.cache import BASE_BYTES
 from pib_jax.engine import gpus
 from pib_jax.errors import RunError, UserError, unknown_choice
 

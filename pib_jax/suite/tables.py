@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pib_jax.pages import text
-from pib_jax.records.result import Result
 from pib_jax.storage import write_text
+from pib_jax.store.result import Result
 from pib_jax.suite import means, published
 from pib_jax.suite.plan import RATE, Cell, Column, show
 from pib_jax.suite.results import Results

@@ -10,25 +10,24 @@ from typing import Any
 import filelock
 from ml_collections import ConfigDict
 
-from pib_jax.data import preparation
+from pib_jax.data.benchmarks import preparation
 from pib_jax.data.dataset import Dataset
 from pib_jax.engine.devices import Devices
 from pib_jax.errors import DivergedError, RunError, UserError
 from pib_jax.models.backbone import Backbone, load_backbone
 from pib_jax.pipeline import assemble, choices
-from pib_jax.pipeline.request import (
+from pib_jax.pipeline.data import (
     data_identity,
-    finished_result,
+    describe_data,
     list_data,
     open_data,
     reading_of,
     recall_data,
-    with_choices,
 )
-from pib_jax.pipeline.resolve import describe_data
+from pib_jax.pipeline.request import finished_result, with_choices
 from pib_jax.pipeline.run import train
-from pib_jax.records.result import Result, accuracy_on
-from pib_jax.records.run_folder import RunFolder
+from pib_jax.store.result import Result, accuracy_on
+from pib_jax.store.run_folder import RunFolder
 from pib_jax.suite.folder import SuiteFolder, possible_trials
 from pib_jax.suite.plan import Cell, Plan, Trial
 from pib_jax.suite.results import mixed_data

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt8
 
-from pib_jax.data.loader import Plan
-from pib_jax.data.patches import Patches
+from pib_jax.data.loading.loader import Plan
+from pib_jax.data.loading.patches import Patches
 from pib_jax.engine.devices import AXIS, Devices
 from pib_jax.structs import Batch, Tree
 

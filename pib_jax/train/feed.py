@@ -6,11 +6,11 @@ from collections.abc import Generator, Iterable
 import jax
 import numpy as np
 
-from pib_jax.data import patches
 from pib_jax.data.dataset import Source
-from pib_jax.data.loader import TrainLoader
+from pib_jax.data.loading import patches
+from pib_jax.data.loading.loader import TrainLoader
+from pib_jax.data.loading.transforms import Cut
 from pib_jax.data.pool import map_ahead
-from pib_jax.data.transforms import Cut
 from pib_jax.engine.loading import Loading
 from pib_jax.engine.model import Engine
 from pib_jax.structs import Batch, Tree

@@ -14,7 +14,7 @@ from pib_jax.evaluation.probe import choose_probe, head_logits
 from pib_jax.models import prompt_init
 from pib_jax.models.classifier import Classifier
 from pib_jax.models.vit import prefix_tokens
-from pib_jax.records.checkpoints import named
+from pib_jax.store.checkpoints import named
 from pib_jax.structs import Tree
 
 logger = logging.getLogger(__name__)

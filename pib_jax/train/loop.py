@@ -23,10 +23,10 @@ from pib_jax.engine.loading import Loading
 from pib_jax.engine.model import Engine
 from pib_jax.evaluation.probe import fit_probe, head_logits
 from pib_jax.evaluation.scores import Scores, score
-from pib_jax.records.checkpoints import Checkpoints, Progress
-from pib_jax.records.logs import EpochLog
-from pib_jax.records.run_folder import RunFolder
-from pib_jax.records.tracking import Callback
+from pib_jax.store.checkpoints import Checkpoints, Progress
+from pib_jax.store.logs import EpochLog
+from pib_jax.store.run_folder import RunFolder
+from pib_jax.store.tracking import Callback
 from pib_jax.structs import Batch, TrainState, Tree
 from pib_jax.train import metrics
 from pib_jax.train.feed import TrainFeed, validation_batches

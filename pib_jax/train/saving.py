@@ -12,7 +12,7 @@ import jax
 
 from pib_jax.engine.hosts import gather
 from pib_jax.errors import DivergedError, RunError
-from pib_jax.records.checkpoints import Checkpoints, Progress
+from pib_jax.store.checkpoints import Checkpoints, Progress
 from pib_jax.structs import TrainState, Tree
 
 logger = logging.getLogger(__name__)

@@ -1,6 +1,6 @@
 """Data sets laid out as people have them. Each has 30 images of three birds, unless it says more.
 
-`released/0.1.0/readings.json` holds what release 0.1.0 made of these, so never change one.
+`released/fcf04bd/readings.json` holds what release 0.1.0 made of these, so never change one.
 """
 
 import numpy as np

@@ -5,7 +5,7 @@ from unittest import mock
 
 from PIL import Image
 
-from pib_jax.data.sources.tfds import offline_tfds
+from pib_jax.data.readers.tfds import offline_tfds
 
 EUROSAT_SIZES = {
     **dict.fromkeys(["AnnualCrop", "Forest", "HerbaceousVegetation", "Residential"], 3000),

@@ -7,10 +7,10 @@ import pytest
 from data import miniatures
 from data.pictures import names, pixels
 
+from pib_jax.data.benchmarks.tasks import FULL
 from pib_jax.data.catalog import open_dataset
-from pib_jax.data.sources.pickles import read_pickled_dict
+from pib_jax.data.readers.pickles import read_pickled_dict
 from pib_jax.data.splits import carve
-from pib_jax.data.tasks import FULL
 from pib_jax.errors import UserError
 
 

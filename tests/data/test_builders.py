@@ -11,10 +11,10 @@ from data.offline_tfds import downloads, full_eurosat, import_tfds
 from data.pictures import pixels
 from PIL import Image
 
+from pib_jax.data.benchmarks.preparation import prepare
+from pib_jax.data.benchmarks.tasks import VTAB
 from pib_jax.data.catalog import open_dataset
-from pib_jax.data.preparation import prepare
-from pib_jax.data.sources.tfds import read_info, vtab_source
-from pib_jax.data.tasks import VTAB
+from pib_jax.data.readers.tfds import read_info, vtab_source
 
 pytestmark = pytest.mark.heavy
 

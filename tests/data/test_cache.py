@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from data.pictures import noise
 
-from pib_jax.data import cache
 from pib_jax.data.dataset import ArraySource
+from pib_jax.data.loading import cache
 
 GB = 1 << 30
 MACHINE = {"proc/meminfo": f"MemTotal:  {100 << 20} kB\nMemAvailable:   {90 << 20} kB\n"}

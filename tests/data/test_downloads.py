@@ -16,7 +16,7 @@ from data.offline_tfds import import_tfds
 from data.pictures import write_image
 from huggingface_hub import constants, file_download
 
-from pib_jax.data import download, preparation, resume
+from pib_jax.data.benchmarks import download, preparation, resume
 from pib_jax.data.catalog import open_dataset, read_listing
 from pib_jax.errors import UserError
 

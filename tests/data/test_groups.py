@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from PIL import Image
 from scipy.sparse.csgraph import connected_components
 
-from pib_jax.data import near_copies
 from pib_jax.data.catalog import open_dataset, read_listing
+from pib_jax.data.checks import near_copies
+from pib_jax.data.checks.groups import clusters
 from pib_jax.data.folds import deal, with_fold
-from pib_jax.data.groups import clusters
 from pib_jax.data.reading import Reading
 from pib_jax.data.splits import SplitRule, stratify
 from pib_jax.errors import UserError

@@ -10,7 +10,7 @@ from PIL import Image
 
 from pib_jax.data.decoder import MAX_PIXELS, allow_large_images
 from pib_jax.data.images import ImageError, as_image, decode
-from pib_jax.data.tree import find_images
+from pib_jax.data.readers.tree import find_images
 from pib_jax.errors import UserError
 
 PICTURE = noise(0, 6, 4)

@@ -11,8 +11,8 @@ import pytest
 from data.pictures import encoded, names, noise, write_classes, write_image
 
 from pib_jax.data.catalog import open_dataset
+from pib_jax.data.checks.scan import scan
 from pib_jax.data.dataset import FileSource
-from pib_jax.data.scan import scan
 from pib_jax.errors import UserError
 
 
@@ -163,7 +163,8 @@ def test_a_cache_that_cannot_be_written_does_not_stop_a_run(photos, monkeypatch,
 
 def test_reading_folders_imports_nothing_heavy(photos):
     code = (
-        "import sys, pib_jax.data.loader, pib_jax.data.catalog as c; c.open_dataset(sys.argv[1]);"
+        "import sys, pib_jax.data.loading.loader, pib_jax.data.catalog as c;"
+        "c.open_dataset(sys.argv[1]);"
         "print(*{'jax', 'scipy', 'sklearn', 'tensorflow', 'tensorflow_datasets'} & {*sys.modules})"
     )
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}

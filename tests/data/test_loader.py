@@ -8,8 +8,8 @@ from data.pictures import noise
 
 from pib_jax.data.dataset import ArraySource, Joined, Subset
 from pib_jax.data.images import ImageError
-from pib_jax.data.loader import EvalLoader, TrainLoader
-from pib_jax.data.transforms import AUGMENTATIONS, Transform
+from pib_jax.data.loading.loader import EvalLoader, TrainLoader
+from pib_jax.data.loading.transforms import AUGMENTATIONS, Transform
 from pib_jax.errors import UserError
 
 

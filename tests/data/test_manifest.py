@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pib_jax.data.catalog import open_dataset, read_listing
-from pib_jax.data.sources.text import read_text
+from pib_jax.data.readers.text import read_text
 from pib_jax.errors import UserError
 
 FILES = ["img/a.png", "img/b c.png", "img/é,;1.png"]

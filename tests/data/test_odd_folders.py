@@ -191,7 +191,7 @@ def test_a_key_that_does_not_apply_is_refused(root, refused):
     assert "such as 0,1023" in refused("check", root, "--pixel_range=9,1")
 
 
-READINGS = json.loads((toys.ROOT / "tests/released/0.1.0/readings.json").read_text())
+READINGS = json.loads((toys.ROOT / "tests/released/fcf04bd/readings.json").read_text())
 
 
 @pytest.mark.parametrize("case", READINGS)

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pib_jax.data.sampler import BalancedSampler, ShuffledSampler, image_seeds
+from pib_jax.data.loading.sampler import BalancedSampler, ShuffledSampler, image_seeds
 
 SEEDS = st.integers(-5, 2**40)
 

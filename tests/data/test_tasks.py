@@ -3,9 +3,9 @@ import collections
 import pytest
 from data.offline_tfds import import_tfds
 
-from pib_jax.data import download
-from pib_jax.data.sources.tfds import classification_keys
-from pib_jax.data.tasks import BENCHMARKS, FULL, VTAB, VTAB_GROUPS, canonical_source
+from pib_jax.data.benchmarks import download
+from pib_jax.data.benchmarks.tasks import BENCHMARKS, FULL, VTAB, VTAB_GROUPS, canonical_source
+from pib_jax.data.readers.tfds import classification_keys
 
 # The sizes of the whole TFDS splits, and how task_adaptation divides those that lack val or test.
 TRAIN_SIZES = {

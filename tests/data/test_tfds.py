@@ -15,7 +15,7 @@ from data.offline_tfds import downloads, import_tfds
 from data.pictures import encoded, names, noise, pixels
 
 from pib_jax.data.catalog import open_dataset, read_listing
-from pib_jax.data.sources.tfds import find_built, read_info, vtab_source
+from pib_jax.data.readers.tfds import find_built, read_info, vtab_source
 from pib_jax.errors import UserError
 
 

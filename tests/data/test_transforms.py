@@ -5,7 +5,7 @@ import pytest
 from data.pictures import noise
 from PIL import Image
 
-from pib_jax.data.transforms import AUGMENTATIONS, Transform
+from pib_jax.data.loading.transforms import AUGMENTATIONS, Transform
 from pib_jax.errors import UserError
 
 

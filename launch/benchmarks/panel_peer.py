@@ -1,0 +1,120 @@
+"""One PyTorch peer of docs/panel/README.md, for a set wall time. It imports nothing of pib_jax.
+
+python launch/benchmarks/panel_peer.py lora TASK --minutes=2 --size=56 --rate=0.001 --augment=flip
+
+TASK is a folder with `train800.txt`, `val200.txt` and `test.txt`. The last line printed is JSON.
+"""
+
+import argparse
+import json
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+BEGAN = time.perf_counter()  # Importing PyTorch counts, as importing JAX does for pib_jax.
+BATCH, SHIFT, WARMUP = 16, 0.08, 0.1
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def load(task: Path, split: str, size: int) -> tuple[Any, Any]:
+    import numpy as np
+    import torch
+    from PIL import Image
+
+    rows = [line.rsplit(maxsplit=1) for line in (task / f"{split}.txt").read_text().splitlines()]
+    images = [Image.open(task / name).convert("RGB").resize((size, size)) for name, _ in rows]
+    pixels = (np.stack(images) / np.float32(255) - np.float32(MEAN)) / np.float32(STD)
+    return torch.tensor(pixels).permute(0, 3, 1, 2), torch.tensor([int(n) for _, n in rows])
+
+
+def build(peer: str, classes: int, size: int) -> Any:
+    import timm
+    import torch
+
+    if peer == "resnet":
+        model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=classes)
+        return model.to(memory_format=torch.channels_last)
+
+    import peft
+    import transformers
+
+    model = transformers.Dinov2ForImageClassification.from_pretrained(
+        "facebook/dinov2-small", num_labels=classes
+    )
+    torch.nn.init.zeros_(model.classifier.weight)
+    # The positions are resized once here, and not in every step.
+    embeddings, tokens = model.dinov2.embeddings, 1 + (size // 14) ** 2
+    positions = embeddings.interpolate_pos_encoding(torch.empty(1, tokens, 384), size, size)
+    embeddings.position_embeddings.data = positions.detach()
+    lora = peft.LoraConfig(r=8, target_modules="all-linear", modules_to_save=["classifier"])
+    return peft.get_peft_model(model, lora)
+
+
+def augmented(images: Any, kind: str) -> Any:
+    import torch
+
+    side = images.shape[-1]
+    most, changed = round(SHIFT * side), []
+    for image in torch.nn.functional.pad(images, (most,) * 4, "replicate"):
+        top, left = torch.randint(2 * most + 1, (2,)).tolist()
+        turns, mirror = divmod(int(torch.randint({"none": 1, "flip": 2, "d4": 8}[kind], ())), 2)
+        image = image[:, top : top + side, left : left + side].rot90(turns, (1, 2))
+        changed.append(image.flip(2) if mirror else image)
+    return torch.stack(changed)
+
+
+def run(args: argparse.Namespace) -> dict[str, float]:
+    """The rate follows the clock, so the schedule ends just as the time does."""
+    import torch
+
+    torch.manual_seed(args.seed)
+    images, labels = load(args.task, "train800", args.size)
+    classes = len((args.task / "classes.txt").read_text().splitlines())
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = build(args.peer, classes, args.size).to(device).train()
+    trained = [weights for weights in model.parameters() if weights.requires_grad]
+    optimiser = torch.optim.AdamW(trained, weight_decay=0.01, fused=True)
+    half = device == "cuda" or torch.cpu._is_avx512_bf16_supported()
+
+    def logits(batch: Any) -> Any:
+        with torch.autocast(device, torch.bfloat16, enabled=half):
+            output = model(batch.to(device, memory_format=torch.channels_last))
+        return getattr(output, "logits", output).float()
+
+    start, end = time.perf_counter(), BEGAN + 60 * args.minutes
+    steps, order = 0, torch.arange(0)
+    while (now := time.perf_counter()) < end:
+        done = (now - start) / (end - start)
+        falling = (1 + math.cos(math.pi * (done - WARMUP) / (1 - WARMUP))) / 2
+        optimiser.param_groups[0]["lr"] = args.rate * (done / WARMUP if done < WARMUP else falling)
+        order = order if len(order) >= BATCH else torch.randperm(len(labels))
+        rows, order = order[:BATCH], order[BATCH:]
+        output = logits(augmented(images[rows], args.augment))
+        torch.nn.functional.cross_entropy(output, labels[rows].to(device)).backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimiser.step()
+        optimiser.zero_grad()
+        steps += 1
+
+    scores = {"seconds": round(now - BEGAN, 1), "steps": steps}
+    model.eval()
+    for name, split in {"val": "val200", **({"test": "test"} if args.test else {})}.items():
+        images, labels = load(args.task, split, args.size)
+        with torch.no_grad():
+            found = torch.cat([logits(batch).argmax(1).cpu() for batch in images.split(50)])
+        scores[f"{name}_accuracy"] = 100 * float((found == labels).double().mean())
+    return scores
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peer", choices=("lora", "resnet"))
+    parser.add_argument("task", type=Path)
+    parser.add_argument("--minutes", type=float, required=True)
+    parser.add_argument("--size", type=int, required=True)
+    parser.add_argument("--rate", type=float, required=True)
+    parser.add_argument("--augment", choices=("none", "flip", "d4"), default="none")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--test", action="store_true", help="also score the test images")
+    print(json.dumps(run(parser.parse_args())))

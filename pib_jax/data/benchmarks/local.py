@@ -1,0 +1,177 @@
+"""Finds a benchmark task under `data.root`, in whichever form it lies there."""
+
+import dataclasses
+import functools
+import logging
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from pib_jax.data.benchmarks import download
+from pib_jax.data.benchmarks.tasks import FULL, VTAB, VTAB_ALIASES
+from pib_jax.data.dataset import Listing, StoredSource, Subset
+from pib_jax.data.readers import archives, lists, packed, tfds
+from pib_jax.data.readers.text import split_files
+from pib_jax.data.readers.tree import subfolders
+from pib_jax.data.readers.vpt_json import read_vpt_json
+from pib_jax.data.splits import carve
+from pib_jax.errors import UserError
+
+
+def builder_of(source: str) -> str | None:
+    """The TFDS builder that can make a task."""
+    benchmark, _, name = source.partition("/")
+    return VTAB[name].builder if benchmark == "vtab" else FULL[name].builder
+
+
+def archive_advice(source: str, folder: Path) -> str:
+    layout = archives.LAYOUTS[source.partition("/")[2]]
+    target = folder / layout.folders.split()[0]
+    return f"Unpack the official archives so that {target} holds {layout.contents}."
+
+
+def find_task(source: str, folder: Path) -> Callable[[], Listing] | None:
+    """The reader of the best form of a task in this folder, if there is any."""
+    benchmark, _, name = source.partition("/")
+    builder = builder_of(source)
+    built = tfds.find_built(folder, builder) if builder else None
+    if (copy := packed.packed_path(folder, source)).is_file():
+        return functools.partial(packed.read_packed, copy)
+    if benchmark == "vtab":
+        return functools.partial(tfds.read_vtab, built, name) if built else _release(name, folder)
+    from_tfds = functools.partial(_from_tfds, name, built) if built else None
+    return _unpacked(name, folder) or from_tfds
+
+
+def read_task(source: str, folder: Path, manual_dir: Path | None = None) -> Listing:
+    """Reads a task, after building it if it is not there."""
+    read = find_task(source, folder)
+    if read is None:
+        _build(source, folder, manual_dir)
+        read = find_task(source, folder)
+        assert read is not None
+    listing = read()
+    for split in listing.splits.values():
+        if len(
+            wrong := np.flatnonzero((split.labels < 0) | (split.labels >= len(listing.classes)))
+        ):
+            raise UserError(
+                f"{listing.root}: {split.name(wrong[0])} has the label {split.labels[wrong[0]]}, "
+                f"which {source} does not have. Delete that data and run `pib prepare {source}`."
+            )
+    benchmark, _, name = source.partition("/")
+    train, val, test = (len(listing.splits.get(split, ())) for split in ("train", "val", "test"))
+    if benchmark == "vtab":
+        task = VTAB[name]
+        complete = (train, val, len(listing.classes)) == (800, 200, task.num_classes)
+        complete &= test in (task.test_size, *task.other_test_sizes)
+    else:
+        complete = (train + val, test) == FULL[name].sizes
+    if not complete:
+        logging.getLogger(__name__).warning(
+            "%s has %d classes and %d train, %d val and %d test images, unlike the official %s. "
+            "Its results are marked unofficial.",
+            *(listing.root, len(listing.classes), train, val, test, source),
+        )
+    return dataclasses.replace(listing, name=source, official=listing.official and complete)
+
+
+def _build(source: str, folder: Path, manual_dir: Path | None) -> None:
+    builder = builder_of(source)
+    if builder is None:
+        raise UserError(f"{source} is not in {folder} or in TFDS. {archive_advice(source, folder)}")
+    try:
+        download.build(builder, folder, source, manual_dir)
+    except UserError as error:
+        if source.startswith("vtab/"):
+            raise
+        raise UserError(f"{error}\nOr do without TFDS: {archive_advice(source, folder)}") from None
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def _named(folder: Path, names: Iterable[str], depth: int = 2) -> Iterator[Path]:
+    """The folders with one of these names: in `folder`, and nested as archives unpack."""
+    keys = set(map(_key, names))
+    for child in subfolders(folder) if folder.is_dir() and depth else ():
+        if _key(child.name) in keys:
+            yield child
+            yield from _named(child, keys, depth - 1)
+
+
+def _release(name: str, folder: Path) -> Callable[[], Listing] | None:
+    names = [name, *(alias for alias, task in VTAB_ALIASES.items() if task == name)]
+    places = [folder] if folder.is_dir() and _key(folder.name) in map(_key, names) else []
+    for parent in (folder, *_named(folder, ["vtab-1k", "vtab"])):
+        places += _named(parent, names)
+    for place in places:
+        if "train" in (files := lists.find_lists(place)):
+            return functools.partial(_from_release, name, files, place)
+    return None
+
+
+def _from_release(name: str, files: dict[str, Path], folder: Path) -> Listing:
+    listing = lists.read_lists(files, folder, VTAB[name].num_classes)
+    return dataclasses.replace(listing, official=True)
+
+
+def _unpacked(name: str, folder: Path) -> Callable[[], Listing] | None:
+    layout = archives.LAYOUTS[name]
+    names = layout.folders.split()
+    places = list(_named(folder, names))
+    owners = [n for n, other in archives.LAYOUTS.items() if _is_named(folder, other.folders)]
+    if folder.is_dir() and owners in ([], [name]):
+        places.append(folder)
+    for place in places:
+        marked = layout.is_in(place)
+        files = split_files(place, (".json",))
+        if {"train", "val", "test"} <= files.keys() and (
+            marked or _is_named(place, layout.folders)
+        ):
+            return functools.partial(_from_json, files, place)
+        if marked:
+            return functools.partial(_from_archive, name, place)
+    return None
+
+
+def _is_named(folder: Path, names: str) -> bool:
+    return _key(folder.name) in map(_key, names.split())
+
+
+def _from_json(files: dict[str, Path], folder: Path) -> Listing:
+    return dataclasses.replace(read_vpt_json(files, folder), official=True)
+
+
+def _from_archive(name: str, folder: Path) -> Listing:
+    classes, splits = archives.read_archive(name, folder)
+    paths = [splits["train"].name(index) for index in range(len(splits["train"]))]
+    return Listing(name, classes, _carved(name, splits, paths), "archive", folder, official=True)
+
+
+def _from_tfds(name: str, directory: Path) -> Listing:
+    task, info = FULL[name], tfds.read_info(directory)
+    train = tfds.labelled(info, "train")
+    splits: dict[str, StoredSource] = {"train": train, "test": tfds.labelled(info, task.tfds_test)}
+    paths: list[str] = []
+    if task.carve is None:
+        splits["val"] = tfds.labelled(info, "validation")
+    elif task.tfds_id:  # TFDS shuffles; the ids give back the order that the authors cut from.
+        ids = train.column(task.tfds_id, lambda record: record(task.tfds_id)[0])
+        splits["train"], paths = Subset(train, np.argsort(ids)), np.sort(ids).astype(str).tolist()
+    as_authors = task.carve is None or bool(task.tfds_id)
+    classes = tfds.class_names(info)
+    return Listing(name, classes, _carved(name, splits, paths), "tfds", directory, as_authors)
+
+
+def _carved(
+    name: str, splits: dict[str, StoredSource], paths: list[str]
+) -> dict[str, StoredSource]:
+    how = FULL[name].carve
+    if how is None:
+        return splits
+    train, val = carve(how, splits["train"].labels, paths)
+    return {**splits, "train": Subset(splits["train"], train), "val": Subset(splits["train"], val)}

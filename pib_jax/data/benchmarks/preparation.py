@@ -1,0 +1,149 @@
+"""Which data is missing, and the work of `pib prepare`: making it ready."""
+
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+
+from pib_jax.data import catalog
+from pib_jax.data.benchmarks import download, local
+from pib_jax.data.benchmarks.tasks import BENCHMARKS, TASKS, canonical_source, task_named
+from pib_jax.data.checks import report
+from pib_jax.data.inspection import SPLITS, inspect_listing
+from pib_jax.data.readers import packed, tfds
+from pib_jax.data.splits import SplitRule
+from pib_jax.errors import UserError, unknown_choice
+
+logger = logging.getLogger(__name__)
+
+
+def expand(names: Iterable[str]) -> list[str]:
+    """The sources that these benchmarks and tasks stand for, each once."""
+    sources: list[str] = []
+    for name in names:
+        if name.lower() in BENCHMARKS:
+            sources += BENCHMARKS[name.lower()]
+        elif canonical_source(name) in TASKS or name.startswith(catalog.TFDS_PREFIX):
+            catalog.locate(name)
+            sources.append(canonical_source(name))
+        elif task := task_named(name):
+            sources.append(task)  # Tasks that share a name share their download too.
+        else:
+            raise unknown_choice("task or benchmark", name, (*BENCHMARKS, *TASKS))
+    return list(dict.fromkeys(sources))
+
+
+def check_copyable(sources: Iterable[str]) -> None:
+    if others := [source for source in sources if source not in TASKS]:
+        raise UserError(f"--copy-to is for benchmark tasks. For {others[0]}, copy its TFDS folder.")
+
+
+def missing(sources: Iterable[str], root: str = "") -> dict[str, str]:
+    """For each `data.source` that is not on this machine, some sentences on what to do.
+
+    `root` is `data.root`. This uses no network, reads no image and writes nothing.
+    """
+    return {source: advice for source in sources if (advice := _advice(source, root))}
+
+
+def warn_of_idle_gpus(sources: Iterable[str], root: str) -> None:
+    for advice in missing(sources, root).values():
+        logger.warning("This job's GPUs will be idle during a download. %s", advice)
+
+
+def _advice(source: str, root: str) -> str:
+    source = canonical_source(source)
+    try:
+        if source not in TASKS and not source.startswith(catalog.TFDS_PREFIX):
+            catalog.locate(source)
+            return ""
+        folder = tfds.data_dir(root)
+        if _is_present(source, folder):
+            return ""
+        if (name := _builder_name(source)) is None:
+            return f"{source} is not in {folder}. {local.archive_advice(source, folder)}"
+        amount = _amount(name, download.download_bytes(download.make_builder(name, folder)))
+    except UserError as error:
+        return str(error)
+    steps = download.manual_steps(name, download.manual_folder(folder))
+    return (
+        f"{source} is not in {folder}{f' ({amount})' if amount else ''}. "
+        f"{f'{steps} Then run' if steps else 'Run'} `{download.prepare_command(source, folder)}`."
+    )
+
+
+def _is_present(source: str, folder: Path) -> bool:
+    if source in TASKS:
+        return local.find_task(source, folder) is not None
+    name = source.removeprefix(catalog.TFDS_PREFIX)
+    built = tfds.find_built(folder, name, exact=True)
+    return bool(built or download.make_builder(name, folder).is_prepared())
+
+
+def _builder_name(source: str) -> str | None:
+    return local.builder_of(source) if source in TASKS else source.partition(":")[2]
+
+
+def _amount(name: str, size: int) -> str:
+    by_hand = download.manual_size(name)
+    parts = [f"{by_hand} by hand" if by_hand else "", download.format_bytes(size) if size else ""]
+    return " and ".join(filter(None, parts))
+
+
+def fetch(source: str, root: str) -> None:
+    """Downloads and builds a source, unless it is there."""
+    if missing([source], root):
+        catalog.read_listing(source, root)
+
+
+def plan(sources: list[str], folder: Path, manual_dir: Path | None) -> str:
+    """One line per source on what it needs, and the size of all downloads."""
+    sizes: dict[str, int] = {}
+    width = max(map(len, sources))
+    lines = [
+        f"  {source:<{width}}  {_need(source, folder, manual_dir, sizes)}" for source in sources
+    ]
+    total = sum(sizes.values())
+    summary = (
+        f"To download: {download.format_bytes(total)}. Files fetched by hand, unpacking and "
+        "building take more space."
+        if total
+        else "Nothing of known size to download."
+    )
+    return "\n".join([f"Data folder: {folder}", *lines, summary])
+
+
+def _need(source: str, folder: Path, manual_dir: Path | None, sizes: dict[str, int]) -> str:
+    if _is_present(source, folder):
+        return "present"
+    name = _builder_name(source)
+    if name is None:
+        return f"by hand. {local.archive_advice(source, folder)}"
+    if name in sizes:
+        return f"shares {name}"
+    size = sizes[name] = download.download_bytes(download.make_builder(name, folder))
+    steps = download.manual_steps(name, download.manual_folder(folder, manual_dir))
+    need = ", ".join(filter(None, (name, _amount(name, size))))
+    return f"{need}. {steps}" if steps else need
+
+
+def prepare(source: str, folder: Path, manual_dir: Path | None, copy_to: Path | None) -> str:
+    """Builds, checks and perhaps copies one source. Returns a line about the outcome."""
+    folder.mkdir(parents=True, exist_ok=True)
+    found = inspect_listing(catalog.read_listing(source, str(folder), manual_dir), SplitRule())
+    report.refuse_unreadable(found, source, str(folder))
+    dataset = found.dataset
+    counts = ", ".join(f"{len(dataset.splits[s]):,} {s}" for s in SPLITS if s in dataset.splits)
+    outcome = f"ready ({dataset.variant}; {len(dataset.classes)} classes; {counts})"
+    if copy_to is None:
+        return outcome
+    path = packed.packed_path(copy_to.expanduser().absolute(), source)
+    if _fingerprint(path) != dataset.fingerprint:
+        packed.write_packed(dataset, path)
+    return f"{outcome}, copied to {path} ({download.format_bytes(path.stat().st_size)})"
+
+
+def _fingerprint(copy: Path) -> str | None:
+    try:
+        return inspect_listing(packed.read_packed(copy), SplitRule()).dataset.fingerprint
+    except UserError:
+        return None

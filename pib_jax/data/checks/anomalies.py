@@ -1,0 +1,119 @@
+"""Signs that the pixels or the labels are not what a classifier needs."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from pib_jax.data.dataset import Source
+from pib_jax.data.readers.text import fold, whole_number
+from pib_jax.data.reading import Reading, remark
+
+_DARK, _NARROW = 32, 64  # Of 255. Fourteen bits in sixteen reach 64.
+_ELONGATED = 3  # The long side, in short ones.
+_NOTABLE = 0.05  # The share of the images from which a shape is worth a warning.
+_FIELDS = ["width", "height", "dropped", "deep_values", "darkest", "brightest", "few_colours"]
+
+
+def about_pixels(parts: Sequence[tuple[Source, np.ndarray]], reading: Reading) -> None:
+    facts = np.concatenate([facts[_FIELDS] for _, facts in parts])
+
+    def some(chosen: np.ndarray) -> str:
+        index = int(chosen.argmax())
+        for source, _ in parts:
+            if index < len(source):
+                break
+            index -= len(source)
+        return f"{int(chosen.sum()):,} image(s), such as {source.name(index)},"
+
+    least, most = facts["deep_values"].T
+    deep = (least != 0) | (most != 0)
+    if deep.any() and np.median((facts["brightest"] - facts["darkest"])[deep]) <= _NARROW:
+        look = "black" if np.median(facts["brightest"][deep]) <= _NARROW else "flat"
+        bounds = _likely_range(least[deep].min(), most[deep].max())
+        if not reading.pixel_range or most[deep].max() < reading.pixel_range[1] / 2:
+            remark(
+                f"{some(deep)} have more than 8 bits and decode nearly {look}. State the sensor's "
+                f"black and white; their values suggest data.pixel_range={bounds}."
+            )
+    if reading.pixel_range and (white := deep & (facts["darkest"] == 255)).any():
+        remark(f"{some(white)} lie wholly above data.pixel_range, and decode white.")
+    if reading.pixel_range and not deep.any() and not reading.optional:
+        remark("data.pixel_range changes nothing, since no image is grey with more than 8 bits.")
+    if (dark := ~deep & (facts["brightest"] < _DARK)).mean() > 0.5:
+        remark(
+            f"{some(dark)} are nearly black. Scale them to fill 8 bits: data.pixel_range applies "
+            "only to grey of more bits, since Pillow keeps 8 of each colour."
+        )
+    if (pages := facts["dropped"] == b"pages").any():
+        remark(f"{some(pages)} have further pages or frames, which are dropped.")
+    if (bands := facts["dropped"] == b"bands").any():
+        remark(
+            f"{some(bands)} have further bands, which are dropped or taken for transparency. "
+            "Save the three that matter as RGB."
+        )
+    sides = np.sort([facts["width"], facts["height"]], axis=0)
+    if (strips := sides[1] >= _ELONGATED * sides[0]).mean() >= _NOTABLE:
+        remark(
+            f"{some(strips)} are {_ELONGATED} or more times as long as they are wide. A square "
+            "crop or resize loses most of such an image, so cut them into tiles."
+        )
+    if 0.2 <= facts["few_colours"].mean() <= 0.8:
+        remark(
+            f"{some(facts['few_colours'])} have only a few colours, unlike the rest. If they are "
+            "masks, leave them out with data.exclude."
+        )
+
+
+def _likely_range(least: float, most: float) -> str:
+    """A sensor's bits, if the values start near zero, so that brighter images will fit too."""
+    if most > 1 and most % 1 == 0 and 0 <= least < most / 4:
+        least, most = 0, 2 ** int(most).bit_length() - 1
+    return f"{least:g},{most:g}"
+
+
+def about_labels(classes: Sequence[str], labels: dict[str, np.ndarray]) -> None:
+    if listed := _list_among(classes):
+        remark(
+            f"Labels such as {listed!r} look like several labels per image, which is not "
+            "supported. Each combination is a class of its own."
+        )
+    if _are_measurements(classes, sum(map(len, labels.values()))):
+        remark(
+            f"Labels such as {classes[0]} and {classes[-1]} look like measurements, and regression "
+            "is not supported. Each value is a class of its own, so sort them into a few ranges."
+        )
+    for name in classes:
+        if re.fullmatch("unlabell?ed|unsorted", fold(name)):
+            remark(
+                f"{name!r} was taken for a class. If it is none, set data.exclude, or remove it."
+            )
+    tested = np.unique(labels.get("test", []))
+    if "train" in labels and len(tested) == 1 and len(labels["test"]) >= 10:
+        remark(
+            f"Every test image has the label {classes[tested[0]]!r}. If that is a placeholder, the "
+            "test score means nothing."
+        )
+
+
+def _list_among(classes: Sequence[str]) -> str | None:
+    parts = {name: frozenset(re.findall(r"[^\s,;|+]+", name)) for name in classes}
+    several = [name for name, own in parts.items() if len(own) > 1]
+    # Many names from few words, as with a deck of cards, but of differing lengths.
+    combined = len(classes) > 1.5 * len(set().union(*parts.values()))
+    if combined and len({len(own) for own in parts.values()}) > 2:
+        return several[0]
+    alone = set(classes)
+    marked = (name for name in several if parts[name] <= alone or re.search(r"^[\[{]|\|", name))
+    return next(marked, None)
+
+
+def _are_measurements(classes: Sequence[str], images: int) -> bool:
+    if len(classes) < 10 or not all(
+        re.fullmatch(r"[+-]?\d*[.,]?\d+(e[+-]?\d+)?", c) for c in classes
+    ):
+        return False
+    numbers = [number for name in classes if (number := whole_number(name)) is not None]
+    if len(numbers) < len(classes):
+        return True
+    return max(numbers) - min(numbers) > 1.2 * len(classes) and images < 3 * len(classes)

@@ -1,0 +1,283 @@
+"""What a table's columns mean: by the user's word, by their names, or else by their content."""
+
+import collections
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from pib_jax.data.dataset import UNSPLIT
+from pib_jax.data.readers.delimited import Line
+from pib_jax.data.readers.rows import NO_VALUE
+from pib_jax.data.readers.text import class_key, fold, split_name, whole_number
+from pib_jax.data.reading import FOLDERS, NONE, Reading, remark
+from pib_jax.errors import UserError
+
+if TYPE_CHECKING:
+    from pib_jax.data.readers.tables import Table
+
+# Headers without case, spaces or punctuation. An earlier tier wins over a later one.
+_HEADERS = {
+    "path": (
+        "path",
+        "paths filepath filepaths imagepath imgpath relativepath",
+        "file filename filenames fname image images img imagefile imagename imagefilename",
+    ),
+    "label": (
+        "label",
+        "labels class classes classname classlabel labelname category target",
+        "classid labelid categoryid classindex species",
+        "choice",
+    ),
+    "split": ("split", "splits subset partition"),
+}
+_FIRST_EDITION_TIERS = 3
+_GROUPS = re.compile(
+    r"(group|patient|subject|person|participant|specimen)(id|no|number)?"
+    r"|(case|study|lesion|slide|part|video|sequence|session)(id|no|number)|serial(no|number)?"
+)
+# Of several, the first of these is taken, or else a column whose groups hold its groups whole.
+_GROUP_ORDER = ("group", "patient", "subject", "person", "participant", "specimen", "case", "study")
+LEAST_GROUPS = 4
+"""In a class: two for training, and one for each other split."""
+# The header of a column of truth values that marks the rows of one split.
+_FLAG = re.compile(r"(is)?(train(?:ing)?|val(?:id|idation)?|test(?:ing)?)(?:image|set|data)?")
+_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_SAMPLE = 50
+
+
+class Columns(NamedTuple):
+    path: int
+    label: int | None
+    one_hot: tuple[int, ...]  # In place of `label`: a column for each class.
+    split: int | None
+    group: int | None
+
+    @property
+    def labelled(self) -> bool:
+        return self.label is not None or bool(self.one_hot)
+
+
+def header_key(cell: str) -> str:
+    return re.sub(r"[\W_]", "", fold(cell))
+
+
+def named(header: Sequence[str], role: str, reading: Reading) -> list[int]:
+    """The columns whose names give them this role."""
+    keys = list(map(header_key, header))
+    if given := getattr(reading, f"{role}_column"):
+        found = called(header, given)
+        if found or not (reading.optional or given == FOLDERS):
+            return found
+    tiers = _HEADERS[role][: _FIRST_EDITION_TIERS if reading.first_edition else None]
+    matches = ([i for i, key in enumerate(keys) if key in tier.split()] for tier in tiers)
+    return next(filter(None, matches), [])
+
+
+def called(header: Sequence[str], name: str) -> list[int]:
+    """Case and spacing may differ, unless the name could be a regular expression."""
+    exact = [i for i, cell in enumerate(header) if cell == name]
+    if exact or not header_key(name) or re.search(r"[\\^$*+?\[{|]", name):
+        return exact
+    return [i for i, cell in enumerate(header) if header_key(cell) == header_key(name)]
+
+
+def sample(lines: Sequence[Line]) -> Sequence[Line]:
+    """Rows from all over the table."""
+    return lines[:: max(1, len(lines) // _SAMPLE)]
+
+
+def find_columns(
+    table: "Table", reading: Reading, names_image: Callable[[str], bool], split: str
+) -> Columns | None:
+    """None if no column names images. `split` is the one that the table's own name gives."""
+    embedded = len(table.pictures) == 1 and not reading.path_column
+    path = next(iter(table.pictures)) if embedded else _one(table, "path", reading)
+    if path is None and not reading.path_column:
+        path = _column_of_images(table, names_image)
+    if path is None:
+        return None
+    # A class may be called `target` or `person`, and that gives its column of marks no role.
+    marks = [] if reading.label_column or reading.first_edition else _marks(table, path)
+    header = ["" if column in marks else name for column, name in enumerate(table.header)]
+    rest = dataclasses.replace(table, header=header)
+    label = _one(rest, "label", reading)
+    splits = _split_column(rest, reading, {path, label}, split)
+    group = _group_column(rest, reading, {path, label, splits}, label)
+    others = [i for i, name in enumerate(table.header) if name and i not in (path, splits, group)]
+    one_hot = label is None and not reading.label_column and _are_one_hot(table, others)
+    if marks and label is None and not one_hot:  # They were only one fact among others.
+        label = _one(table, "label", reading)
+    if label is not None and not reading.label_column:
+        _remark_on_rival(rest, label)
+    return Columns(path, label, tuple(others) if one_hot else (), splits, group)
+
+
+def _marks(table: "Table", path: int) -> list[int]:
+    """The columns of 0 and 1, if there are three or more and nearly every row has a 1 in one."""
+    found = [
+        column
+        for column, name in enumerate(table.header)
+        if name and column != path and not _flag(name, prefixed=True) and _is_binary(table, column)
+    ]
+    lines = sample(table.lines)
+    single = sum(sum(bool(truth(line.cell(c))) for c in found) == 1 for line in lines)
+    return found if len(found) > 2 and single >= max(0.9 * len(lines), 2 * len(found)) else []
+
+
+def _is_binary(table: "Table", column: int) -> bool:
+    return all(truth(value) is not None for value in _values(table, column))
+
+
+def _remark_on_rival(table: "Table", label: int) -> None:
+    """A column that only numbers the same classes is no rival."""
+    headers, name = " ".join(_HEADERS["label"]).split(), table.header[label]
+    for column, rival in enumerate(table.header):
+        if header_key(rival) in headers and len(values := _values(table, column)) > 1:
+            pairs = {(line.cell(label), line.cell(column)) for line in table.lines}
+            if len(pairs) > min(len(values), len(_values(table, label))):
+                remark(
+                    f"{table.path}: the labels were taken from {name!r}, and {rival!r} differs. "
+                    "Name the right one as data.label_column."
+                )
+
+
+def _one(table: "Table", role: str, reading: Reading) -> int | None:
+    found = named(table.header, role, reading)
+    if len(found) > 1:
+        raise _ambiguous(table, found, role)
+    return found[0] if found else None
+
+
+def _ambiguous(table: "Table", columns: list[int], role: str) -> UserError:
+    names = " and ".join(repr(table.header[column]) for column in columns)
+    return UserError(
+        f"{table.place}: the columns {names} could each be the {role}. "
+        f"Name one as data.{role}_column."
+    )
+
+
+def _column_of_images(table: "Table", names_image: Callable[[str], bool]) -> int | None:
+    """Labels from 0 to 9 may also name the images 0.jpg to 9.jpg, but they repeat."""
+    found, lines = list(table.pictures), sample(table.lines)
+    for column in () if found else range(len(table.header)):
+        values = {line.cell(column) for line in lines} - {""}
+        # A column without a name is a data frame's index.
+        if table.header[column] and 2 * sum(map(names_image, values)) > len(lines):
+            found.append(column)
+    if len(found) > 1:
+        raise _ambiguous(table, found, "path")
+    return found[0] if found else None
+
+
+def _values(table: "Table", column: int) -> set[str]:
+    return {line.cell(column) for line in table.lines}
+
+
+def _are_one_hot(table: "Table", columns: list[int]) -> bool:
+    """A 0 or a 1 in most cells of every column, and a 1 in most rows."""
+    others = (sum(truth(line.cell(column)) is None for line in table.lines) for column in columns)
+    if len(columns) < 2 or any(2 * count >= len(table.lines) for count in others):
+        return False
+    marked = sum(any(truth(line.cell(column)) for column in columns) for line in table.lines)
+    return 2 * marked > len(table.lines)
+
+
+def truth(cell: str) -> bool | None:
+    number = whole_number(cell)
+    return _TRUTH.get(fold(cell) if number is None else str(number))
+
+
+def _split_column(
+    table: "Table", reading: Reading, taken: set[int | None], split: str
+) -> int | None:
+    column = _one(table, "split", reading)
+    if column is not None:
+        return column if any(_values(table, column)) else None
+    if reading.split_column == NONE:
+        return None
+    flags = [i for i, name in enumerate(table.header) if _flag(name, prefixed=True)]
+    if flags and split not in ("val", "test") and not reading.first_edition:
+        if len(flags) > 1:
+            raise _ambiguous(table, flags, "split")
+        return flags[0]
+    column = column_of_splits(table.lines, taken)
+    if column is not None:
+        name = repr(table.header[column]) if column < len(table.header) else f"number {column + 1}"
+        remark(
+            f"{table.path}: the column {name} holds only names of splits, so it was taken for the "
+            f"split. Confirm that with data.split_column, or set that key to {NONE}."
+        )
+    elif split == UNSPLIT:
+        for other, name in enumerate(table.header):
+            if other not in taken and _hints_at_splits(table, other):
+                remark(
+                    f"{table.path}: the column {name!r} may give the splits, and was not used. "
+                    f"Name it as data.split_column, or set that key to {NONE}."
+                )
+    return column
+
+
+def _hints_at_splits(table: "Table", column: int) -> bool:
+    if _flag(table.header[column]):
+        return _is_binary(table, column)
+    values = _values(table, column)
+    return len(values) < 6 and "train" in map(split_name, values)
+
+
+def _flag(header: str, prefixed: bool = False) -> str | None:
+    """The split that a header such as `is_valid` marks."""
+    match = _FLAG.fullmatch(header_key(header))
+    return split_name(match[2]) if match and (match[1] or not prefixed) else None
+
+
+def column_of_splits(lines: Sequence[Line], taken: set[int | None]) -> int | None:
+    """The first other column that holds only split names, whatever its header says."""
+    for column in range(max(len(line.cells) for line in lines)):
+        values = {line.cell(column) for line in lines} - {""}
+        if column not in taken and values and all(map(split_name, values)):
+            return column
+    return None
+
+
+def split_of_cell(header: str, cell: str) -> str | None:
+    if (marked := _flag(header)) and (mark := truth(cell)) is not None:
+        return marked if mark else "test" if marked == "train" else "train"
+    return split_name(cell)
+
+
+def group_of_cell(cell: str) -> str:
+    return "" if NO_VALUE.fullmatch(cell) else class_key(cell)
+
+
+def _group_column(
+    table: "Table", reading: Reading, taken: set[int | None], label: int | None
+) -> int | None:
+    if reading.first_edition or reading.group == NONE:
+        return None
+    if reading.group and (found := called(table.header, reading.group)):
+        return found[0]
+
+    def rank(column: int) -> list[bool]:
+        return [not header_key(table.header[column]).startswith(word) for word in _GROUP_ORDER]
+
+    keys = enumerate(map(header_key, table.header))
+    found = [i for i, key in keys if i not in taken and _GROUPS.fullmatch(key)]
+    found = [i for i in found if not _is_binary(table, i) or label is not None]  # A class's marks.
+    cells = {i: [group_of_cell(line.cell(i)) for line in table.lines] for i in found}
+    found = sorted((i for i in found if any(cells[i])), key=rank)
+
+    def enough(column: int) -> bool:
+        pairs = set(zip((line.cell(label) for line in table.lines), cells[column], strict=True))
+        return max(collections.Counter(name for name, _ in pairs).values()) >= LEAST_GROUPS
+
+    def encloses(outer: int, inner: int) -> bool:
+        pairs = {pair for pair in zip(cells[inner], cells[outer], strict=True) if pair[0]}
+        return len(pairs) == len(dict(pairs)) > len(set(dict(pairs).values()) - {""}) > 0
+
+    def widest(inner: int, outer: int) -> int:
+        return outer if all(cells[outer]) and encloses(outer, inner) else inner
+
+    found = list(filter(enough, found)) or found[:1]
+    return functools.reduce(widest, found) if found else None

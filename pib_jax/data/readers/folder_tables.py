@@ -1,0 +1,242 @@
+"""Which of a folder's tables give its labels or its groups, and why each other one does not."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from pib_jax.data.dataset import UNSPLIT, Listing
+from pib_jax.data.readers import folders, tables
+from pib_jax.data.readers.columns import header_key
+from pib_jax.data.readers.inventory import TABLE_SUFFIXES, UNLABELLED_TABLES, UNUSED_TABLES
+from pib_jax.data.readers.manifest import (
+    Manifest,
+    NoImagesError,
+    open_manifest,
+)
+from pib_jax.data.readers.paths import ImageIndex
+from pib_jax.data.readers.rows import Row
+from pib_jax.data.readers.text import (
+    class_key,
+    names_no_class,
+    split_in_name,
+    split_name,
+    tidy,
+    words_of,
+)
+from pib_jax.data.readers.tree import Folder
+from pib_jax.data.reading import FOLDERS, Reading, collecting_remarks, remark
+from pib_jax.errors import UserError
+
+_DEEPEST_TABLE = 2  # As in default/train/0000.parquet.
+_SHARD = re.compile(r"(.*?)\d+(?:-of-(\d+).*)?")
+
+
+class FolderTables:
+    def __init__(self, root: Folder, reading: Reading) -> None:
+        self.root, self.reading, self.index = root, reading, ImageIndex(root)
+        self.chosen: list[Manifest] = []
+        self.in_folders: list[Row] = []  # Of the splits that have class folders and no table.
+        self._reasons: dict[str, str] = {}
+        self._doubts: dict[Path, UserError] = {}  # Of tables that may hold the labels.
+        self._faulty = False  # Whether one of those could not be read.
+        self._strangers: list[UserError] = []  # Of tables that name no images.
+        self._grouping: list[Manifest] = []  # Tables with groups and without labels.
+        if reading.label_column != FOLDERS:
+            self.chosen = self._choose([root]) or self._choose(list(_table_folders(root)))
+        if self.chosen:
+            self._add_class_folders()
+
+    @property
+    def one_table(self) -> bool:
+        return len(self.chosen) == 1 and self.chosen[0].split == UNSPLIT
+
+    def refuse_unless_classes(self, splits: dict[str, Folder]) -> None:
+        """A table that could not be used stops the run, unless the folders will do."""
+        main = splits.get("train") or next(iter(splits.values()))
+        names = [folder.name for folder in main.folders if folder.has_images()]
+        told = (self.reading.label_column or self.reading.path_column) and not self.reading.optional
+        if (told or len(names) < 2) and (problems := [*self._doubts.values(), *self._strangers]):
+            raise problems[0]
+        storage = self._faulty and any(names_no_class([name]) for name in names)
+        if self._doubts and (storage or names_no_class(names)):
+            doubt = next(iter(self._doubts.values()))
+            raise UserError(
+                f"{doubt} If the folders are the classes, set data.label_column={FOLDERS}."
+            )
+
+    def complete(self, listing: Listing) -> Listing:
+        """Adds the groups from a table of their own, and accounts for the tables that are left."""
+        if not (account := listing.account):
+            return listing
+        account.reasons = self._reasons | account.reasons
+        known = {row.path: row.group for one in self._grouping for row in one.rows}
+        paths = {split: map(s.name, range(len(s))) for split, s in listing.splits.items()}
+        groups = {split: [known.get(path, "") for path in paths[split]] for split in paths}
+        if not listing.group_name and any(map(any, groups.values())):
+            for one in self._grouping:
+                account.tables.append(str(one.table.path))
+                account.how.append(one.describe(self.root.path))
+                self._doubts.pop(one.table.path, None)
+            name = self._grouping[0].group_name
+            listing = dataclasses.replace(listing, groups=groups, group_name=name)
+        for doubt in self._doubts.values():
+            lead = "A table was not used" if self.chosen else "Reading class folders, not the table"
+            remark(f"{lead}. {doubt}")
+        return listing
+
+    def _add_class_folders(self) -> None:
+        """For the splits that the tables leave out."""
+        listed = [row for one in self.chosen for row in one.rows]
+        covered = {row.split for row in listed} | {self.index.split_of(row.path) for row in listed}
+        splits = folders.split_folders(self.root)
+        rows = [
+            Row(path, tidy(child.name), split, folder.path, None)
+            for split, folder in splits.items()
+            if split not in (UNSPLIT, *covered) and len(folder.folders) > 1
+            for child in folder.folders
+            for path in child.images()
+        ]
+        if UNSPLIT in covered and any(row.split == "train" for row in rows):
+            return
+        if {class_key(row.label) for row in rows} & {class_key(row.label) for row in listed}:
+            self.in_folders, self.chosen = rows, list(map(_for_training, self.chosen))
+        elif not self.reading.label_column:
+            below = all(one.table.path.parent != self.root.path for one in self.chosen)
+            if rows and below and "train" in splits and len(splits["train"].folders) > 1:
+                remark("The folders were read, and not the tables, which name other classes.")
+                self.chosen = []
+            elif UNSPLIT in splits:
+                self._remark_on_overruled_folders(self.chosen[0])
+
+    def _remark_on_overruled_folders(self, one: Manifest) -> None:
+        """A column such as `category` may be about something else than the folders are."""
+        names = [folder.name for folder in self.root.folders if folder.has_images()]
+        header = "label" if one.columns.label is None else one.table.header[one.columns.label]
+        vague = not header_key(header).startswith(("label", "class", "choice"))
+        if vague and len(names) > 1 and not any(names_no_class([name]) for name in names):
+            remark(
+                f"The labels come from {header!r} in {one.table.path}, and not from the folders "
+                f"{', '.join(names[:5])}. Set data.label_column to that column, or to {FOLDERS}."
+            )
+
+    def _choose(self, places: Sequence[Folder]) -> list[Manifest]:
+        paths = (Path(f) for place in places for f in place.files)
+        opened = (self._open(path) for path in paths if path.suffix.lower() in TABLE_SUFFIXES)
+        by_split: dict[str, list[Manifest]] = {}
+        for manifest in filter(None, opened):
+            by_split.setdefault(manifest.split, []).append(manifest)
+        if "train" in by_split:
+            by_split.pop(UNSPLIT, None)
+        chosen = [manifest for same in by_split.values() for manifest in self._one_of(same)]
+        if UNSPLIT in by_split and len(by_split) > 1:  # Beside a test table, it is for training.
+            chosen = [_for_training(manifest) for manifest in chosen]
+        if chosen and not self.reading.label_column and self._folders_say_the_same(chosen):
+            return []
+        return chosen
+
+    def _open(self, path: Path) -> Manifest | None:
+        relative = path.relative_to(self.root.path)
+        splits = map(split_in_name, (path.stem, *relative.parts[-2::-1]))
+        split = next(filter(None, splits), UNSPLIT)
+        if {"submission", "predictions"} & set(words_of(path.stem)):
+            return None
+        try:
+            with collecting_remarks():
+                if path.suffix.lower() == ".json" and not tables.is_json_table(path):
+                    return None
+            manifest = open_manifest(path, split, self.index, self.reading)
+        except UserError as error:
+            stranger = isinstance(error, NoImagesError)
+            shard = path.suffix.lower() == ".parquet" and split != UNSPLIT and not stranger
+            if split_name(path.stem) or shard:
+                raise
+            if stranger:
+                self._strangers.append(error)
+            else:
+                self._doubts[path], self._faulty = error, True
+            return None
+        if manifest.columns.labelled:
+            return manifest
+        self._reasons[str(path)] = UNLABELLED_TABLES
+        if split == "test":
+            reason = f"unlabelled image(s) that {path.name} lists"
+            self._reasons |= dict.fromkeys((row.path for row in manifest.rows), reason)
+        elif len(manifest.table.header) > 1:
+            self._reasons[str(path)] = UNUSED_TABLES
+            self._doubts[path] = manifest.no_label_column(self.reading)
+            self._grouping += [manifest] * bool(manifest.group_name)
+        return None
+
+    def _one_of(self, same: list[Manifest]) -> list[Manifest]:
+        """Of the tables of one split: the plainly named one, or all if they are numbered parts."""
+        plain = [manifest for manifest in same if split_name(manifest.table.path.stem)]
+        paths = [manifest.table.path for manifest in same]
+        if _are_shards(paths) or len(same) == 1:
+            return same
+        if len(plain) == 1:
+            return plain
+        if not self.reading.label_column and all(self._folders_say_the_same([m]) for m in same):
+            return []
+        raise UserError(
+            f"{self.root.path} has several manifests, such as {paths[0]} and {paths[1]}. Give one "
+            "of them, or leave the others out with data.exclude."
+        )
+
+    def _folders_say_the_same(self, chosen: list[Manifest]) -> bool:
+        """Then the folders are read, since they may hold images that the table lacks. A table
+        that adds something, such as splits or groups, is read itself."""
+        if len(self.root.folders) < 2 or any(
+            split_name(one.table.path.stem) or one.columns.group is not None for one in chosen
+        ):
+            return False
+        rows = [row for manifest in chosen for row in manifest.rows]
+        prefix = f"{self.root.path}{os.sep}"
+        agree = [
+            class_key(row.label) in map(class_key, Path(row.path.removeprefix(prefix)).parts[:-1])
+            for row in rows
+        ]
+        names = {class_key(folder.name) for folder in self.root.folders}
+        if not any(agree) and not names & {class_key(row.label) for row in rows}:
+            return False
+        if any(
+            one.columns.split is not None for one in chosen
+        ) and UNSPLIT in folders.split_folders(self.root):
+            return False
+        for one in chosen:
+            self._reasons[str(one.table.path)] = (
+                f"{UNUSED_TABLES}, since the folders name the classes"
+            )
+        if not all(agree):
+            remark(
+                f"The folders were read, and {rows[agree.index(False)].place} disagrees with them, "
+                f"as {agree.count(False):,} row(s) do. To use the table, set data.label_column."
+            )
+        return True
+
+
+def _are_shards(paths: list[Path]) -> bool:
+    matches = [_SHARD.fullmatch(path.stem) for path in paths if path.suffix.lower() == ".parquet"]
+    names = [match.groups() for match in matches if match]
+    if len(names) < len(paths) or len(set(names)) > 1 or len({p.parent for p in paths}) > 1:
+        return False
+    if (total := int(names[0][1] or 0)) > len(paths):
+        remark(f"Only {len(paths)} of the {total} files that {paths[0].name} belongs to were read.")
+    return True
+
+
+def _for_training(manifest: Manifest) -> Manifest:
+    if manifest.split != UNSPLIT:
+        return manifest
+    rows = [row._replace(split="train") if row.split == UNSPLIT else row for row in manifest.rows]
+    return dataclasses.replace(manifest, split="train", rows=rows)
+
+
+def _table_folders(folder: Folder, depth: int = 1) -> Iterator[Folder]:
+    """The splits' folders, and those without images. A table in a class's folder is a note."""
+    for child in folder.folders:
+        if split_in_name(child.name) or not child.has_images():
+            yield child
+            if depth < _DEEPEST_TABLE:
+                yield from _table_folders(child, depth + 1)

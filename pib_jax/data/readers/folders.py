@@ -1,0 +1,221 @@
+"""One folder per class, with or without `train`, `val` and `test` folders above them."""
+
+# This runs once per image, where strings are several times quicker than pathlib.
+# ruff: noqa: PTH122
+
+import collections
+import os
+import re
+import shlex
+
+from pib_jax.data.dataset import UNSPLIT, FileSource, Listing, StoredSource
+from pib_jax.data.readers.inventory import Inventory
+from pib_jax.data.readers.text import (
+    UNLABELLED,
+    ClassMatcher,
+    fold,
+    names_no_class,
+    natural_order,
+    split_in_name,
+    split_name,
+    tidy,
+    words_of,
+)
+from pib_jax.data.readers.tree import Folder
+from pib_jax.data.reading import remark
+from pib_jax.errors import UserError
+
+_MASK_WORDS = r"masks?|seg|segmentations?|labels?|annotations?|gt|ground_?truth|trimaps?"
+_MASK_FOLDER = re.compile(rf"(.*[ _-])?({_MASK_WORDS})", re.IGNORECASE)
+_MASK_ENDING = re.compile(rf"[ _.-]({_MASK_WORDS})(?=[ _.-]?\d*$)", re.IGNORECASE)
+
+
+def holds_classes(folder: Folder) -> bool:
+    return bool(folder.folders) and not folder.loose_images
+
+
+def is_wrapper(folder: Folder) -> bool:
+    """Whether a lone folder is just the level that unpacking an archive adds."""
+    return not split_name(folder.name) and holds_classes(folder)
+
+
+def plain_splits(root: Folder) -> dict[str, Folder]:
+    """The folders that have a split's name and no more, or else the root itself as UNSPLIT."""
+    named = [(split, folder) for folder in root.folders if (split := split_name(folder.name))]
+    # `train` beside `bus` and `car`, with images of its own, is a class.
+    if len(named) < 2 and not any(holds_classes(folder) for _, folder in named):
+        return {UNSPLIT: root}
+    return _one_each(named)
+
+
+def split_folders(root: Folder) -> dict[str, Folder]:
+    """Also those with more words in their names, and without a level that repeats the name."""
+    plain = {split: f for split, f in plain_splits(root).items() if split != UNSPLIT}
+    wordy = [(s, f) for f in root.folders if (s := split_in_name(f.name)) and s not in plain]
+    kinds = {*plain, *(split for split, _ in wordy)}
+    # A few classes among many may be called freight_train and test_tube.
+    likely = len(kinds) > 1 and 2 * len(wordy) >= len(root.folders)
+    if plain or any(holds_classes(f) and (likely or names_no_class([f.name])) for _, f in wordy):
+        splits = plain | _one_each(wordy)
+        return {split: _unwrapped(folder, split) for split, folder in splits.items()}
+    return {UNSPLIT: root}
+
+
+def _one_each(named: list[tuple[str, Folder]]) -> dict[str, Folder]:
+    splits: dict[str, Folder] = {}
+    for split, folder in named:
+        if (first := splits.setdefault(split, folder)) is not folder:
+            raise UserError(
+                f"{first.path} and {folder.path} are both the {split} split. "
+                "Keep one, or leave one out with data.exclude."
+            )
+    return splits
+
+
+def _unwrapped(folder: Folder, split: str) -> Folder:
+    while len(folder.folders) == 1 and not folder.loose_images:
+        (child,) = folder.folders
+        unlabelled = split == "test" and UNLABELLED.fullmatch(fold(child.name))
+        if not (split_in_name(child.name) == split or names_no_class([child.name]) or unlabelled):
+            break
+        folder = child
+    return folder
+
+
+def read_folders(root: Folder, splits: dict[str, Folder]) -> Listing:
+    found = {split: _class_folders(folder) for split, folder in splits.items()}
+    declared = natural_order(found.get("train", ()))
+    match = ClassMatcher(declared)
+    images: dict[str, list[tuple[str, str]]] = {}
+    places: dict[str, str] = {}
+    for split, folders in found.items():
+        for name in natural_order(folders):
+            known = match(name)
+            name_in_train = name if known is None else declared[known]
+            for path in folders[name].images():
+                images.setdefault(split, []).append((path, name_in_train))
+                places.setdefault(name_in_train, str(folders[name].path))
+    if not places:
+        raise UserError(
+            f"{root.path} has no class folders with images in them. Put each class's images in a "
+            "folder of its own, or give the path of a CSV manifest."
+        )
+    main = found.get("train") or found.get(UNSPLIT, {})
+    if empty := [str(folder.path) for name, folder in main.items() if name not in places]:
+        remark(f"Not classes, because they hold no images: {', '.join(empty)}.")
+    _remark_on_classes([folder for name, folder in main.items() if name in places])
+    classes = natural_order(places)
+    numbers = {name: number for number, name in enumerate(classes)}
+    sources: dict[str, StoredSource] = {
+        split: FileSource([path for path, _ in rows], [numbers[name] for _, name in rows])
+        for split, rows in images.items()
+    }
+    strays = {name: place for name, place in places.items() if declared and name not in declared}
+    account = _account(root, {split: splits[split] for split in images})
+    return Listing(
+        root.name, classes, sources, "folders", root.path, strays=strays, account=account
+    )
+
+
+def _account(root: Folder, splits: dict[str, Folder]) -> Inventory:
+    if UNSPLIT in splits:
+        return Inventory(["a folder for each class"])
+    places = (f"{f.path.relative_to(root.path)}/ ({split})" for split, f in splits.items())
+    account = Inventory([f"a folder for each class, in {', '.join(places)}"])
+    for other in root.folders:
+        if len(other.folders) > 1 and not any(
+            folder.path.is_relative_to(other.path) for folder in splits.values()
+        ):
+            account.reasons[str(other.path)] = f"image(s) in {other.name}/, which is no split"
+    return account
+
+
+def _class_folders(parent: Folder) -> dict[str, Folder]:
+    folders: dict[str, Folder] = {}
+    for folder in parent.folders:
+        if (first := folders.setdefault(tidy(folder.name), folder)) is not folder:
+            raise UserError(
+                f"{str(first.path)!r} and {str(folder.path)!r} differ only in spaces or "
+                "invisible characters. Merge them, or rename one."
+            )
+    return {name: folder.as_class() for name, folder in folders.items()}
+
+
+def refuse_dangling_links(folder: Folder) -> None:
+    """Where classes or splits lie, a link without an extension stood for one of them."""
+    for path in folder.files if folder.folders else ():
+        if not re.search(r"\.\w{1,7}$", path) and not os.path.exists(path):  # noqa: PTH110
+            raise UserError(
+                f"{path} is a link that leads nowhere. Mend it or remove it, or leave it out with "
+                "data.exclude."
+            )
+
+
+def _remark_on_classes(classes: list[Folder]) -> None:
+    """Signs that these folders are not the classes, or hold more than photos."""
+    names = [folder.name for folder in classes]
+    kinds = [" ".join(w for w in words_of(name) if not split_in_name(w)) for name in names]
+    splits = all(map(split_in_name, names)) and len(set(kinds)) == 1
+    if len(names) > 1 and (splits or names_no_class(names)):
+        remark(
+            f"The folders {', '.join(names[:5])} were taken for the classes, but their names "
+            "suggest parts of the data. If so, add a table of paths and labels."
+        )
+    masks = collections.Counter(pattern for folder in classes for pattern in _masks(folder))
+    if masks:
+        remark(
+            f"{masks.total():,} images look like masks: they repeat the names of photos in their "
+            f"class. To leave them out, set data.exclude={shlex.quote(','.join(masks))}."
+        )
+    else:
+        _remark_on_subfolders(classes)
+
+
+def _remark_on_subfolders(classes: list[Folder]) -> None:
+    names, inner = [folder.name for folder in classes], list(map(_subfolders, classes))
+    common = sorted(set.intersection(*inner)) if len(inner) > 1 else []
+    if len(common) < 2 or 2 * len(common) < max(map(len, inner)):
+        for folder, own in zip(classes, inner, strict=True):
+            repeats = len(own & {fold(name) for name in names if name != folder.name}) > 1
+            splits = sum(map(bool, map(split_name, own))) > 1
+            if len(own) > 1 and (repeats or splits or split_in_name(folder.name)):
+                remark(
+                    f"{folder.path} was taken for one class, but looks like a data set itself. "
+                    "Give that path instead, or leave it out with data.exclude."
+                )
+        return
+    advice = f"If those are the classes, try {classes[0].path}."
+    if all(map(split_in_name, common)):
+        advice = (
+            "Those splits were not used. For them, put the splits above the classes; or, if each "
+            f"folder is a data set of its own, try {classes[0].path}."
+        )
+    remark(
+        f"The folders {', '.join(names[:5])} were taken for the classes, and they hold the same "
+        f"subfolders ({', '.join(common[:5])}). {advice}"
+    )
+
+
+def _subfolders(folder: Folder) -> set[str]:
+    """Their names, below any levels that hold just one folder."""
+    while len(folder.folders) == 1 and not folder.loose_images:
+        (folder,) = folder.folders
+    return {fold(child.name) for child in folder.folders if child.has_images()}
+
+
+def _masks(folder: Folder) -> list[str]:
+    """For each image that is named as the mask of another, a pattern that excludes it."""
+    photos, suspects = set(), []
+    for path in folder.images():
+        *places, name = path.removeprefix(f"{folder.path}{os.sep}").split(os.sep)  # noqa: PTH206
+        stem = os.path.splitext(name)[0]
+        ending = _MASK_ENDING.search(stem)
+        patterns = list(filter(_MASK_FOLDER.fullmatch, places))
+        if ending:
+            number = "*[0-9]" if ending.end() < len(stem) else ""
+            patterns.append(f"*{ending[0]}{number}.*")
+        if patterns:
+            suspects.append((stem[: ending.start()] if ending else stem, patterns[0]))
+        else:
+            photos.add(stem)
+    return [pattern for stem, pattern in suspects if stem in photos]

@@ -1,0 +1,123 @@
+"""Accounts for every file in a data set's folder: it was used, or left out for a reason."""
+
+# This runs once per file, where strings are several times quicker than pathlib.
+# ruff: noqa: PTH110, PTH112, PTH114, PTH118, PTH119, PTH122
+
+import collections
+import dataclasses
+import os
+import re
+from collections.abc import Iterable, Iterator
+
+from pib_jax.data.images import RAW_SUFFIXES
+from pib_jax.data.readers.tree import Folder
+from pib_jax.errors import UserError
+
+# A reason follows a count of files, which `counted` makes it agree with.
+UNUSED_TABLES, UNLABELLED_TABLES = "table(s), not used", "table(s) of unlabelled images"
+_LITTER, _DOCUMENTS = "hidden or system file(s)", "document(s), such as a README"
+_EXCLUDED = "file(s) that data.exclude matches"
+HARMLESS = (_LITTER, _DOCUMENTS, _EXCLUDED)
+"""The reasons that are no loss to the user."""
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".parquet")
+_WORKBOOKS = (".xlsx", ".xls", ".ods")
+_DOCUMENT = re.compile(r"(readme|licen[cs]e|citation|notice)\b.*|.*\.(md|rst)", re.IGNORECASE)
+
+
+@dataclasses.dataclass
+class Inventory:
+    """How a folder was understood. Its reader fills in the first three, and `settle` the rest."""
+
+    how: list[str] = dataclasses.field(default_factory=list)  # The layout, and each table's use.
+    tables: list[str] = dataclasses.field(default_factory=list)  # Whatever gave labels or names.
+    reasons: dict[str, str] = dataclasses.field(default_factory=dict)  # Of a file or a folder.
+    used: list[str] = dataclasses.field(default_factory=list)
+    left_out: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # By reason.
+    remarks: list[str] = dataclasses.field(default_factory=list)
+
+    def losses(self) -> dict[str, list[str]]:
+        return {why: files for why, files in self.left_out.items() if why not in HARMLESS}
+
+    def settle(self, folders: Iterable[Folder], images: Iterable[str], whole: bool = True) -> None:
+        """Gives every file its place. Unless `whole`, it does not look into subfolders."""
+        wanted = {os.path.normpath(path) for path in (*images, *self.tables)}
+        left_out: dict[str, list[str]] = collections.defaultdict(list)
+        for top in folders:
+            for path, reason in self._judge(top, wanted, whole):
+                (left_out[reason] if reason else self.used).append(path)
+        self.left_out = dict(sorted(left_out.items(), key=lambda item: -len(item[1])))
+
+    def _judge(
+        self, folder: Folder, wanted: set[str], whole: bool, reason: str = ""
+    ) -> Iterator[tuple[str, str]]:
+        try:
+            contents = folder.contents
+        except UserError:
+            yield str(folder.path), "folder(s) that cannot be listed"
+            return
+        reason = self.reasons.get(str(folder.path), reason)
+        for paths, why in (
+            (_all_files(contents.litter, whole), _LITTER),
+            (_all_files(contents.excluded, whole), _EXCLUDED),
+            (contents.loops, "link(s) to a folder above, not followed"),
+            (contents.special, "special file(s), such as a pipe"),
+        ):
+            yield from ((path, "" if os.path.normpath(path) in wanted else why) for path in paths)
+        unused = []
+        for path in folder.files:
+            if os.path.normpath(path) in wanted:
+                yield path, ""
+            else:
+                unused.append(path)
+        photos = {os.path.splitext(path)[0] for path in folder.loose_images} if unused else set()
+        for path in unused:
+            if path in self.reasons:
+                yield path, self.reasons[path]
+            elif path in folder.loose_images:
+                yield path, reason or f"unlabelled image(s) in {_top(folder)}"
+            else:
+                yield path, _why_no_image(path, photos)
+        for child in folder.folders if whole else ():
+            yield from self._judge(child, wanted, whole, reason)
+
+
+def counted(count: int, reason: str) -> str:
+    return f"{count:,} {reason.replace('(s)', '' if count == 1 else 's', 1)}"
+
+
+def _all_files(paths: list[str], whole: bool) -> Iterator[str]:
+    for path in paths:
+        if os.path.islink(path) or not os.path.isdir(path):
+            yield path
+        elif whole:
+            for place, folders, names in os.walk(path):
+                yield from (os.path.join(place, name) for name in names)
+                yield from filter(os.path.islink, (os.path.join(place, name) for name in folders))
+
+
+def _top(folder: Folder) -> str:
+    """The folder's name under the root, so that a large tree gives few reasons."""
+    root = folder.walk.root
+    parts = folder.path.relative_to(root).parts if folder.path.is_relative_to(root) else ()
+    return f"{parts[0] if parts else folder.name}/"
+
+
+def _why_no_image(path: str, photos: set[str]) -> str:
+    stem, suffix = os.path.splitext(path)
+    suffix = suffix.lower()
+    if not os.path.exists(path):
+        return "broken link(s)"
+    if _DOCUMENT.fullmatch(os.path.basename(path)):
+        return _DOCUMENTS
+    if suffix in RAW_SUFFIXES:
+        twin = "with a twin in another format" if stem in photos else "to be exported as JPEG first"
+        return f"camera RAW file(s) {twin}"
+    if suffix in _WORKBOOKS:
+        return "workbook(s), not used; save one as CSV if it holds the labels"
+    if suffix in TABLE_SUFFIXES:
+        return UNUSED_TABLES
+    if suffix == ".txt":
+        return "text file(s), not used"
+    kind = f"{suffix} file(s)" if suffix else "file(s) without an extension"
+    return f"{kind}, which Pillow does not read as images"

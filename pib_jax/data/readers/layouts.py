@@ -1,0 +1,123 @@
+"""Tells how a user's folder or file is laid out, reads it, and accounts for every file."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+from pib_jax.data.dataset import UNSPLIT, Listing
+from pib_jax.data.images import is_image_file
+from pib_jax.data.readers import first_edition, folders, lists, packed, tables, tfds
+from pib_jax.data.readers.folder_tables import FolderTables
+from pib_jax.data.readers.inventory import TABLE_SUFFIXES, Inventory
+from pib_jax.data.readers.manifest import (
+    listing_of_manifests,
+    open_manifest,
+)
+from pib_jax.data.readers.paths import ImageIndex, PathFinder
+from pib_jax.data.readers.text import (
+    names_no_class,
+    split_files,
+    split_in_name,
+    split_name,
+)
+from pib_jax.data.readers.tree import Folder, Walk
+from pib_jax.data.readers.vpt_json import read_vpt_json
+from pib_jax.data.reading import COLUMN_KEYS, FOLDERS, Reading, collecting_remarks
+from pib_jax.errors import UserError
+
+_ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".rar", ".7z")
+
+
+def read_path(path: Path, reading: Reading) -> Listing:
+    is_folder = path.is_dir()
+    # A table in labels/ has its images in a folder beside that one.
+    apart = (
+        not is_folder and names_no_class([path.parent.name]) and not split_in_name(path.parent.name)
+    )
+    place = path if is_folder else path.parent
+    if apart and not Folder(place).has_images():
+        place = place.parent
+    root = Folder(place, Walk(place, reading.exclude))
+    with collecting_remarks() as remarks:
+        if not is_folder:
+            listing = _read_file(path, root, reading)
+        elif reading.first_edition:
+            listing = first_edition.read_folder(path, reading)
+        else:
+            listing = _read_folder(root, reading)
+    if reading.first_edition:
+        return dataclasses.replace(listing, account=None)
+    if listing.variant != "manifest":
+        reading.refuse_unused(f"{path}, where no table gives the labels", *COLUMN_KEYS)
+    if listing.variant not in ("manifest", "folders"):
+        reading.refuse_unused(f"{path}, which is neither class folders nor a table", "exclude")
+    if listing.account:
+        images = [s.name(i) for s in listing.splits.values() for i in range(len(s))]
+        # A table's own folder may hold anything, so only those of its images are accounted for.
+        places = () if is_folder else dict.fromkeys(map(os.path.dirname, images))
+        theirs = (Folder(Path(place), root.walk) for place in places if Path(place).is_dir())
+        listing.account.settle([root] if is_folder else theirs, images, whole=is_folder)
+        listing.account.remarks += remarks
+    return listing
+
+
+def _read_file(path: Path, root: Folder, reading: Reading) -> Listing:
+    name = path.name.lower()
+    if name.endswith(packed.SUFFIX):
+        return packed.read_packed(path)
+    if name.endswith(_ARCHIVES):
+        raise UserError(f"{path} is an archive. Unpack it, and give the folder.")
+    if is_image_file(path):
+        raise UserError(f"{path} is one image. Give a folder of class folders, or a CSV manifest.")
+    files = {UNSPLIT: path}
+    if name.endswith(".json") and not tables.is_json_table(path):
+        return _with_lists(read_vpt_json(files, path.parent), files)
+    if name.endswith((".txt", ".lst", ".list")) and not tables.has_header(path, reading):
+        return _with_lists(lists.read_lists(files, path.parent), files)
+    index = ImageIndex(root)
+    manifest = open_manifest(path, UNSPLIT, index, reading)
+    return listing_of_manifests([manifest], path.stem, index, reading, path.parent)
+
+
+def _with_lists(listing: Listing, files: dict[str, Path]) -> Listing:
+    used = list(map(str, files.values()))
+    names = PathFinder(Path(used[0]).parent)("classes.txt")
+    used += [names] * (listing.variant != "vpt-json" and Path(names).is_file())
+    how = f"lists of paths and labels: {', '.join(Path(path).name for path in used)}"
+    return dataclasses.replace(listing, account=Inventory([how], used))
+
+
+def _read_folder(root: Folder, reading: Reading) -> Listing:
+    if tfds.is_build(root.path):
+        return tfds.read_any(root.path, root.path.parent.name)
+    has_classes = len(root.folders) > 1
+    mappings = split_files(root.path, (".json",))
+    # A lone test.txt beside class folders is more likely a note than a split.
+    for read, files in (
+        (lists.read_lists, lists.find_lists(root.path)),
+        (read_vpt_json, {s: p for s, p in mappings.items() if not tables.is_json_table(p)}),
+    ):
+        files = {split: path for split, path in files.items() if str(path) in root.files}
+        if reading.label_column != FOLDERS and ("train" in files or (files and not has_classes)):
+            return _with_lists(read(files, root.path), files)
+
+    found = FolderTables(root, reading)
+    if not found.chosen and len(root.folders) == 1 and _only_wraps(root.folders[0]):
+        listing = _read_folder(root.folders[0], reading)
+    elif found.chosen:
+        name = found.chosen[0].table.path.stem if found.one_table else root.name
+        listing = listing_of_manifests(
+            found.chosen, name, found.index, reading, root.path, found.in_folders
+        )
+    else:
+        splits = folders.split_folders(root)
+        for folder in (root, *splits.values()):
+            folders.refuse_dangling_links(folder)
+        found.refuse_unless_classes(splits)
+        listing = folders.read_folders(root, splits)
+    return found.complete(listing)
+
+
+def _only_wraps(folder: Folder) -> bool:
+    has_table = any(path.lower().endswith(TABLE_SUFFIXES) for path in folder.files)
+    return folders.is_wrapper(folder) or (has_table and not split_name(folder.name))

@@ -1,0 +1,90 @@
+"""Warnings about pixels and labels, and the data that must not draw them."""
+
+import numpy as np
+import pytest
+from data.pictures import noise, write_classes
+from PIL import Image
+
+from pib_jax.data.catalog import open_dataset, read_listing
+from pib_jax.data.checks import anomalies
+from pib_jax.data.images import decode
+from pib_jax.data.reading import Reading, collecting_remarks
+
+
+def pages(path, pixels):
+    Image.fromarray(pixels).save(path, save_all=True, append_images=[Image.fromarray(~pixels)])
+
+
+def four_bands(path, pixels):
+    Image.frombytes("RGBX", (8, 8), np.dstack([pixels, pixels[..., 0]]).tobytes()).save(path)
+
+
+def dark(path, pixels):
+    Image.fromarray(pixels // 16).save(path)
+
+
+def thermal(path, pixels):
+    Image.fromarray(pixels[..., 0].astype(np.uint16) + 30_000).save(path)
+
+
+def half_masks(path, pixels):
+    Image.fromarray(pixels[..., 0] > 99 if path.parent.name == "a" else pixels).save(path)
+
+
+@pytest.mark.parametrize(
+    ("write", "warning"),
+    [
+        (pages, "further pages or frames, which are dropped"),
+        (four_bands, "further bands"),
+        (dark, "are nearly black"),
+        (thermal, "decode nearly flat.*data.pixel_range=30000,30255"),
+        (half_masks, "have only a few colours"),
+    ],
+)
+def test_pixels(tmp_path, caplog, write, warning):
+    for number in range(20):
+        (tmp_path / "ab"[number % 2]).mkdir(exist_ok=True)
+        write(tmp_path / "ab"[number % 2] / f"{number}.tif", noise(number))
+    assert open_dataset(str(tmp_path)).warnings == 1
+    assert all(part in caplog.text for part in warning.split(".*"))
+
+
+def test_a_range_maps_black_and_white_and_clips_the_rest(tmp_path):
+    Image.fromarray(np.uint16([[50, 100, 202, 610, 900]])).save(tmp_path / "a.png")
+    image = decode(tmp_path / "a.png", pixel_range=(100, 610))
+    assert np.asarray(image)[0, :, 0].tolist() == [0, 0, 51, 255, 255]
+
+
+def test_a_range_for_images_of_eight_bits_is_remarked_on(tmp_path, caplog):
+    source = str(write_classes(tmp_path, {"a": 1, "b": 1}))
+    open_dataset(source, listing=read_listing(source, reading=Reading(pixel_range=(0, 99))))
+    assert "data.pixel_range changes nothing" in caplog.text
+
+
+CARDS = [f"{rank} of {suit}" for rank in "23456789" for suit in ("clubs", "hearts", "spades")]
+TAGS = ["a", "b", "a b c", "b c", "a c", "c b a", "c a"]
+
+
+@pytest.mark.parametrize(
+    ("classes", "images", "warning"),
+    [
+        (["['cat', 'dog']", "['cat']"], 99, "several labels"),
+        (["0|4", "2"], 99, "several labels"),
+        (TAGS, 99, "several labels"),
+        ([str(7 * n) for n in range(30)], 40, "measurements"),
+        (["ok", "Unlabeled"], 99, "'Unlabeled' was taken for a class"),
+        (CARDS, 99, ""),
+        (["hot dog", "dog", "Forest, mixed"], 99, ""),
+        ([str(n) for n in range(100)], 200, ""),
+        (["0.0", "0.33", "0.67", "1.0"], 99, ""),
+    ],
+)
+def test_labels(classes, images, warning):
+    with collecting_remarks() as remarks:
+        anomalies.about_labels(classes, {"all": np.arange(images) % len(classes)})
+    assert [warning in remark for remark in remarks] == [True] * bool(warning)
+
+
+def test_one_label_for_every_test_image(tmp_path, caplog):
+    open_dataset(str(write_classes(tmp_path, {"train/0": 9, "train/1": 9, "test/0": 10})))
+    assert "Every test image has the label '0'" in caplog.text

@@ -1,0 +1,267 @@
+"""New photos arrive: the inherited split, `pib compare` and `pib refit`."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import toys
+import viewers
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from scipy import stats
+
+import pib_jax
+from pib_jax.analysis import compare_page
+from pib_jax.analysis.compare import Comparison
+from pib_jax.data import splits
+from pib_jax.evaluation.scores import Scores
+from pib_jax.export import int8
+from pib_jax.main import main
+from pib_jax.store.run_folder import RunFolder
+
+
+def add_photos(folder, names, count, seed):
+    """Noisy enough that a toy model makes mistakes."""
+    rng = np.random.default_rng(seed)
+    for name in names:
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        for number in range(count):
+            pixels = rng.integers(0, 200, (16, 16, 3), np.uint8)
+            pixels[..., "abc".index(name)] += np.uint8(rng.integers(0, 40))
+            Image.fromarray(pixels).save(folder / name / f"{seed}_{number}.png")
+
+
+def places(run):
+    saved = json.loads((run / "split.json").read_text())["splits"]
+    return {name: split for split, names in saved.items() for name in names}
+
+
+@pytest.fixture(scope="module")
+def weeks(tmp_path_factory, toy_settings):
+    """Week 2 has more photos of b and c, and a new class that sorts first."""
+    top = tmp_path_factory.mktemp("weeks")
+    settings = toy_settings | {"data.source": top / "photos", "data.val_fraction": 0.25}
+    add_photos(top / "photos", "bc", 40, 1)
+    assert main(toys.flags(settings, top / "week1")) == 0
+    add_photos(top / "photos", "abc", 30, 2)
+    assert main(toys.flags(settings | {"train.init_from": top / "week1"}, top / "week2")) == 0
+    return top, settings
+
+
+def test_the_old_images_keep_their_split_and_the_new_ones_fill_all_three(weeks):
+    old, new = (places(weeks[0] / name) for name in ("week1", "week2"))
+    assert old.items() <= new.items() and len(new) == 170
+    added = {(name[0], split) for name, split in new.items() if name not in old}
+    assert added == {(name, split) for name in "abc" for split in ("train", "val", "test")}
+
+
+@pytest.mark.parametrize("released", [False, True], ids=["now", "without digests"])
+def test_renamed_edited_and_copied_images_do_not_leak(weeks, tmp_path, released):
+    (top, settings), photos = weeks, shutil.copytree(weeks[0] / "photos", tmp_path / "photos")
+    first, old = shutil.copytree(top / "week1", tmp_path / "week1"), places(top / "week1")
+    if released:
+        (first / "held_out_images.npy").unlink()
+    train, test = ([n for n in old if old[n] == s and n[0] == "b"] for s in ("train", "test"))
+    for name in train[:8]:
+        (photos / name).rename(photos / f"{name}.renamed.png")
+    for name in train[8:16]:
+        Image.open(photos / name).point(lambda v: 255 - v).save(photos / name)
+    shutil.copy(photos / train[16], photos / test[0])
+    Image.open(photos / train[17]).resize((32, 32), Image.Resampling.NEAREST).save(
+        photos / "b/large.png"
+    )
+    changes = {"data.source": photos, "train.init_from": first, "train.epochs": 1}
+    assert main(toys.flags(settings | changes, tmp_path / "week2")) == 0
+    new = places(tmp_path / "week2")
+    suspects = [*(f"{name}.renamed.png" for name in train[:8]), *train[8:], test[0]]
+    assert {new[name] for name in suspects} == {"train"}
+    assert {new[name] for name in test[1:]} == {"test"}
+    assert {new[name] for name in old if old[name] == "val"} == {"val"}
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(["", "train", "val", "test"]), st.integers(0, 15)), min_size=1
+    )
+)
+def test_no_group_is_divided_and_no_image_moves_towards_the_test(rows):
+    old, groups = [place for place, _ in rows], np.array([group for _, group in rows])
+    contents = np.array([b"%d" % n for n in range(len(rows))])
+    parts = splits.extend(old, groups % 2, contents, groups, splits.SplitRule())
+    assert sorted(np.concatenate(list(parts.values()))) == list(range(len(rows)))
+    order = ["train", "val", "test", ""]
+    for split, members in parts.items():
+        assert not np.isin(np.delete(groups, members), groups[members]).any()
+        assert all(order.index(split) <= order.index(old[member]) for member in members)
+
+
+def test_compare_matches_the_two_models_own_predictions(weeks, tmp_path, capsys):
+    top, output = weeks[0], tmp_path / "out"
+    names = sorted(name for name, split in places(top / "week2").items() if split == "test")
+    paths, truth = [top / "photos" / n for n in names], np.array([n[0] for n in names])
+    before, after = (np.array(pib_jax.load(top / w).predict(paths)) for w in ("week1", "week2"))
+    runs = [str(top / "week1"), str(top / "week2")]
+    capsys.readouterr()
+    assert main(["compare", *runs, "--json", f"--output={output}"]) == 0
+    record, shared = json.loads(capsys.readouterr().out), truth != "a"
+    mended, broken = (
+        int((shared & (x != truth) & (y == truth)).sum())
+        for x, y in ((before, after), (after, before))
+    )
+    pair = record["shared_classes"]
+    assert (pair["images"], pair["mended"], pair["broken"]) == (shared.sum(), mended, broken)
+    assert pair["p_value"] == pytest.approx(stats.binomtest(mended, mended + broken).pvalue)
+    restricted = np.array(["b", "c"])[
+        pib_jax.load(top / "week2").predict_proba(paths)[:, 1:].argmax(1)
+    ]
+    expected = 100 * np.mean((restricted == truth)[shared])
+    assert record["shared_choices"]["accuracy"][1]["percent"] == pytest.approx(expected)
+    overall = [rate["percent"] for rate in record["all_classes"]["accuracy"]]
+    assert overall == pytest.approx([100 * np.mean(one == truth) for one in (before, after)])
+    assert record["by_class"]["a"]["known"] == [False, True] and record["left_out"] == 170 - len(
+        names
+    )
+    rows = csv.DictReader((output / "changes.csv").read_text().splitlines())
+    changed = {(str(p), x, y) for p, x, y in zip(paths, before, after, strict=True) if x != y}
+    assert {(row["path"], row["before"], row["after"]) for row in rows} == changed
+
+    assert main(["compare", *runs[::-1], f"--data={top / 'photos'}"]) == 0
+    shown = capsys.readouterr().out
+    assert f"{broken} mended and {mended} broken" in shown and "unknown" in shown
+    assert f"{len(names)} images of photos are new to both" in shown
+
+
+def test_compare_takes_images_in_memory_and_operating_points(own_run, finished_run, toy_settings):
+    paths, labels = toys.listed(toy_settings["data.source"], "test")
+    model, names = pib_jax.load(own_run), np.array(toys.CLASSES)[labels]
+    cost = model.threshold(0.7, all_but=toys.CLASSES[0])["operating_point"]["cost"]
+    record = model.compare(finished_run, paths, names)
+    assert record["changed"] == [] and record["all_classes"]["p_value"] == 1
+    assert record["operating_points"][0]["cost"] == cost and record["operating_points"][1] is None
+
+
+def test_a_refit_learns_from_everything_and_keeps_the_calibration(weeks, tmp_path, capsys, refused):
+    top, final = weeks[0], tmp_path / "final"
+    source = pib_jax.load(shutil.copytree(top / "week2", tmp_path / "week2"))
+    thresholds = source.threshold(0.6, of="b")
+    for _ in range(2):
+        assert main(["refit", str(source.workdir), f"--workdir={final}"]) == 0
+        assert "It learnt from all of the images" in capsys.readouterr().out
+    model = pib_jax.load(final)
+    assert (
+        model.result["data"]["images"] == {"train": 170}
+        and len(RunFolder(final).bank().labels) == 170
+    )
+    assert model.result["temperature"] == source.result["temperature"] != 1
+    assert model.result["epochs"] == source.result["selected_epoch"]
+    assert model.threshold() == thresholds and model.result["test_accuracy"] is None
+    assert model.threshold(0.7, of="c") == source.threshold(0.7, of="c")
+    (final / "features.npz").unlink()
+    pib_jax.load(final).threshold(foreign=0.2)
+    assert len(RunFolder(final).bank().labels) == 170
+
+    assert "no test split" in refused("evaluate", final)
+    assert "every image" in refused("compare", source.workdir, final)
+    assert "no calibration" in refused("refit", final, f"--workdir={tmp_path / 'again'}")
+    by_hand = weeks[1] | {"train.refit_of": source.workdir}
+    assert "pib refit RUN" in refused(*toys.flags(by_hand, tmp_path / "again"))
+    folder = model.export(tmp_path / "model", ["onnx_int8"], int8_tolerance=100)
+    assert "170 training images" in (folder / "README.md").read_text()
+    assert (
+        str(tmp_path)
+        not in (folder / "README.md").read_text() + (folder / "model.json").read_text()
+    )
+
+
+def test_a_refit_of_a_probe_in_memory_is_the_probe_on_all_images(toy_settings, tmp_path):
+    from pib_jax.evaluation.probe import SEARCHED_C, fit_probe
+
+    paths, labels = toys.listed(toy_settings["data.source"], "test")
+    settings = {k: v for k, v in toy_settings.items() if k != "data.source"}
+    settings |= {"probe_only": True, "data.balanced": False}
+    source = pib_jax.fit(paths, labels, workdir=tmp_path / "run", **settings)
+    features, trained = source.embed(paths), places(source.workdir)
+    rows = np.array([trained[str(path)] == "train" for path in paths])
+
+    def gap(model, rows, c):
+        kernel = fit_probe(features[rows], labels[rows], 3, c)["kernel"]
+        return np.abs(kernel - model.variables["head"]["kernel"]).max() / np.abs(kernel).max()
+
+    c = min(SEARCHED_C, key=lambda c: gap(source, rows, c))
+    assert gap(source.refit(tmp_path / "final"), slice(None), c) < 0.02
+
+
+def test_a_refit_repeats_only_what_was_kept(own_run):
+    from pib_jax.pipeline.refit import settings_for
+
+    folder = RunFolder(own_run)
+    config = json.loads(Path(own_run, "config.json").read_text())
+    config["train"]["solve_head"] = True
+    folder.write("config.json", config)
+    for kept in (folder.result()["epochs"], 1, 0):
+        folder.write("result.json", (result := folder.result()) | {"selected_epoch": kept})
+        settings = settings_for(folder)
+        assert settings["train.epochs"] == max(kept, 1)
+        assert settings["train.solve_head"] == (kept == result["epochs"])
+        assert settings["train.learning_rate"] == (config["train"]["learning_rate"] if kept else 0)
+    config["data"]["shots"] = 4
+    folder.write("config.json", config)
+    with pytest.raises(pib_jax.UserError, match="shots"):
+        settings_for(folder)
+
+
+@pytest.mark.heavy
+def test_the_comparison_page(weeks, tmp_path):
+    record = pib_jax.load(weeks[0] / "week1").compare(weeks[0] / "week2", output=tmp_path)
+    with viewers.browse(tmp_path / "comparison.html") as page:
+        assert page.locator("img").count() == len(record["changed"]) > 0
+        assert "McNemar" in page.inner_text("body")
+
+
+@pytest.mark.parametrize("source", ["refit", "trainval", "no val now"])
+def test_what_the_old_run_learnt_from_only_trains(weeks, tmp_path, capsys, source):
+    top, settings = weeks[0], weeks[1] | {"train.epochs": 1}
+    old, learnt = tmp_path / "old", {"train", "val", *["test"] * (source == "refit")}
+    if source == "refit":
+        pib_jax.load(top / "week2").refit(old)
+    elif source == "trainval":
+        assert main(toys.flags(settings | {"data.train_split": "trainval"}, old)) == 0
+    else:
+        old, settings = top / "week2", settings | {"data.val_fraction": 0}
+    add_photos(photos := shutil.copytree(top / "photos", tmp_path / "photos"), "abc", 8, 3)
+    changes = {"data.source": photos, "train.init_from": old}
+    assert main(toys.flags(settings | changes, tmp_path / "new")) == 0
+    new = places(tmp_path / "new")
+    assert {new[name] for name, split in places(old).items() if split in learnt} == {"train"}
+    assert "may be too high" not in capsys.readouterr().err
+
+
+def test_a_refit_of_data_with_its_own_split_knows_its_images_and_its_source(
+    own_run, toy_settings, tmp_path, capsys, refused
+):
+    final, data = pib_jax.load(own_run).refit(tmp_path / "final"), toy_settings["data.source"]
+    assert main(["evaluate", str(final.workdir), f"--data={data}"]) == 0
+    assert "203 of these 203 images are among" in capsys.readouterr().err
+    assert main(toys.flags(toy_settings | {"train.init_from": final.workdir}, tmp_path / "on")) == 0
+    shown = capsys.readouterr().err
+    assert "13 of the val images were among" in shown and "203 of the test images" in shown
+    assert not int8.sample(final._run, final._run.dataset(data)).held_out
+    (folder := RunFolder(own_run)).write("result.json", folder.result() | {"temperature": 3.21})
+    assert "no longer holds" in refused("threshold", final.workdir, "--foreign=0.1")
+
+
+def test_the_verdict_follows_the_groups_that_the_test_counts():
+    """One burst of 30 images is mended, and 10 separate images are broken."""
+    first = np.arange(40) >= 30
+    groups, labels = np.maximum(np.arange(40), 29), np.ones(40, int)
+    scores = [
+        Scores(np.eye(2)[right.astype(int)], labels, groups=groups) for right in (first, ~first)
+    ]
+    pair = Comparison((), "", (), None, None, scores, 0)._paired(np.ones(40, bool))
+    assert "30 mended and 10 broken. The second run is worse by groups" in compare_page._verdict(
+        "", pair
+    )
