@@ -78,14 +78,22 @@ LEVERS = {
     "auto_augment": VPT | {"data.augment": "auto"},
 }
 CONFIRM = {name: LEVERS[name] for name in ("vpt", "small_batch", "auto_augment")}
-THIRD_TUNED = {"recipe": "tuned", "recipe_edition": 3}
+# `tuned` with prompts alone, AdamW and no shifts, as the study ran it.
+PROMPTS_TUNED = {
+    "recipe": "tuned",
+    "model.peft": (),
+    "model.mean_token": False,
+    "data.shift": 0.0,
+    "train.optimizer": "adamw",
+    "train.solve_head": False,
+}
 FINAL = {
     "quick": QUICK | {"method": "pib_routed"},
-    "tuned": THIRD_TUNED | {"method": "pib_routed"},
-    "tuned_vpt": THIRD_TUNED | {"method": "vpt"},
+    "tuned": PROMPTS_TUNED | {"method": "pib_routed"},
+    "tuned_vpt": PROMPTS_TUNED | {"method": "vpt"},
 }
 TUNED_BASE = {
-    **THIRD_TUNED,
+    **PROMPTS_TUNED,
     "method": "pib_routed",
     "model.backbone": "vit_b16_in21k",
     "data.image_size": 64,

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from pib_jax.config.build import flatten, full_name
+from pib_jax.config.files import Command
 from pib_jax.config.presets import Settings
 from pib_jax.config.values import Key
 from pib_jax.data.dataset import Dataset, Listing
@@ -28,9 +29,8 @@ from pib_jax.evaluation.inference import Classified, path_of, refuse_unreadable
 from pib_jax.evaluation.summary import summarise
 from pib_jax.export.request import INT8_TOLERANCE, check_request
 from pib_jax.models.backbone import load_backbone
-from pib_jax.pipeline import refit
 from pib_jax.pipeline.model import build_engine
-from pib_jax.pipeline.request import finished_result, locate_run, run_config
+from pib_jax.pipeline.request import finished_result, open_request, run_config
 from pib_jax.pipeline.restore import TrainedRun, restore
 from pib_jax.pipeline.run import train
 from pib_jax.pipeline.thresholds import ThresholdRequest, set_thresholds
@@ -76,7 +76,7 @@ class Model:
     @property
     def result(self) -> dict[str, Any]:
         """The run's `result.json`."""
-        return self._run.folder.read("result.json")
+        return dict(self._run.folder.result())
 
     def __repr__(self) -> str:
         return summarise(self._run.result, self.workdir)
@@ -164,8 +164,8 @@ class Model:
 
     def refit(self, workdir: PathLike) -> "Model":
         """Repeats this run on all of its images, and keeps its calibration and thresholds."""
-        given = refit.settings_for(self._run.folder)
-        given["model.backbone"] = self._run.settings["model.backbone"]
+        backbone = self._run.settings["model.backbone"]
+        given = {"train.refit_of": str(self.workdir), "model.backbone": backbone}
         return _trained(given, workdir, self._run.given, None)
 
     def predict_proba(self, images: Images) -> np.ndarray:
@@ -307,12 +307,13 @@ def fit(
 def _trained(
     given: Settings, workdir: PathLike | None, listing: Listing | None, callback: Callback | None
 ) -> Model:
-    config, folder = locate_run(given, None if workdir is None else os.fspath(workdir))
-    folder = RunFolder(folder.path.absolute())  # The model must survive a change of directory.
-    if finished_result(config, folder, listing):
-        return Model(restore(folder.path), listing)
+    request = open_request(Command(given), None if workdir is None else os.fspath(workdir))
+    # The model must survive a change of directory.
+    request = dataclasses.replace(request, folder=RunFolder(request.folder.path.absolute()))
+    if finished_result(request, listing):
+        return Model(restore(request.folder.path), listing)
     gpus.require_if_asked()
-    return Model(train(config, folder, listing, callback=callback), listing)
+    return Model(train(request, listing, callback), listing)
 
 
 def load(run: PathLike, *, backbone: PathLike | None = None, precision: str | None = None) -> Model:
@@ -346,7 +347,7 @@ def pretrained(backbone: PathLike, **settings: Any) -> Pretrained:
     config = run_config(
         {**given, "model.backbone": os.fspath(backbone), "data.source": "demo/digits"}
     )
-    if config.auto or config.model.prompt_init == "patches":
+    if set(config.auto) - {"train.rate_scale.head"} or config.model.prompt_init == "patches":
         raise UserError("`pretrained` has no data to choose settings by or to draw patches from.")
     devices, loaded = Devices.choose(1), load_backbone(config.model.backbone, config.model.heads)
     loaded = loaded.first(config.model.blocks)

@@ -125,10 +125,14 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_record(path: Path, kind: type[Record], newest: int, remedy: str) -> Record:
-    """A JSON file of ours, which must have the fields of the TypedDict `kind`."""
+    check_format(path, record := read_json(path), newest)
+    return typed(path, record, kind, remedy)
+
+
+def typed(path: Path, record: dict[str, Any], kind: type[Record], remedy: str) -> Record:
+    """Refuses a record of ours that lacks the fields of the TypedDict `kind`."""
     import msgspec
 
-    check_format(path, record := read_json(path), newest)
     try:
         msgspec.convert(record, kind)
     except msgspec.ValidationError as error:

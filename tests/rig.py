@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 
+from pib_jax.config.build import with_defaults
 from pib_jax.engine.devices import Devices, first_copy
 from pib_jax.models.backbone import load_backbone
 from pib_jax.pipeline import assemble
@@ -17,7 +18,7 @@ class Rig:
     """A job's real step, driven by hand."""
 
     def __init__(self, settings, dataset=None, random_head=False, random_peft=False):
-        self.config = config = run_config(settings)
+        self.config = config = with_defaults(run_config(settings))
         self.devices = devices = Devices.choose(config.train.devices)
         backbone = load_backbone(config.model.backbone)
         dataset = dataset or open_data(config)

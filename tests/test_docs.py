@@ -47,8 +47,7 @@ def desk(tmp_path, monkeypatch):
     tiny = random_backbone(ViTSpec(width=16, depth=2, heads=2, mlp_width=32, patch=56), 224)
     for name in ("dinov2_s14", "dinov2_b14"):
         monkeypatch.setitem(CUSTOM_BACKBONES, name, lambda: tiny)
-    monkeypatch.setattr("pib_jax.pipeline.choices._MOST_EPOCHS", 8)
-    monkeypatch.setattr("pib_jax.pipeline.clock._MOST_TIMED_STEPS", 2)
+    monkeypatch.setattr("pib_jax.plan.planner._USUAL_EPOCHS", 8)
     monkeypatch.chdir(tmp_path)
     rng, kinds = np.random.default_rng(0), ("defective", "ok", "doubtful")
     for top, counts in {

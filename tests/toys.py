@@ -223,3 +223,21 @@ def listed(folder, split):
     """The paths and labels of a split that `write_lists` wrote."""
     rows = [line.split() for line in Path(folder, f"{split}.txt").read_text().splitlines()]
     return [Path(folder, name) for name, _ in rows], np.array([int(label) for _, label in rows])
+
+
+def assert_resumed_to(resumed, whole):
+    """`whole` may be of another release, machine or version of JAX."""
+    for new, old in zip(history(resumed), history(whole), strict=True):
+        for name in ("train_loss", "task_loss"):
+            np.testing.assert_allclose(new[name], old[name], rtol=1e-3)
+    new, old = result(resumed), result(whole)
+    assert abs(new["test_accuracy"] - old["test_accuracy"]) < 0.3  # One image of the digits.
+    assert old.keys() <= new.keys() and new["data"] == old["data"] and new["resumed_from_step"]
+    assert new["selected_epoch"] == old["selected_epoch"]
+
+
+def assert_same_but_for_the_seed(first, second):
+    from pib_jax.store.run_folder import RunFolder, defining
+
+    ours, theirs = (defining(RunFolder(run).settings()) for run in (first, second))
+    assert {name for name in ours if ours[name] != theirs[name]} == {"seed"}

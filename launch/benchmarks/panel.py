@@ -68,7 +68,7 @@ def run_ours(task: Path, row: Row) -> dict[str, object]:
             JAX_COMPILATION_CACHE_DIR=str(Path(scratch, "compiled")),
         )
         result, config = (json.loads((run / n).read_text()) for n in ("result.json", "config.json"))
-    data, probe = config["data"], "beaten_val_accuracy" in result or not result["epochs"]
+    data, probe = config["data"], result["model"]["candidate"] == "probe"
     chose = f"{result['backbone']['name']} size={data['image_size']} "
     chose += f"blocks={config['model']['blocks']} augment={data['augment']} shift={data['shift']}"
     return {

@@ -125,7 +125,10 @@ def measure_robustness(
         }
     return {
         key: score(
-            run.engine, run.trainable, run.loading.batches(images, key[0].capitalize())
+            run.predictor.target,
+            run.engine,
+            run.trainable,
+            run.loading.batches(images, key[0].capitalize()),
         ).accuracy
         for key, images in sources.items()
     }

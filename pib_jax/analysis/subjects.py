@@ -15,7 +15,7 @@ from pib_jax.store.run_folder import LOCATIONS, RunFolder, defining
 
 # They change neither the model nor what it learns, or the panels show them already.
 _UNLABELLED = {*LOCATIONS, "seed", "method", "recipe", "data.image_size", "train.minutes"}
-_UNLABELLED |= {"train.test", "train.probe", "train.layer_metrics", "recipe_edition"}
+_UNLABELLED |= {"train.test", "train.probe", "train.layer_metrics"}
 _UNLABELLED |= {"data.val_fraction", "data.test_fraction"}  # The runs have the same split.
 
 

@@ -54,9 +54,10 @@ def run(args: argparse.Namespace) -> int:
     trained = restore(args.run, options.restore_overrides(args))
     unreadable: list[ImageError] = []
     classes, marks, foreign = trained.classes, bool(trained.predictor.detector), 0
-    top_k, cell = min(top_k, len(classes)), excel if args.excel else spreadsheet
-    header = [*COLUMNS, *["unsure"] * (limit is not None)]
-    header += [f"{name}_{rank}" for rank in range(2, top_k + 1) for name in COLUMNS[1:]]
+    target, cell = trained.predictor.target, excel if args.excel else spreadsheet
+    header = ["path", *target.columns(top_k)]
+    if limit is not None:
+        header.insert(len(COLUMNS), "unsure")
     header += ["foreign"] * marks + [
         spreadsheet(f"p({name})") for name in classes if args.per_class
     ]
@@ -70,10 +71,9 @@ def run(args: argparse.Namespace) -> int:
         writer.writerow(header)
         rows = trained.predictor.classify(paths, lambda _, error: unreadable.append(error))
         for one in tqdm(rows, total=len(paths), unit="image", leave=False, disable=None):
-            row, chances = [cell(str(paths[one.number]))], one.probabilities
-            ranked = (-chances).argsort(kind="stable")
-            for index in [one.label, *ranked[ranked != one.label]][:top_k]:
-                row += [cell(classes[index]), f"{chances[index]:.6f}"]
+            chances = one.probabilities
+            values = [str(paths[one.number]), *target.cells(chances, one.label, top_k)]
+            row = [cell(value) if isinstance(value, str) else f"{value:.6f}" for value in values]
             if limit is not None:
                 row.insert(len(COLUMNS), str(chances[one.label] < limit).lower())
             row += [str(one.foreign).lower()] * marks

@@ -20,15 +20,14 @@ def run(args: argparse.Namespace) -> int:
     (source := RunFolder(args.run)).require_finished()
     runtime.prepare_process(source.settings()["train.deterministic"])
 
-    from pib_jax.pipeline import refit
-    from pib_jax.pipeline.request import finished_result, locate_run
+    from pib_jax.config.files import Command
+    from pib_jax.pipeline.request import finished_result, open_request
     from pib_jax.pipeline.run import train
 
-    moved = {"data.source": args.data, "model.backbone": args.backbone}
-    given = refit.settings_for(source) | {name: path for name, path in moved.items() if path}
-    config, folder = locate_run(given, args.workdir)
-    if not (result := finished_result(config, folder)):
+    given = {"train.refit_of": args.run, "data.source": args.data, "model.backbone": args.backbone}
+    request = open_request(Command({k: path for k, path in given.items() if path}), args.workdir)
+    if not (result := finished_result(request)):
         gpus.require_if_asked()
-        result = train(config, folder).result
-    print(summarise(result, folder.path))
+        result = train(request).result
+    print(summarise(result, request.folder.path))
     return 0

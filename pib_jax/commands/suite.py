@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from pib_jax.config.files import find_config, parse_overrides, read_config
+    from pib_jax.config.files import find_config, parse_overrides, read_command
     from pib_jax.data import catalog
     from pib_jax.data.benchmarks import preparation
     from pib_jax.engine import gpus, runtime
@@ -46,8 +46,10 @@ def run(args: argparse.Namespace) -> int:
     folder = SuiteFolder(args.workdir)
     if args.tables_only:
         return _tables_only(folder, args.overrides)
+    bundled = folder.bundled()
     if args.config:
-        given = read_config(args.config, args.overrides)
+        command = read_command(args.config, args.overrides)
+        given, bundled = command.settings(bundled), command.to_store(bundled)
     elif folder.started:
         given = folder.own_settings(parse_overrides(args.overrides))
     else:
@@ -73,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
 
     worker = Worker(folder, plan)
     worker.check(cells)
-    folder.save(plan, given)
+    folder.save(plan, given, bundled)
     worker.reuse(cells, reusable)
     folder.forget_failures(plan, cells)
     if gpus.slurm_gave_gpus():

@@ -24,23 +24,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     began = time.perf_counter()
-    from pib_jax.config.files import read_config
     from pib_jax.data import catalog
     from pib_jax.data.benchmarks import preparation
     from pib_jax.engine import gpus, runtime
     from pib_jax.evaluation.summary import summarise
-    from pib_jax.pipeline.request import finished_result, locate_run
+    from pib_jax.pipeline.request import finished_result, open_request, read_command
 
-    given = read_config(args.config, args.overrides)
-    config, folder = locate_run(given, args.workdir)
+    request = open_request(read_command(args.config, args.overrides), args.workdir)
+    config, folder, given = request.config, request.folder, request.given
     if args.show_config:
         print(json.dumps(config.to_dict(), indent=2))
-        if config.auto:
+        if config.auto and not folder.started:
             logger.info("The keys that `auto` lists are null here. The run chooses them.")
         return 0
     if config.model.prompts == "none" and given.get("model.prompt_length"):
         logger.info("%s has no prompts; --config.model.prompts=deep adds them.", config.method)
-    if result := finished_result(config, folder):
+    if result := finished_result(request):
         logger.info("This run is finished. To train again, choose another --workdir.")
         print(summarise(result, folder.path))
         return 0
@@ -59,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
 
     from pib_jax.pipeline.run import train
 
-    result = train(config, folder, began=began).result
+    result = train(request, began=began).result
     if not args.process_id:
         print(summarise(result, folder.path))
     return 0

@@ -8,12 +8,10 @@ from ml_collections import ConfigDict
 from pib_jax.config.keys import KEYS, SUITE_KEYS, check_setting
 from pib_jax.config.presets import (
     AS_PROBE,
-    LATEST_EDITION,
-    METHODS,
-    RECIPES,
+    Presets,
     Settings,
-    recipe_settings,
-    with_method,
+    presets_in_force,
+    recipe_for,
 )
 from pib_jax.errors import UserError, unknown_choice
 
@@ -22,6 +20,10 @@ _KEPT_FROM_METHOD = {
     *("data.balanced", "data.augment", "data.shift", "model.blocks", "model.mean_token"),
     *("train.probe_only", "train.feature_bank"),
 }
+
+
+SETTLES = {"train.epochs": "train.steps", "data.augment": "data.shift"}
+"""Whoever sets the first key gets just that, so the second is not chosen for them either."""
 
 
 def default_config() -> ConfigDict:
@@ -77,39 +79,59 @@ def open_keys(config: ConfigDict) -> list[str]:
     return [name for name in config.auto if config[name] is None]
 
 
-def longest_prompt(config: ConfigDict) -> int:
+def with_choices(config: ConfigDict, made: Mapping[str, Any]) -> ConfigDict:
+    """Takes from `made` the keys that are still open. What the user set is never replaced."""
+    return updated(config, {name: made[name] for name in open_keys(config) if name in made})
+
+
+def with_defaults(config: ConfigDict) -> ConfigDict:
+    """For a check or a look that comes before the choices."""
+    return with_choices(config, {name: KEYS[name].default for name in open_keys(config)})
+
+
+def longest_prompt(config: Mapping[str, Any]) -> int:
     """The most prompts that a block has."""
-    model = config.model
-    return 0 if model.prompts == "none" else max(model.prompt_lengths or (model.prompt_length,))
+    lengths = config["model.prompt_lengths"] or (config["model.prompt_length"],)
+    return 0 if config["model.prompts"] == "none" else max(lengths)
 
 
-def build_config(given: Mapping[str, Any]) -> ConfigDict:
+def build_config(given: Mapping[str, Any], stored: Presets | None = None) -> ConfigDict:
     """One run's config: the defaults, then the recipe, then the method, then `given`.
 
     The keys that `auto` lists are None. They depend on the data, the backbone and the hardware.
     """
     given = {name: check_setting(name, value) for name, value in given.items()}
     given = {name: value for name, value in given.items() if name not in SUITE_KEYS}
-    settings = {name: key.default for name, key in KEYS.items()} | given
-    for what, table in (("method", METHODS), ("recipe", RECIPES)):
+    presets = presets_in_force(stored)
+    settings = presets["defaults"] | given
+    for what, table in (("method", presets["methods"]), ("recipe", presets["recipes"])):
         if settings[what] not in table:
             raise unknown_choice(what, settings[what], table)
     if not settings["data.source"]:
         raise UserError("No data was named. Use --config=folder:PATH, or set data.source.")
-    edition = given.pop("recipe_edition", LATEST_EDITION)
-    recipe = recipe_settings(settings["recipe"], settings["data.source"], edition)
-    presets = with_method(recipe, settings["method"], given)
-    settings |= {name: check_setting(name, value) for name, value in presets.items()} | given
-    _reconcile(settings, given)
+    recipe = dict(recipe_for(presets["recipes"][settings["recipe"]], settings["data.source"]))
+    method = presets["methods"][settings["method"]]
+    if not (recipe | method | given).get("model.peft"):
+        recipe.pop("train.rate_scale.prompts", None)  # It slows them only beside LoRA or the like.
+    settings |= recipe | method | given
+    settings = {k: tuple(v) if isinstance(v, list) else v for k, v in settings.items()}  # JSON's.
+    _reconcile(settings, given, method)
     return nest(settings | dict.fromkeys(settings["auto"]))
 
 
-def _reconcile(settings: Settings, given: Settings) -> None:
-    taken = {*given, *METHODS[settings["method"]].keys() & _KEPT_FROM_METHOD}
-    if "train.epochs" in given:
-        taken.add("train.steps")
-    if "data.augment" in taken and settings["data.augment"] != "auto":
-        taken.add("data.shift")  # Whoever names the augmentation gets that one alone.
+def _is_the_papers_setting(settings: Settings) -> bool:
+    """Its backbone at any rate, or any backbone at its rate. The head then needs no slowing."""
+    ours = (
+        "model.backbone" not in settings["auto"] and settings["model.backbone"] == "vit_b16_in21k"
+    )
+    return ours or settings["train.learning_rate"] <= 0.001
+
+
+def _reconcile(settings: Settings, given: Settings, method: Settings) -> None:
+    taken = {*given, *method.keys() & _KEPT_FROM_METHOD}
+    taken |= {SETTLES[name] for name in taken & SETTLES.keys() if settings[name] != "auto"}
+    if settings["recipe"] == "paper" and _is_the_papers_setting(settings):
+        taken.add("train.rate_scale.head")
     settings["auto"] = tuple(name for name in settings["auto"] if name not in taken)
     if settings["data.augment"] == "auto":
         settings["auto"] = tuple(dict.fromkeys([*settings["auto"], "data.augment"]))

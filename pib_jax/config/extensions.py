@@ -1,10 +1,9 @@
 """Which file each of the user's own methods, regularisers and backbones came from."""
 
 import hashlib
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
-
-from pib_jax.config.presets import Settings
+from typing import Any, NamedTuple
 
 
 class SourceFile(NamedTuple):
@@ -24,7 +23,7 @@ OWN_NAMES: dict[str, None] = {}
 """Every name that the user has added, with a file or without."""
 
 
-def sources_of(settings: Settings) -> dict[str, SourceFile]:
+def sources_of(settings: Mapping[str, Any]) -> dict[str, SourceFile]:
     """Those that a run with these settings uses."""
     names = [settings["method"], settings["model.backbone"], settings["model.prompt_transform"]]
     names += [*settings["loss.terms"], *settings["model.peft"]]

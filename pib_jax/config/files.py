@@ -4,9 +4,9 @@ import inspect
 import os
 import runpy
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
@@ -54,8 +54,33 @@ def find_config(spec: str) -> Path:
     raise unknown_choice("config", name, bundled)
 
 
+class Command(NamedTuple):
+    """The settings that a user gave, checked."""
+
+    flags: Settings
+    file: Settings = {}  # noqa: RUF012 (never changed)
+    bundled: str = ""  # `NAME[:ARG]`, if the file is one of ours.
+
+    def settings(self, stored: Mapping[str, Settings] = {}) -> Settings:
+        """Our configs may change, so what a run or suite has `stored` of one takes its place."""
+        file = stored.get(self.bundled, self.file)
+        settings = {name: check_setting(name, value) for name, value in file.items()}
+        if "data.source" in self.flags:  # It would otherwise lose to the file's list of tasks.
+            settings.pop("suite.tasks", None)
+        inherits = (settings | self.flags).get("train.init_from")
+        if inherits and settings.get("method") == KEYS["method"].default:
+            del settings["method"]  # Every file starts with it, and it would overrule that run's.
+        return settings | self.flags
+
+    def to_store(self, stored: Mapping[str, Settings] = {}) -> dict[str, Settings]:
+        return ({self.bundled: self.file} if self.bundled else {}) | dict(stored)
+
+
 def read_config(spec: str, overrides: Sequence[str] = ()) -> Settings:
-    """What the file and the flags set, checked."""
+    return read_command(spec, overrides).settings()
+
+
+def read_command(spec: str, overrides: Sequence[str] = ()) -> Command:
     name, colon, argument = spec.partition(":")
     path = find_config(spec)
     get_config = run_file(path).get("get_config")
@@ -78,14 +103,8 @@ def read_config(spec: str, overrides: Sequence[str] = ()) -> Settings:
     if not isinstance(config, ConfigDict):
         raise UserError(f"{path}: get_config must return the config from default_config().")
     settings = {key: check_setting(key, value) for key, value in flatten(config).items()}
-    flags = parse_overrides(overrides)
-    if "data.source" in flags:  # It would otherwise lose to the file's list of tasks.
-        settings.pop("suite.tasks", None)
-    if (settings | flags).get("train.init_from") and settings.get("method") == KEYS[
-        "method"
-    ].default:
-        del settings["method"]  # Every file starts with it, and it would overrule that run's.
-    return settings | flags
+    ours = ":".join([path.stem, *arguments]) if path.resolve().parent == BUNDLED else ""
+    return Command(parse_overrides(overrides), settings, ours)
 
 
 def parse_overrides(flags: Sequence[str]) -> Settings:

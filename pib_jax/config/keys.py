@@ -25,12 +25,6 @@ KEYS: dict[str, Key] = {
     "seed": Key(0, "Decides the starting weights, batches and augmentation", least=0, below=2**31),
     "method": Key("pib_routed", "What trains, and on which losses"),
     "recipe": Key("paper", "A named set of the other keys"),
-    "recipe_edition": Key(
-        1,
-        "The recipe's version; unless set, that of the run in the work directory, or the latest",
-        least=1,
-        most=4,
-    ),
     "auto": Key(
         (),
         "The keys that are chosen from the data, backbone and hardware, unless you set them",
@@ -236,7 +230,7 @@ KEYS: dict[str, Key] = {
         10.0, "The time that the `auto` choices fit the run into", least=0.01, most=1e9
     ),
     "train.use_clock": Key(
-        False, "Those choices go by timings, and not by nominal speeds; off in a suite"
+        False, "Those choices go by this machine's measured speed and the method; off in a suite"
     ),
     "train.batch_size": Key(64, "Images per step, over all devices", least=1, most=65_536),
     "train.optimizer": Key(

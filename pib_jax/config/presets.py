@@ -1,10 +1,9 @@
 """Methods and recipes: named sets of the other keys."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, TypedDict
 
+from pib_jax.config.extensions import OWN_NAMES
 from pib_jax.config.keys import KEYS
-from pib_jax.errors import unknown_choice
 
 Settings = dict[str, Any]
 """Values by dotted key, such as `{"train.epochs": 10}`."""
@@ -35,11 +34,6 @@ METHODS: dict[str, Settings] = {
 
 AS_PROBE = METHODS["linear"] | {"model.train_backbone": False}
 """Over any run's settings, these describe its linear probe."""
-
-
-def _paper(source: str) -> Settings:
-    # A flip would corrupt VTAB-1k's position and angle labels.
-    return {"model.prompt_length": 50, "data.augment": "none"} if source.startswith("vtab/") else {}
 
 
 def _tuned_by_authors(
@@ -94,97 +88,91 @@ _RELEASE_VTAB = {
 }
 
 
-def _release(source: str) -> Settings:
-    if not source.startswith("vtab/"):
-        return {"data.augment": "crop"}  # Their FGVC and HTA base config.
-    task = source.removeprefix("vtab/")
-    if task not in _RELEASE_VTAB:
-        raise unknown_choice("VTAB-1k task", task, _RELEASE_VTAB)
-    return _RELEASE_VTAB[task]
+_PAPER: Settings = {"auto": ("train.rate_scale.head",)}
 
-
-def _first_tuned(source: str) -> Settings:
-    return {
-        "auto": (
-            *("data.val_fraction", "data.test_fraction", "data.image_size", "model.backbone"),
-            *("train.batch_size", "train.epochs", "model.head_init", "train.rate_scale.head"),
-            "train.select",
-        ),
-        "data.augment": "none",
-        "loss.strength": 0.1,
-        "train.learning_rate": 0.01,
-        "train.layer_metrics": False,
-        "train.probe": True,
-        "train.report": True,
-    }
-
-
-def _second_tuned(source: str) -> Settings:
-    return {
-        "auto": (
-            *("data.val_fraction", "data.test_fraction", "data.image_size", "model.backbone"),
-            *("train.batch_size", "train.epochs", "model.head_init", "train.select"),
-            *("data.balanced", "data.augment"),
-        ),
-        "data.augment": "none",  # If the user leaves it out of `auto`.
-        "model.prompt_init": "patches",
-        "model.prompt_spread": 0.1,
-        "loss.strength": 0.1,
-        "train.learning_rate": 0.01,
-        "train.rate_scale.head": 0.1,
-        "train.centre_head": True,
-        "train.layer_metrics": False,
-        "train.probe": True,
-        "train.report": True,
-    }
-
-
-def _third_tuned(source: str) -> Settings:
-    settings = _second_tuned(source)
-    return settings | {"auto": (*settings["auto"], "train.rate_scale.head")}
-
-
-def _tuned(source: str) -> Settings:
-    """What won in docs/study/README.md and docs/panel/README.md."""
-    settings = _third_tuned(source)
-    more = ("data.shift", "model.blocks", "model.mean_token", "train.steps", "train.feature_bank")
-    return {
-        **settings,
-        **_LORA,
-        **_ALL_SITES,
-        "auto": (*settings["auto"], *more, "train.probe_only", "train.solve_head"),
-        "train.optimizer": "muon",
-        "train.rate_scale.prompts": 0.2,
-        "train.rate_scale.peft": 0.2,
-        "train.use_clock": True,
-        "train.probe_images": 5000,
-        "train.keep_probe": True,
-    }
-
-
-RECIPES: dict[str, Callable[[str], Settings]] = {
-    "paper": _paper,
-    "release": _release,
-    "tuned": _tuned,
+# What won in docs/study/README.md and docs/panel/README.md.
+_TUNED: Settings = {
+    "auto": (
+        *("data.val_fraction", "data.test_fraction", "data.balanced", "data.augment", "data.shift"),
+        *("model.backbone", "model.blocks", "model.mean_token", "data.image_size"),
+        *("train.batch_size", "train.epochs", "train.steps", "train.rate_scale.head"),
+        *("train.select", "train.solve_head", "train.probe_only", "train.feature_bank"),
+    ),
+    "data.augment": "none",  # If the user leaves it out of `auto`.
+    "model.prompt_init": "patches",
+    "model.prompt_spread": 0.1,
+    **_LORA,
+    **_ALL_SITES,
+    "loss.strength": 0.1,
+    "train.optimizer": "muon",
+    "train.learning_rate": 0.01,
+    "train.rate_scale.prompts": 0.2,
+    "train.rate_scale.peft": 0.2,
+    "train.rate_scale.head": 0.1,
+    "train.centre_head": True,
+    "train.use_clock": True,
+    "train.probe": True,
+    "train.probe_images": 5000,
+    "train.keep_probe": True,
+    "train.layer_metrics": False,
+    "train.report": True,
 }
-"""Each maps `data.source` to what differs from the defaults in `keys`, which are the paper's."""
 
-EARLIER_EDITIONS: dict[str, tuple[Callable[[str], Settings], ...]] = {
-    "tuned": (_first_tuned, _second_tuned, _third_tuned)
+RECIPES: dict[str, dict[str, Settings]] = {
+    # A flip would corrupt VTAB-1k's position and angle labels.
+    "paper": {"": _PAPER, "vtab": _PAPER | {"model.prompt_length": 50, "data.augment": "none"}},
+    "release": {
+        "": {"data.augment": "crop"},  # The authors' base config for FGVC and HTA.
+        **{f"vtab/{task}": settings for task, settings in _RELEASE_VTAB.items()},
+    },
+    "tuned": {"": _TUNED},
 }
-"""Never change these: runs and suites that began under one are resumed under it."""
-
-LATEST_EDITION = int(KEYS["recipe_edition"].most)
+"""What differs from the keys' defaults: for a task, for a benchmark, and under "" for all else."""
 
 
-def recipe_settings(name: str, source: str, edition: int = LATEST_EDITION) -> Settings:
-    editions = (*EARLIER_EDITIONS.get(name, ()), RECIPES[name])
-    edition = min(edition, len(editions))
-    return editions[edition - 1](source) | {"recipe_edition": edition}
+class Presets(TypedDict):
+    """All that a config is built from, beside what the user gave. A suite stores its own."""
+
+    defaults: Settings
+    recipes: dict[str, dict[str, Settings]]
+    methods: dict[str, Settings]
 
 
-def with_method(recipe: Settings, method: str, given: Settings) -> Settings:
-    """A recipe slows the prompts only beside a module such as LoRA. Alone, they need the rate."""
-    alone = not (recipe | METHODS[method] | given).get("model.peft")
-    unused = {"train.rate_scale.prompts"} if alone else set()
-    return {name: value for name, value in recipe.items() if name not in unused} | METHODS[method]
+def presets_in_force(stored: Presets | None = None) -> Presets:
+    """Today's, overruled by any that were stored. What the user's own code defines is today's."""
+    defaults = {name: key.default for name, key in KEYS.items()}
+    stored = stored or Presets(defaults={}, recipes={}, methods={})
+    ours = KEYS.keys() - own_keys()
+    return Presets(
+        defaults=defaults | {k: value for k, value in stored["defaults"].items() if k in ours},
+        recipes=RECIPES | stored["recipes"],
+        methods=METHODS | {k: one for k, one in stored["methods"].items() if k not in OWN_NAMES},
+    )
+
+
+def presets_to_store() -> Presets:
+    """Today's, without what the user's own code defines."""
+    ours = KEYS.keys() - own_keys()
+    return Presets(
+        defaults={name: key.default for name, key in KEYS.items() if name in ours},
+        recipes=RECIPES,
+        methods={name: one for name, one in METHODS.items() if name not in OWN_NAMES},
+    )
+
+
+def own_keys() -> set[str]:
+    """Those that the user's own code has added."""
+    prefixes = tuple(f"peft.{name}." for name in OWN_NAMES)
+    weights = {f"loss.weights.{name}" for name in OWN_NAMES}
+    return {key for key in KEYS if key in weights or key.startswith(prefixes)}
+
+
+def own_settings(method: str | None) -> Settings:
+    """What the user's own code sets. It counts as given, so that an edit makes another run."""
+    defaults = {name: KEYS[name].default for name in own_keys()}
+    return defaults | (METHODS.get(method, {}) if method in OWN_NAMES else {})
+
+
+def recipe_for(recipe: dict[str, Settings], source: str) -> Settings:
+    benchmark = source.partition("/")[0] if "/" in source else ""
+    return next(recipe[scope] for scope in (source, benchmark, "") if scope in recipe)

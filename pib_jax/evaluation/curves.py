@@ -5,15 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from pib_jax.evaluation import operating_point, threshold_text
-from pib_jax.evaluation.operating_point import Target
-from pib_jax.evaluation.scores import Scores, probabilities
+from pib_jax.evaluation.operating_point import Positives
 from pib_jax.pages import figures, html
 from pib_jax.store.thresholds import OperatingPoint
+from pib_jax.targets.classification import ClassScores, probabilities
 
 _PANELS, _ACROSS = 12, 4
 
 
-def trade_off(scores: Scores, classes: Sequence[str], point: OperatingPoint | None) -> list[str]:
+def trade_off(
+    scores: ClassScores, classes: Sequence[str], point: OperatingPoint | None
+) -> list[str]:
     if not (targets := _targets(scores, classes, point)):
         return [html.tag("p", "These images are all of one class, so there is no curve.")]
     decided = operating_point.decide(
@@ -50,7 +52,7 @@ def trade_off(scores: Scores, classes: Sequence[str], point: OperatingPoint | No
     ]
 
 
-def curve(scores: Scores, target: Target) -> tuple[np.ndarray, np.ndarray, float]:
+def curve(scores: ClassScores, target: Positives) -> tuple[np.ndarray, np.ndarray, float]:
     """Recall, precision, and the average precision."""
     from sklearn.metrics import precision_recall_curve
 
@@ -60,28 +62,30 @@ def curve(scores: Scores, target: Target) -> tuple[np.ndarray, np.ndarray, float
     return recall, precision, -float(np.diff(recall) @ precision[:-1])
 
 
-def _targets(scores: Scores, classes: Sequence[str], point: OperatingPoint | None) -> list[Target]:
+def _targets(
+    scores: ClassScores, classes: Sequence[str], point: OperatingPoint | None
+) -> list[Positives]:
     """The operating point's; or all but a class that is far the commonest; and the weakest."""
     from sklearn.metrics import average_precision_score
 
     present, first = np.unique(scores.labels).tolist(), []
     if len(present) < 2:
         return []
-    if point and Target.of(point, classes).label in present:
-        first = [Target.of(point, classes)]
+    if point and Positives.of(point, classes).label in present:
+        first = [Positives.of(point, classes)]
     elif len(present) > 2 and scores.commonest_share >= 40:
-        first = [Target(int(np.bincount(scores.labels).argmax()), True)]
+        first = [Positives(int(np.bincount(scores.labels).argmax()), True)]
     chances = probabilities(scores.logits, scores.temperature)
     present.sort(key=lambda c: average_precision_score(scores.labels == c, chances[:, c]))
-    return list(dict.fromkeys([*first, *(Target(label, False) for label in present)]))[:_PANELS]
+    return list(dict.fromkeys([*first, *(Positives(label, False) for label in present)]))[:_PANELS]
 
 
 def _cost(
-    scores: Scores, classes: Sequence[str], point: OperatingPoint | None, decided: np.ndarray
+    scores: ClassScores, classes: Sequence[str], point: OperatingPoint | None, decided: np.ndarray
 ) -> list[str]:
     if point is None:
         return [html.tag("p", "To move along a curve, ask `pib threshold` for a recall.")]
-    target = Target.of(point, classes)
+    target = Positives.of(point, classes)
     rows = (
         [name, *threshold_text.cells(operating_point.cost(scores, target, labels))]
         for name, labels in (

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +12,9 @@ from pib_jax.engine.loading import Loading
 from pib_jax.engine.model import Engine, Predictions
 from pib_jax.evaluation import rates
 from pib_jax.evaluation.probe import head_logits
-from pib_jax.evaluation.scores import Scores
 from pib_jax.store.thresholds import FeatureBank, ForeignLimit
 from pib_jax.structs import Batch, Tree
+from pib_jax.targets import Target
 
 USUAL_SHARE, CONFIDENCE = 0.05, 0.9
 NEIGHBOURS = 3  # With one, a single stray training image would vouch for all that are like it.
@@ -67,6 +68,7 @@ def contrast(pixels: np.ndarray) -> np.ndarray:
 class Viewer:
     """A trained model that reports each image's contrast beside its logits and features."""
 
+    target: Target[Any]
     engine: Engine
     loading: Loading
     trainable: Tree
@@ -74,8 +76,10 @@ class Viewer:
     # By split, what `view_all` gave for a model that differs from this one in its head at most.
     known: Mapping[str, Predictions] = dataclasses.field(default_factory=dict)
 
-    def view_all(self, dataset: Dataset, split: str, label: str) -> Predictions:
-        return Predictions.joined(self._view(dataset, split, label))
+    def view_all(
+        self, dataset: Dataset, split: str, label: str, rows: np.ndarray | None = None
+    ) -> Predictions:
+        return Predictions.joined(self._view(dataset, split, label, rows))
 
     def build_bank(self, dataset: Dataset, split: str, most: int) -> FeatureBank:
         """Of a large split, each class gives its first images in the order of their digests."""
@@ -107,13 +111,15 @@ class Viewer:
             marked=None,
         )
 
-    def score(self, dataset: Dataset, split: str, label: str, detector: Detector | None) -> Scores:
+    def score(
+        self, dataset: Dataset, split: str, label: str, detector: Detector | None = None
+    ) -> Any:
         source, logits, marks = dataset.splits[split], [], []
         for batch, features, contrasts in self._view(dataset, split, label):
             logits.append(batch)
             marks += [detector(features, contrasts)[1]] if detector else []
-        foreign = np.concatenate(marks) if marks else None
-        return Scores(np.concatenate(logits), source.labels, 1.0, dataset.groups(split), foreign)
+        scores = self.target.score(np.concatenate(logits), source.labels, dataset.groups(split))
+        return dataclasses.replace(scores, foreign=np.concatenate(marks) if marks else None)
 
     def _view(
         self, dataset: Dataset, split: str, label: str, rows: np.ndarray | None = None

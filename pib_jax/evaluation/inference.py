@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,9 +16,9 @@ from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError
 from pib_jax.evaluation import foreign, heat, operating_point
 from pib_jax.evaluation.explanation import Explanation, Neighbour
-from pib_jax.evaluation.scores import Scores, probabilities
 from pib_jax.store.thresholds import FeatureBank, Thresholds
 from pib_jax.structs import Batch, Tree
+from pib_jax.targets import Target
 
 Images = Sequence[ImageLike] | np.ndarray
 OnUnreadable = Callable[[int, ImageError], None]
@@ -35,13 +35,17 @@ class Classified(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Predictor:
+    target: Target[Any]
     engine: Engine
     loading: Loading
     trainable: Tree
-    classes: tuple[str, ...]
     temperature: float
     bank: FeatureBank | None
     thresholds: Thresholds
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.target.names
 
     @property
     def detector(self) -> foreign.Detector | None:
@@ -50,12 +54,12 @@ class Predictor:
 
     @property
     def viewer(self) -> foreign.Viewer:
-        return foreign.Viewer(self.engine, self.loading, self.trainable)
+        return foreign.Viewer(self.target, self.engine, self.loading, self.trainable)
 
     def decide(self, chances: np.ndarray) -> np.ndarray:
         return operating_point.decide(chances, self.thresholds["operating_point"], self.classes)
 
-    def score(self, dataset: Dataset, split: str) -> Scores:
+    def score(self, dataset: Dataset, split: str) -> Any:
         return self.viewer.score(dataset, split, "Scoring", self.detector).at(self.temperature)
 
     def classify(self, images: Images, on_unreadable: OnUnreadable) -> Iterator[Classified]:
@@ -82,7 +86,8 @@ class Predictor:
 
         batches = _batches(readable(), size)
         for logits, features, numbers in self.engine.predict(self.trainable, batches):
-            chances, marks = probabilities(logits, self.temperature), [[None] * len(logits)] * 2
+            chances = self.target.calibrated(logits, self.temperature)
+            marks = [[None] * len(logits)] * 2
             if detector:
                 marks = [column.tolist() for column in detector(features, contrasts[numbers])]
             labels = self.decide(chances).tolist()

@@ -8,28 +8,28 @@ import numpy as np
 
 from pib_jax.errors import UserError
 from pib_jax.evaluation import rates
-from pib_jax.evaluation.scores import Scores
 from pib_jax.store.thresholds import LARGEST_LOG_ODDS, Cost, OperatingPoint
+from pib_jax.targets.classification import ClassScores
 
 USUAL_CONFIDENCE = 0.9
 _WIDE_GAP = 1.0  # In log odds. A threshold goes to the middle of a wider gap between classes.
 _SLACK = 1e-3  # In log odds, so that rounding does not lose the image that set the threshold.
 
 
-class Target(NamedTuple):
+class Positives(NamedTuple):
     """What must be caught: one class, or with `all_but` every other."""
 
     label: int
     all_but: bool
 
     @classmethod
-    def of(cls, point: OperatingPoint, classes: Sequence[str]) -> "Target":
+    def of(cls, point: OperatingPoint, classes: Sequence[str]) -> "Positives":
         return cls(list(classes).index(point["name"]), point["all_but"])
 
     def among(self, labels: np.ndarray) -> np.ndarray:
         return (labels == self.label) != self.all_but
 
-    def evidence(self, scores: Scores) -> np.ndarray:
+    def evidence(self, scores: ClassScores) -> np.ndarray:
         """Its calibrated log odds. Unlike probabilities, they keep sure answers apart."""
         logits = scores.logits.astype(np.float64) / scores.temperature
         others = np.logaddexp.reduce(np.delete(logits, self.label, axis=1), axis=1)
@@ -43,7 +43,7 @@ def decide(chances: np.ndarray, point: OperatingPoint | None, classes: Sequence[
     """Each image's label: the point's class if it reaches its odds, or else the likeliest other."""
     if point is None:
         return chances.argmax(axis=1)
-    label = Target.of(point, classes).label
+    label = Positives.of(point, classes).label
     others = np.where(np.arange(len(classes)) == label, -1, chances)
     reached = chances[:, label] >= math.exp(point["log_odds"]) * others.clip(0).sum(axis=1)
     return np.where(reached, label, others.argmax(axis=1))
@@ -52,7 +52,7 @@ def decide(chances: np.ndarray, point: OperatingPoint | None, classes: Sequence[
 def check_enough(
     labels: np.ndarray,
     groups: np.ndarray | None,
-    target: Target,
+    target: Positives,
     recall: float,
     confidence: float,
     classes: Sequence[str],
@@ -74,7 +74,7 @@ def check_enough(
     raise UserError(text)
 
 
-def choose(val: Scores, target: Target, misses: int) -> float:
+def choose(val: ClassScores, target: Positives, misses: int) -> float:
     """The class's log odds at which at most this many of the target's images are missed."""
     evidence, wanted = target.evidence(val), target.among(val.labels)
     least = np.sort(evidence[wanted])[misses] - _SLACK
@@ -84,7 +84,7 @@ def choose(val: Scores, target: Target, misses: int) -> float:
     return float(np.clip(-least if target.all_but else least, -LARGEST_LOG_ODDS, LARGEST_LOG_ODDS))
 
 
-def cost(scores: Scores, target: Target, labels: np.ndarray) -> Cost:
+def cost(scores: ClassScores, target: Positives, labels: np.ndarray) -> Cost:
     """Of giving the images these labels."""
     wanted, flagged, groups = target.among(scores.labels), target.among(labels), scores.groups
     return Cost(
@@ -93,3 +93,6 @@ def cost(scores: Scores, target: Target, labels: np.ndarray) -> Cost:
         precision=rates.rate(wanted, flagged, groups),
         accuracy=rates.rate(labels == scores.labels, None, groups),
     )
+
+
+Target = Positives  # TEMP

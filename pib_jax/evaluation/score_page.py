@@ -10,9 +10,9 @@ from pib_jax.evaluation import curves, explanation, rates, threshold_text
 from pib_jax.evaluation.explanation import Pictures
 from pib_jax.evaluation.heat import has_heat_maps
 from pib_jax.evaluation.inference import Predictor, refuse_unreadable
-from pib_jax.evaluation.scores import Scores
 from pib_jax.evaluation.summary import calibration_warning, chance_warning, over_groups
 from pib_jax.pages import figures, html
+from pib_jax.targets.classification import ClassScores
 
 _MATRIX_CLASSES, _MISTAKES, _EXPLAINED, _NEAREST = 24, 24, 8, 3
 _THRESHOLDS = (0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
@@ -22,7 +22,7 @@ def write_score_page(
     path: Path,
     title: str,
     notes: Sequence[str],
-    scores: Scores,
+    scores: ClassScores,
     classes: Sequence[str],
     source: Source,
     model: Predictor,
@@ -49,12 +49,12 @@ def write_score_page(
     )
 
 
-def _share(scores: Scores, chosen: np.ndarray) -> str:
+def _share(scores: ClassScores, chosen: np.ndarray) -> str:
     """The accuracy on some of the images, with its interval."""
     return rates.show(rates.rate(scores.right, chosen, scores.groups))
 
 
-def _headline(scores: Scores) -> list[str]:
+def _headline(scores: ClassScores) -> list[str]:
     summary, sizes = scores.summary(), scores.confusion.sum(axis=1)
     low, high = summary["interval"]
     parts: list[str] = [
@@ -80,7 +80,7 @@ def _headline(scores: Scores) -> list[str]:
     return parts
 
 
-def _confusion(scores: Scores, classes: Sequence[str]) -> str:
+def _confusion(scores: ClassScores, classes: Sequence[str]) -> str:
     counts = scores.confusion
     errors = counts.sum(axis=0) + counts.sum(axis=1) - 2 * counts.diagonal()
     shown = np.sort(np.argsort(-errors, kind="stable")[:_MATRIX_CLASSES])
@@ -111,7 +111,11 @@ def tile(source: Source, index: int, *caption: str) -> str:
 
 
 def _gallery(
-    scores: Scores, classes: Sequence[str], source: Source, model: Predictor, pictures: Pictures
+    scores: ClassScores,
+    classes: Sequence[str],
+    source: Source,
+    model: Predictor,
+    pictures: Pictures,
 ) -> list[str]:
     wrong = np.flatnonzero(~scores.right)
     if not len(wrong):
@@ -143,7 +147,7 @@ def _gallery(
     return [html.tag("p", lead), *rows, html.tag("div", *rest, kind="gallery")]
 
 
-def _foreign(scores: Scores, model: Predictor) -> list[str]:
+def _foreign(scores: ClassScores, model: Predictor) -> list[str]:
     if scores.foreign is None or not (limit := model.thresholds["foreign"]):
         return []
     lead = (
@@ -161,8 +165,8 @@ def _foreign(scores: Scores, model: Predictor) -> list[str]:
     ]
 
 
-def _confidence(scores: Scores) -> list[str]:
-    raw = Scores(scores.logits, scores.labels).calibration_error
+def _confidence(scores: ClassScores) -> list[str]:
+    raw = ClassScores(scores.logits, scores.labels).calibration_error
     lead = f"Confidence is {raw:.1f} points from accuracy on average. It is not calibrated."
     if scores.temperature != 1:
         lead = (
@@ -185,7 +189,7 @@ def _confidence(scores: Scores) -> list[str]:
     ]
 
 
-def _class_table(scores: Scores, classes: Sequence[str]) -> str:
+def _class_table(scores: ClassScores, classes: Sequence[str]) -> str:
     rows = []
     for index in np.argsort(scores.recall, kind="stable"):
         row, named = scores.confusion[index], int(scores.confusion[:, index].sum())

@@ -129,24 +129,23 @@ def _refit(result: Result) -> str:
 
 
 def _kept(result: Result) -> str:
-    if not result["epochs"]:
+    kept, refit = result["model"]["candidate"], "refit_of" in result
+    if kept == "probe" and not result["epochs"]:
         return "a linear probe, with no tuning"
-    if "beaten_val_accuracy" in result:
+    if kept == "probe":
         return (
             "the linear probe, because tuning scored less on the validation images "
             f"({result['beaten_val_accuracy']:.2f}%)"
         )
-    if not result["selected_epoch"]:
+    if kept == "start":
         start = "model" if result.get("started_from") else "linear probe"
-        return (
-            f"the {start} that it started from (epoch 0), because no epoch of tuning beat "
-            "that on the validation images"
-        )
+        why = ", because no epoch of tuning beat that on the validation images"
+        return f"the {start} that it started from (epoch 0){'' if refit else why}"
     return f"epoch {result['selected_epoch']} of {result['epochs']}"
 
 
 def _beside_probe(result: Result) -> ProbeComparison | None:
-    return None if "beaten_val_accuracy" in result else result["probe"]
+    return None if result["model"]["candidate"] == "probe" else result["probe"]
 
 
 def _verdict(probe: ProbeComparison) -> str:

@@ -23,6 +23,7 @@ Change = Callable[[np.ndarray], np.ndarray]
 Embed = Callable[[Change], np.ndarray]
 """The features of a sample's images, after a change."""
 
+BATCH = 16
 DEPTH_IMAGES, DEPTH_SIZE = 128, 112  # At 56 px, the late blocks help on no task.
 _DEPTH_CLASSES = 12  # With more, too few images of each would be left.
 _LEAST_DEPTH_IMAGES = 64

@@ -25,11 +25,6 @@ _CHANGES: dict[str, tuple[str, Change]] = {
 }
 
 
-def sample_size(images: int, classes: int) -> int:
-    """Enough to see a loss of a tenth, and ten of each class, up to 5,000."""
-    return min(images, max(600, 10 * classes), 5000)
-
-
 def judge(embed: Embed, upright: np.ndarray, labels: np.ndarray) -> str:
     """`none`, `flip` or `d4`, given the upright images' features. In doubt, it is `none`."""
     probe, chosen = Ridge(upright, labels), "none"

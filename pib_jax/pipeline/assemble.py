@@ -7,18 +7,16 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from pib_jax.config.build import open_keys
-from pib_jax.config.keys import KEYS
+from pib_jax.config.build import with_defaults
 from pib_jax.data.dataset import Dataset
 from pib_jax.engine.devices import Devices
 from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError, unknown_choice
-from pib_jax.evaluation.probe import SEARCHED_C, USUAL_C
 from pib_jax.losses import Coefficients, depth_schedule
 from pib_jax.losses.terms import OUTPUT_LOSSES, REGULARISERS
-from pib_jax.models.backbone import Backbone, spec_of
+from pib_jax.models.backbone import Backbone
 from pib_jax.models.classifier import Classifier
-from pib_jax.pipeline import choices, cost
+from pib_jax.pipeline.facts import possible_backbones
 from pib_jax.pipeline.model import (
     build_loading,
     build_model,
@@ -26,8 +24,10 @@ from pib_jax.pipeline.model import (
     prompt_transform,
     prompted_layers,
 )
-from pib_jax.pipeline.request import with_choices
+from pib_jax.plan import cost
 from pib_jax.store.tracking import check_wandb
+from pib_jax.targets import Target
+from pib_jax.targets.classification import Classification
 from pib_jax.train.feed import TrainFeed
 from pib_jax.train.initial import Start
 from pib_jax.train.loop import Job, Schedule
@@ -78,51 +78,55 @@ def check_fit(config: ConfigDict, backbone: Backbone | None, devices: Devices) -
     if not config.data.image_size:
         return
     if backbone is None:
-        for name in choices.possible_backbones(config):
-            spec_of(name).architecture.check_image_size(config.data.image_size)
+        for possible in possible_backbones(config).values():
+            possible.architecture.check_image_size(config.data.image_size)
         return
-    trial = with_choices(config, {name: KEYS[name].default for name in open_keys(config)})
+    trial = with_defaults(config)
     model = build_model(trial, backbone.first(trial.model.blocks), 2, devices)
     build_hyper(trial, build_step_spec(trial, model), 1)
 
 
+def target_of(dataset: Dataset) -> Target[Any]:
+    """The one place that decides what kind of target a new run has."""
+    return Classification(dataset.classes)
+
+
 def build_job(config: ConfigDict, engine: Engine, dataset: Dataset) -> Job:
-    split, train = config.data.train_split, config.train
-    loading, spec = build_loading(config, engine.devices), build_step_spec(config, engine.model)
+    split, train, target = config.data.train_split, config.train, target_of(dataset)
+    loading = build_loading(config, engine.devices)
+    spec = build_step_spec(config, engine.model, type(target))
     source, balanced = dataset.splits[split], config.data.balanced
     needs_pixels = bool(spec.output_losses or config.data.shift)
     feed = TrainFeed(engine, loading, source, config.seed, balanced, needs_pixels)
-    steps = 0 if train.probe_only else cost.steps(config, len(source))
+    if (steps := cost.steps(config, len(source))) > _MOST_STEPS:
+        raise UserError(
+            f"train.epochs={train.epochs} makes {steps:,} steps, and the limit is {_MOST_STEPS:,}."
+        )
     epochs = math.ceil(steps / feed.steps_per_epoch)
     schedule = Schedule(
         epochs=epochs,
         validated_epochs=epochs if cost.validates_each_epoch(config) else 1,
-        keep_best=train.probe_only or train.select == "best",
+        keep_best=train.select == "best",
         save_seconds=train.save_seconds,
-        solve_head=train.solve_head and engine.model.adapts_backbone,
+        solve_head=train.solve_head,
     )
-    if steps > _MOST_STEPS:
-        raise UserError(
-            f"train.epochs={train.epochs} makes {steps:,} steps, and the limit is {_MOST_STEPS:,}."
-        )
     val = dataset.splits.get("val") if split == "train" else None
     hyper, start = build_hyper(config, spec, steps), build_start(config, spec)
-    return Job(engine, loading, feed, val, spec, hyper, start, schedule)
+    return Job(target, engine, loading, feed, val, spec, hyper, start, schedule, balanced)
 
 
 def build_start(config: ConfigDict, spec: StepSpec) -> Start:
-    probe_c = (USUAL_C,) if config.model.head_init == "probe" else ()
     return Start(
         seed=config.seed,
         gate_logits=(config.loss.gate_init,) * len(spec.layers) if config.loss.routing else None,
         prompts=config.model.prompt_init,
         prompt_spread=config.model.prompt_spread if config.model.prompts == "deep" else 0.0,
-        probe_c=SEARCHED_C if config.train.probe_only else probe_c,
-        balanced=config.data.balanced,
     )
 
 
-def build_step_spec(config: ConfigDict, model: Classifier) -> StepSpec:
+def build_step_spec(
+    config: ConfigDict, model: Classifier, target: type[Target[Any]] = Classification
+) -> StepSpec:
     depth = model.architecture.depth
     terms = tuple(name for name in config.loss.terms if name not in OUTPUT_LOSSES)
     if terms and not model.adapts_backbone:
@@ -134,6 +138,7 @@ def build_step_spec(config: ConfigDict, model: Classifier) -> StepSpec:
     monitor = ("compression", "sufficiency") if layers and config.train.layer_metrics else ()
     return StepSpec(
         model=model,
+        target=target,
         layers=layers,
         terms=terms,
         monitor=monitor,

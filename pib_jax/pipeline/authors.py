@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
+from pib_jax.config.build import flatten
 from pib_jax.config.presets import Settings
 from pib_jax.data.benchmarks.tasks import VTAB
 from pib_jax.data.loading.transforms import Transform
@@ -21,14 +22,17 @@ from pib_jax.models.weights import torch_file
 from pib_jax.models.weights.families import IMAGENET
 from pib_jax.pipeline import assemble
 from pib_jax.pipeline.model import build_engine
+from pib_jax.pipeline.prepare import describe_backbone
 from pib_jax.pipeline.request import run_config
-from pib_jax.pipeline.resolve import describe_backbone
 from pib_jax.pipeline.restore import NO_DATA
 from pib_jax.storage import require_utf8, scratch_folder, write_json, write_text
-from pib_jax.store.checkpoints import Checkpoints, Progress, fitted
-from pib_jax.store.result import DataRecord, Inputs, Result
-from pib_jax.store.run_folder import RUN_FORMAT, RunFolder
+from pib_jax.store import weights as stored
+from pib_jax.store.checkpoints import Checkpoints, Progress, fitted, named
+from pib_jax.store.migrations import RUN_FORMAT
+from pib_jax.store.result import DataRecord, Inputs, ModelRecord, Result, RunInputs
+from pib_jax.store.run_folder import RunFolder
 from pib_jax.structs import TrainState, Tree
+from pib_jax.targets.classification import Classification
 from pib_jax.train.initial import blank_trainable
 
 _ENTRIES = ("format_version", "epoch", "config", "model", "objective")
@@ -78,7 +82,7 @@ def import_checkpoint(path: Path, output: Path, given: Settings) -> Result:
         if carried:
             _write_backbone(scratch / "backbone", own_backbone, saved["config"]["model"])
             settings["model.backbone"] = str(scratch / "backbone")
-        config = run_config(settings)
+        config = run_config(settings | {"auto": ()})
         backbone = load_backbone(config.model.backbone)
         engine = build_engine(config, backbone, classes, Devices.choose(1))
         start = assemble.build_start(config, assemble.build_step_spec(config, engine.model))
@@ -200,6 +204,7 @@ def _write_run(
         name=config.data.source, variant="", official=False, fingerprint="", images={}
     )
     inputs = Inputs(
+        target=Classification.name,
         classes=[str(number) for number in range(engine.model.classes)],
         data=data,
         backbone=describe_backbone(config, engine),
@@ -208,6 +213,10 @@ def _write_run(
     result = Result(
         format_version=RUN_FORMAT,
         imported_from=path.name,
+        model=ModelRecord(
+            candidate="tuned", file="checkpoints", sha256=stored.digest(named(trainable))
+        ),
+        digests={},
         val_accuracy=None,
         test_accuracy=None,
         test_interval=None,
@@ -237,6 +246,6 @@ def _write_run(
     with Checkpoints(folder.checkpoints) as checkpoints:
         checkpoints.save(TrainState(0, trainable, {"none": np.zeros(1)}), trainable, Progress())
     write_text(folder.metrics, "")
-    for name, record in {"inputs": inputs, "config": config.to_dict(), "result": result}.items():
-        folder.write(f"{name}.json", record)
+    folder.record(settings := flatten(config), RunInputs(**inputs, given=settings, bundled={}))
+    folder.write("result.json", result)
     return result

@@ -1,8 +1,10 @@
 """`train.init_from`: the weights of a finished run, as the start of a new one."""
 
+import dataclasses
 import logging
 
 import numpy as np
+from ml_collections import ConfigDict
 
 from pib_jax.data.benchmarks.tasks import TASKS
 from pib_jax.data.dataset import Dataset, Listing
@@ -10,9 +12,11 @@ from pib_jax.data.readers.text import ClassMatcher, whole_number
 from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError
 from pib_jax.pipeline.data import warn_of_seen_images
-from pib_jax.store.checkpoints import Checkpoints, named
+from pib_jax.store.checkpoints import named
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.structs import Tree
+from pib_jax.train.initial import blank_trainable
+from pib_jax.train.loop import Job
 
 logger = logging.getLogger(__name__)
 
@@ -29,17 +33,21 @@ def as_numbers(data: Dataset | Listing, source: str, count: int) -> tuple[str, .
     return tuple(str(order.index(name)) for name in data.classes)
 
 
-def kept_weights(run: RunFolder) -> dict[str, np.ndarray]:
-    """A finished run's model, by the names in a checkpoint."""
-    if head := run.kept_probe():
-        return named({"head": head})
-    if not run.checkpoints.is_dir():
-        raise UserError(f"{run.checkpoints} is missing. Copy the whole run folder.")
-    with Checkpoints(run.checkpoints, read_only=True) as checkpoints:
-        return checkpoints.selected_by_name()
+def with_inherited_weights(
+    job: Job, config: ConfigDict, folder: RunFolder, dataset: Dataset
+) -> Job:
+    """A run that has stored its starting weights needs the other run no more."""
+    wanted = config.train.init_from and not config.train.probe_only
+    if not wanted or (folder.path / "start.safetensors").is_file():
+        return job
+    source, blank = RunFolder(config.train.init_from), blank_trainable(job.engine.model, job.start)
+    weights = _inherited_weights(source, job.engine, blank, dataset)
+    if source.thresholds()["operating_point"] and not config.train.refit_of:
+        logger.warning("Its operating point is not inherited. Ask again with `pib threshold`.")
+    return dataclasses.replace(job, start=job.start._replace(inherited=weights))
 
 
-def inherited_weights(
+def _inherited_weights(
     source: RunFolder, engine: Engine, blank: Tree, dataset: Dataset
 ) -> dict[str, np.ndarray]:
     """By their names in a checkpoint. The new run may add parts, but must have all of the old."""
@@ -53,7 +61,7 @@ def inherited_weights(
         raise UserError(
             f"train.init_from: {source.path} uses {blocks} blocks. Leave model.blocks unset."
         )
-    weights = kept_weights(source)
+    weights = source.model_weights()
     if len(weights.get("gates", ())) != len(wanted.get("gates", ())):
         weights.pop("gates", None)  # They weigh the losses, and are no part of the model.
     names = dataset.classes

@@ -1,64 +1,173 @@
-"""What a user asked for: its config, its folder, its data, and whether it is already done.
+"""What a user asked for: its config, its folder, and whether it is already done.
 
 Imports no JAX, so that a mistake or a finished run is answered at once.
 """
 
+import contextlib
+import dataclasses
 import hashlib
 import json
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from pib_jax.config.build import build_config, flatten, open_keys, updated
-from pib_jax.config.keys import KEYS, check_setting
-from pib_jax.config.presets import Settings
+from pib_jax.config import files
+from pib_jax.config.build import SETTLES, build_config, flatten, nest
+from pib_jax.config.files import Command
+from pib_jax.config.keys import KEYS, SUITE_KEYS, check_setting
+from pib_jax.config.presets import Presets, Settings, own_settings
 from pib_jax.data import catalog
 from pib_jax.data.benchmarks.tasks import TASKS, canonical_source
 from pib_jax.data.dataset import Dataset, Listing
+from pib_jax.errors import UserError
 from pib_jax.models.weights import locate
+from pib_jax.pipeline import parents
 from pib_jax.pipeline.data import is_here, other_tests, reading_of, recall_data
 from pib_jax.store.result import Result
-from pib_jax.store.run_folder import RunFolder, defining
+from pib_jax.store.run_folder import LOCATIONS, RunFolder, defining, stored_settings
 
 logger = logging.getLogger(__name__)
 
-_SHAPING_KEYS = (
-    *("data.image_size", "model.backbone", "model.heads", "model.pixel_mean", "model.pixel_std"),
-    *("model.prompt_length", "model.prompt_lengths", "model.prompt_layers", "model.prompt_depth"),
-    *("model.blocks", "model.mean_token", "data.pixel_range"),
-)
-_METHOD_KEYS = ("model.prompts", "model.peft", "model.prompt_transform", "model.train_backbone")
+_RUNS = Path("runs")
 
 
-def run_config(given: Mapping[str, Any]) -> ConfigDict:
-    """The checked config, with task aliases replaced and local paths made absolute."""
-    given = {name: check_setting(name, value) for name, value in given.items()}
-    if source := given.get("data.source"):
-        given["data.source"] = canonical_source(source)
-    if source := given.get("train.init_from"):
-        given = (
-            _inherited(RunFolder(source), given) | given | {"train.init_from": _absolute(source)}
-        )
-    config = build_config(given)
-    config.data.other_tests = tuple(
-        _absolute(name) if _is_path(source) else name
-        for name, source in other_tests(config.data.other_tests, config.data.source).items()
-    )
-    if config.data.root:
-        config.data.root = _absolute(config.data.root)
-    if config.data.group.lower().endswith(".csv"):
-        config.data.group = _absolute(config.data.group)
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """A run to start or resume."""
+
+    given: Settings  # The keys that the user set.
+    bundled: dict[str, Settings]  # Those that came from one of our configs, by its name.
+    config: ConfigDict  # A started run's own. In a new run's, the keys to be chosen are None.
+    folder: RunFolder
+    moved: bool = False  # Whether a started run's data or backbone is now in another place.
+
+
+def read_command(spec: str, overrides: Sequence[str] = ()) -> Command:
+    """`spec` names a config file, or the config.json of a run whose plan is to be repeated."""
+    if spec.endswith(".json") and ":" not in spec[2:]:
+        settings = stored_settings(Path(spec).expanduser()) | {"auto": ()}
+        del settings["train.devices"]
+        return Command(files.parse_overrides(overrides), settings)
+    return files.read_command(spec, overrides)
+
+
+def open_request(
+    command: Command, workdir: Path | str | None, presets: Presets | None = None
+) -> Request:
+    """A started run keeps its own config. A command that contradicts it is refused."""
+    if workdir is None:
+        given = _normalised(command.settings())
+        workdir = default_workdir(given)
+        if not RunFolder(workdir).started and (found := _find(command, workdir)):
+            return found
+    folder = RunFolder(workdir)
+    folder.require_usable()
+    if folder.started:
+        return _reopen(command, folder, presets)
+    given = _normalised(command.settings())
+    return Request(given, command.to_store(), run_config(given, presets), folder)
+
+
+def run_config(given: Mapping[str, Any], presets: Presets | None = None) -> ConfigDict:
+    """A new run's checked config."""
+    config = build_config(parents.with_their_settings(_normalised(given)), presets)
     reading_of(config)  # It checks the keys.
-    if _is_path(config.data.source):
-        config.data.source = _absolute(config.data.source)
-    if config.model.backbone and locate.is_path(config.model.backbone):
-        config.model.backbone = _absolute(config.model.backbone)
     return config
+
+
+def default_workdir(given: Settings) -> Path:
+    own = {k: v for k, v in own_settings(given.get("method")).items() if v != KEYS[k].default}
+    named = {name: KEYS[name].default for name in ("seed", "method")} | defining(own | given)
+    digest = hashlib.sha256(json.dumps(named, sort_keys=True).encode()).hexdigest()[:8]
+    parts = (Path(named.get(k, "")).stem for k in ("data.source", "method", "model.backbone"))
+    name = "-".join(re.sub(r"[^\w.]+", "_", part)[:40] for part in parts if part)
+    return _RUNS / f"{name}-seed{named['seed']}-{digest}"
+
+
+def finished_result(request: Request, data: Dataset | Listing | None = None) -> Result | None:
+    """The result, if the run has finished. Changed data is refused.
+
+    It is None if the data or the backbone has moved: `prepare` must look at that.
+    """
+    config, folder = request.config, request.folder
+    if request.moved or not folder.finished:
+        return None
+    result, source = folder.result(), config.data.source
+    folder.warn_of_edited_extensions(result)
+    if data is None and not is_here(source, config.data.root):
+        logger.warning("%s is not here, so whether it has changed was not checked.", source)
+    else:
+        recall_data(config, folder, data)
+    return result
+
+
+def _find(command: Command, usual: Path) -> Request | None:
+    """A run of this command under another name, as when one of our configs has changed since."""
+    data, seed = usual.name.partition("-")[0], usual.name.split("-")[-2]
+    for path in sorted(_RUNS.glob(f"{data}-*-{seed}-*/config.json")):
+        with contextlib.suppress(UserError):
+            found = _reopen(command, RunFolder(path.parent), None)
+            set_here = {name for name, value in found.given.items() if value != "auto"}
+            if not (found.moved or set_here.intersection(found.config.auto)):
+                return found
+    return None
+
+
+def _reopen(command: Command, folder: RunFolder, presets: Presets | None) -> Request:
+    """Only the keys that this command gives otherwise than the first one did are looked at."""
+    stored, inputs = folder.settings(), folder.inputs()
+    given, before = _normalised(command.settings(inputs["bundled"])), inputs["given"]
+    changed = [name for name in KEYS if _as_json(given.get(name)) != before.get(name)]
+    own = own_settings(given.get("method"))
+    changed += [name for name, value in own.items() if name not in given and value != stored[name]]
+    changed += [SETTLES[name] for name in changed if name in SETTLES and name in stored["auto"]]
+    changed = [name for name in changed if name not in given or given[name] != stored[name]]
+    movable = {name for name in changed if name in LOCATIONS or KEYS[name].free} - {"auto"}
+    now = given
+    if not set(changed) <= movable & given.keys():
+        now = flatten(run_config(given, presets))
+    differences = []
+    for name in dict.fromkeys(changed):
+        is_open = name not in now
+        if ((name in stored["auto"]) if is_open else now[name] == stored[name]) or (
+            is_open and KEYS[name].free
+        ):
+            movable.discard(name)
+        elif is_open or name not in movable:
+            differences.append(f"{name} ({stored[name]!r} there, {now.get(name, 'auto')!r} now)")
+    if differences:
+        raise folder.another_run("; ".join(differences))
+    config = nest(stored | {name: now[name] for name in movable})
+    bundled = command.to_store(inputs["bundled"])
+    return Request(given, bundled, config, folder, moved=bool(movable.intersection(LOCATIONS)))
+
+
+def _as_json(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _normalised(given: Mapping[str, Any]) -> Settings:
+    """Checked, with task aliases replaced and local paths made absolute."""
+    given = {name: check_setting(name, value) for name, value in given.items()}
+    given = {name: value for name, value in given.items() if name not in SUITE_KEYS}
+    if source := given.get("data.source"):
+        given["data.source"] = source = canonical_source(source)
+    if tests := given.get("data.other_tests"):
+        sources = other_tests(tests, source or "").items()
+        given["data.other_tests"] = tuple(_absolute(n) if _is_path(s) else n for n, s in sources)
+    is_path = {
+        "data.source": _is_path,
+        "data.group": lambda group: group.lower().endswith(".csv"),
+        "model.backbone": locate.is_path,
+        **dict.fromkeys(("data.root", "train.init_from", "train.refit_of"), bool),
+    }
+    paths = [name for name, test in is_path.items() if given.get(name) and test(given[name])]
+    return given | {name: _absolute(given[name]) for name in paths}
 
 
 def _is_path(source: str) -> bool:
@@ -66,62 +175,5 @@ def _is_path(source: str) -> bool:
     return not named and os.path.exists(os.path.expanduser(source))  # noqa: PTH110, PTH111 (never raise)
 
 
-def _inherited(source: RunFolder, given: Settings) -> Settings:
-    """The settings that shape the model of the run that a new one starts from."""
-    source.require_finished()
-    old = source.settings()
-    shaping = [name for name in old if name.startswith("peft.") or name in _SHAPING_KEYS]
-    if given.get("method", old["method"]) == old["method"]:
-        shaping += ["method", *_METHOD_KEYS]
-    return {name: old[name] for name in shaping} | {"model.head_init": "zero"}
-
-
 def _absolute(path: str) -> str:
     return str(Path(path).expanduser().absolute())
-
-
-def default_workdir(config: ConfigDict) -> Path:
-    """Never change these names: the same command finds its run by them."""
-    changed = {k: v for k, v in defining(flatten(config)).items() if v != KEYS[k].default}
-    changed |= dict.fromkeys(config.auto, "auto")
-    digest = hashlib.sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:8]
-    backbone = changed.get("model.backbone", config.model.backbone)
-    parts = Path(config.data.source).stem, config.method, Path(backbone).stem
-    name = "-".join(re.sub(r"[^\w.]+", "_", part)[:40] for part in parts)
-    return Path("runs") / f"{name}-seed{config.seed}-{digest}"
-
-
-def locate_run(
-    given: Mapping[str, Any], workdir: Path | str | None
-) -> tuple[ConfigDict, RunFolder]:
-    """A run's config and folder. One that has started keeps its edition of the recipe."""
-    config = run_config(given)
-    earlier = () if "recipe_edition" in given else range(config.recipe_edition - 1, 0, -1)
-    for edition in (config, *(run_config({**given, "recipe_edition": n}) for n in earlier)):
-        folder = RunFolder(default_workdir(edition) if workdir is None else workdir)
-        if folder.started and folder.settings()["recipe_edition"] == edition.recipe_edition:
-            return edition, folder
-    return config, RunFolder(default_workdir(config) if workdir is None else workdir)
-
-
-def with_choices(config: ConfigDict, made: Settings) -> ConfigDict:
-    """Takes from `made` the keys that are still open. What the user set is never replaced."""
-    return updated(config, {name: made[name] for name in open_keys(config) if name in made})
-
-
-def finished_result(
-    config: ConfigDict, folder: RunFolder, data: Dataset | Listing | None = None
-) -> Result | None:
-    """The result, if the folder holds this very run, finished. Changed data is refused.
-
-    It is None if the data or the backbone is now in another place: `resolve` must look at that.
-    """
-    if folder.moved_inputs(flatten(config)) or not folder.finished:
-        return None
-    result, source = folder.result(), config.data.source
-    folder.warn_of_edited_extensions(result)
-    if data is None and not is_here(source, config.data.root):
-        logger.warning("%s is not here, so whether it has changed was not checked.", source)
-    else:
-        recall_data(with_choices(config, folder.settings()), folder, data)
-    return result

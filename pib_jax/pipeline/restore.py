@@ -22,17 +22,19 @@ from pib_jax.errors import UserError
 from pib_jax.evaluation import operating_point, rates, summary
 from pib_jax.evaluation.explanation import Pictures, training_pictures
 from pib_jax.evaluation.inference import Predictor
-from pib_jax.evaluation.scores import Scores, overlaps_of, probabilities
+from pib_jax.evaluation.scores import overlaps_of
 from pib_jax.models.backbone import load_backbone
 from pib_jax.pages.html import check_page_path
 from pib_jax.pipeline import assemble
 from pib_jax.pipeline.data import for_other_data, open_data, recall_data
-from pib_jax.pipeline.inherit import as_numbers, kept_weights
+from pib_jax.pipeline.inherit import as_numbers
 from pib_jax.pipeline.model import build_engine, build_loading
 from pib_jax.store.checkpoints import fitted
 from pib_jax.store.result import Result
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.structs import Tree
+from pib_jax.targets import TARGETS
+from pib_jax.targets.classification import ClassScores, probabilities
 from pib_jax.train.initial import blank_trainable
 
 logger = logging.getLogger(__name__)
@@ -153,7 +155,7 @@ class TrainedRun:
             scores = scores.among_present()
         elif point := self.predictor.thresholds["operating_point"]:
             labels = self.predictor.decide(probabilities(scores.logits, scores.temperature))
-            target = operating_point.Target.of(point, classes)
+            target = operating_point.Positives.of(point, classes)
             extras["operating_point"] = operating_point.cost(scores, target, labels)
         for warning in self._warnings(dataset, split, scores):
             logger.warning("%s", warning)
@@ -165,7 +167,12 @@ class TrainedRun:
         return {**about, **scores.summary(), "recall": by_class, **extras}
 
     def write_page(
-        self, page: Path, dataset: Dataset, split: str, scores: Scores, classes: Sequence[str] = ()
+        self,
+        page: Path,
+        dataset: Dataset,
+        split: str,
+        scores: ClassScores,
+        classes: Sequence[str] = (),
     ) -> None:
         """`classes` are those of the scores, if they are not all of the model's."""
         from pib_jax.evaluation.score_page import write_score_page
@@ -190,7 +197,7 @@ class TrainedRun:
         same = dataset.fingerprint == self.result["data"]["fingerprint"]
         return same and "refit_of" not in self.result
 
-    def _warnings(self, dataset: Dataset, split: str, scores: Scores) -> list[str]:
+    def _warnings(self, dataset: Dataset, split: str, scores: ClassScores) -> list[str]:
         if not self.has_split_of(dataset):
             return self._overlap(dataset, split)
         shared = overlaps_of(dataset, self.settings["data.train_split"], split, scores)
@@ -211,7 +218,8 @@ def restore(path: Path | str, overrides: dict[str, Any] | None = None) -> Traine
     folder.require_finished()
     changes = {name: check_setting(name, value) for name, value in (overrides or {}).items()}
     stored, result = folder.settings() | changes, folder.result()
-    probe = stored["train.probe_only"] or folder.kept_probe()
+    folder.require_intact(result)
+    probe = result["model"]["candidate"] == "probe"
     config = nest(stored | _FOR_INFERENCE | (AS_PROBE if probe else {}) | changes)
     folder.warn_of_edited_extensions(result)
     # A copy of the weights without its preprocessor file must not change the pixels' scaling.
@@ -231,10 +239,18 @@ def restore(path: Path | str, overrides: dict[str, Any] | None = None) -> Traine
             "Pass the right one as --backbone."
         )
     devices = Devices.choose(config.train.devices)
-    engine = build_engine(config, backbone, len(result["classes"]), devices)
+    if result["target"] not in TARGETS:
+        raise UserError(f"{folder.path} has the target {result['target']!r}. Upgrade pib_jax.")
+    target = TARGETS[result["target"]](tuple(result["classes"]))
+    engine = build_engine(config, backbone, target.outputs, devices)
     start = assemble.build_start(config, assemble.build_step_spec(config, engine.model))
-    weights = fitted(kept_weights(folder), blank_trainable(engine.model, start), folder.checkpoints)
-    model = engine, build_loading(config, devices), weights, tuple(result["classes"])
+    blank, file = blank_trainable(engine.model, start), folder.path / result["model"]["file"]
+    model = (
+        target,
+        engine,
+        build_loading(config, devices),
+        fitted(folder.model_weights(), blank, file),
+    )
     stored_rules = result["temperature"], folder.bank(), folder.thresholds()
     return TrainedRun(folder, stored, result, Predictor(*model, *stored_rules))
 

@@ -10,12 +10,12 @@ from pib_jax.data.folds import pooled
 from pib_jax.data.readers.text import class_number
 from pib_jax.errors import UserError
 from pib_jax.evaluation import operating_point, rates
-from pib_jax.evaluation.operating_point import Target
-from pib_jax.evaluation.scores import Scores, probabilities
+from pib_jax.evaluation.operating_point import Positives
 from pib_jax.pages.html import is_ours
 from pib_jax.pipeline.restore import TrainedRun, restore
 from pib_jax.storage import check_writable
 from pib_jax.store.thresholds import OperatingPoint, Thresholds
+from pib_jax.targets.classification import ClassScores, probabilities
 
 logger = logging.getLogger(__name__)
 
@@ -42,9 +42,9 @@ class ThresholdRequest:
         if self.clear and self.recall:
             raise UserError("Ask for a recall or clear the operating point, not both.")
 
-    def target(self, classes: tuple[str, ...]) -> Target:
+    def target(self, classes: tuple[str, ...]) -> Positives:
         name = self.all_but if self.of is None else self.of
-        return Target(class_number(str(name), classes), self.of is None)
+        return Positives(class_number(str(name), classes), self.of is None)
 
 
 def set_thresholds(
@@ -103,9 +103,9 @@ def _choose(
     run: TrainedRun,
     dataset: Dataset,
     request: ThresholdRequest,
-    target: Target | None,
+    target: Positives | None,
     into: Thresholds,
-) -> tuple[TrainedRun, Scores]:
+) -> tuple[TrainedRun, ClassScores]:
     """On the validation images. The test images then only report what it costs."""
     split, misses = _judged_on(run, dataset), 0
     if target and request.recall:

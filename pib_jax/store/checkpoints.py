@@ -16,11 +16,8 @@ import orbax.checkpoint as ocp
 
 from pib_jax.errors import RunError, UserError
 from pib_jax.quiet import muted
-from pib_jax.storage import check_format
+from pib_jax.store.migrations import CHECKPOINT_FORMAT, migrate
 from pib_jax.structs import TrainState, Tree
-
-CHECKPOINT_FORMAT = 2
-"""Format 1 was saved only between epochs, and took its step from its folder's name."""
 
 
 @dataclasses.dataclass
@@ -29,13 +26,12 @@ class Progress:
     selected_epoch: int = 0
     timed_images: int = 0
     timed_seconds: float = 0.0  # In training steps, without compilation or validation.
-    start: dict[str, Any] | None = None  # The scores before training, where they can be kept.
     # Each reported value, summed over the steps that have no row in `history` yet.
     epoch_totals: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def selected(self) -> dict[str, Any] | None:
-        return self.history[self.selected_epoch - 1] if self.selected_epoch else self.start
+        return self.history[self.selected_epoch - 1] if self.selected_epoch else None
 
 
 class Checkpoints:
@@ -103,9 +99,6 @@ class Checkpoints:
         )
         return state, self._fit(named(arrays["selected"]), like.trainable), progress
 
-    def selected(self, like: Tree) -> Tree:
-        return self._fit(self.selected_by_name(), like)
-
     def selected_by_name(self) -> dict[str, np.ndarray]:
         return jax.tree.map(np.asarray, named(self._read()[1]["selected"]))
 
@@ -121,10 +114,9 @@ class Checkpoints:
                 f"The checkpoint {self._directory / str(step)} is damaged ({_gist(failure)}). "
                 "Copy it again, or train in a new --workdir."
             ) from None
-        record = dict(restored["progress"])
-        check_format(self._directory / str(step), record, CHECKPOINT_FORMAT)
+        record = migrate("checkpoint", self._directory / str(step), dict(restored["progress"]))
         del record["format_version"]
-        return record.pop("step", step), restored["arrays"], Progress(**record)
+        return record.pop("step"), restored["arrays"], Progress(**record)
 
     def _fit(self, stored: dict[str, Any], like: Tree) -> Tree:
         return fitted(stored, like, self._directory)

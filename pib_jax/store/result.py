@@ -1,9 +1,6 @@
-"""What `result.json`, `inputs.json` and `probe.json` hold. Accuracies are in percent.
+"""What `result.json` and `inputs.json` hold. Accuracies are in percent."""
 
-A field that older runs lack is `NotRequired`, and so must be every field that is added later.
-"""
-
-from typing import Annotated, NotRequired, TypedDict
+from typing import Annotated, Any, NotRequired, TypedDict
 
 import msgspec
 
@@ -37,32 +34,49 @@ class ExtensionRecord(TypedDict):
     sha256: str
 
 
+class Refit(TypedDict):
+    """What a refit needs to know of the run that it repeats on all of the images."""
+
+    run: str
+    test_accuracy: float | None
+    test_images: int
+    candidate: str  # That won there.
+    temperature: float
+    images: dict[str, int]  # By split.
+
+
 class Inputs(TypedDict):
     """What a run learns from. It is stored when the run starts."""
 
+    target: str
     classes: list[str]
     data: DataRecord
     backbone: BackboneRecord
     extensions: NotRequired[dict[str, ExtensionRecord]]  # By the name that each one added.
+    refit_of: NotRequired[Refit]
 
 
-class ProbeScore(TypedDict):
-    c: float  # The inverse weight of its L2 penalty.
+class RunInputs(Inputs):
+    given: dict[str, Any]  # The keys that the user set.
+    bundled: dict[str, dict[str, Any]]  # Those that came from one of our configs, by its name.
+
+
+class ModelRecord(TypedDict):
+    """The candidate that won."""
+
+    candidate: str  # "probe", "start" or "tuned".
+    file: str
+    sha256: str | None  # Of its weights.
+
+
+class ProbeComparison(TypedDict):
+    """A linear probe on the untouched backbone, beside the model."""
+
+    c: float | None  # The inverse weight of its L2 penalty.
     val_accuracy: float | None
-    split: str  # That of the next two, and of the comparison.
+    split: str  # That of the rest.
     accuracy: float
     balanced_accuracy: float
-
-
-class Probe(ProbeScore):
-    """A linear probe on the untouched backbone."""
-
-    wrong: list[int]  # The images that it missed.
-    val_wrong: NotRequired[list[int]]
-    val_loss: NotRequired[float]  # After calibration.
-
-
-class ProbeComparison(ProbeScore):
     only_tuned_right: int
     only_probe_right: int
     p_value: float  # McNemar's exact test.
@@ -97,7 +111,7 @@ class OtherTest(TypedDict):
 
 
 class Overlap(TypedDict):
-    """Held-out images that have kin among the training images."""
+    """Held-out images that have copies or group mates among the training images."""
 
     split: str
     what: str  # The end of a sentence about them.
@@ -105,19 +119,12 @@ class Overlap(TypedDict):
     rest_accuracy: float | None  # Of the split's independent images, if it was scored.
 
 
-class Refit(TypedDict):
-    """The run that this one repeats on all of the images, and that run's score."""
-
-    run: str
-    test_accuracy: float | None
-    test_images: int
-
-
 class Result(Inputs):
     format_version: int
+    model: ModelRecord
+    digests: dict[str, str]  # SHA-256, by file.
     imported_from: NotRequired[str]  # The file's name. Such a run has numbers for classes.
     started_from: NotRequired[str]  # The run of `train.init_from`.
-    refit_of: NotRequired[Refit]
     reused_from: NotRequired[str]  # The run of another suite that this is a copy of.
     other_tests: NotRequired[dict[str, OtherTest]]  # By the name that the key gives it.
     val_accuracy: float | None
@@ -131,8 +138,8 @@ class Result(Inputs):
     headline: NotRequired[Headline | None]
     # Only if the probe is the model: the validation accuracy of the tuned weights that it beat.
     beaten_val_accuracy: NotRequired[float]
-    counted_seconds: NotRequired[float]  # Against `train.minutes`, if the clock sized the run.
-    selected_epoch: int  # 0 is the head that a probe gave, before any tuning.
+    counted_seconds: NotRequired[float]  # Against `train.minutes`, if that sized the run.
+    selected_epoch: int  # 0 unless the tuned candidate won.
     temperature: float
     probe: ProbeComparison | None
     method: str
@@ -157,7 +164,7 @@ class Result(Inputs):
 
 def method_of(result: Result) -> str:
     """That of the model which the run kept."""
-    return "linear" if "beaten_val_accuracy" in result else result["method"]
+    return "linear" if result["model"]["candidate"] == "probe" else result["method"]
 
 
 def first_blocks(result: Result) -> str:

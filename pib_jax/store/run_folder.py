@@ -1,6 +1,7 @@
 """A run's folder: its lock, and the files that say which run it is. Imports no JAX."""
 
 import dataclasses
+import hashlib
 import logging
 import math
 from collections.abc import Mapping
@@ -8,8 +9,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import filelock
-import numpy as np
-import safetensors.numpy
 
 from pib_jax.config.build import flatten, nest
 from pib_jax.config.extensions import SOURCES, sources_of
@@ -17,46 +16,44 @@ from pib_jax.config.keys import KEYS
 from pib_jax.config.presets import METHODS, Settings
 from pib_jax.errors import UserError
 from pib_jax.models.published import BACKBONES
-from pib_jax.storage import (
-    atomic_path,
-    check_format,
-    local_path,
-    read_json,
-    read_record,
-    require_utf8,
-    write_json,
-)
+from pib_jax.storage import atomic_path, local_path, read_json, require_utf8, typed, write_json
+from pib_jax.store import weights
 from pib_jax.store.images import RunImages
-from pib_jax.store.result import ExtensionRecord, Inputs, Probe, Result
+from pib_jax.store.migrations import RUN_FORMAT, migrate
+from pib_jax.store.result import ExtensionRecord, Inputs, Result, RunInputs
 from pib_jax.store.thresholds import FeatureBank, Thresholds
 
 logger = logging.getLogger(__name__)
 
 Record = TypeVar("Record")
 
-RUN_FORMAT = 1
-"""Of config.json, inputs.json, metrics.jsonl, probe.json, probe.safetensors, reading.json,
-result.json and thresholds.json."""
-
 # These say where something lies. It may move, as long as its fingerprint stays.
 LOCATIONS = ("data.source", "data.root", "model.backbone")
+_DIGESTED = ("images.parquet",)
 _OUTPUTS = (
-    "result.json",
-    "metrics.jsonl",
-    "checkpoints",
-    "probe.json",
-    "probe.safetensors",
-    "suite.json",
-    "report.html",
-    "features.npz",
-    "thresholds.json",
+    *("result.json", "metrics.jsonl", "report.html", "suite.json"),
+    *("checkpoints", "probe.json", "probe.safetensors", "start.safetensors"),
+    *("features.npz", "thresholds.json"),
 )
-_FIT_AGAIN = "Copy it again; or delete it and result.json, and repeat the run's command."
 
 
 def defining(settings: Settings) -> Settings:
     """The settings that make a run what it is."""
     return {name: value for name, value in settings.items() if not KEYS[name].free}
+
+
+def stored_settings(path: Path) -> Settings:
+    """Of a run's config.json. Limits that came later do not apply."""
+    stored = flatten(migrate("config", path, read_json(path)))
+    settings = {}
+    for name, key in KEYS.items():
+        if isinstance(stored.get(name), float) or key.free:
+            key = dataclasses.replace(key, least=-math.inf, most=math.inf)
+        try:
+            settings[name] = key.check(name, stored.get(name, key.default))
+        except UserError as error:
+            raise UserError(f"{path}: {error}") from None
+    return settings
 
 
 class RunFolder:
@@ -75,52 +72,51 @@ class RunFolder:
     def finished(self) -> bool:
         return (self.path / "result.json").is_file()
 
-    def read(self, name: str) -> dict[str, Any]:
-        record = read_json(self.path / name)
-        check_format(self.path / name, record, RUN_FORMAT)
-        return record
-
     def write(self, name: str, record: Mapping[str, Any]) -> None:
-        write_json(self.path / name, {"format_version": RUN_FORMAT, **record})
+        write_json(self.path / name, {**record, "format_version": RUN_FORMAT})
+
+    def settings(self) -> Settings:
+        return stored_settings(self.path / "config.json")
+
+    def inputs(self) -> RunInputs:
+        return self._read("inputs", RunInputs, "Copy it again, or train in a new --workdir.")
 
     def result(self) -> Result:
         remedy = "Delete it, and repeat the run's command to score the saved weights again."
-        return self._read_as(Result, "result.json", remedy)
+        return self._read("result", Result, remedy)
 
-    def inputs(self) -> Inputs:
-        return self._read_as(Inputs, "inputs.json", "Copy it again, or train in a new --workdir.")
+    def model_weights(self) -> weights.Named:
+        """Of the candidate that won."""
+        model = self.result()["model"]
+        path = self.path / Path(model["file"]).name
+        if path != self.checkpoints:
+            found = weights.load(path)["arrays"]
+        elif path.is_dir():
+            from pib_jax.store.checkpoints import Checkpoints
 
-    def probe(self) -> Probe | None:
-        if not (self.path / "probe.json").is_file():
-            return None
-        return self._read_as(Probe, "probe.json", "Delete it, and repeat the run's command.")
+            with Checkpoints(path, read_only=True) as checkpoints:
+                found = checkpoints.selected_by_name()
+        else:
+            raise UserError(f"{path} is missing. Copy the whole run folder.")
+        if model["sha256"] not in (None, weights.digest(found)):
+            raise UserError(f"{path} is damaged, or is another run's. {weights.FIT_AGAIN}")
+        return found
 
-    def probe_head(self) -> dict[str, np.ndarray] | None:
-        if not (path := self.path / "probe.safetensors").is_file():
-            return None
-        try:
-            head = safetensors.numpy.load_file(path)
-            return {"kernel": head["kernel"], "bias": head["bias"]}
-        except (safetensors.SafetensorError, KeyError):
-            raise UserError(f"{path} is damaged. {_FIT_AGAIN}") from None
+    def digests(self) -> dict[str, str]:
+        """Of the files that never change once they are written."""
+        paths = (self.path / name for name in _DIGESTED)
+        return {p.name: hashlib.sha256(p.read_bytes()).hexdigest() for p in paths if p.is_file()}
 
-    def save_probe_head(self, head: dict[str, np.ndarray]) -> None:
-        with atomic_path(self.path / "probe.safetensors") as scratch:
-            scratch.write_bytes(safetensors.numpy.save(head, {"format_version": str(RUN_FORMAT)}))
-
-    def kept_probe(self) -> dict[str, np.ndarray] | None:
-        """The probe's head, if this finished run's model is its probe and not its checkpoint."""
-        if "beaten_val_accuracy" not in self.result():
-            return None
-        if (head := self.probe_head()) is None:
-            raise UserError(f"{self.path / 'probe.safetensors'} is missing. {_FIT_AGAIN}")
-        return head
+    def require_intact(self, result: Result) -> None:
+        for name, digest in self.digests().items():
+            if result["digests"].get(name, digest) != digest:
+                raise UserError(f"{self.path / name} has changed since the run. Copy it again.")
 
     def thresholds(self) -> Thresholds:
         if not (self.path / "thresholds.json").is_file():
             return Thresholds(foreign=None, operating_point=None)
         remedy = "Delete it, and set them again with `pib threshold`."
-        stored = self._read_as(Thresholds, "thresholds.json", remedy)
+        stored = self._read("thresholds", Thresholds, remedy)
         if (point := stored["operating_point"]) and point["name"] not in self.inputs()["classes"]:
             raise UserError(
                 f"{self.path / 'thresholds.json'} names a class of another run. {remedy}"
@@ -135,22 +131,6 @@ class RunFolder:
             bank.save(self.path / "features.npz")
         self.write("thresholds.json", thresholds)
 
-    def settings(self) -> Settings:
-        """Of config.json. Newer keys take their defaults, and newer limits do not apply."""
-        stored = flatten(self.read("config.json"))
-        if isinstance(stored.get("loss.weights.pace"), list):  # Of a user's own regulariser.
-            del stored["loss.weights.pace"]
-        unbounded = {
-            name: dataclasses.replace(key, least=-math.inf, most=math.inf)
-            if isinstance(stored.get(name), float) or key.free
-            else key
-            for name, key in KEYS.items()
-        }
-        try:
-            return {k: key.check(k, stored.get(k, key.default)) for k, key in unbounded.items()}
-        except UserError as error:
-            raise UserError(f"{self.path / 'config.json'}: {error}") from None
-
     def require_finished(self) -> None:
         if not self.started:
             raise UserError(f"{self.path} is not a run: it has no config.json.")
@@ -159,44 +139,36 @@ class RunFolder:
                 f"The run in {self.path} has not finished. Repeat its command to resume it."
             )
 
-    def moved_inputs(self, settings: Settings) -> list[str]:
-        """The `LOCATIONS` that differ from the run's here. Any other difference is refused.
-
-        A key that `auto` lists may be absent, if the run here also left it to be chosen.
-        """
+    def require_usable(self) -> None:
+        """Refuses a path where no run can be written, or one would overwrite someone's files."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"The work directory {self.path} is a file. Choose another --workdir.")
         if not self.finished:
             require_utf8(self.path)
-        if not self.started:
-            self._refuse_foreign_files()
-            return []
-        old, new = self.settings(), defining(settings)
-        unchosen = [name for name in settings["auto"] if name not in settings]
-        new |= {name: old[name] if name in old["auto"] else "auto" for name in unchosen}
-        changed = [name for name, value in new.items() if old[name] != value]
-        if any(name not in LOCATIONS or name in unchosen for name in changed):
-            raise self.another_run(
-                "; ".join(f"{name} ({old[name]!r} there, {new[name]!r} now)" for name in changed)
-            )
-        return changed
-
-    def claim(self, settings: Settings, inputs: Inputs) -> Inputs:
-        """Locks the folder, and records the run or its inputs' new places. Returns the record."""
-        self.lock()
-        moved = self.moved_inputs(settings)
         if self.started:
-            known = self.inputs()
-            self._require_same_inputs(known, inputs)
-            inputs = {**inputs, "extensions": known.get("extensions", {})}
-        else:
-            inputs = {**inputs, "extensions": self._copy_extensions(settings)}
-        if moved or not self.started:
-            self.write("inputs.json", inputs)
-            self.write(
-                "config.json", nest(settings).to_dict()
-            )  # Last: it marks the run as started.
-        return inputs
+            return
+        for name in _OUTPUTS:
+            if (self.path / name).exists():
+                raise UserError(
+                    f"{self.path} holds a {name} that belongs to no pib_jax run. "
+                    "Choose another --workdir."
+                )
+        if (inputs := self.path / "inputs.json").exists():  # A kill may have left our own.
+            migrate("inputs", inputs, read_json(inputs))
+
+    def record(self, settings: Settings, inputs: RunInputs) -> None:
+        """A new run, or the new places of a stored run's data and backbone."""
+        self.write("inputs.json", inputs)
+        self.write("config.json", nest(settings).to_dict())  # Last: it marks the run as started.
+
+    def copy_extensions(self, settings: Settings) -> dict[str, ExtensionRecord]:
+        records = {}
+        for name, source in sources_of(settings).items():
+            copy = f"extensions/{source.sha256[:8]}/{source.path.name}"
+            with atomic_path(self.path / copy) as scratch:
+                scratch.write_bytes(source.content)
+            records[name] = ExtensionRecord(copy=copy, sha256=source.sha256)
+        return records
 
     def warn_of_edited_extensions(self, inputs: Inputs) -> None:
         """Only a warning, since an edit may well leave the run's own part of the file alone."""
@@ -244,35 +216,6 @@ class RunFolder:
             "Choose another --workdir, or repeat that run's settings."
         )
 
-    def _read_as(self, kind: type[Record], name: str, remedy: str) -> Record:
-        return read_record(self.path / name, kind, RUN_FORMAT, remedy)
-
-    def _refuse_foreign_files(self) -> None:
-        for name in _OUTPUTS:
-            if (self.path / name).exists():
-                raise UserError(
-                    f"{self.path} holds a {name} that belongs to no pib_jax run. "
-                    "Choose another --workdir."
-                )
-        # A kill may have left our own.
-        for name in ("inputs.json", "split.json", "reading.json"):
-            if (self.path / name).exists():
-                self.read(name)
-
-    def _require_same_inputs(self, known: Inputs, inputs: Inputs) -> None:
-        old, new = known["backbone"], inputs["backbone"]
-        if known["data"]["fingerprint"] != inputs["data"]["fingerprint"]:
-            raise self.another_run("the data itself")
-        if old["fingerprint"] != new["fingerprint"]:
-            raise self.another_run(f"the weights of model.backbone, which were {old['name']}'s")
-        if (old["pixel_mean"], old["pixel_std"]) != (new["pixel_mean"], new["pixel_std"]):
-            raise self.another_run("the backbone's pixel statistics")
-
-    def _copy_extensions(self, settings: Settings) -> dict[str, ExtensionRecord]:
-        records = {}
-        for name, source in sources_of(settings).items():
-            copy = f"extensions/{source.sha256[:8]}/{source.path.name}"
-            with atomic_path(self.path / copy) as scratch:
-                scratch.write_bytes(source.content)
-            records[name] = ExtensionRecord(copy=copy, sha256=source.sha256)
-        return records
+    def _read(self, name: str, kind: type[Record], remedy: str) -> Record:
+        path = self.path / f"{name}.json"
+        return typed(path, migrate(name, path, read_json(path)), kind, remedy)

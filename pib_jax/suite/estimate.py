@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ml_collections import ConfigDict
 
-from pib_jax.config.build import flatten, longest_prompt, open_keys
+from pib_jax.config.build import flatten, open_keys, with_choices, with_defaults
 from pib_jax.config.presets import Settings
 from pib_jax.data.benchmarks import preparation
 from pib_jax.data.benchmarks.tasks import FULL, TASKS, VTAB
@@ -17,34 +18,40 @@ from pib_jax.errors import UserError
 from pib_jax.models.published import BACKBONES
 from pib_jax.models.weights.locate import locate
 from pib_jax.pipeline.data import open_data
-from pib_jax.pipeline.request import with_choices
 from pib_jax.speed.cases import Case
 from pib_jax.suite.folder import SuiteFolder
-from pib_jax.suite.plan import Cell, Plan, Trial
+from pib_jax.suite.plan import Cell, Plan, Trial, shared_choices
 from pib_jax.suite.reuse import FinishedRuns
 
 if TYPE_CHECKING:
     from pib_jax.engine.devices import Devices
     from pib_jax.models.backbone import BackboneSpec
-    from pib_jax.pipeline.cost import Sizes
+    from pib_jax.plan.cost import Sizes
 
 logger = logging.getLogger(__name__)
 
 _VAL_SHARES = {None: 0.5, "per_class": 0.1, "tail": 0.2, "shuffled": 0.2}  # By `splits.carve`.
+_USUAL_PIXELS = 500 * 375
 _DECODED_PER_SECOND = 8 * 300  # Photos, on the eight cores that a job gets for each GPU.
-# The choices that need pixels or weights. Of these, only an augmentation adds to the cost.
-_ASSUMED = {
-    "data.augment": "flip",
-    "data.shift": 0.0,
-    "data.balanced": False,
-    "train.rate_scale.head": 1.0,
-}
 
 
 class _Run(NamedTuple):
     config: ConfigDict  # With its choices made.
     sizes: "Sizes"
     spec: "BackboneSpec"
+
+
+class _Assumed:
+    """In place of the survey, which needs pixels and weights. It assumes the costlier answers."""
+
+    def late_blocks_help(self, backbone: str) -> bool:
+        return False
+
+    def augmentation(self, settings: Settings, images: int, keys: set[str]) -> Settings:
+        return {"data.augment": "flip"}
+
+    def feature_size(self, backbone: str) -> float:
+        return 0.0
 
 
 class Missing(NamedTuple):
@@ -88,14 +95,13 @@ def remaining(
 def missing(configs: list[ConfigDict]) -> Missing:
     """Uses no network."""
     from pib_jax.models.backbone import CUSTOM_BACKBONES
-    from pib_jax.pipeline import choices
+    from pib_jax.plan.models import BACKBONES as AUTOMATIC
 
     found = Missing({}, {})
     for source, root in dict.fromkeys((c.data.source, c.data.root) for c in configs):
         found.data.update(preparation.missing([source], root))
-    for name in dict.fromkeys(
-        name for config in configs for name in choices.possible_backbones(config)
-    ):
+    names = ([config.model.backbone] if config.model.backbone else AUTOMATIC for config in configs)
+    for name in dict.fromkeys(itertools.chain(*names)):
         try:
             if name not in CUSTOM_BACKBONES:
                 locate(name, download=False)
@@ -107,7 +113,7 @@ def missing(configs: list[ConfigDict]) -> Missing:
 def seconds(trials: list[Trial]) -> float:
     """From a few timed steps of each method, on random pixels and on one device."""
     from pib_jax.engine.devices import Devices
-    from pib_jax.pipeline import cost
+    from pib_jax.plan import cost
 
     by_method = collections.defaultdict(list)
     for trial, run in zip(trials, _runs(trials, Devices.choose), strict=True):
@@ -117,9 +123,7 @@ def seconds(trials: list[Trial]) -> float:
         logger.info("Estimating the steps of %s.", method)
         typical = runs[len(runs) // 2]
         kind = "train" if cost.adapts_backbone(typical.config) else "eval"
-        each = typical.spec.operations(
-            typical.config.data.image_size, longest_prompt(typical.config)
-        )
+        each = cost.operations(typical.config, typical.spec)
         work = cost.step_workload(typical.config) if kind == "train" else cost.Workload(0, 1)
         rate = work.operations(each) / _timed(typical.config, kind)
         total += sum(map(_operations, runs)) / rate
@@ -130,44 +134,56 @@ def h100_seconds(trials: list[Trial], cards: int) -> float:
     """A forecast from the count of operations, summed over the `cards` of a job."""
     import jax
 
-    from pib_jax.pipeline import cost
     from pib_jax.speed.target import AssumedCards
 
     job = AssumedCards((jax.local_devices()[0],) * cards)
     return sum(
-        _operations(run) / cost.h100_rate(run.spec, run.config.train.precision)
+        _operations(run) / _h100_rate(run.spec, run.config.train.precision)
         + sum(run.sizes) / _DECODED_PER_SECOND  # A card waits for each image once.
         for run in _runs(trials, lambda count: job)
     )
 
 
-def _operations(run: _Run) -> float:
-    from pib_jax.pipeline import cost
+def _h100_rate(spec: "BackboneSpec", precision: str) -> float:
+    """Operations per second, a little below `pib speed --target=h100` for ViT-B/16 and Swin-B."""
+    from pib_jax.models.vit import ViTSpec
 
-    each = run.spec.operations(run.config.data.image_size, longest_prompt(run.config))
-    return cost.workload(run.config, run.sizes).operations(each)
+    if precision == "float32":  # It uses no tensor cores.
+        return 35e12
+    return 320e12 if isinstance(spec.architecture, ViTSpec) else 90e12
+
+
+def _operations(run: _Run) -> float:
+    from pib_jax.plan import cost
+
+    return cost.workload(run.config, run.sizes).operations(cost.operations(run.config, run.spec))
 
 
 def _runs(trials: list[Trial], devices: "Callable[[int], Devices]") -> Iterator[_Run]:
     """Each trial with the choices that it would make on these devices."""
     from pib_jax.models.backbone import spec_of
-    from pib_jax.pipeline import choices, cost, sizing
+    from pib_jax.pipeline.facts import possible_backbones
+    from pib_jax.pipeline.machine import machine_for
+    from pib_jax.plan import cost, planner
 
-    outline = functools.cache(spec_of)
+    spec = functools.cache(spec_of)
     tasks: dict[object, tuple[dict[str, int], Settings]] = {}
     for trial in trials:
         config = trial.config()
-        if (key := (trial.cell.task, choices.shared_by(config))) not in tasks:
-            splits, classes = _splits_and_classes(config)
-            made = _ASSUMED
+        if (key := (trial.cell.task, shared_choices(config))) not in tasks:
+            (splits, classes), made = _splits_and_classes(config), {}
             if open_keys(config):
-                rules = sizing.nominal if config.train.steps is None else choices.for_budget
-                made = made | rules(config, splits, classes, devices(config.train.devices))
+                task = planner.Task(splits, (1,) * classes, _USUAL_PIXELS)
+                facts = (
+                    machine_for(config, devices(config.train.devices)),
+                    possible_backbones(config),
+                )
+                made = planner.plan(flatten(config), task, *facts, _Assumed()).choices
             tasks[key] = splits, made
         splits, made = tasks[key]
-        config = with_choices(config, made)
-        backbone = outline(config.model.backbone, config.model.heads).first(config.model.blocks)
-        yield _Run(config, cost.Sizes.in_use(config, splits), backbone)
+        config = with_defaults(with_choices(config, made))
+        sizes = cost.Sizes.in_use(config, splits)
+        yield _Run(config, sizes, spec(config.model.backbone, config.model.heads))
 
 
 def _splits_and_classes(config: ConfigDict) -> tuple[dict[str, int], int]:

@@ -12,17 +12,12 @@ from typing import Any
 from pib_jax.config.keys import KEYS, check_setting
 from pib_jax.config.presets import Settings
 from pib_jax.errors import UserError, unknown_choice
-from pib_jax.storage import check_format, local_path, read_json, require_utf8, write_json
+from pib_jax.storage import local_path, read_json, require_utf8, write_json
+from pib_jax.store.migrations import SUITE_FORMAT, migrate
 from pib_jax.store.result import Result, accuracy_on
 from pib_jax.store.run_folder import RunFolder
-from pib_jax.suite.plan import EDITION, Cell, Grid, Plan, Trial, fixed, grid_keys, in_order
+from pib_jax.suite.plan import Cell, Grid, Plan, Trial, fixed, grid_keys, in_order
 from pib_jax.suite.planning import check_size
-
-SUITE_FORMAT = 2
-"""Of suite.json, failure.json and the names of the run folders.
-
-Format 1 had no `executor`, and none of the fields of `Plan` that have a default.
-"""
 
 _EXECUTOR_KEYS = ("suite.executor", "suite.jobs", "suite.slurm")
 _SHELL_OPTIONS = {"setup", "teardown", "srun_args", "additional_parameters"}  # Of `suite.slurm`.
@@ -92,7 +87,7 @@ class SuiteFolder:
         return plan.settings | stored | tasks | given
 
     def with_own_defaults(self, given: Settings) -> Settings:
-        """The recipe's edition and the `suite.*` keys stay, where a later command omits them."""
+        """The `suite.*` keys stay, where a later command omits them."""
         if not self.started:
             return given
         plan = self.plan()
@@ -105,7 +100,6 @@ class SuiteFolder:
             "suite.names": plan.names,
             "suite.label": plan.label,
             "suite.sweep": plan.sweep,
-            EDITION: plan.settings.get(EDITION, 1),
         }
         named = {"suite.methods", "suite.arms"} & given.keys()
         if not named and given.get("method") in (None, KEYS["method"].default):
@@ -122,10 +116,14 @@ class SuiteFolder:
             t for t, source in plan.tasks.items() if wider or source in asked.tasks.values()
         )
 
-    def save(self, plan: Plan, given: Settings) -> None:
+    def bundled(self) -> dict[str, Settings]:
+        """What each of our configs set when a command of this suite first named it."""
+        return self._read().get("bundled", {}) if self.started else {}
+
+    def save(self, plan: Plan, given: Settings, bundled: dict[str, Settings] | None = None) -> None:
         require_utf8(self.path)
         executor = {name: given[name] for name in _EXECUTOR_KEYS if name in given}
-        record = {"plan": dataclasses.asdict(plan), "executor": executor}
+        record = {"plan": dataclasses.asdict(plan), "executor": executor, "bundled": bundled or {}}
         write_json(self._record, {"format_version": SUITE_FORMAT, **record})
 
     def run(self, trial: Trial) -> RunFolder:
@@ -207,8 +205,7 @@ class SuiteFolder:
     def _read(self) -> dict[str, Any]:
         if not self.started:
             raise UserError(f"{self.path} is not a suite: it has no suite.json.")
-        record = read_json(self._record)
-        check_format(self._record, record, SUITE_FORMAT)
+        record = migrate("suite", self._record, read_json(self._record))
         try:
             Plan(**record["plan"])
         except (KeyError, TypeError):
@@ -256,6 +253,9 @@ class SuiteFolder:
             seeds=in_order(old.seeds + new.seeds),
             search_seeds=in_order(old.search_seeds + new.search_seeds),
             baseline=new.baseline or old.baseline,
+            presets=old.presets,
+            own_presets=old.own_presets,
+            name_parts=old.name_parts,
         )
 
 

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 from ml_collections import ConfigDict
 
 from pib_jax.config.keys import KEYS, SUITE_KEYS
-from pib_jax.config.presets import EARLIER_EDITIONS, Settings
+from pib_jax.config.presets import Presets, Settings, presets_to_store
 from pib_jax.data.benchmarks.tasks import TASKS
 from pib_jax.pipeline.request import run_config
 from pib_jax.store.run_folder import LOCATIONS
 from pib_jax.suite import names as usual_names
 
-RATE, EDITION = "train.learning_rate", "recipe_edition"
+RATE = "train.learning_rate"
 Grid = dict[str, tuple[Any, ...]]
 # Early stopping tries every point for a fifth of the epochs, and a quarter of them in full.
 _SHORT_SHARE, _POINTS_PER_SURVIVOR, _LEAST_SURVIVORS = 0.2, 4, 2
@@ -51,9 +51,10 @@ class Trial:
     choice: Settings  # The values of the searched keys.
     settings: Settings
     path: Path  # From the suite's folder.
+    presets: Presets
 
     def config(self) -> ConfigDict:
-        return run_config(self.settings)
+        return run_config(self.settings, self.presets)
 
     def __str__(self) -> str:
         parts = self.cell.task, self.cell.column.name, self.stage, describe(self.choice)
@@ -76,6 +77,11 @@ class Plan:
     early_stopping: bool = False
     names: dict[str, str] = dataclasses.field(default_factory=dict)  # For a paper.
     label: str = SUITE_KEYS["suite.label"].default
+    # The defaults, recipes and methods as they were when the suite began.
+    presets: Presets = dataclasses.field(default_factory=presets_to_store)
+    # By arm: other presets than the suite's, and more that its runs' folders are named for.
+    own_presets: dict[str, Presets] = dataclasses.field(default_factory=dict)
+    name_parts: dict[str, Settings] = dataclasses.field(default_factory=dict)
 
     @property
     def columns(self) -> list[Column]:
@@ -173,19 +179,18 @@ class Plan:
             if stage == "final":
                 own["data.train_split"] = "trainval"
         # Data and weights may move, so where they lie is no part of a trial's name.
-        named = fixed(self.settings) | own
-        if named.get("recipe") not in EARLIER_EDITIONS:
-            named.pop(EDITION, None)
+        named = fixed(self.settings) | own | self.name_parts.get(cell.column.method, {})
         identity = json.dumps(named, sort_keys=True)
         name = f"{stage}-seed{seed}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
-        extras = {"train.probe": False, "train.report": False, "train.select": "best", EDITION: 1}
+        extras = {"train.probe": False, "train.report": False, "train.select": "best"}
         # A row must be its own method's, on the same model and for the same steps as the others.
         extras |= {"train.keep_probe": False, "train.use_clock": False}
         extras |= {} if (self.settings | own).get("train.init_from") else {"model.blocks": 0}
         extras["train.feature_bank"] = 0
         settings = extras | self.settings | own | {"data.source": self.tasks[cell.task]}
         path = Path("runs", _slug(cell.task), _slug(cell.column.name), name)
-        return Trial(cell, stage, seed, choice, settings, path)
+        presets = self.own_presets.get(cell.column.method, self.presets)
+        return Trial(cell, stage, seed, choice, settings, path, presets)
 
 
 def fixed(settings: Settings) -> Settings:
@@ -195,6 +200,12 @@ def fixed(settings: Settings) -> Settings:
         for name, value in settings.items()
         if name not in LOCATIONS and not (name in KEYS and KEYS[name].free)
     }
+
+
+def shared_choices(config: ConfigDict) -> tuple[object, ...]:
+    """On one task, runs that agree in this get the same model and steps."""
+    given = (config[name] for name in KEYS["auto"].choices if name != "train.rate_scale.head")
+    return config.train.minutes, config.model.heads, config.data.shots, *given
 
 
 def show(value: Any) -> str:

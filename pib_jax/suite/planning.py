@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from pib_jax.config.keys import GRID_KEYS, KEYS, SUITE_KEYS
-from pib_jax.config.presets import LATEST_EDITION, METHODS, Settings
+from pib_jax.config.presets import METHODS, Settings
 from pib_jax.data import catalog
 from pib_jax.data.benchmarks.tasks import BENCHMARKS, TASKS
 from pib_jax.errors import UserError, unknown_choice
 from pib_jax.pipeline.request import run_config
 from pib_jax.store.run_folder import LOCATIONS
-from pib_jax.suite.plan import EDITION, RATE, Plan, grid_from, in_order, size_of
+from pib_jax.suite.plan import RATE, Plan, grid_from, in_order, size_of
 
 _MOST_RUNS = 100_000  # The largest bundled suite has under 2,000.
 _PATHS = (*LOCATIONS, "train.init_from", "data.other_tests")
@@ -29,8 +29,6 @@ def make_plan(given: Settings) -> Plan:
     settings = {name: value for name, value in given.items() if name not in SUITE_KEYS}
     method, seed = settings.pop("method", None), settings.pop("seed", 0)
     source = settings.pop("data.source", "")
-    if (edition := settings.pop(EDITION, LATEST_EDITION)) > 1:  # A plan of the first names none.
-        settings[EDITION] = edition
     protocol = suite["protocol"] or SUITE_KEYS["suite.protocol"].default
 
     arms = _arms(suite["methods"], suite["arms"] or {}, method)

@@ -3,15 +3,15 @@
 import json
 import shutil
 from collections.abc import Sequence
-from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from pib_jax.config.build import flatten
+from pib_jax.config.build import flatten, with_choices
 from pib_jax.config.extensions import sources_of
 from pib_jax.config.presets import Settings
 from pib_jax.errors import UserError
 from pib_jax.models.published import BACKBONES
+from pib_jax.pipeline.request import Request
 from pib_jax.storage import local_path, scratch_folder
 from pib_jax.store.run_folder import RunFolder, defining
 
@@ -21,6 +21,7 @@ def identity(settings: Settings) -> str:
     shape = row.shape if (row := BACKBONES.get(settings["model.backbone"])) else {}
     if settings["model.prompt_depth"] == (shape.get("depth") or sum(shape.get("depths", ()))):
         settings = settings | {"model.prompt_depth": 0}
+    settings = settings | dict.fromkeys(settings["auto"])
     return json.dumps(defining(settings), sort_keys=True)
 
 
@@ -41,7 +42,8 @@ class FinishedRuns:
     def find(self, config: ConfigDict) -> RunFolder | None:
         """None for a run with automatic choices, as one suite's runs must share their budget; or
         with further inputs, which may have changed."""
-        unsure = config.auto or config.train.init_from or config.data.other_tests
+        budgeted = set(config.auto) - {"train.rate_scale.head"}
+        unsure = budgeted or config.train.init_from or config.data.other_tests
         if unsure or not (run := self._runs.get(identity(settings := flatten(config)))):
             return None
         theirs = {name: kept["sha256"] for name, kept in run.inputs().get("extensions", {}).items()}
@@ -52,10 +54,11 @@ class FinishedRuns:
         return bool(self._runs)
 
 
-def copy_run(source: RunFolder, target: Path, config: ConfigDict) -> None:
+def copy_run(source: RunFolder, request: Request) -> None:
     """It appears whole or not at all, with this suite's spelling of its settings."""
+    target, settings = request.folder.path, flatten(with_choices(request.config, source.settings()))
     with scratch_folder(target.parent, ["run"]) as scratch:
         copy = RunFolder(shutil.copytree(source.path, scratch / "run"))
-        copy.write("config.json", config.to_dict())
+        copy.record(settings, {**source.inputs(), "given": request.given, "bundled": {}})
         copy.write("result.json", {**source.result(), "reused_from": str(source.path.absolute())})
         copy.path.replace(target)

@@ -1,5 +1,6 @@
 """Runs trials one after another, sharing the backbone, the decoded data and the compiled step."""
 
+import dataclasses
 import itertools
 import logging
 import time
@@ -10,12 +11,14 @@ from typing import Any
 import filelock
 from ml_collections import ConfigDict
 
+from pib_jax.config.build import open_keys, with_choices
+from pib_jax.config.files import Command
 from pib_jax.data.benchmarks import preparation
 from pib_jax.data.dataset import Dataset
 from pib_jax.engine.devices import Devices
 from pib_jax.errors import DivergedError, RunError, UserError
 from pib_jax.models.backbone import Backbone, load_backbone
-from pib_jax.pipeline import assemble, choices
+from pib_jax.pipeline import assemble
 from pib_jax.pipeline.data import (
     data_identity,
     describe_data,
@@ -24,16 +27,27 @@ from pib_jax.pipeline.data import (
     reading_of,
     recall_data,
 )
-from pib_jax.pipeline.request import finished_result, with_choices
+from pib_jax.pipeline.request import Request, finished_result, open_request
 from pib_jax.pipeline.run import train
+from pib_jax.plan.planner import HEAD_RATE
 from pib_jax.store.result import Result, accuracy_on
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.suite.folder import SuiteFolder, possible_trials
-from pib_jax.suite.plan import Cell, Plan, Trial
+from pib_jax.suite.plan import Cell, Plan, Trial, shared_choices
 from pib_jax.suite.results import mixed_data
 from pib_jax.suite.reuse import FinishedRuns, copy_run
 
 logger = logging.getLogger(__name__)
+
+
+def _head_rate_of(config: ConfigDict) -> tuple[object, ...]:
+    """Runs that agree in this also share the head's rate."""
+    return (
+        *shared_choices(config),
+        config.method,
+        config.train.learning_rate,
+        config.train.optimizer,
+    )
 
 
 class Worker:
@@ -66,8 +80,7 @@ class Worker:
                 )
             if cell.task not in checked:
                 checked.add(cell.task)
-                run = self._folder.run(trial)
-                if not finished_result(with_choices(config, run.settings()), run):
+                if not finished_result(self._request(trial)):
                     self._dataset(config, trial)  # It has moved, so it must be found and compared.
 
     def reuse(self, cells: list[Cell], finished: FinishedRuns) -> None:
@@ -84,7 +97,7 @@ class Worker:
             ) not in current:
                 current[key] = self._is_current(config, source)
             if current[key]:
-                copy_run(source, target, config)
+                copy_run(source, open_request(Command(trial.settings), target, trial.presets))
                 copied += 1
         if copied:
             logger.info("Copied %d finished run(s) from other suites.", copied)
@@ -173,12 +186,19 @@ class Worker:
         dataset, needed = self._dataset(config, trial), self._scored_split(trial)
         if needed not in dataset.splits:
             raise UserError(f"{dataset.name} has no {needed} split, and this run is scored on it.")
-        # A task's first run chooses for the others, so other hardware cannot change a budget.
-        if config.auto and (first := self._started_like(trial, choices.shared_by)):
-            config = with_choices(config, first.settings())
-        run = train(config, self._folder.run(trial), dataset, self._backbone(config))
+        run = train(self._request(trial), dataset)
         self._backbones[run.settings["model.backbone"], config.model.heads] = run.engine.backbone
         return run.result
+
+    def _request(self, trial: Trial) -> Request:
+        """A task's first run chooses for the others, so other hardware cannot change a budget."""
+        request = open_request(Command(trial.settings), self._folder.run(trial).path, trial.presets)
+        config = request.config
+        if open_keys(config) and (first := self._started_like(trial, shared_choices)):
+            config = with_choices(config, first.settings() | {HEAD_RATE: None})
+        if HEAD_RATE in open_keys(config) and (first := self._started_like(trial, _head_rate_of)):
+            config = with_choices(config, first.settings())
+        return dataclasses.replace(request, config=config)
 
     def _started_like(self, trial: Trial, key: Callable[[ConfigDict], object]) -> RunFolder | None:
         """The trial's own run if it has started, or else another of its task with the same key."""

@@ -9,8 +9,7 @@ import numpy as np
 
 from pib_jax.data.dataset import Source
 from pib_jax.engine.loading import Loading
-from pib_jax.engine.model import Engine, Predictions
-from pib_jax.evaluation.probe import choose_probe, head_logits
+from pib_jax.engine.model import Engine
 from pib_jax.models import prompt_init
 from pib_jax.models.classifier import Classifier
 from pib_jax.models.vit import prefix_tokens
@@ -29,10 +28,7 @@ class Start(NamedTuple):
     gate_logits: tuple[float, ...] | None  # One for each regularised layer; None without gates.
     prompts: str  # A value of `model.prompt_init`.
     prompt_spread: float
-    probe_c: tuple[float, ...]  # A probe chooses among these and becomes the head; or it is zero.
-    balanced: bool  # Whether that probe weighs the classes equally.
     inherited: Mapping[str, np.ndarray] = {}  # From another run, by their names in a checkpoint.
-    features: tuple[np.ndarray, ...] = ()  # Of the training and validation images, if known.
 
 
 def blank_trainable(model: Classifier, start: Start) -> Tree:
@@ -43,9 +39,7 @@ def blank_trainable(model: Classifier, start: Start) -> Tree:
     return trainable
 
 
-def initial_trainable(
-    engine: Engine, loading: Loading, start: Start, train: Source, val: Source | None = None
-) -> Tree:
+def initial_trainable(engine: Engine, loading: Loading, start: Start, train: Source) -> Tree:
     trainable = blank_trainable(engine.model, start)
     rng = prompt_rng(start.seed)
     if "pretrained" in trainable:
@@ -62,19 +56,7 @@ def initial_trainable(
             prompts = random_prompts(engine.model, prompts, start.prompts, rng)
         trainable = engine.model.with_prompts(trainable, prompts, start.seed)
     leaves = [start.inherited.get(name, leaf) for name, leaf in named(trainable).items()]
-    trainable = jax.tree.unflatten(jax.tree.structure(trainable), leaves)
-    if start.probe_c:
-
-        def embed(source: Source) -> Predictions:
-            if start.features:
-                features = start.features[source is not train]
-                logits = head_logits(trainable["head"], features)
-                return Predictions(logits, features, source.labels)
-            return engine.predict_all(trainable, loading.batches(source, "Linear probe"))
-
-        validation = embed(val) if val is not None and len(start.probe_c) > 1 else None
-        _, trainable["head"] = choose_probe(embed(train), validation, start.balanced, start.probe_c)
-    return trainable
+    return jax.tree.unflatten(jax.tree.structure(trainable), leaves)
 
 
 def prompt_rng(seed: int) -> np.random.Generator:

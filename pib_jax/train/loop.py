@@ -21,13 +21,13 @@ from pib_jax.engine.devices import Devices, first_copy
 from pib_jax.engine.hosts import is_primary
 from pib_jax.engine.loading import Loading
 from pib_jax.engine.model import Engine
-from pib_jax.evaluation.probe import fit_probe, head_logits
-from pib_jax.evaluation.scores import Scores, score
+from pib_jax.evaluation.scores import score
 from pib_jax.store.checkpoints import Checkpoints, Progress
 from pib_jax.store.logs import EpochLog
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.store.tracking import Callback
 from pib_jax.structs import Batch, TrainState, Tree
+from pib_jax.targets import Scores, Target
 from pib_jax.train import metrics
 from pib_jax.train.feed import TrainFeed, validation_batches
 from pib_jax.train.initial import Start, blank_trainable, initial_trainable
@@ -44,7 +44,7 @@ _C_PER_CLASS = 0.002  # A solved head's inverse L2 weight. A few large classes w
 
 
 class Schedule(NamedTuple):
-    epochs: int  # With 0, the starting weights are the model.
+    epochs: int
     validated_epochs: int  # How many of the last ones are scored on the validation split.
     keep_best: bool  # Or else the last.
     save_seconds: float
@@ -55,6 +55,7 @@ class Schedule(NamedTuple):
 class Job:
     """All that the loop needs. It has passed every check."""
 
+    target: Target[Any]
     engine: Engine
     loading: Loading
     feed: TrainFeed
@@ -63,6 +64,7 @@ class Job:
     hyper: Hyper
     start: Start
     schedule: Schedule
+    balanced: bool  # Whether batches, and a solved head, weigh the classes equally.
 
     def last_step(self, epoch: int) -> int:
         """`train.steps` may cut the last epoch short."""
@@ -77,36 +79,32 @@ class Outcome:
     validation: Scores | None  # Of `selected`, if this process has scored it.
 
 
-def fit(job: Job, folder: RunFolder, callbacks: Sequence[Callback] = ()) -> Outcome:
-    """Trains from the folder's checkpoint, or from the start, to the last epoch."""
+def fit(
+    job: Job, folder: RunFolder, callbacks: Sequence[Callback] = (), start: Tree | None = None
+) -> Outcome:
+    """Trains to the last epoch: from the folder's checkpoint, or `start`, or fresh weights."""
     with Checkpoints(folder.checkpoints) as checkpoints:
-        state, selected, progress = _begin(job) if checkpoints.empty else _resume(job, checkpoints)
+        saved = _begin(job, start) if checkpoints.empty else _resume(job, checkpoints)
+        (state, selected, progress), validation = saved, None
         log = EpochLog(folder, progress.history, callbacks) if is_primary() else None
-        validation = None
         if len(progress.history) < job.schedule.epochs:
-            trainer = _Trainer(job, Snapshot(state, selected, progress))
+            trainer = _Trainer(job, saved)
             trainer.run(checkpoints, log)
             selected, validation = trainer.selected, trainer.validation
-        elif checkpoints.empty:
-            checkpoints.save(state, selected, progress)
     return Outcome(jax.tree.map(np.array, selected), progress, int(state.step), validation)
 
 
-def _begin(job: Job) -> Snapshot:
-    """A probe or another run is a model already, and an epoch has to beat it to be kept."""
-    weights = initial_trainable(job.engine, job.loading, job.start, job.feed.source, job.val)
-    progress = Progress()
-    if (
-        job.val is not None
-        and (job.start.probe_c or job.start.inherited)
-        and job.schedule.keep_best
-    ):
-        if job.start.features:
-            scores = Scores(head_logits(weights["head"], job.start.features[1]), job.val.labels)
-        else:
-            scores = score(job.engine, weights, job.loading.eval_loader(job.val, keep=True))
-        progress.start = {"val_accuracy": scores.accuracy, "val_loss": scores.loss}
-    return Snapshot(initial_state(job.spec, job.hyper, weights), weights, progress)
+def with_solved_head(job: Job, weights: Tree, c: float, batches: Iterable[Batch]) -> Tree:
+    """With a linear probe on the features that these weights give."""
+    _, features, labels = job.engine.predict_all(weights, batches)
+    if not np.isfinite(features).all():
+        raise metrics.diverged(int(job.hyper.total_steps), "the features")
+    return weights | {"head": job.target.fit_head(features, labels, c, job.balanced)}
+
+
+def _begin(job: Job, start: Tree | None) -> Snapshot:
+    weights = start or initial_trainable(job.engine, job.loading, job.start, job.feed.source)
+    return Snapshot(initial_state(job.spec, job.hyper, weights), weights, Progress())
 
 
 def _resume(job: Job, checkpoints: Checkpoints) -> Snapshot:
@@ -157,13 +155,18 @@ class _Trainer:
                 scored = epoch > epochs - job.schedule.validated_epochs
                 weights = stepper.finish().trainable
                 if epoch == epochs and job.schedule.solve_head:
-                    weights = _with_solved_head(job, weights, saver)
+                    # In a short run the head lags behind the features, most with many classes.
+                    images = _polling(
+                        job.loading.batches(job.feed.source, "Solving the head"), saver
+                    )
+                    c = min(_C_PER_CLASS * job.target.outputs, 1.0)
+                    weights = with_solved_head(job, weights, c, images)
                 row = self._end_epoch(
                     epoch, weights, _polling(val, saver) if val and scored else None
                 )
                 seconds = time.perf_counter() - max(began, stepper.compiled_at)
                 left = seconds / max(steps, 1) * (job.last_step(epochs) - stepper.step)
-                _announce(row, epochs, left, self._bar)
+                _announce(row, job, left, self._bar)
                 saver.keep_epoch()  # So that an error in a callback loses nothing.
                 if log:
                     log.add(row)
@@ -172,10 +175,11 @@ class _Trainer:
     def _end_epoch(self, epoch: int, weights: Tree, val: Iterable[Batch] | None) -> dict[str, Any]:
         """Validates, keeps the weights if they are the best so far, and returns the log's row."""
         job, progress = self._job, self._progress
-        scores = None if val is None else score(job.engine, weights, val)
+        scores = None if val is None else score(job.target, job.engine, weights, val)
         row = _row(job, epoch, weights, self._stepper.take_means(), scores)
         best = progress.selected if job.val is not None and job.schedule.keep_best else None
-        if best is None or _merit(row) > _merit(best):
+        name = f"val_{job.target.metric}"
+        if best is None or (row[name], -row["val_loss"]) > (best[name], -best["val_loss"]):
             self.selected, self.validation, progress.selected_epoch = weights, scores, epoch
         progress.history.append(row)
         return row
@@ -188,25 +192,10 @@ class _Trainer:
         return Snapshot(state, self.selected, now)
 
 
-def _with_solved_head(job: Job, weights: Tree, saver: Saver) -> Tree:
-    """In a short run the head lags behind the features, the more so with many classes."""
-    batches = _polling(job.loading.batches(job.feed.source, "Solving the head"), saver)
-    logits, features, labels = job.engine.predict_all(weights, batches)
-    if not np.isfinite(features).all():
-        raise metrics.diverged(int(job.hyper.total_steps), "the features")
-    classes = logits.shape[1]
-    c = min(_C_PER_CLASS * classes, 1.0)
-    return weights | {"head": fit_probe(features, labels, classes, c, job.start.balanced)}
-
-
 def _polling(batches: Iterable[Batch], saver: Saver) -> Iterator[Batch]:
     for batch in batches:
         yield batch
         saver.poll()
-
-
-def _merit(row: dict[str, Any]) -> tuple[float, float]:
-    return row["val_accuracy"], -row["val_loss"]
 
 
 class _Stepper:
@@ -294,7 +283,7 @@ def _row(
     return {
         "epoch": epoch,
         "step": step,
-        "val_accuracy": scores and scores.accuracy,
+        f"val_{job.target.metric}": scores and scores.merit,
         "val_loss": scores and scores.loss,
         "layers": [index + 1 for index in job.spec.layers],
         "compression": [],
@@ -308,10 +297,10 @@ def _no_bar() -> bool:
     return not (is_primary() and sys.stderr.isatty() and logger.isEnabledFor(logging.INFO))
 
 
-def _announce(row: dict[str, Any], epochs: int, seconds_left: float, bar: tqdm) -> None:
-    status = f"loss {row['task_loss']:.3f}"
-    if row["val_accuracy"] is not None:
-        status += f", validation {row['val_accuracy']:.1f}%"
+def _announce(row: dict[str, Any], job: Job, seconds_left: float, bar: tqdm) -> None:
+    status, epochs = f"loss {row['task_loss']:.3f}", job.schedule.epochs
+    if (merit := row[f"val_{job.target.metric}"]) is not None:
+        status += f", validation {merit:.1f}%"
     if bar.disable:
         left = tqdm.format_interval(seconds_left)
         logger.info("Epoch %d/%d: %s, about %s left.", row["epoch"], epochs, status, left)

@@ -15,6 +15,7 @@ from pib_jax.engine.devices import AXIS, Devices
 from pib_jax.losses import Losses, objective
 from pib_jax.models.classifier import Classifier
 from pib_jax.structs import Batch, ForwardPass, Output, TrainState, Tree
+from pib_jax.targets import Target
 from pib_jax.train import crops, optimiser
 from pib_jax.train.metrics import StepMeans
 from pib_jax.train.optimiser import Hyper
@@ -28,6 +29,7 @@ class StepSpec:
     """What a compiled step depends on. The numbers of a search are in `Hyper` instead."""
 
     model: Classifier
+    target: type[Target[Any]]
     layers: tuple[int, ...]  # The blocks that the regularisers read, from 0.
     terms: tuple[str, ...]
     monitor: tuple[str, ...]
@@ -71,6 +73,7 @@ def batch_losses(
         normalise=spec.normalise,
         divisors=hyper.divisors,
         axis_name=AXIS,
+        task_loss=spec.target.loss,
         gram_dtype=spec.model.tuning.dtype,
     )
     passes = itertools.count(_FIRST_PASS_SALT)
@@ -117,16 +120,16 @@ def make_train_step(spec: StepSpec, devices: Devices) -> Any:
             rule = optimiser.centred(rule, jax.lax.pmean(output.features.mean(axis=0), AXIS))
         updates, opt_state = rule.update(gradients, state.opt_state, state.trainable)
         trainable = optax.apply_updates(state.trainable, updates)
-        correct = (output.logits.argmax(axis=-1) == batch.label).mean()
+        metric = jax.lax.pmean(spec.target.batch_metric(output.logits, batch.label), AXIS)
         report = StepMeans.from_model_output(
             train_loss=losses.total,
             task_loss=losses.task,
             regulariser_loss=losses.regulariser,
             path_loss=losses.path,
-            train_accuracy=100 * jax.lax.pmean(correct, AXIS),
             learning_rate=rate,
             gradient_norm=optax.tree.norm(gradients),
             weight_norm=optax.tree.norm(trainable),
+            **{f"train_{spec.target.metric}": metric},
             **losses.raw,
         )
         return TrainState(state.step + 1, trainable, opt_state), report

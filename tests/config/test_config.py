@@ -1,5 +1,6 @@
 """Config files, flags, recipes and methods."""
 
+import dataclasses
 import json
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from pib_jax.commands import keys
 from pib_jax.config import default_config
 from pib_jax.config.build import flatten
 from pib_jax.config.files import parse_overrides, read_config
+from pib_jax.config.keys import KEYS
 from pib_jax.config.presets import METHODS
 from pib_jax.data.benchmarks.tasks import BENCHMARKS
 from pib_jax.main import main
@@ -173,13 +175,15 @@ def test_the_default_config_is_locked():
         default_config().train.epoch = 3
 
 
-def test_the_default_folder_is_named_for_what_defines_the_run():
-    names = {default_workdir(resolved("vtab:dtd", method=method)) for method in METHODS}
-    assert len(names) == len(METHODS)
-    plain = default_workdir(resolved("vtab:dtd"))
-    assert str(plain).startswith("runs/dtd-pib_routed-vit_b16_in21k-seed0-")
-    assert default_workdir(resolved("vtab:dtd", data__workers=3)) == plain
-    assert default_workdir(resolved("vtab:dtd", train__epochs=3)) != plain
+def test_the_default_folder_is_named_for_what_the_user_gave(monkeypatch):
+    def name(**more):
+        return default_workdir(read_config("vtab:dtd") | more)
+
+    assert len({name(method=method) for method in METHODS}) == len(METHODS)
+    assert str(plain := name()).startswith("runs/dtd-pib_routed-vit_b16_in21k-seed0-")
+    assert name(**{"data.workers": 3}) == plain != name(**{"train.epochs": 3})
+    monkeypatch.setitem(KEYS, "train.epochs", dataclasses.replace(KEYS["train.epochs"], default=7))
+    assert name() == plain
 
 
 def test_help_and_config_errors_load_no_heavy_package():

@@ -10,23 +10,25 @@ from sklearn import metrics
 
 import pib_jax
 from pib_jax.evaluation import curves, operating_point
-from pib_jax.evaluation.operating_point import Target
-from pib_jax.evaluation.scores import Scores, probabilities
+from pib_jax.evaluation.operating_point import Positives
 from pib_jax.export import classify, int8
 from pib_jax.main import main
+from pib_jax.targets.classification import ClassScores, probabilities
 
 RED, NAMES = toys.CLASSES[0], ("a", "b", "c")
 
 
 def drawn(rng, count, spread=1.0):
     labels = rng.integers(3, size=count)
-    return Scores(spread * (rng.normal(size=(count, 3)) + 1.5 * np.eye(3)[labels]), labels, 1.3)
+    return ClassScores(
+        spread * (rng.normal(size=(count, 3)) + 1.5 * np.eye(3)[labels]), labels, 1.3
+    )
 
 
 @pytest.mark.parametrize("spread", [1.0, 15.0], ids=["unsure", "saturated"])
 @pytest.mark.parametrize("all_but", [False, True])
 def test_the_recall_holds_on_new_images_nine_times_in_ten(all_but, spread):
-    rng, target, kept = np.random.default_rng(0), Target(1, all_but), []
+    rng, target, kept = np.random.default_rng(0), Positives(1, all_but), []
     new = drawn(rng, 20_000, spread)
     chances = np.float32(probabilities(new.logits, new.temperature))
     for _ in range(200):
@@ -43,16 +45,16 @@ def test_the_recall_holds_on_new_images_nine_times_in_ten(all_but, spread):
 
 
 def test_a_threshold_goes_to_the_middle_of_a_wide_gap():
-    scores = Scores(np.array([[0, 5.0], [0, 7], [0, -1], [0, -3]]), np.array([1, 1, 0, 0]))
-    assert operating_point.choose(scores, Target(1, False), 0) == pytest.approx(2, abs=0.01)
-    assert operating_point.choose(scores, Target(0, True), 0) == pytest.approx(-2, abs=0.01)
+    scores = ClassScores(np.array([[0, 5.0], [0, 7], [0, -1], [0, -3]]), np.array([1, 1, 0, 0]))
+    assert operating_point.choose(scores, Positives(1, False), 0) == pytest.approx(2, abs=0.01)
+    assert operating_point.choose(scores, Positives(0, True), 0) == pytest.approx(-2, abs=0.01)
 
 
 def test_the_curve_matches_scikit_learn():
     scores = drawn(np.random.default_rng(1), 500)
     chances = probabilities(scores.logits, scores.temperature)[:, 2]
     expected = metrics.average_precision_score(scores.labels != 2, 1 - chances)
-    assert curves.curve(scores, Target(2, True))[2] == pytest.approx(expected)
+    assert curves.curve(scores, Positives(2, True))[2] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("flag", ["of", "all_but"])

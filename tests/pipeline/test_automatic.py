@@ -12,9 +12,10 @@ import viewers
 from sklearn import metrics
 
 import pib_jax
-from pib_jax.evaluation import rates, scores, summary
+from pib_jax.evaluation import rates, summary
 from pib_jax.main import main
 from pib_jax.pages import text
+from pib_jax.targets import classification
 
 
 def command(photos, vit, workdir, **more):
@@ -143,10 +144,16 @@ def test_scores_match_scikit_learn_and_the_temperature_is_recovered():
     rng = np.random.default_rng(0)
     logits = rng.normal([2, 0, 0, -1], 2, (20_000, 4))
     labels = (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)  # Drawn from their softmax.
-    temperature = scores.fit_temperature(3 * logits, labels)
-    ours, guesses = scores.Scores(3 * logits, labels, temperature), logits.argmax(axis=1)
+    temperature = classification.fit_temperature(3 * logits, labels)
+    ours, guesses = (
+        classification.ClassScores(3 * logits, labels, temperature),
+        logits.argmax(axis=1),
+    )
     assert temperature == pytest.approx(3, rel=0.03)
-    assert ours.calibration_error < 1.5 and scores.Scores(3 * logits, labels).calibration_error > 10
+    assert (
+        ours.calibration_error < 1.5
+        and classification.ClassScores(3 * logits, labels).calibration_error > 10
+    )
     np.testing.assert_array_equal(ours.confusion, metrics.confusion_matrix(labels, guesses))
     assert ours.summary()["balanced_accuracy"] == pytest.approx(
         100 * metrics.balanced_accuracy_score(labels, guesses)
@@ -155,8 +162,8 @@ def test_scores_match_scikit_learn_and_the_temperature_is_recovered():
 
 def test_a_few_right_answers_do_not_make_a_model_certain():
     logits = 4 * np.eye(2)[[0, 1, 0, 1]]
-    temperature = scores.fit_temperature(logits, np.array([0, 1, 0, 1]))
-    assert scores.probabilities(logits, temperature).max() == pytest.approx(5 / 6, abs=1e-3)
+    temperature = classification.fit_temperature(logits, np.array([0, 1, 0, 1]))
+    assert classification.probabilities(logits, temperature).max() == pytest.approx(5 / 6, abs=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -170,7 +177,7 @@ def test_a_few_right_answers_do_not_make_a_model_certain():
 )
 def test_the_verdict_on_the_probe(wins, losses, words):
     tuned = np.array([True] * wins + [False] * losses + [True, False])
-    counted = scores.mcnemar(tuned, np.r_[~tuned[:-2], tuned[-2:]])
+    counted = classification.mcnemar(tuned, np.r_[~tuned[:-2], tuned[-2:]])
     tail = sum(math.comb(wins + losses, k) for k in range(min(wins, losses) + 1))
     assert counted == pytest.approx((wins, losses, min(2 * tail / 2 ** (wins + losses), 1)))
     record = dict(zip(("only_tuned_right", "only_probe_right", "p_value"), counted, strict=True))

@@ -18,10 +18,12 @@ import pib_jax
 from pib_jax.analysis import compare_page
 from pib_jax.analysis.compare import Comparison
 from pib_jax.data import splits
-from pib_jax.evaluation.scores import Scores
+from pib_jax.evaluation.probe import SEARCHED_C
 from pib_jax.export import int8
 from pib_jax.main import main
+from pib_jax.pipeline.request import run_config
 from pib_jax.store.run_folder import RunFolder
+from pib_jax.targets.classification import Classification, ClassScores
 
 
 def add_photos(folder, names, count, seed):
@@ -167,7 +169,7 @@ def test_a_refit_learns_from_everything_and_keeps_the_calibration(weeks, tmp_pat
     assert "no test split" in refused("evaluate", final)
     assert "every image" in refused("compare", source.workdir, final)
     assert "no calibration" in refused("refit", final, f"--workdir={tmp_path / 'again'}")
-    by_hand = weeks[1] | {"train.refit_of": source.workdir}
+    by_hand = weeks[1] | {"train.refit_of": source.workdir, "seed": 5}
     assert "pib refit RUN" in refused(*toys.flags(by_hand, tmp_path / "again"))
     folder = model.export(tmp_path / "model", ["onnx_int8"], int8_tolerance=100)
     assert "170 training images" in (folder / "README.md").read_text()
@@ -178,8 +180,6 @@ def test_a_refit_learns_from_everything_and_keeps_the_calibration(weeks, tmp_pat
 
 
 def test_a_refit_of_a_probe_in_memory_is_the_probe_on_all_images(toy_settings, tmp_path):
-    from pib_jax.evaluation.probe import SEARCHED_C, fit_probe
-
     paths, labels = toys.listed(toy_settings["data.source"], "test")
     settings = {k: v for k, v in toy_settings.items() if k != "data.source"}
     settings |= {"probe_only": True, "data.balanced": False}
@@ -188,30 +188,28 @@ def test_a_refit_of_a_probe_in_memory_is_the_probe_on_all_images(toy_settings, t
     rows = np.array([trained[str(path)] == "train" for path in paths])
 
     def gap(model, rows, c):
-        kernel = fit_probe(features[rows], labels[rows], 3, c)["kernel"]
+        kernel = Classification(toys.CLASSES).fit_head(features[rows], labels[rows], c, False)[
+            "kernel"
+        ]
         return np.abs(kernel - model.variables["head"]["kernel"]).max() / np.abs(kernel).max()
 
     c = min(SEARCHED_C, key=lambda c: gap(source, rows, c))
     assert gap(source.refit(tmp_path / "final"), slice(None), c) < 0.02
 
 
-def test_a_refit_repeats_only_what_was_kept(own_run):
-    from pib_jax.pipeline.refit import settings_for
-
-    folder = RunFolder(own_run)
+def test_a_refit_repeats_only_the_epochs_that_were_kept(own_run):
+    folder, refit = RunFolder(own_run), {"train.refit_of": own_run}
     config = json.loads(Path(own_run, "config.json").read_text())
     config["train"]["solve_head"] = True
     folder.write("config.json", config)
-    for kept in (folder.result()["epochs"], 1, 0):
+    for kept in (folder.result()["epochs"], 1):
         folder.write("result.json", (result := folder.result()) | {"selected_epoch": kept})
-        settings = settings_for(folder)
-        assert settings["train.epochs"] == max(kept, 1)
-        assert settings["train.solve_head"] == (kept == result["epochs"])
-        assert settings["train.learning_rate"] == (config["train"]["learning_rate"] if kept else 0)
+        train = run_config(refit).train
+        assert (train.epochs, train.solve_head) == (kept, kept == result["epochs"])
     config["data"]["shots"] = 4
     folder.write("config.json", config)
     with pytest.raises(pib_jax.UserError, match="shots"):
-        settings_for(folder)
+        run_config(refit)
 
 
 @pytest.mark.heavy
@@ -259,7 +257,8 @@ def test_the_verdict_follows_the_groups_that_the_test_counts():
     first = np.arange(40) >= 30
     groups, labels = np.maximum(np.arange(40), 29), np.ones(40, int)
     scores = [
-        Scores(np.eye(2)[right.astype(int)], labels, groups=groups) for right in (first, ~first)
+        ClassScores(np.eye(2)[right.astype(int)], labels, groups=groups)
+        for right in (first, ~first)
     ]
     pair = Comparison((), "", (), None, None, scores, 0)._paired(np.ones(40, bool))
     assert "30 mended and 10 broken. The second run is worse by groups" in compare_page._verdict(

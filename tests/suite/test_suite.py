@@ -15,7 +15,7 @@ from pib_jax.config.files import read_config
 from pib_jax.engine import gpus
 from pib_jax.errors import UserError
 from pib_jax.main import main
-from pib_jax.pipeline import cost
+from pib_jax.plan import cost
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.suite import executors
 from pib_jax.suite.planning import make_plan

@@ -14,6 +14,7 @@ from pib_jax.config.files import read_config
 from pib_jax.data.benchmarks.tasks import BENCHMARKS
 from pib_jax.errors import UserError
 from pib_jax.pages import figures, text
+from pib_jax.store.run_folder import RunFolder
 from pib_jax.suite import means, plots, report
 from pib_jax.suite.folder import SuiteFolder
 from pib_jax.suite.planning import make_plan
@@ -21,7 +22,7 @@ from pib_jax.suite.published import PUBLISHED
 from pib_jax.suite.results import Results
 
 VTAB = BENCHMARKS["vtab"]
-RECORD = toys.result(toys.ROOT / "tests/released/fcf04bd/run")
+RECORD = RunFolder(toys.ROOT / "tests/released/fcf04bd/run").result()
 RECORD |= {"learning_rate": 0.1, "image_size": 224, "recipe": "paper", "epochs": 100}
 RECORD["data"] |= {"variant": "tfds", "official": True}
 RECORD["backbone"] |= {"name": "vit_b16_in21k"}

@@ -14,9 +14,8 @@ from PIL import Image
 import pib_jax
 from pib_jax.engine.model import Engine, Predictions
 from pib_jax.errors import DivergedError
-from pib_jax.evaluation.scores import Scores
+from pib_jax.evaluation.foreign import Viewer
 from pib_jax.main import main
-from pib_jax.pipeline import baseline
 from pib_jax.pipeline.request import run_config
 from pib_jax.pipeline.restore import restore
 from pib_jax.train import crops
@@ -198,51 +197,6 @@ def test_a_lost_probe_is_named_and_can_be_fitted_again(beaten, tmp_path, refused
     assert fit(beaten[0], run).result["test_accuracy"] == toys.result(beaten[1])["test_accuracy"]
 
 
-def test_tuning_stays_if_it_is_no_worse(toy_settings, tmp_path, monkeypatch):
-    sizes, run_probe = [], baseline.run_probe
-
-    def counted(engine, loading, train, *more):
-        sizes.append(np.bincount(train.labels).tolist())
-        record, head = run_probe(engine, loading, train, *more)
-        return record | {"val_accuracy": 100 * 5 / 13}, head
-
-    monkeypatch.setattr(baseline, "run_probe", counted)
-    settings = toy_settings | CANDIDATE | {"train.probe_images": 9}
-    result = fit(settings, tmp_path).result
-    assert result["val_accuracy"] >= 100 * 5 / 13 and "beaten_val_accuracy" not in result
-    assert sizes == [[3, 3, 3]] and result["selected_epoch"] == 3
-
-
-@pytest.mark.parametrize(
-    ("tuned_wrong", "probe_loss", "luck"),
-    [(5, 9.0, True), (5, 1e-3, False), (6, 9.0, False), (5, None, False)],
-    ids=["five of five is p=0.0625", "lower loss", "six of six is p=0.031", "an older record"],
-)
-def test_a_probes_lead_counts_unless_it_is_within_chance_and_its_loss_is_higher(
-    tuned_wrong, probe_loss, luck
-):
-    logits = np.tile([3.0, 0.0], (200, 1))
-    logits[: tuned_wrong + 2] = 0, 0.1  # The probe misses the first two as well.
-    record = {} if probe_loss is None else {"val_wrong": [0, 1], "val_loss": probe_loss}
-    assert baseline.leads_by_luck(record, Scores(logits, np.zeros(200, int)), None) == luck
-
-
-@pytest.mark.heavy
-def test_a_tuned_model_that_trails_by_luck_is_kept_also_on_resuming(
-    toy_settings, tmp_path, monkeypatch
-):
-    run_probe = baseline.run_probe
-
-    def lucky(*arguments):
-        record, head = run_probe(*arguments)
-        return record | {"val_accuracy": 100.1, "val_loss": 99.0}, head
-
-    monkeypatch.setattr(baseline, "run_probe", lucky)
-    for _ in range(2):
-        assert fit(toy_settings | CANDIDATE, tmp_path).result["selected_epoch"] == 3
-        (tmp_path / "result.json").unlink()
-
-
 def test_a_probe_as_the_model_sees_each_image_once(toy_settings, tmp_path, monkeypatch):
     seen, predict = [], Engine.predict
 
@@ -255,7 +209,8 @@ def test_a_probe_as_the_model_sees_each_image_once(toy_settings, tmp_path, monke
     settings = toy_settings | {"train.probe_only": True, "train.feature_bank": 10}
     once = fit(settings, tmp_path / "once")
     assert sum(seen) == sum(once.result["data"]["images"][s] for s in ("train", "val", "test"))
-    monkeypatch.setattr("pib_jax.pipeline.run._view_once", lambda setup: {})
+    make = Viewer.__init__
+    monkeypatch.setattr(Viewer, "__init__", lambda *a, **k: make(*a, **k | {"known": {}}))
     again = fit(settings, tmp_path / "again")
     for name in ("val_accuracy", "test_accuracy", "temperature"):
         assert once.result[name] == pytest.approx(again.result[name], rel=1e-3)

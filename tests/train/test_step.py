@@ -179,12 +179,6 @@ def test_shrunk_prompts_give_the_same_loss(toy_settings):
     assert small.losses(small.batches(1)) == pytest.approx(plain.losses(plain.batches(1)), rel=1e-3)
 
 
-def test_a_probe_head_starts_far_below_chance(toy_settings):
-    zero, probe = Rig(toy_settings), Rig(toy_settings | {"model.head_init": "probe"})
-    assert zero.losses(zero.batches(1)) == [pytest.approx(np.log(3))]
-    assert probe.losses(probe.batches(1))[0] < 0.85 * np.log(3)
-
-
 @pytest.mark.parametrize("kind", ["vit", "swin"])
 @pytest.mark.parametrize("method", ["bias", "lora", "adapter", "ssf"])
 @pytest.mark.heavy

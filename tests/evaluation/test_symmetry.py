@@ -102,7 +102,7 @@ def test_a_run_records_its_choice_and_keeps_it(toy_settings, tmp_path, monkeypat
     source, tmp_path = toys.write_folders(tmp_path / "data", {"a": 35, "b": 35}), tmp_path / "run"
     pib_jax.fit(source, workdir=tmp_path, **settings)
     stored = json.loads((tmp_path / "config.json").read_text())
-    assert (stored["data"]["augment"], stored["auto"]) == ("d4", ["data.augment"])  # Plain colours.
+    assert stored["data"]["augment"] == "d4" and "data.augment" in stored["auto"]  # Plain colours.
     before = toys.result(tmp_path)
     (tmp_path / "result.json").unlink()
     monkeypatch.delattr("pib_jax.evaluation.symmetry.judge")

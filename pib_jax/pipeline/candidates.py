@@ -1,0 +1,171 @@
+"""The models that a run fits, and the one rule that selects among them."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pib_jax.data.shots import ranked_in_class
+from pib_jax.engine import hosts
+from pib_jax.evaluation.foreign import Viewer
+from pib_jax.evaluation.probe import USUAL_C, choose_probe
+from pib_jax.pipeline.prepare import Setup
+from pib_jax.store import weights as stored
+from pib_jax.store.checkpoints import fitted, named
+from pib_jax.store.tracking import Callback
+from pib_jax.structs import Tree
+from pib_jax.targets import Scores
+from pib_jax.train import loop, study
+from pib_jax.train.initial import blank_trainable, initial_trainable
+
+logger = logging.getLogger(__name__)
+
+_SURE = 0.05  # The p-value below which a lead settles the matter.
+_TITLES = {"probe": "the linear probe", "start": "the starting model", "tuned": "the tuned model"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    """A model that the run may keep. It has not met the test split."""
+
+    name: str  # A key of `_TITLES`.
+    file: str  # In the run's folder, with its weights.
+    model: Viewer
+    validation: Scores | None
+    competes: bool = True  # Or else it is only there to compare with.
+    c: float | None = None  # A probe's inverse L2 weight.
+    outcome: loop.Outcome | None = None  # Of tuning.
+
+    @property
+    def merit(self) -> float | None:
+        return self.validation.merit if self.validation else None
+
+
+def fit_all(setup: Setup, callbacks: Sequence[Callback]) -> dict[str, Candidate]:
+    """By name, from the least tuned to the most. Each is stored, so a resume fits none twice."""
+    train, job = setup.config.train, setup.job
+    if train.probe_only:
+        return {"probe": _probe(setup)}
+    found = []
+    if train.probe and job.engine.model.adapts_backbone and setup.scored_split:
+        found.append(dataclasses.replace(_probe(setup), competes=train.keep_probe))
+    start = None
+    if train.init_from or setup.config.model.head_init == "probe":  # Then it is a model already.
+        found.append(start := _start(setup))
+        if "refit_of" in setup.inputs and setup.inputs["refit_of"]["candidate"] == "start":
+            return {"start": dataclasses.replace(start, competes=True)}
+    found.append(_tuned(setup, callbacks, start and start.model.trainable))
+    return {candidate.name: candidate for candidate in found}
+
+
+def select(candidates: Sequence[Candidate]) -> Candidate:
+    """The most tuned one, unless a simpler one does better on the validation images."""
+    *simpler, winner = (candidate for candidate in candidates if candidate.competes)
+    for rival in reversed(simpler):
+        ours, theirs = winner.validation, rival.validation
+        if not (ours and theirs) or theirs.merit < ours.merit:
+            continue
+        if theirs.merit == ours.merit and rival.name == "probe":  # Tuning must beat only its start.
+            continue
+        lead = f"{theirs.merit:.1f}% against {ours.merit:.1f}%"
+        if leads_by_luck(theirs, ours):
+            logger.info(
+                "The lead of %s, %s, is within chance. Keeping %s, whose loss is lower: %.3f "
+                "against %.3f.",
+                *(_TITLES[rival.name], lead, _TITLES[winner.name]),
+                *(ours.calibrated_loss, theirs.calibrated_loss),
+            )
+        else:
+            logger.info("Keeping %s: %s.", _TITLES[rival.name], lead)
+            winner = rival
+    return winner
+
+
+def leads_by_luck(leader: Scores, other: Scores) -> bool:
+    """A count of right answers turns on a few close calls, and the loss weighs every image."""
+    return other.calibrated_loss < leader.calibrated_loss and other.against(leader).p_value >= _SURE
+
+
+def _probe(setup: Setup) -> Candidate:
+    """A linear probe on the untouched backbone. Its features also serve its scores and its bank."""
+    job, dataset, split = setup.job, setup.dataset, setup.config.data.train_split
+    bare, blank = job.engine.bare()
+    model = Viewer(job.target, bare, job.loading, blank, setup.keeps_images)
+    known = {} if job.val is None else {"val": model.view_all(dataset, "val", "Linear probe")}
+    path = setup.folder.path / "probe.safetensors"
+    if hosts.true_on_all_hosts(path.is_file()):
+        record = stored.load(path)
+        c, weights = record["c"], fitted(record["arrays"], blank, path)
+    else:
+        rows = _probe_rows(setup)
+        seen = model.view_all(dataset, split, "Linear probe", rows)
+        known |= {split: seen} if len(rows) == len(job.feed.source) else {}
+        val = None if job.val is None else (known["val"].features, job.val.labels)
+        c, head = _solve(setup, seen.features, job.feed.source.labels[rows], val)
+        weights = {"head": head}
+        if hosts.is_primary():
+            stored.save(path, named(weights), c=c)
+    model = dataclasses.replace(model, trainable=weights, known=known)
+    if validation := _validate(setup, model):
+        logger.info("A linear probe scores %.1f%% on the validation images.", validation.merit)
+    return Candidate("probe", path.name, model, validation, c=c)
+
+
+def _probe_rows(setup: Setup) -> np.ndarray:
+    """Of more than `train.probe_images`, each class keeps its share, and at least one image."""
+    train, labels = setup.config.train, setup.job.feed.source.labels
+    if train.probe_only or not 0 < train.probe_images < len(labels):
+        return np.arange(len(labels))
+    order, rank = ranked_in_class(labels, setup.dataset.contents[setup.config.data.train_split])
+    share = rank / np.bincount(labels)[labels[order]]
+    return np.sort(order[np.argsort(share, kind="stable")[: train.probe_images]])
+
+
+def _solve(setup: Setup, features: np.ndarray, labels: np.ndarray, val: Any) -> tuple[float, Tree]:
+    """The penalty sets the scale of the logits, so a refit chooses it on its source's split."""
+    target, balanced = setup.job.target, setup.job.balanced
+    if not (source := setup.inputs.get("refit_of")):
+        return choose_probe(target, (features, labels), val, balanced)
+    ends = np.cumsum([source["images"]["train"], source["images"]["val"]])
+    train, val, _ = zip(np.split(features, ends), np.split(labels, ends), strict=True)
+    c, _ = choose_probe(target, train, val, balanced)
+    return c, target.fit_head(features, labels, c, balanced)
+
+
+def _start(setup: Setup) -> Candidate:
+    """The weights that tuning starts from: another run's, or a probe as the head, or both."""
+    job, path = setup.job, setup.folder.path / "start.safetensors"
+    if hosts.true_on_all_hosts(path.is_file()):
+        blank = blank_trainable(job.engine.model, job.start)
+        weights = fitted(stored.load(path)["arrays"], blank, path)
+    else:
+        weights = initial_trainable(job.engine, job.loading, job.start, job.feed.source)
+        if setup.config.model.head_init == "probe":
+            images = job.loading.batches(job.feed.source, "Linear probe")
+            weights = loop.with_solved_head(job, weights, USUAL_C, images)
+        if hosts.is_primary():
+            stored.save(path, named(weights))
+    model = Viewer(job.target, job.engine, job.loading, weights, setup.keeps_images)
+    competes = job.schedule.keep_best
+    return Candidate(
+        "start", path.name, model, _validate(setup, model) if competes else None, competes
+    )
+
+
+def _tuned(setup: Setup, callbacks: Sequence[Callback], start: Tree | None) -> Candidate:
+    job = setup.job
+    if job.spec.terms and setup.config.loss.normalization == "fixed":
+        divisors = study.fixed_divisors(job.spec, job.hyper, job.engine, job.feed)
+        job = dataclasses.replace(job, hyper=job.hyper._replace(divisors=divisors))
+    outcome = loop.fit(job, setup.folder, callbacks, start)
+    model = Viewer(job.target, job.engine, job.loading, outcome.selected, setup.keeps_images)
+    validation = _validate(setup, model, outcome.validation)
+    return Candidate("tuned", setup.folder.checkpoints.name, model, validation, outcome=outcome)
+
+
+def _validate(setup: Setup, model: Viewer, known: Scores | None = None) -> Scores | None:
+    if known:
+        return dataclasses.replace(known, groups=setup.dataset.groups("val"))
+    return None if setup.job.val is None else model.score(setup.dataset, "val", "Validation")

@@ -1,0 +1,74 @@
+"""The settings that a new run takes from a finished one: `train.init_from`, and a refit."""
+
+from pib_jax.config.keys import KEYS
+from pib_jax.config.presets import Settings
+from pib_jax.errors import UserError
+from pib_jax.store.result import Refit
+from pib_jax.store.run_folder import LOCATIONS, RunFolder, defining
+
+_SHAPING_KEYS = (
+    *("data.image_size", "model.backbone", "model.heads", "model.pixel_mean", "model.pixel_std"),
+    *("model.prompt_length", "model.prompt_lengths", "model.prompt_layers", "model.prompt_depth"),
+    *("model.blocks", "model.mean_token", "data.pixel_range"),
+)
+_METHOD_KEYS = ("model.prompts", "model.peft", "model.prompt_transform", "model.train_backbone")
+
+
+def with_their_settings(given: Settings) -> Settings:
+    if path := given.get("train.refit_of"):
+        repeated = _repeated(RunFolder(path)) | {"train.refit_of": path}
+        for name in defining(given).keys() - LOCATIONS:
+            if given[name] != repeated[name]:  # Its temperature holds only for the same training.
+                raise UserError(
+                    f"A refit repeats its run, but {name} differs. Use `pib refit RUN`, and leave "
+                    "train.refit_of out."
+                )
+        return repeated | given
+    if path := given.get("train.init_from"):
+        return _inherited(RunFolder(path), given) | given
+    return given
+
+
+def describe_refit(source: RunFolder) -> Refit:
+    result = source.result()
+    return Refit(
+        run=str(source.path),
+        test_accuracy=result["test_accuracy"],
+        test_images=result["test_images"],
+        candidate=result["model"]["candidate"],
+        temperature=result["temperature"],
+        images=result["data"]["images"],
+    )
+
+
+def _inherited(source: RunFolder, given: Settings) -> Settings:
+    """Those that shape the model."""
+    source.require_finished()
+    old = source.settings()
+    shaping = [name for name in old if name.startswith("peft.") or name in _SHAPING_KEYS]
+    if given.get("method", old["method"]) == old["method"]:
+        shaping += ["method", *_METHOD_KEYS]
+    return {name: old[name] for name in shaping} | {"model.head_init": "zero"}
+
+
+def _repeated(source: RunFolder) -> Settings:
+    """The source's own, and as many epochs as it kept."""
+    source.require_finished()
+    result, old = source.result(), source.settings()
+    if result["val_accuracy"] is None:
+        raise UserError(
+            f"{source.path} had no validation images, so it has no calibration to keep."
+        )
+    if old["data.shots"]:
+        raise UserError(f"{source.path} has data.shots, so its calibration would not fit a refit.")
+    settings = old | {"auto": (), "data.folds": 0, "train.select": "last", "train.probe": False}
+    settings["train.devices"] = KEYS["train.devices"].default
+    images = result["data"]["images"]  # As many passes over more images take more steps.
+    more = sum(images.get(split, 0) for split in ("train", "val", "test")) / images["train"]
+    settings["train.steps"] = round(old["train.steps"] * more)
+    if result["model"]["candidate"] == "probe":
+        settings["train.probe_only"] = True
+    elif 0 < (kept := result["selected_epoch"]) < result["epochs"]:
+        settings |= {"train.epochs": kept, "train.steps": 0, "train.shorten_to": 1.0}
+        settings["train.solve_head"] = False  # That came after the epoch that it kept.
+    return settings

@@ -1,0 +1,148 @@
+"""The one model of what a run costs, in seconds and in memory.
+
+The planner, the time estimate and a suite's dry run all count this way. A run's settings are read
+by their dotted names, so a dict serves as well as a config.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from pib_jax.config.build import longest_prompt
+from pib_jax.models.backbone import BackboneSpec
+from pib_jax.models.operations import Operations
+
+Config = Mapping[str, Any]
+
+# These seconds are those of a host whose `slowness` is 1: a core of an AMD EPYC (Zen 5).
+_STARTING, _PROBE_STARTING = 10.0, 6.0  # Imports, loading the weights, solving a probe, the report.
+_COMPILING_BLOCK = 1.2  # The training step and the forward passes, from an empty cache.
+_DISPATCH = 0.004  # For each step. An accelerator can work meanwhile.
+_OPENING, _DECODING = 2e-4, 1e-8  # For each image, and for each of its pixels.
+MOST_READING = 0.25  # Of `train.minutes`. The first check of a large data set may take far longer.
+
+_FORWARD_GAIN = 1.45  # How much faster the operations go without a backward pass.
+_PROMPTS_GAIN = 1.2  # And in a step without LoRA's thin matrices.
+_CACHED_BYTES = 2**31  # Training images that take more are decoded again in each epoch.
+# What the backward pass keeps for each value of a block's output. From the step of DINOv2-B at
+# 224 px and batch 64, compiled for an H100: 6,547 MB in bfloat16 and 12,299 MB in float32.
+_KEPT_VALUES = 22
+
+
+class Machine(NamedTuple):
+    rate: float  # Operations per second in a step of the default recipe, over all devices.
+    slowness: float = 2.0  # Of one core of the host.
+    devices: int = 1
+    accelerated: bool = False
+    decoders: int = 1
+    memory: float = math.inf  # Bytes on each device.
+    value_bytes: int = 4  # Of the matrix multiplications' operands.
+
+
+class Sizes(NamedTuple):
+    """The images that a run trains on, validates on and tests on."""
+
+    train: int
+    val: int
+    test: int
+
+    @classmethod
+    def in_use(cls, config: Config, splits: Mapping[str, int]) -> "Sizes":
+        train, val = splits["train"], splits.get("val", 0)
+        if config["data.train_split"] == "trainval":
+            train, val = splits.get("trainval", train + val), 0
+        return cls(train, val, splits.get("test", 0) if config["train.test"] else 0)
+
+
+class Workload(NamedTuple):
+    trained: int  # Images that go forward and backward through the backbone.
+    scored: int  # Images that only go forward.
+
+    def operations(self, each: Operations) -> float:
+        return self.trained * each.training + self.scored * each.evaluation
+
+
+def adapts_backbone(config: Config) -> bool:
+    return bool(longest_prompt(config) or config["model.peft"] or config["model.train_backbone"])
+
+
+def steps_per_epoch(config: Config, images: int) -> int:
+    return max(images // int(config["train.batch_size"]), 1)
+
+
+def steps(config: Config, images: int) -> int:
+    share, most = config["train.shorten_to"], config["train.steps"]
+    whole = max(round(share * config["train.epochs"]), 1) * steps_per_epoch(config, images)
+    return min(whole, max(round(share * most), 1)) if most else whole
+
+
+def validates_each_epoch(config: Config) -> bool:
+    return bool(config["train.validate"] == "epoch" or config["train.select"] == "best")
+
+
+def operations(config: Config, backbone: BackboneSpec) -> Operations:
+    """For one image."""
+    used = backbone.first(config["model.blocks"])
+    return used.operations(config["data.image_size"], longest_prompt(config))
+
+
+def step_workload(config: Config) -> Workload:
+    """For one image. PACE takes two passes, and the matrices' gradients cost a forward pass."""
+    passes = 1 + ("pace" in config["loss.terms"])
+    return Workload(passes, passes * config["model.train_backbone"])
+
+
+def workload(config: Config, sizes: Sizes) -> Workload:
+    if config["train.probe_only"]:
+        return Workload(0, sum(sizes))
+    taken = steps(config, sizes.train)
+    epochs, seen = taken / steps_per_epoch(config, sizes.train), taken * config["train.batch_size"]
+    bank = min(sizes.train, config["train.feature_bank"])
+    solved = (config["model.head_init"] == "probe") + config["train.solve_head"]
+    once = bank + sizes.val * bool(bank) + sizes.train * solved + sizes.test
+    if not adapts_backbone(config):
+        varied = config["model.drop_path"] or config["data.shift"]
+        features_are_kept = config["data.augment"] == "none" and not varied
+        return Workload(0, once + sizes.val + (sizes.train if features_are_kept else seen))
+    if config["train.probe"]:
+        once += min(sizes.train, config["train.probe_images"] or sizes.train) + sum(sizes[1:])
+    validations = math.ceil(epochs) if validates_each_epoch(config) else 1
+    trained, scored = (seen * passes for passes in step_workload(config))
+    return Workload(trained, scored + once + validations * sizes.val)
+
+
+def forward_seconds(config: Config, backbone: BackboneSpec, machine: Machine) -> float:
+    """For one image."""
+    return operations(config, backbone).evaluation / machine.rate / _FORWARD_GAIN
+
+
+def seconds(
+    config: Config, sizes: Sizes, pixels: float, backbone: BackboneSpec, machine: Machine
+) -> float:
+    """Of the whole command, without downloads. `pixels` is a stored image's mean number."""
+    each, work = operations(config, backbone), workload(config, sizes)
+    decoding = machine.slowness * (_OPENING + _DECODING * pixels) / machine.decoders
+    reading = min(sum(sizes) * decoding, MOST_READING * 60 * config["train.minutes"])
+    scoring = work.scored * forward_seconds(config, backbone, machine)
+    if config["train.probe_only"]:
+        return reading + scoring + sum(sizes) * decoding + machine.slowness * _PROBE_STARTING
+    training = work.trained * each.training / machine.rate
+    training /= 1 if config["model.peft"] else _PROMPTS_GAIN
+    cached = 3 * sizes.train * config["data.image_size"] ** 2 <= _CACHED_BYTES
+    feeding = (sizes.train if cached else work.trained) * decoding
+    feeding += machine.slowness * _DISPATCH * steps(config, sizes.train)
+    training = max(training, feeding) if machine.accelerated else training + feeding
+    scoring += min(work.scored, 2 * sum(sizes)) * decoding
+    starting = machine.slowness * (_STARTING + _COMPILING_BLOCK * len(each.blocks))
+    return reading + starting + training + scoring
+
+
+def memory(config: Config, backbone: BackboneSpec, machine: Machine) -> float:
+    """The bytes that a training step needs on each device."""
+    each = operations(config, backbone)
+    outputs = [block.values for block in each.blocks]
+    kept = _KEPT_VALUES * sum(outputs)
+    if config["train.remat"]:
+        kept = _KEPT_VALUES * max(outputs) + 2 * sum(outputs)
+    images = config["train.batch_size"] / machine.devices * step_workload(config).trained
+    return machine.value_bytes * kept * images

@@ -1,0 +1,108 @@
+"""What training, selection and prediction ask of any kind of target."""
+
+import abc
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+
+import numpy as np
+
+from pib_jax.structs import Tree
+
+
+class Paired(NamedTuple):
+    """Two models on the same images."""
+
+    wins: int  # The images on which the first does better.
+    losses: int
+    p_value: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Scores(abc.ABC):
+    """A model's outputs on one split, and the scores that follow from them."""
+
+    logits: np.ndarray  # What the head gave, [images, outputs].
+    labels: np.ndarray
+    temperature: float = 1.0
+    groups: np.ndarray | None = None  # A number for each image.
+    foreign: np.ndarray | None = None  # Whether each is marked so.
+
+    def at(self, temperature: float) -> Self:
+        return dataclasses.replace(self, temperature=temperature)
+
+    @property
+    @abc.abstractmethod
+    def merit(self) -> float:
+        """The score that chooses among epochs and candidates. Higher is better."""
+
+    @property
+    @abc.abstractmethod
+    def loss(self) -> float:
+        """The task loss, without calibration."""
+
+    @property
+    @abc.abstractmethod
+    def calibrated_loss(self) -> float:
+        """The same at the temperature that suits these images."""
+
+    @abc.abstractmethod
+    def best_temperature(self) -> float:
+        """That which calibrates the model on these images."""
+
+    @abc.abstractmethod
+    def against(self, rival: Self) -> Paired:
+        """An exact paired test, in which a group counts once."""
+
+    @abc.abstractmethod
+    def summary(self) -> dict[str, Any]:
+        """What `evaluate` reports."""
+
+
+S = TypeVar("S", bound=Scores)
+
+
+@dataclasses.dataclass(frozen=True)
+class Target(abc.ABC, Generic[S]):
+    """Owns the head's width, the task loss, the scores and a prediction's columns.
+
+    The static methods run inside the compiled step, which thus serves any names.
+    """
+
+    name: ClassVar[str]
+    metric: ClassVar[str]  # What `Scores.merit` is called in the logs.
+    names: tuple[str, ...]  # Of the head's outputs.
+
+    @property
+    def outputs(self) -> int:
+        return len(self.names)
+
+    @staticmethod
+    @abc.abstractmethod
+    def loss(logits: Any, labels: Any, smoothing: Any) -> Any:
+        """The mean task loss of a batch."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def batch_metric(logits: Any, labels: Any) -> Any:
+        """The mean of `metric` over a training batch."""
+
+    @abc.abstractmethod
+    def score(self, logits: np.ndarray, labels: np.ndarray, groups: np.ndarray | None = None) -> S:
+        """`groups` numbers the images, so that intervals count related ones once."""
+
+    @abc.abstractmethod
+    def fit_head(self, features: np.ndarray, labels: np.ndarray, c: float, balanced: bool) -> Tree:
+        """A linear probe's `kernel` and `bias`. `c` is the inverse weight of its L2 penalty."""
+
+    @abc.abstractmethod
+    def calibrated(self, logits: np.ndarray, temperature: float) -> np.ndarray:
+        """What a prediction reports for each output."""
+
+    @abc.abstractmethod
+    def columns(self, top_k: int) -> list[str]:
+        """Those of `pib predict` that follow the path."""
+
+    @abc.abstractmethod
+    def cells(self, values: np.ndarray, decided: Any, top_k: int) -> Sequence[str | float]:
+        """One image's, from its `calibrated` values and the answer that was decided on."""

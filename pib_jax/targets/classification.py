@@ -1,0 +1,196 @@
+"""One class for each image: cross-entropy, accuracy, recall, and a temperature."""
+
+import dataclasses
+import functools
+import math
+import warnings
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+
+from pib_jax.data.pool import one_thread_each
+from pib_jax.evaluation.rates import interval
+from pib_jax.losses import cross_entropy
+from pib_jax.structs import Tree
+from pib_jax.targets.base import Paired, Scores, Target
+
+_WORTH_THREADS = 5_000_000  # With fewer values, BLAS's threads mostly wait for each other.
+_ABSENT_BIAS = -10.0  # Below the others, for a class that the training split lacks.
+_TEMPERATURES = (0.1, 10.0)  # The range that is searched. A few images could ask for anything.
+_BINS = 10  # Of confidence, in the calibration error.
+
+
+def probabilities(logits: np.ndarray, temperature: float = 1.0) -> np.ndarray:
+    weights = np.exp((logits - logits.max(axis=-1, keepdims=True)) / temperature)
+    return weights / weights.sum(axis=-1, keepdims=True)
+
+
+def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
+    """Minimises cross-entropy on held-out images (Guo et al., 2017).
+
+    As in Platt scaling, the targets stop at (n + 1) / (n + 2), and the rest goes to the closest
+    rival. Otherwise a few images that are all right would drive every confidence to 1.
+    """
+    from scipy import optimize, special
+
+    count, truth = len(labels), np.eye(logits.shape[1], dtype=bool)[labels]
+    targets = truth * (count + 1) / (count + 2)
+    targets[np.arange(count), np.where(truth, -np.inf, logits).argmax(axis=1)] = 1 / (count + 2)
+
+    def loss(power: float) -> float:
+        return -float((targets * special.log_softmax(logits * np.exp(-power), axis=1)).sum())
+
+    best = optimize.minimize_scalar(loss, bounds=np.log(_TEMPERATURES), method="bounded")
+    return round(math.exp(best.x), 4)
+
+
+@dataclasses.dataclass(frozen=True)
+class ClassScores(Scores):
+    """Accuracies are in percent."""
+
+    @functools.cached_property
+    def predicted(self) -> np.ndarray:
+        return self.logits.argmax(axis=1)
+
+    @functools.cached_property
+    def confidence(self) -> np.ndarray:
+        return probabilities(self.logits, self.temperature).max(axis=1)
+
+    @property
+    def right(self) -> np.ndarray:
+        return self.predicted == self.labels
+
+    @property
+    def accuracy(self) -> float:
+        return 100 * int(self.right.sum()) / len(self.labels)
+
+    @property
+    def merit(self) -> float:
+        return self.accuracy
+
+    @functools.cached_property
+    def confusion(self) -> np.ndarray:
+        """Counts, by true class and then by predicted class."""
+        counts = np.zeros(self.logits.shape[1:] * 2, np.int32)
+        np.add.at(counts, (self.labels, self.predicted), 1)
+        return counts
+
+    @property
+    def recall(self) -> np.ndarray:
+        """NaN for a class without images."""
+        with np.errstate(invalid="ignore"):
+            return 100 * self.confusion.diagonal() / self.confusion.sum(axis=1)
+
+    @property
+    def commonest_share(self) -> float:
+        """The accuracy of always naming one class."""
+        return 100 * int(np.bincount(self.labels).max()) / len(self.labels)
+
+    @property
+    def calibration_error(self) -> float:
+        """The mean gap between confidence and accuracy, over ten bins of confidence, in points."""
+        bins = np.minimum((self.confidence * _BINS).astype(int), _BINS - 1)
+        gaps = np.bincount(bins, self.confidence - self.right)
+        return 100 * float(np.abs(gaps).sum()) / len(self.labels)
+
+    @property
+    def loss(self) -> float:
+        logits, rows = self.logits.astype(np.float64), np.arange(len(self.labels))
+        with np.errstate(invalid="ignore"):
+            return float((np.logaddexp.reduce(logits, axis=1) - logits[rows, self.labels]).mean())
+
+    @property
+    def calibrated_loss(self) -> float:
+        return ClassScores(self.logits / self.best_temperature(), self.labels).loss
+
+    def best_temperature(self) -> float:
+        return fit_temperature(self.logits, self.labels)
+
+    def against(self, rival: "ClassScores") -> Paired:
+        return mcnemar(self.right, rival.right, self.groups)
+
+    def among_present(self) -> "ClassScores":
+        """As if the model knew only the classes that these images have."""
+        present, labels = np.unique(self.labels, return_inverse=True)
+        return dataclasses.replace(self, logits=self.logits[:, present], labels=labels)
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "accuracy": self.accuracy,
+            "interval": list(interval(self.right, self.groups)),
+            "balanced_accuracy": float(np.nanmean(self.recall)),
+            "calibration_error": self.calibration_error,
+            "loss": self.loss,
+            "images": len(self.labels),
+            "groups": len(self.labels if self.groups is None else np.unique(self.groups)),
+        }
+
+
+def mcnemar(right: np.ndarray, rival_right: np.ndarray, groups: np.ndarray | None = None) -> Paired:
+    """McNemar's exact test. A group counts once, for the model that gets more of it right."""
+    from scipy import stats
+
+    gains = right.astype(int) - rival_right
+    by_group = gains if groups is None else np.bincount(groups, gains)
+    won, decided = int((by_group > 0).sum()), int((by_group != 0).sum())
+    p_value = float(stats.binomtest(won, decided).pvalue) if decided else 1.0
+    return Paired(int((gains > 0).sum()), int((gains < 0).sum()), p_value)
+
+
+class Classification(Target[ClassScores]):
+    name, metric = "classification", "accuracy"
+
+    @staticmethod
+    def loss(logits: Any, labels: Any, smoothing: Any) -> Any:
+        return cross_entropy(logits, labels, smoothing)
+
+    @staticmethod
+    def batch_metric(logits: Any, labels: Any) -> Any:
+        return 100 * (logits.argmax(axis=-1) == labels).mean()
+
+    def score(
+        self, logits: np.ndarray, labels: np.ndarray, groups: np.ndarray | None = None
+    ) -> ClassScores:
+        return ClassScores(logits, labels, groups=groups)
+
+    def fit_head(self, features: np.ndarray, labels: np.ndarray, c: float, balanced: bool) -> Tree:
+        """Logistic regression on standardised features. `balanced` weighs the classes equally."""
+        from sklearn.exceptions import ConvergenceWarning
+        from sklearn.linear_model import LogisticRegression
+
+        kernel = np.zeros((features.shape[1], self.outputs), np.float32)
+        bias = np.full(self.outputs, _ABSENT_BIAS, np.float32)
+        present = np.unique(labels)
+        bias[present] = 0
+        if len(present) > 1:
+            mean, spread = features.mean(axis=0), features.std(axis=0)
+            spread = np.maximum(
+                spread, 0.1 * spread.mean() + 1e-12
+            )  # Spares near-constant channels.
+            threads = one_thread_each() if features.size < _WORTH_THREADS else nullcontext()
+            with threads, warnings.catch_warnings():
+                warnings.simplefilter("ignore", ConvergenceWarning)
+                warnings.filterwarnings("ignore", "The number of unique classes")
+                fit = LogisticRegression(
+                    max_iter=300, class_weight="balanced" if balanced else None
+                )
+                # scikit-learn 1.10 replaced C with its inverse.
+                fit.set_params(**{"alpha": 1 / c} if "alpha" in fit.get_params() else {"C": c})
+                fit.fit((features - mean) / spread, labels)
+            columns = present[-len(fit.coef_) :]  # Two classes get one row, for the second.
+            kernel[:, columns] = (fit.coef_ / spread).T
+            bias[columns] = fit.intercept_ - mean @ kernel[:, columns]
+        return {"kernel": kernel, "bias": bias}
+
+    def calibrated(self, logits: np.ndarray, temperature: float) -> np.ndarray:
+        return probabilities(logits, temperature)
+
+    def columns(self, top_k: int) -> list[str]:
+        ranks = ["", *(f"_{rank}" for rank in range(2, min(top_k, self.outputs) + 1))]
+        return [name + rank for rank in ranks for name in ("label", "confidence")]
+
+    def cells(self, values: np.ndarray, decided: Any, top_k: int) -> list[str | float]:
+        ranked = (-values).argsort(kind="stable")
+        shown = [decided, *ranked[ranked != decided]][:top_k]
+        return [cell for index in shown for cell in (self.names[index], float(values[index]))]
