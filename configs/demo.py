@@ -1,4 +1,4 @@
-"""A few minutes on a laptop: handwritten digits that come with scikit-learn."""
+"""Three minutes on a laptop: the default recipe, on the handwritten digits of scikit-learn."""
 
 from ml_collections import ConfigDict
 
@@ -8,10 +8,7 @@ from pib_jax.config import default_config
 def get_config() -> ConfigDict:
     config = default_config()
     config.data.source = "demo/digits"
-    config.data.image_size = 56
-    config.data.augment = "none"  # A mirrored digit is not the same digit.
-    config.model.backbone = "dinov2_s14"
-    config.train.epochs = 4
-    config.train.batch_size = 32
-    config.train.learning_rate = 0.01
+    config.recipe = "tuned"
+    config.model.backbone = "dinov2_s14"  # The smaller download, on a GPU too.
+    config.train.minutes = 2.5
     return config
