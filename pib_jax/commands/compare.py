@@ -23,23 +23,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from pib_jax.data import catalog
-    from pib_jax.engine import runtime
     from pib_jax.store.run_folder import RunFolder
 
     for path in args.runs:
         RunFolder(path).require_finished()
     if args.data:
         catalog.locate(args.data)
-    runtime.prepare_process()
 
     from pib_jax.analysis import compare_page
     from pib_jax.analysis.compare import compare
-    from pib_jax.pipeline.restore import restore
 
     if args.output:
         compare_page.check_output(args.output)
-    overrides = options.restore_overrides(args) | options.reading_settings(args)
-    first, second = (restore(path, overrides) for path in args.runs)
+    first, second = (options.open_run(path, args) for path in args.runs)
     comparison = compare(first, second, args.data)
     record = comparison.record()
     print(json.dumps(record) if args.json else compare_page.as_text(record))

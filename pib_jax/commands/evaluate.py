@@ -29,23 +29,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from pib_jax.data import catalog
-    from pib_jax.engine import runtime
     from pib_jax.store.run_folder import RunFolder
 
     RunFolder(args.run).require_finished()
     if args.data:
         catalog.locate(args.data, args.root or "")
-    runtime.prepare_process()
 
     from pib_jax.evaluation.rates import show
     from pib_jax.evaluation.summary import over_groups
     from pib_jax.evaluation.threshold_text import of_cost
-    from pib_jax.pipeline.restore import restore
 
-    moved = {"data.root": args.root} if args.root else {}
-    moved |= {"data.skip_unreadable": True} if args.skip_unreadable else {}
-    moved |= options.reading_settings(args)
-    trained = restore(args.run, options.restore_overrides(args) | moved)
+    more = {"data.root": args.root, "data.skip_unreadable": args.skip_unreadable}
+    trained = options.open_run(args.run, args, **more)
     score = trained.evaluate(
         trained.dataset(args.data), args.split, args.report, args.present_classes
     )

@@ -23,21 +23,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from pib_jax.data.images import ImageError
     from pib_jax.data.readers.text import class_number
-    from pib_jax.engine import runtime
     from pib_jax.store.run_folder import RunFolder
 
     (folder := RunFolder(args.run)).require_finished()
     paths, labels = options.find_some_images(args.images), None
     if args.label is not None:
         labels = [class_number(args.label, folder.result()["classes"])] * len(paths)
-    runtime.prepare_process()
 
     from pib_jax.analysis import explain
-    from pib_jax.pipeline.restore import restore
 
     nearest = Key(0, "", least=0, most=explain.MOST_NEAREST).check("--nearest", args.nearest)
     explain.check_request(args.output, len(paths))
-    trained = restore(args.run, options.restore_overrides(args))
+    trained = options.open_run(args.run, args)
     if lack := trained.lacks():
         logger.warning("%s", lack)
     unreadable: list[ImageError] = []

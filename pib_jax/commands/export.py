@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from pib_jax.commands import options
 from pib_jax.export.request import FILES, INT8_TOLERANCE, PAGES, check_request
 
 
@@ -22,20 +23,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from pib_jax.engine import runtime
     from pib_jax.store.run_folder import RunFolder
 
     formats = args.formats.lower().replace(",", " ").split()
     RunFolder(args.run).require_finished()
     check_request(args.output, formats, args.data)
-    runtime.prepare_process(cache=False)  # The weights are constants, and would be stored too.
 
     from pib_jax.export.bundle import export
     from pib_jax.export.model_card import describe_int8
-    from pib_jax.pipeline.restore import restore
 
-    moved = {"model.backbone": args.backbone} if args.backbone else {}
-    card = export(restore(args.run, moved), args.output, formats, args.data, args.int8_tolerance)
+    # The weights are constants of the exported program, so the cache would store them too.
+    trained = options.open_run(args.run, args, cache=False)
+    card = export(trained, args.output, formats, args.data, args.int8_tolerance)
     for path in (args.output / name for name in FILES + PAGES):
         if path.exists():
             print(f"{path.stat().st_size / 1e6:9.2f} MB  {path}")

@@ -3,10 +3,14 @@
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pib_jax.config.keys import KEYS, check_setting
+from pib_jax.engine import runtime
 from pib_jax.errors import UserError
+
+if TYPE_CHECKING:
+    from pib_jax.pipeline.restore import TrainedRun
 
 
 def add_config(parser: argparse.ArgumentParser, required: bool = True) -> None:
@@ -59,6 +63,15 @@ def refuse_unreadable(errors: Sequence[Exception], files: int) -> None:
         raise UserError(f"{len(errors)} of {files} files have no row:{listing}")
 
 
-def restore_overrides(args: argparse.Namespace) -> dict[str, Any]:
-    given = {"model.backbone": args.backbone, "train.precision": args.precision}
-    return {name: value for name, value in given.items() if value is not None}
+def open_run(path: Path, args: argparse.Namespace, cache: bool = True, **more: Any) -> "TrainedRun":
+    """A finished run on this machine's devices, as the flags of `add_restore` ask.
+
+    JAX is imported only here, so check all that you can before.
+    """
+    runtime.prepare_process(cache=cache)
+
+    from pib_jax.pipeline.restore import restore
+
+    given = {"model.backbone": args.backbone, "train.precision": vars(args).get("precision")}
+    given = {name: value for name, value in (given | more).items() if value}
+    return restore(path, given | reading_settings(args))

@@ -36,7 +36,6 @@ def run(args: argparse.Namespace) -> int:
     from tqdm import tqdm
 
     from pib_jax.data.images import ImageError
-    from pib_jax.engine import runtime
     from pib_jax.evaluation.threshold_text import of_point
     from pib_jax.store.run_folder import RunFolder
 
@@ -47,11 +46,8 @@ def run(args: argparse.Namespace) -> int:
     paths = options.find_some_images(args.images)
     if args.output:
         _check_output(args.output)
-    runtime.prepare_process()
 
-    from pib_jax.pipeline.restore import restore
-
-    trained = restore(args.run, options.restore_overrides(args))
+    trained = options.open_run(args.run, args)
     unreadable: list[ImageError] = []
     classes, marks, foreign = trained.classes, bool(trained.predictor.detector), 0
     target, cell = trained.predictor.target, excel if args.excel else spreadsheet

@@ -9,11 +9,9 @@ from pib_jax.commands import options
 from pib_jax.errors import RunError, UserError
 
 if TYPE_CHECKING:
-    from pib_jax.suite.executors import Executor
     from pib_jax.suite.folder import SuiteFolder
-    from pib_jax.suite.plan import Cell, Plan, Trial
+    from pib_jax.suite.plan import Plan
     from pib_jax.suite.results import Results
-    from pib_jax.suite.reuse import FinishedRuns
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +63,11 @@ def run(args: argparse.Namespace) -> int:
         ):
             catalog.locate(source, plan.settings.get("data.root", ""))
     if args.dry_run:
-        return _dry_run(folder, plan, cells, executor, reusable, not args.no_estimate)
+        from pib_jax.suite.estimate import dry_run
+
+        for line in dry_run(folder, plan, cells, executor, reusable, not args.no_estimate):
+            print(line)
+        return 0
     executor.check()
     runtime.prepare_process(given.get("train.deterministic", False), not executor.in_this_process)
     if executor.in_this_process:
@@ -124,64 +126,3 @@ def _tables_only(folder: "SuiteFolder", overrides: list[str]) -> int:
     changes = {"baseline": given.get("suite.baseline", ""), **presentation(given)}
     _tables(folder, folder.extended_by(dataclasses.replace(folder.plan(), **changes)))
     return 0
-
-
-def _dry_run(
-    folder: "SuiteFolder",
-    plan: "Plan",
-    cells: list["Cell"],
-    executor: "Executor",
-    reusable: "FinishedRuns",
-    measure: bool,
-) -> int:
-    from pib_jax.engine import runtime
-    from pib_jax.suite import estimate
-
-    left = list(estimate.remaining(folder, plan, cells, reusable))
-    trials = [trial for trial, _ in left]
-    configs = [trial.config() for trial in trials]
-    searches = sum(trial.stage != "final" for trial in trials)
-    print(*(line for _, line in left), plan.describe_protocol(), sep="\n")
-    print(f"{len(trials)} runs to do: {searches} search and {len(trials) - searches} final.")
-    if any(folder.choice(plan, c) is None and folder.ranking(plan.search(c)) for c in cells):
-        print("That is if each search's leader stays. A new winner gets final runs of its own.")
-    missing = estimate.missing(configs)
-    for advice in missing.data.values():
-        logger.warning("Missing data: %s", advice)
-    for name, advice in missing.weights.items():
-        logger.warning("Missing weights for %s: %s", name, advice)
-    if not measure:
-        return 0
-    known = [
-        t for t, config in zip(trials, configs, strict=True) if not missing.hides_the_cost(config)
-    ]
-    if known:
-        on_cluster = executor.kind == "slurm" and executor.gpus_per_job > 0
-        runtime.prepare_process(cpu_only=on_cluster)
-        print(_cluster_hours(known, executor) if on_cluster else _own_hours(known, executor))
-    if len(known) < len(trials):
-        print(f"No estimate covers the {len(trials) - len(known)} runs that lack data or weights.")
-    return 0
-
-
-def _own_hours(trials: list["Trial"], executor: "Executor") -> str:
-    from pib_jax.suite import estimate
-
-    hours = estimate.seconds(trials) / 3600
-    text = f"About {hours:,.2f} hours on one device of this machine, without compiling."
-    if executor.gpus and executor.jobs > 1:
-        cards = executor.jobs * executor.gpus_per_job
-        text += f"\nAbout {hours / cards:,.2f} hours on {cards} of its GPUs."
-    return text
-
-
-def _cluster_hours(trials: list["Trial"], executor: "Executor") -> str:
-    from pib_jax.suite import estimate
-
-    hours = estimate.h100_seconds(trials, executor.gpus_per_job) / 3600
-    jobs = min(executor.jobs, len({trial.cell for trial in trials}))
-    return (
-        f"Forecast: about {hours:,.2f} GPU-hours on H100s, without starting and compiling; "
-        f"at best {hours / (jobs * executor.gpus_per_job):,.2f} hours in {jobs} job(s) at a time. "
-        "Nothing was timed, and older cards take longer."
-    )

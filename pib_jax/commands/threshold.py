@@ -22,19 +22,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from pib_jax.engine import runtime
     from pib_jax.evaluation.threshold_text import in_full
     from pib_jax.store.run_folder import RunFolder
 
     (folder := RunFolder(args.run)).require_finished()
     wanted = args.recall, args.of, args.all_but, args.confidence, args.foreign, args.clear
     if args.clear or {args.recall, args.of, args.all_but, args.foreign} != {None}:
-        runtime.prepare_process()
-
-        from pib_jax.pipeline.restore import restore
         from pib_jax.pipeline.thresholds import ThresholdRequest, set_thresholds
 
         request = ThresholdRequest(*wanted)
-        set_thresholds(restore(args.run, options.restore_overrides(args)), request, args.data)
+        set_thresholds(options.open_run(args.run, args), request, args.data)
     print(json.dumps(folder.thresholds()) if args.json else in_full(folder.thresholds()))
     return 0

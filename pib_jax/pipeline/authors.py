@@ -12,12 +12,10 @@ from pib_jax.config.build import flatten
 from pib_jax.config.presets import Settings
 from pib_jax.data.benchmarks.tasks import VTAB
 from pib_jax.data.loading.transforms import Transform
-from pib_jax.engine import machine
 from pib_jax.engine.devices import Devices
 from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError
 from pib_jax.models.backbone import load_backbone
-from pib_jax.models.classifier import count_parameters
 from pib_jax.models.weights import torch_file
 from pib_jax.models.weights.families import IMAGENET
 from pib_jax.pipeline import assemble
@@ -25,11 +23,10 @@ from pib_jax.pipeline.model import build_engine
 from pib_jax.pipeline.prepare import describe_backbone
 from pib_jax.pipeline.request import run_config
 from pib_jax.pipeline.restore import NO_DATA
+from pib_jax.pipeline.result import unscored_result
 from pib_jax.storage import require_utf8, scratch_folder, write_json, write_text
-from pib_jax.store import weights as stored
-from pib_jax.store.checkpoints import Checkpoints, Progress, fitted, named
-from pib_jax.store.migrations import RUN_FORMAT
-from pib_jax.store.result import DataRecord, Inputs, ModelRecord, Result, RunInputs
+from pib_jax.store.checkpoints import Checkpoints, Progress, fitted
+from pib_jax.store.result import DataRecord, Inputs, Result, RunInputs
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.structs import TrainState, Tree
 from pib_jax.targets.classification import Classification
@@ -209,40 +206,9 @@ def _write_run(
         data=data,
         backbone=describe_backbone(config, engine),
     )
-    sizes, about = count_parameters(trainable), machine.describe_machine(engine.devices)
-    result = Result(
-        format_version=RUN_FORMAT,
-        imported_from=path.name,
-        model=ModelRecord(
-            candidate="tuned", file="checkpoints", sha256=stored.digest(named(trainable))
-        ),
-        digests={},
-        val_accuracy=None,
-        test_accuracy=None,
-        test_interval=None,
-        test_balanced_accuracy=None,
-        test_images=0,
-        selected_epoch=epoch + 1 if isinstance(epoch, int) else config.train.epochs,
-        temperature=1.0,
-        probe=None,
-        method=config.method,
-        recipe="imported",
-        seed=config.seed,
-        epochs=config.train.epochs,
-        learning_rate=config.train.learning_rate,
-        image_size=config.data.image_size,
-        trainable_parameters=sum(sizes.values()),
-        parameters_by_partition=sizes,
-        precision=engine.precision,
-        devices=1,
-        resumed_from_step=0,
-        train_images_per_second=None,
-        seconds=0.0,
-        peak_memory_mb=machine.peak_memory_mb(engine.devices),
-        versions=about["versions"],
-        hardware=about["hardware"],
-        **inputs,
-    )
+    result = unscored_result(config, engine, inputs, "tuned", folder.checkpoints.name, trainable)
+    result["selected_epoch"] = epoch + 1 if isinstance(epoch, int) else config.train.epochs
+    result.update({"imported_from": path.name, "recipe": "imported", "epochs": config.train.epochs})
     with Checkpoints(folder.checkpoints) as checkpoints:
         checkpoints.save(TrainState(0, trainable, {"none": np.zeros(1)}), trainable, Progress())
     write_text(folder.metrics, "")

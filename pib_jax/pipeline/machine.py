@@ -31,8 +31,8 @@ _SECONDS, _ROUNDS = 1.5, 400  # The most for each timing.
 _LOOP, _LOOP_SECONDS = 20_000, 4e-4  # A host of slowness 1 takes this long for so many turns.
 
 
-def machine_for(config: ConfigDict, devices: Devices) -> Machine:
-    """With `train.use_clock`, at its measured speed; or else at a nominal one."""
+def machine_for(config: ConfigDict, devices: Devices, measured: bool = False) -> Machine:
+    """At a nominal speed, unless `measured` or `train.use_clock` asks for its own."""
     precision, on_cpu = config.train.precision, devices.platform == "cpu"
     half = precision == "bfloat16" or (precision == "auto" and devices.fast_bfloat16)
     nominal = devices.count * (30e12 if devices.fast_bfloat16 else 3e12)
@@ -46,7 +46,7 @@ def machine_for(config: ConfigDict, devices: Devices) -> Machine:
         memory=(devices.local[0].memory_stats() or {}).get("bytes_limit", math.inf),
         value_bytes=2 if half else 4,
     )
-    if not config.train.use_clock:
+    if not (measured or config.train.use_clock):
         return machine
     rate, slowness = speed(devices, half)
     return machine._replace(rate=rate * (1 if on_cpu else devices.count), slowness=slowness)

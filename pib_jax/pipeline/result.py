@@ -3,17 +3,59 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ml_collections import ConfigDict
+
 from pib_jax.engine import machine
+from pib_jax.engine.model import Engine
 from pib_jax.evaluation.scores import overlaps_of
 from pib_jax.models.classifier import count_parameters
 from pib_jax.pipeline.candidates import Candidate
 from pib_jax.pipeline.clock import Clock
 from pib_jax.pipeline.prepare import Setup
-from pib_jax.store.checkpoints import Progress, named
+from pib_jax.store.checkpoints import named
 from pib_jax.store.migrations import RUN_FORMAT
-from pib_jax.store.result import Headline, ModelRecord, OtherTest, ProbeComparison, Result
+from pib_jax.store.result import Headline, Inputs, ModelRecord, OtherTest, ProbeComparison, Result
 from pib_jax.store.weights import digest
+from pib_jax.structs import Tree
 from pib_jax.targets.classification import ClassScores
+
+
+def unscored_result(
+    config: ConfigDict, engine: Engine, inputs: Inputs, candidate: str, file: str, weights: Tree
+) -> Result:
+    """Of a model, before anything is known of its training or its scores."""
+    sizes, about = count_parameters(weights), machine.describe_machine(engine.devices)
+    return Result(
+        format_version=RUN_FORMAT,
+        model=ModelRecord(candidate=candidate, file=file, sha256=digest(named(weights))),
+        digests={},
+        val_accuracy=None,
+        test_accuracy=None,
+        test_interval=None,
+        test_balanced_accuracy=None,
+        test_images=0,
+        selected_epoch=0,
+        temperature=1.0,
+        probe=None,
+        method=method_name(config),
+        recipe=config.recipe,
+        seed=config.seed,
+        epochs=0,
+        learning_rate=config.train.learning_rate,
+        image_size=config.data.image_size,
+        trainable_parameters=sum(sizes.values()),
+        parameters_by_partition=sizes,
+        precision=engine.precision,
+        attention=engine.model.tuning.attention,
+        devices=engine.devices.count,
+        resumed_from_step=0,
+        train_images_per_second=None,
+        seconds=0.0,
+        peak_memory_mb=machine.peak_memory_mb(engine.devices),
+        versions=about["versions"],
+        hardware=about["hardware"],
+        **inputs,
+    )
 
 
 def result_of(
@@ -25,65 +67,48 @@ def result_of(
     clock: Clock,
 ) -> Result:
     """`scores` are the winner's on `setup.scored_split`."""
-    config, dataset, engine = setup.config, setup.dataset, setup.job.engine
-    split, tuned, weights = setup.scored_split, fitted.get("tuned"), winner.model.trainable
-    outcome = tuned and tuned.outcome
-    progress = outcome.progress if outcome else Progress()
-    test = scores.summary() if scores and split == "test" else {}
-    sizes, about = count_parameters(weights), machine.describe_machine(engine.devices)
-    rate = progress.timed_images / progress.timed_seconds if progress.timed_images else None
-    with clock.stopped():
-        probe = fitted.get("probe") if tuned else None
-        comparison = _compare(setup, probe, winner, scores) if probe and scores else None
-        other_tests = _score_other_tests(setup, winner)
-    result = Result(
-        format_version=RUN_FORMAT,
-        model=ModelRecord(candidate=winner.name, file=winner.file, sha256=digest(named(weights))),
-        digests=setup.folder.digests(),
-        val_accuracy=winner.merit,
-        test_accuracy=test.get("accuracy"),
-        test_interval=test.get("interval"),
-        test_balanced_accuracy=test.get("balanced_accuracy"),
-        test_images=test.get("images", 0),
-        test_groups=test.get("groups", 0),
-        overlaps=overlaps_of(dataset, config.data.train_split, split or "val", scores),
-        data_warnings=dataset.warnings,
-        headline=_headline(scores, split) if scores and split else None,
-        selected_epoch=progress.selected_epoch if winner is tuned else 0,
-        temperature=temperature,
-        probe=comparison,
-        method=method_name(setup),
-        recipe=config.recipe,
-        seed=config.seed,
-        epochs=len(progress.history),
-        learning_rate=config.train.learning_rate,
-        image_size=config.data.image_size,
-        trainable_parameters=sum(sizes.values()),
-        parameters_by_partition=sizes,
-        precision=engine.precision,
-        attention=engine.model.tuning.attention,
-        devices=engine.devices.count,
-        resumed_from_step=outcome.resumed_from_step if outcome else 0,
-        train_images_per_second=rate,
-        seconds=round(clock.elapsed, 1),
-        peak_memory_mb=machine.peak_memory_mb(engine.devices),
-        versions=about["versions"],
-        hardware=about["hardware"],
-        **setup.inputs,
+    config, dataset, engine, split = (
+        setup.config,
+        setup.dataset,
+        setup.job.engine,
+        setup.scored_split,
     )
-    if winner.name == "probe" and tuned and tuned.validation:
-        result["beaten_val_accuracy"] = tuned.validation.merit
+    result = unscored_result(
+        config, engine, setup.inputs, winner.name, winner.file, winner.model.trainable
+    )
+    result["digests"], result["data_warnings"] = setup.folder.digests(), dataset.warnings
+    result["val_accuracy"], result["temperature"] = winner.merit, temperature
+    result["overlaps"] = overlaps_of(dataset, config.data.train_split, split or "val", scores)
+    result["headline"] = _headline(scores, split) if scores and split else None
+    test = scores.summary() if scores and split == "test" else {"images": 0, "groups": 0}
+    for name in test.keys() & {"accuracy", "interval", "balanced_accuracy", "images", "groups"}:
+        result[f"test_{name}"] = test[name]  # type: ignore[literal-required]
+    if (tuned := fitted.get("tuned")) and (outcome := tuned.outcome):
+        progress = outcome.progress
+        result["epochs"], result["resumed_from_step"] = (
+            len(progress.history),
+            outcome.resumed_from_step,
+        )
+        result["selected_epoch"] = progress.selected_epoch if winner is tuned else 0
+        if progress.timed_images:
+            result["train_images_per_second"] = progress.timed_images / progress.timed_seconds
+        if winner.name == "probe" and tuned.merit is not None:
+            result["beaten_val_accuracy"] = tuned.merit
+    with clock.stopped():
+        if tuned and scores and "probe" in fitted:
+            result["probe"] = _compare(setup, fitted["probe"], winner, scores)
+        if setup.other_tests:
+            result["other_tests"] = _score_other_tests(setup, winner)
     if engine.backbone.whole:
         result["blocks"] = engine.model.architecture.depth
     if config.train.init_from:
         result["started_from"] = config.train.init_from
-    if other_tests:
-        result["other_tests"] = other_tests
+    result["seconds"] = round(clock.elapsed, 1)
     return result
 
 
-def method_name(setup: Setup) -> str:
-    return "linear" if setup.config.train.probe_only else str(setup.config.method)
+def method_name(config: ConfigDict) -> str:
+    return "linear" if config.train.probe_only else str(config.method)
 
 
 def _headline(scores: ClassScores, split: str) -> Headline:

@@ -57,7 +57,7 @@ def _introduce(setup: Setup) -> None:
     config, dataset, engine = setup.config, setup.dataset, setup.job.engine
     logger.info(
         "%s on %s: %d training images, %d classes, %s at %d px, %s on %d x %s. Writing to %s.",
-        *(method_name(setup), dataset.name, len(setup.job.feed.source), len(dataset.classes)),
+        *(method_name(config), dataset.name, len(setup.job.feed.source), len(dataset.classes)),
         *(config.model.backbone, config.data.image_size, engine.precision),
         *(engine.devices.count, engine.devices.name, setup.folder.path),
     )

@@ -21,7 +21,7 @@ _DISPATCH = 0.004  # For each step. An accelerator can work meanwhile.
 _OPENING, _DECODING = 2e-4, 1e-8  # For each image, and for each of its pixels.
 MOST_READING = 0.25  # Of `train.minutes`. The first check of a large data set may take far longer.
 
-_FORWARD_GAIN = 1.45  # How much faster the operations go without a backward pass.
+_FORWARD_GAIN = 1.45  # How much faster a CPU's operations go without a backward pass.
 _PROMPTS_GAIN = 1.2  # And in a step without LoRA's thin matrices.
 _CACHED_BYTES = 2**31  # Training images that take more are decoded again in each epoch.
 # What the backward pass keeps for each value of a block's output. From the step of DINOv2-B at
@@ -57,9 +57,6 @@ class Sizes(NamedTuple):
 class Workload(NamedTuple):
     trained: int  # Images that go forward and backward through the backbone.
     scored: int  # Images that only go forward.
-
-    def operations(self, each: Operations) -> float:
-        return self.trained * each.training + self.scored * each.evaluation
 
 
 def adapts_backbone(config: Config) -> bool:
@@ -113,28 +110,42 @@ def workload(config: Config, sizes: Sizes) -> Workload:
 
 def forward_seconds(config: Config, backbone: BackboneSpec, machine: Machine) -> float:
     """For one image."""
-    return operations(config, backbone).evaluation / machine.rate / _FORWARD_GAIN
+    gain = 1 if machine.accelerated else _FORWARD_GAIN
+    return operations(config, backbone).evaluation / machine.rate / gain
 
 
 def seconds(
     config: Config, sizes: Sizes, pixels: float, backbone: BackboneSpec, machine: Machine
 ) -> float:
     """Of the whole command, without downloads. `pixels` is a stored image's mean number."""
-    each, work = operations(config, backbone), workload(config, sizes)
-    decoding = machine.slowness * (_OPENING + _DECODING * pixels) / machine.decoders
-    reading = min(sum(sizes) * decoding, MOST_READING * 60 * config["train.minutes"])
+    reading = sum(sizes) * _decoding_seconds(pixels, machine)
+    starting = _STARTING + _COMPILING_BLOCK * len(operations(config, backbone).blocks)
+    return (
+        min(reading, MOST_READING * 60 * config["train.minutes"])
+        + machine.slowness * (_PROBE_STARTING if config["train.probe_only"] else starting)
+        + working_seconds(config, sizes, pixels, backbone, machine)
+    )
+
+
+def working_seconds(
+    config: Config, sizes: Sizes, pixels: float, backbone: BackboneSpec, machine: Machine
+) -> float:
+    """The same without starting, compiling and checking the data."""
+    work, decoding = workload(config, sizes), _decoding_seconds(pixels, machine)
     scoring = work.scored * forward_seconds(config, backbone, machine)
+    scoring += min(work.scored, 2 * sizes.train + sizes.val + sizes.test) * decoding
     if config["train.probe_only"]:
-        return reading + scoring + sum(sizes) * decoding + machine.slowness * _PROBE_STARTING
-    training = work.trained * each.training / machine.rate
-    training /= 1 if config["model.peft"] else _PROMPTS_GAIN
+        return scoring
+    training = work.trained * operations(config, backbone).training / machine.rate
+    training /= 1 if config["model.peft"] or machine.accelerated else _PROMPTS_GAIN
     cached = 3 * sizes.train * config["data.image_size"] ** 2 <= _CACHED_BYTES
     feeding = (sizes.train if cached else work.trained) * decoding
     feeding += machine.slowness * _DISPATCH * steps(config, sizes.train)
-    training = max(training, feeding) if machine.accelerated else training + feeding
-    scoring += min(work.scored, 2 * sum(sizes)) * decoding
-    starting = machine.slowness * (_STARTING + _COMPILING_BLOCK * len(each.blocks))
-    return reading + starting + training + scoring
+    return scoring + (max(training, feeding) if machine.accelerated else training + feeding)
+
+
+def _decoding_seconds(pixels: float, machine: Machine) -> float:
+    return machine.slowness * (_OPENING + _DECODING * pixels) / machine.decoders
 
 
 def memory(config: Config, backbone: BackboneSpec, machine: Machine) -> float:

@@ -1,44 +1,37 @@
 """`--dry_run`: the runs that are left, what they lack, and how long they should take."""
 
-import collections
 import functools
-import itertools
 import logging
-import time
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterator
 
+import jax
 from ml_collections import ConfigDict
 
 from pib_jax.config.build import flatten, open_keys, with_choices, with_defaults
 from pib_jax.config.presets import Settings
 from pib_jax.data.benchmarks import preparation
 from pib_jax.data.benchmarks.tasks import FULL, TASKS, VTAB
+from pib_jax.engine import runtime
+from pib_jax.engine.devices import Devices
 from pib_jax.errors import UserError
+from pib_jax.models.backbone import CUSTOM_BACKBONES, BackboneSpec, spec_of
 from pib_jax.models.published import BACKBONES
+from pib_jax.models.vit import ViTSpec
 from pib_jax.models.weights.locate import locate
 from pib_jax.pipeline.data import open_data
-from pib_jax.speed.cases import Case
+from pib_jax.pipeline.facts import possible_backbones
+from pib_jax.pipeline.machine import machine_for
+from pib_jax.plan import cost, models, planner
+from pib_jax.speed.target import AssumedCards
+from pib_jax.suite.executors import Executor
 from pib_jax.suite.folder import SuiteFolder
 from pib_jax.suite.plan import Cell, Plan, Trial, shared_choices
 from pib_jax.suite.reuse import FinishedRuns
-
-if TYPE_CHECKING:
-    from pib_jax.engine.devices import Devices
-    from pib_jax.models.backbone import BackboneSpec
-    from pib_jax.plan.cost import Sizes
 
 logger = logging.getLogger(__name__)
 
 _VAL_SHARES = {None: 0.5, "per_class": 0.1, "tail": 0.2, "shuffled": 0.2}  # By `splits.carve`.
 _USUAL_PIXELS = 500 * 375
-_DECODED_PER_SECOND = 8 * 300  # Photos, on the eight cores that a job gets for each GPU.
-
-
-class _Run(NamedTuple):
-    config: ConfigDict  # With its choices made.
-    sizes: "Sizes"
-    spec: "BackboneSpec"
 
 
 class _Assumed:
@@ -54,19 +47,30 @@ class _Assumed:
         return 0.0
 
 
-class Missing(NamedTuple):
-    """A sentence or two for each `data.source` and each `model.backbone` that is not here."""
+def dry_run(
+    folder: SuiteFolder,
+    plan: Plan,
+    cells: list[Cell],
+    executor: Executor,
+    reusable: FinishedRuns,
+    estimate: bool,
+) -> Iterator[str]:
+    """The lines to print. It uses no network."""
+    left = list(_remaining(folder, plan, cells, reusable))
+    searches = sum(trial.stage != "final" for trial, _ in left)
+    yield from (line for _, line in left)
+    yield plan.describe_protocol()
+    yield f"{len(left)} runs to do: {searches} search and {len(left) - searches} final."
+    if any(folder.choice(plan, c) is None and folder.ranking(plan.search(c)) for c in cells):
+        yield "That is if each search's leader stays. A new winner gets final runs of its own."
+    known = _with_known_cost([trial for trial, _ in left])
+    if estimate and known:
+        yield _hours(known, executor)
+    if estimate and len(known) < len(left):
+        yield f"No estimate covers the {len(left) - len(known)} runs that lack data or weights."
 
-    data: dict[str, str]
-    weights: dict[str, str]
 
-    def hides_the_cost(self, config: ConfigDict) -> bool:
-        """The sizes of the benchmarks and the shapes of the short names are known in any case."""
-        no_sizes = config.data.source in self.data.keys() - TASKS
-        return no_sizes or config.model.backbone in self.weights.keys() - BACKBONES.keys()
-
-
-def remaining(
+def _remaining(
     folder: SuiteFolder, plan: Plan, cells: list[Cell], reusable: FinishedRuns
 ) -> Iterator[tuple[Trial, str]]:
     """Each run that is left, and its line. The leaders so far stand in for unknown winners."""
@@ -92,98 +96,84 @@ def remaining(
                 yield trial, line
 
 
-def missing(configs: list[ConfigDict]) -> Missing:
-    """Uses no network."""
-    from pib_jax.models.backbone import CUSTOM_BACKBONES
-    from pib_jax.plan.models import BACKBONES as AUTOMATIC
+def _with_known_cost(trials: list[Trial]) -> list[Trial]:
+    """Warns of what is missing. A benchmark's sizes and a short name's shape are known anyway."""
 
-    found = Missing({}, {})
-    for source, root in dict.fromkeys((c.data.source, c.data.root) for c in configs):
-        found.data.update(preparation.missing([source], root))
-    names = ([config.model.backbone] if config.model.backbone else AUTOMATIC for config in configs)
-    for name in dict.fromkeys(itertools.chain(*names)):
+    @functools.cache
+    def has_data(source: str, root: str) -> bool:
+        for advice in (absent := preparation.missing([source], root)).values():
+            logger.warning("Missing data: %s", advice)
+        return not absent or source in TASKS
+
+    @functools.cache
+    def has_weights(name: str) -> bool:
         try:
-            if name not in CUSTOM_BACKBONES:
-                locate(name, download=False)
+            return name in CUSTOM_BACKBONES or bool(locate(name, download=False))
         except UserError as error:
-            found.weights[name] = str(error)
-    return found
+            logger.warning("Missing weights for %s: %s", name, error)
+            return name in BACKBONES
+
+    def is_known(config: ConfigDict) -> bool:
+        backbones = [config.model.backbone] if config.model.backbone else models.BACKBONES
+        return all([has_data(config.data.source, config.data.root), *map(has_weights, backbones)])
+
+    return [trial for trial in trials if is_known(trial.config())]
 
 
-def seconds(trials: list[Trial]) -> float:
-    """From a few timed steps of each method, on random pixels and on one device."""
-    from pib_jax.engine.devices import Devices
-    from pib_jax.plan import cost
-
-    by_method = collections.defaultdict(list)
-    for trial, run in zip(trials, _runs(trials, Devices.choose), strict=True):
-        by_method[trial.cell.column.method].append(run)
-    total = 0.0
-    for method, runs in by_method.items():
-        logger.info("Estimating the steps of %s.", method)
-        typical = runs[len(runs) // 2]
-        kind = "train" if cost.adapts_backbone(typical.config) else "eval"
-        each = cost.operations(typical.config, typical.spec)
-        work = cost.step_workload(typical.config) if kind == "train" else cost.Workload(0, 1)
-        rate = work.operations(each) / _timed(typical.config, kind)
-        total += sum(map(_operations, runs)) / rate
-    return total
-
-
-def h100_seconds(trials: list[Trial], cards: int) -> float:
-    """A forecast from the count of operations, summed over the `cards` of a job."""
-    import jax
-
-    from pib_jax.speed.target import AssumedCards
-
-    job = AssumedCards((jax.local_devices()[0],) * cards)
-    return sum(
-        _operations(run) / _h100_rate(run.spec, run.config.train.precision)
-        + sum(run.sizes) / _DECODED_PER_SECOND  # A card waits for each image once.
-        for run in _runs(trials, lambda count: job)
+def _hours(trials: list[Trial], executor: Executor) -> str:
+    cards, on_cluster = (
+        executor.gpus_per_job,
+        executor.kind == "slurm" and executor.gpus_per_job > 0,
     )
+    runtime.prepare_process(cpu_only=on_cluster)
+    hours = sum(_seconds(trials, cards if on_cluster else 0)) / 3600
+    if on_cluster:
+        jobs = min(executor.jobs, len({trial.cell for trial in trials}))
+        return (
+            f"Forecast: about {hours:,.2f} GPU-hours on H100s, without starting and compiling; "
+            f"at best {hours / (jobs * cards):,.2f} hours in {jobs} job(s) at a time. "
+            "Nothing was timed, and older cards take longer."
+        )
+    text = f"About {hours:,.2f} hours on one device of this machine, without compiling."
+    if executor.gpus and executor.jobs > 1:
+        text += (
+            f"\nAbout {hours / (executor.jobs * cards):,.2f} hours on {executor.jobs * cards} GPUs."
+        )
+    return text
 
 
-def _h100_rate(spec: "BackboneSpec", precision: str) -> float:
-    """Operations per second, a little below `pib speed --target=h100` for ViT-B/16 and Swin-B."""
-    from pib_jax.models.vit import ViTSpec
-
-    if precision == "float32":  # It uses no tensor cores.
-        return 35e12
-    return 320e12 if isinstance(spec.architecture, ViTSpec) else 90e12
-
-
-def _operations(run: _Run) -> float:
-    from pib_jax.plan import cost
-
-    return cost.workload(run.config, run.sizes).operations(cost.operations(run.config, run.spec))
-
-
-def _runs(trials: list[Trial], devices: "Callable[[int], Devices]") -> Iterator[_Run]:
-    """Each trial with the choices that it would make on these devices."""
-    from pib_jax.models.backbone import spec_of
-    from pib_jax.pipeline.facts import possible_backbones
-    from pib_jax.pipeline.machine import machine_for
-    from pib_jax.plan import cost, planner
-
-    spec = functools.cache(spec_of)
-    tasks: dict[object, tuple[dict[str, int], Settings]] = {}
+def _seconds(trials: list[Trial], h100s: int) -> Iterator[float]:
+    """Each trial's on one device: of this machine, or of a job with so many H100s."""
+    spec_for, tasks = functools.cache(spec_of), dict[object, tuple[dict[str, int], Settings]]()
     for trial in trials:
         config = trial.config()
         if (key := (trial.cell.task, shared_choices(config))) not in tasks:
             (splits, classes), made = _splits_and_classes(config), {}
             if open_keys(config):
-                task = planner.Task(splits, (1,) * classes, _USUAL_PIXELS)
-                facts = (
-                    machine_for(config, devices(config.train.devices)),
-                    possible_backbones(config),
+                job = AssumedCards((jax.local_devices()[0],) * h100s)
+                machine = machine_for(
+                    config, job if h100s else Devices.choose(config.train.devices)
                 )
-                made = planner.plan(flatten(config), task, *facts, _Assumed()).choices
+                facts = planner.Task(splits, (1,) * classes, _USUAL_PIXELS), machine
+                made = planner.plan(
+                    flatten(config), *facts, possible_backbones(config), _Assumed()
+                ).choices
             tasks[key] = splits, made
         splits, made = tasks[key]
         config = with_defaults(with_choices(config, made))
-        sizes = cost.Sizes.in_use(config, splits)
-        yield _Run(config, sizes, spec(config.model.backbone, config.model.heads))
+        spec, sizes = (
+            spec_for(config.model.backbone, config.model.heads),
+            cost.Sizes.in_use(config, splits),
+        )
+        machine = _h100(spec, config) if h100s else machine_for(config, Devices.choose(1), True)
+        yield cost.working_seconds(config, sizes, _USUAL_PIXELS, spec, machine)
+
+
+def _h100(spec: BackboneSpec, config: ConfigDict) -> cost.Machine:
+    """A little below `pib speed --target=h100` for ViT-B/16 and Swin-B, on eight cores."""
+    rate = 320e12 if isinstance(spec.architecture, ViTSpec) else 90e12
+    rate = 35e12 if config.train.precision == "float32" else rate  # That uses no tensor cores.
+    return cost.Machine(rate, slowness=1.5, accelerated=True, decoders=8)
 
 
 def _splits_and_classes(config: ConfigDict) -> tuple[dict[str, int], int]:
@@ -200,24 +190,3 @@ def _splits_and_classes(config: ConfigDict) -> tuple[dict[str, int], int]:
     val = pool // config.data.folds if config.data.folds else val
     most = min(config.data.shots * classes or pool, pool)
     return {"train": min(pool - val, most), "trainval": most, "val": val, "test": test}, classes
-
-
-def _timed(config: ConfigDict, kind: str) -> float:
-    """Seconds for each image."""
-    from pib_jax.engine.devices import Devices
-    from pib_jax.pipeline.model import CPU_CHUNK_PIXELS
-    from pib_jax.speed.ours import Ours
-
-    devices, size, batch = Devices.choose(1), config.data.image_size, config.train.batch_size
-    if devices.platform == "cpu":  # A CPU's rate per image hardly changes beyond one chunk.
-        batch = min(batch, max(CPU_CHUNK_PIXELS // size**2 // 2 * 2, 2))
-    plain = {"model.head_init": "zero", "model.prompt_init": "normal", "train.probe_only": False}
-    settings = flatten(config) | plain | {"train.batch_size": batch, "auto": ()}
-    case = Case(kind, config.method, config.model.backbone, size, batch, 0, config.train.precision)
-    contender = Ours(case, settings, devices)
-    contender.run(1)
-    began, steps = time.perf_counter(), 0
-    while steps < 2 or time.perf_counter() - began < 1:
-        contender.run(1)
-        steps += 1
-    return (time.perf_counter() - began) / (steps * batch)
