@@ -154,17 +154,18 @@ def loader(output: Path, scratch: Path) -> None:
     from pib_jax.data.loading.loader import TrainLoader
     from pib_jax.data.loading.transforms import Transform
     from pib_jax.engine.devices import Devices
+    from pib_jax.inputs import InputSpec
     from pib_jax.train import crops
 
     devices, photos = Devices.choose(), [photo[:375, :500] for photo in load_sample_images().images]
     size, batch, steps = (112, 4, 2) if REHEARSAL else (224, 64, 100)
     source = ArraySource(photos * batch * devices.count, np.arange(2 * batch * devices.count) % 2)
-    transform = Transform(size, "rrc")
+    transform = Transform(InputSpec(size), "rrc")
     feed = TrainLoader(source, transform, batch_size=batch * devices.count, seed=0, balanced=False)
 
     def finished(cuts: Any, labels: Any) -> Any:
         packed, side = patches.pack(cuts, labels, transform, devices.count)
-        return crops.make_finish(devices, size, side)(devices.split(packed)).image
+        return crops.make_finish(devices, transform.input, side)(devices.split(packed)).image
 
     pairs = zip(feed.cuts(0, 2), feed.batches(0, 2), strict=True)
     gaps = [

@@ -1,6 +1,7 @@
 """Adds a loss, a PEFT method, a kind of prompt, a backbone or a method from a file of your own.
 
 Call these at the top of a config file, or of a file given as `--extension=FILE`.
+Your part takes the place of a built-in one of its name.
 """
 
 import dataclasses
@@ -18,15 +19,17 @@ from pib_jax.config.keys import KEYS, check_setting
 from pib_jax.config.presets import METHODS, with_transformed_prompts, without_prompts
 from pib_jax.config.values import Key
 from pib_jax.errors import UserError, unknown_choice
-from pib_jax.losses.terms import OUTPUT_LOSSES, REGULARISERS, Regulariser
-from pib_jax.models.backbone import CUSTOM_BACKBONES, Backbone, random_backbone
-from pib_jax.models.peft import PEFT, SITES, Context
-from pib_jax.models.prompt_transform import PROMPT_TRANSFORMS
+from pib_jax.losses.terms import Regulariser
+from pib_jax.losses.total import PIB_TERMS
+from pib_jax.models.backbone import Backbone, random_backbone
+from pib_jax.models.peft import SITES
+from pib_jax.models.published import BACKBONES
 from pib_jax.models.swin import SwinSpec
 from pib_jax.models.tuning import Tuning
 from pib_jax.models.vit import ViTSpec
+from pib_jax.registry import CUSTOM_BACKBONES, OUTPUT_LOSSES, PEFT, PROMPT_TRANSFORMS, REGULARISERS
 from pib_jax.store.tracking import CALLBACKS, Callback
-from pib_jax.structs import ForwardPass, LayerState
+from pib_jax.structs import Context, ForwardPass, LayerState
 from pib_jax.train.metrics import LOGGED
 
 __all__ = [
@@ -47,13 +50,6 @@ __all__ = [
     "load",
     "random_backbone",
 ]
-
-# This list never grows. A user's part takes the place of any later built-in one of its name.
-_RESERVED = frozenset(
-    {"compression", "sufficiency", "path", "bias", "ssf", "lora", "adapter"}
-    | {"pib_routed", "pib", "vpt", "vpt_shallow", "linear"}
-    | {"vit_b16_in21k", "mae_b16", "moco_v3_b16", "swin_b_in22k", "dinov2_s14", "dinov2_b14"}
-)
 
 
 def load(path: Path | str) -> None:
@@ -79,6 +75,7 @@ def add_regulariser(
     """
     _register(name)
     _add_weight(name, Key((0.0,), f"The weight of {name}, by depth", least=0), weight)
+    OUTPUT_LOSSES.pop(name, None)
     REGULARISERS[name] = Regulariser(measure, reduce, normalise)
 
 
@@ -89,6 +86,7 @@ def add_loss(name: str, loss: Callable[[ForwardPass], Array], *, weight: float =
     """
     _register(name)
     _add_weight(name, Key(0.0, f"The weight of {name}", least=0), weight)
+    REGULARISERS.pop(name, None)
     OUTPUT_LOSSES[name] = loss
 
 
@@ -105,6 +103,7 @@ def add_peft(name: str, kind: type) -> None:
         if site not in SITES:
             raise unknown_choice("site", site, SITES)
     _add_fields(name, default)
+    PROMPT_TRANSFORMS.pop(name, None)
     PEFT[name], METHODS[name] = kind, without_prompts(name)
 
 
@@ -116,12 +115,14 @@ def add_prompt_transform(name: str, kind: type) -> None:
     """
     _register(name)
     _add_fields(name, _with_defaults(kind))
+    PEFT.pop(name, None)
     PROMPT_TRANSFORMS[name], METHODS[name] = kind, with_transformed_prompts(name)
 
 
 def add_backbone(name: str, build: Callable[[], Backbone]) -> None:
     """Makes `name` a value of `model.backbone`. `build` is called once, when a run needs it."""
     _register(name)
+    BACKBONES.pop(name, None)
     CUSTOM_BACKBONES[name] = functools.cache(build)
 
 
@@ -139,9 +140,9 @@ def add_callback(name: str, callback: Callback) -> None:
 def _add_weight(name: str, key: Key, weight: Any) -> None:
     if name in LOGGED:
         raise UserError(f"metrics.jsonl has a field {name!r} of its own. Choose another name.")
+    if name in PIB_TERMS:
+        raise UserError(f"The gates and the path penalty rest on {name!r}. Choose another name.")
     KEYS[f"loss.weights.{name}"] = dataclasses.replace(key, default=key.check("weight", weight))
-    REGULARISERS.pop(name, None)
-    OUTPUT_LOSSES.pop(name, None)
 
 
 def _with_defaults(kind: type) -> Any:
@@ -169,8 +170,8 @@ def _add_fields(name: str, default: Any) -> None:
 
 def _register(name: str) -> None:
     """Checks the name, and notes which file called the `add_` function, for a run to keep."""
-    if name in _RESERVED or not name.isidentifier():
-        raise UserError(f"{name!r} is built in, or is not an identifier. Choose another name.")
+    if not name.isidentifier():
+        raise UserError(f"{name!r} is not an identifier. Choose another name.")
     path = Path(sys._getframe(2).f_code.co_filename)
     OWN_NAMES[name] = None
     SOURCES.pop(name, None)

@@ -4,6 +4,7 @@ Axes: B batch, N tokens, M prompts, D width, H heads, L prompted layers, C class
 This module imports no JAX, so reading data and configs stays quick.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -39,6 +40,22 @@ class ForwardPass(NamedTuple):
     images: Any  # uint8 [B, height, width, 3]
     # `again(images=None, training=True)` calls the model once more, with new noise or with none.
     again: Callable[..., Output]
+
+
+class Context(NamedTuple):
+    """Where and when a PEFT method is applied. It gets this if its `apply` takes a `context`."""
+
+    site: str
+    block: Any  # From 0, and maybe traced. A site outside the blocks counts with the nearest.
+    blocks: int
+    key: Any  # In training, a random key for this image, step, block and site. Otherwise None.
+    dtype: Any
+    # float32 `x @ kernel`, multiplied in the run's precision in both directions.
+    matmul: Callable[[Any, Any], Any] = operator.matmul
+
+    @property
+    def training(self) -> bool:
+        return self.key is not None
 
 
 class TrainState(NamedTuple):

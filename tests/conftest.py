@@ -74,17 +74,22 @@ def room_for_compiled_code():
 @pytest.fixture(autouse=True)
 def restored_tables():
     """Whatever an extension adds is gone after its test."""
+    import pib_jax.extend  # noqa: F401 (it fills the tables with the built-in parts)
     from pib_jax.config.extensions import OWN_NAMES, SOURCES
     from pib_jax.config.keys import KEYS
     from pib_jax.config.presets import METHODS
-    from pib_jax.losses.terms import OUTPUT_LOSSES, REGULARISERS
-    from pib_jax.models.backbone import CUSTOM_BACKBONES
-    from pib_jax.models.peft import PEFT
-    from pib_jax.models.prompt_transform import PROMPT_TRANSFORMS
+    from pib_jax.models.published import BACKBONES
+    from pib_jax.registry import (
+        CUSTOM_BACKBONES,
+        OUTPUT_LOSSES,
+        PEFT,
+        PROMPT_TRANSFORMS,
+        REGULARISERS,
+    )
     from pib_jax.store.tracking import CALLBACKS
 
     tables = OWN_NAMES, SOURCES, KEYS, METHODS, REGULARISERS, CUSTOM_BACKBONES, PEFT
-    tables += OUTPUT_LOSSES, PROMPT_TRANSFORMS, CALLBACKS
+    tables += OUTPUT_LOSSES, PROMPT_TRANSFORMS, CALLBACKS, BACKBONES
     copies = [dict(table) for table in tables]
     yield
     for table, copy in zip(tables, copies, strict=True):

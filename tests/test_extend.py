@@ -13,7 +13,8 @@ import toys
 from pib_jax import extend
 from pib_jax.errors import UserError
 from pib_jax.main import main
-from pib_jax.models.backbone import CUSTOM_BACKBONES, load_backbone
+from pib_jax.models.backbone import load_backbone
+from pib_jax.registry import CUSTOM_BACKBONES
 
 
 def test_the_documented_file_trains_resumes_and_evaluates(toy_settings, tmp_path):
@@ -62,8 +63,8 @@ def test_mistakes_in_an_extension(tmp_path, refused):
 
     with pytest.raises(UserError, match="Unknown site 'fc3'"):
         extend.add_peft("misplaced", Misplaced)
-    with pytest.raises(UserError, match="built in"):
-        extend.add_backbone("mae_b16", lambda: load_backbone("x"))
+    with pytest.raises(UserError, match="not an identifier"):
+        extend.add_backbone("my/vit", lambda: load_backbone("x"))
     (tmp_path / "broken.py").write_text("\nimport no_such_package\n")
     assert "broken.py, line 2" in refused("keys", f"--extension={tmp_path / 'broken.py'}")
     assert "no extension file" in refused("keys", f"--extension={tmp_path / 'absent.py'}")

@@ -16,7 +16,11 @@ from rig import Rig
 import pib_jax
 from pib_jax import extend, losses
 from pib_jax.config.build import full_name
+from pib_jax.config.extensions import OWN_NAMES
+from pib_jax.models.backbone import spec_of
 from pib_jax.pipeline.request import run_config
+from pib_jax.speed.cases import Case
+from pib_jax.speed.ours import Ours
 
 PIXELS = np.random.default_rng(1).integers(0, 256, (4, 16, 16, 3), np.uint8)
 
@@ -35,21 +39,46 @@ def test_a_negative_regulariser_is_scaled_by_its_size_or_not_at_all(normalise, e
     assert result.regulariser == pytest.approx(expected)
 
 
-def test_a_term_cannot_take_the_name_of_a_field_in_the_log(finished_run):
-    for name in toys.history(finished_run)[0]:
+def test_a_term_cannot_take_the_name_of_a_field_in_the_log_or_of_pibs_own(finished_run):
+    for name in [*toys.history(finished_run)[0], "path"]:
         with pytest.raises(pib_jax.UserError, match="Choose another name"):
             extend.add_regulariser(name, lambda layer: layer.pooled[:, 0])
 
 
-def test_a_users_part_takes_the_place_of_a_later_built_in_one():
-    @dataclasses.dataclass(frozen=True)
-    class Mine:
-        gain: float = 2.0
-        sites = ("proj",)
+@dataclasses.dataclass(frozen=True)
+class Gain:
+    gain: float = 2.0
+    sites = ("proj",)
 
-    extend.add_peft("pace", Mine)
-    config = run_config({"data.source": "demo/digits", "method": "pace"})
-    assert config.peft.pace.to_dict() == {"gain": 2.0} and not config.loss.terms
+    def init(self, key, inputs, outputs):
+        return {"gain": jnp.zeros(outputs)}
+
+    def apply(self, weights, x, y, dtype):
+        return y * (1 + self.gain * weights["gain"])
+
+
+@pytest.mark.parametrize("name", ["pace", "lora", "vfpt", "linear"])
+def test_a_users_method_takes_the_place_of_a_built_in_one(toy_settings, name):
+    extend.add_peft(name, Gain)
+    rig = Rig(toy_settings | {"method": name})
+    assert rig.config.peft[name].to_dict() == {"gain": 2.0} and not rig.config.loss.terms
+    assert rig.job.engine.model.tuning.peft == ((name, Gain()),) and name in OWN_NAMES
+
+
+def test_a_part_of_another_kind_leaves_nothing_of_the_built_in_one(toy_settings):
+    extend.add_prompt_transform("lora", Shared)
+    with pytest.raises(pib_jax.UserError, match="Unknown PEFT method 'lora'"):
+        Rig(toy_settings | {"model.peft": "lora"})
+    extend.add_regulariser("pace", lambda layer: layer.pooled[:, 0])
+    spec = Rig(toy_settings | {"loss.terms": "pace"}).job.spec
+    assert spec.terms == ("pace",) and not spec.output_losses
+
+
+def test_a_users_backbone_takes_the_place_of_a_published_one():
+    mine = extend.random_backbone(extend.ViTSpec(16, 1, 2, 16, 8), 16)
+    extend.add_backbone("dinov2_s14", lambda: mine)
+    assert spec_of("dinov2_s14").architecture == mine.architecture
+    assert Ours(Case("eval", "vpt", "dinov2_s14", 16, 2, 1, "float32")).engine.backbone is mine
 
 
 def test_a_run_with_its_own_part_of_a_later_name_opens_and_says_so(finished_run, tmp_path, caplog):

@@ -17,8 +17,8 @@ from pib_jax.engine.devices import AXIS, Devices, first_copy
 from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError
 from pib_jax.losses.terms import compression_per_image
-from pib_jax.models.attention import AttentionInputs
 from pib_jax.models.classifier import Classifier
+from pib_jax.models.kernels.attention import reference_logits
 from pib_jax.models.vit import prefix_tokens
 from pib_jax.structs import Batch, Tree
 
@@ -52,17 +52,6 @@ def pictured_blocks(depth: int, layers: tuple[int, ...] = ()) -> tuple[int, ...]
     return tuple(number - 1 for number in sorted(set(chosen)))
 
 
-def attention_logits(inputs: AttentionInputs) -> Float[Array, "G H K K"]:
-    """Among real tokens and then prompts, as if the prompts had been joined to the tokens."""
-    query, key, bias = inputs
-    logits = jnp.einsum("gqhe,gkhe->ghqk", query, key, precision="highest") / query.shape[-1] ** 0.5
-    if bias is None:
-        return logits
-    extra = logits.shape[-1] - bias.shape[-1]
-    bias = jnp.pad(bias, ((0, 0), (0, 0), (0, extra), (0, extra)))
-    return (logits.reshape(-1, *bias.shape) + bias).reshape(logits.shape)
-
-
 def on_grid(
     values: Float[Array, "G ... n"], places: Array | None, prefix: int
 ) -> Float[Array, "B ... Y X"]:
@@ -77,21 +66,22 @@ def on_grid(
 
 def prompt_maps(seen: Tree, real: int, prefix: int = 0) -> Float[Array, "B M Y X"]:
     """How much each prompt attends to each patch: in Swin, within that patch's window."""
-    weights = jax.nn.softmax(attention_logits(seen["attention"])).mean(axis=1)
+    weights = jax.nn.softmax(reference_logits(*seen["attention"])).mean(axis=1)
     return on_grid(weights[:, real:, :real], seen.get("places"), prefix)
 
 
 def _reduce(tokens: Array, seen: Tree, counted: Array, prefix: int) -> tuple[Array, Array, Picture]:
     places, count = seen.get("places"), len(tokens)
     real = tokens.shape[1] if places is None else places.shape[1]
-    logits = attention_logits(seen["attention"])
+    query, key, bias = seen["attention"]
+    logits = reference_logits(query, key, bias)
     logs = jax.nn.log_softmax(logits[:, :, :real])
     weights = jnp.exp(logs)
     entropy = -(weights * logs).sum(axis=-1).reshape(count, -1).mean(axis=1)
     share = weights[..., real:].sum(axis=-1).reshape(count, -1).mean(axis=1)
 
     # Swin's mask would swamp the picture, so its logits are shown without mask and bias.
-    plain = logits if places is None else attention_logits(seen["attention"]._replace(bias=None))
+    plain = logits if places is None else reference_logits(query, key, None)
     by_image = plain.reshape(count, -1, *plain.shape[2:]).mean(axis=1)
     among_real = weights[..., :real].mean(axis=1)
 

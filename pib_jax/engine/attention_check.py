@@ -6,6 +6,7 @@ import hashlib
 import importlib.metadata
 import json
 import logging
+import math
 import re
 from typing import Any, NamedTuple
 
@@ -15,9 +16,8 @@ import numpy as np
 from jax._src.lib import cuda_versions
 
 from pib_jax.errors import UserError
-from pib_jax.models.attention import attend
 from pib_jax.models.classifier import Classifier
-from pib_jax.models.tuning import Tuning
+from pib_jax.models.kernels import REFERENCE, Kernels
 from pib_jax.models.vit import ViTSpec
 from pib_jax.storage import cache_dir, read_json, write_json
 
@@ -44,7 +44,7 @@ def fused_shapes(model: Classifier, images: int) -> tuple[Shape, ...]:
     """What a ViT and its bare backbone ask of the fused kernel."""
     vit, tuning = model.architecture, model.tuning
     assert isinstance(vit, ViTSpec)
-    bare = (model.image_size // vit.patch) ** 2 + vit.prefix_tokens
+    bare = math.prod(model.input.grid(vit.patch)) + vit.prefix_tokens
     tokens = bare + tuning.shallow_length
     lengths = {
         (bare, bare),
@@ -58,7 +58,7 @@ def fused_shapes(model: Classifier, images: int) -> tuple[Shape, ...]:
 
 @functools.cache
 def cudnn_is_right(shapes: tuple[Shape, ...], device: Any) -> bool:
-    """Whether it matches the plain path on all these shapes. If not, one line says why."""
+    """Whether it matches the reference on all these shapes. If not, one line says why."""
     about = {"format_version": VERDICT_FORMAT, **_identity(device), "shapes": shapes}
     digest = hashlib.sha256(json.dumps(about).encode()).hexdigest()[:16]
     path = cache_dir("attention") / f"{digest}.json"
@@ -105,11 +105,11 @@ def _first_fault(shapes: tuple[Shape, ...], device: Any) -> str:
 
 
 def measure_errors(shape: Shape, device: Any, attention: str = "cudnn") -> dict[str, float]:
-    """The fused path in bfloat16 against the plain one in float32, on random inputs."""
+    """The fused path in bfloat16 against the reference, on random inputs."""
 
-    def results(tuning: Tuning, weights: jax.Array, *qkv: jax.Array) -> list[jax.Array]:
+    def results(kernels: Kernels, weights: jax.Array, *qkv: jax.Array) -> list[jax.Array]:
         def mix(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-            return attend(query, (key, value), None, None, tuning)
+            return kernels.attend(query, ((key, value),))
 
         trained, pull_back = jax.vjp(mix, *qkv)  # Training and inference are different kernels.
         return [mix(*qkv), trained, *pull_back(weights)]
@@ -124,8 +124,8 @@ def measure_errors(shape: Shape, device: Any, attention: str = "cudnn") -> dict[
         # This lowers every real logit by 8. The padding's is 0, so a wrong mask will show.
         query, key = query.at[..., 0].set(4), key.at[..., 0].set(-2 * shape.head_width**0.5)
         inputs = [x.astype(jnp.float32) for x in (weights, query, key, value)]
-        fused = results(Tuning(dtype=jnp.bfloat16, attention=attention), *inputs)
-        pairs = zip(fused, results(Tuning(), *inputs), strict=True)
+        fused = results(Kernels(jnp.bfloat16, attention=attention), *inputs)
+        pairs = zip(fused, results(REFERENCE, *inputs), strict=True)
         return jnp.stack([jnp.linalg.norm(a - b) / jnp.linalg.norm(b) for a, b in pairs])
 
     found = np.asarray(errors(jax.device_put(np.int32(0), device)))

@@ -47,7 +47,7 @@ class Loading:
 
     def keeps_on_device(self, images: int) -> bool:
         """Whether each device should, and can, hold this many images."""
-        needed = images * self.transform.size**2 * 3
+        needed = images * math.prod(self.transform.input.shape)
         memory = (self.devices.local[0].memory_stats() or {}).get("bytes_limit", math.inf)
         return (
             self.on_device and needed <= memory * _DEVICE_SHARE and fits(needed, self.cache_bytes)

@@ -42,11 +42,9 @@ class Engine:
     @property
     def frozen(self) -> Tree:
         """Placed once for all models on this backbone: matrices in the products' dtype."""
-        size, dtype = self.model.image_size, self.model.tuning.dtype
-        placed = _PLACED.setdefault(self.backbone, {})
-        key = (size, dtype, self.devices)
-        if key not in placed:
-            params = self.backbone.architecture.fit_image_size(self.backbone.params, size)
+        placed, dtype = _PLACED.setdefault(self.backbone, {}), self.model.tuning.dtype
+        if (key := (self.model.input, dtype, self.devices)) not in placed:
+            params = self.backbone.params_for(self.model.input)
             params = jax.tree.map_with_path(
                 lambda path, x: x.astype(dtype, copy=False) if _is_multiplied(path) else x, params
             )
@@ -57,10 +55,13 @@ class Engine:
     def precision(self) -> str:
         return np.dtype(self.model.tuning.dtype).name
 
+    @property
+    def attention(self) -> str:
+        return self.model.tuning.kernels.attention
+
     def bare(self) -> tuple["Engine", Tree]:
         """The backbone without prompts or PEFT weights, and a blank head for it."""
-        kept = ("mean_token", "dtype", "attention", "chunk", "narrow")
-        tuning = Tuning(**{name: getattr(self.model.tuning, name) for name in kept})
+        tuning = Tuning(mean_token=self.model.tuning.mean_token, kernels=self.model.tuning.kernels)
         model = dataclasses.replace(self.model, tuning=tuning)
         return dataclasses.replace(self, model=model), model.init(0)
 

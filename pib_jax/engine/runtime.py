@@ -66,6 +66,11 @@ def choose_gpu_kernels() -> None:
     _add_xla_flag("xla_gpu_enable_triton_gemm", "false")
 
 
+def triton_is_off() -> bool:
+    """Whether every matrix product on an NVIDIA card goes to cuBLAS."""
+    return "--xla_gpu_enable_triton_gemm=false" in os.environ.get("XLA_FLAGS", "").split()
+
+
 def _add_xla_flag(name: str, value: str) -> None:
     """Unless the user has set it."""
     if name not in (flags := os.environ.get("XLA_FLAGS", "")):

@@ -24,11 +24,8 @@ _BATCH = 4
 
 def has_heat_maps(engine: Engine, trainable: Tree) -> bool:
     """An architecture of the user's own may record no values."""
-    side = engine.model.image_size
-    pixels = jax.ShapeDtypeStruct((1, side, side, 3), np.uint8)
-    return engine.model.built_in or bool(
-        _value_shapes(engine.model, engine.frozen, trainable, pixels)
-    )
+    model, pixels = engine.model, jax.ShapeDtypeStruct((1, *engine.model.input.shape), np.uint8)
+    return model.built_in or bool(_value_shapes(model, engine.frozen, trainable, pixels))
 
 
 def heat_maps(
@@ -41,12 +38,12 @@ def heat_maps(
         batch = np.stack([pixels[row] for row in rows.tolist()]), np.asarray(labels)[rows]
         grids = jax.device_get(_evidence(model, engine.frozen, trainable, *batch))
         for row in range(min(size, len(labels) - start)):
-            total = sum(_enlarge(grid[row], model.image_size) for grid in grids.values())
+            total = sum(_enlarge(grid[row], model.input.shape[1::-1]) for grid in grids.values())
             yield np.asarray(total / max(np.max(total), 1e-30), np.float32)
 
 
-def _enlarge(grid: np.ndarray, side: int) -> np.ndarray:
-    return np.asarray(Image.fromarray(grid).resize((side, side), Image.Resampling.BILINEAR))
+def _enlarge(grid: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    return np.asarray(Image.fromarray(grid).resize(size, Image.Resampling.BILINEAR))
 
 
 def _value_shapes(model: Classifier, frozen: Tree, trainable: Tree, pixels: Tree) -> list[Tree]:

@@ -114,11 +114,8 @@ def _in_float32(run: TrainedRun) -> Folded:
     head = {
         name: value / np.float32(run.temperature) for name, value in run.trainable["head"].items()
     }
-    return Folded(
-        model.in_float32(),
-        backbone.architecture.fit_image_size(backbone.params, model.image_size),
-        {**run.trainable, "head": head},
-    )
+    trainable = {**run.trainable, "head": head}
+    return Folded(model.in_float32(), backbone.params_for(model.input), trainable)
 
 
 def _outputs(model: Any, params: Any, trainable: Any, pixels: Any) -> tuple[jax.Array, jax.Array]:
@@ -179,8 +176,8 @@ def standalone_script() -> str:
 def _write_stablehlo(folded: Folded, folder: Path) -> Predict:
     # The model's code needs a known batch size, and under vmap it sees one image.
     function = jax.jit(jax.vmap(lambda image: _outputs(*folded, image[None])[0][0]))
-    size = folded.model.image_size
-    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"batch, {size}, {size}, 3"), np.uint8)
+    (batch,) = jax.export.symbolic_shape("batch")
+    shape = jax.ShapeDtypeStruct((batch, *folded.model.input.shape), np.uint8)
     exported = jax.export.export(function, platforms=("cpu", "cuda", "tpu"))(shape)
     (path := folder / "model.stablehlo").write_bytes(exported.serialize())
     return jax.export.deserialize(bytearray(path.read_bytes())).call
@@ -213,18 +210,18 @@ def _test_images() -> list[Image.Image]:
 
 
 def _card(run: TrainedRun) -> dict[str, Any]:
-    result, size = run.result, run.engine.model.image_size
+    result, input = run.result, run.engine.model.input
     name = result["backbone"]["name"]
     local = name not in BACKBONES and Path(name).is_absolute()
     scores = ("test_accuracy", "test_interval", "test_images", "val_accuracy")
     return {
         "format_version": EXPORT_FORMAT,
         "classes": list(run.classes),
-        "image_size": size,
+        "image_size": input.size,
         "input": {
             "name": "image",
             "dtype": "uint8",
-            "shape": ["batch", size, size, 3],
+            "shape": ["batch", *input.shape],
             "order": "RGB",
         },
         "output": {

@@ -17,6 +17,7 @@ import onnxruntime
 from PIL import Image
 
 from pib_jax.data.decoder import allow_large_images, decode_bytes
+from pib_jax.inputs import InputSpec
 from pib_jax.pages.cells import spreadsheet
 
 FOLDER = Path(__file__).resolve().parent
@@ -46,15 +47,8 @@ class Classifier:
 
     def prepare(self, image: Image.Image) -> np.ndarray:
         """uint8 [size, size, 3]. Another resize filter gives other predictions."""
-        size, resize = self.card["image_size"], self.card["preprocessing"]["resize"]
-        width = height = size
-        if resize["mode"] == "shorter_side":
-            width, height = (
-                resize["shorter_side"] * side // min(image.size) for side in image.size
-            )
-        left, top = round((width - size) / 2), round((height - size) / 2)
-        image = image.resize((width, height), Image.Resampling.BICUBIC)
-        return np.asarray(image.crop((left, top, left + size, top + size)))
+        input, crops = InputSpec(self.card["image_size"]), self.card["preprocessing"]["crop"]
+        return input.crop(image) if crops else input.stretch(image)
 
     def __call__(self, pixels: Sequence[np.ndarray]) -> np.ndarray:
         """Probabilities [images, classes] of prepared images."""

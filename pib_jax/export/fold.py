@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from pib_jax.errors import UserError
+from pib_jax.models.attention import QKV
 from pib_jax.models.classifier import Classifier
-from pib_jax.models.ops import standardise
-from pib_jax.models.peft import Context, Peft, apply_method
+from pib_jax.models.kernels import REFERENCE
+from pib_jax.models.peft import Peft, apply_method
 from pib_jax.models.swin import SwinSpec
-from pib_jax.structs import Tree
+from pib_jax.structs import Context, Tree
 
-QKV = ("query", "key", "value")
 # Where a site's layer is not named after it.
 _SWIN_LAYERS = {"patch_proj": "patch_embed", "patch_embed": "patch_norm", "merge_norm": "norm"}
 
@@ -37,8 +37,7 @@ class Folded(NamedTuple):
         slots = slots.get(scope, {}) if scope else slots
         return {
             name: _edit(self.model, method, slots[f"{site}_{name}"], scope, site)
-            for name, method in self.model.tuning.peft
-            if site in method.sites
+            for name, method in self.model.tuning.peft_at(site)
         }
 
     def prompt_keys_and_values(self, block: int, eps: float) -> list[np.ndarray]:
@@ -53,7 +52,8 @@ class Folded(NamedTuple):
                 y = edit(x, y)
             return np.asarray(y)
 
-        rows = standardise(tokens, eps) * layers["norm1"]["scale"] + layers["norm1"]["bias"]
+        norm = layers["norm1"]
+        rows = REFERENCE.standardise(tokens, eps) * norm["scale"] + norm["bias"]
         rows, qkv = edited("norm1", tokens, rows), fused(layers)
         return np.split(edited("qkv", rows, rows @ qkv["kernel"] + qkv["bias"]), 3, axis=-1)[1:]
 
@@ -98,7 +98,7 @@ def _edit(model: Classifier, method: Peft, weights: Tree, scope: str, site: str)
         block = sum(architecture.depths[: int(scope.removeprefix("merge"))])
     else:
         block = architecture.depth - 1 if site == "norm" else 0
-    context = Context(site, block, architecture.depth, None, jnp.float32)
+    context = Context(site, block, architecture.depth, None, jnp.float32, REFERENCE.matmul)
     return functools.partial(apply_method, method, weights, context=context)
 
 

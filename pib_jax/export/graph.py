@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx
 
-from pib_jax.models.ops import QUICK_GELU_SLOPE
+from pib_jax.models.kernels.rowwise import QUICK_GELU_SLOPE
 from pib_jax.structs import Tree
 
 OPSET, _IR_VERSION = 17, 8  # The first with LayerNormalization; onnxruntime has it from 1.13.

@@ -22,10 +22,8 @@ def model_card(run: TrainedRun, card: dict[str, Any], files: Collection[str]) ->
     result, backbone, classes = run.result, card["backbone"], card["classes"]
     data = re.split(r"[/\\]", result["data"]["name"].rstrip("/\\"))[-1]  # Not the user's path.
     names = ", ".join(map(markdown, classes[:_LISTED_CLASSES]))
-    size, images = (
-        card["image_size"],
-        result["data"]["images"].get(run.settings["data.train_split"]),
-    )
+    size = card["image_size"]
+    images = result["data"]["images"].get(run.settings["data.train_split"])
     parts = [
         f"---\n{_metadata(run, card, data).to_yaml()}\n---",
         f"# Image classifier: {markdown(data)}",
@@ -90,8 +88,8 @@ def _scores(run: TrainedRun, card: dict[str, Any]) -> list[str]:
 
 
 def _use(card: dict[str, Any], files: Collection[str]) -> list[str]:
-    size, lines = card["image_size"], []
-    given = f"uint8 RGB `[batch, {size}, {size}, 3]`, resized as `model.json` says"
+    shape, lines = ", ".join(map(str, card["input"]["shape"])), []
+    given = f"uint8 RGB `[{shape}]`, resized as `model.json` says"
     if "classify.py" in files:
         outputs = ", ".join(f"`{name}`" for name in card["outputs"])
         lines += [

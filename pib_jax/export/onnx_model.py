@@ -3,6 +3,7 @@
 It is built with the `onnx` package itself, since jax2onnx 0.13 does not import beside jax 0.12.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +13,9 @@ import onnx
 import pib_jax
 from pib_jax.evaluation.inference import Predictor
 from pib_jax.export import outputs, traced
-from pib_jax.export.fold import QKV, CannotFoldError, Folded, fused
+from pib_jax.export.fold import CannotFoldError, Folded, fused
 from pib_jax.export.graph import Graph, Value
+from pib_jax.models.attention import QKV, AttentionShape
 from pib_jax.models.block import BlockShape
 from pib_jax.models.positions import Rotary
 from pib_jax.models.swin import SwinSpec
@@ -28,7 +30,6 @@ def build(folded: Folded, predictor: Predictor | None = None) -> onnx.ModelProto
     """`predictor` has the thresholds behind the label and the mark of a foreign image."""
     model, builder = folded.model, _Builder(folded)
     spec: Any = model.architecture
-    size = model.image_size
     patches = builder.patches()
     features = (
         builder.swin(patches, spec) if isinstance(spec, SwinSpec) else builder.vit(patches, spec)
@@ -37,7 +38,7 @@ def build(folded: Folded, predictor: Predictor | None = None) -> onnx.ModelProto
     builder.op("Identity", features, name="embedding")
     width = len(folded.trainable["head"]["kernel"])
     return builder.model(
-        {INPUT: (np.uint8, ["batch", size, size, 3])},
+        {INPUT: (np.uint8, ["batch", *model.input.shape])},
         {
             OUTPUT: (np.float32, ["batch", model.classes]),
             "embedding": (np.float32, ["batch", width]),
@@ -54,30 +55,29 @@ class _Builder(Graph):
     def __init__(self, folded: Folded) -> None:
         super().__init__()
         self._folded, self._params, self._tuning = folded, folded.params, folded.model.tuning
-        self._batch = self.op("Shape", INPUT, end=1)
+        self._input, self._batch = folded.model.input, self.op("Shape", INPUT, end=1)
 
     def patches(self) -> Value:
         model = self._folded.model
         patch, std = model.architecture.patch, np.array(model.pixel_std)
-        side = model.image_size // patch
+        rows, columns = model.input.grid(patch)
         x = self.op("Cast", INPUT, to=onnx.TensorProto.FLOAT)
-        x = self.transpose(self.reshape(x, 0, side, patch, side, 3 * patch), 0, 1, 3, 2, 4)
+        x = self.transpose(self.reshape(x, 0, rows, patch, columns, 3 * patch), 0, 1, 3, 2, 4)
         # Scaling whole patches is far quicker than scaling rows of three values.
         scale, shift = (
             np.tile(np.broadcast_to(value, 3), patch**2)
             for value in (1 / (255 * std), np.array(model.pixel_mean) / std)
         )
-        return self.op(
-            "Sub", self.op("Mul", self.reshape(x, 0, side**2, 3 * patch**2), scale), shift
-        )
+        x = self.reshape(x, 0, rows * columns, 3 * patch**2)
+        return self.op("Sub", self.op("Mul", x, scale), shift)
 
     def vit(self, patches: Value, spec: ViTSpec) -> Value:
-        params, size = self._params, self._folded.model.image_size
-        shape, count = spec.block_shape(size), (size // spec.patch) ** 2 + spec.prefix_tokens
+        params, count = self._params, math.prod(self._input.grid(spec.patch)) + spec.prefix_tokens
         x = self._with_shallow_prompts(self._embed(patches, spec))
         first_is_enough = spec.class_token and not self._tuning.mean_token
         for index in range(spec.depth):
-            x = self._block(x, index, shape, index == spec.depth - 1 and first_is_enough)
+            shape = spec.block_shape(self._input.size, index == spec.depth - 1 and first_is_enough)
+            x = self._block(x, index, shape)
         x = self._norm_site("", "norm", self.cut(x, 0, count), params["norm"], spec.eps)
         features = self.take(x, 0) if spec.class_token else self._pool(x, params["pool"], shape)
         if not self._tuning.mean_token:
@@ -86,7 +86,7 @@ class _Builder(Graph):
         return self.op("Concat", features, mean, axis=1)
 
     def swin(self, patches: Value, spec: SwinSpec) -> Value:
-        params, size, index = self._params, self._folded.model.image_size, 0
+        params, size, index = self._params, self._input.size, 0
         x = self._dense_site("", "patch_proj", patches, params["patch_embed"])
         x, widths = self.norm(x, params["patch_norm"], spec.eps), (3 * spec.patch**2, spec.width)
         x = self._with_shallow_prompts(self._adapt("", "patch_embed", patches, x, widths))
@@ -95,8 +95,8 @@ class _Builder(Graph):
             if stage:
                 x = self._merge(x, f"merge{stage}", grid, spec.eps)
             for place in range(blocks):
-                x = self._block(x, index, spec.block_shape(stage, place, size), False)
-                index += 1
+                shape = spec.block_shape(stage, place, size, self._tuning.shallow_length)
+                x, index = self._block(x, index, shape), index + 1
         x = self.cut(x, 0, grid**2)
         return self.mean(self._norm_site("", "norm", x, params["norm"], spec.eps))
 
@@ -115,10 +115,9 @@ class _Builder(Graph):
 
     def _pool(self, tokens: Value, layers: Tree, shape: BlockShape) -> Value:
         query = layers["probe"] @ layers["query"]["kernel"] + layers["query"]["bias"]
-        query = query.reshape(shape.heads, 1, -1)
+        query = query.reshape(shape.attention.heads, 1, -1)
         key, value = (
-            self.reshape(self.dense(tokens, layers[name]), 0, 0, shape.heads, -1)
-            for name in QKV[1:]
+            self.reshape(self.dense(tokens, layers[name]), 0, 0, len(query), -1) for name in QKV[1:]
         )
         logits = self.op("MatMul", query / query.shape[-1] ** 0.5, self.transpose(key, 0, 2, 3, 1))
         mixed = self.op("MatMul", self.op("Softmax", logits), self.transpose(value, 0, 2, 1, 3))
@@ -163,8 +162,8 @@ class _Builder(Graph):
         x = self._norm_site(scope, "merge_norm", x, layers["norm"], eps)
         return self.dense(x, layers["reduction"])
 
-    def _block(self, x: Value, index: int, shape: BlockShape, class_only: bool) -> Value:
-        scope = f"block{index}"
+    def _block(self, x: Value, index: int, shape: BlockShape) -> Value:
+        scope, class_only = f"block{index}", shape.attention.class_only
         layers = self._params[scope]
         widths = layers["proj"]["kernel"].shape
 
@@ -179,7 +178,7 @@ class _Builder(Graph):
             return y if scale is None else self.op("Mul", y, scale)
 
         normed = self._norm_site(scope, "norm1", x, layers["norm1"], shape.eps)
-        mixed = self._attention(normed, index, shape, class_only)
+        mixed = self._attention(normed, index, shape.attention, shape.eps)
         x = self.op("Add", self.cut(x, 0, 1) if class_only else x, branch(1, "proj", mixed))
         normed = self._norm_site(scope, "norm2", x, layers["norm2"], shape.eps)
         hidden = self._dense_site(scope, "fc1", normed, layers["fc1"])
@@ -200,11 +199,8 @@ class _Builder(Graph):
         if self._folded.edits(scope, "qkv"):
             qkv = self._dense_site(scope, "qkv", tokens, fused(layers))
             query, key, value = self._split(qkv, 3, len(layers["query"]["bias"]))
-            return [
-                self.op("Mul", self.cut(query, 0, 1) if class_only else query, scale),
-                key,
-                value,
-            ]
+            query = self.cut(query, 0, 1) if class_only else query
+            return [self.op("Mul", query, scale), key, value]
         scaled = {name: weights * scale for name, weights in layers["query"].items()}
         query = self.dense(self.cut(tokens, 0, 1) if class_only else tokens, scaled)
         return [query, self.dense(tokens, layers["key"]), self.dense(tokens, layers["value"])]
@@ -217,7 +213,7 @@ class _Builder(Graph):
         turned = self.op("Mul", across, signs * np.sin(angles))
         return self.op("Add", self.op("Mul", x, np.cos(angles)), turned)
 
-    def _attention(self, tokens: Value, index: int, shape: BlockShape, class_only: bool) -> Value:
+    def _attention(self, tokens: Value, index: int, shape: AttentionShape, eps: float) -> Value:
         """In Swin, an axis of windows follows the batch's."""
         layers, windows = self._params[f"block{index}"], shape.windows
         width = len(layers["query"]["bias"])
@@ -235,28 +231,24 @@ class _Builder(Graph):
 
         query, key, value = (
             self.reshape(x, *keep, shape.heads, head)
-            for x in self._project(tokens, f"block{index}", class_only, head**-0.5)
+            for x in self._project(tokens, f"block{index}", shape.class_only, head**-0.5)
         )
         if shape.rotary:
-            query = query if class_only else self._rotate(query, shape.rotary, head)
+            query = query if shape.class_only else self._rotate(query, shape.rotary, head)
             key = self._rotate(key, shape.rotary, head)
         query, value = (self.transpose(x, *lead, heads, rows, last) for x in (query, value))
         key = self.transpose(key, *lead, heads, last, rows)
         prompts = [
             p.reshape(-1, shape.heads, head)
-            for p in self._folded.prompt_keys_and_values(index, shape.eps)
+            for p in self._folded.prompt_keys_and_values(index, eps)
         ]
         if prompts:
             key = joined(key, prompts[0].transpose(1, 2, 0), -1)
             value = joined(value, prompts[1].transpose(1, 0, 2), -2)
         logits = self.op("MatMul", query, key)
         if windows:
-            carried = self._tuning.shallow_length
-            extra = carried + self._tuning.prompt_length(index)
-            bias = np.asarray(windows.bias(layers["position_bias"]))
-            logits = self.op(
-                "Add", logits, np.pad(bias, ((0, 0), (0, 0), (0, carried), (0, extra)))
-            )
+            bias, extra = windows.bias(layers["position_bias"]), self._tuning.prompt_length(index)
+            logits = self.op("Add", logits, np.pad(bias, ((0, 0), (0, 0), (0, 0), (0, extra))))
         mixed = self.op("MatMul", self.op("Softmax", logits), value)
         mixed = self.reshape(self.transpose(mixed, *lead, heads, rows, last), *keep, width)
         return self._join_windows(mixed, windows, width) if windows else mixed

@@ -10,6 +10,7 @@ from pib_jax.evaluation import foreign
 from pib_jax.evaluation.inference import Predictor
 from pib_jax.evaluation.operating_point import Target
 from pib_jax.export.graph import Graph, Value
+from pib_jax.inputs import InputSpec
 
 _FLOAT = onnx.TensorProto.FLOAT
 
@@ -23,7 +24,7 @@ def add(
     if detector := predictor.detector:
         distance = graph.op("Identity", _distance(graph, features, detector), name="distance")
         far = graph.op("Not", graph.op("LessOrEqual", distance, detector.limit))
-        contrast = _contrast(graph, image, predictor.engine.model.image_size)
+        contrast = _contrast(graph, image, predictor.engine.model.input)
         graph.op(
             "Or", far, graph.op("Less", contrast, detector.bank.least_contrast), name="foreign"
         )
@@ -56,9 +57,9 @@ def _distance(graph: Graph, features: Value, detector: foreign.Detector) -> Valu
     )
 
 
-def _contrast(graph: Graph, image: Value, size: int) -> Value:
-    step = foreign.contrast_step(size)
-    sampled = graph.op("Slice", image, [0, 0], [size, size], [1, 2], [step, step])
+def _contrast(graph: Graph, image: Value, input: InputSpec) -> Value:
+    step = foreign.contrast_step(input.shape[1])
+    sampled = graph.op("Slice", image, [0, 0], input.shape[:2], [1, 2], [step, step])
     values = graph.transpose(graph.reshape(graph.op("Cast", sampled, to=_FLOAT), 0, -1, 3), 0, 2, 1)
     centred = graph.op("Sub", values, graph.op("ReduceMean", values, axes=[2]))
     spread = graph.op("Sqrt", graph.mean(graph.op("Mul", centred, centred), axis=2))

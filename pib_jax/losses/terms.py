@@ -1,4 +1,4 @@
-"""The single terms of the objective (arXiv 2607.21973), and the table of regularisers."""
+"""The single terms of the objective (arXiv 2607.21973)."""
 
 import functools
 from collections.abc import Callable
@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from pib_jax.methods.pace import consistency
-from pib_jax.structs import ForwardPass, LayerState
+from pib_jax.registry import OUTPUT_LOSSES, REGULARISERS
+from pib_jax.structs import LayerState
 
 EPS = 1e-8
 
@@ -144,10 +145,6 @@ def compression_in(dtype: Any) -> Regulariser:
     )
 
 
-REGULARISERS: dict[str, Regulariser] = {
-    "compression": compression_in(jnp.float32),
-    "sufficiency": Regulariser(lambda layer: layer.pooled, sufficiency),
-}
-
-OUTPUT_LOSSES: dict[str, Callable[[ForwardPass], Array]] = {"pace": consistency}
-"""Terms that read the model's output, and give one value for each of a device's images."""
+REGULARISERS["compression"] = compression_in(jnp.float32)
+REGULARISERS["sufficiency"] = Regulariser(lambda layer: layer.pooled, sufficiency)
+OUTPUT_LOSSES["pace"] = consistency

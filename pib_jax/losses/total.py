@@ -8,14 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from pib_jax.losses.terms import (
-    EPS,
-    REGULARISERS,
-    Regulariser,
-    compression_in,
-    cross_entropy,
-    path_penalty,
-)
+from pib_jax.losses.terms import EPS, Regulariser, compression_in, cross_entropy, path_penalty
+from pib_jax.registry import REGULARISERS
 from pib_jax.structs import LayerState
 
 Schedule = float | Sequence[float]

@@ -1,13 +1,12 @@
 """Adapter+ (Steitz and Roth, arXiv 2406.06820)."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-if TYPE_CHECKING:
-    from pib_jax.extend import Context
+from pib_jax.structs import Context
 
 _SPREAD = 0.01  # Of the starting matrices, as in Houlsby et al. (2019).
 
@@ -31,7 +30,7 @@ class AdapterPlus:
         }
 
     def apply(
-        self, weights: Any, x: jax.Array, y: jax.Array, dtype: Any, context: "Context"
+        self, weights: Any, x: jax.Array, y: jax.Array, dtype: Any, context: Context
     ) -> jax.Array:
         hidden = context.matmul(x, weights["down"]) + weights["down_bias"]
         hidden = jax.nn.gelu(hidden, approximate=False)

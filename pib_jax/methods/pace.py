@@ -1,13 +1,12 @@
 """PACE (Ni, Zhang and Koniusz, arXiv 2409.17137), on the paper's additive LoRA."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-if TYPE_CHECKING:
-    from pib_jax.extend import Context, ForwardPass
+from pib_jax.structs import Context, ForwardPass
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +28,7 @@ class NoisyLoRA:
         }
 
     def apply(
-        self, weights: Any, x: jax.Array, y: jax.Array, dtype: Any, context: "Context"
+        self, weights: Any, x: jax.Array, y: jax.Array, dtype: Any, context: Context
     ) -> jax.Array:
         update = context.matmul(context.matmul(x, weights["down"]), weights["up"]) + weights["bias"]
         if context.training:
@@ -38,6 +37,6 @@ class NoisyLoRA:
         return y + update
 
 
-def consistency(first: "ForwardPass") -> jax.Array:
+def consistency(first: ForwardPass) -> jax.Array:
     """The squared distance between an image's logits under two draws of the noise."""
     return jnp.square(first.logits - first.again().logits).sum(axis=-1)

@@ -1,157 +1,106 @@
-"""Attention in which prompts are extra keys and values.
+"""A block's self-attention, in which deep prompts are extra keys and values."""
 
-G is the number of groups that attend within themselves: images, or Swin's windows.
-K is a number of keys. E is the width of a head.
-"""
-
+import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
+import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from pib_jax.models.ops import product
-from pib_jax.models.tuning import Tuning
+from pib_jax.models.kernels.attention import append, in_eights
+from pib_jax.models.layers import Sites, by_row
+from pib_jax.models.positions import Rotary
+from pib_jax.models.windows import Windows
 
-KeysValues = tuple[Array, Array]
-Parts = tuple[KeysValues, ...]
+QKV = ("query", "key", "value")
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionShape:
+    heads: int
+    windows: Windows | None = None
+    rotary: Rotary | None = None
+    class_only: bool = False  # Only the first token has a query, and so an output.
+    padding: int = 0  # Rows after the tokens. Nothing attends to them.
 
 
 class AttentionInputs(NamedTuple):
     """What a block attends with, recorded for diagnostics. Prompts come after the real tokens."""
 
-    query: Array  # [G, N + M, H, E]
-    key: Array  # [G, N + M, H, E]
-    bias: Array | None  # [windows or 1, H, N, N], among the real tokens; prompts have none.
+    query: Array  # [groups, N + M, H, E]
+    key: Array  # [groups, N + M, H, E]
+    bias: Array | None  # [windows or 1, H, N, N]; deep prompts have none.
 
 
-def cudnn_takes(head_width: int) -> bool:
-    """The limits are those of Ampere, the first cards with fused attention."""
-    return head_width % 8 == 0 and head_width <= 128
+def self_attention(
+    sites: Sites, shape: AttentionShape, tokens: Float[Array, "B N D"], prompts: Array | None
+) -> Float[Array, "B N_or_1 D"]:
+    """Takes tokens and prompts after the norm, and gives what goes into the output layer."""
+    block, kernels, windows = sites.module, sites.tuning.kernels, shape.windows
+    recording = block.is_mutable_collection("intermediates")
+    real, extra = tokens.shape[1] - shape.padding, 0 if prompts is None else prompts.shape[1]
+    project = _projection(sites, tokens.shape[-1], key_bias=recording or shape.rotary is not None)
+
+    context, keys, plain = tokens, None, not (shape.class_only or recording or sites.methods("qkv"))
+    if kernels.pads and plain and extra <= tokens.shape[1]:
+        # Projecting a few prompts for each image costs less than joining keys and then values.
+        tokens, keys = by_row(kernels.materialise)(tokens), real + extra
+        context = tokens[:, :real] if prompts is None else append(tokens[:, :real], prompts)
+        context, prompts = by_row(kernels.materialise)(in_eights(context)), None
+    query, key, value = project(tokens, context, 1 if shape.class_only else None)
+
+    def heads(x: Array) -> Array:
+        return x.reshape(*x.shape[:2], shape.heads, -1)
+
+    if recording:
+        block.sow("intermediates", "values", heads(value[:, :real]))
+        nudge: Any = block.get_variable("nudges", "values")
+        value = value if nudge is None else value + nudge.reshape(value.shape)
+    if keys is None:
+        key, value = key[:, :real], value[:, :real]
+    bias = None
+    if windows:
+        table = (2 * windows.table_size - 1) ** 2, shape.heads
+        bias = windows.bias(block.param("position_bias", nn.initializers.zeros, table))
+        block.sow("intermediates", "places", windows.places())
+        query, key, value = map(windows.split, (query, key, value))
+    query, key, value = map(heads, (query, key, value))
+    if shape.rotary:
+        query, key = shape.rotary(query), shape.rotary(key)
+    own = (query[:, : key.shape[1]], key, value)
+    parts = [own] if prompts is None else [own, (*map(heads, project(prompts, prompts, None)),)]
+    if recording:
+        seen = (functools.reduce(append, x).astype(jnp.float32) for x in zip(*parts, strict=True))
+        block.sow("intermediates", "attention", AttentionInputs(next(seen), next(seen), bias))
+    mixed = kernels.attend(query, tuple((k, v) for _, k, v in parts), bias, keys)
+    mixed = mixed.reshape(*mixed.shape[:2], -1)
+    return windows.join(mixed) if windows else mixed
 
 
-def attend(
-    query: Float[Array, "G N H E"],
-    tokens: KeysValues,
-    prompts: KeysValues | None,
-    bias: Float[Array, "W H N K"] | None,
-    tuning: Tuning,
-) -> Float[Array, "G N H E"]:
-    """Softmax attention over the tokens' keys and the prompts'.
+def _projection(sites: Sites, width: int, key_bias: bool) -> Callable[..., list[Array]]:
+    """The query, key and value layers.
 
-    `prompts` are [1, M, H, E], or one set per image. `bias` repeats every W groups.
+    Unless the keys are rotated, their bias adds the same to every logit of a row, and can be left
+    out. DINOv2-B's reaches 80, which would leave bfloat16 no digits for the key itself.
     """
-    _, queries, _, head_width = query.shape
-    if tuning.attention != "xla" and bias is None and queries > 1:
-        key, value = tokens if prompts is None else map(append, tokens, prompts)
-        return attend_padded(query, in_eights(key), in_eights(value), key.shape[1], tuning)
-    parts = (tokens, prompts) if prompts else (tokens,)
-    query, parts = jax.tree.map(
-        lambda x: x.astype(jnp.float32).transpose(2, 0, 1, 3), (query * head_width**-0.5, parts)
-    )
-    bias = None if bias is None else bias.swapaxes(0, 1)
-    mixed = _attend(query, parts, bias, tuning.dtype, tuning.keep_attention)
-    return mixed.astype(tuning.stored).transpose(1, 2, 0, 3)
+    kernels, layers = sites.tuning.kernels, sites.weights("qkv", width, width, *QKV)
+    biases: list[Any] = [layer.bias for layer in layers]
 
+    def project(tokens: Array, context: Array, queries: int | None) -> list[Array]:
+        """Queries for the first so many tokens, and keys and values for all of the context."""
+        rows, out = context.reshape(-1, width), kernels.activation_dtype
+        if sites.methods("qkv"):  # They see the three layers as one.
+            qkv = jnp.concatenate([kernels.dense(rows, x._replace(bias=None)) for x in layers], -1)
+            qkv = sites.adapt("qkv", rows, qkv + jnp.concatenate(biases))
+            query, key, value = (x.reshape(tokens.shape) for x in jnp.split(qkv, 3, -1))
+            key = key if key_bias else key - biases[1]
+            return [x.astype(out) for x in (query[:, :queries], key, value)]
+        copies = [x.reshape(context.shape) for x in kernels.apart(rows)]
+        inputs = (copies[0] if tokens is context else tokens)[:, :queries], *copies[1:]
+        used = layers[0], layers[1] if key_bias else layers[1]._replace(bias=None), layers[2]
+        each = (by_row(functools.partial(kernels.dense, layer=one, out=out)) for one in used)
+        return [layer(x) for layer, x in zip(each, inputs, strict=True)]
 
-def attend_padded(query: Array, key: Array, value: Array, keys: int, tuning: Tuning) -> Array:
-    """Attention over the first `keys` keys, through JAX's own call.
-
-    To be differentiated, cuDNN needs even lengths. The caller has seen to that.
-    """
-    (groups, queries, *_), cudnn = query.shape, tuning.attention == "cudnn"
-    mixed = jax.nn.dot_product_attention(
-        (query if cudnn else in_eights(query)).astype(tuning.dtype),
-        key.astype(tuning.dtype),
-        value.astype(tuning.dtype),
-        key_value_seq_lengths=jnp.full(groups, keys, jnp.int32) if keys < key.shape[1] else None,
-        implementation="cudnn" if cudnn else "xla",
-    )
-    return mixed[:, :queries].astype(tuning.stored)
-
-
-def in_eights(x: Float[Array, "G K ..."]) -> Array:
-    """Padded for tensor cores. Left to XLA, that would cost a copy of the attention weights."""
-    return jnp.pad(x, [(0, 0), (0, -x.shape[1] % 8), *[(0, 0)] * (x.ndim - 2)])
-
-
-def append(groups: Float[Array, "G N ..."], extra: Float[Array, "B M ..."]) -> Array:
-    """Appends `extra`, which is shared (B = 1) or per image, to each of an image's groups."""
-    copies = (len(extra), len(groups) // len(extra), *extra.shape[1:])
-    extra = jnp.broadcast_to(extra[:, None], copies).reshape(-1, *extra.shape[1:])
-    return jnp.concatenate([groups, extra], axis=1)
-
-
-# Below, heads come first, and the keys stay in two parts that share one softmax. So the prompts
-# are never copied for each image, and XLA's CPU code meets no concatenation, which it runs slowly.
-
-
-def _stacked(x: Array, part: Array) -> Array:
-    """[H, ·, N, ·] as one matrix for each head and part [H, P, K, E].
-
-    With two batch axes, XLA's CPU code would multiply in float32 whatever the operands are.
-    """
-    return x.reshape(part.shape[0] * part.shape[1], -1, x.shape[-1])
-
-
-def _against(rows: Array, part: Array, equation: str, dtype: Any) -> Array:
-    """Multiplies [H, G, N, ·] by a part; groups that share a part go as one matrix."""
-    result = product(equation, _stacked(rows, part), _stacked(part, part), dtype)
-    return result.reshape(*rows.shape[:3], -1)
-
-
-def _onto(part: Array, weights: Array, rows: Array, dtype: Any) -> Array:
-    """Σ over queries of weights [H, G, N, K] × rows [H, G, N, E], in the shape of `part`."""
-    result = product("pnk,pne->pke", _stacked(weights, part), _stacked(rows, part), dtype)
-    return result.reshape(part.shape)
-
-
-def _logits(query: Array, parts: Parts, bias: Array | None, dtype: Any) -> list[Array]:
-    first, *rest = (_against(query, key, "pne,pke->pnk", dtype) for key, _ in parts)
-    if bias is not None:
-        first = (first.reshape(len(bias), -1, *bias.shape[1:]) + bias[:, None]).reshape(first.shape)
-    return [first, *rest]
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
-def _attend(query: Array, parts: Parts, bias: Array | None, dtype: Any, keep: bool) -> Array:
-    return _forward(query, parts, bias, dtype, keep)[0]
-
-
-def _forward(query: Array, parts: Parts, bias: Array | None, dtype: Any, keep: bool) -> Any:
-    query, parts = jax.tree.map(lambda x: x.astype(dtype), (query, parts))
-    logits = _logits(query, parts, bias, dtype)
-    peak = functools.reduce(jnp.maximum, (x.max(axis=-1, keepdims=True) for x in logits))
-    weights = [jnp.exp(x - peak) for x in logits]
-    if dtype != jnp.float32:  # The products round them anyway, so only that copy is stored.
-        weights = jax.lax.optimization_barrier([x.astype(dtype) for x in weights])
-    sums = (x.sum(axis=-1, keepdims=True, dtype=jnp.float32) for x in weights)
-    total = functools.reduce(jnp.add, sums)
-    pairs = zip(weights, parts, strict=True)
-    mixed = sum(_against(x, value, "pnk,pke->pne", dtype) for x, (_, value) in pairs) / total
-    return mixed, (query, parts, bias, weights if keep else peak, total, mixed)
-
-
-def _backward(dtype: Any, keep: bool, saved: Any, grad: Array) -> tuple[Array, Parts, Array | None]:
-    if not keep:  # Or XLA finds the forward pass's weights, and keeps those.
-        saved, grad = jax.lax.optimization_barrier((saved, grad))
-    query, parts, bias, unscaled, total, mixed = saved
-    if not keep:
-        peak = unscaled
-        unscaled = [jnp.exp(x - peak).astype(dtype) for x in _logits(query, parts, bias, dtype)]
-    grad = grad / total  # Cheaper than dividing the weights.
-    mean_pull = (grad * mixed).sum(axis=-1, keepdims=True)
-    grad_query, grad_parts, grad_bias = jnp.zeros_like(grad), [], None
-    for weights, (key, value) in zip(unscaled, parts, strict=True):
-        grad_logits = weights * (_against(grad, value, "pne,pke->pnk", dtype) - mean_pull)
-        if bias is not None and grad_bias is None:  # Dead code, unless the backbone trains.
-            grad_bias = grad_logits.reshape(len(bias), -1, *bias.shape[1:]).sum(axis=1)
-        grad_query += _against(grad_logits, key, "pnk,pke->pne", dtype)
-        grad_parts.append(
-            (_onto(key, grad_logits, query, dtype), _onto(value, weights, grad, dtype))
-        )
-    return grad_query, tuple(grad_parts), grad_bias
-
-
-_attend.defvjp(_forward, _backward)
+    return project

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pib_jax.errors import UserError
+from pib_jax.inputs import InputSpec
 from pib_jax.models.operations import BlockOperations, Operations
 from pib_jax.models.published import BACKBONES
 from pib_jax.models.swin import SwinSpec
@@ -18,9 +19,11 @@ from pib_jax.models.vit import ViTSpec
 from pib_jax.models.weights import convert, locate
 from pib_jax.models.weights.checkpoint import CheckpointFiles
 from pib_jax.models.weights.families import PixelStatistics
+from pib_jax.registry import CUSTOM_BACKBONES
 from pib_jax.structs import Tree
 
 _XLA_ALIGNMENT = 64  # Bytes.
+_SMALL_CROP_SHAPES = [row.shape for row in BACKBONES.values() if row.small_crops]
 
 
 class BackboneSpec(NamedTuple):
@@ -32,10 +35,9 @@ class BackboneSpec(NamedTuple):
     @property
     def small_crops(self) -> bool:
         """Whether it is shaped like a published backbone that was also trained on small images."""
-        shapes = (row.shape for row in BACKBONES.values() if row.small_crops)
         return any(
             all(getattr(self.architecture, field, None) == value for field, value in shape.items())
-            for shape in shapes
+            for shape in _SMALL_CROP_SHAPES
         )
 
     def first(self, blocks: int) -> "BackboneSpec":
@@ -85,6 +87,9 @@ class Backbone:
         params = {name: layer for name, layer in whole.params.items() if name not in late}
         return dataclasses.replace(whole, architecture=architecture, params=params, whole=whole)
 
+    def params_for(self, input: InputSpec) -> Tree:
+        return self.architecture.fit_image_size(self.params, input.size)
+
     def operations(self, size: int, prompts: int = 0) -> Operations:
         """The architecture's own count. Without one, every patch meets every matrix once."""
         if hasattr(self.architecture, "operations"):
@@ -120,7 +125,6 @@ def _rgb(values: tuple[float, ...]) -> tuple[float, ...]:
     return values * 3 if len(values) == 1 else values
 
 
-CUSTOM_BACKBONES: dict[str, Callable[[], Backbone]] = {}
 _IN_USE: weakref.WeakValueDictionary[tuple[object, ...], Backbone] = weakref.WeakValueDictionary()
 
 
@@ -155,7 +159,7 @@ def spec_of(name: str, heads: int = 0) -> BackboneSpec:
 def random_backbone(architecture: Architecture, image_size: int, seed: int = 0) -> Backbone:
     """Random weights of a plausible scale, for measuring speed without a download."""
     architecture.check_image_size(image_size)
-    images = jax.ShapeDtypeStruct((1, image_size, image_size, 3), jnp.float32)
+    images = jax.ShapeDtypeStruct((1, *InputSpec(image_size).shape), jnp.float32)
     shapes = jax.eval_shape(architecture.module(Tuning()).init, jax.random.key(0), images)
     rng = np.random.default_rng(seed)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from pib_jax.inputs import InputSpec
+from pib_jax.models.kernels import REFERENCE, Kernels
 from pib_jax.models.prompt_transform import listed, slotted
 from pib_jax.models.swin import SwinSpec
 from pib_jax.models.tuning import Architecture, Tuning
@@ -30,9 +32,10 @@ class Classifier:
     architecture: Architecture
     tuning: Tuning
     classes: int
-    image_size: int
+    input: InputSpec
     pixel_mean: tuple[float, ...]
     pixel_std: tuple[float, ...]
+    image_size = property(lambda self: self.input.size)  # For `api.py`, `cost.py`, `initial.py`.
 
     def apply(
         self,
@@ -45,7 +48,13 @@ class Classifier:
         """Takes pixels in 0 to 255, [B, Y, X, 3], or features that it returned before, [B, D]."""
         features, layers = inputs, ()
         if inputs.ndim == 4:
-            features, layers = self._in_chunks(frozen, trainable, inputs, rng_keys, pooled_only)
+            module = self.architecture.module(self.tuning)
+            backbone = functools.partial(module.apply, self.variables(frozen, trainable))
+            features, layers = _in_chunks(
+                lambda pixels, keys: backbone(self.normalise(pixels), keys, pooled_only),
+                (inputs, rng_keys),
+                self.tuning.kernels.chunk or len(inputs),
+            )
         return Output(self._head(trainable, features), features, layers)
 
     def record(
@@ -107,16 +116,12 @@ class Classifier:
         """Whether anything below the head trains."""
         return self.tuning.adapts_backbone or (not self.built_in and len(_shapes(self)) > 1)
 
+    def using(self, kernels: Kernels) -> "Classifier":
+        return dataclasses.replace(self, tuning=dataclasses.replace(self.tuning, kernels=kernels))
+
     def in_float32(self) -> "Classifier":
         """The same model, without the choices that were made for the hardware."""
-        plain: dict[str, Any] = {
-            "dtype": jnp.float32,
-            "attention": "xla",
-            "chunk": 0,
-            "narrow": False,
-            "remat": False,
-        }
-        return dataclasses.replace(self, tuning=dataclasses.replace(self.tuning, **plain))
+        return self.using(Kernels())
 
     def normalise(self, pixels: Array) -> Array:
         mean, std = np.array(self.pixel_mean, np.float32), np.array(self.pixel_std, np.float32)
@@ -126,26 +131,16 @@ class Classifier:
         head = trainable["head"]
         return jnp.matmul(features, head["kernel"], precision="highest") + head["bias"]
 
-    def _in_chunks(
-        self,
-        frozen: Tree,
-        trainable: Tree,
-        pixels: Array,
-        rng_keys: Array | None,
-        pooled_only: bool,
-    ) -> Any:
-        """The backbone's outputs. Images do not meet in it, so chunks change only the speed."""
-        count, limit = len(pixels), self.tuning.chunk or len(pixels)
-        size = max(size for size in range(1, limit + 1) if count % size == 0)
-        if size == count:
-            return self._backbone(frozen, trainable, pixels, rng_keys, pooled_only)
-        chunks = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), (pixels, rng_keys))
-        outputs = jax.lax.map(lambda c: self._backbone(frozen, trainable, *c, pooled_only), chunks)
-        return jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), outputs)
 
-    def _backbone(self, frozen: Tree, trainable: Tree, pixels: Array, *args: Any, **kw: Any) -> Any:
-        module = self.architecture.module(self.tuning)
-        return module.apply(self.variables(frozen, trainable), self.normalise(pixels), *args, **kw)
+def _in_chunks(backbone: Callable[..., Any], rows: tuple[Array, Array | None], most: int) -> Any:
+    """Images do not meet in a backbone, so chunks change only its speed."""
+    count = len(rows[0])
+    size = max(size for size in range(1, most + 1) if count % size == 0)
+    if size == count:
+        return backbone(*rows)
+    chunks = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), rows)
+    outputs = jax.lax.map(lambda chunk: backbone(*chunk), chunks)
+    return jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), outputs)
 
 
 def count_parameters(trainable: Tree) -> dict[str, int]:
@@ -161,8 +156,8 @@ def _shapes(model: Classifier) -> Tree:
 @functools.lru_cache(maxsize=16)
 def _fresh(model: Classifier) -> Any:
     def init(seed: Array) -> Tree:
-        images = jnp.zeros((1, model.image_size, model.image_size, 3))
-        module = model.architecture.module(dataclasses.replace(model.tuning, attention="xla"))
+        images = jnp.zeros((1, *model.input.shape))
+        module = model.architecture.module(model.using(REFERENCE).tuning)
         (features, _), variables = module.init_with_output(jax.random.key(seed), images)
         shape = (features.shape[-1], model.classes)
         head = {"kernel": jnp.zeros(shape), "bias": jnp.zeros(model.classes)}

@@ -1,6 +1,8 @@
 """Frozen layers. `params` holds their weights, and `peft` and `prompts` hold what trains."""
 
+import dataclasses
 import zlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -8,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from pib_jax.models import ops
-from pib_jax.models.peft import Context, apply_method, takes_context
+from pib_jax.models.kernels import Kernels, Linear
+from pib_jax.models.peft import DENSE_SITES, LoRA, Peft, apply_method, draws_noise
 from pib_jax.models.prompt_init import STANDARD_DEVIATION
 from pib_jax.models.tuning import Tuning
-from pib_jax.structs import Tree
+from pib_jax.structs import Context, Tree
 
 
 class Place(NamedTuple):
@@ -23,23 +25,84 @@ class Place(NamedTuple):
     keys: Array | None  # One per image.
 
 
-def adapt(module: nn.Module, tuning: Tuning, site: str, x: Array, y: Array, place: Place) -> Array:
-    """Passes a site's output `y` through each PEFT method that names the site, in float32."""
-    stored = y.dtype
-    for name, method in tuning.peft:
-        if site in method.sites:
+class LinearWeights(nn.Module):
+    @nn.compact
+    def __call__(self, inputs: int, outputs: int, use_bias: bool = True) -> Linear:
+        kernel = self.param("kernel", nn.initializers.lecun_normal(), (inputs, outputs))
+        bias = self.param("bias", nn.initializers.zeros, (outputs,)) if use_bias else None
+        return Linear(kernel, bias)
+
+
+class Norm(nn.Module):
+    eps: float
+    kernels: Kernels
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
+        bias = self.param("bias", nn.initializers.zeros, x.shape[-1:])
+        return self.kernels.standardise(x, self.eps) * scale + bias
+
+
+@dataclasses.dataclass(frozen=True)
+class Sites:
+    """The layers of a module whose outputs PEFT methods may change."""
+
+    module: nn.Module
+    tuning: Tuning
+    place: Place
+
+    def methods(self, site: str) -> list[tuple[str, Peft]]:
+        """Those that are applied to the site's output."""
+        return [] if self._merged_lora(site) else self.tuning.peft_at(site)
+
+    def adapt(self, site: str, x: Array, y: Array) -> Array:
+        """Passes a site's output `y` through its methods, in float32."""
+        module, kernels, stored = self.module, self.tuning.kernels, y.dtype
+        block, blocks, keys = self.place
+        context = Context(site, block, blocks, None, kernels.dtype, kernels.matmul)
+        for name, method in self.methods(site):
             slot = f"{site}_{name}"
             if module.is_initializing() and not module.has_variable("peft", slot):
                 fresh = method.init(module.make_rng("params"), x.shape[-1], y.shape[-1])
                 module.put_variable("peft", slot, fresh)
             x, y = x.astype(jnp.float32), y.astype(jnp.float32)
             weights: Tree = module.get_variable("peft", slot)
-            context = Context(site, place.block, place.blocks, None, tuning.dtype)
-            if place.keys is not None and takes_context(method):
-                y = _by_image(method, weights, x, y, context, place.keys, slot)
+            if keys is not None and draws_noise(method):
+                y = _by_image(method, weights, x, y, context, keys, slot)
             else:
                 y = apply_method(method, weights, x, y, context)
-    return y.astype(stored)
+        return y.astype(stored)
+
+    def norm(self, site: str, eps: float) -> Callable[[Array], Array]:
+        """A LayerNorm whose output goes into a matrix product."""
+        kernels = self.tuning.kernels
+        norm = Norm(eps, kernels, name=site)
+        return by_row(lambda x: self.adapt(site, x, norm(x)).astype(kernels.activation_dtype))
+
+    def weights(self, site: str, inputs: int, outputs: int, *names: str) -> list[Linear]:
+        """The layers whose outputs, side by side, are the site's."""
+        layers = [LinearWeights(name=name)(inputs, outputs) for name in names or [site]]
+        if factors := self._merged_lora(site):
+            pairs = zip(layers, jnp.split(factors[1], len(layers), axis=1), strict=True)
+            return [layer._replace(down=factors[0], up=up) for layer, up in pairs]
+        return layers
+
+    def dense(self, site: str, x: Array, layer: Linear, out: Any = jnp.float32) -> Array:
+        """A method adds to the output, so that is not rounded before it."""
+        out = jnp.float32 if self.methods(site) else out
+        return self.adapt(site, x, self.tuning.kernels.dense(x, layer, out))
+
+    def _merged_lora(self, site: str) -> tuple[Array, Array] | None:
+        """A site's lone LoRA can go into its matrix, which is smaller than its output."""
+        methods = self.tuning.peft_at(site)
+        # A subclass may compute something else.
+        alone = site in DENSE_SITES and [type(method) for _, method in methods] == [LoRA]
+        if not (alone and self.tuning.kernels.fuse_into_matmul) or self.module.is_initializing():
+            return None
+        name, lora = methods[0]
+        weights: Tree = self.module.get_variable("peft", f"{site}_{name}")
+        return weights["down"], vars(lora)["scale"] * weights["up"]
 
 
 def _by_image(
@@ -53,6 +116,11 @@ def _by_image(
 
     inputs, outputs = (rows.reshape(len(keys), -1, rows.shape[-1]) for rows in (x, y))
     return jax.vmap(one)(inputs, outputs, keys).reshape(y.shape)
+
+
+def by_row(layer: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """Gives it a row per token. XLA's CPU code does not vectorise across a reshape."""
+    return lambda x: layer(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
 
 
 class _Draw(nn.Module):
@@ -85,54 +153,11 @@ def patchify(images: Float[Array, "B Y X 3"], patch: int) -> Float[Array, "B N P
     return cells.swapaxes(2, 3).reshape(batch, -1, patch * patch * 3)
 
 
-class Dense(nn.Module):
-    features: int
-    dtype: jnp.dtype
-    use_bias: bool = True
-    out: Any = jnp.float32
-    low_rank: tuple[Array, Array] | None = None  # Their product is added to the kernel.
-
-    @nn.compact
-    def __call__(self, x: Array, scale: Array | None = None, add_bias: bool = True) -> Array:
-        """`scale` multiplies the output. It goes into the weights, which are the smaller array."""
-        shape = (x.shape[-1], self.features)
-        kernel = self.param("kernel", nn.initializers.lecun_normal(), shape)
-        bias = self.param("bias", nn.initializers.zeros, shape[1:]) if self.use_bias else None
-        bias = bias if add_bias else None
-        down, up = self.low_rank or (None, None)
-        if scale is not None:
-            kernel, bias, up = jax.tree.map(lambda weights: weights * scale, (kernel, bias, up))
-        if down is None or up is None:
-            return ops.dense(x, kernel.astype(self.dtype), bias, self.out)
-        kernel += jax.lax.stop_gradient(ops.product("ik,ko->io", down, up, self.dtype))
-        y = ops.dense(x, kernel.astype(self.dtype), bias, self.out)
-        return ops.with_low_rank_gradients(y, x.astype(self.dtype), down, up)
-
-
-class PatchEmbedding(nn.Module):
+def embed_patches(patches: Array, width: int, kernels: Kernels) -> Array:
     """Never in bfloat16, whose eight bits would drown a smooth image's detail in its brightness.
 
     That would double the error of all later tokens. Beside bfloat16 blocks, TF32 is fine enough.
     """
-
-    features: int
-    dtype: jnp.dtype  # Of the blocks.
-
-    @nn.compact
-    def __call__(self, patches: Array) -> Array:
-        shape = (patches.shape[-1], self.features)
-        kernel = self.param("kernel", nn.initializers.lecun_normal(), shape)
-        y = jnp.matmul(
-            patches, kernel, precision="highest" if self.dtype == jnp.float32 else "high"
-        )
-        return y + self.param("bias", nn.initializers.zeros, (self.features,))
-
-
-class Norm(nn.Module):
-    eps: float
-
-    @nn.compact
-    def __call__(self, x: Array) -> Array:
-        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
-        bias = self.param("bias", nn.initializers.zeros, x.shape[-1:])
-        return ops.standardise(x, self.eps) * scale + bias
+    layer = LinearWeights(name="patch_embed")(patches.shape[-1], width)
+    precision = "highest" if kernels.dtype == jnp.float32 else "high"
+    return jnp.matmul(patches, layer.kernel, precision=precision) + layer.bias

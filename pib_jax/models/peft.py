@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -10,33 +10,16 @@ from jaxtyping import Array
 
 from pib_jax.methods.adapter_plus import AdapterPlus
 from pib_jax.methods.pace import NoisyLoRA
-from pib_jax.models.ops import trained_matmul
-from pib_jax.structs import Tree
+from pib_jax.registry import PEFT
+from pib_jax.structs import Context, Tree
 
-BLOCK_SITES = ("norm1", "qkv", "proj", "norm2", "fc1", "fc2")
+DENSE_SITES = ("qkv", "proj", "fc1", "fc2")
+BLOCK_SITES = ("norm1", "norm2", *DENSE_SITES)
 SITES = (*BLOCK_SITES, "mlp", "stream", "patch_embed", "norm", "patch_proj", "merge_norm")
 """`mlp` spans fc1 and fc2, and `stream` is the residual stream as it leaves a block.
 
 Only Swin has `patch_proj` (before its first norm) and `merge_norm`.
 """
-
-
-class Context(NamedTuple):
-    """Where and when a method is applied. It gets this if its `apply` has a `context` argument."""
-
-    site: str
-    block: Any  # From 0, and maybe traced. A site outside the blocks counts with the nearest.
-    blocks: int
-    key: Any  # In training, a random key for this image, step, block and site. Otherwise None.
-    dtype: Any
-
-    @property
-    def training(self) -> bool:
-        return self.key is not None
-
-    def matmul(self, x: Array, kernel: Array) -> Array:
-        """float32 `x @ kernel`, multiplied in the run's precision in both directions."""
-        return trained_matmul(x, kernel, self.dtype)
 
 
 class Peft(Protocol):
@@ -52,12 +35,17 @@ class Peft(Protocol):
         """The site's new output, given its input `x` and output `y`."""
 
 
-def takes_context(method: Peft) -> bool:
+def _takes_context(method: Peft) -> bool:
     return "context" in inspect.signature(method.apply).parameters
 
 
+def draws_noise(method: Peft) -> bool:
+    """Whether it needs a key for each image in training."""
+    return _takes_context(method) and not getattr(method, "deterministic", False)
+
+
 def apply_method(method: Any, weights: Tree, x: Any, y: Any, context: Context) -> Array:
-    more = {"context": context} if takes_context(method) else {}
+    more = {"context": context} if _takes_context(method) else {}
     return method.apply(weights, x, y, context.dtype, **more)
 
 
@@ -98,14 +86,14 @@ class LoRA:
     rank: int
     scale: float
     sites: tuple[str, ...]
+    deterministic = True
 
     def init(self, key: Array, inputs: int, outputs: int) -> Tree:
         down = _fan_in_uniform(key, inputs, self.rank)
         return {"down": down, "up": jnp.zeros((self.rank, outputs))}
 
-    def apply(self, weights: Tree, x: Array, y: Array, dtype: Any) -> Array:
-        low = trained_matmul(x, weights["down"], dtype)
-        return y + trained_matmul(self.scale * low, weights["up"], dtype)
+    def apply(self, weights: Tree, x: Array, y: Array, dtype: Any, context: Context) -> Array:
+        return y + context.matmul(self.scale * context.matmul(x, weights["down"]), weights["up"])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,6 +103,7 @@ class Adapter:
     width: int
     scale: float
     sites = ("mlp",)
+    deterministic = True
 
     def init(self, key: Array, inputs: int, outputs: int) -> Tree:
         return {
@@ -124,17 +113,11 @@ class Adapter:
             "up_bias": jnp.zeros(outputs),
         }
 
-    def apply(self, weights: Tree, x: Array, y: Array, dtype: Any) -> Array:
-        hidden = jax.nn.relu(trained_matmul(x, weights["down"], dtype) + weights["down_bias"])
-        return y + self.scale * (trained_matmul(hidden, weights["up"], dtype) + weights["up_bias"])
+    def apply(self, weights: Tree, x: Array, y: Array, dtype: Any, context: Context) -> Array:
+        hidden = jax.nn.relu(context.matmul(x, weights["down"]) + weights["down_bias"])
+        return y + self.scale * (context.matmul(hidden, weights["up"]) + weights["up_bias"])
 
 
-PEFT: dict[str, type] = {
-    "bias": Bias,
-    "ssf": ScaleShift,
-    "lora": LoRA,
-    "adapter": Adapter,
-    "pace": NoisyLoRA,
-    "adapter_plus": AdapterPlus,
-}
-"""Methods that share a site apply in this order, so SSF does not rescale LoRA's update."""
+# Methods that share a site apply in this order, so SSF does not rescale LoRA's update.
+PEFT.update(bias=Bias, ssf=ScaleShift, lora=LoRA, adapter=Adapter)
+PEFT.update(pace=NoisyLoRA, adapter_plus=AdapterPlus)

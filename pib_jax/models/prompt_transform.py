@@ -6,6 +6,7 @@ from typing import Protocol
 from jaxtyping import Array
 
 from pib_jax.methods.vfpt import FourierPrompts
+from pib_jax.registry import PROMPT_TRANSFORMS
 from pib_jax.structs import Tree
 
 
@@ -19,7 +20,7 @@ class PromptTransform(Protocol):
         """The prompts, in the shapes and order that `init` was given."""
 
 
-PROMPT_TRANSFORMS: dict[str, type] = {"vfpt": FourierPrompts}
+PROMPT_TRANSFORMS.update(vfpt=FourierPrompts)
 
 
 def listed(slots: Tree) -> list[Array]:

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pib_jax.errors import UserError
+from pib_jax.models.attention import AttentionShape
 from pib_jax.models.block import BlockShape, append_shallow_prompts, run_block
-from pib_jax.models.layers import Dense, Norm, PatchEmbedding, Place, adapt, patchify
+from pib_jax.models.layers import LinearWeights, Norm, Place, Sites, embed_patches, patchify
 from pib_jax.models.operations import BlockOperations, Operations
 from pib_jax.models.tuning import Tuning
 from pib_jax.models.windows import Windows
@@ -66,17 +67,14 @@ class SwinSpec:
         grids = (size // self.patch >> stage for stage in range(len(self.depths)))
         return all(g <= w or g % w == 0 for g, w in zip(grids, self.windows, strict=True))
 
-    def block_shape(self, stage: int, place: int, image_size: int) -> BlockShape:
+    def block_shape(self, stage: int, place: int, size: int, shallow: int) -> BlockShape:
         """The shape of a stage's block number `place`; every second one shifts its windows."""
-        grid, trained = image_size // self.patch >> stage, self.windows[stage]
+        grid, trained = size // self.patch >> stage, self.windows[stage]
         shift = trained // 2 if place % 2 and grid > trained else 0
-        return BlockShape(
-            self.heads[stage],
-            round((self.width << stage) * self.mlp_ratio),
-            self.eps,
-            self.gelu,
-            windows=Windows(grid, min(grid, trained), shift, trained),
-        )
+        windows = Windows(grid, min(grid, trained), shift, trained, shallow)
+        mlp_width = round((self.width << stage) * self.mlp_ratio)
+        attention = AttentionShape(self.heads[stage], windows)
+        return BlockShape(attention, mlp_width, self.eps, self.gelu)
 
 
 class Merge(nn.Module):
@@ -89,14 +87,14 @@ class Merge(nn.Module):
     def __call__(
         self, x: Float[Array, "B N D"], grid: int, place: Place
     ) -> Float[Array, "B n 2*D"]:
-        batch, _, width = x.shape
+        (batch, _, width), kernels = x.shape, self.tuning.kernels
         cells = x[:, : grid**2].reshape(batch, grid // 2, 2, grid // 2, 2, width)
         cells = cells.transpose(0, 1, 3, 4, 2, 5).reshape(batch, -1, 4 * width)  # Rows vary first.
         if self.tuning.shallow_length:  # As in VPT, a shallow prompt fills a cell by itself.
             cells = jnp.concatenate([cells, jnp.tile(x[:, grid**2 :], 4)], axis=1)
-        normed = Norm(self.eps, name="norm")(cells)
-        cells = adapt(self, self.tuning, "merge_norm", cells, normed, place)
-        return Dense(2 * width, self.tuning.dtype, use_bias=False, name="reduction")(cells)
+        normed = Norm(self.eps, kernels, name="norm")(cells)
+        cells = Sites(self, self.tuning, place).adapt("merge_norm", cells, normed)
+        return kernels.dense(cells, LinearWeights(name="reduction")(4 * width, 2 * width, False))
 
 
 class Swin(nn.Module):
@@ -111,11 +109,10 @@ class Swin(nn.Module):
         pooled_only: bool = False,
     ) -> tuple[Float[Array, "B D"], tuple[LayerState, ...]]:
         spec, tuning, size = self.spec, self.tuning, images.shape[1]
-        patches = patchify(images, spec.patch)
-        x = PatchEmbedding(spec.width, tuning.dtype, name="patch_embed")(patches)
-        place = Place(0, spec.depth, rng_keys)
-        x = Norm(spec.eps, name="patch_norm")(adapt(self, tuning, "patch_proj", patches, x, place))
-        x = adapt(self, tuning, "patch_embed", patches, x, place)
+        patches, kernels = patchify(images, spec.patch), tuning.kernels
+        sites = Sites(self, tuning, place := Place(0, spec.depth, rng_keys))
+        x = sites.adapt("patch_proj", patches, embed_patches(patches, spec.width, kernels))
+        x = sites.adapt("patch_embed", patches, Norm(spec.eps, kernels, name="patch_norm")(x))
         x = append_shallow_prompts(self, tuning, x, rng_keys, spec.depth)
 
         layers: list[LayerState] = []
@@ -125,10 +122,11 @@ class Swin(nn.Module):
                 place = place._replace(block=len(layers))
                 if stage and not number:
                     x = Merge(spec.eps, tuning, name=f"merge{stage}")(x, 2 * grid, place)
-                x = run_block(self, spec.block_shape(stage, number, size), tuning, place, x)
+                shape = spec.block_shape(stage, number, size, tuning.shallow_length)
+                x = run_block(self, shape, tuning, place, x)
                 tokens = x[:, : grid**2]
                 layers.append(LayerState(tokens, tokens.mean(axis=1)))
 
         x = layers[-1].tokens
-        x = adapt(self, tuning, "norm", x, Norm(spec.eps, name="norm")(x), place)
+        x = Sites(self, tuning, place).adapt("norm", x, Norm(spec.eps, kernels, name="norm")(x))
         return x.mean(axis=1), tuple(layers)

@@ -4,8 +4,8 @@ import dataclasses
 from typing import Any, Protocol
 
 import flax.linen as nn
-import jax.numpy as jnp
 
+from pib_jax.models.kernels import Kernels
 from pib_jax.models.peft import Peft
 from pib_jax.models.prompt_transform import PromptTransform
 from pib_jax.structs import Tree
@@ -19,23 +19,16 @@ class Tuning:
     drop_path: float = 0.0  # The last block's rate; it rises linearly from 0 in the first.
     peft: tuple[tuple[str, Peft], ...] = ()
     mean_token: bool = False  # The head also reads the mean patch token.
-    dtype: Any = jnp.float32  # Of the matrix products' operands.
-    # "xla" keeps tokens' and prompts' keys apart, which suits a CPU. The other two join and pad
-    # them for a ViT on tensor cores: "cudnn" for the fused kernel, and "padded" for XLA's own.
-    attention: str = "xla"
-    keep_attention: bool = False  # Keeps the attention weights for the backward pass.
-    remat: bool = False
-    chunk: int = 0  # The most images that go through the backbone at once; 0 is the whole batch.
-    # Stores what passes between products in `dtype`, not float32. The residual stream's values
-    # stay in float32. It suits accelerators, whose time goes on moving these arrays.
-    narrow: bool = False
     prompt_transform: PromptTransform | None = None
     train_backbone: bool = False
+    kernels: Kernels = Kernels()  # noqa: RUF009 (it is frozen)
 
     @property
-    def stored(self) -> Any:
-        """The dtype of the arrays between a block's products."""
-        return self.dtype if self.narrow else jnp.float32
+    def dtype(self) -> Any:
+        """Of the matrix products' operands, for an architecture that has kernels of its own."""
+        return self.kernels.dtype
+
+    attention = property(lambda self: self.kernels.attention)  # For `pipeline/run.py`.
 
     @property
     def adapts_backbone(self) -> bool:
@@ -45,6 +38,9 @@ class Tuning:
 
     def prompt_length(self, block: int) -> int:
         return self.prompt_lengths[block] if self.prompt_lengths else 0
+
+    def peft_at(self, *sites: str) -> list[tuple[str, Peft]]:
+        return [(name, method) for name, method in self.peft if {*sites} & {*method.sites}]
 
 
 class Architecture(Protocol):

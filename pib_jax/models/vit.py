@@ -4,14 +4,14 @@ import dataclasses
 import math
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pib_jax.errors import UserError
-from pib_jax.models import ops
+from pib_jax.models.attention import QKV, AttentionShape
 from pib_jax.models.block import BlockShape, append_shallow_prompts, run_block
-from pib_jax.models.layers import Dense, Norm, PatchEmbedding, Place, adapt, patchify
+from pib_jax.models.kernels import REFERENCE, Kernels
+from pib_jax.models.layers import LinearWeights, Norm, Place, Sites, embed_patches, patchify
 from pib_jax.models.operations import BlockOperations, Operations
 from pib_jax.models.positions import Rotary, resize_positions
 from pib_jax.models.tuning import Tuning
@@ -50,17 +50,12 @@ class ViTSpec:
     def module(self, tuning: Tuning) -> nn.Module:
         return ViT(self, tuning)
 
-    def block_shape(self, size: int) -> BlockShape:
+    def block_shape(self, size: int, class_only: bool = False, padding: int = 0) -> BlockShape:
         rotary = Rotary(size // self.patch, self.prefix_tokens, self.rotary_base)
-        return BlockShape(
-            self.heads,
-            self.mlp_width,
-            self.eps,
-            self.gelu if self.activation == "gelu" else self.activation,
-            self.layer_scale,
-            gated=self.gated,
-            rotary=rotary if self.rotary_base else None,
-        )
+        rotary_or_none = rotary if self.rotary_base else None
+        attention = AttentionShape(self.heads, None, rotary_or_none, class_only, padding)
+        form = self.gelu if self.activation == "gelu" else self.activation
+        return BlockShape(attention, self.mlp_width, self.eps, form, self.layer_scale, self.gated)
 
     def check_image_size(self, size: int) -> None:
         if size % self.patch:
@@ -97,40 +92,38 @@ class ViT(nn.Module):
         rng_keys: Array | None = None,
         pooled_only: bool = False,
     ) -> tuple[Float[Array, "B D"], tuple[LayerState, ...]]:
-        spec, tuning = self.spec, self.tuning
-        x = self._embed(images, Place(0, spec.depth, rng_keys))
+        spec, tuning, kernels = self.spec, self.tuning, self.tuning.kernels
+        x = self._embed(images, Sites(self, tuning, Place(0, spec.depth, rng_keys)))
         count = x.shape[1]
         x = append_shallow_prompts(self, tuning, x, rng_keys, spec.depth)
         # cuDNN wants an even number of queries. One row more here spares a copy in every block.
-        padding = x.shape[1] % 2 if tuning.attention != "xla" else 0
+        padding = x.shape[1] % 2 if kernels.pads else 0
         x = jnp.pad(x, ((0, 0), (0, padding), (0, 0))) if padding else x
 
-        shape, layers = spec.block_shape(images.shape[1]), []
-        first_is_enough = spec.class_token and not tuning.mean_token
+        layers, first_is_enough = [], spec.class_token and not tuning.mean_token
         for index in range(spec.depth):
             class_only = pooled_only and index == spec.depth - 1 and first_is_enough
-            place = Place(index, spec.depth, rng_keys)
-            x = run_block(self, shape, tuning, place, x, class_only, padding)
-            tokens = ops.materialise(x, tuning.stored)[:, :count]
-            pooled = ops.first_token(x) if spec.class_token else tokens.mean(axis=1)
+            shape = spec.block_shape(images.shape[1], class_only, padding)
+            x = run_block(self, shape, tuning, place := Place(index, spec.depth, rng_keys), x)
+            tokens = kernels.materialise(x)[:, :count]
+            pooled = kernels.first_token(x) if spec.class_token else tokens.mean(axis=1)
             layers.append(LayerState(tokens, pooled))
 
         x = layers[-1].pooled[:, None] if first_is_enough else x[:, :count]
-        x = adapt(self, tuning, "norm", x, Norm(spec.eps, name="norm")(x), place)
-        features = x[:, 0] if spec.class_token else AttentionPool(shape, tuning, name="pool")(x)
+        x = Sites(self, tuning, place).adapt("norm", x, Norm(spec.eps, kernels, name="norm")(x))
+        features = x[:, 0] if spec.class_token else AttentionPool(shape, kernels, name="pool")(x)
         if tuning.mean_token:
             features = jnp.concatenate([features, x[:, spec.prefix_tokens :].mean(axis=1)], axis=-1)
         return features, tuple(layers)
 
-    def _embed(self, images: Array, place: Place) -> Array:
+    def _embed(self, images: Array, sites: Sites) -> Array:
         """The class token, the registers and the patches, as they enter the first block."""
-        spec, patches = self.spec, patchify(images, self.spec.patch)
+        spec, kernels, patches = self.spec, self.tuning.kernels, patchify(images, self.spec.patch)
 
         def each(tokens: Array) -> Array:
             return jnp.broadcast_to(tokens, (len(images), *tokens.shape))
 
-        x = PatchEmbedding(spec.width, self.tuning.dtype, name="patch_embed")(patches)
-        x = adapt(self, self.tuning, "patch_embed", patches, x, place)
+        x = sites.adapt("patch_embed", patches, embed_patches(patches, spec.width, kernels))
         if spec.class_token:
             token = self.param("class_token", _token_init, (spec.width,))
             x = jnp.concatenate([each(token[None]), x], axis=1)
@@ -140,29 +133,31 @@ class ViT(nn.Module):
             registers = self.param("registers", _token_init, (spec.registers, spec.width))
             before, after = jnp.split(x, [int(spec.class_token)], axis=1)
             x = jnp.concatenate([before, each(registers), after], axis=1)
-        return Norm(spec.eps, name="embedding_norm")(x) if spec.embedding_norm else x
+        return Norm(spec.eps, kernels, name="embedding_norm")(x) if spec.embedding_norm else x
 
 
 class AttentionPool(nn.Module):
     """SigLIP's pooling: one learned query attends to the tokens, and an MLP follows."""
 
     shape: BlockShape
-    tuning: Tuning
+    kernels: Kernels
 
     @nn.compact
     def __call__(self, tokens: Float[Array, "B N D"]) -> Float[Array, "B D"]:
-        shape, dtype, width = self.shape, self.tuning.dtype, tokens.shape[-1]
+        shape, kernels, (images, _, width) = self.shape, self.kernels, tokens.shape
 
-        def heads(name: str, x: Array) -> Array:
-            return Dense(width, dtype, name=name)(x).reshape(*x.shape[:-1], shape.heads, -1)
+        def dense(name: str, x: Array, outputs: int = width) -> Array:
+            return kernels.dense(x, LinearWeights(name=name)(x.shape[-1], outputs))
 
-        query = heads("query", self.param("probe", _token_init, (width,)))
-        logits = ops.product("he,bnhe->bhn", query, heads("key", tokens), jnp.float32)
-        weights = jax.nn.softmax(logits * query.shape[-1] ** -0.5)
-        mixed = ops.product("bhn,bnhe->bhe", weights, heads("value", tokens), jnp.float32)
-        x = Dense(width, dtype, name="proj")(mixed.reshape(-1, width))
-        hidden = Dense(shape.mlp_width, dtype, name="fc1")(Norm(shape.eps, name="norm")(x))
-        return x + Dense(width, dtype, name="fc2")(ops.activate(hidden, shape.activation, dtype))
+        inputs = self.param("probe", _token_init, (width,))[None, None], tokens, tokens
+        query, key, value = (
+            dense(name, x).reshape(*x.shape[:2], shape.attention.heads, -1)
+            for name, x in zip(QKV, inputs, strict=True)
+        )
+        mixed = REFERENCE.attend(query.repeat(images, axis=0), ((key, value),))
+        x = dense("proj", mixed.reshape(-1, width))
+        hidden = dense("fc1", Norm(shape.eps, kernels, name="norm")(x), shape.mlp_width)
+        return x + dense("fc2", kernels.activate(hidden, shape.activation))
 
 
 def prefix_tokens(architecture: object, tokens: int) -> int:

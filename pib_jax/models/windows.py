@@ -6,6 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from pib_jax.models.kernels.attention import append
+
 MASKED = -100.0
 
 
@@ -15,22 +17,28 @@ class Windows:
     size: int
     shift: int
     table_size: int  # The window that the bias table was trained for; at least `size`.
+    # Shallow prompts, after the grid's tokens. As in VPT, they visit every window, with no bias,
+    # and take the mean of what they gather.
+    prompts: int = 0
 
     @property
     def count(self) -> int:
         return (self.grid // self.size) ** 2
 
     def split(self, x: Float[Array, "B N D"]) -> Float[Array, "G n D"]:
-        side, width = self.grid // self.size, x.shape[-1]
-        x = self._roll(x.reshape(-1, self.grid, self.grid, width), -self.shift)
-        x = x.reshape(-1, side, self.size, side, self.size, width).swapaxes(2, 3)
-        return x.reshape(-1, self.size**2, width)
+        side, width, real = self.grid // self.size, x.shape[-1], self.grid**2
+        plane = self._roll(x[:, :real].reshape(-1, self.grid, self.grid, width), -self.shift)
+        cells = plane.reshape(-1, side, self.size, side, self.size, width).swapaxes(2, 3)
+        groups = cells.reshape(-1, self.size**2, width)
+        return append(groups, x[:, real:]) if self.prompts else groups
 
     def join(self, x: Float[Array, "G n D"]) -> Float[Array, "B N D"]:
-        side, width = self.grid // self.size, x.shape[-1]
-        x = x.reshape(-1, side, side, self.size, self.size, width).swapaxes(2, 3)
-        x = self._roll(x.reshape(-1, self.grid, self.grid, width), self.shift)
-        return x.reshape(-1, self.grid**2, width)
+        side, width, real = self.grid // self.size, x.shape[-1], self.size**2
+        cells = x[:, :real].reshape(-1, side, side, self.size, self.size, width).swapaxes(2, 3)
+        plane = self._roll(cells.reshape(-1, self.grid, self.grid, width), self.shift)
+        tokens = plane.reshape(-1, self.grid**2, width)
+        gathered = x[:, real:].reshape(len(tokens), self.count, self.prompts, width).mean(axis=1)
+        return append(tokens, gathered) if self.prompts else tokens
 
     def places(self) -> np.ndarray:
         """[windows, n]: which of the grid's tokens `split` puts where."""
@@ -43,12 +51,12 @@ class Windows:
         reach = self.table_size - 1
         index = (row[:, None] - row + reach) * (2 * reach + 1) + column[:, None] - column + reach
         bias = table[index].transpose(2, 0, 1)[None]
-        if not self.shift:
-            return bias
-        wrapped = np.arange(self.grid) >= self.grid - self.shift
-        part = self._cut(2 * wrapped[:, None] + wrapped)  # [windows, n]
-        mask = np.where(part[:, :, None] == part[:, None, :], 0, MASKED).astype(np.float32)
-        return bias + mask[:, None]
+        if self.shift:
+            wrapped = np.arange(self.grid) >= self.grid - self.shift
+            part = self._cut(2 * wrapped[:, None] + wrapped)  # [windows, n]
+            apart = part[:, None, :, None] != part[:, None, None, :]
+            bias = bias + np.float32(MASKED) * apart
+        return jnp.pad(bias, ((0, 0), (0, 0), (0, self.prompts), (0, self.prompts)))
 
     def _cut(self, plane: np.ndarray) -> np.ndarray:
         side = self.grid // self.size

@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from ml_collections import ConfigDict
@@ -14,14 +13,18 @@ from pib_jax.engine.attention_check import cudnn_is_right, fused_shapes
 from pib_jax.engine.devices import Devices
 from pib_jax.engine.loading import Loading
 from pib_jax.engine.model import Engine
-from pib_jax.errors import UserError, unknown_choice
-from pib_jax.models.attention import cudnn_takes
+from pib_jax.engine.runtime import triton_is_off
+from pib_jax.errors import UserError
+from pib_jax.inputs import InputSpec
 from pib_jax.models.backbone import Backbone
 from pib_jax.models.classifier import Classifier
-from pib_jax.models.peft import PEFT, Peft
-from pib_jax.models.prompt_transform import PROMPT_TRANSFORMS, PromptTransform
+from pib_jax.models.kernels import Kernels
+from pib_jax.models.kernels.attention import cudnn_takes
+from pib_jax.models.peft import Peft
+from pib_jax.models.prompt_transform import PromptTransform
 from pib_jax.models.tuning import Architecture, Tuning
 from pib_jax.models.vit import ViTSpec
+from pib_jax.registry import PEFT, PROMPT_TRANSFORMS
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +49,7 @@ def place(
 
     All hosts must run the same program, so `agreed` may overrule this host's verdict.
     """
-    wanted = fused = model.tuning.attention == "cudnn"
+    wanted = fused = model.tuning.kernels.attention == "cudnn"
     if wanted and devices.present:
         shapes = fused_shapes(model, devices.round_up(batch_size) // devices.count)
         fused = cudnn_is_right(shapes, devices.local[0])
@@ -54,9 +57,7 @@ def place(
         logger.warning("Using XLA's slower attention, because another host does.")
         fused = False
     if wanted and not fused:
-        model = dataclasses.replace(
-            model, tuning=dataclasses.replace(model.tuning, attention="padded")
-        )
+        model = model.using(dataclasses.replace(model.tuning.kernels, attention="padded"))
     return Engine(model, backbone, devices)
 
 
@@ -71,46 +72,49 @@ def build_model(
         drop_path=settings.drop_path,
         peft=peft_methods(config),
         mean_token=settings.mean_token,
-        remat=config.train.remat,
         prompt_transform=prompt_transform(config),
         train_backbone=settings.train_backbone,
-        **_hardware_choices(config, architecture, devices),
+        kernels=choose_kernels(config, architecture, devices),
     )
     # Both raise for a setting that this architecture cannot take.
     architecture.module(tuning)
     architecture.check_image_size(config.data.image_size)
     pixels = backbone.pixel_statistics(settings.pixel_mean, settings.pixel_std)
-    return Classifier(architecture, tuning, classes, config.data.image_size, *pixels)
+    return Classifier(architecture, tuning, classes, input_spec(config), *pixels)
 
 
-def _hardware_choices(
-    config: ConfigDict, architecture: Architecture, devices: Devices
-) -> dict[str, Any]:
-    """The fields of `Tuning` that depend on the devices. They change only speed and rounding."""
+def input_spec(config: ConfigDict) -> InputSpec:
+    return InputSpec(config.data.image_size)
+
+
+def choose_kernels(config: ConfigDict, architecture: Architecture, devices: Devices) -> Kernels:
     train, on_cpu = config.train, devices.platform == "cpu"
     rehearsal = on_cpu and train.layout == "gpu"
     accelerated = rehearsal or (not on_cpu and train.layout != "cpu")
     fast = rehearsal or devices.fast_bfloat16
     half = train.precision == "bfloat16" or (train.precision == "auto" and fast)
-    chunk = max(CPU_CHUNK_PIXELS // config.data.image_size**2, 1) if on_cpu else 0
+    chunk = max(CPU_CHUNK_PIXELS // input_spec(config).pixels, 1) if on_cpu else 0
     attention = "xla"
     tensor_cores = half and accelerated and (rehearsal or devices.has_cudnn_attention)
     if tensor_cores and isinstance(architecture, ViTSpec):
         wanted = train.attention == "auto" and not (train.deterministic or rehearsal)
         fits = cudnn_takes(architecture.width // architecture.heads)
         attention = "cudnn" if wanted and fits else "padded"
-    return {
-        "dtype": jnp.bfloat16 if half else jnp.float32,
-        "narrow": half and accelerated,
-        "attention": attention,
-        "chunk": chunk,
-        "keep_attention": train.batch_size <= chunk,  # Memory is no concern then.
-    }
+    return Kernels(
+        dtype=jnp.bfloat16 if half else jnp.float32,
+        activation_dtype=jnp.bfloat16 if half and accelerated else jnp.float32,
+        attention=attention,
+        keep_attention=train.batch_size <= chunk,  # Memory is no concern then.
+        fuse_into_matmul=half and accelerated,
+        cublas_epilogues=tensor_cores and not rehearsal and triton_is_off(),
+        remat=train.remat,
+        chunk=chunk,
+    )
 
 
 def build_loading(config: ConfigDict, devices: Devices) -> Loading:
     data = config.data
-    transform = Transform(data.image_size, data.augment, data.crop_scale, data.pixel_range)
+    transform = Transform(input_spec(config), data.augment, data.crop_scale, data.pixel_range)
     return Loading(
         transform, config.train.batch_size, devices, data.workers, data.cache_mb, data.resident
     )
@@ -141,19 +145,12 @@ def _prompt_lengths(config: ConfigDict, depth: int) -> tuple[int, ...]:
 
 
 def peft_methods(config: ConfigDict) -> tuple[tuple[str, Peft], ...]:
-    for name in config.model.peft:
-        if name not in PEFT:
-            problem = unknown_choice("PEFT method", name, PEFT)
-            raise UserError(f"{problem} If it is your own, pass its file as --extension=FILE.")
-    chosen = [name for name in PEFT if name in config.model.peft]
-    return tuple((name, PEFT[name](**config.peft.get(name, {}))) for name in chosen)
+    chosen = {name: PEFT[name](**config.peft.get(name, {})) for name in config.model.peft}
+    return tuple((name, chosen[name]) for name in PEFT if name in chosen)
 
 
 def prompt_transform(config: ConfigDict) -> PromptTransform | None:
     """A method without prompts ignores the key, so that one setting serves a whole suite."""
     name = config.model.prompt_transform
-    if name and name not in PROMPT_TRANSFORMS:
-        problem = unknown_choice("model.prompt_transform", name, PROMPT_TRANSFORMS)
-        raise UserError(f"{problem} If it is your own, pass its file as --extension=FILE.")
-    wanted = name and longest_prompt(config)
-    return PROMPT_TRANSFORMS[name](**config.peft.get(name, {})) if wanted else None
+    kind = PROMPT_TRANSFORMS[name] if name else None
+    return kind(**config.peft.get(name, {})) if kind and longest_prompt(config) else None

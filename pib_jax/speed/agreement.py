@@ -9,8 +9,8 @@ import numpy as np
 
 from pib_jax.data.dataset import Source
 from pib_jax.data.loading.sampler import BalancedSampler
-from pib_jax.data.loading.transforms import Transform
 from pib_jax.engine.devices import Devices, first_copy
+from pib_jax.inputs import InputSpec
 from pib_jax.models.classifier import BELOW_HEAD
 from pib_jax.models.published import BACKBONES
 from pib_jax.speed.cases import CLASSES, Case
@@ -53,7 +53,7 @@ def compare(case: Case, source: Source) -> Iterator[Agreement]:
     jump at the least change, and a miss then says little about the hardware.
     """
     chosen = BalancedSampler(source.labels, case.batch_size, seed=0)(0)
-    pixels = np.stack([Transform(case.image_size).evaluate(source[int(i)][0]) for i in chosen])
+    pixels = np.stack([InputSpec(case.image_size).stretch(source[int(i)][0]) for i in chosen])
     images = pixels, source.labels[chosen].astype(np.int32) % CLASSES
     plain = _one_step(case, "float32", {}, images)
     default = _one_step(case, "bfloat16", {}, images)

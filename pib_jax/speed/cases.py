@@ -5,6 +5,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from pib_jax.inputs import InputSpec
+
 SPEED_FORMAT = 1
 CLASSES = 100
 
@@ -22,7 +24,7 @@ class Case:
 
     def batch(self) -> tuple[np.ndarray, np.ndarray]:
         """Random pixels, and labels in pairs as in a balanced batch."""
-        shape = (self.batch_size, self.image_size, self.image_size, 3)
+        shape = (self.batch_size, *InputSpec(self.image_size).shape)
         pixels = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
         return pixels, np.arange(self.batch_size, dtype=np.int32) // 2 % CLASSES
 

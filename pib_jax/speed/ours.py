@@ -12,8 +12,8 @@ from pib_jax.data.dataset import ArraySource
 from pib_jax.engine.devices import Devices, first_copy
 from pib_jax.engine.machine import describe_machine, explain_out_of_memory, peak_memory_mb
 from pib_jax.engine.model import make_eval_step
-from pib_jax.models import ops
 from pib_jax.models.backbone import Backbone, load_backbone, published_architecture, random_backbone
+from pib_jax.models.kernels import Kernels
 from pib_jax.models.published import BACKBONES
 from pib_jax.models.vit import ViTSpec
 from pib_jax.pipeline import assemble
@@ -75,14 +75,11 @@ class Ours:
 
     def call(self) -> tuple[Any, tuple[Any, ...]]:
         """The pmapped step, and its next arguments."""
-        frozen, batch = self.engine.frozen, self._devices.split(self._batch)
+        model, devices = self.engine.model, self._devices
+        frozen, batch = self.engine.frozen, devices.split(self._batch)
         if self._case.kind == "eval":
-            return make_eval_step(self.engine.model, self._devices), (
-                frozen,
-                self._trainable,
-                batch,
-            )
-        return make_train_step(self.spec, self._devices), (self._state, frozen, self._hyper, batch)
+            return make_eval_step(model, devices), (frozen, self._trainable, batch)
+        return make_train_step(self.spec, devices), (self._state, frozen, self._hyper, batch)
 
     def run(self, steps: int) -> None:
         with explain_out_of_memory():
@@ -98,7 +95,7 @@ class Ours:
         return first_copy(self._state)
 
     def choices(self) -> dict[str, str]:
-        return {"precision": self.engine.precision, "attention": self.engine.model.tuning.attention}
+        return {"precision": self.engine.precision, "attention": self.engine.attention}
 
     def describe(self) -> dict[str, Any]:
         case, architecture = self._case, self.engine.model.architecture
@@ -124,7 +121,7 @@ def measure_machine(precision: str) -> dict[str, Any]:
     devices = Devices.choose(1)
     if precision == "auto":
         precision = "bfloat16" if devices.fast_bfloat16 else "float32"
-    multiply = jax.jit(lambda left, right: ops.product("ik,kj->ij", left, right, left.dtype))
+    multiply = jax.jit(Kernels(jnp.dtype(precision)).matmul)
     best, key = 0.0, jax.random.key(0)
     for side in (768, 1536) if devices.platform == "cpu" else (4096, 8192):
         matrix = jax.random.normal(key, (side, side), jnp.dtype(precision))

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int, UInt8
 from pib_jax.data.loading.loader import Plan
 from pib_jax.data.loading.patches import Patches
 from pib_jax.engine.devices import AXIS, Devices
+from pib_jax.inputs import InputSpec
 from pib_jax.structs import Batch, Tree
 
 # The filter's weights are whole numbers of 1 / _UNIT. Every sum of weighted pixels is then a whole
@@ -20,9 +21,9 @@ _UNIT = 2**15
 
 
 @functools.cache
-def make_finish(devices: Devices, size: int, side: int) -> Any:
+def make_finish(devices: Devices, input: InputSpec, side: int) -> Any:
     """`(patches) -> batch`, both split over this process's devices."""
-    return _on_each(devices, functools.partial(finish, size=size, side=side))
+    return _on_each(devices, functools.partial(finish, input=input, side=side))
 
 
 @functools.cache
@@ -51,7 +52,7 @@ def _on_each(devices: Devices, function: Callable[..., Batch], placed: int = 0) 
     return jax.jit(mapped, out_shardings=jax.NamedSharding(mesh, split))
 
 
-def finish(patches: Patches, size: int, side: int) -> Batch:
+def finish(patches: Patches, input: InputSpec, side: int) -> Batch:
     """One device's batch. `side` is the one that `pack` gave."""
     pixels = jnp.asarray(patches.pixels)
     starts, heights, widths, tall, turns, flips, labels = jnp.asarray(patches.table).T
@@ -63,11 +64,11 @@ def finish(patches: Patches, size: int, side: int) -> Batch:
         # Like Pillow: one axis at a time, and back to 8 bits after each.
         squares = _where(tall == 1, squares.swapaxes(1, 2), squares)
         first, second = jnp.where(tall, heights, widths), jnp.where(tall, widths, heights)
-        narrow = _resample("byxc,bix->byci", squares, _bicubic(first, size, side))
-        images = _resample("byci,bjy->bjic", narrow, _bicubic(second, size, side))
+        half_done = _resample("byxc,bix->byci", squares, _bicubic(first, input.size, side))
+        images = _resample("byci,bjy->bjic", half_done, _bicubic(second, input.size, side))
         images = _where(tall == 1, images.swapaxes(1, 2), images)
     else:
-        images = pixels.reshape(-1, size, size, 3)
+        images = pixels.reshape(-1, *input.shape)
     images = _turn_and_flip(images, turns, flips == 1)
     return Batch(images, labels, jnp.ones_like(labels, bool))
 

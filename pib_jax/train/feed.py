@@ -100,4 +100,4 @@ class TrainFeed:
             contextlib.closing(map_ahead(send, cuts, _PACKERS)) as sent,
         ):
             for packed, side in sent:
-                yield crops.make_finish(devices, transform.size, side)(packed)
+                yield crops.make_finish(devices, transform.input, side)(packed)

@@ -27,6 +27,7 @@ from pib_jax.engine.devices import Devices
 from pib_jax.errors import RunError
 from pib_jax.export import classify, onnx_model
 from pib_jax.export.fold import CannotFoldError, Folded, fold
+from pib_jax.inputs import InputSpec
 from pib_jax.main import main
 from pib_jax.models.backbone import random_backbone
 from pib_jax.models.classifier import Classifier
@@ -84,7 +85,7 @@ def test_pib_and_vpt_are_the_model_that_pib_routed_is():
 
 
 def model_with(spec=VIT, **tuning):
-    return Classifier(spec, Tuning(**tuning), 5, 16, (0.4, 0.5, 0.6), (0.2, 0.3, 0.4))
+    return Classifier(spec, Tuning(**tuning), 5, InputSpec(16), (0.4, 0.5, 0.6), (0.2, 0.3, 0.4))
 
 
 def test_the_mean_token_and_tanh_gelu(tmp_path):

@@ -14,6 +14,7 @@ from rig import Rig
 
 from pib_jax import extend
 from pib_jax.config.keys import KEYS
+from pib_jax.inputs import InputSpec
 from pib_jax.main import main
 from pib_jax.methods import adapter_plus, pace, vfpt
 from pib_jax.models.backbone import load_backbone
@@ -32,7 +33,9 @@ PARTS = {
 def tuned(vit, **tuning):
     """A function from any random keys to the features, and the random weights that it uses."""
     backbone, rng = load_backbone(str(vit)), np.random.default_rng(0)
-    model = Classifier(backbone.architecture, extend.Tuning(**tuning), 3, 16, *backbone.pixels)
+    model = Classifier(
+        backbone.architecture, extend.Tuning(**tuning), 3, InputSpec(16), *backbone.pixels
+    )
     weights = jax.tree.map(lambda x: np.float32(rng.normal(0, 0.3, x.shape)), model.init(0))
     return jax.jit(
         lambda keys: model.apply(backbone.params, weights, PIXELS, keys).features
@@ -156,11 +159,12 @@ def test_paces_step_is_two_noisy_passes_of_a_textbook_vit(toy_settings):
 
 
 @pytest.mark.parametrize("name", PARTS)
-def test_a_bundled_method_imports_nothing_internal_and_has_its_keys_defaults(name):
+def test_a_bundled_method_imports_only_public_names_and_has_its_keys_defaults(name):
     tree = ast.parse((toys.ROOT / "pib_jax" / "methods" / f"{name}.py").read_text())
-    imported = {n.module for n in ast.walk(tree) if isinstance(n, ast.ImportFrom)}
-    imported |= {a.name for n in ast.walk(tree) if isinstance(n, ast.Import) for a in n.names}
-    assert {module for module in imported if "pib_jax" in module} <= {"pib_jax.extend"}
+    modules = {a.name for n in ast.walk(tree) if isinstance(n, ast.Import) for a in n.names}
+    ours = (n for n in ast.walk(tree) if isinstance(n, ast.ImportFrom) and "pib_jax" in n.module)
+    assert {a.name for n in ours for a in n.names} <= set(extend.__all__)
+    assert not any("pib_jax" in module for module in modules)
     own = {
         key.rsplit(".")[-1]: KEYS[key].default for key in KEYS if key.startswith(f"peft.{name}.")
     }

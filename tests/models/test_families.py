@@ -12,9 +12,11 @@ import pib_jax
 from pib_jax import extend
 from pib_jax.export import onnx_model
 from pib_jax.export.fold import fold
+from pib_jax.inputs import InputSpec
 from pib_jax.main import main
 from pib_jax.models.backbone import load_backbone, published_architecture
 from pib_jax.models.classifier import Classifier
+from pib_jax.models.kernels import Kernels
 from pib_jax.models.published import BACKBONES
 from pib_jax.models.weights import locate
 
@@ -99,7 +101,9 @@ def test_real_weights_give_transformers_features(name, size):
 
 
 def with_random_weights(spec, **tuning):
-    model = Classifier(spec, extend.Tuning(**tuning), 5, 12, (0.4, 0.5, 0.6), (0.2, 0.3, 0.4))
+    model = Classifier(
+        spec, extend.Tuning(**tuning), 5, InputSpec(12), (0.4, 0.5, 0.6), (0.2, 0.3, 0.4)
+    )
     rng = np.random.default_rng(0)
     weights = jax.tree.map(lambda x: np.float32(rng.normal(0, 0.3, x.shape)), model.init(0))
     return model, extend.random_backbone(spec, 12).params, weights
@@ -121,7 +125,7 @@ def test_onnx_and_a_gpus_layout_give_the_models_logits(family, tuning):
     graph = onnx_model.build(fold(model, params, weights)).SerializeToString()
     got = onnxruntime.InferenceSession(graph).run(None, {"image": PIXELS})[0]
     np.testing.assert_allclose(got, jax.nn.softmax(expected), rtol=2e-4, atol=1e-7)
-    padded = with_random_weights(spec, attention="padded", **tuning)[0]
+    padded = with_random_weights(spec, kernels=Kernels(attention="padded"), **tuning)[0]
     np.testing.assert_allclose(
         jax.jit(padded.apply)(params, weights, PIXELS).logits, expected, atol=2e-5
     )

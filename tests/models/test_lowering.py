@@ -18,7 +18,8 @@ from pib_jax.data.loading import patches
 from pib_jax.data.loading.loader import Plan
 from pib_jax.data.loading.transforms import Cut, Transform
 from pib_jax.engine.devices import Devices
-from pib_jax.models import ops
+from pib_jax.inputs import InputSpec
+from pib_jax.models.kernels import Linear
 from pib_jax.models.published import BACKBONES
 from pib_jax.speed.cases import Case
 from pib_jax.speed.ours import Ours
@@ -157,12 +158,13 @@ def test_float32_asks_for_exact_products(vit, platform):
     [("cuda", "=false", True), ("cuda", "=true", False), ("tpu", "=false", False)],
 )
 def test_only_cublas_gets_a_bias_and_gelu_in_bfloat16(
-    monkeypatch, platform, triton, left_to_cublas
+    vit, monkeypatch, platform, triton, left_to_cublas
 ):
     def layer(x, kernel, bias):
-        return ops.activate(ops.dense(x, kernel, bias, x.dtype), "tanh", x.dtype)
+        return kernels.activate(kernels.dense(x, Linear(kernel, bias), x.dtype), "exact")
 
     monkeypatch.setenv("XLA_FLAGS", f"--xla_gpu_enable_triton_gemm{triton}")
+    kernels = build(platform, vit).engine.model.tuning.kernels
     matrix = jax.ShapeDtypeStruct((8, 8), jax.numpy.bfloat16)
     text = lower(platform, layer, (matrix, matrix, np.zeros(8, np.float32)))
     dtypes = set(re.findall(r"stablehlo\.(?:add|tanh) .*8x8x(\w+)>", text))
@@ -171,11 +173,13 @@ def test_only_cublas_gets_a_bias_and_gelu_in_bfloat16(
 
 @on_both
 def test_augmentation_on_the_device(platform):
-    devices, transform = DEVICES[platform].choose(2), Transform(16, "rrc")
+    devices, transform = DEVICES[platform].choose(2), Transform(InputSpec(16), "rrc")
     cuts = [Cut(np.zeros((9 + i, 30, 3), np.uint8), 0, False) for i in range(4)]
     labels = np.arange(4, dtype=np.int32)
     packed, side = patches.pack(cuts, labels, transform, 2)
-    text = lower(platform, crops.make_finish(devices, 16, side), (devices.split(packed),))
+    text = lower(
+        platform, crops.make_finish(devices, InputSpec(16), side), (devices.split(packed),)
+    )
     assert "-> (tensor<2x2x16x16x3xui8>" in text
     bank = devices.place((np.zeros((4, 16, 16, 3), np.uint8), labels))
     plan = devices.split(Plan(labels, labels, labels > 1))

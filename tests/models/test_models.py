@@ -12,13 +12,18 @@ import toys
 from toys import WIDTH, assert_trees_close
 
 from pib_jax.errors import UserError
-from pib_jax.models import attention, layers, peft, prompt_init
+from pib_jax.inputs import InputSpec
+from pib_jax.losses import Coefficients, objective
+from pib_jax.methods.adapter_plus import AdapterPlus
+from pib_jax.models import layers, peft, prompt_init
 from pib_jax.models.backbone import load_backbone
 from pib_jax.models.classifier import Classifier
+from pib_jax.models.kernels import REFERENCE, Kernels
 from pib_jax.models.layers import patchify
 from pib_jax.models.positions import resize_positions
 from pib_jax.models.tuning import Tuning
 from pib_jax.models.windows import Windows
+from pib_jax.registry import PEFT
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (3, 16, 16, 3), np.uint8)
 METHODS = {
@@ -30,9 +35,12 @@ METHODS = {
 EVERYWHERE = peft.LoRA(2, 0.7, ("qkv", "proj", "fc1", "fc2"))
 
 
-def build(folder, **tuning):
-    backbone = load_backbone(str(folder))
-    model = Classifier(backbone.architecture, Tuning(**tuning), 3, 16, *backbone.pixels)
+GPU_FORM = {"attention": "padded", "fuse_into_matmul": True}
+
+
+def build(folder, remat=False, **tuning):
+    backbone, tuning = load_backbone(str(folder)), {"kernels": Kernels(remat=remat)} | tuning
+    model = Classifier(backbone.architecture, Tuning(**tuning), 3, InputSpec(16), *backbone.pixels)
     return model, backbone.params
 
 
@@ -94,29 +102,28 @@ def test_the_last_block_can_be_cut_to_its_class_token(vit):
     assert_trees_close(cut, whole, rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("sets", [1, 2], ids=["shared prompts", "prompts per image"])
-def test_attention_with_a_bias_agrees_with_jaxs_own(sets):
-    rng = np.random.default_rng(0)
-    query, key, value = np.float32(rng.normal(size=(3, 6, 4, 2, 8)))
-    prompts = tuple(np.float32(rng.normal(size=(2, sets, 5, 2, 8))))
-    bias = np.float32(rng.normal(size=(3, 2, 4, 4)))
+@pytest.mark.parametrize("kind", ["vit", "swin"])
+@pytest.mark.parametrize("prompts", ["deep", "shallow"])
+def test_jvp_goes_through_a_model_with_the_reference_kernels(request, kind, prompts):
+    """Its derivative along a direction is what the fast kernels' gradient says."""
+    lengths = (2, 1) if kind == "vit" else (2, 1, 3)
+    tuning = {"prompt_lengths": lengths} if prompts == "deep" else {"shallow_length": 2}
+    methods = (("lora", EVERYWHERE), ("adapter", METHODS["adapter"]), ("a", AdapterPlus(2)))
+    fast, frozen = build(request.getfixturevalue(kind), peft=methods, drop_path=0.2, **tuning)
+    point, direction = (jax.tree.map(lambda x: 0.3 * x, randomised(fast, n)) for n in (1, 2))
+    noise, labels = jax.random.split(jax.random.key(0), len(PIXELS)), jnp.array([0, 0, 1])
 
-    def ours(inputs):
-        return attention.attend(*inputs, bias, Tuning())
+    def loss(model, trainable):
+        logits, _, states = model.apply(frozen, trainable, PIXELS, noise)
+        return objective(logits, labels, states, Coefficients.create(len(states)), normalise=False)[
+            0
+        ]
 
-    def joined(inputs):
-        query, tokens, prompts = inputs
-        key, value = (
-            jnp.concatenate([own, jnp.repeat(extra, 6 // sets, axis=0)], axis=1)
-            for own, extra in zip(tokens, prompts, strict=True)
-        )
-        whole_bias = np.tile(np.pad(bias, ((0, 0), (0, 0), (0, 0), (0, 5))), (2, 1, 1, 1))
-        return jax.nn.dot_product_attention(query, key, value, whole_bias)
-
-    found, expected = (
-        value_and_gradient(f, (query, (key, value), prompts)) for f in (ours, joined)
-    )
-    assert_trees_close(found, expected, rtol=1e-4, atol=1e-5)
+    plain = functools.partial(loss, fast.using(REFERENCE))
+    found = jax.jit(lambda *at: jax.jvp(plain, *at))((point,), (direction,))
+    value, gradient = jax.jit(jax.value_and_grad(functools.partial(loss, fast)))(point)
+    slope = sum(jax.tree.leaves(jax.tree.map(np.vdot, gradient, direction)))
+    np.testing.assert_allclose(found, (value, slope), rtol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -148,7 +155,7 @@ def test_a_gpus_padded_layout_equals_the_plain_one(tmp_path, tuning):
     plain = dataclasses.replace(
         plain, architecture=dataclasses.replace(plain.architecture, gelu="tanh")
     )
-    padded = dataclasses.replace(plain, tuning=Tuning(**tuning, attention="padded", narrow=True))
+    padded = plain.using(dataclasses.replace(plain.tuning.kernels, **GPU_FORM))
     noise = jax.random.split(jax.random.key(0), len(PIXELS))
 
     def everything(model, trainable):
@@ -170,17 +177,13 @@ def test_a_large_key_bias_costs_bfloat16_no_digits(tmp_path, tuning):
     model, plain = build(
         toys.write_checkpoint(tmp_path / "plain", weights),
         prompt_lengths=(2, 2),
-        dtype=jnp.bfloat16,
         **tuning,
     )
     weights["blocks.0.attn.qkv.bias"][WIDTH : 2 * WIDTH] = 800
     _, biased = build(toys.write_checkpoint(tmp_path / "biased", weights))
     trainable = jax.tree.map(lambda x: 0.1 * x, randomised(model))
-    for layout in (
-        model.tuning,
-        dataclasses.replace(model.tuning, attention="padded", narrow=True),
-    ):
-        apply = jax.jit(dataclasses.replace(model, tuning=layout).apply)
+    for kernels in (Kernels(jnp.bfloat16), Kernels(jnp.bfloat16, jnp.bfloat16, **GPU_FORM)):
+        apply = jax.jit(model.using(kernels).apply)
         found, expected = (apply(frozen, trainable, PIXELS).features for frozen in (biased, plain))
         np.testing.assert_allclose(found, expected, atol=0.03)
 
@@ -197,7 +200,7 @@ def test_peft_starts_as_the_identity_with_the_parameters_of_its_formula(request,
         "lora": 2 * (4 + 5) * sum(widths),
         "adapter": sum(2 * 3 * width + 3 + width for width in widths),
     }
-    assert set(peft.PEFT) - set(formulas) == {"adapter_plus", "pace"}  # test_methods has those.
+    assert set(PEFT) - set(formulas) == {"adapter_plus", "pace"}  # test_methods has those.
     for name, method in METHODS.items():
         shapes = build(folder, peft=((name, method),))[0].trainable_shapes()
         assert sum(leaf.size for leaf in jax.tree.leaves(shapes["peft"])) == formulas[name], name

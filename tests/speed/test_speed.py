@@ -11,6 +11,7 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 
 from pib_jax import losses
+from pib_jax.inputs import InputSpec
 from pib_jax.main import main
 from pib_jax.models.backbone import load_backbone, spec_of
 from pib_jax.models.classifier import Classifier
@@ -127,7 +128,9 @@ def test_the_baseline_computes_our_loss_and_gradients(vit):
         return {"prompts": prompts, "head": head, "gates": read(theirs.gates)}
 
     def ours(trainable):
-        model = Classifier(backbone.architecture, Tuning((3, 3)), 5, 16, *backbone.pixels)
+        model = Classifier(
+            backbone.architecture, Tuning((3, 3)), 5, InputSpec(16), *backbone.pixels
+        )
         logits, _, layers = model.apply(backbone.params, trainable, pixels)
         coefficients = losses.Coefficients.create(2)
         return losses.objective(

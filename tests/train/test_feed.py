@@ -20,6 +20,7 @@ from pib_jax.data.loading.loader import Plan
 from pib_jax.data.loading.transforms import Cut, Transform
 from pib_jax.engine.devices import Devices
 from pib_jax.evaluation.scores import score
+from pib_jax.inputs import InputSpec
 from pib_jax.main import main
 from pib_jax.models.backbone import load_backbone
 from pib_jax.pipeline.model import build_engine, build_loading
@@ -74,7 +75,7 @@ def finished(cuts, transform):
     devices = Devices.choose(1)
     packed, side = patches.pack(cuts, np.arange(len(cuts)), transform, 1)
     return np.array(
-        crops.make_finish(devices, transform.size, side)(devices.split(packed)).image[0]
+        crops.make_finish(devices, transform.input, side)(devices.split(packed)).image[0]
     )
 
 
@@ -92,13 +93,15 @@ def test_a_device_resizes_any_patch_as_pillow_does(width, height, turns, flip):
         for pixels in (noise(0, 64, 64), noise(1, width, height) // 128 * 255)
     ]
     expected = [by_pillow(cut, 14) for cut in cuts]
-    assert np.abs(finished(cuts, Transform(14, "rrc")) - expected).max() <= 2
+    assert np.abs(finished(cuts, Transform(InputSpec(14), "rrc")) - expected).max() <= 2
 
 
 def test_at_full_size_nearly_every_pixel_is_pillows():
     shapes = [(500, 375), (240, 310), (100, 120), (224, 224)]
     cuts = [Cut(noise(n, *shape), 0, False) for n, shape in enumerate(shapes)]
-    errors = np.abs(finished(cuts, Transform(224, "rrc")) - [by_pillow(cut, 224) for cut in cuts])
+    errors = np.abs(
+        finished(cuts, Transform(InputSpec(224), "rrc")) - [by_pillow(cut, 224) for cut in cuts]
+    )
     assert errors.max() <= 2 and (errors == 0).mean() > 0.99 and not errors[-1].any()
 
 
@@ -120,7 +123,7 @@ def test_device_crops_do_not_depend_on_devices_hosts_workers_cache_or_resume(fed
 
 
 def test_patches_of_any_size_give_few_shapes():
-    transform, rng, shapes = Transform(7, "rrc"), np.random.default_rng(0), set()
+    transform, rng, shapes = Transform(InputSpec(7), "rrc"), np.random.default_rng(0), set()
     for largest in rng.integers(2, 50, 500):
         cuts = [
             Cut(np.zeros((*sides, 3), np.uint8), 0, False)
@@ -135,7 +138,9 @@ def test_patches_of_any_size_give_few_shapes():
 def test_a_waiting_patch_does_not_hold_on_to_a_large_photo():
     for side, shared in ((32, True), (33, False)):
         photo = noise(0, side, side)
-        kept = patches.limit(Cut(photo[:9, :9], 0, False), photo, Transform(7, "rrc")).pixels
+        kept = patches.limit(
+            Cut(photo[:9, :9], 0, False), photo, Transform(InputSpec(7), "rrc")
+        ).pixels
         assert np.shares_memory(kept, photo) == shared and (kept == photo[:9, :9]).all()
 
 
@@ -146,8 +151,10 @@ def test_the_device_functions_lower_without_collectives(platform):
 
     devices, cuts, texts = Devices.choose(2), [Cut(noise(0, 224, 224), 1, True)] * 4, {}
     for augment in ("rrc", "crop"):
-        packed, side = patches.pack(cuts, np.arange(4), Transform(224, augment), 2)
-        texts[augment] = lowered(crops.make_finish(devices, 224, side), devices.split(packed))
+        packed, side = patches.pack(cuts, np.arange(4), Transform(InputSpec(224), augment), 2)
+        texts[augment] = lowered(
+            crops.make_finish(devices, InputSpec(224), side), devices.split(packed)
+        )
     plan = devices.split(Plan(np.arange(4), np.arange(4), np.ones(4, bool)))
     bank = devices.place((np.zeros((9, 224, 224, 3), np.uint8), np.arange(9)))
     texts["draw"] = lowered(crops.make_draw(devices), plan, *bank)

@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from pib_jax.data.dataset import Source
+from pib_jax.inputs import InputSpec
 
 BASE_BYTES = 2 << 30
 GROWING = -1
@@ -69,14 +70,12 @@ class PixelCache:
 
 
 # Loaders over one source share pixels, which go when the source does.
-_SHARED: weakref.WeakKeyDictionary[Source, dict[tuple[str, int], PixelCache]] = (
-    weakref.WeakKeyDictionary()
-)
+_SHARED: weakref.WeakKeyDictionary[Source, dict[object, PixelCache]] = weakref.WeakKeyDictionary()
 
 
-def shared_cache(source: Source, form: str, size: int) -> PixelCache:
+def shared_cache(source: Source, form: str, input: InputSpec) -> PixelCache:
     try:
-        return _SHARED.setdefault(source, {}).setdefault((form, size), PixelCache())
+        return _SHARED.setdefault(source, {}).setdefault((form, input), PixelCache())
     except TypeError:  # A source that cannot be hashed.
         return PixelCache()
 

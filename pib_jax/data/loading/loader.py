@@ -1,16 +1,16 @@
 """Batches for training and evaluation, decoded ahead of their use."""
 
 import contextlib
-import itertools
-from collections.abc import Callable, Generator, Iterable, Sequence
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from pib_jax.data.dataset import Source
 from pib_jax.data.loading import patches
 from pib_jax.data.loading.cache import BASE_BYTES, fits, shared_cache
-from pib_jax.data.loading.sampler import BalancedSampler, ShuffledSampler, image_rng, image_seeds
+from pib_jax.data.loading.sampler import BalancedSampler, ShuffledSampler, image_seeds
 from pib_jax.data.loading.transforms import Cut, Transform
 from pib_jax.data.pool import map_ahead
 from pib_jax.errors import UserError
@@ -18,6 +18,8 @@ from pib_jax.structs import Batch
 
 _CHUNK = 8  # Images per task of the pool.
 _BATCHES_AHEAD = 3
+
+Filled = TypeVar("Filled", bound=tuple[Any, ...])
 
 
 class Plan(NamedTuple):
@@ -36,33 +38,26 @@ def _share(batch_size: int, shard: tuple[int, int]) -> range:
     return range(batch_size)[index * batch_size // count :][: batch_size // count]
 
 
-def _chunks(positions: Sequence[int]) -> list[slice]:
-    return [slice(start, start + _CHUNK) for start in range(0, len(positions), _CHUNK)]
-
-
 def _fill_ahead(
-    batches: Iterable[tuple[int, np.ndarray, Batch]],
-    positions: range,
-    load: Callable[[int, int, int], np.ndarray],
-    workers: int,
-) -> Generator[Batch, None, None]:
-    """Completes each (step, indices, batch without pixels) by `load(step, position, index)`."""
-    chunks = _chunks(positions)
+    batches: Iterable[tuple[Filled, Callable[[int], Any]]], rows: int, workers: int
+) -> Generator[Filled, None, None]:
+    """Sets each row of a batch's first field to `load(row)`. `close()` ends the work early."""
+    starts = range(0, rows, _CHUNK)
 
-    def fill(task: tuple[int, np.ndarray, Batch, slice]) -> Batch | None:
-        step, indices, batch, chunk = task
-        for row in range(len(positions))[chunk]:
-            if batch.mask[row]:
-                batch.image[row] = load(step, positions[row], int(indices[row]))
-        return batch if chunk is chunks[-1] else None
+    def fill(task: tuple[Filled, Callable[[int], Any], int]) -> Filled | None:
+        batch, load, start = task
+        for row in range(start, min(start + _CHUNK, rows)):
+            batch[0][row] = load(row)
+        return batch if start == starts[-1] else None
 
-    tasks = ((*batch, chunk) for batch in batches for chunk in chunks)
-    with contextlib.closing(map_ahead(fill, tasks, workers, _BATCHES_AHEAD * len(chunks))) as done:
-        yield from (batch for batch in done if batch is not None)
+    tasks = ((batch, load, start) for batch, load in batches for start in starts)
+    with contextlib.closing(map_ahead(fill, tasks, workers, _BATCHES_AHEAD * len(starts))) as done:
+        yield from filter(None, done)
 
 
-def _blank_batch(labels: np.ndarray, mask: np.ndarray, size: int) -> Batch:
-    return Batch(np.zeros((len(mask), size, size, 3), np.uint8), labels.astype(np.int32), mask)
+def _blank_batch(labels: np.ndarray, mask: np.ndarray, transform: Transform) -> Batch:
+    images = np.empty((len(mask), *transform.input.shape), np.uint8)
+    return Batch(images, labels.astype(np.int32), mask)
 
 
 class TrainLoader:
@@ -92,77 +87,72 @@ class TrainLoader:
             else ShuffledSampler(len(source), batch_size, seed)
         )
         form = transform.augment if transform.crops else "square"
-        self._pixels = shared_cache(source, form, transform.size)
+        self._pixels = shared_cache(source, form, transform.input)
 
     def batches(self, start_step: int, stop_step: int) -> Generator[Batch, None, None]:
-        """The batches of these steps. `close()` ends the background work early."""
-
-        def blank(step: int) -> tuple[int, np.ndarray, Batch]:
-            indices = self._indices(step)
-            mask = np.ones(len(indices), bool)
-            return step, indices, _blank_batch(self.source.labels[indices], mask, size)
-
-        def load(step: int, position: int, index: int) -> np.ndarray:
-            return self.transform.randomise(
-                self._prepared(index), image_rng(self.seed, step, position)
-            )
-
-        size, steps = self.transform.size, range(start_step, stop_step)
-        return _fill_ahead(map(blank, steps), self._positions, load, self.workers)
+        transform, mask = self.transform, np.ones(len(self._positions), bool)
+        return self._augmented(
+            range(start_step, stop_step),
+            lambda labels: _blank_batch(labels, mask, transform),
+            lambda cut, _: transform.finish(cut),
+        )
 
     def cuts(
         self, start_step: int, stop_step: int
     ) -> Generator[tuple[list[Cut], np.ndarray], None, None]:
         """For a device to finish: the cuts and the labels that make up each of `batches`."""
-        transform, chunks = self.transform, _chunks(self._positions)
+        return self._augmented(
+            range(start_step, stop_step),
+            lambda labels: (list[Any]([None] * len(labels)), labels),
+            lambda cut, image: patches.limit(cut, image, self.transform),
+        )
 
-        def tasks() -> Generator[tuple[np.ndarray, list[Any], slice], None, None]:
-            for step in range(start_step, stop_step):
-                indices, seeds = self._indices(step), image_seeds(self.seed, step, self._positions)
-                yield from ((indices, seeds, chunk) for chunk in chunks)
+    def _augmented(
+        self, steps: range, blank: Callable[[np.ndarray], Filled], finish: Callable[..., Any]
+    ) -> Generator[Filled, None, None]:
+        def begin(step: int) -> tuple[Filled, Callable[[int], Any]]:
+            indices, seeds = self._indices(step), self._seeds(step)
 
-        def cut(task: tuple[np.ndarray, list[Any], slice]) -> tuple[np.ndarray, list[Cut]]:
-            indices, seeds, chunk = task
-            images = map(self._prepared, indices[chunk].tolist())
-            return indices, [
-                patches.limit(transform.cut(image, np.random.default_rng(seed)), image, transform)
-                for image, seed in zip(images, seeds[chunk], strict=True)
-            ]
+            def load(row: int) -> Any:
+                image = self._prepared(int(indices[row]), self.cache_bytes)
+                return finish(self.transform.cut(image, np.random.default_rng(seeds[row])), image)
 
-        ahead = _BATCHES_AHEAD * len(chunks)
-        with contextlib.closing(map_ahead(cut, tasks(), self.workers, ahead)) as done:
-            while parts := list(itertools.islice(done, len(chunks))):
-                yield [cut for _, cuts in parts for cut in cuts], self.source.labels[parts[0][0]]
+            return blank(self.source.labels[indices]), load
+
+        return _fill_ahead(map(begin, steps), len(self._positions), self.workers)
 
     def plan(self, step: int) -> Plan:
         """How to make a step's batch from the `resident` pixels."""
         drawn = [(0, False)] * len(self._positions)
         if self.transform.augment != "none":
-            seeds: list[Any] = image_seeds(self.seed, step, self._positions)
-            drawn = [self.transform.draw_symmetry(np.random.default_rng(seed)) for seed in seeds]
+            generators = map(np.random.default_rng, self._seeds(step))
+            drawn = [self.transform.draw_symmetry(rng) for rng in generators]
         turns, flips = np.array(drawn, np.int32).T
         return Plan(self._indices(step), turns.copy(), flips.astype(bool))
 
     def resident(self) -> np.ndarray | None:
-        """All images as uint8 [n, size, size, 3], if they fit the cache and none is cropped."""
-        count, size, cache = len(self.source), self.transform.size, self._pixels
-        if self.transform.crops or not fits(count * size * size * 3, self.cache_bytes):
+        """All images in one uint8 array, if they fit the cache and none is cropped."""
+        shape, cache = (len(self.source), *self.transform.input.shape), self._pixels
+        if self.transform.crops or not fits(math.prod(shape), self.cache_bytes):
             return None
+
+        def take(index: int) -> np.ndarray:
+            pixels = cache.images.pop(index, None)
+            return self._prepared(index, 0) if pixels is None else pixels
+
         if cache.stack is None:
-            stack = np.empty((count, size, size, 3), np.uint8)
-
-            def fill(chunk: slice) -> None:
-                for index in range(count)[chunk]:
-                    stack[index] = cache.get(self.source, index, self.transform.prepare, 0)
-                    cache.images.pop(index, None)
-
-            list(map_ahead(fill, _chunks(range(count)), self.workers))
+            ((stack,),) = _fill_ahead(
+                [((np.empty(shape, np.uint8),), take)], shape[0], self.workers
+            )
             stack.flags.writeable = False
             cache.stack = stack
         return cache.stack
 
-    def _prepared(self, index: int) -> np.ndarray:
-        return self._pixels.get(self.source, index, self.transform.prepare, self.cache_bytes)
+    def _prepared(self, index: int, budget: int) -> np.ndarray:
+        return self._pixels.get(self.source, index, self.transform.prepare, budget)
+
+    def _seeds(self, step: int) -> list[Any]:
+        return image_seeds(self.seed, step, self._positions)
 
     def _indices(self, step: int) -> np.ndarray:
         return self._sampler(step)[self._positions.start : self._positions.stop]
@@ -185,19 +175,25 @@ class EvalLoader:
         self.workers, self.cache_bytes = workers, cache_bytes
         self._positions = _share(batch_size, shard)
         form = "centre" if transform.crops else "square"
-        self._pixels = shared_cache(source, form, transform.size)
+        self._pixels = shared_cache(source, form, transform.input)
 
     def __len__(self) -> int:
         return -(-len(self.source) // self.batch_size)
 
     def __iter__(self) -> Generator[Batch, None, None]:
-        def blank(step: int) -> tuple[int, np.ndarray, Batch]:
+        source, transform = self.source, self.transform
+
+        def begin(step: int) -> tuple[Batch, Callable[[int], Any]]:
             indices = step * self.batch_size + np.array(self._positions)
-            mask = indices < len(self.source)
-            labels = np.where(mask, self.source.labels[indices * mask], 0)
-            return step, indices, _blank_batch(labels, mask, self.transform.size)
+            mask = indices < len(source)
 
-        def load(step: int, position: int, index: int) -> np.ndarray:
-            return self._pixels.get(self.source, index, self.transform.evaluate, self.cache_bytes)
+            def load(row: int) -> Any:
+                index, budget = int(indices[row]), self.cache_bytes
+                return (
+                    self._pixels.get(source, index, transform.evaluate, budget) if mask[row] else 0
+                )
 
-        return _fill_ahead(map(blank, range(len(self))), self._positions, load, self.workers)
+            labels = np.where(mask, source.labels[indices * mask], 0)
+            return _blank_batch(labels, mask, transform), load
+
+        return _fill_ahead(map(begin, range(len(self))), len(self._positions), self.workers)

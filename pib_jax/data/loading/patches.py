@@ -1,11 +1,14 @@
 """A batch's cut-out pixels, packed for devices that will resize, turn and mirror them."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from pib_jax.data.loading.transforms import Cut, Transform
+from pib_jax.inputs import InputSpec
 
 # A device compiles once for each pair of these that it meets, so 16 times at most.
 _SIDES = (1, 2, 3, 4)  # Of the square that holds any patch of a batch, in `shorter_side`s.
@@ -23,9 +26,9 @@ class Patches(NamedTuple):
 
 def limit(cut: Cut, image: np.ndarray, transform: Transform) -> Cut:
     """Bounds the memory that a patch takes: Pillow resizes one that is too large for a device."""
-    largest = _SIDES[-1] * transform.shorter_side
+    largest = _SIDES[-1] * transform.input.shorter_side
     if max(cut.pixels.shape[:2]) > largest:
-        return cut._replace(pixels=transform.resize(cut.pixels))
+        return cut._replace(pixels=transform.input.stretch(Image.fromarray(cut.pixels)))
     if image.size > 3 * largest**2:  # A view would keep all of a large photo alive while it waits.
         return cut._replace(pixels=cut.pixels.copy())
     return cut
@@ -39,12 +42,14 @@ def pack(
     heights, widths, turns, flips = np.array(drawn).T
     areas = (heights * widths).reshape(devices, -1)
     starts = (areas.cumsum(axis=1) - areas).ravel()
-    tall = transform.resizes_height_first(heights, widths)
+    # Pillow clips between its two passes, so their order shows.
+    lost = heights - transform.input.shape[0]
+    tall = (lost > 0) & (lost > 2 * (widths - transform.input.shape[1])) & _pillow_chooses_order()
     table = np.stack([starts, heights, widths, tall, turns, flips, labels], axis=1, dtype=np.int32)
     rows, used = areas.shape[1], areas.sum(axis=1)
-    side, length = 0, rows * transform.size**2
+    side, length = 0, rows * transform.input.pixels
     if transform.augment == "rrc":
-        sides = (count * transform.shorter_side for count in _SIDES)
+        sides = (count * transform.input.shorter_side for count in _SIDES)
         side = next(side for side in sides if side >= max(heights.max(), widths.max()))
         lengths = (rows * side**2 // parts for parts in _FILLS)
         # The device reads `side` pixels from the start of every row, also of the last.
@@ -54,3 +59,11 @@ def pack(
         patches = [cut.pixels for cut in cuts[device * rows :][:rows]]
         np.concatenate(patches, axis=None, out=share[: used[device] * 3])
     return Patches(pixels.reshape(-1, 3), table), side
+
+
+@functools.cache
+def _pillow_chooses_order() -> bool:
+    """Pillow 13 starts with the height if that shrinks far more. Older ones never do."""
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (12, 6), np.uint8))
+    width_first, square = image.resize((8, 12), Image.Resampling.BICUBIC), InputSpec(8)
+    return not np.array_equal(square.stretch(image), square.stretch(width_first))

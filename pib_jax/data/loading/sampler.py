@@ -13,13 +13,8 @@ _ABSORB = np.array([0x43B0D7E5 * 0x931E8875**n % 2**32 for n in range(24, 29)], 
 _EMIT = np.array([0x8B51F9DD * 0x58F38DED**n % 2**32 for n in range(9)], np.uint32)
 
 
-def image_rng(seed: int, step: int, position: int) -> np.random.Generator:
-    """The generator that augments one position of a step's global batch."""
-    return _rng(seed, _AUGMENT, step, position)
-
-
 def image_seeds(seed: int, step: int, positions: Sequence[int]) -> list[ISeedSequence]:
-    """For each position, what `np.random.default_rng` turns into its `image_rng`.
+    """For each position, the seed of `_rng(seed, _AUGMENT, step, position)`, which augments it.
 
     A SeedSequence per image would take most of the time that one process has for an image. So
     this does the last round of its hash, where the position enters, for all positions at once.

@@ -9,8 +9,11 @@ from data.pictures import noise
 from pib_jax.data.dataset import ArraySource, Joined, Subset
 from pib_jax.data.images import ImageError
 from pib_jax.data.loading.loader import EvalLoader, TrainLoader
-from pib_jax.data.loading.transforms import AUGMENTATIONS, Transform
+from pib_jax.data.loading.transforms import Transform
 from pib_jax.errors import UserError
+from pib_jax.inputs import InputSpec
+
+AUGMENTATIONS = ("none", "flip", "d4", "crop", "rrc")
 
 
 class Counting(ArraySource):
@@ -25,7 +28,7 @@ class Counting(ArraySource):
 
 def loader(augment="d4", source=None, **options):
     options = {"batch_size": 20, "seed": 3, "balanced": True} | options
-    return TrainLoader(source or Counting(), Transform(8, augment), **options)
+    return TrainLoader(source or Counting(), Transform(InputSpec(8), augment), **options)
 
 
 def stacked(batches):
@@ -63,7 +66,9 @@ def test_a_plan_over_resident_pixels_gives_the_streamed_batch(augment):
 def test_the_boxes_and_flips_are_those_of_release_0_1():
     y, x = np.mgrid[:180, :250]
     source = ArraySource([np.uint8(np.dstack([x, y, x]))], [0])
-    rrc = TrainLoader(source, Transform(224, "rrc"), batch_size=4, seed=7, balanced=False)
+    rrc = TrainLoader(
+        source, Transform(InputSpec(224), "rrc"), batch_size=4, seed=7, balanced=False
+    )
     ((cuts, _),) = rrc.cuts(11, 12)
     assert [(*cut.pixels[0, 0, :2], *cut.pixels.shape[1::-1], cut.flip) for cut in cuts] == [
         (29, 41, 111, 101, False),
@@ -82,7 +87,7 @@ def test_loaders_share_pixels_and_release_them_with_the_source():
     source = Counting()
     pixels = weakref.ref(loader(source=source).resident())
     list(loader("flip", source, seed=9).batches(0, 5))
-    list(EvalLoader(source, Transform(8), batch_size=7))
+    list(EvalLoader(source, Transform(InputSpec(8)), batch_size=7))
     assert sorted(source.reads) == list(range(50))
     del source
     gc.collect()
@@ -127,7 +132,7 @@ def test_a_file_lost_during_a_run_is_an_error_not_another_image(tmp_path):
 
 @pytest.mark.parametrize("shards", [1, 4])
 def test_evaluation_counts_203_images_as_203(shards):
-    source, transform = Counting(203), Transform(8, "rrc")
+    source, transform = Counting(203), Transform(InputSpec(8), "rrc")
     loaders = [
         EvalLoader(source, transform, batch_size=64, shard=(i, shards)) for i in range(shards)
     ]
@@ -141,7 +146,7 @@ def test_evaluation_counts_203_images_as_203(shards):
 
 @pytest.mark.parametrize(("cache_bytes", "read_again"), [(1 << 20, 0), (1000, 45), (0, 50)])
 def test_evaluation_repeats_and_caches_as_much_as_fits(cache_bytes, read_again):
-    again = EvalLoader(Counting(), Transform(8), batch_size=16, cache_bytes=cache_bytes)
+    again = EvalLoader(Counting(), Transform(InputSpec(8)), batch_size=16, cache_bytes=cache_bytes)
     np.testing.assert_equal(stacked(again), stacked(again))
     assert len(again.source.reads) == 50 + read_again
 
