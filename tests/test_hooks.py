@@ -65,6 +65,22 @@ def test_a_users_method_takes_the_place_of_a_built_in_one(toy_settings, name):
     assert rig.job.engine.model.tuning.peft == ((name, Gain()),) and name in OWN_NAMES
 
 
+def test_a_method_that_draws_no_noise_gets_no_key(toy_settings):
+    seen = set()
+
+    @dataclasses.dataclass(frozen=True)
+    class Plain(Gain):
+        draws_noise = False
+
+        def apply(self, weights, x, y, dtype, context):
+            seen.add(context.training)
+            return super().apply(weights, x, y, dtype)
+
+    extend.add_peft("plain", Plain)
+    Rig(toy_settings | {"method": "plain"}).lowered("cpu")
+    assert seen == {False}
+
+
 def test_a_part_of_another_kind_leaves_nothing_of_the_built_in_one(toy_settings):
     extend.add_prompt_transform("lora", Shared)
     with pytest.raises(pib_jax.UserError, match="Unknown PEFT method 'lora'"):

@@ -31,19 +31,15 @@ def _contrast(image: Image.Image, kept: float, _: np.random.Generator) -> Image.
 
 def _occlusion(image: Image.Image, area: float, rng: np.random.Generator) -> Image.Image:
     width, height = (round(side * area**0.5) for side in image.size)
-    left, top = (
-        int(rng.integers(image.width - width + 1)),
-        int(rng.integers(image.height - height + 1)),
-    )
+    left = int(rng.integers(image.width - width + 1))
+    top = int(rng.integers(image.height - height + 1))
     covered = image.copy()
     covered.paste((128, 128, 128), (left, top, left + width, top + height))
     return covered
 
 
-CORRUPTIONS: dict[
-    str,
-    tuple[Callable[[Image.Image, float, np.random.Generator], Image.Image], str, tuple[float, ...]],
-] = {
+Damage = Callable[[Image.Image, float, np.random.Generator], Image.Image]
+CORRUPTIONS: dict[str, tuple[Damage, str, tuple[float, ...]]] = {
     "noise": (_noise, "standard deviation, of the range", (0.02, 0.05, 0.1)),
     "blur": (_blur, "radius, of the shorter side", (0.01, 0.02, 0.04)),
     "jpeg": (_jpeg, "quality", (50, 25, 10)),

@@ -41,14 +41,18 @@ def class_means(stream: Stream, classes: int) -> list[np.ndarray]:
 
 def measure(stream: Stream, means: list[np.ndarray]) -> Measured:
     """`stream` is held-out data in a shuffled order, and `means` are the training split's."""
-    pictures = _Pictures()
+    pictures: dict[int, Picture] = {}
     layers = [_Layer(centres) for centres in means]
-    for blocks, labels in _groups(pictures.watch(stream)):
+    for blocks, labels in _groups(_summing_pictures(stream, pictures)):
         for layer, block in zip(layers, blocks, strict=True):
             layer.add(block, blocks[-1].pooled, labels)
     rows = [layer.scores(layers[-1]) for layer in layers]
     scores = {name: np.array([row[name] for row in rows]) for name in SCORES}
-    return Measured(scores, pictures.result(), layers[0].count)
+    counted = min(layers[0].count, LOGIT_IMAGES)
+    for index, (logits, maps, focus, by_prompt) in pictures.items():
+        by_prompt = None if by_prompt is None else by_prompt / counted
+        pictures[index] = Picture(logits / counted, maps, focus, by_prompt)
+    return Measured(scores, pictures, layers[0].count)
 
 
 def _groups(
@@ -132,35 +136,23 @@ def _scatter(pooled: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
     return float(within), float(2 * len(sizes) * np.square(means - means.mean(axis=0)).sum())
 
 
-class _Pictures:
-    def __init__(self) -> None:
-        self._images, self._kept = 0, dict[int, Picture]()
-
-    def watch(self, stream: Stream) -> Iterator[tuple[list[Block], np.ndarray]]:
-        for blocks, pictures, labels in stream:
-            for index, new in pictures.items():
-                old = self._kept.get(index, Picture(0.0, None, None, 0.0))
-                self._kept[index] = Picture(
-                    old.logits + new.logits.astype(float),
-                    self._join(old.prompt_maps, new.prompt_maps, len(labels)),
-                    self._join(old.focus, new.focus, len(labels)),
-                    None if new.by_prompt is None else old.by_prompt + new.by_prompt.astype(float),
-                )
-            self._images += len(labels)
-            yield blocks, labels
-
-    def result(self) -> dict[int, Picture]:
-        counted = min(self._images, LOGIT_IMAGES)
-        return {
-            index: p._replace(
-                logits=p.logits / counted,
-                by_prompt=None if p.by_prompt is None else p.by_prompt / counted,
+def _summing_pictures(
+    stream: Stream, totals: dict[int, Picture]
+) -> Iterator[tuple[list[Block], np.ndarray]]:
+    """The stream without its pictures, which go into `totals`."""
+    for blocks, pictures, labels in stream:
+        for index, new in pictures.items():
+            old = totals.get(index, Picture(0.0, None, None, 0.0))
+            totals[index] = Picture(
+                old.logits + new.logits.astype(float),
+                _first_maps(old.prompt_maps, new.prompt_maps, len(labels)),
+                _first_maps(old.focus, new.focus, len(labels)),
+                None if new.by_prompt is None else old.by_prompt + new.by_prompt.astype(float),
             )
-            for index, p in self._kept.items()
-        }
+        yield blocks, labels
 
-    @staticmethod
-    def _join(old: np.ndarray | None, new: np.ndarray | None, real: int) -> np.ndarray | None:
-        if new is None:
-            return None
-        return np.concatenate([new[:0] if old is None else old, new[:real]])[:SHOWN_IMAGES]
+
+def _first_maps(old: np.ndarray | None, new: np.ndarray | None, real: int) -> np.ndarray | None:
+    if new is None:
+        return None
+    return np.concatenate([new[:0] if old is None else old, new[:real]])[:SHOWN_IMAGES]

@@ -1,6 +1,7 @@
 """The pictures of attention: mean logits, and maps laid over real images."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -81,6 +82,15 @@ def _mean(matrices: list[np.ndarray]) -> np.ndarray:
     return np.mean([matrix[:size, :size] for matrix in matrices], axis=0)
 
 
+def _panels(figure: Any, rows: Mapping[str, Any], blocks: list[int]) -> Iterator[tuple[Any, ...]]:
+    """Titled axes, with their series and block: a row for each series, and a column per block."""
+    grid = figure.subplots(len(rows), len(blocks), squeeze=False)
+    for axes, (series, block) in zip(grid.flat, itertools.product(rows, blocks), strict=True):
+        axes.set_title(f"{figures.shorten(series, 20)}, block {block + 1}")
+        axes.locator_params(integer=True, nbins=5, min_n_ticks=1)
+        yield axes, series, block
+
+
 def _by_prompt(pictures: dict[str, dict[int, Picture]], images: int, source: str) -> Chart:
     """The paper's Figure S4."""
     blocks, rows = list(pictures[BARE]), list[Any]()
@@ -88,21 +98,15 @@ def _by_prompt(pictures: dict[str, dict[int, Picture]], images: int, source: str
         s: p for s, p in pictures.items() if any(b.by_prompt is not None for b in p.values())
     }
     with figures.new_figure(0.6 + 3 * len(blocks), 0.3 + 2 * len(prompted)) as figure:
-        grid = figure.subplots(len(prompted), len(blocks), squeeze=False)
-        for line, (series, by_block) in zip(grid, prompted.items(), strict=True):
-            for axes, block in zip(line, blocks, strict=True):
-                if (weights := by_block[block].by_prompt) is None:
-                    axes.set_axis_off()
-                    continue
-                extent = (0.5, weights.shape[1] + 0.5, len(weights) + 0.5, 0.5)
-                image = axes.imshow(weights, aspect="auto", interpolation="nearest", extent=extent)
-                title = f"{figures.shorten(series, 20)}, block {block + 1}"
-                axes.set(title=title, xlabel="Patch", ylabel="Prompt")
-                axes.locator_params(integer=True, nbins=5, min_n_ticks=1)
-                figure.colorbar(image, format="%.2g")
-                rows += [
-                    (series, block + 1, m + 1, n + 1, v) for (m, n), v in np.ndenumerate(weights)
-                ]
+        for axes, series, block in _panels(figure, prompted, blocks):
+            if (weights := prompted[series][block].by_prompt) is None:
+                axes.set_visible(False)
+                continue
+            extent = (0.5, weights.shape[1] + 0.5, len(weights) + 0.5, 0.5)
+            image = axes.imshow(weights, aspect="auto", interpolation="nearest", extent=extent)
+            axes.set(xlabel="Patch", ylabel="Prompt")
+            figure.colorbar(image, format="%.2g")
+            rows += [(series, block + 1, m + 1, n + 1, v) for (m, n), v in np.ndenumerate(weights)]
         caption = (
             f"A row for each prompt: its attention to each patch, in reading order, as a mean over "
             f"heads and {images} images. Rows that look alike are prompts that do alike. {source}"
@@ -116,33 +120,25 @@ def _logits(
 ) -> Chart:
     blocks, rows = list(pictures[BARE]), list[Any]()
     with figures.new_figure(0.6 + 3 * len(blocks), 0.3 + 2.4 * len(pictures)) as figure:
-        grid = figure.subplots(len(pictures), len(blocks), squeeze=False)
-        for column, block in zip(grid.T, blocks, strict=True):
-            logits = {series: by_block[block] for series, by_block in pictures.items()}
-            low, high = np.percentile(np.concatenate([m.ravel() for m in logits.values()]), (1, 99))
-            real = len(logits[BARE])
-            for axes, (series, matrix) in zip(column, logits.items(), strict=True):
-                image = axes.imshow(matrix, vmin=low, vmax=high, interpolation="nearest")
-                if len(matrix) > real:
-                    axes.axhline(real - 0.5, color="white", linewidth=1)
-                    axes.axvline(real - 0.5, color="white", linewidth=1)
-                axes.set(
-                    title=f"{figures.shorten(series, 20)}, block {block + 1}",
-                    xlabel="Key",
-                    ylabel="Query",
-                )
-                axes.locator_params(integer=True, nbins=5)
-                figure.colorbar(image, shrink=0.85)
-                rows += [(series, block + 1, *place, v) for place, v in np.ndenumerate(matrix)]
+        for axes, series, block in _panels(figure, pictures, blocks):
+            matrix, real = pictures[series][block], len(pictures[BARE][block])
+            column = np.concatenate([by_block[block].ravel() for by_block in pictures.values()])
+            low, high = np.percentile(column, (1, 99))
+            image = axes.imshow(matrix, vmin=low, vmax=high, interpolation="nearest")
+            if len(matrix) > real:
+                axes.axhline(real - 0.5, color="white", linewidth=1)
+                axes.axvline(real - 0.5, color="white", linewidth=1)
+            axes.set(xlabel="Key", ylabel="Query")
+            figure.colorbar(image, shrink=0.85)
+            rows += [(series, block + 1, *place, v) for place, v in np.ndenumerate(matrix)]
         caption = (
             f"Means over heads and {images} images"
             + ", and over windows, without the position bias and the mask" * windowed
             + ". Prompts lie beyond the white lines. A bright column is a key that every query "
             f"favours, and a bright diagonal is a token that attends to itself. {source}"
         )
-        return Chart.of(
-            figure, "logits", "Mean attention logits", caption, "series layer query key logit", rows
-        )
+        header = "series layer query key logit"
+        return Chart.of(figure, "logits", "Mean attention logits", caption, header, rows)
 
 
 def _overlays(
@@ -159,12 +155,8 @@ def _overlays(
             axes.imshow(pixels)
             axes.set_title(figures.shorten(label, 18), size=8)
         for line, ((series, block), (images, weights)) in zip(grid, maps.items(), strict=True):
-            line[0].set_ylabel(
-                f"{figures.shorten(series, 22)}\nblock {block + 1}",
-                rotation=0,
-                ha="right",
-                va="center",
-            )
+            side = f"{figures.shorten(series, 22)}\nblock {block + 1}"
+            line[0].set_ylabel(side, rotation=0, ha="right", va="center")
             for axes, pixels, weight in zip(line, images, weights, strict=True):
                 axes.imshow(pixels.mean(axis=2), cmap="gray", vmin=0, vmax=255, extent=(0, 1, 0, 1))
                 axes.imshow(weight, alpha=0.6, vmin=0, extent=(0, 1, 0, 1), interpolation="nearest")

@@ -21,6 +21,7 @@ _AMD_WITH_BFLOAT16 = re.compile(r"gfx(908|90a|9[4-9]|1[1-9]\d\d)")  # From CDNA 
 @dataclasses.dataclass(frozen=True)
 class Devices:
     local: tuple[Any, ...]
+    present = True  # Whether they can compute. Those of a forecast only compile.
 
     @classmethod
     def choose(cls, count: int = 0) -> "Devices":
@@ -41,11 +42,6 @@ class Devices:
     def shard(self) -> tuple[int, int]:
         """Which share of a batch this process loads, and of how many."""
         return jax.process_index(), jax.process_count()
-
-    @property
-    def present(self) -> bool:
-        """Whether they can compute. Those of a forecast only compile."""
-        return True
 
     @property
     def platform(self) -> str:

@@ -49,9 +49,8 @@ class Loading:
         """Whether each device should, and can, hold this many images."""
         needed = images * math.prod(self.transform.input.shape)
         memory = (self.devices.local[0].memory_stats() or {}).get("bytes_limit", math.inf)
-        return (
-            self.on_device and needed <= memory * _DEVICE_SHARE and fits(needed, self.cache_bytes)
-        )
+        has_room = needed <= memory * _DEVICE_SHARE and fits(needed, self.cache_bytes)
+        return self.on_device and has_room
 
     def eval_loader(self, source: Source, keep: bool = False) -> EvalLoader:
         """`keep` caches the decoded images, for a split that will be read again."""

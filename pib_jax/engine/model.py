@@ -16,9 +16,7 @@ from pib_jax.models.classifier import Classifier
 from pib_jax.models.tuning import Tuning
 from pib_jax.structs import Batch, Tree
 
-_PLACED: weakref.WeakKeyDictionary[Backbone, dict[tuple[Any, ...], Tree]] = (
-    weakref.WeakKeyDictionary()
-)
+_PLACED: weakref.WeakKeyDictionary[Backbone, dict[object, Tree]] = weakref.WeakKeyDictionary()
 
 
 class Predictions(NamedTuple):

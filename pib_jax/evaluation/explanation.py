@@ -44,9 +44,8 @@ class Explanation:
         grey = np.asarray(Image.fromarray(self.pixels).convert("L").resize(size, smooth))[..., None]
         heat = np.asarray(Image.fromarray(self.heat).resize(size, smooth)).clip(0, 1)[..., None]
         glow = 0.7 * heat**2
-        return Image.fromarray(
-            ((1 - glow) * grey * (0.45 + 0.3 * heat) + glow * _GLOW).astype("u1")
-        )
+        dimmed = (1 - glow) * grey * (0.45 + 0.3 * heat)
+        return Image.fromarray((dimmed + glow * _GLOW).astype("u1"))
 
 
 Pictures = Callable[[str], Image.Image | None]

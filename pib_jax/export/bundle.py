@@ -20,18 +20,10 @@ from pib_jax.config.values import Key
 from pib_jax.data.dataset import Dataset
 from pib_jax.errors import RunError, UserError
 from pib_jax.evaluation import foreign
+from pib_jax.export import request
 from pib_jax.export.fold import CannotFoldError, Folded, fold
 from pib_jax.export.model_card import model_card
-from pib_jax.export.request import (
-    EXPORT_FORMAT,
-    FILES,
-    INT8_FILE,
-    INT8_TOLERANCE,
-    PAGES,
-    WEB_RUNTIME,
-    digest_of,
-    written_before,
-)
+from pib_jax.export.request import FILES, INT8_FILE, PAGES, digest_of, written_before
 from pib_jax.models.published import BACKBONES
 from pib_jax.pipeline.restore import TrainedRun
 from pib_jax.storage import scratch_folder, write_json, write_text
@@ -52,7 +44,7 @@ def export(
     output: Path,
     formats: Sequence[str],
     data: str | None = None,
-    tolerance: float = INT8_TOLERANCE,
+    tolerance: float = request.INT8_TOLERANCE,
 ) -> dict[str, Any]:
     """Returns the content of `model.json`. `data` and `tolerance` are for the check of int8."""
     tolerance = Key(0.0, "", least=0, most=100).check("int8_tolerance", tolerance)
@@ -111,9 +103,7 @@ def _put_in_place(scratch: Path, output: Path) -> None:
 def _in_float32(run: TrainedRun) -> Folded:
     """The run's model as it was trained, with the temperature inside its head."""
     model, backbone = run.engine.model, run.engine.backbone
-    head = {
-        name: value / np.float32(run.temperature) for name, value in run.trainable["head"].items()
-    }
+    head = jax.tree.map(lambda x: x / np.float32(run.temperature), run.trainable["head"])
     trainable = {**run.trainable, "head": head}
     return Folded(model.in_float32(), backbone.params_for(model.input), trainable)
 
@@ -150,7 +140,7 @@ def _write_onnx(
         gaps.append(np.abs(got["distance"] - foreign.distances(detector.bank, features)).max())
     if not np.max(gaps) <= _FEATURE_TOLERANCE:
         raise _mismatch("onnx", "features", np.max(gaps))
-    return {"parity": {"onnx": error}, "outputs": names, "web_runtime": WEB_RUNTIME}
+    return {"parity": {"onnx": error}, "outputs": names, "web_runtime": request.WEB_RUNTIME}
 
 
 def _write_int8(run: TrainedRun, folder: Path, data: Dataset, tolerance: float) -> dict[str, Any]:
@@ -213,22 +203,14 @@ def _card(run: TrainedRun) -> dict[str, Any]:
     result, input = run.result, run.engine.model.input
     name = result["backbone"]["name"]
     local = name not in BACKBONES and Path(name).is_absolute()
+    pixels, chances = ["batch", *input.shape], ["batch", len(run.classes)]
     scores = ("test_accuracy", "test_interval", "test_images", "val_accuracy")
     return {
-        "format_version": EXPORT_FORMAT,
+        "format_version": request.EXPORT_FORMAT,
         "classes": list(run.classes),
         "image_size": input.size,
-        "input": {
-            "name": "image",
-            "dtype": "uint8",
-            "shape": ["batch", *input.shape],
-            "order": "RGB",
-        },
-        "output": {
-            "name": "probabilities",
-            "dtype": "float32",
-            "shape": ["batch", len(run.classes)],
-        },
+        "input": {"name": "image", "dtype": "uint8", "shape": pixels, "order": "RGB"},
+        "output": {"name": "probabilities", "dtype": "float32", "shape": chances},
         "preprocessing": run.loading.transform.describe(),
         "backbone": {**result["backbone"], "name": Path(name).name if local else name},
         "method": method_of(result),
@@ -250,10 +232,7 @@ def _write_trained(run: TrainedRun, card: dict[str, Any], path: Path) -> None:
     }
     settings = {**run.settings, **(AS_PROBE if card["method"] != run.settings["method"] else {})}
     sections = nest({k: v for k, v in settings.items() if k != "model.backbone"}).to_dict()
-    about = {"model": sections["model"], "peft": sections["peft"]}
-    about |= {
-        key: card[key]
-        for key in ("format_version", "classes", "image_size", "backbone", "temperature")
-    }
+    carried = ("format_version", "classes", "image_size", "backbone", "temperature")
+    about = {key: sections[key] for key in ("model", "peft")} | {key: card[key] for key in carried}
     save_file(tensors, path, {key: json.dumps(value) for key, value in about.items()})
     shutil.copymode(path.with_name("reference.png"), path)  # safetensors makes it private.

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pib_jax.errors import UserError
-from pib_jax.models.attention import QKV
+from pib_jax.models.attention import QKV, split_qkv
 from pib_jax.models.classifier import Classifier
 from pib_jax.models.kernels import REFERENCE
 from pib_jax.models.peft import Peft, apply_method
@@ -114,58 +114,30 @@ def _fold_method(
         layers, slots = (params[scope], peft[scope]) if scope else (params, peft)
         for site in (site for site in method.sites if f"{site}_{name}" in slots):
             edit = _edit(model, method, slots[f"{site}_{name}"], scope, site)
-            if not _fold_site(layers, renamed.get(site, site), site, edit):
+            if not _fold_site(layers, renamed.get(site, site), edit):
                 return None
     return params
 
 
-def _fold_site(layers: Tree, name: str, site: str, edit: Edit) -> bool:
-    """Changes `layers` in place. False if no weights of that layer's shape do what `edit` does."""
-    if site == "qkv":
-        if (changed := _fold_dense(fused(layers), edit)) is None:
-            return False
-        for place, part in enumerate(QKV):
-            layers[part] = {k: np.split(value, 3, axis=-1)[place] for k, value in changed.items()}
-        return True
-    layer = layers[name]
-    if "kernel" in layer:
-        changed = _fold_dense(layer, edit)
-    else:  # Swin's `patch_embed` site spans a projection and a norm, and its input is the patches.
-        inputs = (
-            len(layers["patch_embed"]["kernel"]) if name == "patch_norm" else len(layer["bias"])
-        )
-        changed = _fold_norm(layer, edit, inputs)
-    layers[name] = changed
-    return changed is not None
+def _fold_site(layers: Tree, name: str, edit: Edit) -> bool:
+    """Changes `layers` in place. False if no weights of that layer's shape do what `edit` does.
 
-
-def _fold_dense(layer: Tree, edit: Edit) -> Tree | None:
-    """Reads the new bias off a zero input and the new kernel off the identity, then tries them."""
-    inputs = len(layer["kernel"])
-    x = np.concatenate([np.zeros((1, inputs)), np.eye(inputs), _samples(inputs)], dtype=np.float32)
-    plain = np.concatenate(
-        [0 * layer["bias"][None], layer["kernel"], x[inputs + 1 :] @ layer["kernel"]]
-    )
+    The new bias is read off a zero input, and the new kernel off the identity or the new scale off
+    a row of ones. Then they are tried on random rows.
+    """
+    layer = fused(layers) if name == "qkv" else layers[name]
+    rng, weight = np.random.default_rng(0), "kernel" if "kernel" in layer else "scale"
+    width, times = len(layer[weight]), np.matmul if weight == "kernel" else np.multiply
+    basis = np.eye(width) if weight == "kernel" else np.ones((1, width))
+    trials = rng.standard_normal((4, width), np.float32)
+    x = np.concatenate([np.zeros((1, width)), basis, trials], dtype=np.float32)
+    if weight == "scale":  # Those rows are standardised, and the site's input can be anything.
+        # Swin's `patch_embed` site spans a projection and a norm, and its input is the patches.
+        inputs = len(layers["patch_embed"]["kernel"]) if name == "patch_norm" else width
+        x = rng.standard_normal((len(x), inputs), np.float32)
+    plain = np.vstack([0 * layer["bias"], layer[weight], times(trials, layer[weight])])
     y = np.asarray(edit(x, plain + layer["bias"]))
-    kernel, bias = y[1 : inputs + 1] - y[0], y[0]
-    fits = _agree(x[inputs + 1 :] @ kernel + bias, y[inputs + 1 :])
-    return {"kernel": kernel, "bias": bias} if fits else None
-
-
-def _fold_norm(layer: Tree, edit: Edit, inputs: int) -> Tree | None:
-    width = len(layer["bias"])
-    unit = np.concatenate(
-        [np.zeros((1, width)), np.ones((1, width)), _samples(width)], dtype=np.float32
-    )
-    x = np.random.default_rng(1).normal(size=(len(unit), inputs)).astype(np.float32)
-    y = np.asarray(edit(x, unit * layer["scale"] + layer["bias"]))
-    scale, bias = y[1] - y[0], y[0]
-    return {"scale": scale, "bias": bias} if _agree(unit * scale + bias, y) else None
-
-
-def _samples(width: int) -> np.ndarray:
-    return np.random.default_rng(0).normal(size=(4, width))
-
-
-def _agree(ours: np.ndarray, theirs: np.ndarray) -> bool:
-    return bool(np.abs(ours - theirs).max() <= 1e-3 * np.abs(theirs).max())
+    changed = {weight: (y[1:-4] - y[0]).reshape(layer[weight].shape), "bias": y[0]}
+    layers |= split_qkv(changed) if name == "qkv" else {name: changed}
+    error = times(trials, changed[weight]) + y[0] - y[-4:]
+    return bool(np.abs(error).max() <= 1e-3 * np.abs(y[-4:]).max())

@@ -1,6 +1,5 @@
 """A thin layer over the `onnx` package's builder, in which a NumPy array becomes a constant."""
 
-from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -72,17 +71,12 @@ class Graph:
     ) -> onnx.ModelProto:
         """`inputs` and `outputs` give each name's dtype and shape."""
 
-        def declare(values: dict[str, Any]) -> Sequence[onnx.ValueInfoProto]:
-            return [
-                onnx.helper.make_tensor_value_info(
-                    name, onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape
-                )
-                for name, (dtype, shape) in values.items()
-            ]
+        def declare(name: str, dtype: Any, shape: Any) -> onnx.ValueInfoProto:
+            kind = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+            return onnx.helper.make_tensor_value_info(name, kind, shape)
 
-        graph = onnx.helper.make_graph(
-            self._nodes, "classifier", declare(inputs), declare(outputs), self._constants
-        )
+        given, made = ([declare(name, *one[name]) for name in one] for one in (inputs, outputs))
+        graph = onnx.helper.make_graph(self._nodes, "classifier", given, made, self._constants)
         opsets = [onnx.helper.make_opsetid("", OPSET)]
         return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, **fields)
 

@@ -80,9 +80,8 @@ def check(
     figures["changed_labels"] = int((before["label"] != after["label"]).sum())
     for name, (was, now) in measures.items():
         figures[name] = {"float": 100 * float(was.mean()), "int8": 100 * float(now.mean())}
-        if int(was.sum()) - int(now.sum()) > max(
-            tolerance * len(was) / 100, _EXCUSED * (tolerance > 0)
-        ):
+        allowed = max(tolerance * len(was) / 100, _EXCUSED * (tolerance > 0))
+        if int(was.sum()) - int(now.sum()) > allowed:
             what = name + " at the operating point" * bool(point)
             what = "share not marked foreign" if name == "not_foreign" else what
             raise RunError(
@@ -99,7 +98,6 @@ def _answers(run: TrainedRun, source: Source, *files: Path) -> Iterator[dict[str
     for file in files:
         session, rows = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"]), []
         for index in tqdm(range(len(source)), file.name, unit="image", leave=False, disable=None):
-            rows.append(
-                session.run(names, {INPUT: run.loading.transform.evaluate(source[index][0])[None]})
-            )
+            pixels = run.loading.transform.evaluate(source[index][0])
+            rows.append(session.run(names, {INPUT: pixels[None]}))
         yield dict(zip(names, map(np.concatenate, zip(*rows, strict=True)), strict=True))

@@ -74,10 +74,8 @@ def _scores(run: TrainedRun, card: dict[str, Any]) -> list[str]:
         )
     if source := result.get("refit_of"):
         lines[0] = "It learnt from all of its images. These figures are of the run that it repeats."
-        if source["test_accuracy"] is not None:
-            lines[0] += " That scored {test_accuracy:.1f}% on {test_images:,} images.".format(
-                **source
-            )
+        if (accuracy := source["test_accuracy"]) is not None:
+            lines[0] += f" That scored {accuracy:.1f}% on {source['test_images']:,} images."
     if "outputs" not in card:  # StableHLO gives only the probabilities.
         return lines
     if point := card["thresholds"]["operating_point"]:
@@ -107,10 +105,8 @@ def _use(card: dict[str, Any], files: Collection[str]) -> list[str]:
 
 
 def describe_int8(card: dict[str, Any]) -> str:
-    figures, where = (
-        card["int8"],
-        " at the operating point" * bool(card["thresholds"]["operating_point"]),
-    )
+    figures = card["int8"]
+    where = " at the operating point" * bool(card["thresholds"]["operating_point"])
     kind = "held-out" if figures["held_out"] else "training"
     accuracy = "{float:.1f}% to {int8:.1f}%".format(**figures["accuracy"])
     return (

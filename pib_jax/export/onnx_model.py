@@ -31,9 +31,7 @@ def build(folded: Folded, predictor: Predictor | None = None) -> onnx.ModelProto
     model, builder = folded.model, _Builder(folded)
     spec: Any = model.architecture
     patches = builder.patches()
-    features = (
-        builder.swin(patches, spec) if isinstance(spec, SwinSpec) else builder.vit(patches, spec)
-    )
+    features = (builder.swin if isinstance(spec, SwinSpec) else builder.vit)(patches, spec)
     builder.op("Softmax", builder.dense(features, folded.trainable["head"]), name=OUTPUT)
     builder.op("Identity", features, name="embedding")
     width = len(folded.trainable["head"]["kernel"])
@@ -140,17 +138,14 @@ class _Builder(Graph):
     def _norm_site(self, scope: str, site: str, x: Value, layer: Tree, eps: float) -> Value:
         return self._adapt(scope, site, x, self.norm(x, layer, eps), layer["bias"].shape * 2)
 
-    def _per_image(self, constant: np.ndarray) -> Value:
-        return self.op(
-            "Expand", constant[None], self.op("Concat", self._batch, constant.shape, axis=0)
-        )
+    def _per_image(self, constant: np.ndarray, *copies: int) -> Value:
+        """With an axis for the batch before it, and then one for each of `copies`."""
+        shape = self.op("Concat", self._batch, (*copies, *constant.shape), axis=0)
+        return self.op("Expand", constant, shape)
 
     def _with_shallow_prompts(self, x: Value) -> Value:
-        if not self._tuning.shallow_length:
-            return x
-        return self.op(
-            "Concat", x, self._per_image(self._folded.trainable["prompts"]["tokens"]), axis=1
-        )
+        prompts = self._folded.trainable.get("prompts", {}).get("tokens")
+        return x if prompts is None else self.op("Concat", x, self._per_image(prompts), axis=1)
 
     def _merge(self, x: Value, scope: str, grid: int, eps: float) -> Value:
         """`grid` is the side after merging."""
@@ -220,14 +215,11 @@ class _Builder(Graph):
         head, lead = width // shape.heads, (0, 1) if windows else (0,)
         keep, (rows, heads, last) = [0] * (len(lead) + 1), range(len(lead), len(lead) + 3)
         if windows:
-            tokens = self.take(tokens, self._members(windows))
+            tokens = self.take(tokens, windows.members())
 
-        def joined(x: Value, constant: np.ndarray, axis: int) -> Value:
-            copies = (
-                np.broadcast_to(constant, (windows.count, *constant.shape)) if windows else constant
-            )
-            wanted = self.op("Concat", self._batch, copies.shape, axis=0)
-            return self.op("Concat", x, self.op("Expand", constant, wanted), axis=axis)
+        def joined(x: Value, prompts: np.ndarray, axis: int) -> Value:
+            copies = [windows.count] if windows else []
+            return self.op("Concat", x, self._per_image(prompts, *copies), axis=axis)
 
         query, key, value = (
             self.reshape(x, *keep, shape.heads, head)
@@ -238,13 +230,10 @@ class _Builder(Graph):
             key = self._rotate(key, shape.rotary, head)
         query, value = (self.transpose(x, *lead, heads, rows, last) for x in (query, value))
         key = self.transpose(key, *lead, heads, last, rows)
-        prompts = [
-            p.reshape(-1, shape.heads, head)
-            for p in self._folded.prompt_keys_and_values(index, eps)
-        ]
-        if prompts:
-            key = joined(key, prompts[0].transpose(1, 2, 0), -1)
-            value = joined(value, prompts[1].transpose(1, 0, 2), -2)
+        if prompts := self._folded.prompt_keys_and_values(index, eps):
+            keys, values = (x.reshape(-1, shape.heads, head) for x in prompts)
+            key = joined(key, keys.transpose(1, 2, 0), -1)
+            value = joined(value, values.transpose(1, 0, 2), -2)
         logits = self.op("MatMul", query, key)
         if windows:
             bias, extra = windows.bias(layers["position_bias"]), self._tuning.prompt_length(index)
@@ -253,17 +242,11 @@ class _Builder(Graph):
         mixed = self.reshape(self.transpose(mixed, *lead, heads, rows, last), *keep, width)
         return self._join_windows(mixed, windows, width) if windows else mixed
 
-    def _members(self, windows: Windows) -> np.ndarray:
-        """[windows, n]: the tokens of each window, and then the shallow prompts."""
-        carried = windows.grid**2 + np.arange(self._tuning.shallow_length)
-        return np.concatenate([windows.places(), np.tile(carried, (windows.count, 1))], axis=1)
-
     def _join_windows(self, mixed: Value, windows: Windows, width: int) -> Value:
-        members, real = self._members(windows), windows.size**2
+        members = windows.members()
         order = np.argsort(members.ravel(), kind="stable")[: windows.grid**2]
         tokens = self.take(self.reshape(mixed, 0, -1, width), order)
-        if not self._tuning.shallow_length:
+        if not windows.prompts:
             return tokens
-        return self.op(
-            "Concat", tokens, self.mean(self.cut(mixed, real, members.shape[1], axis=2)), axis=1
-        )
+        gathered = self.cut(mixed, windows.size**2, members.shape[1], axis=2)
+        return self.op("Concat", tokens, self.mean(gathered), axis=1)

@@ -25,9 +25,8 @@ def add(
         distance = graph.op("Identity", _distance(graph, features, detector), name="distance")
         far = graph.op("Not", graph.op("LessOrEqual", distance, detector.limit))
         contrast = _contrast(graph, image, predictor.engine.model.input)
-        graph.op(
-            "Or", far, graph.op("Less", contrast, detector.bank.least_contrast), name="foreign"
-        )
+        blank = graph.op("Less", contrast, detector.bank.least_contrast)
+        graph.op("Or", far, blank, name="foreign")
         declared |= {"foreign": (np.bool_, ["batch"]), "distance": (np.float32, ["batch"])}
     return declared
 
@@ -38,23 +37,18 @@ def _label(graph: Graph, chances: Value, predictor: Predictor) -> Value:
     label = Target.of(point, predictor.classes).label
     own = np.float32(np.arange(len(predictor.classes)) == label)
     others = graph.op("Mul", chances, 1 - own)
-    needed = graph.op(
-        "Mul", graph.op("ReduceSum", others, [1], keepdims=0), math.exp(point["log_odds"])
-    )
+    rest = graph.op("ReduceSum", others, [1], keepdims=0)
+    needed = graph.op("Mul", rest, math.exp(point["log_odds"]))
     rival = graph.op("ArgMax", graph.op("Sub", others, own), axis=1, keepdims=0)
-    return graph.op(
-        "Where", graph.op("GreaterOrEqual", graph.take(chances, label), needed), label, rival
-    )
+    wins = graph.op("GreaterOrEqual", graph.take(chances, label), needed)
+    return graph.op("Where", wins, label, rival)
 
 
 def _distance(graph: Graph, features: Value, detector: foreign.Detector) -> Value:
     bank = graph.op("Cast", detector.bank.features.T, to=_FLOAT)
     alike = graph.op("MatMul", graph.op("LpNormalization", features, axis=1), bank)
-    return graph.op(
-        "Sub",
-        1.0,
-        graph.mean(graph.largest(alike, min(foreign.NEIGHBOURS, len(detector.bank.labels)))),
-    )
+    nearest = graph.largest(alike, min(foreign.NEIGHBOURS, len(detector.bank.labels)))
+    return graph.op("Sub", 1.0, graph.mean(nearest))
 
 
 def _contrast(graph: Graph, image: Value, input: InputSpec) -> Value:

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from pib_jax.methods.pace import consistency
+from pib_jax.models.kernels.attention import in_eights
+from pib_jax.models.kernels.dense import product
 from pib_jax.registry import OUTPUT_LOSSES, REGULARISERS
 from pib_jax.structs import LayerState
 
@@ -41,16 +43,10 @@ def _compression_jvp(
 
 def _compression_and_gradient(tokens: Array, dtype: Any) -> tuple[Array, Array]:
     """Written out, the gradient takes one product and half of autodiff's passes over the tokens."""
-
-    def product(equation: str, left: Array, right: Array, out: Any = jnp.float32) -> Array:
-        operands = left.astype(dtype), right.astype(dtype)
-        precision = "highest" if dtype == jnp.float32 else None
-        return jnp.einsum(equation, *operands, precision=precision, preferred_element_type=out)
-
     _, count, width = tokens.shape
     rounded = tokens.astype(dtype)  # All parts read these, so that their differences are exact.
     if dtype != jnp.float32:  # Tensor cores take rows in eights, and a zero token adds nothing.
-        rounded = jax.lax.optimization_barrier(jnp.pad(rounded, ((0, 0), (0, -count % 8), (0, 0))))
+        rounded = jax.lax.optimization_barrier(in_eights(rounded))
     rows = rounded.astype(jnp.float32)
     squared_length = jnp.square(rows).sum(axis=2, keepdims=True)  # [B, N, 1]
     zero = squared_length == 0  # Such a token gets a zero gradient.
@@ -59,18 +55,18 @@ def _compression_and_gradient(tokens: Array, dtype: Any) -> tuple[Array, Array]:
     unit = rows * inverse
     # `pull` is a quarter of the gradient with respect to `unit`, and `along` its part along `unit`.
     if count >= width:
-        off_diagonal = product("bnd,bne->bde", unit, unit) * (1 - jnp.eye(width))
+        off_diagonal = product("bnd,bne->bde", unit, unit, dtype) * (1 - jnp.eye(width))
         excess = jnp.square(off_diagonal).sum(axis=(1, 2))
-        pull = product("bnd,bde->bne", unit, off_diagonal)
+        pull = product("bnd,bde->bne", unit, off_diagonal, dtype)
         along = (pull * unit).sum(axis=2, keepdims=True)
     else:
         # ‖HᵀH‖ = ‖HHᵀ‖, and scaling that small matrix spares a normalised copy of the tokens.
         across = inverse.swapaxes(1, 2)
-        cosines = product("bnd,bmd->bnm", rounded, rounded) * inverse * across
+        cosines = product("bnd,bmd->bnm", rounded, rounded, dtype) * inverse * across
         by_token = jnp.square(cosines).sum(axis=2, keepdims=True)
         diagonal = jnp.square(unit).sum(axis=1, keepdims=True)  # [B, 1, D]
         excess = by_token.sum(axis=(1, 2)) - jnp.square(diagonal).sum(axis=(1, 2))
-        pull = product("bnm,bmd->bnd", cosines * across, rounded, dtype) - unit * diagonal
+        pull = product("bnm,bmd->bnd", cosines * across, rounded, dtype, dtype) - unit * diagonal
         along = by_token - (jnp.square(unit) * diagonal).sum(axis=2, keepdims=True)
     gain = (excess > 0)[:, None, None] * inverse * (4 / count**2)
     gradient = (gain * (pull - rows * (along / length)))[:, :count]

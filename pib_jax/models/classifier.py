@@ -80,10 +80,6 @@ class Classifier:
         fresh = jax.device_get(_fresh(self)(seed))
         return self.with_prompts(fresh, fresh["prompts"], seed) if "prompts" in fresh else fresh
 
-    def trainable_shapes(self) -> Tree:
-        """Before any prompt transform."""
-        return _shapes(self)
-
     def prompt_slots(self) -> Tree:
         """The shapes of the `prompts` collection, which is empty without prompts."""
         return _shapes(self).get("prompts", {})

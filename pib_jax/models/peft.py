@@ -41,7 +41,7 @@ def _takes_context(method: Peft) -> bool:
 
 def draws_noise(method: Peft) -> bool:
     """Whether it needs a key for each image in training."""
-    return _takes_context(method) and not getattr(method, "deterministic", False)
+    return _takes_context(method) and getattr(method, "draws_noise", True)
 
 
 def apply_method(method: Any, weights: Tree, x: Any, y: Any, context: Context) -> Array:
@@ -86,7 +86,7 @@ class LoRA:
     rank: int
     scale: float
     sites: tuple[str, ...]
-    deterministic = True
+    draws_noise = False
 
     def init(self, key: Array, inputs: int, outputs: int) -> Tree:
         down = _fan_in_uniform(key, inputs, self.rank)
@@ -103,7 +103,7 @@ class Adapter:
     width: int
     scale: float
     sites = ("mlp",)
-    deterministic = True
+    draws_noise = False
 
     def init(self, key: Array, inputs: int, outputs: int) -> Tree:
         return {

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from pib_jax.structs import Tree
 
@@ -44,10 +45,11 @@ def shrunk(prompts: Tree, spread: float) -> Tree:
     return jax.tree.map(lambda tokens: factor * tokens, prompts)
 
 
-def _fill(prompts: Tree, draw: Callable[[int, tuple[int, ...]], np.ndarray]) -> Tree:
-    def slot(path: tuple[jax.tree_util.DictKey, ...], old: np.ndarray) -> np.ndarray:
-        # Deep prompts lie at ("block7", "tokens"); shallow ones at ("tokens",), before block 0.
-        block = int(str(path[0].key).removeprefix("block")) if len(path) > 1 else 0
-        return draw(block, old.shape).astype(np.float32)
+def block_of(path: tuple[str, ...]) -> int:
+    """Deep prompts lie at ("block7", "tokens"); shallow ones at ("tokens",), before block 0."""
+    return int(path[0].removeprefix("block")) if len(path) > 1 else 0
 
-    return jax.tree.map_with_path(slot, prompts)
+
+def _fill(prompts: Tree, draw: Callable[[int, tuple[int, ...]], np.ndarray]) -> Tree:
+    slots = sorted(flatten_dict(prompts).items())
+    return unflatten_dict({at: np.float32(draw(block_of(at), old.shape)) for at, old in slots})

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array
 
 from pib_jax.methods.vfpt import FourierPrompts
+from pib_jax.models.prompt_init import block_of
 from pib_jax.registry import PROMPT_TRANSFORMS
 from pib_jax.structs import Tree
 
@@ -25,16 +27,9 @@ PROMPT_TRANSFORMS.update(vfpt=FourierPrompts)
 
 def listed(slots: Tree) -> list[Array]:
     """The arrays of a `prompts` collection, from the first block to the last."""
-    return [slots[name]["tokens"] for name in _blocks(slots)] or [slots["tokens"]]
+    return [flatten_dict(slots)[path] for path in sorted(flatten_dict(slots), key=block_of)]
 
 
 def slotted(prompts: Sequence[Array], like: Tree) -> Tree:
     """The reverse of `listed`."""
-    if not _blocks(like):
-        (shallow,) = prompts
-        return {"tokens": shallow}
-    return {name: {"tokens": tokens} for name, tokens in zip(_blocks(like), prompts, strict=True)}
-
-
-def _blocks(slots: Tree) -> list[str]:
-    return sorted(slots.keys() - {"tokens"}, key=lambda name: int(name.removeprefix("block")))
+    return unflatten_dict(dict(zip(sorted(flatten_dict(like), key=block_of), prompts, strict=True)))

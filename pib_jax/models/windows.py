@@ -1,6 +1,7 @@
 """Swin's shifted windows: cutting a token grid up, joining it again, and the position bias."""
 
 import dataclasses
+import math
 
 import jax.numpy as jnp
 import numpy as np
@@ -25,11 +26,11 @@ class Windows:
     def count(self) -> int:
         return (self.grid // self.size) ** 2
 
-    def split(self, x: Float[Array, "B N D"]) -> Float[Array, "G n D"]:
-        side, width, real = self.grid // self.size, x.shape[-1], self.grid**2
+    def split(self, x: Float[Array, "B N *D"]) -> Float[Array, "G n *D"]:
+        side, width, real = self.grid // self.size, math.prod(x.shape[2:]), self.grid**2
         plane = self._roll(x[:, :real].reshape(-1, self.grid, self.grid, width), -self.shift)
         cells = plane.reshape(-1, side, self.size, side, self.size, width).swapaxes(2, 3)
-        groups = cells.reshape(-1, self.size**2, width)
+        groups = cells.reshape(-1, self.size**2, *x.shape[2:])
         return append(groups, x[:, real:]) if self.prompts else groups
 
     def join(self, x: Float[Array, "G n D"]) -> Float[Array, "B N D"]:
@@ -44,6 +45,11 @@ class Windows:
         """[windows, n]: which of the grid's tokens `split` puts where."""
         plane = np.arange(self.grid**2).reshape(self.grid, self.grid)
         return self._cut(np.roll(plane, -self.shift, axis=(0, 1)))
+
+    def members(self) -> np.ndarray:
+        """`places`, and then those of the shallow prompts."""
+        prompts = np.tile(self.grid**2 + np.arange(self.prompts), (self.count, 1))
+        return np.concatenate([self.places(), prompts], axis=1)
 
     def bias(self, table: Float[Array, "T H"]) -> Float[Array, "W H n n"]:
         """The relative position bias, and the mask between parts that the shift wrapped round."""

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from pib_jax.data.dataset import Source
 from pib_jax.data.loading.sampler import BalancedSampler
@@ -15,6 +15,7 @@ from pib_jax.models.classifier import BELOW_HEAD
 from pib_jax.models.published import BACKBONES
 from pib_jax.speed.cases import CLASSES, Case
 from pib_jax.speed.ours import Ours
+from pib_jax.structs import Tree
 
 LOSS_LIMIT, COSINE_LIMIT, BLOCK_COSINE_LIMIT = 0.02, 0.99, 0.98
 
@@ -87,25 +88,23 @@ def _one_step(
     """Under plain SGD, the first update is a multiple of the gradient."""
     ours = Ours(dataclasses.replace(case, precision=precision), _PLAIN_SGD | settings, None, images)
 
-    def weights() -> list[np.ndarray]:
-        trainable = ours.state().trainable
-        parts = [trainable[name] for name in BELOW_HEAD if name in trainable]
-        below = [
-            block for part in parts for block in (part.values() if isinstance(part, dict) else part)
-        ]
-        return [
-            np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(block)], dtype=np.float64)
-            for block in below or [trainable["head"]]
-        ]
-
-    before = weights()
+    before = _by_block(ours.state().trainable)
     ours.run(1)
     totals = first_copy(ours.report).totals
-    gradient = [old - new for old, new in zip(before, weights(), strict=True)]
+    gradient = [
+        old - new for old, new in zip(before, _by_block(ours.state().trainable), strict=True)
+    ]
     terms = {name: totals[name] for name in _TERMS if name in totals}
     if case.backbone in BACKBONES:  # Random layers are so alike that this hinge is mostly rounding.
         del terms["path_loss"]
     return _Step(terms, gradient, ours.choices()["attention"])
+
+
+def _by_block(trainable: Tree) -> list[np.ndarray]:
+    """The weights below the head, or else the head's."""
+    parts = [trainable[name] for name in BELOW_HEAD if name in trainable]
+    blocks = [one for part in parts for one in (part.values() if isinstance(part, dict) else part)]
+    return [np.array(ravel_pytree(one)[0], float) for one in blocks or [trainable["head"]]]
 
 
 def _error(found: np.ndarray, true: np.ndarray) -> float:

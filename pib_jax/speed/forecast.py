@@ -16,11 +16,8 @@ def forecast(case: Case, card: Card, hlo: Path | None) -> dict[str, Any]:
     """Compiles the case's step, and saves its optimised HLO in the folder `hlo`."""
     ours, began = Ours(case, devices=target.absent_devices(card)), time.perf_counter()
     compiled = target.compile_step(*ours.call())
-    seconds, text, memory = (
-        time.perf_counter() - began,
-        compiled.as_text(),
-        compiled.memory_analysis(),
-    )
+    seconds = time.perf_counter() - began
+    text, memory = compiled.as_text(), compiled.memory_analysis()
     if hlo:
         write_text(hlo / f"{case.kind}-{case.method}-{case.prompt_length}.txt", text)
     kernels = list(roofline.kernels(text, card))

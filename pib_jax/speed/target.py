@@ -27,9 +27,7 @@ _ANY_CUDA_KERNEL = "cu_threefry2x32_ffi"
 class AbsentDevices(Devices):
     """Devices that can only compile. What is put on them keeps its shape, and has no values."""
 
-    @property
-    def present(self) -> bool:
-        return False
+    present = False
 
     def _put(self, tree: Tree, sharding: jax.NamedSharding) -> Tree:
         return jax.tree.map(
@@ -40,13 +38,7 @@ class AbsentDevices(Devices):
 class AssumedCards(AbsentDevices):
     """CPUs that pass for H100s. A step is built and traced as for those, with no CUDA package."""
 
-    @property
-    def platform(self) -> str:
-        return "gpu"
-
-    @property
-    def _capability(self) -> str:
-        return "9.0"
+    platform, _capability = "gpu", "9.0"
 
 
 def require_compiler() -> None:

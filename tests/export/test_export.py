@@ -33,8 +33,7 @@ from pib_jax.models.backbone import random_backbone
 from pib_jax.models.classifier import Classifier
 from pib_jax.models.peft import SITES, ScaleShift
 from pib_jax.models.tuning import Tuning
-from pib_jax.pipeline import assemble
-from pib_jax.pipeline.model import build_engine
+from pib_jax.pipeline.model import build_engine, peft_methods
 from pib_jax.pipeline.request import run_config
 
 VIT = extend.ViTSpec(width=16, depth=2, heads=2, mlp_width=24, patch=8, layer_scale=True)
@@ -154,7 +153,7 @@ def test_folded_methods_add_no_node():
         return [node.op_type for node in graph.node]
 
     config = run_config({"data.source": "demo/digits", "model.peft": "bias,ssf,lora"})
-    assert kinds(peft=assemble._peft_methods(config)) == kinds()
+    assert kinds(peft=peft_methods(config)) == kinds()
     assert kinds(prompt_lengths=(50, 50)).count("MatMul") == kinds().count("MatMul")
 
 

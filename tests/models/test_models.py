@@ -46,7 +46,7 @@ def build(folder, remat=False, **tuning):
 
 def randomised(model, seed=1):
     rng = np.random.default_rng(seed)
-    return jax.tree.map(lambda x: np.float32(rng.normal(size=x.shape)), model.trainable_shapes())
+    return jax.tree.map(lambda x: np.float32(rng.normal(size=x.shape)), model.init(0))
 
 
 def value_and_gradient(outputs, trainable):
@@ -202,7 +202,7 @@ def test_peft_starts_as_the_identity_with_the_parameters_of_its_formula(request,
     }
     assert set(PEFT) - set(formulas) == {"adapter_plus", "pace"}  # test_methods has those.
     for name, method in METHODS.items():
-        shapes = build(folder, peft=((name, method),))[0].trainable_shapes()
+        shapes = build(folder, peft=((name, method),))[0].init(0)
         assert sum(leaf.size for leaf in jax.tree.leaves(shapes["peft"])) == formulas[name], name
     tuned, frozen = build(folder, peft=tuple(METHODS.items()))
     bare = dataclasses.replace(tuned, tuning=Tuning())

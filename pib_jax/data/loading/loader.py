@@ -1,6 +1,7 @@
 """Batches for training and evaluation, decoded ahead of their use."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, NamedTuple, TypeVar
@@ -9,7 +10,7 @@ import numpy as np
 
 from pib_jax.data.dataset import Source
 from pib_jax.data.loading import patches
-from pib_jax.data.loading.cache import BASE_BYTES, fits, shared_cache
+from pib_jax.data.loading.cache import BASE_BYTES, PixelCache, fits, shared_cache
 from pib_jax.data.loading.sampler import BalancedSampler, ShuffledSampler, image_seeds
 from pib_jax.data.loading.transforms import Cut, Transform
 from pib_jax.data.pool import map_ahead
@@ -30,71 +31,70 @@ class Plan(NamedTuple):
     flips: np.ndarray  # bool [B]
 
 
-def _share(batch_size: int, shard: tuple[int, int]) -> range:
-    """The positions in a global batch that a shard holds."""
-    index, count = shard
-    if batch_size < 1 or batch_size % count:
-        raise UserError(f"The batch size must be a positive multiple of {count}, not {batch_size}.")
-    return range(batch_size)[index * batch_size // count :][: batch_size // count]
+@dataclasses.dataclass(eq=False)
+class _Loader:
+    source: Source
+    transform: Transform
+    _: dataclasses.KW_ONLY
+    batch_size: int
+    shard: tuple[int, int] = (0, 1)  # Which share of each batch to load, and of how many.
+    workers: int = 0
+    cache_bytes: int = 0
+
+    def __post_init__(self) -> None:
+        size, (index, count) = self.batch_size, self.shard
+        if size < 1 or size % count:
+            raise UserError(f"The batch size must be a positive multiple of {count}, not {size}.")
+        self._positions = range(index * size // count, (index + 1) * size // count)
+
+    def _cache(self, cropped_form: str) -> PixelCache:
+        form = cropped_form if self.transform.crops else "stretched"
+        return shared_cache(self.source, form, self.transform.input)
+
+    def _blank_batch(self, labels: np.ndarray, mask: np.ndarray) -> Batch:
+        images = np.empty((len(mask), *self.transform.input.shape), np.uint8)
+        return Batch(images, labels.astype(np.int32), mask)
+
+    def _fill_ahead(
+        self, batches: Iterable[tuple[Filled, Callable[[int], Any]]], rows: int = 0
+    ) -> Generator[Filled, None, None]:
+        """Sets each row of a batch's first field to `load(row)`. `close()` ends the work early."""
+        starts = range(0, rows or len(self._positions), _CHUNK)
+
+        def fill(task: tuple[Filled, Callable[[int], Any], int]) -> Filled | None:
+            batch, load, start = task
+            for row in range(start, min(start + _CHUNK, starts.stop)):
+                batch[0][row] = load(row)
+            return batch if start == starts[-1] else None
+
+        tasks = ((batch, load, start) for batch, load in batches for start in starts)
+        ahead = _BATCHES_AHEAD * len(starts)
+        with contextlib.closing(map_ahead(fill, tasks, self.workers, ahead)) as done:
+            yield from filter(None, done)
 
 
-def _fill_ahead(
-    batches: Iterable[tuple[Filled, Callable[[int], Any]]], rows: int, workers: int
-) -> Generator[Filled, None, None]:
-    """Sets each row of a batch's first field to `load(row)`. `close()` ends the work early."""
-    starts = range(0, rows, _CHUNK)
-
-    def fill(task: tuple[Filled, Callable[[int], Any], int]) -> Filled | None:
-        batch, load, start = task
-        for row in range(start, min(start + _CHUNK, rows)):
-            batch[0][row] = load(row)
-        return batch if start == starts[-1] else None
-
-    tasks = ((batch, load, start) for batch, load in batches for start in starts)
-    with contextlib.closing(map_ahead(fill, tasks, workers, _BATCHES_AHEAD * len(starts))) as done:
-        yield from filter(None, done)
-
-
-def _blank_batch(labels: np.ndarray, mask: np.ndarray, transform: Transform) -> Batch:
-    images = np.empty((len(mask), *transform.input.shape), np.uint8)
-    return Batch(images, labels.astype(np.int32), mask)
-
-
-class TrainLoader:
+@dataclasses.dataclass(eq=False, kw_only=True)
+class TrainLoader(_Loader):
     """Augmented batches. Each depends on the seed and the step, not on workers, cache or shards."""
 
-    def __init__(
-        self,
-        source: Source,
-        transform: Transform,
-        *,
-        batch_size: int,
-        seed: int,
-        balanced: bool,
-        shard: tuple[int, int] = (0, 1),
-        workers: int = 0,
-        cache_bytes: int = BASE_BYTES,
-    ) -> None:
-        if not len(source):
+    seed: int
+    balanced: bool
+    cache_bytes: int = BASE_BYTES
+
+    def __post_init__(self) -> None:
+        if not len(self.source):
             raise UserError("The training split has no images.")
-        self.source, self.transform, self.seed = source, transform, seed
-        self.workers, self.cache_bytes = workers, cache_bytes
-        self._positions = _share(batch_size, shard)
-        self.steps_per_epoch = max(1, len(source) // batch_size)
-        self._sampler = (
-            BalancedSampler(source.labels, batch_size, seed)
-            if balanced
-            else ShuffledSampler(len(source), batch_size, seed)
-        )
-        form = transform.augment if transform.crops else "square"
-        self._pixels = shared_cache(source, form, transform.input)
+        super().__post_init__()
+        self.steps_per_epoch = max(1, len(self.source) // self.batch_size)
+        kind = BalancedSampler if self.balanced else ShuffledSampler
+        self._sampler = kind(self.source.labels, self.batch_size, self.seed)
+        self._pixels = self._cache(self.transform.augment)
 
     def batches(self, start_step: int, stop_step: int) -> Generator[Batch, None, None]:
-        transform, mask = self.transform, np.ones(len(self._positions), bool)
         return self._augmented(
             range(start_step, stop_step),
-            lambda labels: _blank_batch(labels, mask, transform),
-            lambda cut, _: transform.finish(cut),
+            lambda labels: self._blank_batch(labels, np.ones(len(labels), bool)),
+            lambda cut, _: self.transform.finish(cut),
         )
 
     def cuts(
@@ -119,7 +119,7 @@ class TrainLoader:
 
             return blank(self.source.labels[indices]), load
 
-        return _fill_ahead(map(begin, steps), len(self._positions), self.workers)
+        return self._fill_ahead(map(begin, steps))
 
     def plan(self, step: int) -> Plan:
         """How to make a step's batch from the `resident` pixels."""
@@ -141,9 +141,7 @@ class TrainLoader:
             return self._prepared(index, 0) if pixels is None else pixels
 
         if cache.stack is None:
-            ((stack,),) = _fill_ahead(
-                [((np.empty(shape, np.uint8),), take)], shape[0], self.workers
-            )
+            ((stack,),) = self._fill_ahead([((np.empty(shape, np.uint8),), take)], shape[0])
             stack.flags.writeable = False
             cache.stack = stack
         return cache.stack
@@ -158,42 +156,23 @@ class TrainLoader:
         return self._sampler(step)[self._positions.start : self._positions.stop]
 
 
-class EvalLoader:
+class EvalLoader(_Loader):
     """Every image once, in order. The last batch is padded with black images, and masked."""
-
-    def __init__(
-        self,
-        source: Source,
-        transform: Transform,
-        *,
-        batch_size: int,
-        shard: tuple[int, int] = (0, 1),
-        workers: int = 0,
-        cache_bytes: int = 0,
-    ) -> None:
-        self.source, self.transform, self.batch_size = source, transform, batch_size
-        self.workers, self.cache_bytes = workers, cache_bytes
-        self._positions = _share(batch_size, shard)
-        form = "centre" if transform.crops else "square"
-        self._pixels = shared_cache(source, form, transform.input)
 
     def __len__(self) -> int:
         return -(-len(self.source) // self.batch_size)
 
     def __iter__(self) -> Generator[Batch, None, None]:
-        source, transform = self.source, self.transform
+        source, cache = self.source, self._cache("centre")
 
         def begin(step: int) -> tuple[Batch, Callable[[int], Any]]:
             indices = step * self.batch_size + np.array(self._positions)
             mask = indices < len(source)
 
             def load(row: int) -> Any:
-                index, budget = int(indices[row]), self.cache_bytes
-                return (
-                    self._pixels.get(source, index, transform.evaluate, budget) if mask[row] else 0
-                )
+                index, resize = int(indices[row]), self.transform.evaluate
+                return cache.get(source, index, resize, self.cache_bytes) if mask[row] else 0
 
-            labels = np.where(mask, source.labels[indices * mask], 0)
-            return _blank_batch(labels, mask, transform), load
+            return self._blank_batch(np.where(mask, source.labels[indices * mask], 0), mask), load
 
-        return _fill_ahead(map(begin, range(len(self))), len(self._positions), self.workers)
+        return self._fill_ahead(map(begin, range(len(self))))

@@ -47,8 +47,8 @@ def _rng(seed: int, *stream: int) -> np.random.Generator:
 class ShuffledSampler:
     """Each epoch is a new shuffle, cut into full batches. A set smaller than a batch repeats."""
 
-    def __init__(self, count: int, batch_size: int, seed: int) -> None:
-        self.count, self.batch_size, self.seed = count, batch_size, seed
+    def __init__(self, labels: np.ndarray, batch_size: int, seed: int) -> None:
+        self.count, self.batch_size, self.seed = len(labels), batch_size, seed
         self._latest: tuple[int, np.ndarray] = (-1, np.empty(0))
 
     def __call__(self, step: int) -> np.ndarray:

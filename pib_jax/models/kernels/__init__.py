@@ -1,4 +1,4 @@
-"""The arithmetic of a block. A model calls `Kernels`, and nothing else in this package.
+"""The arithmetic of a block. `Kernels` is the one interface through which a model computes.
 
 Each fast kernel lies beside its reference: plain float32 JAX, which `jax.jvp` also takes.
 """
@@ -79,7 +79,7 @@ class Kernels:
         return x if self.reference else barriers.materialise(x, self.activation_dtype)
 
     def apart(self, x: Array) -> tuple[Array, Array, Array]:
-        return barriers.apart(x) if self.fuse_into_matmul else (x, x, x)
+        return barriers.apart(x) if self.fuse_into_matmul and not self.reference else (x, x, x)
 
     def first_token(self, x: Array) -> Array:
         return x[:, 0] if self.reference else barriers.first_token(x)

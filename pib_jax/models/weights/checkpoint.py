@@ -11,6 +11,7 @@ import numpy as np
 import safetensors.numpy
 
 from pib_jax.errors import UserError
+from pib_jax.models.attention import QKV, split_qkv
 from pib_jax.models.weights import torch_file
 from pib_jax.models.weights.locate import CONFIG_FILES, SUFFIXES, WEIGHT_FILES, shard_names
 from pib_jax.storage import read_json
@@ -131,10 +132,7 @@ class Tensors:
             self.linear(name, width, 3 * width // len(names), bias)
             for name, bias in zip(names, biases, strict=False)
         ]
-        if len(layers) == 1:
-            thirds = {key: np.split(array, 3, axis=-1) for key, array in layers[0].items()}
-            layers = [{key: parts[i] for key, parts in thirds.items()} for i in range(3)]
-        return dict(zip(("query", "key", "value"), layers, strict=True))
+        return split_qkv(*layers) if len(layers) == 1 else dict(zip(QKV, layers, strict=True))
 
     def squeezed(self, name: str, *shape: int) -> np.ndarray:
         """As `take`, for a tensor that some families store with a batch axis or two before it."""

@@ -6,6 +6,7 @@ import hashlib
 import json
 import logging
 import zlib
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,23 +19,21 @@ from pib_jax.errors import UserError
 from pib_jax.models.swin import SwinSpec
 from pib_jax.models.tuning import Architecture
 from pib_jax.models.vit import ViTSpec
-from pib_jax.models.weights import swin_torch, vit_npz, vit_torch
+from pib_jax.models.weights import vit_npz, vit_torch
 from pib_jax.models.weights.checkpoint import CheckpointFiles
 from pib_jax.models.weights.families import FAMILIES, check_config
+from pib_jax.models.weights.swin_torch import HUGGING_FACE, TIMM, read_swin
 from pib_jax.models.weights.torch_layouts import Imported
 from pib_jax.storage import atomic_path, cache_dir
 from pib_jax.structs import Tree
 
 CACHE_FORMAT = 1
 
-LAYOUTS = {  # The first key found decides.
+LAYOUTS: dict[str, Any] = {  # The first key found decides.
     "Transformer/encoder_norm/scale": vit_npz.from_google,
-    "encoder.layers.0.blocks.0.layernorm_before.weight": swin_torch.from_hugging_face,
-    "layers.0.blocks.0.norm1.weight": swin_torch.from_timm,
-    **{
-        f"{family.names.patches}.weight": vit_torch.from_hugging_face
-        for family in FAMILIES.values()
-    },
+    "encoder.layers.0.blocks.0.layernorm_before.weight": partial(read_swin, HUGGING_FACE),
+    "layers.0.blocks.0.norm1.weight": partial(read_swin, TIMM),
+    **{f"{row.names.patches}.weight": vit_torch.from_hugging_face for row in FAMILIES.values()},
     "patch_embed.proj.weight": vit_torch.from_timm,
 }
 _SPECS: dict[str, Any] = {"ViTSpec": ViTSpec, "SwinSpec": SwinSpec}

@@ -160,17 +160,12 @@ def family_of(config: Mapping[str, Any]) -> Family | None:
 
 def described(family: Family, config: Mapping[str, Any]) -> tuple[Names, dict[str, Any]]:
     """The names of a checkpoint's tensors, and its image tower's config with the defaults."""
-    names, settings = (
-        family.names,
-        {**_DEFAULTS, **family.defaults, **config.get("vision_config", config)},
-    )
+    block = family.names.block
+    settings = {**_DEFAULTS, **family.defaults, **config.get("vision_config", config)}
     for key, (renamed, more) in family.variants.items():
         if settings.get(key):
-            names, settings = (
-                names._replace(block=names.block._replace(**renamed)),
-                {**settings, **more},
-            )
-    return names, settings
+            block, settings = block._replace(**renamed), {**settings, **more}
+    return family.names._replace(block=block), settings
 
 
 def check_config(config: Mapping[str, Any], where: object) -> None:

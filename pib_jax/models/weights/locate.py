@@ -66,7 +66,8 @@ def _from_hub(hub_id: str, remedy: str, download: bool) -> Path:
     if not download:
         raise UserError(f"{repo} has yet to be downloaded from the Hugging Face Hub.")
     try:
-        _check_before_download(hub_id)
+        if (config := _download(hub_id) / "config.json").exists():  # Refuses before the weights.
+            check_config(read_json(config), repo)
         folder = _snapshot(hub_id, offline=False)
     except UserError:
         raise
@@ -82,31 +83,21 @@ def _from_hub(hub_id: str, remedy: str, download: bool) -> Path:
     return folder
 
 
-def _check_before_download(hub_id: str) -> None:
+def _download(hub_id: str, *weights: str, offline: bool = False) -> Path:
+    """The folder with the repository's configs, and the files that match `weights`."""
     import huggingface_hub
 
-    repo, _, revision = hub_id.partition("@")
+    (repo, _, revision), wanted = hub_id.partition("@"), [*CONFIG_FILES, *weights]
     folder = huggingface_hub.snapshot_download(
-        repo, revision=revision or None, allow_patterns=list(CONFIG_FILES)
+        repo, revision=revision or None, allow_patterns=wanted, local_files_only=offline
     )
-    if (config := Path(folder) / "config.json").exists():
-        check_config(read_json(config), repo)
+    return Path(folder)
 
 
 def _snapshot(hub_id: str, offline: bool) -> Path | None:
-    import huggingface_hub
-
-    repo, _, revision = hub_id.partition("@")
     for weights in ("model*.safetensors*", "pytorch_model.bin"):  # A pickle is the last resort.
         with contextlib.suppress(*[Exception] if offline else []):
-            folder = Path(
-                huggingface_hub.snapshot_download(
-                    repo,
-                    revision=revision or None,
-                    allow_patterns=[*CONFIG_FILES, weights],
-                    local_files_only=offline,
-                )
-            )
+            folder = _download(hub_id, weights, offline=offline)
             if (folder / "config.json").exists() and any(folder.glob(weights)):
                 return folder
     return None

@@ -19,7 +19,8 @@ class _Names(NamedTuple):
     block: BlockNames
 
 
-_TIMM = _Names(
+# The official files have these names too.
+TIMM = _Names(
     "patch_embed.proj",
     "patch_embed.norm",
     "layers.{}.",
@@ -27,7 +28,7 @@ _TIMM = _Names(
     "norm",
     TIMM_BLOCK,
 )
-_HUGGING_FACE = _Names(
+HUGGING_FACE = _Names(
     "embeddings.patch_embeddings.projection",
     "embeddings.norm",
     "encoder.layers.{}.",
@@ -35,15 +36,6 @@ _HUGGING_FACE = _Names(
     "layernorm",
     hugging_face_block("self"),
 )
-
-
-def from_timm(tensors: Tensors, files: CheckpointFiles, heads: int) -> Imported:
-    """Also reads the official files, whose names timm has kept."""
-    return _read(tensors, files, _TIMM)
-
-
-def from_hugging_face(tensors: Tensors, files: CheckpointFiles, heads: int) -> Imported:
-    return _read(tensors, files, _HUGGING_FACE)
 
 
 def _describe(tensors: Tensors, files: CheckpointFiles, names: _Names) -> SwinSpec:
@@ -65,9 +57,8 @@ def _describe(tensors: Tensors, files: CheckpointFiles, names: _Names) -> SwinSp
     )
 
 
-def _read(tensors: Tensors, files: CheckpointFiles, names: _Names) -> Imported:
-    spec = _describe(tensors, files, names)
-    settings = shared.settings(files)
+def read_swin(names: _Names, tensors: Tensors, files: CheckpointFiles, heads: int) -> Imported:
+    spec, settings = _describe(tensors, files, names), shared.settings(files)
     # timm files patch merging under the stage that it opens; the others, under the one it closes.
     merge_lag = int(f"{names.stages.format(0)}downsample.reduction.weight" in tensors)
     params = {
@@ -77,6 +68,7 @@ def _read(tensors: Tensors, files: CheckpointFiles, names: _Names) -> Imported:
     }
     for stage, blocks in enumerate(spec.depths):
         width = spec.width << stage
+        widths = width, round(width * spec.mlp_ratio)
         if stage:
             at = f"{names.stages.format(stage - merge_lag)}downsample."
             reduction = tensors.take(f"{at}reduction.weight", width, 2 * width).T
@@ -84,10 +76,7 @@ def _read(tensors: Tensors, files: CheckpointFiles, names: _Names) -> Imported:
             params[f"merge{stage}"] = {"norm": norm, "reduction": {"kernel": reduction}}
         for place in range(blocks):
             at = f"{names.stages.format(stage)}blocks.{place}."
-            mlp_width = round(width * spec.mlp_ratio)
-            block = shared.read_block(
-                tensors, at, names.block, (width, mlp_width, mlp_width), settings
-            )
+            block = shared.read_block(tensors, at, names.block, widths, settings)
             rows = (2 * spec.windows[stage] - 1) ** 2
             block["position_bias"] = tensors.take(at + names.table, rows, spec.heads[stage])
             params[f"block{sum(spec.depths[:stage]) + place}"] = block

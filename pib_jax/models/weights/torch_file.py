@@ -5,10 +5,11 @@ dicts map to our own functions, and any other becomes an inert placeholder.
 """
 
 import collections
+import contextlib
 import io
 import pickle
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -80,26 +81,27 @@ class _Unpickler(pickle.Unpickler):
 
 def read(path: Path) -> dict[str, np.ndarray]:
     """The model's tensors by name. A training checkpoint's other entries are left unread."""
-    return _load(path, _arrays)
+    with _opened(path) as (saved, data):
+        prefix = ""  # A wrapper stays in the names, since it tells the layouts apart.
+        for wrapper in ("model", "state_dict"):
+            if isinstance(saved, dict) and isinstance(saved.get(wrapper), dict):
+                saved, prefix = saved[wrapper], f"{prefix}{wrapper}."
+        if not isinstance(saved, dict):
+            raise ValueError("it holds a pickled object, not a state dict; save model.state_dict()")
+        entries = _with_arrays(saved, data).items()
+        return {f"{prefix}{name}": x for name, x in entries if isinstance(x, np.ndarray)}
 
 
 def read_entries(path: Path, names: Sequence[str]) -> dict[str, Any]:
     """These entries of a saved dict. One that is a dict has its tensors as arrays."""
-
-    def entries(saved: Any, data: Callable[[str], bytes]) -> dict[str, Any]:
-        def entry(value: Any) -> Any:
-            if not isinstance(value, dict):
-                return value
-            return {k: _array(v, data) if isinstance(v, _Tensor) else v for k, v in value.items()}
-
+    with _opened(path) as (saved, data):
         held = saved if isinstance(saved, dict) else {}
-        return {name: entry(held[name]) for name in names if name in held}
-
-    return _load(path, entries)
+        return {name: _with_arrays(held[name], data) for name in names if name in held}
 
 
-def _load(path: Path, take: Callable[[Any, Callable[[str], bytes]], Any]) -> Any:
-    """`take` gets the unpickled object, and a function from a storage's key to its bytes."""
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, Callable[[str], bytes]]]:
+    """The unpickled object, and a function from a storage's key to its bytes."""
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             index = [name for name in archive.namelist() if name.endswith("/data.pkl")]
@@ -107,7 +109,8 @@ def _load(path: Path, take: Callable[[Any, Callable[[str], bytes]], Any]) -> Any
                 raise ValueError("it is a zip archive, but not one that PyTorch wrote")
             folder = index[0].removesuffix("data.pkl")
             saved = _Unpickler(io.BytesIO(archive.read(index[0]))).load()
-            return take(saved, lambda key: archive.read(f"{folder}data/{key}"))
+            yield saved, lambda key: archive.read(f"{folder}data/{key}")
+        return
     with path.open("rb") as stream:
         if _Unpickler(stream).load() != _LEGACY_MAGIC:
             raise ValueError("it is not a PyTorch file")
@@ -119,19 +122,13 @@ def _load(path: Path, take: Callable[[Any, Callable[[str], bytes]], Any]) -> Any
         for key in _Unpickler(stream).load():
             elements = int.from_bytes(stream.read(8), "little")
             data[key] = stream.read(elements * unpickler.storages[key].dtype.itemsize)
-        return take(saved, data.__getitem__)
+        yield saved, data.__getitem__
 
 
-def _arrays(saved: Any, data: Callable[[str], bytes]) -> dict[str, np.ndarray]:
-    """A wrapper such as `{"model": ...}` stays in the names, since it tells the layouts apart."""
-    prefix = ""
-    for wrapper in ("model", "state_dict"):
-        if isinstance(saved, dict) and isinstance(saved.get(wrapper), dict):
-            saved, prefix = saved[wrapper], f"{prefix}{wrapper}."
-    if not isinstance(saved, dict):
-        raise ValueError("it holds a pickled object, not a state dict; save model.state_dict()")
-    tensors = {name: value for name, value in saved.items() if isinstance(value, _Tensor)}
-    return {f"{prefix}{name}": _array(tensor, data) for name, tensor in tensors.items()}
+def _with_arrays(entry: Any, data: Callable[[str], bytes]) -> Any:
+    if not isinstance(entry, dict):
+        return entry
+    return {name: _array(x, data) if isinstance(x, _Tensor) else x for name, x in entry.items()}
 
 
 def _array(tensor: _Tensor, data: Callable[[str], bytes]) -> np.ndarray:

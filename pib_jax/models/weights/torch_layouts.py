@@ -26,23 +26,17 @@ class Imported(NamedTuple):
 
 
 def read_block(
-    tensors: Tensors,
-    at: str,
-    names: BlockNames,
-    widths: tuple[int, int, int],
-    settings: Mapping[str, Any],
+    tensors: Tensors, at: str, names: BlockNames, widths: tuple[int, int], config: Mapping[str, Any]
 ) -> Tree:
-    """`widths` are those of the block, of fc1's output and of fc2's input."""
-    width, fc1_width, mlp_width = widths
+    """`widths` are those of the block and of its MLP."""
+    width, mlp_width = widths
+    each = mlp_width * (1 + names.gated) // len(names.fc1)
 
     def biased(part: str) -> bool:
-        return bool(settings.get(f"{part}_bias", True))
+        return bool(config.get(f"{part}_bias", True))
 
     qkv = [biased("qkv") and biased(part) for part in ("query", "key", "value")]
-    fc1 = [
-        tensors.linear(at + name, width, fc1_width // len(names.fc1), biased("mlp"))
-        for name in names.fc1
-    ]
+    fc1 = [tensors.linear(at + name, width, each, biased("mlp")) for name in names.fc1]
     return {
         "norm1": tensors.norm(at + names.norm1, width),
         **tensors.attention(tuple(at + name for name in names.qkv), width, qkv),
@@ -60,9 +54,8 @@ def settings(files: CheckpointFiles) -> dict[str, Any]:
 
 def gelu_form(files: CheckpointFiles) -> str:
     name = settings(files).get("hidden_act") or settings(files).get("act_layer") or "gelu"
-    if "gelu" not in ACTIVATIONS.get(name, ()) or "quickgelu" in files.config.get(
-        "architecture", ""
-    ):
+    quick = "quickgelu" in files.config.get("architecture", "")
+    if quick or "gelu" not in ACTIVATIONS.get(name, ()):
         raise UserError(f"{files.weights[0]} uses an activation other than GELU.")
     return ACTIVATIONS[name]["gelu"]
 

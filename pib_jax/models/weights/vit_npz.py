@@ -1,5 +1,6 @@
 """Google's original ViT checkpoints: `.npz` files with Flax names."""
 
+from pib_jax.models.attention import QKV
 from pib_jax.models.vit import ViTSpec
 from pib_jax.models.weights.checkpoint import CheckpointFiles, Tensors
 from pib_jax.models.weights.families import SYMMETRIC
@@ -43,10 +44,7 @@ def from_google(tensors: Tensors, files: CheckpointFiles, heads: int) -> Importe
         at = _BLOCKS.format(index)
         params[f"block{index}"] = {
             "norm1": norm(f"{at}LayerNorm_0"),
-            **{
-                n: dense(f"{at}{_ATTENTION}/{n}", (width,), split)
-                for n in ("query", "key", "value")
-            },
+            **{n: dense(f"{at}{_ATTENTION}/{n}", (width,), split) for n in QKV},
             "proj": dense(f"{at}{_ATTENTION}/out", split, (width,)),
             "norm2": norm(f"{at}LayerNorm_2"),
             "fc1": dense(f"{at}MlpBlock_3/Dense_0", (width,), (spec.mlp_width,)),

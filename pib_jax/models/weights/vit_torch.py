@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pib_jax.errors import UserError
+from pib_jax.models.attention import split_qkv
 from pib_jax.models.vit import ViTSpec
 from pib_jax.models.weights import families
 from pib_jax.models.weights import torch_layouts as shared
@@ -76,22 +77,21 @@ def _read(
         )
     first, block = names.blocks.format(0), names.block
     fc1_width = tensors.shape(f"{first}{block.fc1[0]}.weight", 2)[0] * len(block.fc1)
-    gated = block.gated
     fields["depth"] = fields["depth"] or tensors.count(names.blocks)
     spec = ViTSpec(
         **fields,
         width=width,
-        mlp_width=fc1_width // 2 if gated else fc1_width,
+        mlp_width=fc1_width // 2 if block.gated else fc1_width,
         patch=patch,
         layer_scale=any(first + name in tensors for name in block.scales),
-        gated=gated,
+        gated=block.gated,
         pooling="attention" if names.pool else "class_token",
         registers=tensors.rows(names.registers) if names.registers else 0,
         embedding_norm=bool(names.embedding_norm),
     )
     params = _read_embedding(tensors, names, spec, settings.get("patch_bias", True))
     for index in range(spec.depth):
-        at, widths = names.blocks.format(index), (width, fc1_width, spec.mlp_width)
+        at, widths = names.blocks.format(index), (width, spec.mlp_width)
         params[f"block{index}"] = shared.read_block(tensors, at, block, widths, settings)
         for number, name in enumerate(block.scales if spec.layer_scale else (), start=1):
             params[f"block{index}"][f"scale{number}"] = tensors.take(at + name, width)
@@ -109,10 +109,9 @@ def _read_embedding(tensors: Tensors, names: Names, spec: ViTSpec, patch_bias: b
         params["class_token"] = tensors.squeezed(names.class_token, width)
     if names.positions:
         params["positions"] = read_positions(tensors, names.positions, width, spec.class_token)
-    if names.registers and len(
-        registers := tensors.squeezed(names.registers, spec.registers, width)
-    ):
-        params["registers"] = registers
+    if names.registers:  # A checkpoint may hold an empty table of them.
+        registers = tensors.squeezed(names.registers, spec.registers, width)
+        params |= {"registers": registers} if spec.registers else {}
     if names.embedding_norm:
         params["embedding_norm"] = tensors.norm(names.embedding_norm, width)
     return params
@@ -120,14 +119,11 @@ def _read_embedding(tensors: Tensors, names: Names, spec: ViTSpec, patch_bias: b
 
 def _read_pool(tensors: Tensors, at: str, spec: ViTSpec) -> Tree:
     width = spec.width
-    kernels = np.split(tensors.take(f"{at}attention.in_proj_weight", 3 * width, width), 3)
-    biases = np.split(tensors.take(f"{at}attention.in_proj_bias", 3 * width), 3)
+    fused = tensors.take(f"{at}attention.in_proj_weight", 3 * width, width).T
+    qkv = {"kernel": fused, "bias": tensors.take(f"{at}attention.in_proj_bias", 3 * width)}
     return {
         "probe": tensors.squeezed(f"{at}probe", width),
-        **{
-            name: {"kernel": kernel.T, "bias": bias}
-            for name, kernel, bias in zip(("query", "key", "value"), kernels, biases, strict=True)
-        },
+        **split_qkv(qkv),
         "proj": tensors.linear(f"{at}attention.out_proj", width, width),
         "norm": tensors.norm(f"{at}layernorm", width),
         "fc1": tensors.linear(f"{at}mlp.fc1", width, spec.mlp_width),

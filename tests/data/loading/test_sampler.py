@@ -16,7 +16,7 @@ def test_image_seeds_are_numpys_own(seed, step, positions):
 
 @given(st.integers(1, 90), st.integers(1, 40), SEEDS, st.integers(0, 1000))
 def test_an_epoch_repeats_no_image_unless_the_set_is_smaller_than_a_batch(n, batch, seed, epoch):
-    sampler, steps = ShuffledSampler(n, batch, seed), max(1, n // batch)
+    sampler, steps = ShuffledSampler(np.zeros(n), batch, seed), max(1, n // batch)
     drawn = np.stack([sampler(epoch * steps + step) for step in range(steps)])
     counts = np.bincount(drawn.ravel(), minlength=n)
     assert drawn.shape == (steps, batch) and len(counts) == n
@@ -40,7 +40,9 @@ def test_balanced_batches_pair_every_class_that_has_a_pair(sizes, batch, seed):
 def test_a_batch_does_not_depend_on_the_steps_before_it(order, seed, balanced):
     def make():
         labels = np.arange(12) % 3
-        return BalancedSampler(labels, 4, seed) if balanced else ShuffledSampler(12, 4, seed)
+        return (
+            BalancedSampler(labels, 4, seed) if balanced else ShuffledSampler(np.zeros(12), 4, seed)
+        )
 
     used = make()
     for step in order:
@@ -49,7 +51,10 @@ def test_a_batch_does_not_depend_on_the_steps_before_it(order, seed, balanced):
 
 def test_seeds_and_epochs_differ():
     labels = np.arange(40) % 4
-    for make in (lambda s: ShuffledSampler(40, 20, s), lambda s: BalancedSampler(labels, 20, s)):
+    for make in (
+        lambda s: ShuffledSampler(np.zeros(40), 20, s),
+        lambda s: BalancedSampler(labels, 20, s),
+    ):
         assert len({make(seed)(step).tobytes() for seed in range(3) for step in range(4)}) == 12
 
 
