@@ -10,6 +10,7 @@ from pib_jax.evaluation import foreign
 from pib_jax.evaluation.inference import Predictor
 from pib_jax.evaluation.operating_point import Target
 from pib_jax.export.graph import Graph, Value
+from pib_jax.inputs import InputSpec
 
 _FLOAT = onnx.TensorProto.FLOAT
 
@@ -23,10 +24,9 @@ def add(
     if detector := predictor.detector:
         distance = graph.op("Identity", _distance(graph, features, detector), name="distance")
         far = graph.op("Not", graph.op("LessOrEqual", distance, detector.limit))
-        contrast = _contrast(graph, image, predictor.engine.model.image_size)
-        graph.op(
-            "Or", far, graph.op("Less", contrast, detector.bank.least_contrast), name="foreign"
-        )
+        contrast = _contrast(graph, image, predictor.engine.model.input)
+        blank = graph.op("Less", contrast, detector.bank.least_contrast)
+        graph.op("Or", far, blank, name="foreign")
         declared |= {"foreign": (np.bool_, ["batch"]), "distance": (np.float32, ["batch"])}
     return declared
 
@@ -37,28 +37,23 @@ def _label(graph: Graph, chances: Value, predictor: Predictor) -> Value:
     label = Target.of(point, predictor.classes).label
     own = np.float32(np.arange(len(predictor.classes)) == label)
     others = graph.op("Mul", chances, 1 - own)
-    needed = graph.op(
-        "Mul", graph.op("ReduceSum", others, [1], keepdims=0), math.exp(point["log_odds"])
-    )
+    rest = graph.op("ReduceSum", others, [1], keepdims=0)
+    needed = graph.op("Mul", rest, math.exp(point["log_odds"]))
     rival = graph.op("ArgMax", graph.op("Sub", others, own), axis=1, keepdims=0)
-    return graph.op(
-        "Where", graph.op("GreaterOrEqual", graph.take(chances, label), needed), label, rival
-    )
+    wins = graph.op("GreaterOrEqual", graph.take(chances, label), needed)
+    return graph.op("Where", wins, label, rival)
 
 
 def _distance(graph: Graph, features: Value, detector: foreign.Detector) -> Value:
     bank = graph.op("Cast", detector.bank.features.T, to=_FLOAT)
     alike = graph.op("MatMul", graph.op("LpNormalization", features, axis=1), bank)
-    return graph.op(
-        "Sub",
-        1.0,
-        graph.mean(graph.largest(alike, min(foreign.NEIGHBOURS, len(detector.bank.labels)))),
-    )
+    nearest = graph.largest(alike, min(foreign.NEIGHBOURS, len(detector.bank.labels)))
+    return graph.op("Sub", 1.0, graph.mean(nearest))
 
 
-def _contrast(graph: Graph, image: Value, size: int) -> Value:
-    step = foreign.contrast_step(size)
-    sampled = graph.op("Slice", image, [0, 0], [size, size], [1, 2], [step, step])
+def _contrast(graph: Graph, image: Value, input: InputSpec) -> Value:
+    step = foreign.contrast_step(input.shape[1])
+    sampled = graph.op("Slice", image, [0, 0], input.shape[:2], [1, 2], [step, step])
     values = graph.transpose(graph.reshape(graph.op("Cast", sampled, to=_FLOAT), 0, -1, 3), 0, 2, 1)
     centred = graph.op("Sub", values, graph.op("ReduceMean", values, axes=[2]))
     spread = graph.op("Sqrt", graph.mean(graph.op("Mul", centred, centred), axis=2))

@@ -27,13 +27,13 @@ from pib_jax.engine.devices import Devices
 from pib_jax.errors import RunError
 from pib_jax.export import classify, onnx_model
 from pib_jax.export.fold import CannotFoldError, Folded, fold
+from pib_jax.inputs import InputSpec
 from pib_jax.main import main
 from pib_jax.models.backbone import random_backbone
 from pib_jax.models.classifier import Classifier
 from pib_jax.models.peft import SITES, ScaleShift
 from pib_jax.models.tuning import Tuning
-from pib_jax.pipeline import assemble
-from pib_jax.pipeline.model import build_engine
+from pib_jax.pipeline.model import build_engine, peft_methods
 from pib_jax.pipeline.request import run_config
 
 VIT = extend.ViTSpec(width=16, depth=2, heads=2, mlp_width=24, patch=8, layer_scale=True)
@@ -84,7 +84,7 @@ def test_pib_and_vpt_are_the_model_that_pib_routed_is():
 
 
 def model_with(spec=VIT, **tuning):
-    return Classifier(spec, Tuning(**tuning), 5, 16, (0.4, 0.5, 0.6), (0.2, 0.3, 0.4))
+    return Classifier(spec, Tuning(**tuning), 5, InputSpec(16), (0.4, 0.5, 0.6), (0.2, 0.3, 0.4))
 
 
 def test_the_mean_token_and_tanh_gelu(tmp_path):
@@ -153,7 +153,7 @@ def test_folded_methods_add_no_node():
         return [node.op_type for node in graph.node]
 
     config = run_config({"data.source": "demo/digits", "model.peft": "bias,ssf,lora"})
-    assert kinds(peft=assemble._peft_methods(config)) == kinds()
+    assert kinds(peft=peft_methods(config)) == kinds()
     assert kinds(prompt_lengths=(50, 50)).count("MatMul") == kinds().count("MatMul")
 
 

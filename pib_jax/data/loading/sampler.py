@@ -13,13 +13,8 @@ _ABSORB = np.array([0x43B0D7E5 * 0x931E8875**n % 2**32 for n in range(24, 29)], 
 _EMIT = np.array([0x8B51F9DD * 0x58F38DED**n % 2**32 for n in range(9)], np.uint32)
 
 
-def image_rng(seed: int, step: int, position: int) -> np.random.Generator:
-    """The generator that augments one position of a step's global batch."""
-    return _rng(seed, _AUGMENT, step, position)
-
-
 def image_seeds(seed: int, step: int, positions: Sequence[int]) -> list[ISeedSequence]:
-    """For each position, what `np.random.default_rng` turns into its `image_rng`.
+    """For each position, the seed of `_rng(seed, _AUGMENT, step, position)`, which augments it.
 
     A SeedSequence per image would take most of the time that one process has for an image. So
     this does the last round of its hash, where the position enters, for all positions at once.
@@ -52,8 +47,8 @@ def _rng(seed: int, *stream: int) -> np.random.Generator:
 class ShuffledSampler:
     """Each epoch is a new shuffle, cut into full batches. A set smaller than a batch repeats."""
 
-    def __init__(self, count: int, batch_size: int, seed: int) -> None:
-        self.count, self.batch_size, self.seed = count, batch_size, seed
+    def __init__(self, labels: np.ndarray, batch_size: int, seed: int) -> None:
+        self.count, self.batch_size, self.seed = len(labels), batch_size, seed
         self._latest: tuple[int, np.ndarray] = (-1, np.empty(0))
 
     def __call__(self, step: int) -> np.ndarray:
