@@ -5,6 +5,7 @@ from unittest import mock
 
 from PIL import Image
 
+from pib_jax.data.benchmarks import transfer
 from pib_jax.data.readers.tfds import offline_tfds
 
 EUROSAT_SIZES = {
@@ -30,6 +31,7 @@ def downloads(result, unextracted=None):
     manager = import_tfds().download.DownloadManager
     how = "side_effect" if isinstance(result, Exception) else "return_value"
     with (
+        mock.patch.object(transfer, "fetch"),
         mock.patch.object(manager, "download", **{how: unextracted or result}),
         mock.patch.object(manager, "download_and_extract", **{how: result}),
     ):

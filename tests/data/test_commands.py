@@ -2,7 +2,10 @@
 
 import argparse
 import http.server
+import os
+import re
 import shlex
+import sys
 import threading
 
 import pytest
@@ -104,10 +107,19 @@ def test_a_copy_is_lossless_and_serves_as_a_root(tmp_path, capsys, name):
     assert open_dataset(str(copy)).fingerprint == original.fingerprint
 
 
-def test_without_tensorflow_the_message_names_the_extra(tmp_path, monkeypatch):
-    monkeypatch.setattr("importlib.util.find_spec", lambda name, package=None: None)
-    with pytest.raises(UserError, match=r"pip install '\.\[tfds\]'"):
-        open_dataset("vtab/eurosat", root=str(tmp_path))
+@pytest.mark.parametrize(
+    ("failure", "cause"),
+    [
+        ("ModuleNotFoundError(name='tensorflow')", "TensorFlow, which is not installed"),
+        ("AttributeError('no _tf_api_names')", r"import beside NumPy \d.*no _tf_api_names"),
+    ],
+)
+def test_a_tensorflow_that_does_not_import_is_named(tmp_path, failure, cause):
+    (tmp_path / "tensorflow.py").write_text(f"raise {failure}")
+    env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    process = toys.launch(["prepare", "vtab/eurosat", f"--root={tmp_path}"], env=env)
+    message = toys.finish(process, status=2)[1]
+    assert re.search(rf"{cause}.*pip install '\.\[tfds\]'", message) and "network" not in message
 
 
 def test_prepare_carries_on_past_tasks_that_need_a_manual_step(tmp_path, capsys):
@@ -154,6 +166,7 @@ def test_a_dead_link_gets_the_remedy_through_the_real_downloader(tmp_path, own_s
     from tensorflow_datasets.image_classification import dtd
 
     monkeypatch.setattr(dtd, "_DATA_URL", f"{own_server}/dtd.tar.gz")
+    monkeypatch.setattr(dtd.Dtd, "url_infos", {})
     with pytest.raises(UserError, match=r"(?s)dtd\.tar\.gz.*404.*pib prepare vtab/dtd --root="):
         open_dataset("vtab/dtd", root=str(tmp_path))
     assert not list(tmp_path.glob("dtd/*/dataset_info.json"))

@@ -16,7 +16,7 @@ from data.offline_tfds import import_tfds
 from data.pictures import write_image
 from huggingface_hub import constants, file_download
 
-from pib_jax.data.benchmarks import download, preparation, resume
+from pib_jax.data.benchmarks import download, preparation, transfer
 from pib_jax.data.catalog import open_dataset, read_listing
 from pib_jax.errors import UserError
 
@@ -32,6 +32,7 @@ class Unreliable(http.server.BaseHTTPRequestHandler):
         fault, count = server.faults.pop(0) if server.faults else ("", None)
         start = int(self.headers.get("Range", "bytes=0-")[6:-1])
         server.starts.append(start)
+        server.paths.append(self.path)
         server.headers.update(self.headers)
         if fault == "missing":
             return self.send_error(404)
@@ -41,7 +42,7 @@ class Unreliable(http.server.BaseHTTPRequestHandler):
         if start:
             self.send_header("Content-Range", f"bytes {start}-{size - 1}/{size}")
         self.end_headers()
-        self.wfile.write(server.data[start:][:count])
+        self.wfile.write(bytes(size) if fault == "wrong file" else server.data[start:][:count])
         if fault == "stall":
             server.over.wait(60)
 
@@ -56,6 +57,7 @@ def server(monkeypatch):
     monkeypatch.setattr(file_download, "time", types.SimpleNamespace(sleep=lambda seconds: None))
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Unreliable) as server:
         server.data, server.faults, server.starts, server.headers = DATA, [], [], {}
+        server.paths = []
         server.over, server.url = threading.Event(), f"http://127.0.0.1:{server.server_port}/a.tar"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -64,7 +66,7 @@ def server(monkeypatch):
 
 
 def fetch(server, path):
-    resume.fetch(server.url, path, len(DATA), hashlib.sha256(DATA).hexdigest())
+    transfer.fetch([server.url], path, len(DATA), hashlib.sha256(DATA).hexdigest())
 
 
 @pytest.mark.parametrize(
@@ -145,11 +147,42 @@ def test_a_real_builder_resumes_and_then_reuses_its_download(server, dtd, tmp_pa
 @pytest.mark.heavy
 def test_a_file_without_a_checksum_times_out_and_leaves_nothing(server, dtd, tmp_path, monkeypatch):
     dtd.clear()
-    monkeypatch.setattr(resume, "_TIMEOUT_SECONDS", 1)
+    monkeypatch.setattr(download, "_TIMEOUT_SECONDS", 1)
     server.faults = [("stall", 8 * BLOCK)]
     with pytest.raises(UserError, match="timed out"):
         open_dataset("hta/dtd", root=str(tmp_path))
-    assert not list(tmp_path.glob("downloads/dtd/*"))
+    assert [path.name for path in tmp_path.glob("downloads/dtd/*")] == ["extracted"]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("fault", [("missing", 0), ("wrong file", None)])
+def test_a_mirror_stands_in_for_a_host_that_fails(server, dtd, tmp_path, monkeypatch, fault):
+    monkeypatch.setitem(download.MIRRORS, "a.tar", server.url.replace("a.tar", "mirror"))
+    server.faults = [fault]
+    assert len(open_dataset("hta/dtd", root=str(tmp_path)).splits["train"]) == 9
+    assert server.paths == ["/a.tar", "/mirror"]
+
+
+@pytest.mark.heavy
+def test_a_file_fetched_by_hand_is_verified_and_used(server, dtd, tmp_path):
+    (by_hand := tmp_path / "mine").mkdir()
+    (by_hand / "a.tar").write_bytes(server.data + bytes(512))
+    with pytest.raises(UserError, match="wrong checksum"):
+        read_listing("hta/dtd", str(tmp_path), by_hand)
+    (by_hand / "a.tar").write_bytes(server.data)
+    assert read_listing("hta/dtd", str(tmp_path), by_hand).variant == "tfds" and not server.paths
+
+
+@pytest.mark.heavy
+def test_what_tfds_itself_has_downloaded_is_not_fetched_again(server, dtd, tmp_path):
+    download.make_builder("dtd", tmp_path).download_and_prepare()
+    (tmp_path / "dtd").rename(tmp_path / "first build")
+    assert read_listing("hta/dtd", str(tmp_path)).variant == "tfds" and len(server.paths) == 1
+
+
+def test_eurosats_mirror_is_for_the_file_that_tfds_lists(tmp_path):
+    files = download.downloads(download.make_builder("eurosat/rgb", tmp_path))
+    assert list(files) == ["EuroSAT.zip"] and "torchgeo/eurosat" in download.MIRRORS["EuroSAT.zip"]
 
 
 def test_missing_says_what_to_do_and_touches_nothing(tmp_path):

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from pib_jax.data.benchmarks import download
-from pib_jax.data.benchmarks.tasks import FULL, VTAB, VTAB_ALIASES
+from pib_jax.data.benchmarks.tasks import FULL, TASKS, VTAB, VTAB_ALIASES
 from pib_jax.data.dataset import Listing, StoredSource, Subset
 from pib_jax.data.readers import archives, lists, packed, tfds
 from pib_jax.data.readers.text import split_files
@@ -21,7 +21,9 @@ from pib_jax.errors import UserError
 
 
 def builder_of(source: str) -> str | None:
-    """The TFDS builder that can make a task."""
+    """The TFDS builder that can make a task, or the one that `tfds:NAME` names."""
+    if source not in TASKS:
+        return source.partition(":")[2]
     benchmark, _, name = source.partition("/")
     return VTAB[name].builder if benchmark == "vtab" else FULL[name].builder
 

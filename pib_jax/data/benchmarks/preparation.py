@@ -42,7 +42,7 @@ def missing(sources: Iterable[str], root: str = "") -> dict[str, str]:
 
     `root` is `data.root`. This uses no network, reads no image and writes nothing.
     """
-    return {source: advice for source in sources if (advice := _advice(source, root))}
+    return {s: advice for s in sources if (advice := _advice(canonical_source(s), root))}
 
 
 def warn_of_idle_gpus(sources: Iterable[str], root: str) -> None:
@@ -51,20 +51,17 @@ def warn_of_idle_gpus(sources: Iterable[str], root: str) -> None:
 
 
 def _advice(source: str, root: str) -> str:
-    source = canonical_source(source)
     try:
         if source not in TASKS and not source.startswith(catalog.TFDS_PREFIX):
             catalog.locate(source)
             return ""
-        folder = tfds.data_dir(root)
-        if _is_present(source, folder):
+        if _is_present(source, folder := tfds.data_dir(root)):
             return ""
-        if (name := _builder_name(source)) is None:
+        if (name := local.builder_of(source)) is None:
             return f"{source} is not in {folder}. {local.archive_advice(source, folder)}"
-        amount = _amount(name, download.download_bytes(download.make_builder(name, folder)))
+        _, amount, steps = _download(name, folder, None)
     except UserError as error:
         return str(error)
-    steps = download.manual_steps(name, download.manual_folder(folder))
     return (
         f"{source} is not in {folder}{f' ({amount})' if amount else ''}. "
         f"{f'{steps} Then run' if steps else 'Run'} `{download.prepare_command(source, folder)}`."
@@ -79,14 +76,15 @@ def _is_present(source: str, folder: Path) -> bool:
     return bool(built or download.make_builder(name, folder).is_prepared())
 
 
-def _builder_name(source: str) -> str | None:
-    return local.builder_of(source) if source in TASKS else source.partition(":")[2]
-
-
-def _amount(name: str, size: int) -> str:
-    by_hand = download.manual_size(name)
-    parts = [f"{by_hand} by hand" if by_hand else "", download.format_bytes(size) if size else ""]
-    return " and ".join(filter(None, parts))
+def _download(name: str, folder: Path, manual_dir: Path | None) -> tuple[int, str, str]:
+    """The bytes that a builder fetches, the amount in words, and the steps that are the user's."""
+    size, manual = (
+        download.download_bytes(download.make_builder(name, folder)),
+        download.manual(name),
+    )
+    amounts = [manual.size and f"{manual.size} by hand", size and download.format_bytes(size)]
+    steps = manual.steps.format(folder=download.manual_folder(folder, manual_dir))
+    return size, " and ".join(map(str, filter(None, amounts))), steps
 
 
 def fetch(source: str, root: str) -> None:
@@ -115,14 +113,12 @@ def plan(sources: list[str], folder: Path, manual_dir: Path | None) -> str:
 def _need(source: str, folder: Path, manual_dir: Path | None, sizes: dict[str, int]) -> str:
     if _is_present(source, folder):
         return "present"
-    name = _builder_name(source)
-    if name is None:
+    if (name := local.builder_of(source)) is None:
         return f"by hand. {local.archive_advice(source, folder)}"
     if name in sizes:
         return f"shares {name}"
-    size = sizes[name] = download.download_bytes(download.make_builder(name, folder))
-    steps = download.manual_steps(name, download.manual_folder(folder, manual_dir))
-    need = ", ".join(filter(None, (name, _amount(name, size))))
+    sizes[name], amount, steps = _download(name, folder, manual_dir)
+    need = f"{name}, {amount}" if amount else name
     return f"{need}. {steps}" if steps else need
 
 
