@@ -1,7 +1,6 @@
 """`pib check --deep`: near-copies and likely wrong labels, with the help of a backbone."""
 
 import dataclasses
-import functools
 import logging
 from pathlib import Path
 
@@ -12,11 +11,12 @@ from pib_jax.analysis.audit_page import Audited
 from pib_jax.config.build import build_config
 from pib_jax.data.checks import near_copies, report
 from pib_jax.data.checks.groups import clusters
-from pib_jax.data.dataset import Joined, Listing, Source
+from pib_jax.data.dataset import Listing, Source
 from pib_jax.data.folds import deal
-from pib_jax.data.inspection import SPLITS, Inspection, inspect_listing
+from pib_jax.data.inspection import inspect_listing
 from pib_jax.data.readers.inventory import Inventory
 from pib_jax.data.splits import SplitRule
+from pib_jax.data.table import with_columns
 from pib_jax.engine.devices import Devices
 from pib_jax.errors import UserError
 from pib_jax.evaluation.probe import fit_probe
@@ -38,39 +38,35 @@ def audit(
     backbone: str,
     image_size: int | None,
     workers: int,
-) -> tuple[Inspection, list[str]]:
+) -> tuple[report.Inspection, list[str]]:
     """Writes the page and the CSV files. Returns the plain checks, and what this adds to them."""
     audit_page.check_output(output)
     if not listing.is_own:  # A benchmark then gets the checks of a user's own data.
-        listing = dataclasses.replace(listing, account=Inventory())
+        listing = dataclasses.replace(listing, inventory=Inventory())
     embed = Embedder(backbone, image_size, workers)
     found = inspect_listing(listing, rule, workers=workers, fresh=True)
-    if reason := report.why_untrainable(found):
+    if reason := report.why_untrainable(found.dataset):
         raise UserError(f"{listing.name} {reason}")
     dataset = found.dataset
-    splits = [split for split in SPLITS if split in dataset.splits]
-    source = functools.reduce(Joined, (dataset.splits[split] for split in splits))
-    facts = np.concatenate([found.facts[split] for split in splits])
-    kin = np.concatenate([dataset.kin[split] for split in splits])
-    features = embed(source)
-    copies = kin["copy"]
+    before = table = dataset.table[dataset.table["split"] != ""]
+    features = embed(source := dataset.source(table))
     if listing.reading.near_copies:
-        copies = near_copies.with_features(copies, features, facts, source, workers)
-    groups = clusters(len(source), kin["group"].tolist(), copies.tolist())
-    chances = out_of_fold(features, source.labels, len(dataset.classes), facts["content"], groups)
-    names = np.repeat(splits, [len(dataset.splits[split]) for split in splits])
-    audited = Audited(dataset.name, dataset.classes, source, names, copies, chances)
+        alike = near_copies.by_features(features, found.sketches[table["record"]], source, workers)
+        copy, group = (clusters(len(table), table[k], alike) for k in ("copy", "group"))
+        table = with_columns(table, copy=copy, group=group)
+    chances = out_of_fold(features, table, len(dataset.classes))
+    audited = Audited(dataset.name, dataset.classes, source, table, chances)
     audit_page.write(output, audited)
     logger.info("Wrote %s.", output / audit_page.PAGE)
     more = []
-    if extra := len(np.unique(kin["group"])) - len(np.unique(groups)):
+    if extra := len(set(before["group"])) - len(set(table["group"])):
         more.append(
             f"The backbone led to {extra:,} more pair(s) of near-copies. For a run to keep those "
             f"together too, set data.group={output / audit_page.DUPLICATES}."
         )
-    if doubted := len(audited.doubted):
+    if disputed := len(audited.disputed):
         page = output / audit_page.PAGE
-        more.append(f"A probe strongly disputes {doubted:,} label(s); see {page}.")
+        more.append(f"A probe strongly disputes {disputed:,} label(s); see {page}.")
     return found, more
 
 
@@ -97,11 +93,9 @@ class Embedder:
         return self._engine.predict_all(self._engine.model.init(0), batches).features
 
 
-def out_of_fold(
-    features: np.ndarray, labels: np.ndarray, classes: int, contents: np.ndarray, groups: np.ndarray
-) -> np.ndarray:
+def out_of_fold(features: np.ndarray, table: np.ndarray, classes: int) -> np.ndarray:
     """Each image's probabilities, from a probe that saw neither it nor its group."""
-    fold = deal(labels, contents, _FOLDS, 0, groups)
+    labels, fold = table["label"].copy(), deal(table, _FOLDS, 0)
     if not fold.any():
         raise UserError("All the images are one group, so no label can be judged by the others.")
     logits = np.empty((len(labels), classes), np.float32)

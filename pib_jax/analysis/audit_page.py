@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from pib_jax.data.dataset import Source
+from pib_jax.data.table import members
 from pib_jax.errors import UserError
 from pib_jax.evaluation.score_page import tile
 from pib_jax.pages import html, text
@@ -27,8 +28,7 @@ class Audited:
     name: str
     classes: tuple[str, ...]
     source: Source
-    splits: np.ndarray
-    copies: np.ndarray  # Near-copies share a number.
+    table: np.ndarray
     chances: np.ndarray  # [images, classes]
 
     @functools.cached_property
@@ -43,18 +43,19 @@ class Audited:
         return np.argsort(-self.margins, kind="stable")
 
     @property
-    def doubted(self) -> np.ndarray:
+    def disputed(self) -> np.ndarray:
         return self.ranking[self.margins[self.ranking] > _LIKELY_WRONG]
 
     @functools.cached_property
     def groups(self) -> list[np.ndarray]:
         """The sets of near-copies: first those that span splits, then those that span labels."""
-        order = np.argsort(self.copies, kind="stable")
-        sets = np.split(order, np.flatnonzero(np.diff(self.copies[order])) + 1)
+        sets = [rows for rows in members(self.table["copy"]) if len(rows) > 1]
         return sorted(
-            (members for members in sets if len(members) > 1),
-            key=lambda m: (len(set(self.splits[m])) < 2, len(set(self.source.labels[m])) < 2),
+            sets, key=lambda m: [len(set(self.table[k][m])) < 2 for k in ("split", "label")]
         )
+
+    def split(self, index: int) -> str:
+        return str(self.table["split"][index])
 
     def label(self, index: int) -> str:
         return self.classes[self.source.labels[index]]
@@ -82,15 +83,15 @@ def write(folder: Path, found: Audited) -> None:
         [
             *(name(i), found.label(i), found.suggested(i)),
             *(round(float(p), 4) for p in (found.chances[i, labels[i]], found.chances[i].max())),
-            str(found.splits[i]),
+            found.split(i),
         ]
         for i in found.ranking.tolist()
     )
     text.write_csv(folder / SUSPECTS, _HEADERS[SUSPECTS], suspects)
     duplicates = (
-        [name(i), number, str(found.splits[i]), found.label(i)]
-        for number, members in enumerate(found.groups, 1)
-        for i in members.tolist()
+        [name(i), number, found.split(i), found.label(i)]
+        for number, rows in enumerate(found.groups, 1)
+        for i in rows.tolist()
     )
     text.write_csv(folder / DUPLICATES, _HEADERS[DUPLICATES], duplicates)
     html.write_page(
@@ -104,20 +105,20 @@ def write(folder: Path, found: Audited) -> None:
 
 
 def _suspects(found: Audited) -> list[str]:
-    disputed = found.ranking[found.margins[found.ranking] > 0]
+    unlikely = found.ranking[found.margins[found.ranking] > 0]
     lead = (
         f"A linear probe judged each image without having seen it. It disagrees with "
-        f"{len(disputed):,} labels, and strongly with {len(found.doubted):,}. The likeliest "
+        f"{len(unlikely):,} labels, and strongly with {len(found.disputed):,}. The likeliest "
         "mistakes come first, but some are only hard images. "
     )
     tiles = (
         tile(
             found.source,
             i,
-            f"Labelled {found.label(i)} ({found.splits[i]})",
+            f"Labelled {found.label(i)} ({found.split(i)})",
             f"Suggested {found.suggested(i)}, {found.chances[i].max():.0%}",
         )
-        for i in disputed[:_SUSPECTS_SHOWN].tolist()
+        for i in unlikely[:_SUSPECTS_SHOWN].tolist()
     )
     whole = html.link(SUSPECTS, SUSPECTS), " ranks every image."
     return [html.tag("p", lead, *whole), html.tag("div", *tiles, kind="gallery")]
@@ -126,16 +127,16 @@ def _suspects(found: Audited) -> list[str]:
 def _near_copies(found: Audited) -> list[str]:
     if not (groups := found.groups):
         return [html.tag("p", "None were found.")]
-    spanning = sum(len(set(found.splits[members])) > 1 for members in groups)
+    spanning = sum(len(set(found.table["split"][rows])) > 1 for rows in groups)
     lead = f"{sum(map(len, groups)):,} images form {len(groups):,} groups. "
     if spanning:
         lead += f"{spanning:,} of those span two splits, which flatters the score, and come first. "
     parts: list[str] = [html.tag("p", lead, html.link(DUPLICATES, DUPLICATES), " lists them all.")]
-    for number, members in enumerate(groups[:_GROUPS_SHOWN], 1):
+    for number, rows in enumerate(groups[:_GROUPS_SHOWN], 1):
         tiles = (
-            tile(found.source, i, f"{found.label(i)} ({found.splits[i]})")
-            for i in members[:_COPIES_SHOWN].tolist()
+            tile(found.source, i, f"{found.label(i)} ({found.split(i)})")
+            for i in rows[:_COPIES_SHOWN].tolist()
         )
-        parts.append(html.tag("h3", f"Group {number}: {len(members):,} images"))
+        parts.append(html.tag("h3", f"Group {number}: {len(rows):,} images"))
         parts.append(html.tag("div", *tiles, kind="gallery"))
     return parts

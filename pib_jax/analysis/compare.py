@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pib_jax.data.dataset import Dataset, Listing, Source, Subset
-from pib_jax.data.folds import pooled
+from pib_jax.data.dataset import Dataset, Listing, Source
 from pib_jax.data.readers.text import ClassMatcher, class_number
 from pib_jax.errors import UserError
 from pib_jax.evaluation import operating_point, rates, threshold_text
@@ -27,7 +26,7 @@ class Comparison:
     known: np.ndarray  # bool [2, classes]
     source: Source
     scores: tuple[Scores, Scores]  # A class that a run lacks has no chance.
-    left_out: int  # Images that either run has learnt from, and their kin.
+    left_out: int  # Images that either run has learnt from, and the rest of their groups.
 
     @property
     def changed(self) -> np.ndarray:
@@ -138,15 +137,12 @@ def compare(
 
 def _unseen(dataset: Dataset, seen: np.ndarray) -> tuple[Dataset, int]:
     """The images that share neither content nor a group with those seen, as a test split."""
-    everything = pooled(dataset)
-    fresh = ~np.isin(everything.contents["train"], seen)
-    if (groups := everything.groups("train")) is not None:
-        fresh &= ~np.isin(groups, groups[~fresh])
+    table, used = dataset.table, dataset.table["split"] != ""
+    fresh = used & ~np.isin(table["group"], table["group"][np.isin(table["digest"], seen)])
     if not fresh.any():
         raise UserError(
             f"One run or the other has learnt from every image of {dataset.name}, or from its "
             "near-copy or group. Give new images as --data."
         )
-    splits: dict[str, Source] = {"test": Subset(everything.splits["train"], np.flatnonzero(fresh))}
-    kin = dataset.kin and {"test": everything.kin["train"][fresh]}
-    return dataclasses.replace(dataset, splits=splits, kin=kin), int((~fresh).sum())
+    unseen = dataset.with_columns(split=np.where(fresh, "test", ""), trainval=False)
+    return unseen, int((used & ~fresh).sum())

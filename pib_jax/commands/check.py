@@ -45,7 +45,8 @@ def run(args: argparse.Namespace) -> int:
     how = reading.Reading(**{name.removeprefix("data."): value for name, value in keys.items()})
     listing = catalog.read_listing(args.source, args.root, reading=how)
     given = args.val_fraction, args.test_fraction
-    rule = SplitRule(args.split_seed, *(held_out_share(listing) if f is None else f for f in given))
+    share = held_out_share(listing.table)
+    rule = SplitRule(args.split_seed, *(share if f is None else f for f in given))
     if args.deep:
         from pib_jax.engine import runtime
 

@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from pib_jax.data import reopen
 from pib_jax.data.benchmarks import download, local
 from pib_jax.data.benchmarks.tasks import TASKS, canonical_source, task_named
 from pib_jax.data.checks import report
-from pib_jax.data.checks.groups import with_groups
 from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.data.inspection import inspect_listing
 from pib_jax.data.readers import digits, layouts, synthetic, tfds
@@ -60,6 +60,10 @@ def _exists(source: str) -> bool:
         raise UserError(f"Cannot reach {source}: {getattr(error, 'strerror', error)}.") from None
 
 
+def source_path(source: str) -> Path:
+    return Path(source).expanduser().absolute()
+
+
 def open_dataset(
     source: str,
     *,
@@ -68,7 +72,6 @@ def open_dataset(
     val_fraction: float = 0.15,
     test_fraction: float = 0.15,
     skip_unreadable: bool = False,
-    split_file: Path | None = None,
     classes: Sequence[str] | None = None,
     workers: int = 0,
     listing: Listing | None = None,
@@ -76,24 +79,24 @@ def open_dataset(
 ) -> Dataset:
     """Reads, checks and splits a data set. A TFDS data set is built on first use.
 
-    `split_file` holds an earlier `Dataset.split_record`, and then decides the split. `classes`
-    are those of a trained model: labels are matched to them by name, no training split is
-    needed, and unsplit images all become the test split. `listing` stands in for the source.
-    A split that is made here keeps the images of `earlier` in their places.
+    `classes` are those of a trained model: labels are matched to them by name, no training split
+    is needed, and unsplit images all become the test split. `listing` stands in for the source.
+    A split that is drawn here keeps the images of `earlier` in their places.
     """
     rule = SplitRule(split_seed, val_fraction, test_fraction)
     listing = listing or read_listing(source, root)
     report.introduce(listing)
-    found = inspect_listing(
-        listing, rule, split_file=split_file, classes=classes, workers=workers, earlier=earlier
-    )
+    files = reopen.source_files(source_path(source), listing) if classes is None else None
+    found = inspect_listing(listing, rule, classes=classes, workers=workers, earlier=earlier)
     if not skip_unreadable:
         report.refuse_unreadable(found, source, root)
     if not found.dataset.splits:
         raise UserError(f"{source} has no readable image.")
-    if classes is None and (reason := report.why_untrainable(found)):
+    if classes is None and (reason := report.why_untrainable(found.dataset)):
         raise UserError(f"{source} {reason}")
-    return dataclasses.replace(found.dataset, warnings=report.warn(found, source, root))
+    return dataclasses.replace(
+        found.dataset, files=files, warnings=report.warn(found, source, root)
+    )
 
 
 def read_listing(
@@ -105,7 +108,7 @@ def read_listing(
     if source in BUILT_IN or source in TASKS or source.startswith(TFDS_PREFIX):
         reading.refuse_unused(source, *COLUMN_KEYS, "exclude", "group")
         return dataclasses.replace(_read_named(source, root, manual_dir), reading=reading)
-    return with_groups(layouts.read_path(Path(source).expanduser().absolute(), reading), reading)
+    return layouts.read_path(source_path(source), reading)
 
 
 def _read_named(source: str, root: str, manual_dir: Path | None) -> Listing:

@@ -1,8 +1,9 @@
-"""Labelled images with random access, and the data set that groups them into splits."""
+"""Labelled images with random access, and the data set that holds them with their table."""
 
 import dataclasses
+import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,13 +11,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
+from pib_jax.data import table as tables
+from pib_jax.data.cache import file_stamp
 from pib_jax.data.images import ImageLike, as_image, decode, read_file
 from pib_jax.data.readers.inventory import Inventory
 from pib_jax.data.reading import Reading
+from pib_jax.data.splits import SplitRule
 from pib_jax.errors import UserError
-
-UNSPLIT = "all"
-"""The one split of a listing whose images have not been divided yet."""
 
 
 class Source(Protocol):
@@ -58,19 +59,10 @@ class StoredSource:
         return None
 
 
-def file_stamp(path: str | Path) -> str | None:
-    try:
-        status = os.stat(path)  # noqa: PTH116 (a Path per image would double the start-up time)
-    except (OSError, ValueError):
-        return None
-    # The change time gives away an edit that kept the size and put the old date back.
-    return f"{path}|{status.st_size}|{status.st_mtime_ns}|{status.st_ctime_ns}"
-
-
 class FileSource(StoredSource):
     """One file per image."""
 
-    def __init__(self, paths: Sequence[str | Path], labels: ArrayLike) -> None:
+    def __init__(self, paths: Iterable[str | Path], labels: ArrayLike) -> None:
         super().__init__(labels)
         self.paths = [str(path) for path in paths]
 
@@ -164,77 +156,134 @@ class InRange(Subset):
 class Joined(_View):
     """One source after another."""
 
-    def __init__(self, first: Source, second: Source) -> None:
-        self.first, self.second = first, second
-        super().__init__(np.concatenate([first.labels, second.labels]))
+    def __init__(self, *sources: Source) -> None:
+        self._sources = sources
+        super().__init__([label for source in sources for label in source.labels.tolist()])
 
     def origin(self, index: int) -> tuple[Source, int]:
         index = range(len(self))[index]
-        if index < len(self.first):
-            return self.first, index
-        return self.second, index - len(self.first)
+        for source in self._sources:
+            if index < len(source):
+                break
+            index -= len(source)
+        return source, index
 
 
-@dataclasses.dataclass(frozen=True)
-class Listing:
-    """What a reader found, before any image is checked or any split is made up."""
-
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Tabled:
     name: str
     classes: tuple[str, ...]
-    splits: dict[str, StoredSource]  # Of train, val, test and trainval; or UNSPLIT alone.
-    variant: str
-    root: Path | None = None  # Saved splits name their images relative to this folder.
-    official: bool = False
-    # Classes that the training split does not know, and where each first appears.
-    strays: dict[str, str] = dataclasses.field(default_factory=dict)
-    groups: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # "" is in no group.
-    group_name: str = ""  # What the images of one group share, such as a column.
-    account: Inventory | None = None  # Of the user's own files.
+    variant: str  # The form that the images came in; see docs/data.md.
+    images: StoredSource
+    table: np.ndarray  # Of `table.ROW`.
+    root: Path | None = None  # A stored table names its images relative to this folder.
+    official: bool = False  # Whether these are a benchmark's own splits.
+    group_name: str = ""  # What the images of one given group share, such as a column.
+
+    def source(self, rows: np.ndarray) -> StoredSource:
+        """The images of some rows of the table."""
+        return Subset(self.images, rows["record"].copy(), rows["label"].copy())
+
+    def relative_paths(self, rows: np.ndarray) -> list[str]:
+        return [path.removeprefix(f"{self.root}{os.sep}") for path in rows["path"]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Listing(_Tabled):
+    """What a reader found, before any image is checked or any split is drawn."""
+
+    # Classes that the training split lacks, and where each first appears.
+    not_in_train: dict[str, str] = dataclasses.field(default_factory=dict)
+    inventory: Inventory | None = None  # Of the user's own files.
     reading: Reading = dataclasses.field(default_factory=Reading)
+
+    @staticmethod
+    def of_splits(
+        name: str, classes: Sequence[str], variant: str, splits: Mapping[str, Source], **more: Any
+    ) -> "Listing":
+        """For a container, which has a source for each split."""
+        images = Joined(*splits.values())
+        given = [split for split, source in splits.items() for _ in range(len(source))]
+        paths = [source.name(index) for source in splits.values() for index in range(len(source))]
+        table = tables.new_table(paths, label=images.labels, given_split=given)
+        return Listing(name, tuple(classes), variant, images, table, **more)
 
     @property
     def is_own(self) -> bool:
         """Whether these are the user's own images, whose splits nobody has vouched for."""
-        given = self.variant == "arrays" and not self.reading.first_edition
-        return given or self.account is not None
+        return self.variant == "arrays" or self.inventory is not None
+
+    @property
+    def splits(self) -> dict[str, StoredSource]:
+        given = self.table["given_split"]
+        return {s: self.source(self.table[given == s]) for s in dict.fromkeys(given.tolist())}
+
+    def with_given_groups(self, groups: Any, name: str) -> "Listing":
+        table = tables.with_columns(self.table, given_group=groups)
+        return dataclasses.replace(self, table=table, group_name=name)
 
 
 @dataclasses.dataclass(frozen=True)
-class Dataset:
-    """Checked images in their splits."""
+class SourceFiles:
+    """The user's files as a reader met them. Paths start from the source, or from its folder."""
 
-    name: str
-    classes: tuple[str, ...]
-    splits: dict[str, Source]  # "train", and where they exist "val", "trainval" and "test".
-    variant: str  # The form that the images came in; see docs/data.md.
-    official: bool  # Whether these are a benchmark's own splits.
-    fingerprint: str  # Of images, labels, splits and class names; not of paths or dates.
-    split_record: dict[str, Any] | None = None  # Repeats a home-made split; fit for JSON.
-    # For each split, a digest of each image.
-    contents: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, compare=False)
-    # Each source that the splits are drawn from, with the `scan.FACTS` of its images.
-    scanned: tuple[tuple[StoredSource, np.ndarray], ...] = dataclasses.field(
-        default=(), compare=False
-    )
-    # For each split, the `groups.KIN` of each image. Only the user's own data has any.
-    kin: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, compare=False)
-    group_name: str = ""
-    reading: Reading = dataclasses.field(default_factory=Reading)  # With the near-copies found.
+    root: str
+    label_files: list[str]
+    digest: str  # Of the names of all files, and of what the label files hold.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Dataset(_Tabled):
+    """Checked images in their splits. A run stores every field but `images` and `root`."""
+
+    is_own: bool = False
+    drawn: SplitRule | None = None  # If a split was missing.
+    resampling: tuple[int, ...] = ()  # The folds, shots and seed that `split` follows from.
+    files: SourceFiles | None = None
     warnings: int = 0  # How many were given about the files, the pixels and the labels.
+
+    @staticmethod
+    def of(listing: Listing, splits: np.ndarray, drawn: SplitRule | None) -> "Dataset":
+        """From a scanned listing, and the split of each row."""
+        shared = {field.name: getattr(listing, field.name) for field in dataclasses.fields(_Tabled)}
+        shared["table"] = tables.in_splits(listing.table, splits)
+        shared["official"] &= drawn is None
+        return Dataset(**shared, is_own=listing.is_own, drawn=drawn)
+
+    def with_columns(self, **columns: Any) -> "Dataset":
+        table = tables.with_columns(self.table, **columns)
+        return dataclasses.replace(self, table=table, official=False)
+
+    @functools.cached_property
+    def rows(self) -> dict[str, np.ndarray]:
+        """Of "train", and where they exist of "val", "test" and "trainval"."""
+        return tables.by_split(self.table)
+
+    @functools.cached_property
+    def splits(self) -> dict[str, Source]:
+        return {split: self.source(rows) for split, rows in self.rows.items()}
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return tables.fingerprint(self.classes, self.table)
 
     @property
     def sizes(self) -> dict[str, int]:
-        return {name: len(split) for name, split in self.splits.items()}
+        return {split: len(rows) for split, rows in self.rows.items()}
+
+    @property
+    def contents(self) -> dict[str, np.ndarray]:
+        """For each split, the digest of each image."""
+        return {split: rows["digest"].copy() for split, rows in self.rows.items()}
 
     @property
     def mean_pixels(self) -> float:
         """Of an image as it is stored, which sets the time that decoding takes."""
-        areas = [1.0 * facts["width"] * facts["height"] for _, facts in self.scanned]
-        return float(np.concatenate(areas).mean())
+        return float(np.mean(1.0 * self.table["width"] * self.table["height"]))
 
     def groups(self, split: str) -> np.ndarray | None:
         """A number for each image. Images that share one are not independent."""
-        return self.kin[split]["group"] if self.kin else None
+        return self.rows[split]["group"].copy() if self.is_own else None
 
     def train_and_val(self) -> Source:
         """All that may choose a setting. A `trainval` list of the user's can hold other images."""

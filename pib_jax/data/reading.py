@@ -8,12 +8,6 @@ from collections.abc import Iterator
 
 from pib_jax.errors import UserError
 
-EDITION = 2
-"""Of the rules that turn files into a data set. A run is reopened under the rules that made it.
-
-Edition 1 knew fewer layouts and formats, and neither groups nor near-copies.
-"""
-
 NONE = "none"
 """For `split_column` and `group`: do not look for one."""
 FOLDERS = "folders"
@@ -32,9 +26,6 @@ class Reading:
     near_copies: bool = True
 
     optional: bool = False  # The keys were meant for other data, so they need not fit this.
-    edition: int = EDITION
-    # The near-copies that a run found, by the digests of their content. None is to search.
-    known_copies: tuple[tuple[bytes, ...], ...] | None = None
 
     def __post_init__(self) -> None:
         bounds = self.pixel_range
@@ -43,10 +34,6 @@ class Reading:
                 "data.pixel_range takes the values of black and of white, such as 0,1023, "
                 f"not {','.join(f'{bound:g}' for bound in bounds)}."
             )
-
-    @property
-    def first_edition(self) -> bool:
-        return self.edition == 1
 
     def refuse_unused(self, source: str, *names: str) -> None:
         """A key that was ignored would leave the user believing that it had worked."""
@@ -62,7 +49,7 @@ _collected = contextvars.ContextVar[list[str] | None]("remarks", default=None)
 
 
 def remark(sentence: str) -> None:
-    """Notes a guess or a doubt: for the report of the data set that is being read, or the log."""
+    """Notes a guess or a warning: for the report of the data set that is being read, or the log."""
     if (remarks := _collected.get()) is None:
         logging.getLogger(__name__).warning("%s", sentence)
     elif sentence not in remarks:

@@ -1,12 +1,11 @@
 """Few-shot learning: a given number of training images for each class."""
 
-import dataclasses
 import logging
 
 import numpy as np
 
-from pib_jax.data.checks.scan import digest
-from pib_jax.data.dataset import Dataset, Subset
+from pib_jax.data.cache import digest
+from pib_jax.data.dataset import Dataset
 
 logger = logging.getLogger(__name__)
 
@@ -19,19 +18,19 @@ def ranked_in_class(labels: np.ndarray, lots: np.ndarray) -> tuple[np.ndarray, n
 
 def with_shots(dataset: Dataset, shots: int, seed: int) -> Dataset:
     """The draw follows from the images themselves, and a seed's larger draws hold its smaller."""
-    splits, contents, kin = dict(dataset.splits), dict(dataset.contents), dict(dataset.kin)
-    for name in splits.keys() & {"train", "trainval"}:
-        labels = splits[name].labels
-        lots = [digest(b"shots %d " % seed + content) for content in contents[name].tolist()]
-        order, rank = ranked_in_class(labels, np.array(lots))
-        rows = np.sort(order[rank < shots])
-        splits[name], contents[name] = Subset(splits[name], rows), contents[name][rows]
-        if kin:
-            kin[name] = kin[name][rows]
-    counts = np.bincount(splits["train"].labels, minlength=len(dataset.classes))
+    table = dataset.table
+    lots = np.array([digest(b"shots %d " % seed + one) for one in table["digest"].tolist()])
+
+    def drawn(among: np.ndarray) -> np.ndarray:
+        order, rank = ranked_in_class(table["label"][among], lots[among])
+        return np.isin(np.arange(len(table)), np.flatnonzero(among)[order[rank < shots]])
+
+    train = table["split"] == "train"
+    split = np.where(train & ~drawn(train), "", table["split"])
+    counts = np.bincount(table["label"][train], minlength=len(dataset.classes))
     if short := int((counts < shots).sum()):
         logger.warning(
             "%d class(es) have fewer than data.shots=%d training images; %r has %d.",
             *(short, shots, dataset.classes[counts.argmin()], counts.min()),
         )
-    return dataclasses.replace(dataset, splits=splits, contents=contents, kin=kin, official=False)
+    return dataset.with_columns(split=split, trainval=drawn(table["trainval"]))

@@ -1,6 +1,7 @@
 """A run's data: read for a new run, and recalled for a stored one. Imports no JAX."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,14 +16,16 @@ from pib_jax.config.presets import Settings
 from pib_jax.data import catalog, reading
 from pib_jax.data.benchmarks import preparation
 from pib_jax.data.benchmarks.tasks import TASKS
-from pib_jax.data.checks.scan import changed_since
+from pib_jax.data.checks.scan import changed_images
 from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.data.folds import pooled, with_fold
 from pib_jax.data.readers.arrays import IN_MEMORY
+from pib_jax.data.reopen import DataChangedError
 from pib_jax.data.shots import with_shots
-from pib_jax.data.splits import EarlierSplit, held_out_share, read_record
+from pib_jax.data.splits import EarlierSplit, held_out_share
+from pib_jax.data.table import in_splits
 from pib_jax.errors import UserError
-from pib_jax.store.result import DataRecord, Inputs
+from pib_jax.store.result import DataRecord
 from pib_jax.store.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -31,9 +34,6 @@ _DATA_KEYS = (
     *("source", "root", "split_seed", "val_fraction", "test_fraction", "skip_unreadable"),
     *reading.KEYS,
 )
-
-
-_NAMED_CLASSES = 3  # How many of those that came or went a message names.
 
 
 def other_tests(names: Sequence[str], task: str) -> dict[str, str]:
@@ -49,11 +49,15 @@ def is_here(source: str, root: str) -> bool:
     return not preparation.missing([source], root)
 
 
+def split_identity(config: ConfigDict) -> list[Any]:
+    """Runs that agree in this have the same table, before any folds or shots."""
+    return [*(config.data[name] for name in _DATA_KEYS), config.train.init_from]
+
+
 def data_identity(config: ConfigDict) -> list[Any]:
     """Runs that agree in this have the same `Dataset`."""
     settings = flatten(config)
-    divided = fold_of(settings), shots_of(settings)
-    return [*(config.data[name] for name in _DATA_KEYS), *divided, config.train.init_from]
+    return [*split_identity(config), fold_of(settings), shots_of(settings)]
 
 
 def fold_of(settings: Settings) -> tuple[int, int] | None:
@@ -64,15 +68,8 @@ def shots_of(settings: Settings) -> tuple[int, int] | None:
     return (settings["data.shots"], settings["seed"]) if settings["data.shots"] else None
 
 
-def reading_of(config: ConfigDict, folder: RunFolder | None = None) -> reading.Reading:
-    """With a started run's folder, the data is read as it was for that run."""
-    wanted = reading.Reading(**{name: config.data[name] for name in reading.KEYS})
-    if not (folder and folder.started):
-        return wanted
-    record = folder.images.reading()
-    copies = record["near_copies"]
-    known = None if copies is None else tuple(tuple(map(bytes.fromhex, one)) for one in copies)
-    return dataclasses.replace(wanted, edition=record["edition"], known_copies=known)
+def reading_of(config: ConfigDict) -> reading.Reading:
+    return reading.Reading(**{name: config.data[name] for name in reading.KEYS})
 
 
 def list_data(config: ConfigDict, how: reading.Reading, given: Listing | None = None) -> Listing:
@@ -93,14 +90,16 @@ def open_data(
     classes: Sequence[str] | None = None,
     listing: Listing | None = None,
 ) -> Dataset:
-    """The config's data, divided as `folder` records if it has a split of its own.
+    """The config's data. With a started run's `folder`, it is that run's.
 
     With `classes`, it is other data for a trained model. `listing` is one from `list_data`.
     """
-    data = config.data
-    how = reading_of(config, folder) if classes is None else for_other_data(config)
-    listing = listing or list_data(config, how)
-    share = KEYS["data.val_fraction"].default if data.source in TASKS else held_out_share(listing)
+    if folder and folder.started:
+        return recall_data(config, folder, listing)
+    data, own = config.data, classes is None
+    listing = listing or list_data(config, reading_of(config) if own else for_other_data(config))
+    usual = KEYS["data.val_fraction"].default
+    share = usual if data.source in TASKS else held_out_share(listing.table)
     dataset = catalog.open_dataset(
         data.source,
         root=data.root,
@@ -108,21 +107,24 @@ def open_data(
         val_fraction=share if data.val_fraction is None else data.val_fraction,
         test_fraction=share if data.test_fraction is None else data.test_fraction,
         skip_unreadable=data.skip_unreadable,
-        split_file=folder.images.split if folder and folder.images.split.is_file() else None,
         classes=classes,
         workers=data.workers,
         listing=listing,
-        earlier=_earlier_split(config)
-        if classes is None and not (folder and folder.started)
-        else None,
+        earlier=_earlier_split(config) if own else None,
     )
-    if config.train.refit_of and classes is None:
-        return pooled(dataset)
-    if data.folds and classes is None:
-        dataset = with_fold(dataset, data.folds, config.seed)
-    if data.shots and classes is None:
-        dataset = with_shots(dataset, data.shots, config.seed)
-    return dataset
+    return _resampled(dataset, config) if own else dataset
+
+
+def _resampled(dataset: Dataset, config: ConfigDict) -> Dataset:
+    """In the config's fold and draw of shots. A stored table that already has them is kept."""
+    folds, shots = config.data.folds, config.data.shots
+    wanted = (folds, shots, config.seed) if folds or shots else ()
+    if dataset.resampling != wanted:
+        table = in_splits(dataset.table, dataset.table["base_split"])
+        dataset = dataclasses.replace(dataset, table=table, resampling=wanted)
+        dataset = with_fold(dataset, folds, config.seed) if folds else dataset
+        dataset = with_shots(dataset, shots, config.seed) if shots else dataset
+    return pooled(dataset) if config.train.refit_of else dataset
 
 
 def _earlier_split(config: ConfigDict) -> EarlierSplit | None:
@@ -131,10 +133,8 @@ def _earlier_split(config: ConfigDict) -> EarlierSplit | None:
     run = RunFolder(config.train.init_from)
     held_out = run.images.held_out()
     # An image in memory is named for its place in a list, which says little the next time.
-    named = run.images.split.is_file() and not (
-        len(held_out) and config.data.source.startswith(IN_MEMORY)
-    )
-    places, old = read_record(run.images.split)[1] if named else {}, run.settings()
+    unnamed = len(held_out) and config.data.source.startswith(IN_MEMORY)
+    places, old = {} if unnamed else run.images.drawn_split(), run.settings()
     learnt = {"val", "test"} if old["train.refit_of"] else set()
     learnt |= {"val"} if old["data.train_split"] == "trainval" or old["data.folds"] else set()
     places = {name: "train" if split in learnt else split for name, split in places.items()}
@@ -156,40 +156,20 @@ def recall_data(
     config: ConfigDict, folder: RunFolder, data: Dataset | Listing | None = None
 ) -> Dataset:
     """A started run's data, in the run's own split. If it has changed, the error says how."""
-    known = folder.inputs()
-    if not isinstance(data, Dataset):
-        data = list_data(config, reading_of(config, folder), data)
-    # The classes come first, since a saved split would only name one image that is gone.
-    if not (change := _changed_classes(known["classes"], data.classes)):
-        dataset = data if isinstance(data, Dataset) else open_data(config, folder, listing=data)
-        if dataset.fingerprint == known["data"]["fingerprint"]:
-            return dataset
-        change = _changed_images(known, dataset)
-    raise UserError(
-        f"{folder.path} holds a run that differs in the data itself: {change}. Put the data back "
-        "as it was, or train on it in a new --workdir. To score the model on it, give it to "
-        "`pib evaluate` as --data."
-    )
-
-
-def _changed_classes(old: Sequence[str], new: Sequence[str]) -> str:
-    changes = []
-    for verb, names in (("has gained", set(new) - set(old)), ("has lost", set(old) - set(new))):
-        if names:
-            shown = ", ".join(map(repr, sorted(names)[:_NAMED_CLASSES]))
-            more = f" and {len(names) - _NAMED_CLASSES} more" * (len(names) > _NAMED_CLASSES)
-            changes.append(f"it {verb} the class{'es' * (len(names) > 1)} {shown}{more}")
-    return ", and ".join(changes)
-
-
-def _changed_images(known: Inputs, dataset: Dataset) -> str:
-    old, new = known["data"]["images"], dataset.sizes
-    changes = [
-        f"its {split} split has {new.get(split, 0):,} images, and had {old.get(split, 0):,}"
-        for split in ("train", "val", "test")
-        if old.get(split) != new.get(split)
-    ]
-    return "; ".join(changes) or "some images or labels have been replaced"
+    known, how = folder.inputs(), reading_of(config)
+    if isinstance(data, Dataset) and data.fingerprint == known["data"]["fingerprint"]:
+        return data
+    read = functools.partial(list_data, config, how, data if isinstance(data, Listing) else None)
+    source = catalog.source_path(config.data.source)
+    try:
+        dataset = folder.images.open(known, source, how, read, config.data.workers)
+    except DataChangedError as change:
+        raise UserError(
+            f"{folder.path} holds a run that differs in the data itself: {change}. Put the data "
+            "back as it was, or train on it in a new --workdir. To score the model on it, give it "
+            "to `pib evaluate` as --data."
+        ) from None
+    return _resampled(dataset, config)
 
 
 def describe_data(dataset: Dataset) -> DataRecord:
@@ -204,7 +184,7 @@ def describe_data(dataset: Dataset) -> DataRecord:
 
 def require_unchanged(dataset: Dataset) -> None:
     """A score must belong to the images whose fingerprint it is stored under."""
-    if changed := [name for scanned in dataset.scanned for name in changed_since(*scanned)]:
+    if changed := list(changed_images(dataset)):
         raise UserError(
             f"{len(changed):,} image(s) changed while the run was training, such as "
             f"{changed[0]}, so it has no result. Put them back and repeat the command, which "
@@ -228,13 +208,16 @@ def warn_of_seen_images(source: RunFolder, dataset: Dataset) -> None:
 
 
 def store_images(folder: RunFolder, dataset: Dataset, settings: Settings) -> None:
-    """Call with the folder locked, at a run's start and at each resume."""
-    source = settings["train.init_from"]
-    earlier = RunFolder(source).images.seen() if source else np.array([], "S16")
-    folder.images.record(dataset, settings["data.train_split"], earlier, new=not folder.started)
+    """Call with the folder locked, at a run's start and at each resume. It is written once."""
+    if not (folder.started and folder.images.path.exists()):
+        source = settings["train.init_from"]
+        inherits = source and not folder.started
+        earlier = RunFolder(source).images.seen() if inherits else np.array([], "S16")
+        folder.images.write(dataset, settings["data.train_split"], earlier)
 
 
 def split_shares(dataset: Dataset) -> Settings:
-    """The shares that the split was made with. There are none if the data brought its own."""
-    record = dataset.split_record or {}
-    return {f"data.{name}": record[name] for name in ("val_fraction", "test_fraction") if record}
+    """The shares that the split was drawn with. There are none if the data brought its own."""
+    if not (rule := dataset.drawn):
+        return {}
+    return {"data.val_fraction": rule.val_fraction, "data.test_fraction": rule.test_fraction}

@@ -1,66 +1,139 @@
-"""What a run's folder says about its images. Imports no JAX."""
+"""A run's `images.parquet`: the table of the images that it read. Imports no JAX."""
 
+import json
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+import msgspec
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
-from pib_jax.data.dataset import Dataset
+from pib_jax.data import reopen
+from pib_jax.data.dataset import ArraySource, Dataset, Listing
+from pib_jax.data.reading import Reading
+from pib_jax.data.splits import divisible
+from pib_jax.data.table import new_table
 from pib_jax.errors import UserError
-from pib_jax.storage import atomic_path, read_record, write_json
-from pib_jax.store.result import ReadingRecord
+from pib_jax.storage import atomic_path, check_format
+from pib_jax.store.migrations.images import HELD_OUT, OlderImages
+from pib_jax.store.result import Inputs
 
-_HELD_OUT = np.dtype([("content", "S16"), ("split", "S4")])
-
-
-def _load(path: Path, kind: np.dtype) -> np.ndarray:
-    try:
-        return np.load(path).astype(kind, casting="equiv") if path.is_file() else np.array([], kind)
-    except (ValueError, EOFError, TypeError):
-        raise UserError(
-            f"{path} is damaged. Copy it again; or delete it, and do without the check for images "
-            "that the model has seen."
-        ) from None
+FORMAT_VERSION = 1
+_AS_THEY_ARE = (
+    "group",
+    "copy",
+    "base_split",
+    "given_split",
+    "trainval",
+    "width",
+    "height",
+    "column",
+)
 
 
 class RunImages:
     def __init__(self, run: Path) -> None:
-        self.split, self._reading = run / "split.json", run / "reading.json"
-        self._seen = run / "seen_images.npy"  # Digests of the training and validation images.
-        self._held_out = run / "held_out_images.npy"
-
-    def reading(self) -> ReadingRecord:
-        """How the data was read. A run of release 0.1.0 has no such file."""
-        if not self._reading.is_file():
-            return ReadingRecord(edition=1, near_copies=None)
-        return read_record(
-            self._reading, ReadingRecord, 1, "Copy it again, or train in a new --workdir."
-        )
+        self.path, self._older = run / "images.parquet", OlderImages(run)
 
     def seen(self) -> np.ndarray:
-        """Digests of the training and validation images."""
-        return _load(self._seen, np.dtype("S16"))
-
-    def held_out(self) -> np.ndarray:
-        """The `content` digest and `split` of each validation and test image, if they are known."""
-        return _load(self._held_out, _HELD_OUT)
+        """Digests of the images that the run, or one that it started from, learnt from."""
+        if not self.path.is_file():
+            return self._older.seen()
+        dataset, about = self._read()
+        return np.union1d(_seen(dataset), np.frombuffer(bytes.fromhex(about["seen_before"]), "S16"))
 
     def count_seen(self, digests: np.ndarray) -> int:
         return int(np.isin(digests, self.seen()).sum())
 
-    def record(self, dataset: Dataset, trained: str, earlier: np.ndarray, new: bool) -> None:
+    def held_out(self) -> np.ndarray:
+        """The `content` digest and `split` of each validation and test image, if they are known."""
+        if not self.path.is_file():
+            return self._older.held_out()
+        dataset, about = self._read()
+        apart = ("test",) if about["train_split"] == "trainval" else ("val", "test")
+        rows = dataset.table[np.isin(dataset.table["split"], apart)]
+        return np.array(rows[["digest", "split"]].tolist(), HELD_OUT)
+
+    def drawn_split(self) -> dict[str, str]:
+        """The split of each image that pib_jax gave one, by its path below the data's folder."""
+        if not self.path.is_file():
+            return self._older.drawn_split()
+        dataset, _ = self._read()
+        rows = dataset.table[divisible(dataset.table) & bool(dataset.drawn)]
+        return dict(rows[["path", "base_split"]].tolist())
+
+    def open(
+        self, known: Inputs, source: Path, how: Reading, read: Callable[[], Listing], workers: int
+    ) -> Dataset:
+        """The run's data. `read` is asked only for a container, or if the files have changed."""
+        if self.path.is_file():
+            stored, _ = self._read()
+            if stored.fingerprint != known["data"]["fingerprint"]:
+                raise UserError(f"{self.path} is damaged, or is another run's. Copy it again.")
+            if dataset := reopen.from_table(stored, source, how, workers):
+                return dataset
+            if not self._older.exists():
+                return reopen.from_listing(stored, read(), workers)
+        return self._older.rebuild(known, source, how, read, workers)
+
+    def write(self, dataset: Dataset, train_split: str, earlier: np.ndarray) -> None:
         """`earlier` are the digests that the starting weights have seen."""
-        if new:
-            known = dataset.reading.known_copies
-            copies = None if known is None else [[digest.hex() for digest in one] for one in known]
-            reading = ReadingRecord(edition=dataset.reading.edition, near_copies=copies)
-            write_json(self._reading, {"format_version": 1, **reading})
-            if dataset.split_record is not None:
-                write_json(self.split, dataset.split_record)
-        seen = [digests for split, digests in dataset.contents.items() if split != "test"]
-        apart = ("test",) if trained == "trainval" else ("val", "test")
-        held = [(one, s) for s in apart for one in dataset.contents.get(s, ())]
-        arrays = np.unique(np.concatenate([*seen, earlier])), np.array(held, _HELD_OUT)
-        for path, array in zip((self._seen, self._held_out), arrays, strict=True):
-            if not path.is_file():
-                with atomic_path(path) as scratch, scratch.open("wb") as file:
-                    np.save(file, array)
+        earlier = np.union1d(earlier, self._older.seen())
+        if self.path.exists():
+            self._read()  # A kill may have left our own. Any other file is refused.
+        table, paths = dataset.table, dataset.relative_paths(dataset.table)
+        names = list(map(_printable, dataset.classes))
+        columns = {
+            "path": list(map(_printable, paths)),
+            "label": [names[label] for label in table["label"].tolist()],
+            "split": pa.array(table["split"], mask=table["split"] == ""),
+            "fold": pa.array(table["fold"], mask=table["fold"] < 0),
+            **{name: table[name].tolist() for name in _AS_THEY_ARE},
+            "label_id": table["label"],
+            "digest": [one.ljust(16, b"\0").hex() for one in table["digest"].tolist()],
+            "path_bytes": [path.encode(errors="surrogatepass") for path in paths],
+        }
+        about = {
+            "format_version": FORMAT_VERSION,
+            "dataset": msgspec.to_builtins(dataset, enc_hook=lambda _: None),
+            "train_split": train_split,
+            "seen_before": np.setdiff1d(earlier, _seen(dataset)).tobytes().hex(),
+        }
+        file = pa.table(columns, metadata={"pib_jax": json.dumps(about)})
+        with atomic_path(self.path) as scratch, scratch.open("wb") as output:
+            pq.write_table(file, output, write_page_checksum=True)
+
+    def _read(self) -> tuple[Dataset, dict[str, Any]]:
+        """The data set without its images, and the file's metadata."""
+        try:
+            content = pa.BufferReader(self.path.read_bytes())
+            file = pq.ParquetFile(content, page_checksum_verification=True).read()
+            about, stored = json.loads(file.schema.metadata[b"pib_jax"]), file.to_pydict()
+            check_format(self.path, about, FORMAT_VERSION)
+            table = new_table(
+                [path.decode(errors="surrogatepass") for path in stored["path_bytes"]],
+                label=stored["label_id"],
+                split=[split or "" for split in stored["split"]],
+                fold=[-1 if fold is None else fold for fold in stored["fold"]],
+                digest=list(map(bytes.fromhex, stored["digest"])),
+                **{name: stored[name] for name in _AS_THEY_ARE},
+            )
+            fields = about["dataset"] | {"table": table, "images": ArraySource([], [])}
+            return msgspec.convert(fields, Dataset), about
+        except (pa.ArrowException, OSError, KeyError, TypeError, ValueError):
+            raise UserError(
+                f"{self.path} is damaged, or pib_jax did not write it. Copy it again, or train in "
+                "a new --workdir."
+            ) from None
+
+
+def _seen(dataset: Dataset) -> np.ndarray:
+    table = dataset.table
+    return table["digest"][np.isin(table["split"], ("train", "val")) | table["trainval"]]
+
+
+def _printable(text: str) -> str:
+    """Parquet's text is UTF-8, which a file's name need not be."""
+    return text.encode(errors="backslashreplace").decode()

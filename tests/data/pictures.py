@@ -6,6 +6,8 @@ import zlib
 import numpy as np
 from PIL import Image
 
+from pib_jax.data.table import new_table
+
 
 def noise(seed, width=8, height=8):
     seed = zlib.crc32(str(seed).encode())
@@ -49,3 +51,9 @@ def names(source):
 
 def pixels(source):
     return [source[index][0].tobytes() for index in range(len(source))]
+
+
+def table_of(labels, groups):
+    """Of distinct images."""
+    numbers = [str(number) for number in range(len(labels))]
+    return new_table(numbers, label=labels, group=groups, digest=numbers)

@@ -1,6 +1,5 @@
 """Home-made splits, fingerprints, and the checks before a run."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -25,11 +24,6 @@ def counts(dataset):
     return {s: np.bincount(v.labels, minlength=4).tolist() for s, v in dataset.splits.items()}
 
 
-def saved(dataset, path):
-    path.write_text(json.dumps(dataset.split_record))
-    return path
-
-
 def test_the_split_is_stratified_seeded_and_keeps_tiny_classes_trainable(photos, caplog):
     dataset = open_dataset(str(photos))
     assert counts(dataset) == {
@@ -40,7 +34,7 @@ def test_the_split_is_stratified_seeded_and_keeps_tiny_classes_trainable(photos,
     }
     assert len({*names(dataset.splits["trainval"]), *names(dataset.splits["test"])}) == 64
     assert not dataset.official and "fewer than 5 training images: c, d" in caplog.text
-    assert open_dataset(str(photos)).split_record == dataset.split_record
+    assert open_dataset(str(photos)).fingerprint == dataset.fingerprint
     assert open_dataset(str(photos), split_seed=1).fingerprint != dataset.fingerprint
 
 
@@ -63,29 +57,6 @@ def test_val_is_cut_from_train_only_when_it_is_missing(tmp_path):
     assert len(open_dataset(source, classes=["a", "b"]).splits["train"]) == 22
     with pytest.raises(UserError, match="sum below 1"):
         open_dataset(source, val_fraction=0.9)
-
-
-def test_a_saved_split_decides_after_a_move_and_with_new_files(photos, tmp_path, caplog):
-    first = open_dataset(str(photos))
-    record, moved = saved(first, tmp_path / "split.json"), photos.rename(tmp_path / "moved")
-    write_image(moved / "a/new.png")
-    for classes in (None, first.classes):
-        again = open_dataset(str(moved), split_seed=9, split_file=record, classes=classes)
-        assert (again.fingerprint, again.split_record) == (first.fingerprint, first.split_record)
-    assert "Left out 1 image(s)" in caplog.text
-    (moved / "b/0.png").unlink()
-    with pytest.raises(UserError, match=r"gone or unreadable, such as b/0\.png"):
-        open_dataset(str(moved), split_file=record)
-
-
-@pytest.mark.parametrize(
-    ("record", "message"),
-    [({"format_version": 99}, "Upgrade"), ({"format_version": 1, "splits": []}, "must list")],
-)
-def test_a_foreign_split_file_is_refused(photos, tmp_path, record, message):
-    (tmp_path / "split.json").write_text(json.dumps(record))
-    with pytest.raises(UserError, match=message):
-        open_dataset(str(photos), split_file=tmp_path / "split.json")
 
 
 def test_the_fingerprint_follows_content_and_not_place(tmp_path):

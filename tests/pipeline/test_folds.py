@@ -5,6 +5,7 @@ import csv
 import numpy as np
 import pytest
 import toys
+from data.pictures import table_of
 
 import pib_jax
 from pib_jax.data.folds import deal
@@ -33,8 +34,7 @@ def test_the_folds_of_one_shuffle_score_every_image_once(toy_settings):
 
 
 def test_copies_share_a_fold():
-    contents = np.array([b"%d" % (index % 10) for index in range(30)])
-    fold = deal(np.arange(30) % 2, contents, 4, 0)
+    fold = deal(table_of(np.arange(30) % 2, np.arange(30) % 10), 4, 0)
     assert (fold.reshape(3, 10) == fold[:10]).all() and len(set(fold)) == 4
 
 

@@ -1,4 +1,4 @@
-"""A run's score counts groups, names what flatters it, and keeps its reading of the data."""
+"""A run's score counts groups, and names what flatters it."""
 
 import csv
 import json
@@ -54,9 +54,6 @@ def test_a_run_on_bursts(toy_settings, tmp_path, capsys):
     assert main(["evaluate", str(run), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["interval"] == result["test_interval"]
 
-    (run / "reading.json").write_text('{"edition": 2, "near_copies": [["xyz"]]}')
-    assert main(["evaluate", str(run)]) == 2 and "reading.json" in capsys.readouterr().err
-
 
 def test_a_given_split_that_leaks_is_reported_with_the_score(toy_settings, tmp_path, capsys):
     photos = shots.write_bursts(tmp_path / "photos/train", shots=2).parent
@@ -76,20 +73,6 @@ def test_a_given_split_that_leaks_is_reported_with_the_score(toy_settings, tmp_p
         assert f"too high; the others score {result['overlaps'][1]['rest_accuracy']:.2f}%" in shown
     assert main(["evaluate", str(tmp_path / "run")]) == 0
     assert "6 test image(s) are copies" in capsys.readouterr().err
-
-
-def test_a_run_without_a_reading_is_one_of_the_first_release(toy_settings, tmp_path, capsys):
-    """That release did not know JPEG 2000, so such a file is no change to its runs' data."""
-    photos, run = toys.write_folders(tmp_path / "photos", {"a": 20, "b": 20}), tmp_path / "run"
-    for name in "ab":
-        (photos / "test" / name).mkdir(parents=True)
-        shutil.move(photos / name / "0.png", photos / "test" / name)
-        shutil.move(photos / name, photos / "train" / name)
-    result = train(toy_settings, photos, run)
-    shots.scene(0).save(photos / "test/a/0.jp2")
-    assert main(["evaluate", str(run)]) == 2
-    (run / "reading.json").unlink()
-    assert train(toy_settings, photos, run) == result
 
 
 def test_the_range_of_a_sensor_reaches_predictions_and_the_export(toy_settings, tmp_path):

@@ -151,9 +151,9 @@ def _collect_files(name: str, builder: Any, fetched: Path, by_hand: Path) -> Non
     """Fills the one folder that TFDS takes files from: with links to the user's, and downloads."""
     for link in filter(Path.is_symlink, fetched.iterdir()):
         link.unlink()
-    for file in by_hand.glob("*"):
-        if not (fetched / file.name).exists():
-            (fetched / file.name).symlink_to(file.absolute())
+    for path in by_hand.glob("*"):
+        if not (fetched / path.name).exists():
+            (fetched / path.name).symlink_to(path.absolute())
     if len(builder.BUILDER_CONFIGS) > 1 and name not in (task.builder for task in VTAB.values()):
         return  # Only TFDS knows which of the listed files this config needs.
     notes = [*fetched.glob("*.INFO"), *fetched.parent.glob("*.INFO")]  # On TFDS's own downloads.

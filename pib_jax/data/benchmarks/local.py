@@ -17,6 +17,7 @@ from pib_jax.data.readers.text import split_files
 from pib_jax.data.readers.tree import subfolders
 from pib_jax.data.readers.vpt_json import read_vpt_json
 from pib_jax.data.splits import carve
+from pib_jax.data.table import SPLITS
 from pib_jax.errors import UserError
 
 
@@ -55,16 +56,14 @@ def read_task(source: str, folder: Path, manual_dir: Path | None = None) -> List
         read = find_task(source, folder)
         assert read is not None
     listing = read()
-    for split in listing.splits.values():
-        if len(
-            wrong := np.flatnonzero((split.labels < 0) | (split.labels >= len(listing.classes)))
-        ):
-            raise UserError(
-                f"{listing.root}: {split.name(wrong[0])} has the label {split.labels[wrong[0]]}, "
-                f"which {source} does not have. Delete that data and run `pib prepare {source}`."
-            )
+    table = listing.table
+    for row in table[(table["label"] < 0) | (table["label"] >= len(listing.classes))][:1]:
+        raise UserError(
+            f"{listing.root}: {row['path']} has the label {row['label']}, which {source} does not "
+            f"have. Delete that data and run `pib prepare {source}`."
+        )
     benchmark, _, name = source.partition("/")
-    train, val, test = (len(listing.splits.get(split, ())) for split in ("train", "val", "test"))
+    train, val, test = (int((table["given_split"] == split).sum()) for split in SPLITS)
     if benchmark == "vtab":
         task = VTAB[name]
         complete = (train, val, len(listing.classes)) == (800, 200, task.num_classes)
@@ -151,7 +150,8 @@ def _from_json(files: dict[str, Path], folder: Path) -> Listing:
 def _from_archive(name: str, folder: Path) -> Listing:
     classes, splits = archives.read_archive(name, folder)
     paths = [splits["train"].name(index) for index in range(len(splits["train"]))]
-    return Listing(name, classes, _carved(name, splits, paths), "archive", folder, official=True)
+    splits = _carved(name, splits, paths)
+    return Listing.of_splits(name, classes, "archive", splits, root=folder, official=True)
 
 
 def _from_tfds(name: str, directory: Path) -> Listing:
@@ -165,8 +165,8 @@ def _from_tfds(name: str, directory: Path) -> Listing:
         ids = train.column(task.tfds_id, lambda record: record(task.tfds_id)[0])
         splits["train"], paths = Subset(train, np.argsort(ids)), np.sort(ids).astype(str).tolist()
     as_authors = task.carve is None or bool(task.tfds_id)
-    classes = tfds.class_names(info)
-    return Listing(name, classes, _carved(name, splits, paths), "tfds", directory, as_authors)
+    classes, splits = tfds.class_names(info), _carved(name, splits, paths)
+    return Listing.of_splits(name, classes, "tfds", splits, root=directory, official=as_authors)
 
 
 def _carved(

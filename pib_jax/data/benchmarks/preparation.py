@@ -8,9 +8,10 @@ from pib_jax.data import catalog
 from pib_jax.data.benchmarks import download, local
 from pib_jax.data.benchmarks.tasks import BENCHMARKS, TASKS, canonical_source, task_named
 from pib_jax.data.checks import report
-from pib_jax.data.inspection import SPLITS, inspect_listing
+from pib_jax.data.inspection import inspect_listing
 from pib_jax.data.readers import packed, tfds
 from pib_jax.data.splits import SplitRule
+from pib_jax.data.table import SPLITS
 from pib_jax.errors import UserError, unknown_choice
 
 logger = logging.getLogger(__name__)

@@ -1,66 +1,65 @@
-"""Signs that the pixels or the labels are not what a classifier needs."""
+"""Signs that the pixels, the labels or a drawn split are not what a classifier needs."""
 
 import re
 from collections.abc import Sequence
 
 import numpy as np
 
-from pib_jax.data.dataset import Source
+from pib_jax.data.dataset import Listing
 from pib_jax.data.readers.text import fold, whole_number
 from pib_jax.data.reading import Reading, remark
+from pib_jax.data.splits import SplitRule, divisible
+from pib_jax.errors import UserError
+
+TINY = 5
+"""A class with fewer training images than this is reported."""
 
 _DARK, _NARROW = 32, 64  # Of 255. Fourteen bits in sixteen reach 64.
 _ELONGATED = 3  # The long side, in short ones.
 _NOTABLE = 0.05  # The share of the images from which a shape is worth a warning.
-_FIELDS = ["width", "height", "dropped", "deep_values", "darkest", "brightest", "few_colours"]
 
 
-def about_pixels(parts: Sequence[tuple[Source, np.ndarray]], reading: Reading) -> None:
-    facts = np.concatenate([facts[_FIELDS] for _, facts in parts])
+def about_pixels(table: np.ndarray, reading: Reading) -> None:
+    table = table[table["given_split"] != "trainval"]
 
     def some(chosen: np.ndarray) -> str:
-        index = int(chosen.argmax())
-        for source, _ in parts:
-            if index < len(source):
-                break
-            index -= len(source)
-        return f"{int(chosen.sum()):,} image(s), such as {source.name(index)},"
+        return f"{int(chosen.sum()):,} image(s), such as {table['path'][chosen.argmax()]},"
 
-    least, most = facts["deep_values"].T
+    least, most = table["deep_values"].T
     deep = (least != 0) | (most != 0)
-    if deep.any() and np.median((facts["brightest"] - facts["darkest"])[deep]) <= _NARROW:
-        look = "black" if np.median(facts["brightest"][deep]) <= _NARROW else "flat"
+    if deep.any() and np.median((table["brightest"] - table["darkest"])[deep]) <= _NARROW:
+        look = "black" if np.median(table["brightest"][deep]) <= _NARROW else "flat"
         bounds = _likely_range(least[deep].min(), most[deep].max())
         if not reading.pixel_range or most[deep].max() < reading.pixel_range[1] / 2:
             remark(
                 f"{some(deep)} have more than 8 bits and decode nearly {look}. State the sensor's "
                 f"black and white; their values suggest data.pixel_range={bounds}."
             )
-    if reading.pixel_range and (white := deep & (facts["darkest"] == 255)).any():
+    if reading.pixel_range and (white := deep & (table["darkest"] == 255)).any():
         remark(f"{some(white)} lie wholly above data.pixel_range, and decode white.")
     if reading.pixel_range and not deep.any() and not reading.optional:
         remark("data.pixel_range changes nothing, since no image is grey with more than 8 bits.")
-    if (dark := ~deep & (facts["brightest"] < _DARK)).mean() > 0.5:
+    if (dark := ~deep & (table["brightest"] < _DARK)).mean() > 0.5:
         remark(
             f"{some(dark)} are nearly black. Scale them to fill 8 bits: data.pixel_range applies "
             "only to grey of more bits, since Pillow keeps 8 of each colour."
         )
-    if (pages := facts["dropped"] == b"pages").any():
+    if (pages := table["dropped"] == b"pages").any():
         remark(f"{some(pages)} have further pages or frames, which are dropped.")
-    if (bands := facts["dropped"] == b"bands").any():
+    if (bands := table["dropped"] == b"bands").any():
         remark(
             f"{some(bands)} have further bands, which are dropped or taken for transparency. "
             "Save the three that matter as RGB."
         )
-    sides = np.sort([facts["width"], facts["height"]], axis=0)
+    sides = np.sort([table["width"], table["height"]], axis=0)
     if (strips := sides[1] >= _ELONGATED * sides[0]).mean() >= _NOTABLE:
         remark(
             f"{some(strips)} are {_ELONGATED} or more times as long as they are wide. A square "
             "crop or resize loses most of such an image, so cut them into tiles."
         )
-    if 0.2 <= facts["few_colours"].mean() <= 0.8:
+    if 0.2 <= table["few_colours"].mean() <= 0.8:
         remark(
-            f"{some(facts['few_colours'])} have only a few colours, unlike the rest. If they are "
+            f"{some(table['few_colours'])} have only a few colours, unlike the rest. If they are "
             "masks, leave them out with data.exclude."
         )
 
@@ -72,13 +71,13 @@ def _likely_range(least: float, most: float) -> str:
     return f"{least:g},{most:g}"
 
 
-def about_labels(classes: Sequence[str], labels: dict[str, np.ndarray]) -> None:
+def about_labels(table: np.ndarray, classes: Sequence[str]) -> None:
     if listed := _list_among(classes):
         remark(
             f"Labels such as {listed!r} look like several labels per image, which is not "
             "supported. Each combination is a class of its own."
         )
-    if _are_measurements(classes, sum(map(len, labels.values()))):
+    if _are_measurements(classes, len(table)):
         remark(
             f"Labels such as {classes[0]} and {classes[-1]} look like measurements, and regression "
             "is not supported. Each value is a class of its own, so sort them into a few ranges."
@@ -88,11 +87,30 @@ def about_labels(classes: Sequence[str], labels: dict[str, np.ndarray]) -> None:
             remark(
                 f"{name!r} was taken for a class. If it is none, set data.exclude, or remove it."
             )
-    tested = np.unique(labels.get("test", []))
-    if "train" in labels and len(tested) == 1 and len(labels["test"]) >= 10:
+    tested = table["label"][table["given_split"] == "test"]
+    if "train" in table["given_split"] and len(tested) >= 10 and len(set(tested)) == 1:
         remark(
             f"Every test image has the label {classes[tested[0]]!r}. If that is a placeholder, the "
             "test score means nothing."
+        )
+
+
+def about_split(listing: Listing, splits: np.ndarray, rule: SplitRule) -> None:
+    """Large groups can leave nothing to hold out."""
+    if not listing.is_own or not (rule.test_fraction or rule.val_fraction):
+        return
+    pool, judged = listing.table[divisible(listing.table)], "test" if rule.test_fraction else "val"
+    if judged not in splits and listing.group_name and listing.reading.group:
+        raise UserError(
+            f"data.group={listing.reading.group} makes {len(np.unique(pool['group']))} "
+            f"group(s), which leaves none for the {judged} split. A class needs four."
+        )
+    large = np.flatnonzero(np.bincount(pool["label"]) >= 2 * TINY)
+    if len(absent := np.setdiff1d(large, listing.table["label"][splits == judged])):
+        names = ", ".join(listing.classes[label] for label in absent[:5])
+        remark(
+            f"{len(absent)} class(es) have too few groups to give the {judged} split any, so the "
+            f"score says nothing about them: {names}."
         )
 
 

@@ -10,6 +10,7 @@ from tqdm import tqdm
 from pib_jax.data.checks import similarity
 from pib_jax.data.dataset import Source
 from pib_jax.data.pool import map_ahead, one_thread_each
+from pib_jax.data.table import members
 
 REACH = 10_000
 """An image is compared with this many before it and after it, so the time grows linearly."""
@@ -89,15 +90,14 @@ def _in_fixed_view(layouts: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Whether an image's class, or the whole set, is laid out alike, as on a production line."""
     vectors = unit(layouts - layouts.mean(axis=1, keepdims=True, dtype=np.float32))
 
-    def alike(members: np.ndarray) -> bool:
-        sample = vectors[members[:: -(-len(members) // _BLOCK)]]
+    def alike(rows: np.ndarray) -> bool:
+        sample = vectors[rows[:: -(-len(rows) // _BLOCK)]]
         correlations = (sample @ sample.T)[np.triu_indices(len(sample), 1)]
         return len(sample) > 1 and bool(np.median(correlations) > _FIXED_VIEW)
 
-    order = np.argsort(labels, kind="stable")
-    fixed = np.full(len(labels), alike(order))
-    for members in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
-        fixed[members] |= alike(members)
+    fixed = np.full(len(labels), alike(np.argsort(labels, kind="stable")))
+    for rows in members(labels):
+        fixed[rows] |= alike(rows)
     return fixed
 
 
@@ -136,14 +136,11 @@ def _plain_pairs(colours: np.ndarray, shading: np.ndarray) -> Iterator[tuple[int
             yield int(first), int(second)
 
 
-def with_features(
-    known: np.ndarray, features: np.ndarray, sketches: np.ndarray, source: Source, workers: int
+def by_features(
+    features: np.ndarray, sketches: np.ndarray, source: Source, workers: int
 ) -> np.ndarray:
-    """Adds to the `known` numbers the pairs that a backbone's features propose."""
+    """As `find`, among the pairs that a backbone's features propose."""
     search, order = _Search(sketches, source, workers), np.argsort(source.labels, kind="stable")
-    firsts: dict[int, int] = {}
-    for index, number in enumerate(known.tolist()):
-        search.clusters.join(firsts.setdefault(number, index), index)
     nearest = neighbours(unit(features - features.mean(axis=0))[None, order], 1)[0][:, 0]
     mutual = np.flatnonzero(nearest[nearest] == np.arange(len(nearest)))
     search.confirm((int(order[i]), int(order[nearest[i]]), _ALL_ZOOMS) for i in mutual)

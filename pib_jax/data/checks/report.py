@@ -1,20 +1,34 @@
 """What the checks found, in words: the report of `pib check`, and the warnings before a run."""
 
+import dataclasses
 import logging
 import shlex
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from pib_jax.data.checks.anomalies import TINY
 from pib_jax.data.checks.groups import overlaps
 from pib_jax.data.dataset import Dataset, Listing
-from pib_jax.data.inspection import SPLITS, TINY, Inspection
 from pib_jax.data.readers.inventory import HARMLESS, Inventory, counted
+from pib_jax.data.splits import divisible
+from pib_jax.data.table import SPLITS, members
 from pib_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 _UNREADABLE_SHOWN, _CLASSES_NAMED, _TABLES_NAMED, _REASONS_SHOWN = 50, 12, 10, 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Inspection:
+    """A data set without its unreadable images, and what the checks noticed."""
+
+    dataset: Dataset
+    unreadable: dict[str, str]  # Name to cause.
+    inventory: Inventory | None
+    remarks: list[str]
+    sketches: np.ndarray  # By `record`, if near-copies were looked for.
 
 
 def _check_command(source: str, root: str) -> str:
@@ -33,12 +47,24 @@ def _unreadable(found: Inspection) -> list[str]:
     return [f"{name}: {cause}" for name, cause in found.unreadable.items()]
 
 
-def _copies(found: Inspection, group: list[tuple[str, int]]) -> str:
-    splits, classes = found.dataset.splits, found.dataset.classes
-    return " = ".join(
-        f"{splits[split].name(index)} ({split}, {classes[splits[split].labels[index]]})"
-        for split, index in group[:4]
-    ) + (f" = {len(group) - 4} more" if len(group) > 4 else "")
+def _duplicates(dataset: Dataset, differing: str) -> list[str]:
+    """The sets of images with the same pixels that differ in a column."""
+    table, lines = dataset.table[dataset.table["split"] != ""], []
+    for same in sorted((m for m in members(table["pixels"]) if len(m) > 1), key=min):
+        if len(set(table[differing][same])) > 1:
+            rows = table[same[:4]][["path", "split", "label"]].tolist()
+            shown = [f"{path} ({split}, {dataset.classes[label]})" for path, split, label in rows]
+            lines.append(" = ".join(shown + [f"{len(same) - 4} more"] * (len(same) > 4)))
+    return lines
+
+
+def _counts(dataset: Dataset, split: str) -> np.ndarray:
+    return np.bincount(dataset.rows[split]["label"], minlength=len(dataset.classes))
+
+
+def _tiny_classes(dataset: Dataset) -> dict[str, int]:
+    sizes = _counts(dataset, "train").tolist() if "train" in dataset.rows else []
+    return {dataset.classes[label]: size for label, size in enumerate(sizes) if size < TINY}
 
 
 def refuse_unreadable(found: Inspection, source: str, root: str) -> None:
@@ -53,14 +79,14 @@ def refuse_unreadable(found: Inspection, source: str, root: str) -> None:
         raise UserError("\n".join(lines))
 
 
-def why_untrainable(found: Inspection) -> str | None:
+def why_untrainable(dataset: Dataset) -> str | None:
     """The rest of a sentence about the data set, if no model can be trained on it."""
-    if "train" not in found.dataset.splits:
+    if "train" not in dataset.rows:
         return "has no training images. Add a train split, or leave the images unsplit."
-    present = np.flatnonzero(found.counts("train"))
+    present = np.flatnonzero(_counts(dataset, "train"))
     if len(present) < 2:
         return (
-            f"has training images of one class only, {found.dataset.classes[present[0]]!r}. "
+            f"has training images of one class only, {dataset.classes[present[0]]!r}. "
             "Give two classes or more, as folders or as labels. For a benchmark's own archive, "
             "name the task, such as fgvc/cub, and give the folder as data.root."
         )
@@ -69,44 +95,46 @@ def why_untrainable(found: Inspection) -> str | None:
 
 def introduce(listing: Listing) -> None:
     """The first lines of a run."""
-    if account := listing.account:
+    if inventory := listing.inventory:
         classes = ", ".join(listing.classes[:_CLASSES_NAMED])
         more = f" and {len(listing.classes) - _CLASSES_NAMED:,} more"
-        logger.info("Read %s as %s.", listing.root, "; ".join(account.how))
+        logger.info("Read %s as %s.", listing.root, "; ".join(inventory.layout))
         logger.info("Classes: %s%s.", classes, more * (len(listing.classes) > _CLASSES_NAMED))
-        logger.info("Files: %s.", _files(account))
+        logger.info("Files: %s.", _files(inventory))
 
 
-def _files(account: Inventory) -> str:
-    counts = {why: len(files) for why, files in account.left_out.items()}
+def _files(inventory: Inventory) -> str:
+    counts = {why: len(files) for why, files in inventory.left_out.items()}
     harmless = "".join(f"; {counted(counts[why], why)}" for why in HARMLESS if why in counts)
-    used, left = len(account.used), sum(counts.values())
+    used, left = len(inventory.used), sum(counts.values())
     return f"{used + left:,} present, {used:,} used, {left:,} left out{harmless}"
 
 
-def _losses(account: Inventory | None, shown: int | None) -> list[str]:
+def _losses(inventory: Inventory | None, shown: int | None) -> list[str]:
     """A line for each reason. Every table is named."""
     lines = []
-    for why, files in account.losses().items() if account else ():
+    for why, files in inventory.losses().items() if inventory else ():
         named = files[: _TABLES_NAMED if shown and why.startswith(("table", "work")) else shown]
         lines.append(f"{counted(len(files), why)}: {', '.join(named)}{', ...' * (named != files)}")
     return lines
 
 
-def _overlaps(found: Inspection) -> list[str]:
-    return [
+def _warnings(found: Inspection) -> list[str]:
+    shared_with_training = [
         f"{int(shared.sum()):,} of the {len(shared):,} {split} images {what}, such as "
-        f"{found.dataset.splits[split].name(int(shared.argmax()))}. That flatters their score."
+        f"{found.dataset.rows[split]['path'][shared.argmax()]}. That flatters their score."
         for split in ("val", "test")
         for what, shared in overlaps(found.dataset, split).items()
     ]
+    about_files = found.inventory.remarks if found.inventory else []
+    return [*about_files, *found.remarks, *shared_with_training]
 
 
 def warn(found: Inspection, source: str, root: str) -> int:
     """One line per kind of problem. Returns how many were about the user's own data."""
     details = f"`{_check_command(source, root)}` has the details."
-    losses = [f"Left out {line}" for line in _losses(found.account, 1)]
-    lines = [*losses[:_REASONS_SHOWN], *found.remarks, *_overlaps(found)]
+    losses = [f"Left out {line}" for line in _losses(found.inventory, 1)]
+    lines = [*losses[:_REASONS_SHOWN], *_warnings(found)]
     if len(losses) > _REASONS_SHOWN:
         lines.append(f"More files were left out, for {len(losses) - _REASONS_SHOWN} other reasons.")
     if found.unreadable:
@@ -114,14 +142,11 @@ def warn(found: Inspection, source: str, root: str) -> int:
         lines.append(
             f"Skipping {len(found.unreadable)} unreadable image(s), such as {first}. {details}"
         )
-    for groups, problem in (
-        (found.leaks(), "in more than one split"),
-        (found.conflicts(), "under more than one label"),
-    ):
-        if groups:
-            example = _copies(found, groups[0])
-            lines.append(f"{len(groups)} image(s) appear {problem}, such as {example}. {details}")
-    tiny = found.tiny_classes()
+    for column, where in (("split", "in"), ("label", "under")):
+        if same := _duplicates(found.dataset, column):
+            problem = f"appear {where} more than one {column}"
+            lines.append(f"{len(same)} image(s) {problem}, such as {same[0]}. {details}")
+    tiny = _tiny_classes(found.dataset)
     if tiny and not found.dataset.official:
         names = ", ".join(list(tiny)[:5]) + (", ..." if len(tiny) > 5 else "")
         lines.append(f"{len(tiny)} class(es) have fewer than {TINY} training images: {names}")
@@ -129,16 +154,14 @@ def warn(found: Inspection, source: str, root: str) -> int:
         logger.info("Groups: %s.", groups_line)
     for line in lines:
         logger.warning("%s", line)
-    return len(lines) if found.dataset.kin else 0
+    return len(lines) if found.dataset.is_own else 0
 
 
 def _groups(dataset: Dataset) -> str:
-    if not dataset.kin:
+    table = dataset.table[dataset.table["split"] != ""]
+    if not dataset.is_own or (count := len(np.unique(table["group"]))) == len(table):
         return ""
-    kin = np.concatenate([dataset.kin[split] for split in SPLITS if split in dataset.kin])
-    if (count := len(np.unique(kin["group"]))) == len(kin):
-        return ""
-    sizes = np.unique(kin["copy"], return_counts=True)[1]
+    sizes = np.unique(table["copy"], return_counts=True)[1]
     kinds = [f"by {dataset.group_name}"] * bool(dataset.group_name)
     if copies := int(sizes[sizes > 1].sum()):
         kinds.append(f"with {copies:,} images that have a copy or a near-copy")
@@ -150,56 +173,56 @@ def describe(found: Inspection, limit: int | None = 20, more: Sequence[str] = ()
 
     `limit` shortens the lists of lesser problems.
     """
-    dataset, account = found.dataset, found.account
-    splits = [split for split in SPLITS if split in dataset.splits]
+    dataset, inventory = found.dataset, found.inventory
+    table = dataset.table[dataset.table["split"] != ""]
     origin = "official" if dataset.official else "unofficial"
-    if record := dataset.split_record:
-        origin += f" ({', '.join(record['splits'])} drawn with seed {record['seed']})"
-    total = sum(len(dataset.splits[split]) for split in splits)
+    if dataset.drawn:
+        drawn = dict.fromkeys(table["split"][divisible(table)].tolist())
+        origin += f" ({', '.join(drawn)} drawn with seed {dataset.drawn.seed})"
     about = {
-        "Read as:": "\n             ".join(account.how) if account else "",
-        "Files:": _files(account) if account and account.how else "",
+        "Read as:": "\n             ".join(inventory.layout) if inventory else "",
+        "Files:": _files(inventory) if inventory and inventory.layout else "",
         "Variant:": dataset.variant,
         "Splits:": origin,
         "Groups:": _groups(dataset),
         "Fingerprint:": dataset.fingerprint,
-        "Image sizes:": _sizes(found, splits) if splits else "",
+        "Image sizes:": _sizes(table) if len(table) else "",
     }
-    lines = [f"{dataset.name}: {total:,} images in {len(dataset.classes):,} classes"]
+    lines = [f"{dataset.name}: {len(table):,} images in {len(dataset.classes):,} classes"]
     lines += [f"{name:<12} {text}" for name, text in about.items() if text]
-    if splits:
-        lines += ["", *_table(found, splits)]
-    tiny = [f"{name}: {size}" for name, size in found.tiny_classes().items()]
+    if len(table):
+        lines += ["", *_class_counts(dataset)]
+    tiny = [f"{name}: {size}" for name, size in _tiny_classes(dataset).items()]
     problems = {
         "Unreadable images": (_unreadable(found), None),
-        "Reasons for leaving files out": (_losses(account, limit and 1), limit),
-        "Warnings": ([*found.remarks, *_overlaps(found), *more], limit),
-        "Duplicates across splits": ([_copies(found, g) for g in found.leaks()], limit),
-        "Duplicates with different labels": ([_copies(found, g) for g in found.conflicts()], limit),
+        "Reasons for leaving files out": (_losses(inventory, limit and 1), limit),
+        "Warnings": ([*_warnings(found), *more], limit),
+        "Duplicates across splits": (_duplicates(dataset, "split"), limit),
+        "Duplicates with different labels": (_duplicates(dataset, "label"), limit),
         f"Tiny classes (fewer than {TINY} training images)": (tiny, limit),
     }
     for title, (items, shown) in problems.items():
         if items:
             lines += ["", f"{title}: {len(items):,}", *_indented(items, shown)]
-    if reason := why_untrainable(found):
+    if reason := why_untrainable(dataset):
         lines += ["", f"This data set {reason}"]
     elif not any(items for items, _ in problems.values()):
         lines += ["", "No problems found."]
     return "\n".join(lines)
 
 
-def _sizes(found: Inspection, splits: list[str]) -> str:
-    facts = np.concatenate([found.facts[split][["width", "height"]] for split in splits])
-    facts = facts[np.argsort(facts["width"].astype(np.int64) * facts["height"], kind="stable")]
-    least, median, most = (f"{f['width']}x{f['height']}" for f in facts[[0, len(facts) // 2, -1]])
-    if (facts["width"] == facts["width"][0]).all() and least == most:
+def _sizes(table: np.ndarray) -> str:
+    sizes = sorted(table[["width", "height"]].tolist(), key=lambda size: size[0] * size[1])
+    least, median, most = (f"{w}x{h}" for w, h in (sizes[0], sizes[len(sizes) // 2], sizes[-1]))
+    if len(set(sizes)) == 1:
         return f"all {least}"
     return f"smallest {least}, median {median}, largest {most}"
 
 
-def _table(found: Inspection, splits: list[str]) -> list[str]:
-    counts = np.stack([found.counts(split) for split in splits], axis=1)
-    names = ["class", *found.dataset.classes, "total"]
+def _class_counts(dataset: Dataset) -> list[str]:
+    splits = [split for split in SPLITS if split in dataset.rows]
+    counts = np.stack([_counts(dataset, split) for split in splits], axis=1)
+    names = ["class", *dataset.classes, "total"]
     cells = [splits, *([f"{n:,}" for n in row] for row in [*counts, counts.sum(axis=0)])]
     width = max(map(len, names))
     return [

@@ -1,41 +1,22 @@
 """Decodes every image once, to learn its size and identity, and remembers what it learnt."""
 
 import dataclasses
-import hashlib
-import logging
-import zipfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
-from pib_jax import storage
+from pib_jax.data import cache
+from pib_jax.data.cache import digest
 from pib_jax.data.checks import similarity
-from pib_jax.data.dataset import StoredSource
+from pib_jax.data.dataset import Dataset, InRange, Listing, StoredSource
 from pib_jax.data.images import ImageError, as_image
 from pib_jax.data.pool import map_ahead, one_thread_each
+from pib_jax.data.table import FACTS, with_columns
 
-_FORMAT_VERSION = 2  # Raise it whenever the decoder's pixels or the facts change.
 _CHUNK = 32
 _MASK_COLOURS = 4
-FACTS = np.dtype(
-    [
-        ("stamp", "S16"),  # Digests of `StoredSource.stamp`,
-        ("content", "S16"),  # of what the fingerprint covers,
-        ("pixels", "S16"),  # and of the pixels.
-        ("width", "<i4"),
-        ("height", "<i4"),
-        ("format", "S8"),  # This and the next two are the decoder's.
-        ("dropped", "S8"),
-        ("deep_values", "<f4", (2,)),  # Zeros for an image of 8 bits.
-        ("darkest", "u1"),
-        ("brightest", "u1"),
-        ("few_colours", "?"),
-    ]
-)
-"""Per image."""
 SKETCHED_FACTS = np.dtype([*FACTS.descr, *similarity.SKETCH])
 
 
@@ -45,44 +26,32 @@ class Scan:
     errors: dict[int, str]  # The cause, for each unreadable image.
 
 
-def digest(data: bytes | str) -> bytes:
-    data = data.encode(errors="backslashreplace") if isinstance(data, str) else data
-    return hashlib.sha256(data).digest()[:16]
-
-
-def recall(key: str) -> np.ndarray | None:
-    """The array last remembered under this key, if it is still there."""
-    try:
-        with np.load(_memory_path(key), allow_pickle=False) as memory:
-            return memory["array"] if memory["format_version"] == _FORMAT_VERSION else None
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
-        return None
-
-
-def remember(key: str, array: np.ndarray) -> None:
-    try:
-        with storage.atomic_path(_memory_path(key)) as scratch, scratch.open("wb") as file:
-            np.savez(file, format_version=_FORMAT_VERSION, array=array)
-    except OSError as error:
-        logging.getLogger(__name__).warning(
-            "The data checks will run again next time, because their outcome cannot be saved "
-            "(%s). Set PIB_CACHE_DIR to a folder that you can write to.",
-            error,
-        )
-
-
-def _memory_path(key: str) -> Path:
-    return storage.cache_dir("checks") / f"{digest(key).hex()}.npz"
+def scan_listing(
+    listing: Listing, workers: int, *, fresh: bool = False, sketches: bool = False
+) -> tuple[Listing, Scan]:
+    """The listing with the facts in its table, and without its unreadable images."""
+    pixel_range, key = listing.reading.pixel_range, f"{listing.root}|{listing.name}"
+    images = InRange(listing.images, pixel_range) if pixel_range else listing.images
+    found = scan(images, key, workers, fresh=fresh, sketches=sketches)
+    table = with_columns(listing.table, **{name: found.facts[name] for name in FACTS.names or ()})
+    table = table[table["width"] > 0]
+    table["copy"] = table["group"] = np.unique(table["pixels"], return_inverse=True)[1]
+    # A list of the training and validation images together usually only repeats theirs.
+    train, val, both = (table[table["given_split"] == s] for s in ("train", "val", "trainval"))
+    if np.array_equal(np.concatenate([train, val])[["digest", "label"]], both[["digest", "label"]]):
+        table = table[table["given_split"] != "trainval"]
+    return dataclasses.replace(listing, images=images, table=table), found
 
 
 def scan(
     source: StoredSource, key: str, workers: int = 0, *, fresh: bool = False, sketches: bool = False
 ) -> Scan:
     """Checks a source. Unless `fresh`, it skips images unchanged since the last scan of `key`."""
+    known = None if fresh else cache.load(key)
+    sketches |= known is not None and known.dtype == SKETCHED_FACTS
     facts = np.zeros(len(source), SKETCHED_FACTS if sketches else FACTS)
-    key += "|sketched" * sketches
     facts["stamp"] = _stamps(source)
-    if not fresh and (known := recall(key)) is not None and len(known):
+    if known is not None and known.dtype == facts.dtype:
         rows = known[np.searchsorted(known["stamp"], facts["stamp"]) % len(known)]
         facts = np.where(rows["stamp"] == facts["stamp"], rows, facts)
     todo = np.flatnonzero(facts["width"] == 0)
@@ -106,22 +75,22 @@ def scan(
         bar.close()
         keep = (facts["stamp"] != b"") & (facts["width"] > 0)
         if keep[todo].any():
-            remember(key, facts[keep][np.argsort(facts["stamp"][keep])])
+            cache.save(key, facts[keep][np.argsort(facts["stamp"][keep])])
     return Scan(facts, dict(sorted(errors.items())))
 
 
-def changed_since(source: StoredSource, facts: np.ndarray) -> Iterator[str]:
-    """The images that are no longer what a scan found. Only a file that was touched is read."""
-    touched = (_stamps(source) != facts["stamp"]) & (facts["width"] > 0)
-    for index in np.flatnonzero(touched).tolist():
-        if content_of(source, index) != facts["content"][index]:
-            yield source.name(index)
+def changed_images(dataset: Dataset) -> Iterator[str]:
+    """Those that are no longer what the table says. Only a file that was touched is read."""
+    table = dataset.table
+    for row in table[_stamps(dataset.source(table)) != table["stamp"]]:
+        if content_of(dataset.images, row["record"]) != row["digest"]:
+            yield row["path"]
 
 
 def content_of(source: StoredSource, index: int) -> bytes:
     """An image's digest, as an array of them gives it back; empty if it cannot be read."""
     try:
-        return bytes(np.array(_measure(source, index)[0], FACTS["content"]).item())
+        return bytes(np.array(_measure(source, index)[0], FACTS["digest"]).item())
     except ImageError:
         return b""
 

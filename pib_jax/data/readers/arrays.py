@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from pib_jax.data.dataset import UNSPLIT, ArraySource, Listing
+from pib_jax.data.dataset import ArraySource, Listing
 from pib_jax.data.images import ImageLike, as_image
+from pib_jax.data.table import UNSPLIT
 from pib_jax.errors import UserError
 
 IN_MEMORY = "arrays/"
@@ -27,12 +28,12 @@ def read_arrays(images: Sequence[ImageLike] | np.ndarray, labels: Any) -> Listin
     classes = sorted(set(names), key=lambda name: (int(name) if numeric else 0, name))
     numbers = {name: number for number, name in enumerate(classes)}
     source = ArraySource(images, np.array([numbers[name] for name in names], int))
-    return Listing("the given images", tuple(classes), {UNSPLIT: source}, "arrays")
+    return Listing.of_splits("the given images", classes, "arrays", {UNSPLIT: source})
 
 
 def source_name(listing: Listing) -> str:
     """A `data.source` that changes with any image or label."""
-    source = listing.splits[UNSPLIT]
+    source = listing.images
     digest = hashlib.sha256(repr(listing.classes).encode() + source.labels.tobytes())
     for image in map(source.stored, range(len(source))):
         digest.update(image if isinstance(image, bytes) else as_image(image).tobytes())

@@ -5,17 +5,14 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from pib_jax.data.dataset import UNSPLIT
-from pib_jax.data.readers.delimited import Line
+from pib_jax.data.readers.delimited import Line, Table
 from pib_jax.data.readers.rows import NO_VALUE
 from pib_jax.data.readers.text import class_key, fold, split_name, whole_number
 from pib_jax.data.reading import FOLDERS, NONE, Reading, remark
+from pib_jax.data.table import UNSPLIT
 from pib_jax.errors import UserError
-
-if TYPE_CHECKING:
-    from pib_jax.data.readers.tables import Table
 
 # Headers without case, spaces or punctuation. An earlier tier wins over a later one.
 _HEADERS = {
@@ -32,7 +29,6 @@ _HEADERS = {
     ),
     "split": ("split", "splits subset partition"),
 }
-_FIRST_EDITION_TIERS = 3
 _GROUPS = re.compile(
     r"(group|patient|subject|person|participant|specimen)(id|no|number)?"
     r"|(case|study|lesion|slide|part|video|sequence|session)(id|no|number)|serial(no|number)?"
@@ -70,8 +66,7 @@ def named(header: Sequence[str], role: str, reading: Reading) -> list[int]:
         found = called(header, given)
         if found or not (reading.optional or given == FOLDERS):
             return found
-    tiers = _HEADERS[role][: _FIRST_EDITION_TIERS if reading.first_edition else None]
-    matches = ([i for i, key in enumerate(keys) if key in tier.split()] for tier in tiers)
+    matches = ([i for i, key in enumerate(keys) if key in tier.split()] for tier in _HEADERS[role])
     return next(filter(None, matches), [])
 
 
@@ -89,17 +84,17 @@ def sample(lines: Sequence[Line]) -> Sequence[Line]:
 
 
 def find_columns(
-    table: "Table", reading: Reading, names_image: Callable[[str], bool], split: str
+    table: Table, reading: Reading, names_image: Callable[[str], bool], split: str
 ) -> Columns | None:
     """None if no column names images. `split` is the one that the table's own name gives."""
     embedded = len(table.pictures) == 1 and not reading.path_column
-    path = next(iter(table.pictures)) if embedded else _one(table, "path", reading)
+    path = table.pictures[0] if embedded else _one(table, "path", reading)
     if path is None and not reading.path_column:
         path = _column_of_images(table, names_image)
     if path is None:
         return None
     # A class may be called `target` or `person`, and that gives its column of marks no role.
-    marks = [] if reading.label_column or reading.first_edition else _marks(table, path)
+    marks = [] if reading.label_column else _marks(table, path)
     header = ["" if column in marks else name for column, name in enumerate(table.header)]
     rest = dataclasses.replace(table, header=header)
     label = _one(rest, "label", reading)
@@ -114,7 +109,7 @@ def find_columns(
     return Columns(path, label, tuple(others) if one_hot else (), splits, group)
 
 
-def _marks(table: "Table", path: int) -> list[int]:
+def _marks(table: Table, path: int) -> list[int]:
     """The columns of 0 and 1, if there are three or more and nearly every row has a 1 in one."""
     found = [
         column
@@ -126,11 +121,11 @@ def _marks(table: "Table", path: int) -> list[int]:
     return found if len(found) > 2 and single >= max(0.9 * len(lines), 2 * len(found)) else []
 
 
-def _is_binary(table: "Table", column: int) -> bool:
+def _is_binary(table: Table, column: int) -> bool:
     return all(truth(value) is not None for value in _values(table, column))
 
 
-def _remark_on_rival(table: "Table", label: int) -> None:
+def _remark_on_rival(table: Table, label: int) -> None:
     """A column that only numbers the same classes is no rival."""
     headers, name = " ".join(_HEADERS["label"]).split(), table.header[label]
     for column, rival in enumerate(table.header):
@@ -143,14 +138,14 @@ def _remark_on_rival(table: "Table", label: int) -> None:
                 )
 
 
-def _one(table: "Table", role: str, reading: Reading) -> int | None:
+def _one(table: Table, role: str, reading: Reading) -> int | None:
     found = named(table.header, role, reading)
     if len(found) > 1:
         raise _ambiguous(table, found, role)
     return found[0] if found else None
 
 
-def _ambiguous(table: "Table", columns: list[int], role: str) -> UserError:
+def _ambiguous(table: Table, columns: list[int], role: str) -> UserError:
     names = " and ".join(repr(table.header[column]) for column in columns)
     return UserError(
         f"{table.place}: the columns {names} could each be the {role}. "
@@ -158,7 +153,7 @@ def _ambiguous(table: "Table", columns: list[int], role: str) -> UserError:
     )
 
 
-def _column_of_images(table: "Table", names_image: Callable[[str], bool]) -> int | None:
+def _column_of_images(table: Table, names_image: Callable[[str], bool]) -> int | None:
     """Labels from 0 to 9 may also name the images 0.jpg to 9.jpg, but they repeat."""
     found, lines = list(table.pictures), sample(table.lines)
     for column in () if found else range(len(table.header)):
@@ -171,11 +166,11 @@ def _column_of_images(table: "Table", names_image: Callable[[str], bool]) -> int
     return found[0] if found else None
 
 
-def _values(table: "Table", column: int) -> set[str]:
+def _values(table: Table, column: int) -> set[str]:
     return {line.cell(column) for line in table.lines}
 
 
-def _are_one_hot(table: "Table", columns: list[int]) -> bool:
+def _are_one_hot(table: Table, columns: list[int]) -> bool:
     """A 0 or a 1 in most cells of every column, and a 1 in most rows."""
     others = (sum(truth(line.cell(column)) is None for line in table.lines) for column in columns)
     if len(columns) < 2 or any(2 * count >= len(table.lines) for count in others):
@@ -189,16 +184,14 @@ def truth(cell: str) -> bool | None:
     return _TRUTH.get(fold(cell) if number is None else str(number))
 
 
-def _split_column(
-    table: "Table", reading: Reading, taken: set[int | None], split: str
-) -> int | None:
+def _split_column(table: Table, reading: Reading, taken: set[int | None], split: str) -> int | None:
     column = _one(table, "split", reading)
     if column is not None:
         return column if any(_values(table, column)) else None
     if reading.split_column == NONE:
         return None
     flags = [i for i, name in enumerate(table.header) if _flag(name, prefixed=True)]
-    if flags and split not in ("val", "test") and not reading.first_edition:
+    if flags and split not in ("val", "test"):
         if len(flags) > 1:
             raise _ambiguous(table, flags, "split")
         return flags[0]
@@ -219,7 +212,7 @@ def _split_column(
     return column
 
 
-def _hints_at_splits(table: "Table", column: int) -> bool:
+def _hints_at_splits(table: Table, column: int) -> bool:
     if _flag(table.header[column]):
         return _is_binary(table, column)
     values = _values(table, column)
@@ -251,10 +244,16 @@ def group_of_cell(cell: str) -> str:
     return "" if NO_VALUE.fullmatch(cell) else class_key(cell)
 
 
+def most_groups(labels: Sequence[object], groups: Sequence[object]) -> int:
+    """In any one class."""
+    pairs = set(zip(labels, groups, strict=True))
+    return max(collections.Counter(label for label, _ in pairs).values())
+
+
 def _group_column(
-    table: "Table", reading: Reading, taken: set[int | None], label: int | None
+    table: Table, reading: Reading, taken: set[int | None], label: int | None
 ) -> int | None:
-    if reading.first_edition or reading.group == NONE:
+    if reading.group == NONE:
         return None
     if reading.group and (found := called(table.header, reading.group)):
         return found[0]
@@ -269,8 +268,9 @@ def _group_column(
     found = sorted((i for i in found if any(cells[i])), key=rank)
 
     def enough(column: int) -> bool:
-        pairs = set(zip((line.cell(label) for line in table.lines), cells[column], strict=True))
-        return max(collections.Counter(name for name, _ in pairs).values()) >= LEAST_GROUPS
+        return (
+            most_groups([line.cell(label) for line in table.lines], cells[column]) >= LEAST_GROUPS
+        )
 
     def encloses(outer: int, inner: int) -> bool:
         pairs = {pair for pair in zip(cells[inner], cells[outer], strict=True) if pair[0]}

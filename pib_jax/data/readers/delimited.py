@@ -1,11 +1,12 @@
-"""CSV and its kin, as spreadsheets save them: any delimiter, with title rows above the header."""
+"""Tables of text, and CSV as spreadsheets save it: any delimiter, and titles above the header."""
 
 import csv
+import dataclasses
 import io
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pib_jax.errors import UserError
 
@@ -19,6 +20,33 @@ class Line(NamedTuple):
 
     def cell(self, column: int | None) -> str:
         return self.cells[column] if column is not None and column < len(self.cells) else ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    path: Path
+    header: list[str]
+    lines: list[Line]
+    top: int = 0  # The number of the header's line.
+    delimiter: str = ""
+    pictures: tuple[int, ...] = ()  # The columns that hold the images themselves.
+
+    @property
+    def place(self) -> str:
+        return f"{self.path}, line {self.top}" if self.top else str(self.path)
+
+    @property
+    def columns(self) -> str:
+        """For a message."""
+        shown = ", ".join(repr(name[:40]) for name in self.header[:12])
+        return shown + ", ..." * (len(self.header) > 12)
+
+
+def as_text(value: Any) -> str:
+    """A list of one label is that label."""
+    if isinstance(value, list) and len(value) < 2:
+        value = value[0] if value else None
+    return "" if value is None else str(value).strip()
 
 
 def lines_of(path: Path, text: str, delimiter: str, *, checked: bool = True) -> Iterator[Line]:

@@ -18,9 +18,5 @@ def read_digits() -> Listing:
         members = source.labels == label
         turn[members] = np.arange(members.sum()) % 5
     masks = {"train": turn < 3, "val": turn == 3, "test": turn == 4}
-    return Listing(
-        name="demo/digits",
-        classes=tuple(map(str, range(10))),
-        splits={split: Subset(source, np.flatnonzero(mask)) for split, mask in masks.items()},
-        variant="built-in",
-    )
+    splits = {split: Subset(source, np.flatnonzero(mask)) for split, mask in masks.items()}
+    return Listing.of_splits("demo/digits", list("0123456789"), "built-in", splits)

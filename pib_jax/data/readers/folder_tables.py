@@ -6,15 +6,11 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from pib_jax.data.dataset import UNSPLIT, Listing
+from pib_jax.data.dataset import Listing
 from pib_jax.data.readers import folders, tables
 from pib_jax.data.readers.columns import header_key
 from pib_jax.data.readers.inventory import TABLE_SUFFIXES, UNLABELLED_TABLES, UNUSED_TABLES
-from pib_jax.data.readers.manifest import (
-    Manifest,
-    NoImagesError,
-    open_manifest,
-)
+from pib_jax.data.readers.manifest import Manifest, NoImagesError, open_manifest
 from pib_jax.data.readers.paths import ImageIndex
 from pib_jax.data.readers.rows import Row
 from pib_jax.data.readers.text import (
@@ -27,6 +23,7 @@ from pib_jax.data.readers.text import (
 )
 from pib_jax.data.readers.tree import Folder
 from pib_jax.data.reading import FOLDERS, Reading, collecting_remarks, remark
+from pib_jax.data.table import UNSPLIT
 from pib_jax.errors import UserError
 
 _DEEPEST_TABLE = 2  # As in default/train/0000.parquet.
@@ -39,9 +36,9 @@ class FolderTables:
         self.chosen: list[Manifest] = []
         self.in_folders: list[Row] = []  # Of the splits that have class folders and no table.
         self._reasons: dict[str, str] = {}
-        self._doubts: dict[Path, UserError] = {}  # Of tables that may hold the labels.
-        self._faulty = False  # Whether one of those could not be read.
-        self._strangers: list[UserError] = []  # Of tables that name no images.
+        self._problems: dict[Path, UserError] = {}  # Of tables that may hold the labels.
+        self._unreadable = False  # Whether one of those could not be read.
+        self._unrelated: list[UserError] = []  # Of tables that name no images.
         self._grouping: list[Manifest] = []  # Tables with groups and without labels.
         if reading.label_column != FOLDERS:
             self.chosen = self._choose([root]) or self._choose(list(_table_folders(root)))
@@ -57,33 +54,31 @@ class FolderTables:
         main = splits.get("train") or next(iter(splits.values()))
         names = [folder.name for folder in main.folders if folder.has_images()]
         told = (self.reading.label_column or self.reading.path_column) and not self.reading.optional
-        if (told or len(names) < 2) and (problems := [*self._doubts.values(), *self._strangers]):
+        if (told or len(names) < 2) and (problems := [*self._problems.values(), *self._unrelated]):
             raise problems[0]
-        storage = self._faulty and any(names_no_class([name]) for name in names)
-        if self._doubts and (storage or names_no_class(names)):
-            doubt = next(iter(self._doubts.values()))
+        storage = self._unreadable and any(names_no_class([name]) for name in names)
+        if self._problems and (storage or names_no_class(names)):
+            problem = next(iter(self._problems.values()))
             raise UserError(
-                f"{doubt} If the folders are the classes, set data.label_column={FOLDERS}."
+                f"{problem} If the folders are the classes, set data.label_column={FOLDERS}."
             )
 
     def complete(self, listing: Listing) -> Listing:
-        """Adds the groups from a table of their own, and accounts for the tables that are left."""
-        if not (account := listing.account):
+        """Adds the groups from a table of their own, and says why other tables were not used."""
+        if not (inventory := listing.inventory):
             return listing
-        account.reasons = self._reasons | account.reasons
+        inventory.reasons = self._reasons | inventory.reasons
         known = {row.path: row.group for one in self._grouping for row in one.rows}
-        paths = {split: map(s.name, range(len(s))) for split, s in listing.splits.items()}
-        groups = {split: [known.get(path, "") for path in paths[split]] for split in paths}
-        if not listing.group_name and any(map(any, groups.values())):
+        groups = [known.get(path, "") for path in listing.table["path"]]
+        if not listing.group_name and any(groups):
             for one in self._grouping:
-                account.tables.append(str(one.table.path))
-                account.how.append(one.describe(self.root.path))
-                self._doubts.pop(one.table.path, None)
-            name = self._grouping[0].group_name
-            listing = dataclasses.replace(listing, groups=groups, group_name=name)
-        for doubt in self._doubts.values():
+                inventory.tables.append(str(one.table.path))
+                inventory.layout.append(one.describe(self.root.path))
+                self._problems.pop(one.table.path, None)
+            listing = listing.with_given_groups(groups, self._grouping[0].group_name)
+        for problem in self._problems.values():
             lead = "A table was not used" if self.chosen else "Reading class folders, not the table"
-            remark(f"{lead}. {doubt}")
+            remark(f"{lead}. {problem}")
         return listing
 
     def _add_class_folders(self) -> None:
@@ -148,14 +143,14 @@ class FolderTables:
                     return None
             manifest = open_manifest(path, split, self.index, self.reading)
         except UserError as error:
-            stranger = isinstance(error, NoImagesError)
-            shard = path.suffix.lower() == ".parquet" and split != UNSPLIT and not stranger
+            unrelated = isinstance(error, NoImagesError)
+            shard = path.suffix.lower() == ".parquet" and split != UNSPLIT and not unrelated
             if split_name(path.stem) or shard:
                 raise
-            if stranger:
-                self._strangers.append(error)
+            if unrelated:
+                self._unrelated.append(error)
             else:
-                self._doubts[path], self._faulty = error, True
+                self._problems[path], self._unreadable = error, True
             return None
         if manifest.columns.labelled:
             return manifest
@@ -165,7 +160,7 @@ class FolderTables:
             self._reasons |= dict.fromkeys((row.path for row in manifest.rows), reason)
         elif len(manifest.table.header) > 1:
             self._reasons[str(path)] = UNUSED_TABLES
-            self._doubts[path] = manifest.no_label_column(self.reading)
+            self._problems[path] = manifest.no_label_column(self.reading)
             self._grouping += [manifest] * bool(manifest.group_name)
         return None
 

@@ -4,12 +4,14 @@
 # ruff: noqa: PTH122
 
 import collections
+import dataclasses
 import os
 import re
 import shlex
 
-from pib_jax.data.dataset import UNSPLIT, FileSource, Listing, StoredSource
+from pib_jax.data.dataset import Listing
 from pib_jax.data.readers.inventory import Inventory
+from pib_jax.data.readers.rows import Row, numbered_listing
 from pib_jax.data.readers.text import (
     UNLABELLED,
     ClassMatcher,
@@ -23,6 +25,7 @@ from pib_jax.data.readers.text import (
 )
 from pib_jax.data.readers.tree import Folder
 from pib_jax.data.reading import remark
+from pib_jax.data.table import UNSPLIT
 from pib_jax.errors import UserError
 
 _MASK_WORDS = r"masks?|seg|segmentations?|labels?|annotations?|gt|ground_?truth|trimaps?"
@@ -39,18 +42,11 @@ def is_wrapper(folder: Folder) -> bool:
     return not split_name(folder.name) and holds_classes(folder)
 
 
-def plain_splits(root: Folder) -> dict[str, Folder]:
-    """The folders that have a split's name and no more, or else the root itself as UNSPLIT."""
+def split_folders(root: Folder) -> dict[str, Folder]:
+    """The folders that are named for splits, or else the root itself as UNSPLIT."""
     named = [(split, folder) for folder in root.folders if (split := split_name(folder.name))]
     # `train` beside `bus` and `car`, with images of its own, is a class.
-    if len(named) < 2 and not any(holds_classes(folder) for _, folder in named):
-        return {UNSPLIT: root}
-    return _one_each(named)
-
-
-def split_folders(root: Folder) -> dict[str, Folder]:
-    """Also those with more words in their names, and without a level that repeats the name."""
-    plain = {split: f for split, f in plain_splits(root).items() if split != UNSPLIT}
+    plain = _one_each(named) if len(named) > 1 or any(holds_classes(f) for _, f in named) else {}
     wordy = [(s, f) for f in root.folders if (s := split_in_name(f.name)) and s not in plain]
     kinds = {*plain, *(split for split, _ in wordy)}
     # A few classes among many may be called freight_train and test_tube.
@@ -86,15 +82,12 @@ def read_folders(root: Folder, splits: dict[str, Folder]) -> Listing:
     found = {split: _class_folders(folder) for split, folder in splits.items()}
     declared = natural_order(found.get("train", ()))
     match = ClassMatcher(declared)
-    images: dict[str, list[tuple[str, str]]] = {}
-    places: dict[str, str] = {}
+    rows: list[Row] = []
     for split, folders in found.items():
         for name in natural_order(folders):
-            known = match(name)
-            name_in_train = name if known is None else declared[known]
-            for path in folders[name].images():
-                images.setdefault(split, []).append((path, name_in_train))
-                places.setdefault(name_in_train, str(folders[name].path))
+            folder, label = folders[name], name if (n := match(name)) is None else declared[n]
+            rows += (Row(path, label, split, folder.path, None) for path in folder.images())
+    places = {row.label: str(row.file) for row in reversed(rows)}
     if not places:
         raise UserError(
             f"{root.path} has no class folders with images in them. Put each class's images in a "
@@ -106,28 +99,24 @@ def read_folders(root: Folder, splits: dict[str, Folder]) -> Listing:
     _remark_on_classes([folder for name, folder in main.items() if name in places])
     classes = natural_order(places)
     numbers = {name: number for number, name in enumerate(classes)}
-    sources: dict[str, StoredSource] = {
-        split: FileSource([path for path, _ in rows], [numbers[name] for _, name in rows])
-        for split, rows in images.items()
-    }
-    strays = {name: place for name, place in places.items() if declared and name not in declared}
-    account = _account(root, {split: splits[split] for split in images})
-    return Listing(
-        root.name, classes, sources, "folders", root.path, strays=strays, account=account
+    return dataclasses.replace(
+        numbered_listing(rows, numbers, classes, root.name, "folders", root.path),
+        not_in_train={name: places[name] for name in classes if declared and name not in declared},
+        inventory=_inventory(root, {row.split: splits[row.split] for row in rows}),
     )
 
 
-def _account(root: Folder, splits: dict[str, Folder]) -> Inventory:
+def _inventory(root: Folder, splits: dict[str, Folder]) -> Inventory:
     if UNSPLIT in splits:
         return Inventory(["a folder for each class"])
     places = (f"{f.path.relative_to(root.path)}/ ({split})" for split, f in splits.items())
-    account = Inventory([f"a folder for each class, in {', '.join(places)}"])
+    inventory = Inventory([f"a folder for each class, in {', '.join(places)}"])
     for other in root.folders:
         if len(other.folders) > 1 and not any(
             folder.path.is_relative_to(other.path) for folder in splits.values()
         ):
-            account.reasons[str(other.path)] = f"image(s) in {other.name}/, which is no split"
-    return account
+            inventory.reasons[str(other.path)] = f"image(s) in {other.name}/, which is no split"
+    return inventory
 
 
 def _class_folders(parent: Folder) -> dict[str, Folder]:
@@ -138,7 +127,7 @@ def _class_folders(parent: Folder) -> dict[str, Folder]:
                 f"{str(first.path)!r} and {str(folder.path)!r} differ only in spaces or "
                 "invisible characters. Merge them, or rename one."
             )
-    return {name: folder.as_class() for name, folder in folders.items()}
+    return folders
 
 
 def refuse_dangling_links(folder: Folder) -> None:

@@ -1,4 +1,4 @@
-"""Accounts for every file in a data set's folder: it was used, or left out for a reason."""
+"""Every file in a data set's folder: it was used, or left out for a reason."""
 
 # This runs once per file, where strings are several times quicker than pathlib.
 # ruff: noqa: PTH110, PTH112, PTH114, PTH118, PTH119, PTH122
@@ -27,9 +27,9 @@ _DOCUMENT = re.compile(r"(readme|licen[cs]e|citation|notice)\b.*|.*\.(md|rst)", 
 
 @dataclasses.dataclass
 class Inventory:
-    """How a folder was understood. Its reader fills in the first three, and `settle` the rest."""
+    """How a folder was read. Its reader fills in the first three, and `sort_files` the rest."""
 
-    how: list[str] = dataclasses.field(default_factory=list)  # The layout, and each table's use.
+    layout: list[str] = dataclasses.field(default_factory=list)  # With each table's use.
     tables: list[str] = dataclasses.field(default_factory=list)  # Whatever gave labels or names.
     reasons: dict[str, str] = dataclasses.field(default_factory=dict)  # Of a file or a folder.
     used: list[str] = dataclasses.field(default_factory=list)
@@ -39,7 +39,9 @@ class Inventory:
     def losses(self) -> dict[str, list[str]]:
         return {why: files for why, files in self.left_out.items() if why not in HARMLESS}
 
-    def settle(self, folders: Iterable[Folder], images: Iterable[str], whole: bool = True) -> None:
+    def sort_files(
+        self, folders: Iterable[Folder], images: Iterable[str], whole: bool = True
+    ) -> None:
         """Gives every file its place. Unless `whole`, it does not look into subfolders."""
         wanted = {os.path.normpath(path) for path in (*images, *self.tables)}
         left_out: dict[str, list[str]] = collections.defaultdict(list)

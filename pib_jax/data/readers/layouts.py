@@ -4,25 +4,19 @@ import dataclasses
 import os
 from pathlib import Path
 
-from pib_jax.data.dataset import UNSPLIT, Listing
+from pib_jax.data.dataset import Listing
 from pib_jax.data.images import is_image_file
-from pib_jax.data.readers import first_edition, folders, lists, packed, tables, tfds
+from pib_jax.data.readers import folders, lists, packed, tables, tfds
 from pib_jax.data.readers.folder_tables import FolderTables
+from pib_jax.data.readers.given_groups import with_given_groups
 from pib_jax.data.readers.inventory import TABLE_SUFFIXES, Inventory
-from pib_jax.data.readers.manifest import (
-    listing_of_manifests,
-    open_manifest,
-)
+from pib_jax.data.readers.manifest import listing_of_manifests, open_manifest
 from pib_jax.data.readers.paths import ImageIndex, PathFinder
-from pib_jax.data.readers.text import (
-    names_no_class,
-    split_files,
-    split_in_name,
-    split_name,
-)
+from pib_jax.data.readers.text import names_no_class, split_files, split_in_name, split_name
 from pib_jax.data.readers.tree import Folder, Walk
 from pib_jax.data.readers.vpt_json import read_vpt_json
 from pib_jax.data.reading import COLUMN_KEYS, FOLDERS, Reading, collecting_remarks
+from pib_jax.data.table import UNSPLIT
 from pib_jax.errors import UserError
 
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".rar", ".7z")
@@ -39,26 +33,19 @@ def read_path(path: Path, reading: Reading) -> Listing:
         place = place.parent
     root = Folder(place, Walk(place, reading.exclude))
     with collecting_remarks() as remarks:
-        if not is_folder:
-            listing = _read_file(path, root, reading)
-        elif reading.first_edition:
-            listing = first_edition.read_folder(path, reading)
-        else:
-            listing = _read_folder(root, reading)
-    if reading.first_edition:
-        return dataclasses.replace(listing, account=None)
+        listing = _read_folder(root, reading) if is_folder else _read_file(path, root, reading)
     if listing.variant != "manifest":
         reading.refuse_unused(f"{path}, where no table gives the labels", *COLUMN_KEYS)
     if listing.variant not in ("manifest", "folders"):
         reading.refuse_unused(f"{path}, which is neither class folders nor a table", "exclude")
-    if listing.account:
-        images = [s.name(i) for s in listing.splits.values() for i in range(len(s))]
+    if listing.inventory:
+        images = listing.table["path"].tolist()
         # A table's own folder may hold anything, so only those of its images are accounted for.
         places = () if is_folder else dict.fromkeys(map(os.path.dirname, images))
         theirs = (Folder(Path(place), root.walk) for place in places if Path(place).is_dir())
-        listing.account.settle([root] if is_folder else theirs, images, whole=is_folder)
-        listing.account.remarks += remarks
-    return listing
+        listing.inventory.sort_files([root] if is_folder else theirs, images, whole=is_folder)
+        listing.inventory.remarks += remarks
+    return with_given_groups(dataclasses.replace(listing, reading=reading))
 
 
 def _read_file(path: Path, root: Folder, reading: Reading) -> Listing:
@@ -84,7 +71,7 @@ def _with_lists(listing: Listing, files: dict[str, Path]) -> Listing:
     names = PathFinder(Path(used[0]).parent)("classes.txt")
     used += [names] * (listing.variant != "vpt-json" and Path(names).is_file())
     how = f"lists of paths and labels: {', '.join(Path(path).name for path in used)}"
-    return dataclasses.replace(listing, account=Inventory([how], used))
+    return dataclasses.replace(listing, inventory=Inventory([how], used))
 
 
 def _read_folder(root: Folder, reading: Reading) -> Listing:

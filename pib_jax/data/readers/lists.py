@@ -10,7 +10,7 @@ from pathlib import Path
 from pib_jax.data.dataset import Listing
 from pib_jax.data.images import IMAGE_SUFFIXES
 from pib_jax.data.readers.paths import PathFinder
-from pib_jax.data.readers.rows import Row, listing_of, sources_of
+from pib_jax.data.readers.rows import Row, listing_of, numbered_listing
 from pib_jax.data.readers.text import ClassMatcher, fold, read_text, split_files, tidy, whole_number
 from pib_jax.data.readers.tree import list_folder
 from pib_jax.errors import UserError, unknown_choice
@@ -132,8 +132,7 @@ def _declared(rows: list[Row], classes: tuple[str, ...], declarer: str, folder: 
                 f"classes. Number them from 0 to {len(classes) - 1}."
             )
         numbers[row.label] = number
-    splits = sources_of(rows, lambda row: numbers[row.label])
-    return Listing(folder.name, classes, splits, "lists", folder)
+    return numbered_listing(rows, numbers, classes, folder.name, "lists", folder)
 
 
 def _refuse_mixed_labels(rows: list[Row]) -> None:

@@ -5,12 +5,11 @@
 
 import collections
 import dataclasses
-import functools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from pib_jax.data.dataset import UNSPLIT, Listing
+from pib_jax.data.dataset import Listing
 from pib_jax.data.readers.columns import (
     Columns,
     find_columns,
@@ -20,13 +19,14 @@ from pib_jax.data.readers.columns import (
     split_of_cell,
     truth,
 )
-from pib_jax.data.readers.delimited import Line
+from pib_jax.data.readers.delimited import Line, Table
 from pib_jax.data.readers.inventory import UNLABELLED_TABLES, Inventory
 from pib_jax.data.readers.paths import ImageIndex, PathFinder, path_parts
 from pib_jax.data.readers.rows import NO_VALUE, Row, listing_of
-from pib_jax.data.readers.tables import Table, read_table
+from pib_jax.data.readers.tables import read_table
 from pib_jax.data.readers.text import UNLABELLED, fold, tidy
 from pib_jax.data.reading import NONE, Reading, collecting_remarks, remark
+from pib_jax.data.table import UNSPLIT
 from pib_jax.errors import UserError
 
 
@@ -90,7 +90,7 @@ def open_manifest(path: Path, split: str, index: ImageIndex, reading: Reading) -
                 f"{table.place}: no header {wanted}; the columns are {table.columns}. {advice} "
                 "the column as data.path_column."
             )
-        search = None if reading.first_edition else _search(table, columns, split, direct, index)
+        search = _search(table, columns, split, direct, index)
         try:
             rows = [_row(table, columns, n, split, search or direct) for n in range(len(lines))]
         except UserError as error:
@@ -164,10 +164,9 @@ def _row(table: Table, columns: Columns, n: int, split: str, find: Callable[[str
         if not (named_split := split_of_cell(Line(0, header).cell(columns.split), value)):
             raise UserError(f"{place}: the split is {value!r}. Write train, val or test.")
         split = named_split
-    picture = table.pictures.get(columns.path)
-    path, content = (written, functools.partial(picture, n)) if picture else (find(written), None)
-    group = group_of_cell(line.cell(columns.group))
-    return Row(path, label, split, table.path, line.number or None, group, content)
+    embedded = header[columns.path] if columns.path in table.pictures else ""
+    path, group = written if embedded else find(written), group_of_cell(line.cell(columns.group))
+    return Row(path, label, split, table.path, line.number or None, group, embedded)
 
 
 def listing_of_manifests(
@@ -179,7 +178,7 @@ def listing_of_manifests(
     in_folders: Sequence[Row] = (),
 ) -> Listing:
     """Several manifests are splits, or parts of one. Other splits may be `in_folders`."""
-    account, rows = Inventory(["a table"]), []
+    inventory, rows = Inventory(["a table"]), []
     if reading.split_column not in ("", NONE) and not reading.optional:
         table = manifests[0].table
         if not any(named(one.table.header, "split", reading) for one in manifests):
@@ -192,9 +191,8 @@ def listing_of_manifests(
             raise manifest.no_label_column(reading)
         rows += manifest.rows
     rows += in_folders
-    if not reading.first_edition:
-        _remark_on_test_folder(manifests, index, reading)
-        rows = _without_placeholders(_split_by_folder(rows, index, reading, account), account)
+    _remark_on_test_folder(manifests, index, reading)
+    rows = _without_placeholders(_split_by_folder(rows, index, reading, inventory), inventory)
     if not rows:
         raise UserError(f"{manifests[0].table.path} has no labelled image that is left to read.")
     for row in rows:
@@ -203,20 +201,22 @@ def listing_of_manifests(
     files = {row.file for row in rows}
     used = [manifest for manifest in manifests if manifest.table.path in files]
     if len(used) > 1:
-        account.how[0] = account.how[0].replace("a table", f"{len(used)} tables")
+        inventory.layout[0] = inventory.layout[0].replace("a table", f"{len(used)} tables")
     for manifest in used:
-        account.tables.append(str(manifest.table.path))
-        account.how.append(manifest.describe(root))
+        inventory.tables.append(str(manifest.table.path))
+        inventory.layout.append(manifest.describe(root))
         for sentence in manifest.remarks:
             remark(sentence)
     for split, folder in {row.split: row.file for row in in_folders}.items():
-        account.how.append(f"{os.path.relpath(folder, root)}/ ({split}): a folder for each class")
+        inventory.layout.append(
+            f"{os.path.relpath(folder, root)}/ ({split}): a folder for each class"
+        )
     counts = collections.Counter((row.path, row.split) for row in rows)
     if repeated := [path for (path, _), count in counts.items() if count > 1]:
         remark(f"{len(repeated):,} image(s) have more than one row, such as {repeated[0]}.")
     grouped = (manifest.group_name for manifest in used if manifest.group_name)
     listing = listing_of(rows, name, "manifest", root)
-    return dataclasses.replace(listing, account=account, group_name=next(grouped, ""))
+    return dataclasses.replace(listing, inventory=inventory, group_name=next(grouped, ""))
 
 
 def _remark_on_test_folder(
@@ -234,7 +234,7 @@ def _remark_on_test_folder(
 
 
 def _split_by_folder(
-    rows: list[Row], index: ImageIndex, reading: Reading, account: Inventory
+    rows: list[Row], index: ImageIndex, reading: Reading, inventory: Inventory
 ) -> list[Row]:
     """A table without splits takes those of the folders that its images lie in."""
     if reading.split_column == NONE or any(row.split != UNSPLIT for row in rows):
@@ -250,11 +250,11 @@ def _split_by_folder(
             f"such as {rows[splits.index('')].path}. Move those, or set data.split_column={NONE}."
         )
         return rows
-    account.how[0] += ", with the splits of the images' folders"
+    inventory.layout[0] += ", with the splits of the images' folders"
     return [row._replace(split=split) for row, split in zip(rows, splits, strict=True)]
 
 
-def _without_placeholders(rows: list[Row], account: Inventory) -> list[Row]:
+def _without_placeholders(rows: list[Row], inventory: Inventory) -> list[Row]:
     """A competition withholds its test labels, and leaves the cells empty or writes -1."""
     tested = {row.label for row in rows if row.split == "test"}
     others = {row.label for row in rows if row.split != "test"}
@@ -266,8 +266,8 @@ def _without_placeholders(rows: list[Row], account: Inventory) -> list[Row]:
     for row in rows:
         if row.split == "test":
             marked = f", with {label!r} for a label" if label else ""
-            account.reasons[row.path] = f"unlabelled image(s) that {row.file.name} lists{marked}"
-            account.reasons[str(row.file)] = UNLABELLED_TABLES
-    if any(row.content for row in rows if row.split == "test"):
+            inventory.reasons[row.path] = f"unlabelled image(s) that {row.file.name} lists{marked}"
+            inventory.reasons[str(row.file)] = UNLABELLED_TABLES
+    if any(row.column for row in rows if row.split == "test"):
         remark("The test images are unlabelled, and were left out.")
     return [row for row in rows if row.split != "test"]

@@ -9,8 +9,10 @@ from pathlib import Path
 from tqdm import tqdm
 
 from pib_jax import storage
-from pib_jax.data.dataset import Dataset, Listing, StoredSource, Subset, file_stamp
+from pib_jax.data.cache import file_stamp
+from pib_jax.data.dataset import Dataset, Listing, StoredSource
 from pib_jax.data.images import as_image
+from pib_jax.data.table import new_table
 from pib_jax.errors import UserError
 
 FORMAT_VERSION = 1
@@ -26,7 +28,7 @@ def packed_path(folder: Path, source: str) -> Path:
 
 def write_packed(dataset: Dataset, path: Path) -> None:
     """Image files go in byte for byte, and bare pixels as PNG."""
-    splits = {split: source for split, source in dataset.splits.items() if split != "trainval"}
+    splits = {s: dataset.source(rows) for s, rows in dataset.rows.items() if s != "trainval"}
     index = {
         "format_version": FORMAT_VERSION,
         "name": dataset.name,
@@ -38,9 +40,8 @@ def write_packed(dataset: Dataset, path: Path) -> None:
     with storage.atomic_path(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
         archive.writestr(_INDEX, json.dumps(index))
         for split, source in splits.items():
-            images = Subset(source, range(len(source)))
             for number in tqdm(range(len(source)), f"Copying {split}", disable=None, leave=False):
-                stored = images.stored(number)
+                stored = source.stored(number)
                 if not isinstance(stored, bytes):
                     as_image(stored).save(buffer := io.BytesIO(), "PNG")
                     stored = buffer.getvalue()
@@ -48,15 +49,14 @@ def write_packed(dataset: Dataset, path: Path) -> None:
 
 
 class _PackedSource(StoredSource):
-    def __init__(
-        self, archive: zipfile.ZipFile, lock: threading.Lock, split: str, labels: list[int]
-    ) -> None:
-        super().__init__(labels)
-        self._archive, self._split, self._lock = archive, split, lock
+    def __init__(self, archive: zipfile.ZipFile, labels: dict[str, list[int]]) -> None:
+        super().__init__([label for split in labels.values() for label in split])
+        self.names = [f"{split}/{n}" for split in labels for n in range(len(labels[split]))]
+        self._archive, self._lock = archive, threading.Lock()
         self._stamp = file_stamp(str(archive.filename))
 
     def name(self, index: int) -> str:
-        return f"{self._split}/{range(len(self))[index]}"
+        return self.names[index]
 
     def stamp(self, index: int) -> str:
         return f"{self._stamp}|{self.name(index)}"
@@ -75,16 +75,14 @@ def _damaged(path: object) -> UserError:
 
 def read_packed(path: Path) -> Listing:
     try:
-        archive, lock = zipfile.ZipFile(path), threading.Lock()
+        archive = zipfile.ZipFile(path)
         index = json.loads(archive.read(_INDEX))
         storage.check_format(path, index, FORMAT_VERSION)
-        splits = {
-            s: _PackedSource(archive, lock, s, labels) for s, labels in index["labels"].items()
-        }
-        classes = tuple(index["classes"])
-        return Listing(
-            index["name"], classes, {**splits}, index["variant"], path, index["official"]
-        )
+        images = _PackedSource(archive, index["labels"])
+        splits = [name.partition("/")[0] for name in images.names]
+        table = new_table(images.names, label=images.labels, given_split=splits)
+        about = index["name"], tuple(index["classes"]), index["variant"]
+        return Listing(*about, images, table, path, index["official"])
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     except (zipfile.BadZipFile, KeyError, ValueError):

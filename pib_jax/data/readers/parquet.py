@@ -10,10 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pib_jax import storage
-from pib_jax.data.checks.scan import digest
-from pib_jax.data.dataset import file_stamp
-from pib_jax.data.readers.delimited import Line
-from pib_jax.data.readers.tables import Table, as_text
+from pib_jax.data.cache import digest, file_stamp
+from pib_jax.data.readers.delimited import Line, Table, as_text
 from pib_jax.errors import UserError
 
 _ROWS_AT_ONCE = 64
@@ -22,17 +20,17 @@ _ROWS_AT_ONCE = 64
 def read_parquet(path: Path) -> Table:
     try:
         file = pq.ParquetFile(path)
-        cells, pictures = [], {}
+        cells, pictures = [], []
         for column, field in enumerate(file.schema_arrow):
             if _holds_files(field.type) and not _only_paths(file, field):
                 cells.append([f"{path}#{row}" for row in range(file.metadata.num_rows)])
-                pictures[column] = _Pictures(path, field.name).read
+                pictures.append(column)
             else:
                 cells.append(_as_cells(file, field))
     except (pa.ArrowException, OSError, OverflowError) as error:
         raise UserError(f"{path} is not a whole Parquet file ({error}). Fetch it again.") from None
     lines = [Line(0, list(row)) for row in zip(*cells, strict=True)]
-    return Table(path, file.schema_arrow.names, lines, pictures={**pictures})
+    return Table(path, file.schema_arrow.names, lines, pictures=tuple(pictures))
 
 
 def _holds_files(kind: pa.DataType) -> bool:
@@ -65,7 +63,7 @@ def _class_names(file: pq.ParquetFile, column: str) -> list[Any]:
     return []
 
 
-class _Pictures:
+class ImageColumn:
     """Parquet is read a block of rows at a time, and training wants single rows in any order. So
     the column is copied to the cache once, in Arrow's own form, which can be mapped into memory."""
 

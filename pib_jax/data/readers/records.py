@@ -4,7 +4,7 @@ import struct
 import threading
 from pathlib import Path
 
-from pib_jax.data.dataset import file_stamp
+from pib_jax.data.cache import file_stamp
 from pib_jax.errors import UserError
 
 _HEADER, _FOOTER = 12, 4  # A TFRecord is a length and its checksum, the data, and its checksum.

@@ -1,15 +1,21 @@
-"""What manifests, list files and JSON splits share: rows of a path and a label."""
+"""What the readers of files share: rows of a path and a label."""
 
 import collections
+import dataclasses
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pib_jax.data.dataset import FileSource, Listing, StoredSource, file_stamp
+import numpy as np
+
+from pib_jax.data.cache import file_stamp
+from pib_jax.data.dataset import FileSource, Listing
 from pib_jax.data.images import ImageError
+from pib_jax.data.readers.parquet import ImageColumn
 from pib_jax.data.readers.text import class_key, natural_order, whole_number
 from pib_jax.data.reading import remark
+from pib_jax.data.table import new_table
 from pib_jax.errors import UserError
 
 NO_VALUE = re.compile(r"|[-–—?]+|n/a|nan|null|<na>|\\n|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
@@ -22,46 +28,65 @@ class Row(NamedTuple):
     file: Path
     line: int | None
     group: str = ""
-    content: Callable[[], bytes] | None = None  # Of an image that lies in the table itself.
+    column: str = ""  # Of a Parquet file that holds the image itself. The path is then FILE#ROW.
 
     @property
     def place(self) -> str:
         return f"{self.file}, line {self.line}" if self.line else f"{self.file}, {self.path}"
 
 
-class _ListedSource(FileSource):
-    """Files that can say which line asked for them."""
+class TableImages(FileSource):
+    """The files that a table names, or the images inside Parquet files."""
 
-    def __init__(self, rows: list[Row], number: Callable[[Row], int]) -> None:
-        super().__init__([row.path for row in rows], [number(row) for row in rows])
+    def __init__(self, table: np.ndarray, rows: Sequence[Row] = ()) -> None:
+        super().__init__(table["path"], table["label"])
         self._rows = rows
+        pairs = table[["path", "column"]].tolist()
+        self._places = [column and (path.rpartition("#")[0], column) for path, column in pairs]
+        self._columns = {at: ImageColumn(Path(at[0]), at[1]) for at in set(self._places) if at}
 
     def stored(self, index: int) -> bytes:
-        row = self._rows[index]
+        if place := self._places[index]:
+            return self._columns[place].read(int(self.paths[index].rpartition("#")[2]))
         try:
-            return row.content() if row.content else super().stored(index)
+            return super().stored(index)
         except ImageError as error:
-            place = row.place if row.line else row.file
-            raise ImageError(error.name, f"{error.cause} (listed in {place})") from None
+            if not self._rows or (row := self._rows[index]).file.is_dir():
+                raise
+            listed = row.place if row.line else row.file
+            raise ImageError(error.name, f"{error.cause} (listed in {listed})") from None
 
     def stamp(self, index: int) -> str | None:
-        row = self._rows[index]
-        return f"{file_stamp(row.file)}|{row.path}" if row.content else super().stamp(index)
+        if place := self._places[index]:
+            return f"{file_stamp(place[0])}|{place[1]}|{self.paths[index]}"
+        return super().stamp(index)
 
 
-def sources_of(rows: Sequence[Row], number: Callable[[Row], int]) -> dict[str, StoredSource]:
-    """The rows of each split, with `number` giving their labels."""
-    splits = collections.defaultdict(list)
+def numbered_listing(
+    rows: Sequence[Row],
+    numbers: Mapping[str, int],
+    classes: Sequence[str],
+    name: str,
+    variant: str,
+    root: Path,
+) -> Listing:
+    """`numbers` gives the class of each label as written."""
     seen: dict[str, Row] = {}
     for row in rows:
         first = seen.setdefault(row.path, row)
-        if number(first) != number(row):
+        if numbers[first.label] != numbers[row.label]:
             raise UserError(
                 f"{row.place}: {row.path} has the label {row.label!r}, but {first.label!r} in "
                 f"{first.place}. Give each image one label."
             )
-        splits[row.split].append(row)
-    return {split: _ListedSource(members, number) for split, members in splits.items()}
+    table = new_table(
+        [row.path for row in rows],
+        label=[numbers[row.label] for row in rows],
+        given_split=[row.split for row in rows],
+        given_group=[row.group for row in rows],
+        column=[row.column for row in rows],
+    )
+    return Listing(name, tuple(classes), variant, TableImages(table, rows), table, root)
 
 
 def listing_of(rows: Sequence[Row], name: str, variant: str, root: Path) -> Listing:
@@ -72,12 +97,12 @@ def listing_of(rows: Sequence[Row], name: str, variant: str, root: Path) -> List
     trained = {names[row.label] for row in rows if row.split == "train"}
     # A small training sample may well miss a numbered class; a missed name is likelier a slip.
     numbered = all(whole_number(name) is not None for name in classes)
-    strays = {}
+    absent = {}
     if trained and not numbered:
-        strays = {names[r.label]: r.place for r in reversed(rows) if names[r.label] not in trained}
-    splits = sources_of(rows, lambda row: numbers[names[row.label]])
-    groups = {split: [row.group for row in rows if row.split == split] for split in splits}
-    return Listing(name, classes, splits, variant, root, strays=strays, groups=groups)
+        absent = {names[r.label]: r.place for r in reversed(rows) if names[r.label] not in trained}
+    labels = {label: numbers[name] for label, name in names.items()}
+    listing = numbered_listing(rows, labels, classes, name, variant, root)
+    return dataclasses.replace(listing, not_in_train=absent)
 
 
 def _class_names(rows: Sequence[Row]) -> dict[str, str]:

@@ -87,12 +87,8 @@ def read_synthetic(name: str) -> Listing:
             scene = _scatter(rng, scene, corners, _between(rng, 0.07, 0.14))
         images.append(_paint(rng, scene))
     source = ArraySource(np.stack(images), labels, name)
-    return Listing(
-        name=name,
-        classes=classes,
-        splits={split: Subset(source, rows) for split, rows in _SPLITS.items()},
-        variant="synthetic",
-    )
+    splits = {split: Subset(source, rows) for split, rows in _SPLITS.items()}
+    return Listing.of_splits(name, classes, "synthetic", splits)
 
 
 def _paint(rng: random.Random, scene: list[Shape]) -> np.ndarray:

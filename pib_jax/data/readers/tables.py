@@ -1,6 +1,5 @@
 """A table's header and rows as text, from CSV, JSON, JSON Lines or Parquet."""
 
-import dataclasses
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,33 +8,13 @@ from typing import Any
 
 from pib_jax.data.images import IMAGE_SUFFIXES
 from pib_jax.data.readers import columns
-from pib_jax.data.readers.delimited import Line, lines_of, top_lines
+from pib_jax.data.readers.delimited import Line, Table, as_text, lines_of, top_lines
+from pib_jax.data.readers.parquet import read_parquet
 from pib_jax.data.readers.text import read_text
 from pib_jax.data.reading import Reading
 from pib_jax.errors import UserError
 
 _MOST_COLUMNS = 10_000
-
-
-@dataclasses.dataclass(frozen=True)
-class Table:
-    path: Path
-    header: list[str]
-    lines: list[Line]
-    top: int = 0  # The number of the header's line.
-    delimiter: str = ""
-    # For each column that holds the images themselves, the bytes of a row's.
-    pictures: dict[int, Callable[[int], bytes]] = dataclasses.field(default_factory=dict)
-
-    @property
-    def place(self) -> str:
-        return f"{self.path}, line {self.top}" if self.top else str(self.path)
-
-    @property
-    def columns(self) -> str:
-        """For a message."""
-        shown = ", ".join(repr(name[:40]) for name in self.header[:12])
-        return shown + ", ..." * (len(self.header) > 12)
 
 
 def is_json_table(path: Path) -> bool:
@@ -47,8 +26,6 @@ def read_table(path: Path, reading: Reading, names_image: Callable[[str], bool])
     """`names_image` tells a row from a title or a header, if the columns have unknown names."""
     suffix = path.suffix.lower()
     if suffix == ".parquet":
-        from pib_jax.data.readers.parquet import read_parquet
-
         return read_parquet(path)
     text = read_text(path)
     if not text.strip():
@@ -128,13 +105,6 @@ def table_of_records(path: Path, records: Iterable[tuple[int, dict[str, Any]]]) 
         raise UserError(f"{path} has over {_MOST_COLUMNS:,} columns, so it is no list of images.")
     lines = [Line(n, [as_text(record.get(name)) for name in header]) for n, record in records]
     return Table(path, header, lines)
-
-
-def as_text(value: Any) -> str:
-    """A list of one label is that label."""
-    if isinstance(value, list) and len(value) < 2:
-        value = value[0] if value else None
-    return "" if value is None else str(value).strip()
 
 
 def _json_records(path: Path, text: str, by_line: bool) -> Iterator[tuple[int, dict[str, Any]]]:

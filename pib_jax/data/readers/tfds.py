@@ -15,11 +15,12 @@ from PIL import Image
 from tqdm import tqdm
 
 from pib_jax.data.benchmarks.tasks import VTAB, Features, VtabTask
-from pib_jax.data.checks.scan import recall, remember
-from pib_jax.data.dataset import UNSPLIT, Listing, StoredSource, Subset
+from pib_jax.data.cache import cached
+from pib_jax.data.dataset import Listing, StoredSource, Subset
 from pib_jax.data.images import decode
 from pib_jax.data.readers.records import Shard, open_shard
 from pib_jax.data.readers.text import split_name
+from pib_jax.data.table import UNSPLIT
 from pib_jax.errors import UserError
 from pib_jax.quiet import muted
 from pib_jax.storage import local_path
@@ -111,17 +112,17 @@ class RecordSource(StoredSource):
 
     def column(self, name: str, rule: Callable[[Features], Any]) -> np.ndarray:
         """One value per record. It takes a pass over the slice, so it is remembered by name."""
-        values = recall(f"{name}|{self._identity}")
-        if values is None:
+
+        def read() -> np.ndarray:
             rows = tqdm(
                 range(len(self._rows)), "Reading records", disable=None, leave=False, delay=1
             )
-            try:
-                values = np.array([rule(functools.partial(_values, self._record(i))) for i in rows])
-            except (IndexError, ValueError):
-                raise self._rows[0][0].damaged(f"has a record without {name}") from None
-            remember(f"{name}|{self._identity}", values)
-        return values
+            return np.array([rule(functools.partial(_values, self._record(i))) for i in rows])
+
+        try:
+            return cached(f"{name}|{self._identity}", read)
+        except (IndexError, ValueError):
+            raise self._rows[0][0].damaged(f"has a record without {name}") from None
 
     def name(self, index: int) -> str:
         return f"{self._split}[{self._rows[index][2]}]"
@@ -201,7 +202,7 @@ def read_vtab(directory: Path, name: str) -> Listing:
         logging.getLogger(__name__).info("Using %s in place of %s.", directory, task.builder)
     splits = {split: vtab_source(info, name, text) for split, text in task.slices.items()}
     classes = tuple(map(str, range(task.num_classes))) if task.rule else class_names(info)
-    return Listing(f"vtab/{name}", classes, {**splits}, "tfds", directory, official=True)
+    return Listing.of_splits(f"vtab/{name}", classes, "tfds", splits, root=directory, official=True)
 
 
 def classification_keys(info: Any, source: str) -> tuple[str, str]:
@@ -243,4 +244,5 @@ def read_any(directory: Path, source: str) -> Listing:
                 *(len(records) - len(known), name, source),
             )
         splits[split] = Subset(records, known)
-    return Listing(source, class_names(info, label), splits, "tfds", directory, official=True)
+    classes = class_names(info, label)
+    return Listing.of_splits(source, classes, "tfds", splits, root=directory, official=True)

@@ -5,7 +5,7 @@ import dataclasses
 import fnmatch
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from pib_jax.data.images import is_image_file
@@ -44,8 +44,6 @@ class Walk:
 
     root: Path
     exclude: Sequence[str] = ()
-    is_image: Callable[[str], bool] = is_image_file
-    follows_links_up: bool = False  # To a folder above that of the class. Edition 1 did.
     visits: collections.Counter[Path] = dataclasses.field(default_factory=collections.Counter)
 
     def excludes(self, path: str) -> bool:
@@ -90,7 +88,7 @@ class Folder:
             elif not _is_folder(entry):
                 usable = entry.is_symlink() or entry.is_file()
                 (found.kept if usable else found.special).append(entry.path)
-            elif self._leads_back(entry):
+            elif entry.is_symlink() and self._leads_back(Path(entry.path).resolve()):
                 found.loops.append(entry.path)
             else:
                 found.kept.append(Folder(Path(entry.path), self.walk, self._route))
@@ -107,7 +105,7 @@ class Folder:
     @functools.cached_property
     def loose_images(self) -> frozenset[str]:
         """Those directly in this folder."""
-        return frozenset(filter(self.walk.is_image, self.files))
+        return frozenset(filter(is_image_file, self.files))
 
     def images(self) -> Iterator[str]:
         """Those in this folder and below, in the order of their paths."""
@@ -120,19 +118,16 @@ class Folder:
     def has_images(self) -> bool:
         return any(self.images())
 
-    def as_class(self) -> "Folder":
-        """Where links up are followed, each class has a walk of its own."""
-        if not self.walk.follows_links_up:
-            return self
-        return Folder(self.path, dataclasses.replace(self.walk, visits=collections.Counter()))
+    def all_files(self) -> Iterator[str]:
+        """Images or not. A folder that cannot be listed stands for what it holds."""
+        try:
+            for entry in self.contents.kept:
+                yield from entry.all_files() if isinstance(entry, Folder) else [entry]
+        except UserError:
+            yield str(self.path)
 
-    def _leads_back(self, entry: os.DirEntry[str]) -> bool:
-        if not entry.is_symlink() and not self.walk.follows_links_up:
-            return False
-        real = Path(entry.path).resolve()
-        if self.walk.follows_links_up:
-            return real in self._route
-        return any(place.is_relative_to(real) for place in self._route)
+    def _leads_back(self, target: Path) -> bool:
+        return any(place.is_relative_to(target) for place in self._route)
 
     def _check_limits(self) -> None:
         root, real = self.walk.root, self._route[-1]

@@ -63,11 +63,11 @@ def test_files_used_and_files_reported_are_the_files_present(entries, layout, ex
         except UserError as error:
             assert layout not in ("table", "lists") and str(root) in str(error)
             return
-        account = listing.account
-        reported = [path for paths in account.left_out.values() for path in paths]
-        assert collections.Counter(account.used + reported) == collections.Counter(present(root))
+        inventory = listing.inventory
+        reported = [path for paths in inventory.left_out.values() for path in paths]
+        assert collections.Counter(inventory.used + reported) == collections.Counter(present(root))
         read = {name for source in listing.splits.values() for name in names(source)}
-        assert set(account.used) == read | set(account.tables)
+        assert set(inventory.used) == read | set(inventory.tables)
 
 
 def test_a_run_starts_by_saying_how_it_read_the_folder(tmp_path, caplog):
@@ -86,5 +86,5 @@ def test_a_run_starts_by_saying_how_it_read_the_folder(tmp_path, caplog):
 def test_a_table_given_by_itself_accounts_for_the_folders_of_its_images(tmp_path):
     write_classes(tmp_path, {"images": 3, "holiday": 5})
     (tmp_path / "labels.csv").write_text("path,label\nimages/0.png,x\nimages/1.png,y\n")
-    account = read_listing(str(tmp_path / "labels.csv")).account
-    assert account.losses() == {"unlabelled image(s) in images/": [f"{tmp_path}/images/2.png"]}
+    inventory = read_listing(str(tmp_path / "labels.csv")).inventory
+    assert inventory.losses() == {"unlabelled image(s) in images/": [f"{tmp_path}/images/2.png"]}

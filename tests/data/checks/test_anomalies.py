@@ -9,6 +9,7 @@ from pib_jax.data.catalog import open_dataset, read_listing
 from pib_jax.data.checks import anomalies
 from pib_jax.data.images import decode
 from pib_jax.data.reading import Reading, collecting_remarks
+from pib_jax.data.table import new_table
 
 
 def pages(path, pixels):
@@ -81,7 +82,8 @@ TAGS = ["a", "b", "a b c", "b c", "a c", "c b a", "c a"]
 )
 def test_labels(classes, images, warning):
     with collecting_remarks() as remarks:
-        anomalies.about_labels(classes, {"all": np.arange(images) % len(classes)})
+        table = new_table([""] * images, label=np.arange(images) % len(classes))
+        anomalies.about_labels(table, classes)
     assert [warning in remark for remark in remarks] == [True] * bool(warning)
 
 

@@ -62,7 +62,7 @@ def test_declared_classes_set_the_head_size_and_trainval_is_its_own_list(tmp_pat
         "classes.txt": "\n".join(f"class {n}" for n in range(100)),
     }
     dataset = open_dataset(lay_out(tmp_path, files))
-    assert len(dataset.classes) == 100 and dataset.split_record is None
+    assert len(dataset.classes) == 100 and dataset.drawn is None
     assert dataset.splits["trainval"].labels.tolist() == [98, 0, 1]
 
 

@@ -26,7 +26,7 @@ def test_splits_are_matched_by_name_when_one_lacks_a_class(tmp_path, val):
     dataset = open_dataset(str(write_classes(tmp_path / "unzipped", counts).parent))
     labels = {split: source.labels.tolist() for split, source in dataset.splits.items()}
     assert labels == {"train": [0, 0, 1, 1], "val": [1], "test": [0], "trainval": [0, 0, 1, 1, 1]}
-    assert dataset.classes == ("ant", "bee") and dataset.split_record is None
+    assert dataset.classes == ("ant", "bee") and dataset.drawn is None
 
 
 def test_an_extra_class_in_validation_is_named_unless_train_declares_it(tmp_path):
@@ -93,5 +93,5 @@ def test_locate_refuses_what_is_not_there(source, root, message):
 def test_the_digits_have_fixed_stratified_splits():
     dataset = open_dataset("demo/digits", split_seed=5)
     assert [len(dataset.splits[s]) for s in ("train", "val", "test")] == [1085, 357, 355]
-    assert dataset.split_record is None and set(dataset.splits["test"].labels) == set(range(10))
+    assert dataset.drawn is None and set(dataset.splits["test"].labels) == set(range(10))
     assert dataset.splits["train"][0][0].getextrema()[0][1] > 200

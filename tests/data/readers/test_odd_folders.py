@@ -1,16 +1,13 @@
 """What `pib check` makes of the layouts that people have."""
 
-import json
 import re
 
 import pytest
-import toys
 from data.odd_folders import BIRDS, CASES, ROWS, images
 from data.pictures import contents, names, noise, pixels
 
 from pib_jax.data.catalog import open_dataset, read_listing
 from pib_jax.data.reading import Reading
-from pib_jax.errors import UserError
 from pib_jax.main import main
 
 FINE = "No problems found"
@@ -189,29 +186,3 @@ def test_a_key_that_does_not_apply_is_refused(root, refused):
     assert "data.label_column does not apply" in refused("check", root, "--label_column=dx")
     assert "data.group does not apply" in refused("check", "demo/digits", "--group=x")
     assert "such as 0,1023" in refused("check", root, "--pixel_range=9,1")
-
-
-READINGS = json.loads((toys.ROOT / "tests/released/fcf04bd/readings.json").read_text())
-
-
-@pytest.mark.parametrize("case", READINGS)
-def test_a_run_of_the_first_release_keeps_its_images(root, tmp_path, case):
-    """The fingerprint covers the pixels, labels and order of each split."""
-    CASES[case](root)
-    then, split_file = READINGS[case], tmp_path / "split.json"
-    split_file.write_text(json.dumps(then["split"]))
-    dataset = open_dataset(
-        str(root),
-        skip_unreadable=True,
-        split_file=split_file if then["split"] else None,
-        listing=read_listing(str(root), reading=Reading(edition=1)),
-    )
-    assert (list(dataset.classes), dataset.fingerprint) == (then["classes"], then["fingerprint"])
-
-
-def test_the_first_release_refused_the_other_cases(tmp_path):
-    for case in CASES.keys() - READINGS.keys():
-        CASES[case](tmp_path / case)
-        with pytest.raises(UserError):
-            listing = read_listing(str(tmp_path / case), reading=Reading(edition=1))
-            open_dataset(case, listing=listing, skip_unreadable=True)

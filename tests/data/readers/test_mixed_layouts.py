@@ -20,7 +20,7 @@ def sizes(listing):
 
 
 def remarks(listing):
-    return " ".join(listing.account.remarks)
+    return " ".join(listing.inventory.remarks)
 
 
 def test_one_wordy_training_folder_beside_unlabelled_images(tmp_path):
@@ -54,7 +54,7 @@ def test_a_table_for_one_split_and_class_folders_for_another(tmp_path):
     listing = read(tmp_path)
     assert (listing.classes, sizes(listing)) == (BIRDS, {"val": 30, "train": 30})
     assert all(f"/{bird}/" in path for path, bird in contents(listing, "train"))
-    assert not listing.account.left_out and not remarks(listing)
+    assert not listing.inventory.left_out and not remarks(listing)
 
     table(tmp_path / "val/labels.csv", "file,label", "{n}.png,{k}")
     listing = read(tmp_path)
@@ -75,15 +75,15 @@ def test_unrelated_tables_do_not_disturb_class_folders(tmp_path):
     pq.write_table(pa.table({"vector": [[0.5]]}), tmp_path / "train_vectors.parquet")
     listing = read(tmp_path)
     assert listing.classes == BIRDS and not remarks(listing)
-    assert len(listing.account.left_out["table(s), not used"]) == 3
+    assert len(listing.inventory.left_out["table(s), not used"]) == 3
 
 
 def test_groups_come_from_a_table_of_their_own(tmp_path):
     images(tmp_path, "{bird}/{n}.png")
     table(tmp_path / "rings.csv", "id,subject,age", lambda n, bird, k: f"{n},{bird}{n // 6},1")
     listing = read(tmp_path)
-    assert (listing.group_name, len(set(listing.groups["all"]))) == ("subject", 15)
-    assert not listing.account.left_out and not remarks(listing)
+    assert (listing.group_name, len(set(listing.table["given_group"]))) == ("subject", 15)
+    assert not listing.inventory.left_out and not remarks(listing)
 
 
 @pytest.mark.parametrize(

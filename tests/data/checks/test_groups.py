@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from data import shots
-from data.pictures import names, write_classes
+from data.pictures import names, table_of, write_classes
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -41,11 +41,10 @@ def bursts(tmp_path_factory):
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 15)), min_size=1), st.integers(0, 9))
 def test_splits_and_folds_keep_every_group_whole(rows, seed):
     labels, groups = np.array(rows).T
-    contents = np.array([b"%d" % index for index in range(len(rows))])
-    parts = stratify(labels, contents, groups, SplitRule(seed, 0.2, 0.2)).values()
-    assert sorted(np.concatenate(list(parts))) == list(range(len(rows)))
-    assert sum(len(set(groups[part])) for part in parts) == len(set(groups))
-    fold = deal(labels, contents, 3, seed, groups)
+    table = table_of(labels, groups)
+    splits, fold = stratify(table, SplitRule(seed, 0.2, 0.2)), deal(table, 3, seed)
+    assert set(splits) <= set(SPLITS)
+    assert len(set(zip(groups, splits, strict=True))) == len(set(groups))
     assert len(set(zip(groups, fold, strict=True))) == len(set(groups))
 
 
@@ -127,7 +126,7 @@ def test_a_file_of_groups_adds_to_the_column(bursts, tmp_path):
             opened(bursts, group=str(more))
 
 
-def test_a_given_split_that_separates_kin_is_kept_and_reported(bursts, tmp_path, caplog):
+def test_a_given_split_that_separates_a_group_is_kept_and_reported(bursts, tmp_path, caplog):
     def cells(scene, shot):
         return f"{scene},{'test' if shot == '0' else 'train'}"
 

@@ -128,7 +128,7 @@ def test_class_folders_beside_a_table(tmp_path):
     table.write_text("path,label\ncat/0.png,cat\ndog/0.png,cat\n")
     listing = read_listing(str(tmp_path))
     assert contents(listing, "all") == from_folders
-    assert "line 3 disagrees with them" in listing.account.remarks[0]
+    assert "line 3 disagrees with them" in listing.inventory.remarks[0]
     assert read(tmp_path, label_column="label") == [("cat/0.png", "cat"), ("dog/0.png", "cat")]
 
     table.write_text("path,label\ncat/0.png,old\ndog/0.png,young\n")
@@ -138,7 +138,7 @@ def test_class_folders_beside_a_table(tmp_path):
     table.write_text("path,age\ncat/0.png,old\ndog/0.png,young\n")
     listing = read_listing(str(tmp_path))
     assert contents(listing, "all") == from_folders
-    assert "data.label_column" in listing.account.remarks[0]
+    assert "data.label_column" in listing.inventory.remarks[0]
 
 
 def test_one_table_takes_the_splits_of_its_images_folders(tmp_path):

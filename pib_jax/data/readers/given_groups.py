@@ -1,0 +1,73 @@
+"""The groups that the user gives: by a column, by a pattern on the paths, or in a file."""
+
+import csv
+import io
+import os
+import re
+from pathlib import Path
+
+from pib_jax.data.checks.groups import clusters
+from pib_jax.data.dataset import Listing
+from pib_jax.data.readers.columns import LEAST_GROUPS, called, most_groups
+from pib_jax.data.readers.text import read_text
+from pib_jax.data.reading import NONE, collecting_remarks
+from pib_jax.errors import UserError
+
+
+def with_given_groups(listing: Listing) -> Listing:
+    """Applies `data.group`, and judges a column that was taken for the group unasked."""
+    given, column, table = listing.reading.group, listing.group_name, listing.table
+    if not (inventory := listing.inventory):
+        listing.reading.refuse_unused(listing.name, "group")
+    elif given not in ("", NONE) and not called([column], given):
+        if not given.lower().endswith(".csv"):
+            return listing.with_given_groups(_by_pattern(listing), f"match of {given}")
+        # The file adds to the column, and does not replace it.
+        joined = clusters(len(table), table["given_group"], _from_file(listing))
+        return listing.with_given_groups(joined, column or f"group in {Path(given).name}")
+    elif column and not given:
+        # A column `group` may say treated or control.
+        keys = [group or row for row, group in enumerate(table["given_group"])]
+        if most_groups(table["label"].tolist(), keys) < LEAST_GROUPS:
+            inventory.remarks.append(
+                f"The column {column!r} has too few values in each class to split by, so it was "
+                f"not used, and the score may be too high. To confirm that, set data.group={NONE}."
+            )
+            return listing.with_given_groups("", "")
+        inventory.layout.append(f"groups in {column!r}, unless you set data.group={NONE}")
+    return listing
+
+
+def _by_pattern(listing: Listing) -> list[str]:
+    reading = listing.reading
+    try:
+        pattern = re.compile(reading.group)
+    except re.error as error:
+        raise UserError(f"data.group is neither a column nor a pattern ({error}).") from None
+
+    def group_of(path: str) -> str:
+        if match := pattern.search(path):
+            return "\0".join(match.groups("")) or match[0]
+        if reading.optional:
+            return ""
+        raise UserError(
+            f"data.group={reading.group} is no column, and as a regular expression it does not "
+            f"match {path}. For names such as part7_shot2.jpg, write '(part\\d+)_'."
+        )
+
+    return [group_of(path.replace(os.sep, "/")) for path in listing.relative_paths(listing.table)]
+
+
+def _from_file(listing: Listing) -> list[str]:
+    """The `duplicates.csv` of `pib check --deep`."""
+    if listing.reading.optional:
+        return []
+    path = Path(listing.reading.group).expanduser()
+    with collecting_remarks():
+        rows = csv.DictReader(io.StringIO(read_text(path)), restval="")
+    if not {"path", "group"} <= set(rows.fieldnames or ()):
+        raise UserError(f"data.group: {path} must start with the row path,group.")
+    known = {row["path"]: row["group"] for row in rows}
+    if unknown := known.keys() - set(listing.table["path"]):
+        raise UserError(f"data.group: {path} lists {min(unknown)}, which is not in the data.")
+    return [known.get(name, "") for name in listing.table["path"]]
