@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from pib_jax.analysis import audit_page
-from pib_jax.analysis.audit_page import Audited
 from pib_jax.config.build import build_config
 from pib_jax.data.checks import near_copies, report
 from pib_jax.data.checks.groups import clusters
@@ -55,8 +54,7 @@ def audit(
         copy, group = (clusters(len(table), table[k], alike) for k in ("copy", "group"))
         table = with_columns(table, copy=copy, group=group)
     chances = out_of_fold(features, table, len(dataset.classes))
-    audited = Audited(dataset.name, dataset.classes, source, table, chances)
-    audit_page.write(output, audited)
+    disputed = audit_page.write(output, dataset, table, chances)
     logger.info("Wrote %s.", output / audit_page.PAGE)
     more = []
     if extra := len(set(before["group"])) - len(set(table["group"])):
@@ -64,7 +62,7 @@ def audit(
             f"The backbone led to {extra:,} more pair(s) of near-copies. For a run to keep those "
             f"together too, set data.group={output / audit_page.DUPLICATES}."
         )
-    if disputed := len(audited.disputed):
+    if disputed:
         page = output / audit_page.PAGE
         more.append(f"A probe strongly disputes {disputed:,} label(s); see {page}.")
     return found, more

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from pib_jax.data import reopen
-from pib_jax.data.benchmarks import download, local
+from pib_jax.data.benchmarks import local
 from pib_jax.data.benchmarks.tasks import TASKS, canonical_source, task_named
 from pib_jax.data.checks import report
 from pib_jax.data.dataset import Dataset, Listing
@@ -107,19 +107,8 @@ def read_listing(
     source, reading = canonical_source(source), reading or Reading()
     if source in BUILT_IN or source in TASKS or source.startswith(TFDS_PREFIX):
         reading.refuse_unused(source, *COLUMN_KEYS, "exclude", "group")
-        return dataclasses.replace(_read_named(source, root, manual_dir), reading=reading)
+        if source in BUILT_IN:
+            return dataclasses.replace(BUILT_IN[source](), reading=reading)
+        listing = local.read_task(source, tfds.data_dir(root), manual_dir)
+        return dataclasses.replace(listing, reading=reading)
     return layouts.read_path(source_path(source), reading)
-
-
-def _read_named(source: str, root: str, manual_dir: Path | None) -> Listing:
-    if source in BUILT_IN:
-        return BUILT_IN[source]()
-    folder = tfds.data_dir(root)
-    if source in TASKS:
-        return local.read_task(source, folder, manual_dir)
-    name = source.removeprefix(TFDS_PREFIX)
-    built = tfds.find_built(folder, name, exact=True)
-    if built is None:
-        tfds.classification_keys(download.make_builder(name, folder).info, source)
-        built = download.build(name, folder, source, manual_dir)
-    return tfds.read_any(built, source)

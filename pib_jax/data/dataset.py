@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -37,7 +37,7 @@ class StoredSource:
     """The base of the built-in sources, which can also hand out an image as it is stored."""
 
     def __init__(self, labels: ArrayLike) -> None:
-        self.labels = np.asarray(labels, np.int32)
+        self.labels = np.ascontiguousarray(labels, np.int32)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -59,25 +59,8 @@ class StoredSource:
         return None
 
 
-class FileSource(StoredSource):
-    """One file per image."""
-
-    def __init__(self, paths: Iterable[str | Path], labels: ArrayLike) -> None:
-        super().__init__(labels)
-        self.paths = [str(path) for path in paths]
-
-    def name(self, index: int) -> str:
-        return self.paths[index]
-
-    def stored(self, index: int) -> bytes:
-        return read_file(self.paths[index])
-
-    def stamp(self, index: int) -> str | None:
-        return file_stamp(self.paths[index])
-
-
 class ArraySource(StoredSource):
-    """Images in memory (uint8 arrays or PIL images), or their paths."""
+    """Image files by their paths, or images in memory (uint8 arrays or PIL images)."""
 
     def __init__(
         self, images: Sequence[ImageLike] | np.ndarray, labels: ArrayLike, prefix: str = "image"
@@ -106,34 +89,23 @@ class ArraySource(StoredSource):
         return file_stamp(image) if isinstance(image, str | Path) else None
 
 
-class _View(StoredSource):
-    """Images that other sources hold."""
-
-    def origin(self, index: int) -> tuple[Source, int]:
-        raise NotImplementedError
-
-    def name(self, index: int) -> str:
-        source, index = self.origin(index)
-        return source.name(index)
-
-    def stored(self, index: int) -> ImageLike:
-        source, index = self.origin(index)
-        return source.stored(index) if isinstance(source, StoredSource) else source[index][0]
-
-    def stamp(self, index: int) -> str | None:
-        source, index = self.origin(index)
-        return source.stamp(index) if isinstance(source, StoredSource) else None
-
-
-class Subset(_View):
+class Subset(StoredSource):
     """Some images of a source, in the given order, with other labels if any are given."""
 
     def __init__(self, source: Source, indices: ArrayLike, labels: ArrayLike | None = None) -> None:
-        self.source, self.indices = source, np.asarray(indices, np.int64)
+        self.source, self.indices = source, np.array(indices, np.int64)
         super().__init__(source.labels[self.indices] if labels is None else labels)
 
-    def origin(self, index: int) -> tuple[Source, int]:
-        return self.source, int(self.indices[index])
+    def name(self, index: int) -> str:
+        return self.source.name(int(self.indices[index]))
+
+    def stored(self, index: int) -> ImageLike:
+        source, index = self.source, int(self.indices[index])
+        return source.stored(index) if isinstance(source, StoredSource) else source[index][0]
+
+    def stamp(self, index: int) -> str | None:
+        source, index = self.source, int(self.indices[index])
+        return source.stamp(index) if isinstance(source, StoredSource) else None
 
 
 class InRange(Subset):
@@ -153,22 +125,6 @@ class InRange(Subset):
         return (stamp := super().stamp(index)) and f"{stamp}|{self._range}"
 
 
-class Joined(_View):
-    """One source after another."""
-
-    def __init__(self, *sources: Source) -> None:
-        self._sources = sources
-        super().__init__([label for source in sources for label in source.labels.tolist()])
-
-    def origin(self, index: int) -> tuple[Source, int]:
-        index = range(len(self))[index]
-        for source in self._sources:
-            if index < len(source):
-                break
-            index -= len(source)
-        return source, index
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Tabled:
     name: str
@@ -182,7 +138,7 @@ class _Tabled:
 
     def source(self, rows: np.ndarray) -> StoredSource:
         """The images of some rows of the table."""
-        return Subset(self.images, rows["record"].copy(), rows["label"].copy())
+        return Subset(self.images, rows["record"], rows["label"])
 
     def relative_paths(self, rows: np.ndarray) -> list[str]:
         return [path.removeprefix(f"{self.root}{os.sep}") for path in rows["path"]]
@@ -198,14 +154,17 @@ class Listing(_Tabled):
     reading: Reading = dataclasses.field(default_factory=Reading)
 
     @staticmethod
-    def of_splits(
-        name: str, classes: Sequence[str], variant: str, splits: Mapping[str, Source], **more: Any
+    def of(
+        name: str,
+        classes: Sequence[str],
+        variant: str,
+        images: StoredSource,
+        splits: Any,
+        **more: Any,
     ) -> "Listing":
-        """For a container, which has a source for each split."""
-        images = Joined(*splits.values())
-        given = [split for split, source in splits.items() for _ in range(len(source))]
-        paths = [source.name(index) for source in splits.values() for index in range(len(source))]
-        table = tables.new_table(paths, label=images.labels, given_split=given)
+        """From a container, and the split of each of its images."""
+        paths = [images.name(index) for index in range(len(images))]
+        table = tables.new_table(paths, label=images.labels, given_split=splits)
         return Listing(name, tuple(classes), variant, images, table, **more)
 
     @property
@@ -287,5 +246,5 @@ class Dataset(_Tabled):
 
     def train_and_val(self) -> Source:
         """All that may choose a setting. A `trainval` list of the user's can hold other images."""
-        train = self.splits["train"]
-        return Joined(train, self.splits["val"]) if "val" in self.splits else train
+        rows = [self.rows[split] for split in ("train", "val") if split in self.rows]
+        return self.source(np.concatenate(rows)) if len(rows) > 1 else self.splits["train"]

@@ -29,11 +29,11 @@ class SplitRule:
 
 @dataclasses.dataclass(frozen=True)
 class EarlierSplit:
-    """Where the images lay in the run that a new one starts from."""
+    """Where the images lay in a stored run."""
 
     seen: np.ndarray  # Digests of all that the run, or one before it, trained or validated on.
     held_out: np.ndarray  # Pairs of a digest and a split. Empty if the run did not record them.
-    by_name: dict[str, str]
+    by_name: dict[str, str]  # The split that was drawn for each path.
 
     def places(self, names: Sequence[str], digests: np.ndarray) -> list[str]:
         """An image is known by its content, or else by its name. A new one's place is empty."""

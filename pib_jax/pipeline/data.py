@@ -131,14 +131,14 @@ def _earlier_split(config: ConfigDict) -> EarlierSplit | None:
     if not config.train.init_from:
         return None
     run = RunFolder(config.train.init_from)
-    held_out = run.images.held_out()
+    earlier, old = run.images.split(), run.settings()
     # An image in memory is named for its place in a list, which says little the next time.
-    unnamed = len(held_out) and config.data.source.startswith(IN_MEMORY)
-    places, old = {} if unnamed else run.images.drawn_split(), run.settings()
+    if len(earlier.held_out) and config.data.source.startswith(IN_MEMORY):
+        return dataclasses.replace(earlier, by_name={})
     learnt = {"val", "test"} if old["train.refit_of"] else set()
     learnt |= {"val"} if old["data.train_split"] == "trainval" or old["data.folds"] else set()
-    places = {name: "train" if split in learnt else split for name, split in places.items()}
-    return EarlierSplit(run.images.seen(), held_out, places)
+    places = {name: "train" if s in learnt else s for name, s in earlier.by_name.items()}
+    return dataclasses.replace(earlier, by_name=places)
 
 
 def open_other_tests(config: ConfigDict, classes: Sequence[str]) -> dict[str, Dataset]:
@@ -159,7 +159,9 @@ def recall_data(
     known, how = folder.inputs(), reading_of(config)
     if isinstance(data, Dataset) and data.fingerprint == known["data"]["fingerprint"]:
         return data
-    read = functools.partial(list_data, config, how, data if isinstance(data, Listing) else None)
+    if (given := data if isinstance(data, Listing) else None) is None:
+        catalog.locate(config.data.source, config.data.root)
+    read = functools.partial(list_data, config, how, given)
     source = catalog.source_path(config.data.source)
     try:
         dataset = folder.images.open(known, source, how, read, config.data.workers)

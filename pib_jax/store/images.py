@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from pib_jax.data import reopen
 from pib_jax.data.dataset import ArraySource, Dataset, Listing
 from pib_jax.data.reading import Reading
-from pib_jax.data.splits import divisible
+from pib_jax.data.splits import EarlierSplit, divisible
 from pib_jax.data.table import new_table
 from pib_jax.errors import UserError
 from pib_jax.storage import atomic_path, check_format
@@ -37,50 +37,45 @@ class RunImages:
     def __init__(self, run: Path) -> None:
         self.path, self._older = run / "images.parquet", OlderImages(run)
 
+    def split(self) -> EarlierSplit:
+        if not self.path.is_file():
+            return self._older.split()
+        dataset, about = self._read()
+        table, inherited = dataset.table, np.frombuffer(bytes.fromhex(about["seen_before"]), "S16")
+        apart = ("test",) if about["train_split"] == "trainval" else ("val", "test")
+        held_out = table[np.isin(table["split"], apart)][["digest", "split"]].tolist()
+        drawn = table[divisible(table) & bool(dataset.drawn)][["path", "base_split"]].tolist()
+        seen = np.union1d(_seen(dataset), inherited)
+        return EarlierSplit(seen, np.array(held_out, HELD_OUT), dict(drawn))
+
     def seen(self) -> np.ndarray:
         """Digests of the images that the run, or one that it started from, learnt from."""
-        if not self.path.is_file():
-            return self._older.seen()
-        dataset, about = self._read()
-        return np.union1d(_seen(dataset), np.frombuffer(bytes.fromhex(about["seen_before"]), "S16"))
-
-    def count_seen(self, digests: np.ndarray) -> int:
-        return int(np.isin(digests, self.seen()).sum())
+        return self.split().seen
 
     def held_out(self) -> np.ndarray:
         """The `content` digest and `split` of each validation and test image, if they are known."""
-        if not self.path.is_file():
-            return self._older.held_out()
-        dataset, about = self._read()
-        apart = ("test",) if about["train_split"] == "trainval" else ("val", "test")
-        rows = dataset.table[np.isin(dataset.table["split"], apart)]
-        return np.array(rows[["digest", "split"]].tolist(), HELD_OUT)
+        return self.split().held_out
 
-    def drawn_split(self) -> dict[str, str]:
-        """The split of each image that pib_jax gave one, by its path below the data's folder."""
-        if not self.path.is_file():
-            return self._older.drawn_split()
-        dataset, _ = self._read()
-        rows = dataset.table[divisible(dataset.table) & bool(dataset.drawn)]
-        return dict(rows[["path", "base_split"]].tolist())
+    def count_seen(self, digests: np.ndarray) -> int:
+        return int(np.isin(digests, self.seen()).sum())
 
     def open(
         self, known: Inputs, source: Path, how: Reading, read: Callable[[], Listing], workers: int
     ) -> Dataset:
         """The run's data. `read` is asked only for a container, or if the files have changed."""
-        if self.path.is_file():
-            stored, _ = self._read()
-            if stored.fingerprint != known["data"]["fingerprint"]:
-                raise UserError(f"{self.path} is damaged, or is another run's. Copy it again.")
-            if dataset := reopen.from_table(stored, source, how, workers):
-                return dataset
-            if not self._older.exists():
-                return reopen.from_listing(stored, read(), workers)
-        return self._older.rebuild(known, source, how, read, workers)
+        if not self.path.is_file():
+            return self._older.rebuild(known, source, how, read, workers)
+        stored, _ = self._read()
+        if stored.fingerprint != known["data"]["fingerprint"]:
+            raise UserError(f"{self.path} is damaged, or is another run's. Copy it again.")
+        if dataset := reopen.from_table(stored, source, how, workers):
+            return dataset
+        listing = self._older.listing(known, source, how) or read()
+        return reopen.from_listing(stored, listing, workers)
 
     def write(self, dataset: Dataset, train_split: str, earlier: np.ndarray) -> None:
         """`earlier` are the digests that the starting weights have seen."""
-        earlier = np.union1d(earlier, self._older.seen())
+        earlier = np.union1d(earlier, self._older.split().seen)
         if self.path.exists():
             self._read()  # A kill may have left our own. Any other file is refused.
         table, paths = dataset.table, dataset.relative_paths(dataset.table)

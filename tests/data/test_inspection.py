@@ -11,7 +11,7 @@ from data.pictures import encoded, names, noise, write_classes, write_image
 
 from pib_jax.data.catalog import open_dataset
 from pib_jax.data.checks.scan import scan
-from pib_jax.data.dataset import FileSource
+from pib_jax.data.dataset import ArraySource
 from pib_jax.errors import UserError
 
 
@@ -99,7 +99,7 @@ def test_an_image_in_train_and_test_is_reported_whatever_its_format(tmp_path, ca
     assert "under more than one label" in caplog.text and "leak.bmp (test, b)" in caplog.text
 
 
-class Watched(FileSource):
+class Watched(ArraySource):
     def __init__(self, paths):
         super().__init__(paths, [0] * len(paths))
         self.reads = []

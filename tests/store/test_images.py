@@ -269,3 +269,25 @@ def test_an_older_runs_damaged_digests_are_named(tmp_path):
     (tmp_path / "seen_images.npy").write_bytes(b"cut short")
     with pytest.raises(UserError, match=r"seen_images\.npy is damaged"):
         RunImages(tmp_path).seen()
+
+
+@pytest.mark.parametrize("edition", [1, 2])
+def test_an_older_run_on_folders_for_its_splits(tmp_path, edition):
+    """Release 1 knew neither JPEG 2000 nor wordy names, so such files are no change to its data."""
+    counts = {"zip/train/a": 6, "zip/train/b": 6, "zip/val/a": 2, "zip/val/b": 2}
+    photos = write_classes(tmp_path / "photos", counts | {"zip/test_set/test_set/b": 3})
+    keys = {"exclude": "test_set"} if edition == 1 else {}
+    run = Started(tmp_path / "run", photos, **keys)
+    before, run._given["data.exclude"] = run.dataset.fingerprint, ()
+    run.images.path.unlink()
+    record = {"format_version": 1, "edition": edition, "near_copies": None}
+    (run.path / "reading.json").write_text(json.dumps(record))
+    assert run.reopen().fingerprint == before
+    write_image(photos / "zip/test_set/test_set/b/new.png")
+    rare = write_image(photos / "zip/val/a/new.jp2")
+    shutil.copy(rare, rare.with_suffix(".png"))
+    if edition == 1:
+        assert run.reopen().fingerprint == before
+    else:
+        with pytest.raises(UserError, match="test split has 4 images, and had 3"):
+            run.reopen()

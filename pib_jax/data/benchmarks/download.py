@@ -98,11 +98,8 @@ def format_bytes(count: int) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
 
 
-def build(name: str, folder: Path, source: str, manual_dir: Path | None = None) -> Path:
-    """Builds a data set for `source` unless it is there, and returns its directory."""
+def build(name: str, folder: Path, source: str, manual_dir: Path | None = None) -> None:
     builder = make_builder(name, folder)
-    if builder.is_prepared():
-        return Path(builder.data_dir)
     by_hand, again = manual_folder(folder, manual_dir), prepare_command(source, folder, manual_dir)
     steps = manual(name).steps.format(folder=by_hand)
     if not all((by_hand / need).exists() for need in manual(name).needs):
@@ -127,7 +124,6 @@ def build(name: str, folder: Path, source: str, manual_dir: Path | None = None) 
             "data.root to it.",
         ]
         raise UserError("\n".join(lines)) from None
-    return Path(builder.data_dir)
 
 
 def _start_tensorflow(occasion: str) -> None:

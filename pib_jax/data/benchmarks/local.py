@@ -1,4 +1,4 @@
-"""Finds a benchmark task under `data.root`, in whichever form it lies there."""
+"""Finds a benchmark task or a TFDS data set under `data.root`, in whichever form it lies there."""
 
 import dataclasses
 import functools
@@ -11,13 +11,12 @@ import numpy as np
 
 from pib_jax.data.benchmarks import download
 from pib_jax.data.benchmarks.tasks import FULL, TASKS, VTAB, VTAB_ALIASES
-from pib_jax.data.dataset import Listing, StoredSource, Subset
+from pib_jax.data.dataset import Listing
 from pib_jax.data.readers import archives, lists, packed, tfds
 from pib_jax.data.readers.text import split_files
-from pib_jax.data.readers.tree import subfolders
-from pib_jax.data.readers.vpt_json import read_vpt_json
+from pib_jax.data.readers.tree import Folder
 from pib_jax.data.splits import carve
-from pib_jax.data.table import SPLITS
+from pib_jax.data.table import SPLITS, with_columns
 from pib_jax.errors import UserError
 
 
@@ -39,7 +38,11 @@ def find_task(source: str, folder: Path) -> Callable[[], Listing] | None:
     """The reader of the best form of a task in this folder, if there is any."""
     benchmark, _, name = source.partition("/")
     builder = builder_of(source)
-    built = tfds.find_built(folder, builder) if builder else None
+    built = tfds.find_built(folder, builder, exact=source not in TASKS) if builder else None
+    if builder and source not in TASKS:
+        if not built and (made := download.make_builder(builder, folder)).is_prepared():
+            built = Path(made.data_dir)  # Under its default config.
+        return functools.partial(tfds.read_any, built, source) if built else None
     if (copy := packed.packed_path(folder, source)).is_file():
         return functools.partial(packed.read_packed, copy)
     if benchmark == "vtab":
@@ -55,7 +58,11 @@ def read_task(source: str, folder: Path, manual_dir: Path | None = None) -> List
         _build(source, folder, manual_dir)
         read = find_task(source, folder)
         assert read is not None
-    listing = read()
+    return _judged(source, read()) if source in TASKS else read()
+
+
+def _judged(source: str, listing: Listing) -> Listing:
+    """A task is official only with the official sizes."""
     table = listing.table
     for row in table[(table["label"] < 0) | (table["label"] >= len(listing.classes))][:1]:
         raise UserError(
@@ -83,10 +90,12 @@ def _build(source: str, folder: Path, manual_dir: Path | None) -> None:
     builder = builder_of(source)
     if builder is None:
         raise UserError(f"{source} is not in {folder} or in TFDS. {archive_advice(source, folder)}")
+    if source not in TASKS:
+        tfds.classification_keys(download.make_builder(builder, folder).info, source)
     try:
         download.build(builder, folder, source, manual_dir)
     except UserError as error:
-        if source.startswith("vtab/"):
+        if source.startswith(("vtab/", "tfds:")):
             raise
         raise UserError(f"{error}\nOr do without TFDS: {archive_advice(source, folder)}") from None
 
@@ -98,10 +107,14 @@ def _key(name: str) -> str:
 def _named(folder: Path, names: Iterable[str], depth: int = 2) -> Iterator[Path]:
     """The folders with one of these names: in `folder`, and nested as archives unpack."""
     keys = set(map(_key, names))
-    for child in subfolders(folder) if folder.is_dir() and depth else ():
+    for child in Folder(folder).folders if folder.is_dir() and depth else ():
         if _key(child.name) in keys:
-            yield child
-            yield from _named(child, keys, depth - 1)
+            yield child.path
+            yield from _named(child.path, keys, depth - 1)
+
+
+def _official(listing: Listing) -> Listing:
+    return dataclasses.replace(listing, official=True)
 
 
 def _release(name: str, folder: Path) -> Callable[[], Listing] | None:
@@ -111,13 +124,8 @@ def _release(name: str, folder: Path) -> Callable[[], Listing] | None:
         places += _named(parent, names)
     for place in places:
         if "train" in (files := lists.find_lists(place)):
-            return functools.partial(_from_release, name, files, place)
+            return lambda: _official(lists.read_lists(files, place, VTAB[name].num_classes))
     return None
-
-
-def _from_release(name: str, files: dict[str, Path], folder: Path) -> Listing:
-    listing = lists.read_lists(files, folder, VTAB[name].num_classes)
-    return dataclasses.replace(listing, official=True)
 
 
 def _unpacked(name: str, folder: Path) -> Callable[[], Listing] | None:
@@ -133,7 +141,7 @@ def _unpacked(name: str, folder: Path) -> Callable[[], Listing] | None:
         if {"train", "val", "test"} <= files.keys() and (
             marked or _is_named(place, layout.folders)
         ):
-            return functools.partial(_from_json, files, place)
+            return lambda: _official(lists.read_vpt_json(files, place))
         if marked:
             return functools.partial(_from_archive, name, place)
     return None
@@ -143,37 +151,31 @@ def _is_named(folder: Path, names: str) -> bool:
     return _key(folder.name) in map(_key, names.split())
 
 
-def _from_json(files: dict[str, Path], folder: Path) -> Listing:
-    return dataclasses.replace(read_vpt_json(files, folder), official=True)
-
-
 def _from_archive(name: str, folder: Path) -> Listing:
-    classes, splits = archives.read_archive(name, folder)
-    paths = [splits["train"].name(index) for index in range(len(splits["train"]))]
-    splits = _carved(name, splits, paths)
-    return Listing.of_splits(name, classes, "archive", splits, root=folder, official=True)
+    listing = archives.read_archive(name, folder)
+    return _carved(listing, listing.table["path"])
 
 
 def _from_tfds(name: str, directory: Path) -> Listing:
     task, info = FULL[name], tfds.read_info(directory)
-    train = tfds.labelled(info, "train")
-    splits: dict[str, StoredSource] = {"train": train, "test": tfds.labelled(info, task.tfds_test)}
-    paths: list[str] = []
-    if task.carve is None:
-        splits["val"] = tfds.labelled(info, "validation")
-    elif task.tfds_id:  # TFDS shuffles; the ids give back the order that the authors cut from.
-        ids = train.column(task.tfds_id, lambda record: record(task.tfds_id)[0])
-        splits["train"], paths = Subset(train, np.argsort(ids)), np.sort(ids).astype(str).tolist()
-    as_authors = task.carve is None or bool(task.tfds_id)
-    classes, splits = tfds.class_names(info), _carved(name, splits, paths)
-    return Listing.of_splits(name, classes, "tfds", splits, root=directory, official=as_authors)
+    slices = {"train": "train", "test": task.tfds_test}
+    images = tfds.RecordSource(info, slices if task.carve else slices | {"val": "validation"})
+    about = name, info.features["label"].names, "tfds", images, images.splits
+    listing = Listing.of(*about, root=directory, official=not task.carve or bool(task.tfds_id))
+    if not task.tfds_id:
+        return _carved(listing, listing.table["path"])
+    # TFDS shuffles; the ids give back the order that the authors cut from.
+    ids = images.column(task.tfds_id, lambda record: record(task.tfds_id)[0])
+    table, count = listing.table.copy(), images.splits.count("train")
+    table[:count] = table[np.argsort(ids[:count])]
+    return _carved(dataclasses.replace(listing, table=table), np.sort(ids[:count]).astype(str))
 
 
-def _carved(
-    name: str, splits: dict[str, StoredSource], paths: list[str]
-) -> dict[str, StoredSource]:
-    how = FULL[name].carve
-    if how is None:
-        return splits
-    train, val = carve(how, splits["train"].labels, paths)
-    return {**splits, "train": Subset(splits["train"], train), "val": Subset(splits["train"], val)}
+def _carved(listing: Listing, paths: np.ndarray) -> Listing:
+    """With the authors' validation split, from a table that starts with the training images."""
+    if (how := FULL[listing.name].carve) is None:
+        return listing
+    table, pool = listing.table, listing.table["given_split"] == "train"
+    train, val = carve(how, table["label"][pool], paths.tolist())
+    parts = table[train], with_columns(table[val], given_split="val"), table[~pool]
+    return dataclasses.replace(listing, table=np.concatenate(parts))

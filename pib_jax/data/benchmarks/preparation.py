@@ -56,7 +56,7 @@ def _advice(source: str, root: str) -> str:
         if source not in TASKS and not source.startswith(catalog.TFDS_PREFIX):
             catalog.locate(source)
             return ""
-        if _is_present(source, folder := tfds.data_dir(root)):
+        if local.find_task(source, folder := tfds.data_dir(root)):
             return ""
         if (name := local.builder_of(source)) is None:
             return f"{source} is not in {folder}. {local.archive_advice(source, folder)}"
@@ -67,14 +67,6 @@ def _advice(source: str, root: str) -> str:
         f"{source} is not in {folder}{f' ({amount})' if amount else ''}. "
         f"{f'{steps} Then run' if steps else 'Run'} `{download.prepare_command(source, folder)}`."
     )
-
-
-def _is_present(source: str, folder: Path) -> bool:
-    if source in TASKS:
-        return local.find_task(source, folder) is not None
-    name = source.removeprefix(catalog.TFDS_PREFIX)
-    built = tfds.find_built(folder, name, exact=True)
-    return bool(built or download.make_builder(name, folder).is_prepared())
 
 
 def _download(name: str, folder: Path, manual_dir: Path | None) -> tuple[int, str, str]:
@@ -112,7 +104,7 @@ def plan(sources: list[str], folder: Path, manual_dir: Path | None) -> str:
 
 
 def _need(source: str, folder: Path, manual_dir: Path | None, sizes: dict[str, int]) -> str:
-    if _is_present(source, folder):
+    if local.find_task(source, folder):
         return "present"
     if (name := local.builder_of(source)) is None:
         return f"by hand. {local.archive_advice(source, folder)}"

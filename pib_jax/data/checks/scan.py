@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -20,8 +20,7 @@ _MASK_COLOURS = 4
 SKETCHED_FACTS = np.dtype([*FACTS.descr, *similarity.SKETCH])
 
 
-@dataclasses.dataclass(frozen=True)
-class Scan:
+class Scan(NamedTuple):
     facts: np.ndarray  # FACTS [n]; zero for an unreadable image.
     errors: dict[int, str]  # The cause, for each unreadable image.
 
@@ -30,10 +29,11 @@ def scan_listing(
     listing: Listing, workers: int, *, fresh: bool = False, sketches: bool = False
 ) -> tuple[Listing, Scan]:
     """The listing with the facts in its table, and without its unreadable images."""
-    pixel_range, key = listing.reading.pixel_range, f"{listing.root}|{listing.name}"
-    images = InRange(listing.images, pixel_range) if pixel_range else listing.images
-    found = scan(images, key, workers, fresh=fresh, sketches=sketches)
-    table = with_columns(listing.table, **{name: found.facts[name] for name in FACTS.names or ()})
+    images, pixel_range = listing.source(listing.table), listing.reading.pixel_range
+    images = InRange(images, pixel_range) if pixel_range else images
+    found = scan(images, f"{listing.root}|{listing.name}", workers, fresh=fresh, sketches=sketches)
+    facts = {name: found.facts[name] for name in FACTS.names or ()}
+    table = with_columns(listing.table, record=np.arange(len(images)), **facts)
     table = table[table["width"] > 0]
     table["copy"] = table["group"] = np.unique(table["pixels"], return_inverse=True)[1]
     # A list of the training and validation images together usually only repeats theirs.

@@ -1,34 +1,29 @@
 """The unpacked official archives of the FGVC and HTA data sets."""
 
 import csv
-from collections.abc import Callable, Iterable, Sequence
+import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from pib_jax import storage
-from pib_jax.data.dataset import ArraySource, FileSource, StoredSource
+from pib_jax.data.dataset import ArraySource, Listing
 from pib_jax.data.readers.pickles import read_pickled_dict
 from pib_jax.data.readers.text import distinct_names, read_text
-from pib_jax.data.readers.tree import images_under, subfolders
+from pib_jax.data.readers.tree import Folder
 from pib_jax.errors import UserError
 
-Contents: TypeAlias = tuple[tuple[str, ...], dict[str, StoredSource]]
-"""Class names, and the official splits."""
+Contents: TypeAlias = tuple[tuple[str, ...], dict[str, list[tuple[Any, int]]]]
+"""Class names, and the image and label of each member of the official splits."""
 
 
 def _files(splits: dict[str, list[tuple[Path, Any]]], names: dict[Any, str]) -> Contents:
     """From (path, class id) pairs, and the name of each id. Labels follow the sorted ids."""
     labels = {key: label for label, key in enumerate(sorted(names))}
-    return distinct_names([names[key] for key in labels]), {
-        split: FileSource([path for path, _ in rows], [labels[key] for _, key in rows])
-        for split, rows in splits.items()
-    }
-
-
-def _numbered(numbers: Iterable[int]) -> dict[int, str]:
-    return {number: str(number) for number in numbers}
+    numbered = {s: [(path, labels[key]) for path, key in rows] for s, rows in splits.items()}
+    return distinct_names([names[key] for key in labels]), numbered
 
 
 def _named_by_folder(splits: dict[str, list[tuple[Path, Any]]]) -> Contents:
@@ -75,7 +70,7 @@ def _flowers(folder: Path) -> Contents:
         split: [(folder / f"jpg/image_{i:05d}.jpg", int(labels[i - 1])) for i in np.ravel(ids[key])]
         for split, key in (("train", "trnid"), ("val", "valid"), ("test", "tstid"))
     }
-    return _files(splits, _numbered(range(1, 103)))
+    return _files(splits, {n: str(n) for n in range(1, 103)})
 
 
 def _dogs(folder: Path) -> Contents:
@@ -114,45 +109,41 @@ def _food(folder: Path) -> Contents:
 
 
 def _cifar(
-    folder: Path, files: dict[str, Sequence[str]], meta: str, prefix: str, count: int
+    files: dict[str, list[str]], meta: str, prefix: str, count: int, folder: Path
 ) -> Contents:
-    splits: dict[str, StoredSource] = {}
+    splits = {}
     for split, names in files.items():
         batches = [read_pickled_dict(folder / name) for name in names]
         pixels = np.concatenate([batch["data"] for batch in batches]).reshape(-1, 3, 32, 32)
         labels = [label for batch in batches for label in batch[f"{prefix}labels"]]
-        splits[split] = ArraySource(pixels.transpose(0, 2, 3, 1), labels, split)
+        splits[split] = list(zip(pixels.transpose(0, 2, 3, 1), labels, strict=True))
     if not (folder / meta).exists():
         return tuple(map(str, range(count))), splits
     return tuple(read_pickled_dict(folder / meta)[f"{prefix}label_names"]), splits
 
 
-def _cifar10(folder: Path) -> Contents:
-    train = [f"data_batch_{number}" for number in range(1, 6)]
-    return _cifar(folder, {"train": train, "test": ["test_batch"]}, "batches.meta", "", 10)
-
-
-def _cifar100(folder: Path) -> Contents:
-    return _cifar(folder, {"train": ["train"], "test": ["test"]}, "meta", "fine_", 100)
+_BATCHES = {"train": [f"data_batch_{number}" for number in range(1, 6)], "test": ["test_batch"]}
+_cifar10 = functools.partial(_cifar, _BATCHES, "batches.meta", "", 10)
+_cifar100 = functools.partial(_cifar, {"train": ["train"], "test": ["test"]}, "meta", "fine_", 100)
 
 
 def _svhn(folder: Path) -> Contents:
-    splits: dict[str, StoredSource] = {}
+    splits = {}
     for split in ("train", "test"):
         mat = _mat(folder / f"{split}_32x32.mat", squeeze=False)
         digits = mat["y"].ravel().astype(int) % 10  # The files call the digit 0 class 10.
-        splits[split] = ArraySource(np.moveaxis(mat["X"], -1, 0), digits, split)
+        splits[split] = list(zip(np.moveaxis(mat["X"], -1, 0), digits, strict=True))
     return tuple(map(str, range(10))), splits
 
 
 def _gtsrb(folder: Path) -> Contents:
-    classes = subfolders(folder / "Training")
-    train = [(Path(path), int(group.name)) for group in classes for path in images_under(group)]
+    classes = Folder(folder / "Training").folders
+    train = [(Path(path), int(group.name)) for group in classes for path in group.images()]
     truth = folder / "GT-final_test.csv"
     text = read_text(truth if truth.exists() else folder.parent / truth.name)
     rows = csv.DictReader(text.split("\n"), delimiter=";")
     test = [(folder / "Final_Test/Images" / row["Filename"], int(row["ClassId"])) for row in rows]
-    return _files({"train": train, "test": test}, _numbered(range(43)))
+    return _files({"train": train, "test": test}, {n: str(n) for n in range(43)})
 
 
 class Layout(NamedTuple):
@@ -200,15 +191,18 @@ LAYOUTS: dict[str, Layout] = {
 }
 
 
-def read_archive(name: str, folder: Path) -> Contents:
+def read_archive(name: str, folder: Path) -> Listing:
     layout = LAYOUTS[name]
     try:
         classes, splits = layout.read(folder)
-        if any(not len(s) or s.labels.max() >= len(classes) for s in splits.values()):
+        rows = [row for split in splits.values() for row in split]
+        images = ArraySource([image for image, _ in rows], [label for _, label in rows], name)
+        if not all(splits.values()) or images.labels.max() >= len(classes):
             raise ValueError("a split is empty, or a label has no class")
     except (KeyError, ValueError, IndexError, TypeError) as error:
         raise UserError(
             f"The files in {folder} do not fit together ({type(error).__name__}: {error}). "
             f"Unpack the official {layout.contents} there again."
         ) from None
-    return classes, splits
+    given = [split for split in splits for _ in splits[split]]
+    return Listing.of(name, classes, "archive", images, given, root=folder, official=True)

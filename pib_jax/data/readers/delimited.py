@@ -35,11 +35,11 @@ class Table:
     def place(self) -> str:
         return f"{self.path}, line {self.top}" if self.top else str(self.path)
 
-    @property
-    def columns(self) -> str:
-        """For a message."""
+    def lacks(self, column: str, otherwise: str = "") -> str:
+        """A sentence about a column that the user named, or else one that was looked for."""
         shown = ", ".join(repr(name[:40]) for name in self.header[:12])
-        return shown + ", ..." * (len(self.header) > 12)
+        wanted, more = f"is {column!r}" if column else otherwise, ", ..." * (len(self.header) > 12)
+        return f"{self.place}: no header {wanted}; the columns are {shown}{more}."
 
 
 def as_text(value: Any) -> str:

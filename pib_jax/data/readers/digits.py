@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from pib_jax.data.dataset import ArraySource, Listing, Subset
+from pib_jax.data.dataset import ArraySource, Listing
+from pib_jax.data.table import members
 
 
 def read_digits() -> Listing:
@@ -13,10 +14,7 @@ def read_digits() -> Listing:
     source = ArraySource(
         np.rint(digits.images * 255 / 16).astype(np.uint8), digits.target, "digits"
     )
-    turn = np.empty(len(source), int)
-    for label in range(10):
-        members = source.labels == label
-        turn[members] = np.arange(members.sum()) % 5
-    masks = {"train": turn < 3, "val": turn == 3, "test": turn == 4}
-    splits = {split: Subset(source, np.flatnonzero(mask)) for split, mask in masks.items()}
-    return Listing.of_splits("demo/digits", list("0123456789"), "built-in", splits)
+    splits = np.empty(len(source), object)
+    for rows in members(source.labels):
+        splits[rows] = np.resize(["train", "train", "train", "val", "test"], len(rows))
+    return Listing.of("demo/digits", list("0123456789"), "built-in", source, splits)

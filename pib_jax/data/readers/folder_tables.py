@@ -7,20 +7,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pib_jax.data.dataset import Listing
-from pib_jax.data.readers import folders, tables
+from pib_jax.data.readers import folders, tables, text
 from pib_jax.data.readers.columns import header_key
 from pib_jax.data.readers.inventory import TABLE_SUFFIXES, UNLABELLED_TABLES, UNUSED_TABLES
 from pib_jax.data.readers.manifest import Manifest, NoImagesError, open_manifest
 from pib_jax.data.readers.paths import ImageIndex
 from pib_jax.data.readers.rows import Row
-from pib_jax.data.readers.text import (
-    class_key,
-    names_no_class,
-    split_in_name,
-    split_name,
-    tidy,
-    words_of,
-)
 from pib_jax.data.readers.tree import Folder
 from pib_jax.data.reading import FOLDERS, Reading, collecting_remarks, remark
 from pib_jax.data.table import UNSPLIT
@@ -45,10 +37,6 @@ class FolderTables:
         if self.chosen:
             self._add_class_folders()
 
-    @property
-    def one_table(self) -> bool:
-        return len(self.chosen) == 1 and self.chosen[0].split == UNSPLIT
-
     def refuse_unless_classes(self, splits: dict[str, Folder]) -> None:
         """A table that could not be used stops the run, unless the folders will do."""
         main = splits.get("train") or next(iter(splits.values()))
@@ -56,8 +44,8 @@ class FolderTables:
         told = (self.reading.label_column or self.reading.path_column) and not self.reading.optional
         if (told or len(names) < 2) and (problems := [*self._problems.values(), *self._unrelated]):
             raise problems[0]
-        storage = self._unreadable and any(names_no_class([name]) for name in names)
-        if self._problems and (storage or names_no_class(names)):
+        storage = self._unreadable and any(text.names_no_class([name]) for name in names)
+        if self._problems and (storage or text.names_no_class(names)):
             problem = next(iter(self._problems.values()))
             raise UserError(
                 f"{problem} If the folders are the classes, set data.label_column={FOLDERS}."
@@ -87,7 +75,7 @@ class FolderTables:
         covered = {row.split for row in listed} | {self.index.split_of(row.path) for row in listed}
         splits = folders.split_folders(self.root)
         rows = [
-            Row(path, tidy(child.name), split, folder.path, None)
+            Row(path, text.tidy(child.name), split, folder.path, None)
             for split, folder in splits.items()
             if split not in (UNSPLIT, *covered) and len(folder.folders) > 1
             for child in folder.folders
@@ -95,7 +83,9 @@ class FolderTables:
         ]
         if UNSPLIT in covered and any(row.split == "train" for row in rows):
             return
-        if {class_key(row.label) for row in rows} & {class_key(row.label) for row in listed}:
+        if {text.class_key(row.label) for row in rows} & {
+            text.class_key(row.label) for row in listed
+        }:
             self.in_folders, self.chosen = rows, list(map(_for_training, self.chosen))
         elif not self.reading.label_column:
             below = all(one.table.path.parent != self.root.path for one in self.chosen)
@@ -110,7 +100,7 @@ class FolderTables:
         names = [folder.name for folder in self.root.folders if folder.has_images()]
         header = "label" if one.columns.label is None else one.table.header[one.columns.label]
         vague = not header_key(header).startswith(("label", "class", "choice"))
-        if vague and len(names) > 1 and not any(names_no_class([name]) for name in names):
+        if vague and len(names) > 1 and not any(text.names_no_class([name]) for name in names):
             remark(
                 f"The labels come from {header!r} in {one.table.path}, and not from the folders "
                 f"{', '.join(names[:5])}. Set data.label_column to that column, or to {FOLDERS}."
@@ -133,9 +123,9 @@ class FolderTables:
 
     def _open(self, path: Path) -> Manifest | None:
         relative = path.relative_to(self.root.path)
-        splits = map(split_in_name, (path.stem, *relative.parts[-2::-1]))
+        splits = map(text.split_in_name, (path.stem, *relative.parts[-2::-1]))
         split = next(filter(None, splits), UNSPLIT)
-        if {"submission", "predictions"} & set(words_of(path.stem)):
+        if {"submission", "predictions"} & set(text.words_of(path.stem)):
             return None
         try:
             with collecting_remarks():
@@ -145,7 +135,7 @@ class FolderTables:
         except UserError as error:
             unrelated = isinstance(error, NoImagesError)
             shard = path.suffix.lower() == ".parquet" and split != UNSPLIT and not unrelated
-            if split_name(path.stem) or shard:
+            if text.split_name(path.stem) or shard:
                 raise
             if unrelated:
                 self._unrelated.append(error)
@@ -166,7 +156,7 @@ class FolderTables:
 
     def _one_of(self, same: list[Manifest]) -> list[Manifest]:
         """Of the tables of one split: the plainly named one, or all if they are numbered parts."""
-        plain = [manifest for manifest in same if split_name(manifest.table.path.stem)]
+        plain = [manifest for manifest in same if text.split_name(manifest.table.path.stem)]
         paths = [manifest.table.path for manifest in same]
         if _are_shards(paths) or len(same) == 1:
             return same
@@ -183,17 +173,18 @@ class FolderTables:
         """Then the folders are read, since they may hold images that the table lacks. A table
         that adds something, such as splits or groups, is read itself."""
         if len(self.root.folders) < 2 or any(
-            split_name(one.table.path.stem) or one.columns.group is not None for one in chosen
+            text.split_name(one.table.path.stem) or one.columns.group is not None for one in chosen
         ):
             return False
         rows = [row for manifest in chosen for row in manifest.rows]
         prefix = f"{self.root.path}{os.sep}"
         agree = [
-            class_key(row.label) in map(class_key, Path(row.path.removeprefix(prefix)).parts[:-1])
+            text.class_key(row.label)
+            in map(text.class_key, Path(row.path.removeprefix(prefix)).parts[:-1])
             for row in rows
         ]
-        names = {class_key(folder.name) for folder in self.root.folders}
-        if not any(agree) and not names & {class_key(row.label) for row in rows}:
+        names = {text.class_key(folder.name) for folder in self.root.folders}
+        if not any(agree) and not names & {text.class_key(row.label) for row in rows}:
             return False
         if any(
             one.columns.split is not None for one in chosen
@@ -231,7 +222,7 @@ def _for_training(manifest: Manifest) -> Manifest:
 def _table_folders(folder: Folder, depth: int = 1) -> Iterator[Folder]:
     """The splits' folders, and those without images. A table in a class's folder is a note."""
     for child in folder.folders:
-        if split_in_name(child.name) or not child.has_images():
+        if text.split_in_name(child.name) or not child.has_images():
             yield child
             if depth < _DEEPEST_TABLE:
                 yield from _table_folders(child, depth + 1)

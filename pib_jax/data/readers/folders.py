@@ -10,19 +10,9 @@ import re
 import shlex
 
 from pib_jax.data.dataset import Listing
+from pib_jax.data.readers import text
 from pib_jax.data.readers.inventory import Inventory
 from pib_jax.data.readers.rows import Row, numbered_listing
-from pib_jax.data.readers.text import (
-    UNLABELLED,
-    ClassMatcher,
-    fold,
-    names_no_class,
-    natural_order,
-    split_in_name,
-    split_name,
-    tidy,
-    words_of,
-)
 from pib_jax.data.readers.tree import Folder
 from pib_jax.data.reading import remark
 from pib_jax.data.table import UNSPLIT
@@ -39,19 +29,21 @@ def holds_classes(folder: Folder) -> bool:
 
 def is_wrapper(folder: Folder) -> bool:
     """Whether a lone folder is just the level that unpacking an archive adds."""
-    return not split_name(folder.name) and holds_classes(folder)
+    return not text.split_name(folder.name) and holds_classes(folder)
 
 
 def split_folders(root: Folder) -> dict[str, Folder]:
     """The folders that are named for splits, or else the root itself as UNSPLIT."""
-    named = [(split, folder) for folder in root.folders if (split := split_name(folder.name))]
+    named = [(split, folder) for folder in root.folders if (split := text.split_name(folder.name))]
     # `train` beside `bus` and `car`, with images of its own, is a class.
     plain = _one_each(named) if len(named) > 1 or any(holds_classes(f) for _, f in named) else {}
-    wordy = [(s, f) for f in root.folders if (s := split_in_name(f.name)) and s not in plain]
+    wordy = [(s, f) for f in root.folders if (s := text.split_in_name(f.name)) and s not in plain]
     kinds = {*plain, *(split for split, _ in wordy)}
     # A few classes among many may be called freight_train and test_tube.
     likely = len(kinds) > 1 and 2 * len(wordy) >= len(root.folders)
-    if plain or any(holds_classes(f) and (likely or names_no_class([f.name])) for _, f in wordy):
+    if plain or any(
+        holds_classes(f) and (likely or text.names_no_class([f.name])) for _, f in wordy
+    ):
         splits = plain | _one_each(wordy)
         return {split: _unwrapped(folder, split) for split, folder in splits.items()}
     return {UNSPLIT: root}
@@ -71,8 +63,12 @@ def _one_each(named: list[tuple[str, Folder]]) -> dict[str, Folder]:
 def _unwrapped(folder: Folder, split: str) -> Folder:
     while len(folder.folders) == 1 and not folder.loose_images:
         (child,) = folder.folders
-        unlabelled = split == "test" and UNLABELLED.fullmatch(fold(child.name))
-        if not (split_in_name(child.name) == split or names_no_class([child.name]) or unlabelled):
+        unlabelled = split == "test" and text.UNLABELLED.fullmatch(text.fold(child.name))
+        if not (
+            text.split_in_name(child.name) == split
+            or text.names_no_class([child.name])
+            or unlabelled
+        ):
             break
         folder = child
     return folder
@@ -80,11 +76,11 @@ def _unwrapped(folder: Folder, split: str) -> Folder:
 
 def read_folders(root: Folder, splits: dict[str, Folder]) -> Listing:
     found = {split: _class_folders(folder) for split, folder in splits.items()}
-    declared = natural_order(found.get("train", ()))
-    match = ClassMatcher(declared)
+    declared = text.natural_order(found.get("train", ()))
+    match = text.ClassMatcher(declared)
     rows: list[Row] = []
     for split, folders in found.items():
-        for name in natural_order(folders):
+        for name in text.natural_order(folders):
             folder, label = folders[name], name if (n := match(name)) is None else declared[n]
             rows += (Row(path, label, split, folder.path, None) for path in folder.images())
     places = {row.label: str(row.file) for row in reversed(rows)}
@@ -97,10 +93,10 @@ def read_folders(root: Folder, splits: dict[str, Folder]) -> Listing:
     if empty := [str(folder.path) for name, folder in main.items() if name not in places]:
         remark(f"Not classes, because they hold no images: {', '.join(empty)}.")
     _remark_on_classes([folder for name, folder in main.items() if name in places])
-    classes = natural_order(places)
+    classes = text.natural_order(places)
     numbers = {name: number for number, name in enumerate(classes)}
     return dataclasses.replace(
-        numbered_listing(rows, numbers, classes, root.name, "folders", root.path),
+        numbered_listing(rows, numbers, classes, "folders", root.path),
         not_in_train={name: places[name] for name in classes if declared and name not in declared},
         inventory=_inventory(root, {row.split: splits[row.split] for row in rows}),
     )
@@ -122,7 +118,7 @@ def _inventory(root: Folder, splits: dict[str, Folder]) -> Inventory:
 def _class_folders(parent: Folder) -> dict[str, Folder]:
     folders: dict[str, Folder] = {}
     for folder in parent.folders:
-        if (first := folders.setdefault(tidy(folder.name), folder)) is not folder:
+        if (first := folders.setdefault(text.tidy(folder.name), folder)) is not folder:
             raise UserError(
                 f"{str(first.path)!r} and {str(folder.path)!r} differ only in spaces or "
                 "invisible characters. Merge them, or rename one."
@@ -143,9 +139,11 @@ def refuse_dangling_links(folder: Folder) -> None:
 def _remark_on_classes(classes: list[Folder]) -> None:
     """Signs that these folders are not the classes, or hold more than photos."""
     names = [folder.name for folder in classes]
-    kinds = [" ".join(w for w in words_of(name) if not split_in_name(w)) for name in names]
-    splits = all(map(split_in_name, names)) and len(set(kinds)) == 1
-    if len(names) > 1 and (splits or names_no_class(names)):
+    kinds = [
+        " ".join(w for w in text.words_of(name) if not text.split_in_name(w)) for name in names
+    ]
+    splits = all(map(text.split_in_name, names)) and len(set(kinds)) == 1
+    if len(names) > 1 and (splits or text.names_no_class(names)):
         remark(
             f"The folders {', '.join(names[:5])} were taken for the classes, but their names "
             "suggest parts of the data. If so, add a table of paths and labels."
@@ -165,16 +163,16 @@ def _remark_on_subfolders(classes: list[Folder]) -> None:
     common = sorted(set.intersection(*inner)) if len(inner) > 1 else []
     if len(common) < 2 or 2 * len(common) < max(map(len, inner)):
         for folder, own in zip(classes, inner, strict=True):
-            repeats = len(own & {fold(name) for name in names if name != folder.name}) > 1
-            splits = sum(map(bool, map(split_name, own))) > 1
-            if len(own) > 1 and (repeats or splits or split_in_name(folder.name)):
+            repeats = len(own & {text.fold(name) for name in names if name != folder.name}) > 1
+            splits = sum(map(bool, map(text.split_name, own))) > 1
+            if len(own) > 1 and (repeats or splits or text.split_in_name(folder.name)):
                 remark(
                     f"{folder.path} was taken for one class, but looks like a data set itself. "
                     "Give that path instead, or leave it out with data.exclude."
                 )
         return
     advice = f"If those are the classes, try {classes[0].path}."
-    if all(map(split_in_name, common)):
+    if all(map(text.split_in_name, common)):
         advice = (
             "Those splits were not used. For them, put the splits above the classes; or, if each "
             f"folder is a data set of its own, try {classes[0].path}."
@@ -189,7 +187,7 @@ def _subfolders(folder: Folder) -> set[str]:
     """Their names, below any levels that hold just one folder."""
     while len(folder.folders) == 1 and not folder.loose_images:
         (folder,) = folder.folders
-    return {fold(child.name) for child in folder.folders if child.has_images()}
+    return {text.fold(child.name) for child in folder.folders if child.has_images()}
 
 
 def _masks(folder: Folder) -> list[str]:

@@ -10,14 +10,13 @@ import re
 from collections.abc import Iterable, Iterator
 
 from pib_jax.data.images import RAW_SUFFIXES
-from pib_jax.data.readers.tree import Folder
+from pib_jax.data.readers.tree import EXCLUDED, LITTER, Folder
 from pib_jax.errors import UserError
 
 # A reason follows a count of files, which `counted` makes it agree with.
 UNUSED_TABLES, UNLABELLED_TABLES = "table(s), not used", "table(s) of unlabelled images"
-_LITTER, _DOCUMENTS = "hidden or system file(s)", "document(s), such as a README"
-_EXCLUDED = "file(s) that data.exclude matches"
-HARMLESS = (_LITTER, _DOCUMENTS, _EXCLUDED)
+_DOCUMENTS = "document(s), such as a README"
+HARMLESS = (LITTER, _DOCUMENTS, EXCLUDED)
 """The reasons that are no loss to the user."""
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".parquet")
@@ -54,27 +53,20 @@ class Inventory:
         self, folder: Folder, wanted: set[str], whole: bool, reason: str = ""
     ) -> Iterator[tuple[str, str]]:
         try:
-            contents = folder.contents
+            _, skipped = folder.contents
         except UserError:
             yield str(folder.path), "folder(s) that cannot be listed"
             return
         reason = self.reasons.get(str(folder.path), reason)
-        for paths, why in (
-            (_all_files(contents.litter, whole), _LITTER),
-            (_all_files(contents.excluded, whole), _EXCLUDED),
-            (contents.loops, "link(s) to a folder above, not followed"),
-            (contents.special, "special file(s), such as a pipe"),
-        ):
-            yield from ((path, "" if os.path.normpath(path) in wanted else why) for path in paths)
-        unused = []
+        unused = any(os.path.normpath(path) not in wanted for path in folder.files)
+        photos = {os.path.splitext(path)[0] for path in folder.loose_images} if unused else set()
+        for entry, why in skipped.items():
+            for path in _all_files(entry, whole):
+                yield path, "" if os.path.normpath(path) in wanted else why
         for path in folder.files:
             if os.path.normpath(path) in wanted:
                 yield path, ""
-            else:
-                unused.append(path)
-        photos = {os.path.splitext(path)[0] for path in folder.loose_images} if unused else set()
-        for path in unused:
-            if path in self.reasons:
+            elif path in self.reasons:
                 yield path, self.reasons[path]
             elif path in folder.loose_images:
                 yield path, reason or f"unlabelled image(s) in {_top(folder)}"
@@ -88,14 +80,13 @@ def counted(count: int, reason: str) -> str:
     return f"{count:,} {reason.replace('(s)', '' if count == 1 else 's', 1)}"
 
 
-def _all_files(paths: list[str], whole: bool) -> Iterator[str]:
-    for path in paths:
-        if os.path.islink(path) or not os.path.isdir(path):
-            yield path
-        elif whole:
-            for place, folders, names in os.walk(path):
-                yield from (os.path.join(place, name) for name in names)
-                yield from filter(os.path.islink, (os.path.join(place, name) for name in folders))
+def _all_files(path: str, whole: bool) -> Iterator[str]:
+    if os.path.islink(path) or not os.path.isdir(path):
+        yield path
+    elif whole:
+        for place, folders, names in os.walk(path):
+            yield from (os.path.join(place, name) for name in names)
+            yield from filter(os.path.islink, (os.path.join(place, name) for name in folders))
 
 
 def _top(folder: Folder) -> str:

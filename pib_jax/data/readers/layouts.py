@@ -14,7 +14,6 @@ from pib_jax.data.readers.manifest import listing_of_manifests, open_manifest
 from pib_jax.data.readers.paths import ImageIndex, PathFinder
 from pib_jax.data.readers.text import names_no_class, split_files, split_in_name, split_name
 from pib_jax.data.readers.tree import Folder, Walk
-from pib_jax.data.readers.vpt_json import read_vpt_json
 from pib_jax.data.reading import COLUMN_KEYS, FOLDERS, Reading, collecting_remarks
 from pib_jax.data.table import UNSPLIT
 from pib_jax.errors import UserError
@@ -58,12 +57,12 @@ def _read_file(path: Path, root: Folder, reading: Reading) -> Listing:
         raise UserError(f"{path} is one image. Give a folder of class folders, or a CSV manifest.")
     files = {UNSPLIT: path}
     if name.endswith(".json") and not tables.is_json_table(path):
-        return _with_lists(read_vpt_json(files, path.parent), files)
+        return _with_lists(lists.read_vpt_json(files, path.parent), files)
     if name.endswith((".txt", ".lst", ".list")) and not tables.has_header(path, reading):
         return _with_lists(lists.read_lists(files, path.parent), files)
     index = ImageIndex(root)
     manifest = open_manifest(path, UNSPLIT, index, reading)
-    return listing_of_manifests([manifest], path.stem, index, reading, path.parent)
+    return listing_of_manifests([manifest], index, reading, path.parent)
 
 
 def _with_lists(listing: Listing, files: dict[str, Path]) -> Listing:
@@ -82,7 +81,7 @@ def _read_folder(root: Folder, reading: Reading) -> Listing:
     # A lone test.txt beside class folders is more likely a note than a split.
     for read, files in (
         (lists.read_lists, lists.find_lists(root.path)),
-        (read_vpt_json, {s: p for s, p in mappings.items() if not tables.is_json_table(p)}),
+        (lists.read_vpt_json, {s: p for s, p in mappings.items() if not tables.is_json_table(p)}),
     ):
         files = {split: path for split, path in files.items() if str(path) in root.files}
         if reading.label_column != FOLDERS and ("train" in files or (files and not has_classes)):
@@ -92,9 +91,8 @@ def _read_folder(root: Folder, reading: Reading) -> Listing:
     if not found.chosen and len(root.folders) == 1 and _only_wraps(root.folders[0]):
         listing = _read_folder(root.folders[0], reading)
     elif found.chosen:
-        name = found.chosen[0].table.path.stem if found.one_table else root.name
         listing = listing_of_manifests(
-            found.chosen, name, found.index, reading, root.path, found.in_folders
+            found.chosen, found.index, reading, root.path, found.in_folders
         )
     else:
         splits = folders.split_folders(root)

@@ -1,4 +1,4 @@
-"""VTAB-style list files: `train800.txt` and its siblings, with one `PATH LABEL` per line."""
+"""A list of paths and labels for each split: as text, such as `train800.txt`, or as JSON."""
 
 import dataclasses
 import itertools
@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from pib_jax import storage
 from pib_jax.data.dataset import Listing
 from pib_jax.data.images import IMAGE_SUFFIXES
 from pib_jax.data.readers.paths import PathFinder
@@ -54,7 +55,7 @@ def read_lists(files: dict[str, Path], folder: Path, num_classes: int | None = N
         listing = _declared(rows, tuple(map(str, range(num_classes))), "the task", folder)
     else:
         _refuse_mixed_labels(rows)
-        listing = listing_of(rows, folder.name, "lists", folder)
+        listing = listing_of(rows, "lists", folder)
     is_task = num_classes is not None
     train = next((row.path for row in rows if row.split == "train"), "")
     if _RELEASE_PATH.search(train) or (is_task and train.lower().endswith((".jpg", ".jpeg"))):
@@ -66,6 +67,24 @@ def read_lists(files: dict[str, Path], folder: Path, num_classes: int | None = N
         )
         return dataclasses.replace(listing, variant="vtab-1k-jpeg")
     return dataclasses.replace(listing, variant="vtab-1k-lossless") if is_task else listing
+
+
+def read_vpt_json(files: dict[str, Path], folder: Path) -> Listing:
+    """VPT's splits (Jia et al., 2022). Classes are numbered across all of the files."""
+    find = PathFinder(folder)
+    rows = []
+    for split, path in files.items():
+        mapping = storage.read_json(path)
+        if not mapping:
+            raise UserError(f"{path} lists no images. Fill it in, or remove it.")
+        for image, label in mapping.items():
+            if not isinstance(label, int | float | str):
+                raise UserError(
+                    f"{path}: {image!r} maps to {str(label)[:40]}. "
+                    'Map each path to one class, as in {"a.jpg": 3}.'
+                )
+            rows.append(Row(find(image), tidy(str(label)), split, path, None))
+    return listing_of(rows, "vpt-json", folder)
 
 
 def _rows(path: Path, split: str, find: PathFinder) -> Iterator[Row]:
@@ -132,7 +151,7 @@ def _declared(rows: list[Row], classes: tuple[str, ...], declarer: str, folder: 
                 f"classes. Number them from 0 to {len(classes) - 1}."
             )
         numbers[row.label] = number
-    return numbered_listing(rows, numbers, classes, folder.name, "lists", folder)
+    return numbered_listing(rows, numbers, classes, "lists", folder)
 
 
 def _refuse_mixed_labels(rows: list[Row]) -> None:

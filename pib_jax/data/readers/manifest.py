@@ -48,11 +48,8 @@ class Manifest:
         return "" if self.columns.group is None else self.table.header[self.columns.group]
 
     def no_label_column(self, reading: Reading) -> UserError:
-        wanted = f"is {reading.label_column!r}" if reading.label_column else "names the labels"
-        return UserError(
-            f"{self.table.place}: no header {wanted}; the columns are {self.table.columns}. "
-            "Name the one with the labels as data.label_column."
-        )
+        lacks = self.table.lacks(reading.label_column, "names the labels")
+        return UserError(f"{lacks} Name the one with the labels as data.label_column.")
 
     def describe(self, root: Path) -> str:
         header, columns = self.table.header, self.columns
@@ -84,12 +81,9 @@ def open_manifest(path: Path, split: str, index: ImageIndex, reading: Reading) -
             raise NoImagesError(f"{path} has a header and no rows. Add one row per image.")
         table = dataclasses.replace(table, lines=lines)
         if not (columns := find_columns(table, reading, names_image, split)):
-            wanted = f"is {reading.path_column!r}" if reading.path_column else "names images"
+            lacks = table.lacks(reading.path_column, "names images")
             advice = "Start the file with the row path,label, or name" if table.top else "Name"
-            raise NoImagesError(
-                f"{table.place}: no header {wanted}; the columns are {table.columns}. {advice} "
-                "the column as data.path_column."
-            )
+            raise NoImagesError(f"{lacks} {advice} the column as data.path_column.")
         search = _search(table, columns, split, direct, index)
         try:
             rows = [_row(table, columns, n, split, search or direct) for n in range(len(lines))]
@@ -171,7 +165,6 @@ def _row(table: Table, columns: Columns, n: int, split: str, find: Callable[[str
 
 def listing_of_manifests(
     manifests: Sequence[Manifest],
-    name: str,
     index: ImageIndex,
     reading: Reading,
     root: Path,
@@ -179,13 +172,11 @@ def listing_of_manifests(
 ) -> Listing:
     """Several manifests are splits, or parts of one. Other splits may be `in_folders`."""
     inventory, rows = Inventory(["a table"]), []
-    if reading.split_column not in ("", NONE) and not reading.optional:
-        table = manifests[0].table
-        if not any(named(one.table.header, "split", reading) for one in manifests):
-            raise UserError(
-                f"{table.place}: no header is {reading.split_column!r}, which data.split_column "
-                f"names. The columns are {table.columns}."
-            )
+    told = reading.split_column not in ("", NONE) and not reading.optional
+    if told and not any(named(one.table.header, "split", reading) for one in manifests):
+        raise UserError(
+            f"{manifests[0].table.lacks(reading.split_column)} Correct data.split_column."
+        )
     for manifest in manifests:
         if not manifest.columns.labelled:
             raise manifest.no_label_column(reading)
@@ -215,8 +206,13 @@ def listing_of_manifests(
     if repeated := [path for (path, _), count in counts.items() if count > 1]:
         remark(f"{len(repeated):,} image(s) have more than one row, such as {repeated[0]}.")
     grouped = (manifest.group_name for manifest in used if manifest.group_name)
-    listing = listing_of(rows, name, "manifest", root)
-    return dataclasses.replace(listing, inventory=inventory, group_name=next(grouped, ""))
+    alone = len(manifests) == 1 and manifests[0].split == UNSPLIT
+    return dataclasses.replace(
+        listing_of(rows, "manifest", root),
+        name=manifests[0].table.path.stem if alone else root.name,
+        inventory=inventory,
+        group_name=next(grouped, ""),
+    )
 
 
 def _remark_on_test_folder(

@@ -12,7 +12,6 @@ from pib_jax import storage
 from pib_jax.data.cache import file_stamp
 from pib_jax.data.dataset import Dataset, Listing, StoredSource
 from pib_jax.data.images import as_image
-from pib_jax.data.table import new_table
 from pib_jax.errors import UserError
 
 FORMAT_VERSION = 1
@@ -80,9 +79,8 @@ def read_packed(path: Path) -> Listing:
         storage.check_format(path, index, FORMAT_VERSION)
         images = _PackedSource(archive, index["labels"])
         splits = [name.partition("/")[0] for name in images.names]
-        table = new_table(images.names, label=images.labels, given_split=splits)
-        about = index["name"], tuple(index["classes"]), index["variant"]
-        return Listing(*about, images, table, path, index["official"])
+        about = index["name"], index["classes"], index["variant"]
+        return Listing.of(*about, images, splits, root=path, official=index["official"])
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     except (zipfile.BadZipFile, KeyError, ValueError):

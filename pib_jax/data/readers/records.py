@@ -1,5 +1,6 @@
 """Random access to the shard files of TFDS, in ArrayRecord or TFRecord form, without TensorFlow."""
 
+import functools
 import struct
 import threading
 from pathlib import Path
@@ -30,18 +31,15 @@ class Shard:
 
 
 class TFRecordShard(Shard):
-    _offsets: list[int] | None = None
-
     def read(self, index: int) -> bytes:
         with self._lock:
-            if self._offsets is None:
-                self._offsets = self._index()
-        start, stop = self._offsets[index : index + 2]
+            start, stop = self._offsets[index : index + 2]
         with self.path.open("rb", buffering=0) as file:
             file.seek(start + _HEADER)
             return file.read(stop - start - _HEADER - _FOOTER)
 
-    def _index(self) -> list[int]:
+    @functools.cached_property
+    def _offsets(self) -> list[int]:
         offsets, size = [0], self.path.stat().st_size
         with self.path.open("rb", buffering=0) as file:
             while offsets[-1] + _HEADER <= size and len(offsets) <= self.count:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pib_jax.data.cache import file_stamp
-from pib_jax.data.dataset import FileSource, Listing
-from pib_jax.data.images import ImageError
+from pib_jax.data.dataset import ArraySource, Listing
+from pib_jax.data.images import ImageError, ImageLike
 from pib_jax.data.readers.parquet import ImageColumn
 from pib_jax.data.readers.text import class_key, natural_order, whole_number
 from pib_jax.data.reading import remark
@@ -35,7 +35,7 @@ class Row(NamedTuple):
         return f"{self.file}, line {self.line}" if self.line else f"{self.file}, {self.path}"
 
 
-class TableImages(FileSource):
+class TableImages(ArraySource):
     """The files that a table names, or the images inside Parquet files."""
 
     def __init__(self, table: np.ndarray, rows: Sequence[Row] = ()) -> None:
@@ -45,9 +45,9 @@ class TableImages(FileSource):
         self._places = [column and (path.rpartition("#")[0], column) for path, column in pairs]
         self._columns = {at: ImageColumn(Path(at[0]), at[1]) for at in set(self._places) if at}
 
-    def stored(self, index: int) -> bytes:
+    def stored(self, index: int) -> ImageLike:
         if place := self._places[index]:
-            return self._columns[place].read(int(self.paths[index].rpartition("#")[2]))
+            return self._columns[place].read(int(self.name(index).rpartition("#")[2]))
         try:
             return super().stored(index)
         except ImageError as error:
@@ -58,7 +58,7 @@ class TableImages(FileSource):
 
     def stamp(self, index: int) -> str | None:
         if place := self._places[index]:
-            return f"{file_stamp(place[0])}|{place[1]}|{self.paths[index]}"
+            return f"{file_stamp(place[0])}|{place[1]}|{self.name(index)}"
         return super().stamp(index)
 
 
@@ -66,7 +66,6 @@ def numbered_listing(
     rows: Sequence[Row],
     numbers: Mapping[str, int],
     classes: Sequence[str],
-    name: str,
     variant: str,
     root: Path,
 ) -> Listing:
@@ -86,10 +85,10 @@ def numbered_listing(
         given_group=[row.group for row in rows],
         column=[row.column for row in rows],
     )
-    return Listing(name, tuple(classes), variant, TableImages(table, rows), table, root)
+    return Listing(root.name, tuple(classes), variant, TableImages(table, rows), table, root)
 
 
-def listing_of(rows: Sequence[Row], name: str, variant: str, root: Path) -> Listing:
+def listing_of(rows: Sequence[Row], variant: str, root: Path) -> Listing:
     """A listing whose classes are the labels that occur."""
     names = _class_names(rows)
     classes = natural_order(names.values())
@@ -101,7 +100,7 @@ def listing_of(rows: Sequence[Row], name: str, variant: str, root: Path) -> List
     if trained and not numbered:
         absent = {names[r.label]: r.place for r in reversed(rows) if names[r.label] not in trained}
     labels = {label: numbers[name] for label, name in names.items()}
-    listing = numbered_listing(rows, labels, classes, name, variant, root)
+    listing = numbered_listing(rows, labels, classes, variant, root)
     return dataclasses.replace(listing, not_in_train=absent)
 
 

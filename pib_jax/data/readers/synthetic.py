@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pib_jax.data.dataset import ArraySource, Listing, Subset
+from pib_jax.data.dataset import ArraySource, Listing
 
 _SIDE, _OVERSAMPLING = 64, 2
 _GAP = 0.03  # Of the side: two pixels.
-_SPLITS = {"train": range(800), "val": range(800, 1000), "test": range(1000, 3000)}
+_SPLITS = ["train"] * 800 + ["val"] * 200 + ["test"] * 2000
 _TRIANGLE = (0, 155, 205)  # Corners on a circle, in degrees from the tip.
 _DISTRACTORS = ((0, 90, 180, 270), tuple(range(0, 360, 20)))
 
@@ -78,7 +78,7 @@ TASKS: dict[str, tuple[tuple[str, ...], Callable[[random.Random, int], list[Shap
 def read_synthetic(name: str) -> Listing:
     """800 training, 200 validation and 2,000 test images of 64 by 64 pixels."""
     classes, triangles = TASKS[name]
-    labels = [index % len(classes) for index in range(_SPLITS["test"].stop)]
+    labels = [index % len(classes) for index in range(len(_SPLITS))]
     rng, images = random.Random(list(TASKS).index(name)), []
     for label in labels:
         scene = triangles(rng, label)
@@ -87,8 +87,7 @@ def read_synthetic(name: str) -> Listing:
             scene = _scatter(rng, scene, corners, _between(rng, 0.07, 0.14))
         images.append(_paint(rng, scene))
     source = ArraySource(np.stack(images), labels, name)
-    splits = {split: Subset(source, rows) for split, rows in _SPLITS.items()}
-    return Listing.of_splits(name, classes, "synthetic", splits)
+    return Listing.of(name, classes, "synthetic", source, _SPLITS)
 
 
 def _paint(rng: random.Random, scene: list[Shape]) -> np.ndarray:

@@ -1,6 +1,8 @@
 """Reads data sets that TensorFlow Datasets (TFDS) has built, without TensorFlow."""
 
+import collections
 import contextlib
+import dataclasses
 import functools
 import io
 import logging
@@ -16,7 +18,7 @@ from tqdm import tqdm
 
 from pib_jax.data.benchmarks.tasks import VTAB, Features, VtabTask
 from pib_jax.data.cache import cached
-from pib_jax.data.dataset import Listing, StoredSource, Subset
+from pib_jax.data.dataset import Listing, StoredSource
 from pib_jax.data.images import decode
 from pib_jax.data.readers.records import Shard, open_shard
 from pib_jax.data.readers.text import split_name
@@ -92,23 +94,27 @@ def read_info(directory: Path) -> Any:
 
 
 class RecordSource(StoredSource):
-    """A slice of a built data set, such as `train[:800]`, in TFDS's stored order."""
+    """A slice of a built data set for each split, such as `train[:800]`, in the stored order.
+
+    Its labels are a feature, unless a `task` has a rule for them, which `label` then names.
+    """
 
     def __init__(
         self,
         info: Any,
-        expression: str,
-        rule: Callable[[Features], int],
-        rule_name: str,
-        image_key: str = "image",
-        binary_pixels: bool = False,
+        slices: dict[str, str],
+        image: str = "image",
+        label: str = "label",
+        task: VtabTask | None = None,
     ) -> None:
-        self._image_key, self._binary_pixels = image_key, binary_pixels
-        self._split = expression.partition("[")[0]
-        self._rows = _locate_records(info, expression)
+        self._image_key, self._binary_pixels = image, bool(task and task.binary_pixels)
+        rows = {split: _locate_records(info, text) for split, text in slices.items()}
+        self._rows = [row for split in rows for row in rows[split]]
+        self.splits = [split for split in rows for _ in rows[split]]
         stamps = dict.fromkeys(str(shard.stamp) for shard, _, _ in self._rows)
-        self._identity = "|".join([str(_RULES_VERSION), expression, *stamps])
-        super().__init__(self.column(rule_name, rule))
+        self._identity = "|".join([str(_RULES_VERSION), *slices.values(), *stamps])
+        rule = task and task.rule
+        super().__init__(self.column(label, rule or (lambda record: int(record(label)[0]))))
 
     def column(self, name: str, rule: Callable[[Features], Any]) -> np.ndarray:
         """One value per record. It takes a pass over the slice, so it is remembered by name."""
@@ -125,7 +131,7 @@ class RecordSource(StoredSource):
             raise self._rows[0][0].damaged(f"has a record without {name}") from None
 
     def name(self, index: int) -> str:
-        return f"{self._split}[{self._rows[index][2]}]"
+        return self._rows[index][2]
 
     def stamp(self, index: int) -> str:
         shard, row, _ = self._rows[index]
@@ -156,13 +162,14 @@ def _values(record: Any, key: str) -> Sequence[Any]:
     return getattr(record[key], kind).value if kind else ()
 
 
-def _locate_records(info: Any, expression: str) -> list[tuple[Shard, int, int]]:
-    """The shard, the row in it and the position in the split, for each record of a slice."""
+def _locate_records(info: Any, expression: str) -> list[tuple[Shard, int, str]]:
+    """The shard, the row in it and a name such as `train[7]`, for each record of a slice."""
+    split = expression.partition("[")[0]
     try:
-        whole = info.splits[expression.partition("[")[0]].file_instructions
+        whole = info.splits[split].file_instructions
         pieces = info.splits[expression].file_instructions
     except (KeyError, ValueError, AssertionError):
-        sizes = ", ".join(f"{name} {split.num_examples:,}" for name, split in info.splits.items())
+        sizes = ", ".join(f"{name} {one.num_examples:,}" for name, one in info.splits.items())
         raise UserError(
             f"{info.data_dir} has no {expression}; it holds {sizes}. "
             "Delete it and run `pib prepare` on the whole download."
@@ -173,36 +180,23 @@ def _locate_records(info: Any, expression: str) -> list[tuple[Shard, int, int]]:
     for piece in pieces:
         shard = open_shard(Path(piece.filename), piece.examples_in_shard)
         taken = range(piece.skip, piece.skip + piece.take)
-        rows += [(shard, row, starts[piece.filename] + row) for row in taken]
+        rows += [(shard, row, f"{split}[{starts[piece.filename] + row}]") for row in taken]
     return rows
 
 
-def labelled(
-    info: Any, expression: str, image: str = "image", label: str = "label"
-) -> RecordSource:
-    """A slice whose labels are one of its features."""
-    return RecordSource(info, expression, lambda record: int(record(label)[0]), label, image)
-
-
-def class_names(info: Any, label: str = "label") -> tuple[str, ...]:
-    return tuple(info.features[label].names)
-
-
-def vtab_source(info: Any, name: str, expression: str) -> RecordSource:
-    """A slice under a VTAB task's label rule and pixel scale."""
-    task: VtabTask = VTAB[name]
-    if task.rule is None:
-        return labelled(info, expression)
-    return RecordSource(info, expression, task.rule, name, binary_pixels=task.binary_pixels)
+def vtab_source(info: Any, name: str, slices: dict[str, str]) -> RecordSource:
+    return RecordSource(info, slices, "image", name if VTAB[name].rule else "label", VTAB[name])
 
 
 def read_vtab(directory: Path, name: str) -> Listing:
     task, info = VTAB[name], read_info(directory)
     if not task.builder.endswith(f":{directory.name}"):
         logging.getLogger(__name__).info("Using %s in place of %s.", directory, task.builder)
-    splits = {split: vtab_source(info, name, text) for split, text in task.slices.items()}
-    classes = tuple(map(str, range(task.num_classes))) if task.rule else class_names(info)
-    return Listing.of_splits(f"vtab/{name}", classes, "tfds", splits, root=directory, official=True)
+    images = vtab_source(info, name, task.slices)
+    classes = (
+        tuple(map(str, range(task.num_classes))) if task.rule else info.features["label"].names
+    )
+    return Listing.of(name, classes, "tfds", images, images.splits, root=directory, official=True)
 
 
 def classification_keys(info: Any, source: str) -> tuple[str, str]:
@@ -228,21 +222,16 @@ def read_any(directory: Path, source: str) -> Listing:
     """Any image classification set. A lone split counts as unsplit."""
     info = read_info(directory)
     image, label = classification_keys(info, source)
-    wanted = {name: split_name(name) for name in info.splits}
-    if len(wanted) == 1:
-        wanted = dict.fromkeys(wanted, UNSPLIT)
-    splits: dict[str, StoredSource] = {}
-    for name, split in wanted.items():
-        if split is None or split in splits:
+    slices: dict[str, str] = {}
+    for name in info.splits:
+        split = split_name(name) if len(info.splits) > 1 else UNSPLIT
+        if split is None or slices.setdefault(split, name) != name:
             logging.getLogger(__name__).info("Leaving out the %s split of %s.", name, source)
-            continue
-        records = labelled(info, name, image, label)
-        known = np.flatnonzero(records.labels >= 0)  # TFDS marks a withheld label with -1.
-        if len(known) < len(records):
-            logging.getLogger(__name__).warning(
-                "Leaving out %d %s images of %s that have no label.",
-                *(len(records) - len(known), name, source),
-            )
-        splits[split] = Subset(records, known)
-    classes = class_names(info, label)
-    return Listing.of_splits(source, classes, "tfds", splits, root=directory, official=True)
+    images, classes = RecordSource(info, slices, image, label), info.features[label].names
+    listing = Listing.of(source, classes, "tfds", images, images.splits, root=directory)
+    withheld = images.labels < 0  # TFDS marks them with -1.
+    for split, count in collections.Counter(listing.table["given_split"][withheld]).items():
+        logging.getLogger(__name__).warning(
+            "Leaving out %d %s images of %s that have no label.", count, slices[split], source
+        )
+    return dataclasses.replace(listing, table=listing.table[~withheld], official=True)

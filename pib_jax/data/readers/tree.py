@@ -13,12 +13,14 @@ from pib_jax.errors import UserError
 
 DEEPEST_FOLDER = 64
 _MOST_ROUTES = 16  # To one folder. Links that fork at each level would give millions.
-_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin"}
+_SYSTEM_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin"}
+LITTER, EXCLUDED = "hidden or system file(s)", "file(s) that data.exclude matches"
+"""Reasons for skipping an entry."""
 
 
-def is_litter(name: str) -> bool:
+def _is_litter(name: str) -> bool:
     """Whether a file or folder is one that operating systems and editors leave behind."""
-    return name.startswith((".", "~$")) or name.lower() in _LITTER
+    return name.startswith((".", "~$")) or name.lower() in _SYSTEM_NAMES
 
 
 def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
@@ -31,11 +33,7 @@ def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
 
 def list_folder(folder: str | Path) -> list[os.DirEntry[str]]:
     """A folder's entries without litter, sorted by name."""
-    return [entry for entry in _entries(folder) if not is_litter(entry.name)]
-
-
-def subfolders(folder: Path) -> list[Path]:
-    return [Path(entry.path) for entry in list_folder(folder) if _is_folder(entry)]
+    return [entry for entry in _entries(folder) if not _is_litter(entry.name)]
 
 
 @dataclasses.dataclass
@@ -60,47 +58,40 @@ class Walk:
         )
 
 
-@dataclasses.dataclass
-class Contents:
-    """Every entry of a folder is in exactly one of these lists."""
-
-    kept: list["Folder | str"] = dataclasses.field(default_factory=list)  # By name.
-    litter: list[str] = dataclasses.field(default_factory=list)
-    excluded: list[str] = dataclasses.field(default_factory=list)
-    loops: list[str] = dataclasses.field(default_factory=list)  # Links to a folder above.
-    special: list[str] = dataclasses.field(default_factory=list)  # Pipes, sockets and devices.
-
-
 class Folder:
     def __init__(self, path: Path, walk: Walk | None = None, above: tuple[Path, ...] = ()) -> None:
         self.path, self.name, self.walk = path, path.name, walk or Walk(path)
         self._route = (*above, path.resolve())
 
     @functools.cached_property
-    def contents(self) -> Contents:
+    def contents(self) -> tuple[list["Folder | str"], dict[str, str]]:
+        """The folders and files by name, and why each other entry is skipped."""
         self._check_limits()
-        found = Contents()
+        kept: list[Folder | str] = []
+        skipped = {}
         for entry in _entries(self.path):
-            if is_litter(entry.name):
-                found.litter.append(entry.path)
+            if _is_litter(entry.name):
+                skipped[entry.path] = LITTER
             elif self.walk.excludes(entry.path):
-                found.excluded.append(entry.path)
+                skipped[entry.path] = EXCLUDED
             elif not _is_folder(entry):
-                usable = entry.is_symlink() or entry.is_file()
-                (found.kept if usable else found.special).append(entry.path)
+                if entry.is_symlink() or entry.is_file():
+                    kept.append(entry.path)
+                else:
+                    skipped[entry.path] = "special file(s), such as a pipe"
             elif entry.is_symlink() and self._leads_back(Path(entry.path).resolve()):
-                found.loops.append(entry.path)
+                skipped[entry.path] = "link(s) to a folder above, not followed"
             else:
-                found.kept.append(Folder(Path(entry.path), self.walk, self._route))
-        return found
+                kept.append(Folder(Path(entry.path), self.walk, self._route))
+        return kept, skipped
 
     @property
     def folders(self) -> list["Folder"]:
-        return [entry for entry in self.contents.kept if isinstance(entry, Folder)]
+        return [entry for entry in self.contents[0] if isinstance(entry, Folder)]
 
     @property
     def files(self) -> list[str]:
-        return [entry for entry in self.contents.kept if isinstance(entry, str)]
+        return [entry for entry in self.contents[0] if isinstance(entry, str)]
 
     @functools.cached_property
     def loose_images(self) -> frozenset[str]:
@@ -109,7 +100,7 @@ class Folder:
 
     def images(self) -> Iterator[str]:
         """Those in this folder and below, in the order of their paths."""
-        for entry in self.contents.kept:
+        for entry in self.contents[0]:
             if isinstance(entry, Folder):
                 yield from entry.images()
             elif entry in self.loose_images:
@@ -121,7 +112,7 @@ class Folder:
     def all_files(self) -> Iterator[str]:
         """Images or not. A folder that cannot be listed stands for what it holds."""
         try:
-            for entry in self.contents.kept:
+            for entry in self.contents[0]:
                 yield from entry.all_files() if isinstance(entry, Folder) else [entry]
         except UserError:
             yield str(self.path)
@@ -149,16 +140,11 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
     return os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()  # noqa: PTH112
 
 
-def images_under(folder: str | Path) -> Iterator[str]:
-    """The image files in a folder and below. Links are followed, but not back up."""
-    return Folder(Path(folder)).images()
-
-
 def find_images(paths: Iterable[Path]) -> Iterator[Path]:
     """Each named file, and the images under each named folder."""
     for path in map(Path, paths):
         if path.is_dir():
-            yield from map(Path, images_under(path))
+            yield from map(Path, Folder(path).images())
         elif path.exists():
             yield path
         else:

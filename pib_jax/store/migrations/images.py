@@ -18,10 +18,10 @@ from pib_jax.data.checks.scan import scan_listing
 from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.data.decoder import COMMON_FORMATS
 from pib_jax.data.reading import Reading, collecting_remarks
-from pib_jax.data.splits import SplitRule, divisible
+from pib_jax.data.splits import EarlierSplit, SplitRule, divisible
 from pib_jax.data.table import UNSPLIT
 from pib_jax.errors import UserError
-from pib_jax.storage import read_record
+from pib_jax.storage import Record, read_record
 from pib_jax.store.migrations import readers_v1
 from pib_jax.store.result import Inputs
 
@@ -43,66 +43,66 @@ class _ReadingRecord(TypedDict):
 
 class OlderImages:
     def __init__(self, run: Path) -> None:
-        self._run, self._split = run, run / "split.json"
+        self._run, self._seen = run, run / "seen_images.npy"
 
-    def exists(self) -> bool:
-        return (self._run / "seen_images.npy").is_file()
+    def split(self) -> EarlierSplit:
+        saved = self._record("split.json", _SplitRecord)
+        places = {n: s for s, names in saved["splits"].items() for n in names} if saved else {}
+        held_out = _load(self._run / "held_out_images.npy", HELD_OUT)
+        return EarlierSplit(_load(self._seen, np.dtype("S16")), held_out, {**places})
 
-    def seen(self) -> np.ndarray:
-        return _load(self._run / "seen_images.npy", np.dtype("S16"))
-
-    def held_out(self) -> np.ndarray:
-        return _load(self._run / "held_out_images.npy", HELD_OUT)
-
-    def drawn_split(self) -> dict[str, str]:
-        if not self._split.is_file():
-            return {}
-        saved = read_record(self._split, _SplitRecord, 1, _REMEDY)["splits"]
-        return {name: split for split, names in saved.items() for name in names}
+    def listing(self, known: Inputs, source: Path, how: Reading) -> Listing | None:
+        """As the run's own release read its data, if today's readers might not."""
+        if (self._run / "images.parquet").exists() and not self._seen.exists():
+            return None
+        return readers_v1.read(source, known, self.split().by_name, how, self._is_first())
 
     def rebuild(
         self, known: Inputs, source: Path, how: Reading, read: Callable[[], Listing], workers: int
     ) -> Dataset:
-        record, places = _ReadingRecord(edition=1, near_copies=None), self.drawn_split()
-        if (path := self._run / "reading.json").is_file():
-            record = read_record(path, _ReadingRecord, 1, _REMEDY)
-        first = record["edition"] == 1
         with collecting_remarks() as remarks:
-            listing = readers_v1.read(source, known, places, how, first) or read()
+            listing = self.listing(known, source, how) or read()
             reopen.require_classes(known["classes"], listing.classes)
             files = reopen.source_files(source, listing)
             listing, _ = scan_listing(listing, workers)
-            if first:  # What it could not decode, it went without.
-                formats = np.array(["", "MPO", *COMMON_FORMATS], "S")
-                table = listing.table[np.isin(listing.table["format"], formats)]
-                listing = dataclasses.replace(listing, table=table)
-            elif listing.is_own:
-                copies = enumerate(record["near_copies"] or ())
-                near = {bytes.fromhex(one): number for number, same in copies for one in same}
-                listing = groups.with_groups(listing, near)
-        dataset, about = self._divided(listing, places), known["data"]
+            if own := listing.is_own and not self._is_first():
+                listing = groups.with_groups(listing, self._near_copies())
+        dataset, about = self._divided(listing), known["data"]
         if dataset.fingerprint != about["fingerprint"]:
             # Folds, shots and a refit change the sizes of the other splits.
             if tested := about["images"].get("test"):
                 reopen.require_sizes({"test": tested}, {"test": dataset.sizes.get("test", 0)})
             raise reopen.DataChangedError("some images or labels have been replaced")
         reopen.warn_of_added(len(listing.table) - len(dataset.table))
-        own = dataset.is_own and not first
         return dataclasses.replace(
             dataset, official=about["official"], is_own=own, files=files, warnings=len(remarks)
         )
 
-    def _divided(self, listing: Listing, places: dict[str, str]) -> Dataset:
+    def _divided(self, listing: Listing) -> Dataset:
         splits, pool = listing.table["given_split"].copy(), divisible(listing.table)
-        if not places:
-            if UNSPLIT in splits:
-                raise UserError(f"{self._run} has no images.parquet. {_REMEDY}")
-            return Dataset.of(listing, splits, None)
-        names = listing.relative_paths(listing.table[pool])
-        reopen.require_present(list(places), names)
-        splits[pool] = [places.get(name, "") for name in names]
-        saved = read_record(self._split, _SplitRecord, 1, _REMEDY)
-        return Dataset.of(listing, splits, msgspec.convert(saved, SplitRule))
+        if saved := self._record("split.json", _SplitRecord):
+            places, names = self.split().by_name, listing.relative_paths(listing.table[pool])
+            reopen.require_present(list(places), names)
+            splits[pool] = [places.get(name, "") for name in names]
+        elif UNSPLIT in splits:
+            raise UserError(f"{self._run} has no images.parquet. {_REMEDY}")
+        if self._is_first():  # What it could not decode, it went without.
+            formats = np.array(["", "MPO", *COMMON_FORMATS], "S")
+            splits[~np.isin(listing.table["format"], formats)] = ""
+        return Dataset.of(listing, splits, msgspec.convert(saved, SplitRule | None))
+
+    def _is_first(self) -> bool:
+        record = self._record("reading.json", _ReadingRecord)
+        return record is None or record["edition"] == 1
+
+    def _near_copies(self) -> dict[bytes, int]:
+        record = self._record("reading.json", _ReadingRecord)
+        copies = enumerate((record and record["near_copies"]) or ())
+        return {bytes.fromhex(one): number for number, same in copies for one in same}
+
+    def _record(self, name: str, kind: type[Record]) -> Record | None:
+        path = self._run / name
+        return read_record(path, kind, 1, _REMEDY) if path.is_file() else None
 
 
 def _load(path: Path, kind: np.dtype) -> np.ndarray:

@@ -50,8 +50,8 @@ def read(
     rows = list(_class_folders(parents, known["classes"], first))
     reopen.require_classes(known["classes"], [row.label for row in rows])
     numbers = {name: number for number, name in enumerate(known["classes"])}
-    listing = numbered_listing(rows, numbers, known["classes"], name, variant, root.path)
-    listing = dataclasses.replace(listing, inventory=Inventory(), reading=how)
+    listing = numbered_listing(rows, numbers, known["classes"], variant, root.path)
+    listing = dataclasses.replace(listing, name=name, inventory=Inventory(), reading=how)
     with contextlib.suppress(UserError):  # A table beside the folders may give their groups.
         listing = FolderTables(root, how).complete(listing)
     return with_given_groups(listing)
@@ -110,4 +110,4 @@ def _manifests(files: dict[str, Path], name: str, root: Path) -> Listing:
                 Row(find(line.cell(path)), text.tidy(line.cell(label)), own, file, line.number)
             )
     inventory = Inventory(tables=list(map(str, files.values())))
-    return dataclasses.replace(listing_of(rows, name, "manifest", root), inventory=inventory)
+    return dataclasses.replace(listing_of(rows, "manifest", root), name=name, inventory=inventory)

@@ -91,7 +91,7 @@ def test_each_builder_reads_back_through_its_tasks(name, shared_archive, tmp_pat
     info = read_info(builder.data_path)
     for task_name, task in ((n, t) for n, t in VTAB.items() if t.builder == name):
         for split in {text.split("[")[0] for text in task.slices.values()}:
-            source = vtab_source(info, task_name, split)
+            source = vtab_source(info, task_name, {split: split})
             records = list(tfds.as_numpy(builder.as_dataset(split=split)))
             assert len(source) == len(records) == info.splits[split].num_examples > 0
             for (image, label), record in zip(source, records, strict=True):

@@ -94,7 +94,7 @@ def test_the_keys_overrule_the_headers(root):
     )
     keys = {"path_column": "crop_file", "label_column": "Kind", "split_column": "round"}
     assert read(root, "train", **keys) == RIGHT
-    with pytest.raises(UserError, match=r"no header is 'fold', which data\.split_column names"):
+    with pytest.raises(UserError, match=r"no header is 'fold'.*data\.split_column"):
         read(root, **keys | {"split_column": "fold"})
 
 

@@ -109,12 +109,13 @@ def test_a_cut_or_missing_shard_is_named(norb, tmp_path, convert):
         open_dataset("vtab/smallnorb_ele", root=str(root))
 
 
-def test_a_build_too_small_for_its_slices_is_refused(norb, tmp_path):
-    shutil.copytree(norb / "smallnorb", tmp_path / "dsprites")
+def test_a_build_too_small_for_its_slices_is_refused(norb):
     with pytest.raises(UserError, match=r"has no train\[9000:9200\]; it holds train 810"):
-        vtab_source(read_info(norb / "smallnorb/2.0.0"), "smallnorb_ele", "train[9000:9200]")
+        vtab_source(
+            read_info(norb / "smallnorb/2.0.0"), "smallnorb_ele", {"val": "train[9000:9200]"}
+        )
     with pytest.raises(UserError, match="record without dsprites_loc"):
-        open_dataset("vtab/dsprites_loc", root=str(tmp_path))
+        vtab_source(read_info(norb / "smallnorb/2.0.0"), "dsprites_loc", {"train": "train"})
 
 
 def test_a_label_outside_the_task_is_refused(tmp_path):
@@ -133,7 +134,7 @@ def test_dsprites_pixels_are_stretched_to_white(tmp_path):
     features = {"image": import_tfds().features.Image(), "label_x_position": np.int64}
     record = {"image": io.BytesIO(encoded(sprite)), "label_x_position": 31}
     info = read_info(build_toy(tmp_path / "2.0.0", features, {"train": [record]}))
-    image, label = vtab_source(info, "dsprites_loc", "train")[0]
+    image, label = vtab_source(info, "dsprites_loc", {"train": "train"})[0]
     np.testing.assert_array_equal(image, np.dstack([sprite * 255] * 3))
     assert label == 15
 
