@@ -17,7 +17,7 @@ from pib_jax.data.readers.rows import TableImages
 from pib_jax.data.readers.tree import Folder, Walk
 from pib_jax.data.reading import Reading
 from pib_jax.data.splits import divisible
-from pib_jax.data.table import new_table, with_columns
+from pib_jax.data.table import FACTS, new_table, with_columns
 from pib_jax.errors import UserError
 
 _NAMED_CLASSES = 3  # How many of those that came or went a message names.
@@ -71,7 +71,9 @@ def from_listing(stored: Dataset, listing: Listing, workers: int) -> Dataset:
     """Finds each image by its digest, label and given split, among those that a reader lists."""
     require_classes(stored.classes, listing.classes)
     listing, _ = scan_listing(listing, workers)
-    old, new, key = stored.table, listing.table, ["given_split", "digest", "label"]
+    numbers = np.array([*map(stored.classes.index, listing.classes)])
+    old, new = stored.table, with_columns(listing.table, label=numbers[listing.table["label"]])
+    key = ["given_split", "digest", "label"]
     free: dict[object, collections.deque[int]] = collections.defaultdict(collections.deque)
     for index, row in enumerate(new[key].tolist()):
         free[row].append(index)
@@ -87,7 +89,7 @@ def from_listing(stored: Dataset, listing: Listing, workers: int) -> Dataset:
 
 
 def _located(stored: Dataset, listing: Listing, rows: np.ndarray) -> Dataset:
-    where = {name: rows[name] for name in ("path", "record", "column", "stamp")}
+    where = {name: rows[name] for name in ("path", "record", "column", *(FACTS.names or ()))}
     table = with_columns(stored.table, **where)
     return dataclasses.replace(stored, images=listing.images, table=table, root=listing.root)
 

@@ -20,17 +20,8 @@ from pib_jax.storage import atomic_path, check_format
 from pib_jax.store.migrations.images import HELD_OUT, OlderImages
 from pib_jax.store.result import Inputs
 
-FORMAT_VERSION = 1
-_AS_THEY_ARE = (
-    "group",
-    "copy",
-    "base_split",
-    "given_split",
-    "trainval",
-    "width",
-    "height",
-    "column",
-)
+FORMAT_VERSION = 1  # Of the columns, and of the fields of `Dataset` in the metadata.
+_AS_THEY_ARE = ("group", "copy", "base_split", "given_split", "trainval", "column")
 
 
 class RunImages:

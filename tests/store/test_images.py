@@ -149,6 +149,13 @@ def test_an_edited_label_is_refused(photos, tmp_path, alone):
         run.reopen()
 
 
+def test_classes_that_have_swapped_names_are_refused(own_data, tmp_path):
+    run, file = Started(tmp_path / "run", own_data), own_data / "classes.txt"
+    file.write_text("\n".join(reversed(run.dataset.classes)))
+    with pytest.raises(UserError, match="labels have been replaced"):
+        run.reopen()
+
+
 def test_a_damaged_or_foreign_table_is_refused_by_name(photos, tmp_path):
     run, other = (Started(tmp_path / str(seed), photos, split_seed=seed) for seed in (0, 1))
     path, whole = run.images.path, run.images.path.read_bytes()

@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import logging
-import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,7 @@ from pib_jax.data.benchmarks import download
 from pib_jax.data.benchmarks.tasks import FULL, TASKS, VTAB, VTAB_ALIASES
 from pib_jax.data.dataset import Listing
 from pib_jax.data.readers import archives, lists, packed, tfds
-from pib_jax.data.readers.text import split_files
+from pib_jax.data.readers.text import bare_name, split_files
 from pib_jax.data.readers.tree import Folder
 from pib_jax.data.splits import carve
 from pib_jax.data.table import SPLITS, with_columns
@@ -100,17 +99,16 @@ def _build(source: str, folder: Path, manual_dir: Path | None) -> None:
         raise UserError(f"{error}\nOr do without TFDS: {archive_advice(source, folder)}") from None
 
 
-def _key(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.lower())
+def _is_named(folder: Path, names: Sequence[str]) -> bool:
+    return folder.is_dir() and bare_name(folder.name) in map(bare_name, names)
 
 
-def _named(folder: Path, names: Iterable[str], depth: int = 2) -> Iterator[Path]:
+def _named(folder: Path, names: Sequence[str], depth: int = 2) -> Iterator[Path]:
     """The folders with one of these names: in `folder`, and nested as archives unpack."""
-    keys = set(map(_key, names))
     for child in Folder(folder).folders if folder.is_dir() and depth else ():
-        if _key(child.name) in keys:
+        if _is_named(child.path, names):
             yield child.path
-            yield from _named(child.path, keys, depth - 1)
+            yield from _named(child.path, names, depth - 1)
 
 
 def _official(listing: Listing) -> Listing:
@@ -119,7 +117,7 @@ def _official(listing: Listing) -> Listing:
 
 def _release(name: str, folder: Path) -> Callable[[], Listing] | None:
     names = [name, *(alias for alias, task in VTAB_ALIASES.items() if task == name)]
-    places = [folder] if folder.is_dir() and _key(folder.name) in map(_key, names) else []
+    places = [folder] if _is_named(folder, names) else []
     for parent in (folder, *_named(folder, ["vtab-1k", "vtab"])):
         places += _named(parent, names)
     for place in places:
@@ -132,28 +130,18 @@ def _unpacked(name: str, folder: Path) -> Callable[[], Listing] | None:
     layout = archives.LAYOUTS[name]
     names = layout.folders.split()
     places = list(_named(folder, names))
-    owners = [n for n, other in archives.LAYOUTS.items() if _is_named(folder, other.folders)]
+    owners = [
+        n for n, other in archives.LAYOUTS.items() if _is_named(folder, other.folders.split())
+    ]
     if folder.is_dir() and owners in ([], [name]):
         places.append(folder)
     for place in places:
-        marked = layout.is_in(place)
-        files = split_files(place, (".json",))
-        if {"train", "val", "test"} <= files.keys() and (
-            marked or _is_named(place, layout.folders)
-        ):
+        marked, files = layout.is_in(place), split_files(place, (".json",))
+        if set(SPLITS) <= files.keys() and (marked or _is_named(place, names)):
             return lambda: _official(lists.read_vpt_json(files, place))
         if marked:
-            return functools.partial(_from_archive, name, place)
+            return lambda: _carved(archives.read_archive(name, place))
     return None
-
-
-def _is_named(folder: Path, names: str) -> bool:
-    return _key(folder.name) in map(_key, names.split())
-
-
-def _from_archive(name: str, folder: Path) -> Listing:
-    listing = archives.read_archive(name, folder)
-    return _carved(listing, listing.table["path"])
 
 
 def _from_tfds(name: str, directory: Path) -> Listing:
@@ -163,19 +151,19 @@ def _from_tfds(name: str, directory: Path) -> Listing:
     about = name, info.features["label"].names, "tfds", images, images.splits
     listing = Listing.of(*about, root=directory, official=not task.carve or bool(task.tfds_id))
     if not task.tfds_id:
-        return _carved(listing, listing.table["path"])
+        return _carved(listing)
     # TFDS shuffles; the ids give back the order that the authors cut from.
     ids = images.column(task.tfds_id, lambda record: record(task.tfds_id)[0])
-    table, count = listing.table.copy(), images.splits.count("train")
-    table[:count] = table[np.argsort(ids[:count])]
-    return _carved(dataclasses.replace(listing, table=table), np.sort(ids[:count]).astype(str))
+    return _carved(listing, ids[: images.splits.count("train")])
 
 
-def _carved(listing: Listing, paths: np.ndarray) -> Listing:
+def _carved(listing: Listing, ids: np.ndarray | None = None) -> Listing:
     """With the authors' validation split, from a table that starts with the training images."""
     if (how := FULL[listing.name].carve) is None:
         return listing
     table, pool = listing.table, listing.table["given_split"] == "train"
-    train, val = carve(how, table["label"][pool], paths.tolist())
-    parts = table[train], with_columns(table[val], given_split="val"), table[~pool]
+    rows = table[pool] if ids is None else table[np.argsort(ids)]
+    keys = rows["path"] if ids is None else np.sort(ids).astype(str)
+    train, val = carve(how, rows["label"], keys.tolist())
+    parts = rows[train], with_columns(rows[val], given_split="val"), table[~pool]
     return dataclasses.replace(listing, table=np.concatenate(parts))

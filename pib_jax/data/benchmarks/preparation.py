@@ -11,7 +11,6 @@ from pib_jax.data.checks import report
 from pib_jax.data.inspection import inspect_listing
 from pib_jax.data.readers import packed, tfds
 from pib_jax.data.splits import SplitRule
-from pib_jax.data.table import SPLITS
 from pib_jax.errors import UserError, unknown_choice
 
 logger = logging.getLogger(__name__)
@@ -71,10 +70,8 @@ def _advice(source: str, root: str) -> str:
 
 def _download(name: str, folder: Path, manual_dir: Path | None) -> tuple[int, str, str]:
     """The bytes that a builder fetches, the amount in words, and the steps that are the user's."""
-    size, manual = (
-        download.download_bytes(download.make_builder(name, folder)),
-        download.manual(name),
-    )
+    manual = download.manual(name)
+    size = download.download_bytes(download.make_builder(name, folder))
     amounts = [manual.size and f"{manual.size} by hand", size and download.format_bytes(size)]
     steps = manual.steps.format(folder=download.manual_folder(folder, manual_dir))
     return size, " and ".join(map(str, filter(None, amounts))), steps
@@ -89,30 +86,23 @@ def fetch(source: str, root: str) -> None:
 def plan(sources: list[str], folder: Path, manual_dir: Path | None) -> str:
     """One line per source on what it needs, and the size of all downloads."""
     sizes: dict[str, int] = {}
-    width = max(map(len, sources))
-    lines = [
-        f"  {source:<{width}}  {_need(source, folder, manual_dir, sizes)}" for source in sources
-    ]
-    total = sum(sizes.values())
-    summary = (
-        f"To download: {download.format_bytes(total)}. Files fetched by hand, unpacking and "
-        "building take more space."
-        if total
-        else "Nothing of known size to download."
-    )
-    return "\n".join([f"Data folder: {folder}", *lines, summary])
-
-
-def _need(source: str, folder: Path, manual_dir: Path | None, sizes: dict[str, int]) -> str:
-    if local.find_task(source, folder):
-        return "present"
-    if (name := local.builder_of(source)) is None:
-        return f"by hand. {local.archive_advice(source, folder)}"
-    if name in sizes:
-        return f"shares {name}"
-    sizes[name], amount, steps = _download(name, folder, manual_dir)
-    need = f"{name}, {amount}" if amount else name
-    return f"{need}. {steps}" if steps else need
+    lines, width = [f"Data folder: {folder}"], max(map(len, sources))
+    for source in sources:
+        if local.find_task(source, folder):
+            need = "present"
+        elif (name := local.builder_of(source)) is None:
+            need = f"by hand. {local.archive_advice(source, folder)}"
+        elif name in sizes:
+            need = f"shares {name}"
+        else:
+            sizes[name], amount, steps = _download(name, folder, manual_dir)
+            need = name + (amount and f", {amount}") + (steps and f". {steps}")
+        lines.append(f"  {source:<{width}}  {need}")
+    summary = "Nothing of known size to download."
+    if total := sum(sizes.values()):
+        more = "Files fetched by hand, unpacking and building take more space."
+        summary = f"To download: {download.format_bytes(total)}. {more}"
+    return "\n".join([*lines, summary])
 
 
 def prepare(source: str, folder: Path, manual_dir: Path | None, copy_to: Path | None) -> str:
@@ -121,7 +111,7 @@ def prepare(source: str, folder: Path, manual_dir: Path | None, copy_to: Path | 
     found = inspect_listing(catalog.read_listing(source, str(folder), manual_dir), SplitRule())
     report.refuse_unreadable(found, source, str(folder))
     dataset = found.dataset
-    counts = ", ".join(f"{len(dataset.splits[s]):,} {s}" for s in SPLITS if s in dataset.splits)
+    counts = ", ".join(f"{size:,} {s}" for s, size in dataset.sizes.items() if s != "trainval")
     outcome = f"ready ({dataset.variant}; {len(dataset.classes)} classes; {counts})"
     if copy_to is None:
         return outcome

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pib_jax.data.readers.delimited import Line, Table
 from pib_jax.data.readers.rows import NO_VALUE
-from pib_jax.data.readers.text import class_key, fold, split_name, whole_number
+from pib_jax.data.readers.text import bare_name, class_key, fold, split_name, whole_number
 from pib_jax.data.reading import FOLDERS, NONE, Reading, remark
 from pib_jax.data.table import UNSPLIT
 from pib_jax.errors import UserError
@@ -55,13 +55,9 @@ class Columns(NamedTuple):
         return self.label is not None or bool(self.one_hot)
 
 
-def header_key(cell: str) -> str:
-    return re.sub(r"[\W_]", "", fold(cell))
-
-
 def named(header: Sequence[str], role: str, reading: Reading) -> list[int]:
     """The columns whose names give them this role."""
-    keys = list(map(header_key, header))
+    keys = list(map(bare_name, header))
     if given := getattr(reading, f"{role}_column"):
         found = called(header, given)
         if found or not (reading.optional or given == FOLDERS):
@@ -73,9 +69,9 @@ def named(header: Sequence[str], role: str, reading: Reading) -> list[int]:
 def called(header: Sequence[str], name: str) -> list[int]:
     """Case and spacing may differ, unless the name could be a regular expression."""
     exact = [i for i, cell in enumerate(header) if cell == name]
-    if exact or not header_key(name) or re.search(r"[\\^$*+?\[{|]", name):
+    if exact or not bare_name(name) or re.search(r"[\\^$*+?\[{|]", name):
         return exact
-    return [i for i, cell in enumerate(header) if header_key(cell) == header_key(name)]
+    return [i for i, cell in enumerate(header) if bare_name(cell) == bare_name(name)]
 
 
 def sample(lines: Sequence[Line]) -> Sequence[Line]:
@@ -129,7 +125,7 @@ def _remark_on_rival(table: Table, label: int) -> None:
     """A column that only numbers the same classes is no rival."""
     headers, name = " ".join(_HEADERS["label"]).split(), table.header[label]
     for column, rival in enumerate(table.header):
-        if header_key(rival) in headers and len(values := _values(table, column)) > 1:
+        if bare_name(rival) in headers and len(values := _values(table, column)) > 1:
             pairs = {(line.cell(label), line.cell(column)) for line in table.lines}
             if len(pairs) > min(len(values), len(_values(table, label))):
                 remark(
@@ -221,7 +217,7 @@ def _hints_at_splits(table: Table, column: int) -> bool:
 
 def _flag(header: str, prefixed: bool = False) -> str | None:
     """The split that a header such as `is_valid` marks."""
-    match = _FLAG.fullmatch(header_key(header))
+    match = _FLAG.fullmatch(bare_name(header))
     return split_name(match[2]) if match and (match[1] or not prefixed) else None
 
 
@@ -259,9 +255,9 @@ def _group_column(
         return found[0]
 
     def rank(column: int) -> list[bool]:
-        return [not header_key(table.header[column]).startswith(word) for word in _GROUP_ORDER]
+        return [not bare_name(table.header[column]).startswith(word) for word in _GROUP_ORDER]
 
-    keys = enumerate(map(header_key, table.header))
+    keys = enumerate(map(bare_name, table.header))
     found = [i for i, key in keys if i not in taken and _GROUPS.fullmatch(key)]
     found = [i for i in found if not _is_binary(table, i) or label is not None]  # A class's marks.
     cells = {i: [group_of_cell(line.cell(i)) for line in table.lines] for i in found}

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from pib_jax.data.dataset import Listing
 from pib_jax.data.readers import folders, tables, text
-from pib_jax.data.readers.columns import header_key
 from pib_jax.data.readers.inventory import TABLE_SUFFIXES, UNLABELLED_TABLES, UNUSED_TABLES
 from pib_jax.data.readers.manifest import Manifest, NoImagesError, open_manifest
 from pib_jax.data.readers.paths import ImageIndex
@@ -99,7 +98,7 @@ class FolderTables:
         """A column such as `category` may be about something else than the folders are."""
         names = [folder.name for folder in self.root.folders if folder.has_images()]
         header = "label" if one.columns.label is None else one.table.header[one.columns.label]
-        vague = not header_key(header).startswith(("label", "class", "choice"))
+        vague = not text.bare_name(header).startswith(("label", "class", "choice"))
         if vague and len(names) > 1 and not any(text.names_no_class([name]) for name in names):
             remark(
                 f"The labels come from {header!r} in {one.table.path}, and not from the folders "

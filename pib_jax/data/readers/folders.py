@@ -27,11 +27,6 @@ def holds_classes(folder: Folder) -> bool:
     return bool(folder.folders) and not folder.loose_images
 
 
-def is_wrapper(folder: Folder) -> bool:
-    """Whether a lone folder is just the level that unpacking an archive adds."""
-    return not text.split_name(folder.name) and holds_classes(folder)
-
-
 def split_folders(root: Folder) -> dict[str, Folder]:
     """The folders that are named for splits, or else the root itself as UNSPLIT."""
     named = [(split, folder) for folder in root.folders if (split := text.split_name(folder.name))]

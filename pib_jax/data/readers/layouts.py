@@ -104,5 +104,6 @@ def _read_folder(root: Folder, reading: Reading) -> Listing:
 
 
 def _only_wraps(folder: Folder) -> bool:
+    """Whether a lone folder is just the level that unpacking an archive adds."""
     has_table = any(path.lower().endswith(TABLE_SUFFIXES) for path in folder.files)
-    return folders.is_wrapper(folder) or (has_table and not split_name(folder.name))
+    return (has_table or folders.holds_classes(folder)) and not split_name(folder.name)

@@ -126,10 +126,7 @@ class ImageIndex:
     def split_of(self, path: str) -> str | None:
         """The split that the folders between the root and this image are named for."""
         folders = path.removeprefix(f"{self.folder.path}{os.sep}").split(os.sep)[:-1]  # noqa: PTH206
-        return next(filter(None, map(_split_in_name, folders)), None)
-
-
-_split_in_name = functools.lru_cache(maxsize=4096)(split_in_name)
+        return next(filter(None, map(split_in_name, folders)), None)
 
 
 def path_parts(written: str) -> list[str]:

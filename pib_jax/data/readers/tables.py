@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from pib_jax.data.images import IMAGE_SUFFIXES
 from pib_jax.data.readers import columns
 from pib_jax.data.readers.delimited import Line, Table, as_text, lines_of, top_lines
 from pib_jax.data.readers.parquet import read_parquet
-from pib_jax.data.readers.text import read_text
+from pib_jax.data.readers.text import bare_name, read_text
 from pib_jax.data.reading import Reading
 from pib_jax.errors import UserError
 
@@ -31,17 +31,17 @@ def read_table(path: Path, reading: Reading, names_image: Callable[[str], bool])
     if not text.strip():
         raise UserError(f"{path} is empty.")
     if suffix in (".json", ".jsonl"):
-        return table_of_records(path, _json_records(path, text, by_line=suffix == ".jsonl"))
+        return _json_table(path, text, by_line=suffix == ".jsonl")
     tops = top_lines(path, text)
     delimiter, top, header = (
         _named_header(tops, reading) or _no_header(tops) or _header_above_images(tops, names_image)
     )
-    keys = list(map(columns.header_key, header))
+    keys = list(map(bare_name, header))
     lines = [
         line
         for line in lines_of(path, text, delimiter)
         if line.number > top
-        and (len(line.cells) != len(keys) or list(map(columns.header_key, line.cells)) != keys)
+        and (len(line.cells) != len(keys) or list(map(bare_name, line.cells)) != keys)
     ]
     return Table(path, header, lines, top, delimiter)
 
@@ -98,8 +98,8 @@ def _header_above_images(tops: dict[str, list[Line]], names_image: Callable[[str
     return max(found or widest or [(",", 1, [])], key=lambda header: len(header[2]))
 
 
-def table_of_records(path: Path, records: Iterable[tuple[int, dict[str, Any]]]) -> Table:
-    records = list(records)
+def _json_table(path: Path, text: str, by_line: bool) -> Table:
+    records = list(_json_records(path, text, by_line))
     header = list(dict.fromkeys(name for _, record in records for name in record))
     if len(header) > _MOST_COLUMNS:
         raise UserError(f"{path} has over {_MOST_COLUMNS:,} columns, so it is no list of images.")

@@ -1,6 +1,7 @@
 """Text files and names as people save and type them."""
 
 import collections
+import functools
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -76,6 +77,11 @@ def fold(name: str) -> str:
     return tidy(name).casefold()
 
 
+def bare_name(name: str) -> str:
+    """A name without case, spaces or punctuation."""
+    return re.sub(r"[\W_]", "", fold(name))
+
+
 def split_name(name: str) -> str | None:
     """`train`, `val` or `test`, if the name is a way to write one of them."""
     return _SPLIT_NAMES.get(unicodedata.normalize("NFKC", fold(name)).rstrip("."))
@@ -87,6 +93,7 @@ def words_of(name: str) -> list[str]:
     return re.findall(r"[^\W\d_]+|\d+", parts.casefold())
 
 
+@functools.lru_cache(maxsize=4096)
 def split_in_name(name: str) -> str | None:
     """The one split that a name such as `training_set`, `seg_test` or `valset` speaks of."""
     words = (re.sub("(set|data|images)$", "", word) for word in words_of(name))
