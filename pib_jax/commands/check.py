@@ -59,9 +59,8 @@ def run(args: argparse.Namespace) -> int:
         found, more = inspect_listing(listing, rule, workers=args.workers, fresh=True), []
     print(report.describe(found, None if args.all else 20, more))
     if found.unreadable:
-        name, cause = next(iter(found.unreadable.items()))
         raise UserError(
-            f"{len(found.unreadable):,} image(s) cannot be read, such as {name}: {cause}. "
+            f"{len(found.unreadable):,} image(s) cannot be read, such as {found.unreadable[0]}. "
             "Repair or remove them, or train with data.skip_unreadable=True."
         )
     return 0

@@ -94,9 +94,8 @@ def open_dataset(
         raise UserError(f"{source} has no readable image.")
     if classes is None and (reason := report.why_untrainable(found.dataset)):
         raise UserError(f"{source} {reason}")
-    return dataclasses.replace(
-        found.dataset, files=files, warnings=report.warn(found, source, root)
-    )
+    warnings = report.warn(found, source, root)
+    return dataclasses.replace(found.dataset, files=files, warnings=warnings)
 
 
 def read_listing(

@@ -126,7 +126,9 @@ class InRange(Subset):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Tabled:
+class _Images:
+    """A source of images, and a table with a row for each."""
+
     name: str
     classes: tuple[str, ...]
     variant: str  # The form that the images came in; see docs/data.md.
@@ -145,7 +147,7 @@ class _Tabled:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Listing(_Tabled):
+class Listing(_Images):
     """What a reader found, before any image is checked or any split is drawn."""
 
     # Classes that the training split lacks, and where each first appears.
@@ -188,11 +190,11 @@ class SourceFiles:
 
     root: str
     label_files: list[str]
-    digest: str  # Of the names of all files, and of what the label files hold.
+    digest: str  # Of the names of all files, what the label files hold, and the columns asked for.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Dataset(_Tabled):
+class Dataset(_Images):
     """Checked images in their splits. A run stores every field but `images` and `root`."""
 
     is_own: bool = False
@@ -204,7 +206,7 @@ class Dataset(_Tabled):
     @staticmethod
     def of(listing: Listing, splits: np.ndarray, drawn: SplitRule | None) -> "Dataset":
         """From a scanned listing, and the split of each row."""
-        shared = {field.name: getattr(listing, field.name) for field in dataclasses.fields(_Tabled)}
+        shared = {field.name: getattr(listing, field.name) for field in dataclasses.fields(_Images)}
         shared["table"] = tables.in_splits(listing.table, splits)
         shared["official"] &= drawn is None
         return Dataset(**shared, is_own=listing.is_own, drawn=drawn)

@@ -51,7 +51,7 @@ def inspect_listing(
         if drawn := None if classes is not None else _missing_splits(given, rule):
             chosen[splits.divisible(listing.table)] = _draw(listing, drawn, earlier)
             anomalies.about_split(listing, chosen, drawn)
-    unreadable = {listing.images.name(index): cause for index, cause in scan.errors.items()}
+    unreadable = [f"{listing.images.name(index)}: {why}" for index, why in scan.errors.items()]
     listing = dataclasses.replace(listing, official=listing.official and not unreadable)
     dataset = Dataset.of(listing, chosen, drawn)
     return Inspection(dataset, unreadable, listing.inventory, remarks, scan.facts)

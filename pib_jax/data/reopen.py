@@ -15,7 +15,7 @@ from pib_jax.data.checks.scan import scan_listing
 from pib_jax.data.dataset import Dataset, Listing, SourceFiles
 from pib_jax.data.readers.rows import TableImages
 from pib_jax.data.readers.tree import Folder, Walk
-from pib_jax.data.reading import Reading
+from pib_jax.data.reading import COLUMN_KEYS, Reading
 from pib_jax.data.splits import divisible
 from pib_jax.data.table import FACTS, new_table, with_columns
 from pib_jax.errors import UserError
@@ -41,7 +41,8 @@ def _digest_of_files(source: Path, label_files: Sequence[str], reading: Reading)
     if source.is_dir():
         files = Folder(base := source, Walk(source, reading.exclude)).all_files()
         names = [path.removeprefix(str(source)) for path in files]
-    return cache.digest(repr([names, [_sha256(base / file) for file in label_files]])).hex()
+    columns = [getattr(reading, key) for key in COLUMN_KEYS]
+    return cache.digest(repr([names, columns, [_sha256(base / f) for f in label_files]])).hex()
 
 
 def _sha256(path: Path) -> str:

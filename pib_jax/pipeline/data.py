@@ -42,10 +42,6 @@ def other_tests(names: Sequence[str], task: str) -> dict[str, str]:
 
 
 def is_here(source: str, root: str) -> bool:
-    try:
-        catalog.locate(source, root)
-    except UserError:
-        return False
     return not preparation.missing([source], root)
 
 
@@ -198,10 +194,9 @@ def warn_of_seen_images(source: RunFolder, dataset: Dataset) -> None:
     """Validating on the same images again is no leak."""
     held_out = source.images.held_out()["content"]
     for split in (split for split in ("val", "test") if split in dataset.contents):
-        contents = dataset.contents[split]
-        if count := source.images.count_seen(
-            contents[~np.isin(contents, held_out) | (split == "test")]
-        ):
+        digests = dataset.contents[split]
+        suspects = digests if split == "test" else digests[~np.isin(digests, held_out)]
+        if count := source.images.count_seen(suspects):
             logger.warning(
                 "%d of the %s images were among the training or validation images of %s, so their "
                 "score may be too high.",

@@ -32,8 +32,8 @@ class Started:
 
     def __init__(self, path, source, **more):
         self.path, self.images, self.started = path, RunImages(path), False
-        self._given = {"data.source": str(source)} | {f"data.{k}": v for k, v in more.items()}
-        self.dataset = data.open_data(config := run_config(self._given))
+        self.given = {"data.source": str(source)} | {f"data.{k}": v for k, v in more.items()}
+        self.dataset = data.open_data(config := run_config(self.given))
         data.store_images(self, self.dataset, flatten(config))
         self.started = True
 
@@ -42,7 +42,7 @@ class Started:
 
     def reopen(self, source=None):
         moved = {"data.source": str(source)} if source else {}
-        return data.recall_data(run_config(self._given | moved), self)
+        return data.recall_data(run_config(self.given | moved), self)
 
     def rows(self):
         return pq.read_table(self.path / "images.parquet").to_pylist()
@@ -91,7 +91,7 @@ def test_moved_data_is_opened_without_any_reader(tmp_path, monkeypatch, case):
 @pytest.mark.parametrize("more", [{"folds": 3}, {"shots": 2}, {"folds": 2, "shots": 3}])
 def test_the_stored_fold_and_shots_are_not_drawn_again(photos, tmp_path, monkeypatch, more):
     run = Started(tmp_path / "run", photos, **more)
-    other = run_config(run._given | {"seed": 1})
+    other = run_config(run.given | {"seed": 1})
     assert summary(data.open_data(other, run)) == summary(data.open_data(other))
     monkeypatch.setattr(data, "with_fold", None)
     monkeypatch.setattr(data, "with_shots", None)
@@ -146,6 +146,14 @@ def test_an_edited_label_is_refused(photos, tmp_path, alone):
         run.reopen(edited)
     edited.replace(table)
     with pytest.raises(UserError, match=refusal):
+        run.reopen()
+
+
+def test_another_label_column_is_not_the_runs_own_data(tmp_path):
+    CASES["strange_label_column"](tmp_path / "birds")
+    run = Started(tmp_path / "run", tmp_path / "birds", label_column="dx")
+    run.given["data.label_column"] = "lesion_id"
+    with pytest.raises(UserError, match="has gained the classes"):
         run.reopen()
 
 
@@ -285,7 +293,7 @@ def test_an_older_run_on_folders_for_its_splits(tmp_path, edition):
     photos = write_classes(tmp_path / "photos", counts | {"zip/test_set/test_set/b": 3})
     keys = {"exclude": "test_set"} if edition == 1 else {}
     run = Started(tmp_path / "run", photos, **keys)
-    before, run._given["data.exclude"] = run.dataset.fingerprint, ()
+    before, run.given["data.exclude"] = run.dataset.fingerprint, ()
     run.images.path.unlink()
     record = {"format_version": 1, "edition": edition, "near_copies": None}
     (run.path / "reading.json").write_text(json.dumps(record))

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -25,7 +25,7 @@ class Inspection:
     """A data set without its unreadable images, and what the checks noticed."""
 
     dataset: Dataset
-    unreadable: dict[str, str]  # Name to cause.
+    unreadable: list[str]  # Each one's name and cause.
     inventory: Inventory | None
     remarks: list[str]
     sketches: np.ndarray  # By `record`, if near-copies were looked for.
@@ -36,15 +36,10 @@ def _check_command(source: str, root: str) -> str:
     return shlex.join(["pib", "check", path, *([f"--root={root}"] if root else [])])
 
 
-def _indented(lines: Iterable[str], limit: int | None, more: str = "--all lists them") -> list[str]:
-    lines = list(lines)
+def _indented(lines: list[str], limit: int | None, more: str = "--all lists them") -> list[str]:
     hidden = len(lines[limit:]) if limit is not None else 0
     rest = [f"... and {hidden:,} more ({more})"] if hidden else []
     return [f"  {line}" for line in [*lines[:limit], *rest]]
-
-
-def _unreadable(found: Inspection) -> list[str]:
-    return [f"{name}: {cause}" for name, cause in found.unreadable.items()]
 
 
 def _duplicates(dataset: Dataset, differing: str) -> list[str]:
@@ -72,7 +67,7 @@ def refuse_unreadable(found: Inspection, source: str, root: str) -> None:
         more = f"`{_check_command(source, root)}` lists them"
         lines = [
             f"{len(found.unreadable):,} image(s) of {source} cannot be read:",
-            *_indented(_unreadable(found), _UNREADABLE_SHOWN, more),
+            *_indented(found.unreadable, _UNREADABLE_SHOWN, more),
             "Repair or remove them, or set data.skip_unreadable=True to go on without them "
             "(for `pib evaluate`, --skip_unreadable).",
         ]
@@ -138,10 +133,8 @@ def warn(found: Inspection, source: str, root: str) -> int:
     if len(losses) > _REASONS_SHOWN:
         lines.append(f"More files were left out, for {len(losses) - _REASONS_SHOWN} other reasons.")
     if found.unreadable:
-        first = _unreadable(found)[0]
-        lines.append(
-            f"Skipping {len(found.unreadable)} unreadable image(s), such as {first}. {details}"
-        )
+        count, first = len(found.unreadable), found.unreadable[0]
+        lines.append(f"Skipping {count} unreadable image(s), such as {first}. {details}")
     for column, where in (("split", "in"), ("label", "under")):
         if same := _duplicates(found.dataset, column):
             problem = f"appear {where} more than one {column}"
@@ -194,7 +187,7 @@ def describe(found: Inspection, limit: int | None = 20, more: Sequence[str] = ()
         lines += ["", *_class_counts(dataset)]
     tiny = [f"{name}: {size}" for name, size in _tiny_classes(dataset).items()]
     problems = {
-        "Unreadable images": (_unreadable(found), None),
+        "Unreadable images": (found.unreadable, None),
         "Reasons for leaving files out": (_losses(inventory, limit and 1), limit),
         "Warnings": ([*_warnings(found), *more], limit),
         "Duplicates across splits": (_duplicates(dataset, "split"), limit),

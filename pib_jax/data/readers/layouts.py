@@ -1,4 +1,4 @@
-"""Tells how a user's folder or file is laid out, reads it, and accounts for every file."""
+"""Tells how a user's folder or file is laid out, reads it, and says what became of each file."""
 
 import dataclasses
 import os
@@ -24,10 +24,8 @@ _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".rar", ".7z")
 def read_path(path: Path, reading: Reading) -> Listing:
     is_folder = path.is_dir()
     # A table in labels/ has its images in a folder beside that one.
-    apart = (
-        not is_folder and names_no_class([path.parent.name]) and not split_in_name(path.parent.name)
-    )
     place = path if is_folder else path.parent
+    apart = not is_folder and names_no_class([place.name]) and not split_in_name(place.name)
     if apart and not Folder(place).has_images():
         place = place.parent
     root = Folder(place, Walk(place, reading.exclude))
