@@ -215,7 +215,7 @@ def test_a_run_of_the_first_release_keeps_its_images(tmp_path, case):
     about = {"name": name, "variant": "manifest" if listed else "folders", "official": False}
     about |= {"fingerprint": then["fingerprint"], "images": {}}
     known = {"classes": then["classes"], "data": about}
-    for source in [root, *[root / f"{name}.csv"] * (listed and name != "test")]:
+    for source in [root, root.parent, *[root / f"{name}.csv"] * (listed and name != "test")]:
         dataset = RunImages(tmp_path).open(known, source, Reading(), pytest.fail, 0)
         assert (dataset.fingerprint, dataset.groups("train")) == (then["fingerprint"], None)
 
