@@ -45,7 +45,8 @@ def run(args: argparse.Namespace) -> int:
     how = reading.Reading(**{name.removeprefix("data."): value for name, value in keys.items()})
     listing = catalog.read_listing(args.source, args.root, reading=how)
     given = args.val_fraction, args.test_fraction
-    rule = SplitRule(args.split_seed, *(held_out_share(listing) if f is None else f for f in given))
+    share = held_out_share(listing.table)
+    rule = SplitRule(args.split_seed, *(share if f is None else f for f in given))
     if args.deep:
         from pib_jax.engine import runtime
 
@@ -58,9 +59,8 @@ def run(args: argparse.Namespace) -> int:
         found, more = inspect_listing(listing, rule, workers=args.workers, fresh=True), []
     print(report.describe(found, None if args.all else 20, more))
     if found.unreadable:
-        name, cause = next(iter(found.unreadable.items()))
         raise UserError(
-            f"{len(found.unreadable):,} image(s) cannot be read, such as {name}: {cause}. "
+            f"{len(found.unreadable):,} image(s) cannot be read, such as {found.unreadable[0]}. "
             "Repair or remove them, or train with data.skip_unreadable=True."
         )
     return 0

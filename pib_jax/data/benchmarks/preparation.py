@@ -8,7 +8,7 @@ from pib_jax.data import catalog
 from pib_jax.data.benchmarks import download, local
 from pib_jax.data.benchmarks.tasks import BENCHMARKS, TASKS, canonical_source, task_named
 from pib_jax.data.checks import report
-from pib_jax.data.inspection import SPLITS, inspect_listing
+from pib_jax.data.inspection import inspect_listing
 from pib_jax.data.readers import packed, tfds
 from pib_jax.data.splits import SplitRule
 from pib_jax.errors import UserError, unknown_choice
@@ -42,7 +42,7 @@ def missing(sources: Iterable[str], root: str = "") -> dict[str, str]:
 
     `root` is `data.root`. This uses no network, reads no image and writes nothing.
     """
-    return {source: advice for source in sources if (advice := _advice(source, root))}
+    return {s: advice for s in sources if (advice := _advice(canonical_source(s), root))}
 
 
 def warn_of_idle_gpus(sources: Iterable[str], root: str) -> None:
@@ -51,42 +51,30 @@ def warn_of_idle_gpus(sources: Iterable[str], root: str) -> None:
 
 
 def _advice(source: str, root: str) -> str:
-    source = canonical_source(source)
     try:
         if source not in TASKS and not source.startswith(catalog.TFDS_PREFIX):
             catalog.locate(source)
             return ""
-        folder = tfds.data_dir(root)
-        if _is_present(source, folder):
+        if local.find_task(source, folder := tfds.data_dir(root)):
             return ""
-        if (name := _builder_name(source)) is None:
+        if (name := local.builder_of(source)) is None:
             return f"{source} is not in {folder}. {local.archive_advice(source, folder)}"
-        amount = _amount(name, download.download_bytes(download.make_builder(name, folder)))
+        _, amount, steps = _download(name, folder, None)
     except UserError as error:
         return str(error)
-    steps = download.manual_steps(name, download.manual_folder(folder))
     return (
         f"{source} is not in {folder}{f' ({amount})' if amount else ''}. "
         f"{f'{steps} Then run' if steps else 'Run'} `{download.prepare_command(source, folder)}`."
     )
 
 
-def _is_present(source: str, folder: Path) -> bool:
-    if source in TASKS:
-        return local.find_task(source, folder) is not None
-    name = source.removeprefix(catalog.TFDS_PREFIX)
-    built = tfds.find_built(folder, name, exact=True)
-    return bool(built or download.make_builder(name, folder).is_prepared())
-
-
-def _builder_name(source: str) -> str | None:
-    return local.builder_of(source) if source in TASKS else source.partition(":")[2]
-
-
-def _amount(name: str, size: int) -> str:
-    by_hand = download.manual_size(name)
-    parts = [f"{by_hand} by hand" if by_hand else "", download.format_bytes(size) if size else ""]
-    return " and ".join(filter(None, parts))
+def _download(name: str, folder: Path, manual_dir: Path | None) -> tuple[int, str, str]:
+    """The bytes that a builder fetches, the amount in words, and the steps that are the user's."""
+    manual = download.manual(name)
+    size = download.download_bytes(download.make_builder(name, folder))
+    amounts = [manual.size and f"{manual.size} by hand", size and download.format_bytes(size)]
+    steps = manual.steps.format(folder=download.manual_folder(folder, manual_dir))
+    return size, " and ".join(map(str, filter(None, amounts))), steps
 
 
 def fetch(source: str, root: str) -> None:
@@ -98,32 +86,23 @@ def fetch(source: str, root: str) -> None:
 def plan(sources: list[str], folder: Path, manual_dir: Path | None) -> str:
     """One line per source on what it needs, and the size of all downloads."""
     sizes: dict[str, int] = {}
-    width = max(map(len, sources))
-    lines = [
-        f"  {source:<{width}}  {_need(source, folder, manual_dir, sizes)}" for source in sources
-    ]
-    total = sum(sizes.values())
-    summary = (
-        f"To download: {download.format_bytes(total)}. Files fetched by hand, unpacking and "
-        "building take more space."
-        if total
-        else "Nothing of known size to download."
-    )
-    return "\n".join([f"Data folder: {folder}", *lines, summary])
-
-
-def _need(source: str, folder: Path, manual_dir: Path | None, sizes: dict[str, int]) -> str:
-    if _is_present(source, folder):
-        return "present"
-    name = _builder_name(source)
-    if name is None:
-        return f"by hand. {local.archive_advice(source, folder)}"
-    if name in sizes:
-        return f"shares {name}"
-    size = sizes[name] = download.download_bytes(download.make_builder(name, folder))
-    steps = download.manual_steps(name, download.manual_folder(folder, manual_dir))
-    need = ", ".join(filter(None, (name, _amount(name, size))))
-    return f"{need}. {steps}" if steps else need
+    lines, width = [f"Data folder: {folder}"], max(map(len, sources))
+    for source in sources:
+        if local.find_task(source, folder):
+            need = "present"
+        elif (name := local.builder_of(source)) is None:
+            need = f"by hand. {local.archive_advice(source, folder)}"
+        elif name in sizes:
+            need = f"shares {name}"
+        else:
+            sizes[name], amount, steps = _download(name, folder, manual_dir)
+            need = name + (amount and f", {amount}") + (steps and f". {steps}")
+        lines.append(f"  {source:<{width}}  {need}")
+    summary = "Nothing of known size to download."
+    if total := sum(sizes.values()):
+        more = "Files fetched by hand, unpacking and building take more space."
+        summary = f"To download: {download.format_bytes(total)}. {more}"
+    return "\n".join([*lines, summary])
 
 
 def prepare(source: str, folder: Path, manual_dir: Path | None, copy_to: Path | None) -> str:
@@ -132,7 +111,7 @@ def prepare(source: str, folder: Path, manual_dir: Path | None, copy_to: Path | 
     found = inspect_listing(catalog.read_listing(source, str(folder), manual_dir), SplitRule())
     report.refuse_unreadable(found, source, str(folder))
     dataset = found.dataset
-    counts = ", ".join(f"{len(dataset.splits[s]):,} {s}" for s in SPLITS if s in dataset.splits)
+    counts = ", ".join(f"{size:,} {s}" for s, size in dataset.sizes.items() if s != "trainval")
     outcome = f"ready ({dataset.variant}; {len(dataset.classes)} classes; {counts})"
     if copy_to is None:
         return outcome
