@@ -64,6 +64,8 @@ def tiny_size(weights: Path | None) -> int:
 def run_flags(scratch: Path, **settings: object) -> list[str]:
     """For the demo's digits: on real weights at full size, or else on a small random ViT."""
     weights, flags = real_weights(), ["--config=demo"]
+    short = {"train.epochs": 4, "train.batch_size": 32, "train.learning_rate": 0.01}
+    settings = {"recipe": "paper", "data.augment": "none", **short, **settings}
     if not weights:
         (scratch / "random_vit.py").write_text(RANDOM_VIT)
         flags.append(f"--extension={scratch / 'random_vit.py'}")

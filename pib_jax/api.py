@@ -183,7 +183,7 @@ class Model:
     def variables(self) -> Tree:
         """In NumPy: the backbone's `params`, the `head`, and any `prompts` and `peft` weights."""
         model, backbone = self._run.engine.model, self._run.engine.backbone
-        params = backbone.architecture.fit_image_size(backbone.params, model.image_size)
+        params = backbone.params_for(model.input)
         variables = model.variables(params, self._run.trainable)
         return jax.tree.map(np.array, variables | {"head": self._run.trainable["head"]})
 
@@ -357,6 +357,6 @@ def pretrained(backbone: PathLike, **settings: Any) -> Pretrained:
         prompts = random_prompts(model, slots, config.model.prompt_init, prompt_rng(config.seed))
         trainable = model.with_prompts(trainable, prompts, config.seed)
     trainable.pop("pretrained", None)
-    params = loaded.architecture.fit_image_size(loaded.params, model.image_size)
+    params = loaded.params_for(model.input)
     variables = jax.tree.map(np.array, model.variables(params, trainable))
     return Pretrained(loaded.architecture.module(model.tuning), variables, model.normalise)

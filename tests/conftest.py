@@ -155,6 +155,7 @@ def toy_settings(tmp_path_factory, vit):
         "train.epochs": 3,
         "train.batch_size": 16,
         "train.learning_rate": 0.03,
+        "train.rate_scale.head": 1.0,
         "train.precision": "float32",
         "train.devices": 1,
     }

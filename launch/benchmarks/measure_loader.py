@@ -29,6 +29,7 @@ from pib_jax.data.dataset import ArraySource
 from pib_jax.data.loading import patches
 from pib_jax.data.loading.loader import TrainLoader
 from pib_jax.data.loading.transforms import Transform
+from pib_jax.inputs import InputSpec
 
 DISTINCT, CLASSES, BATCH, CARDS = 500, 100, 64, 4
 
@@ -56,7 +57,12 @@ def loader_for(folder: Path, augment: str, **options: int) -> TrainLoader:
     logging.disable(logging.WARNING)
     train = open_dataset(str(folder)).splits["train"]
     return TrainLoader(
-        train, Transform(224, augment), batch_size=BATCH, seed=0, balanced=False, **options
+        train,
+        Transform(InputSpec(224), augment),
+        batch_size=BATCH,
+        seed=0,
+        balanced=False,
+        **options,
     )
 
 
@@ -100,7 +106,7 @@ def host_share(photos: list[Path], augment: str, for_device: bool, cached: bool)
     """Of balanced batches for four cards, up to the moment when they are sent."""
     loader = TrainLoader(
         ArraySource(photos, np.arange(len(photos)) % CLASSES),
-        Transform(224, augment),
+        Transform(InputSpec(224), augment),
         batch_size=CARDS * BATCH,
         seed=0,
         balanced=True,
@@ -115,7 +121,7 @@ def python_share(augment: str, cached: bool) -> str:
     Image.new("RGB", (20, 15)).save(file := io.BytesIO(), "JPEG")
     loader = TrainLoader(
         ArraySource([file.getvalue()] * 6000, np.arange(6000) % CLASSES),
-        Transform(8, augment),
+        Transform(InputSpec(8), augment),
         batch_size=CARDS * BATCH,
         seed=0,
         balanced=True,

@@ -18,10 +18,9 @@ from pib_jax.data.splits import SplitRule
 from pib_jax.data.table import with_columns
 from pib_jax.engine.devices import Devices
 from pib_jax.errors import UserError
-from pib_jax.evaluation.probe import fit_probe
-from pib_jax.evaluation.scores import fit_temperature, probabilities
 from pib_jax.models.backbone import load_backbone
 from pib_jax.pipeline.model import build_engine, build_loading
+from pib_jax.targets.classification import Classification, fit_temperature, probabilities
 
 logger = logging.getLogger(__name__)
 
@@ -96,8 +95,8 @@ def out_of_fold(features: np.ndarray, table: np.ndarray, classes: int) -> np.nda
     labels, fold = table["label"].copy(), deal(table, _FOLDS, 0)
     if not fold.any():
         raise UserError("All the images are one group, so no label can be judged by the others.")
-    logits = np.empty((len(labels), classes), np.float32)
+    logits, target = np.empty((len(labels), classes), np.float32), Classification(("",) * classes)
     for number in np.unique(fold):
-        probe = fit_probe(features[fold != number], labels[fold != number], classes, _C)
+        probe = target.fit_head(features[fold != number], labels[fold != number], _C, False)
         logits[fold == number] = features[fold == number] @ probe["kernel"] + probe["bias"]
     return probabilities(logits, fit_temperature(logits, labels))

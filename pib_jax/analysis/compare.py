@@ -9,9 +9,10 @@ import numpy as np
 from pib_jax.data.dataset import Dataset, Listing, Source
 from pib_jax.data.readers.text import ClassMatcher, class_number
 from pib_jax.errors import UserError
-from pib_jax.evaluation import operating_point, rates, threshold_text
-from pib_jax.evaluation.scores import Scores, mcnemar, probabilities
+from pib_jax.evaluation import operating_point, threshold_text
 from pib_jax.pipeline.restore import TrainedRun
+from pib_jax.targets import rates
+from pib_jax.targets.classification import ClassScores, mcnemar, probabilities
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ class Comparison:
     classes: tuple[str, ...]
     known: np.ndarray  # bool [2, classes]
     source: Source
-    scores: tuple[Scores, Scores]  # A class that a run lacks has no chance.
+    scores: tuple[ClassScores, ClassScores]  # A class that a run lacks has no chance.
     left_out: int  # Images that either run has learnt from, and the rest of their groups.
 
     @property
@@ -85,14 +86,14 @@ class Comparison:
             "groups_won": int(lead),  # Less those lost. The test counts these, and not images.
         }
 
-    def _at_operating_point(self, run: TrainedRun, scores: Scores) -> dict[str, Any] | None:
+    def _at_operating_point(self, run: TrainedRun, scores: ClassScores) -> dict[str, Any] | None:
         if not (point := run.predictor.thresholds["operating_point"]):
             return None
         name = self.classes[class_number(point["name"], self.classes)]
         point = {**point, "name": name}
         chances = probabilities(scores.logits, scores.temperature)
         labels = operating_point.decide(chances, point, self.classes)
-        target = operating_point.Target.of(point, self.classes)
+        target = operating_point.Positives.of(point, self.classes)
         cost = operating_point.cost(scores, target, labels)
         return {"target": threshold_text.target_of(point), "cost": cost}
 

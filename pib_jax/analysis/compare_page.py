@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from pib_jax.analysis.compare import Comparison
-from pib_jax.evaluation import rates, threshold_text
+from pib_jax.evaluation import threshold_text
 from pib_jax.evaluation.score_page import tile
 from pib_jax.pages import figures, html, text
+from pib_jax.targets import rates
 
 _PAGE, _TABLE = "comparison.html", "changes.csv"
 _COLUMNS = ("path", "label", "before", "after", "change", "confidence_before", "confidence_after")

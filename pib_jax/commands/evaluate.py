@@ -35,9 +35,9 @@ def run(args: argparse.Namespace) -> int:
     if args.data:
         catalog.locate(args.data, args.root or "")
 
-    from pib_jax.evaluation.rates import show
     from pib_jax.evaluation.summary import over_groups
     from pib_jax.evaluation.threshold_text import of_cost
+    from pib_jax.targets.rates import show
 
     more = {"data.root": args.root, "data.skip_unreadable": args.skip_unreadable}
     trained = options.open_run(args.run, args, **more)

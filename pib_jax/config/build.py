@@ -10,6 +10,7 @@ from pib_jax.config.presets import (
     AS_PROBE,
     Presets,
     Settings,
+    own_keys,
     presets_in_force,
     recipe_for,
 )
@@ -109,7 +110,9 @@ def build_config(given: Mapping[str, Any], stored: Presets | None = None) -> Con
             raise unknown_choice(what, settings[what], table)
     if not settings["data.source"]:
         raise UserError("No data was named. Use --config=folder:PATH, or set data.source.")
-    recipe = dict(recipe_for(presets["recipes"][settings["recipe"]], settings["data.source"]))
+    recipe = recipe_for(presets["recipes"][settings["recipe"]], settings["data.source"])
+    ours = KEYS.keys() - own_keys()  # A user's own `lora` has keys of its own.
+    recipe = {name: value for name, value in recipe.items() if name in ours}
     method = presets["methods"][settings["method"]]
     if not (recipe | method | given).get("model.peft"):
         recipe.pop("train.rate_scale.prompts", None)  # It slows them only beside LoRA or the like.

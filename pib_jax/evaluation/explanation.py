@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from pib_jax.data.checks.scan import content_of
-from pib_jax.data.dataset import Dataset, FileSource, InRange, StoredSource
+from pib_jax.data.dataset import ArraySource, Dataset, InRange, StoredSource
 from pib_jax.errors import UserError
 from pib_jax.pages import html
 from pib_jax.store.thresholds import FeatureBank
@@ -66,7 +66,7 @@ def training_pictures(
             return None
 
     def find(name: str) -> Image.Image | None:
-        file: StoredSource = FileSource([name], [0])
+        file: StoredSource = ArraySource([name], [0])
         file = InRange(file, pixel_range) if pixel_range else file
         if content_of(file, 0) == digests[name]:
             return file[0][0]

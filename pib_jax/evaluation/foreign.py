@@ -10,11 +10,10 @@ from pib_jax.data.dataset import Dataset, Source, Subset
 from pib_jax.data.shots import ranked_in_class
 from pib_jax.engine.loading import Loading
 from pib_jax.engine.model import Engine, Predictions
-from pib_jax.evaluation import rates
 from pib_jax.evaluation.probe import head_logits
 from pib_jax.store.thresholds import FeatureBank, ForeignLimit
 from pib_jax.structs import Batch, Tree
-from pib_jax.targets import Target
+from pib_jax.targets import Target, rates
 
 USUAL_SHARE, CONFIDENCE = 0.05, 0.9
 NEIGHBOURS = 3  # With one, a single stray training image would vouch for all that are like it.

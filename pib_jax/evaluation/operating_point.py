@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pib_jax.errors import UserError
-from pib_jax.evaluation import rates
 from pib_jax.store.thresholds import LARGEST_LOG_ODDS, Cost, OperatingPoint
+from pib_jax.targets import rates
 from pib_jax.targets.classification import ClassScores
 
 USUAL_CONFIDENCE = 0.9
@@ -93,6 +93,3 @@ def cost(scores: ClassScores, target: Positives, labels: np.ndarray) -> Cost:
         precision=rates.rate(wanted, flagged, groups),
         accuracy=rates.rate(labels == scores.labels, None, groups),
     )
-
-
-Target = Positives  # TEMP

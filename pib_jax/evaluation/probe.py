@@ -28,9 +28,3 @@ def choose_probe(
 
 def head_logits(head: Tree, features: np.ndarray) -> np.ndarray:
     return features @ head["kernel"] + head["bias"]
-
-
-def fit_probe(features, labels, classes, c=USUAL_C, balanced=False):  # noqa TEMP
-    from pib_jax.targets.classification import Classification
-
-    return Classification(("",) * classes).fit_head(features, labels, c, balanced)

@@ -6,12 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from pib_jax.data.dataset import Source
-from pib_jax.evaluation import curves, explanation, rates, threshold_text
+from pib_jax.evaluation import curves, explanation, threshold_text
 from pib_jax.evaluation.explanation import Pictures
 from pib_jax.evaluation.heat import has_heat_maps
 from pib_jax.evaluation.inference import Predictor, refuse_unreadable
 from pib_jax.evaluation.summary import calibration_warning, chance_warning, over_groups
 from pib_jax.pages import figures, html
+from pib_jax.targets import rates
 from pib_jax.targets.classification import ClassScores
 
 _MATRIX_CLASSES, _MISTAKES, _EXPLAINED, _NEAREST = 24, 24, 8, 3

@@ -35,6 +35,3 @@ def overlaps_of(
             for what, shared in kinds.items()
         ]
     return found
-
-
-from pib_jax.targets.classification import Scores, fit_temperature, mcnemar, probabilities  # noqa: F401, E402 TEMP

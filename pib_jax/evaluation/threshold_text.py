@@ -2,8 +2,8 @@
 
 import math
 
-from pib_jax.evaluation import rates
 from pib_jax.store.thresholds import Cost, ForeignLimit, OperatingPoint, Thresholds
+from pib_jax.targets import rates
 
 COLUMNS = ("Recall", "False alarms", "Precision", "Accuracy")
 

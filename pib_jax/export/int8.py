@@ -12,7 +12,7 @@ from tqdm import tqdm
 from pib_jax.data.dataset import Dataset, Source, Subset
 from pib_jax.data.folds import pooled
 from pib_jax.errors import RunError
-from pib_jax.evaluation.operating_point import Target
+from pib_jax.evaluation.operating_point import Positives
 from pib_jax.export.onnx_model import INPUT
 from pib_jax.pipeline.restore import TrainedRun
 from pib_jax.quiet import muted
@@ -71,7 +71,7 @@ def check(
     labels, (before, after) = images.source.labels, _answers(run, images.source, exact, small)
     measures = {"accuracy": [one["label"] == labels for one in (before, after)]}
     if point := run.predictor.thresholds["operating_point"]:
-        target = Target.of(point, run.classes)
+        target = Positives.of(point, run.classes)
         caught = [target.among(one["label"])[target.among(labels)] for one in (before, after)]
         measures |= {"recall": caught} if len(caught[0]) else {}
     if "foreign" in before:

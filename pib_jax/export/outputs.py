@@ -8,7 +8,7 @@ import onnx
 
 from pib_jax.evaluation import foreign
 from pib_jax.evaluation.inference import Predictor
-from pib_jax.evaluation.operating_point import Target
+from pib_jax.evaluation.operating_point import Positives
 from pib_jax.export.graph import Graph, Value
 from pib_jax.inputs import InputSpec
 
@@ -34,7 +34,7 @@ def add(
 def _label(graph: Graph, chances: Value, predictor: Predictor) -> Value:
     if not (point := predictor.thresholds["operating_point"]):
         return graph.op("ArgMax", chances, axis=1, keepdims=0)
-    label = Target.of(point, predictor.classes).label
+    label = Positives.of(point, predictor.classes).label
     own = np.float32(np.arange(len(predictor.classes)) == label)
     others = graph.op("Mul", chances, 1 - own)
     rest = graph.op("ReduceSum", others, [1], keepdims=0)

@@ -35,7 +35,6 @@ class Classifier:
     input: InputSpec
     pixel_mean: tuple[float, ...]
     pixel_std: tuple[float, ...]
-    image_size = property(lambda self: self.input.size)  # For `api.py`, `cost.py`, `initial.py`.
 
     def apply(
         self,

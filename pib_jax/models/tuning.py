@@ -28,8 +28,6 @@ class Tuning:
         """Of the matrix products' operands, for an architecture that has kernels of its own."""
         return self.kernels.dtype
 
-    attention = property(lambda self: self.kernels.attention)  # For `pipeline/run.py`.
-
     @property
     def adapts_backbone(self) -> bool:
         """Whether these settings train anything below the head."""

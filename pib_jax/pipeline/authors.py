@@ -11,10 +11,10 @@ from safetensors.numpy import save_file
 from pib_jax.config.build import flatten
 from pib_jax.config.presets import Settings
 from pib_jax.data.benchmarks.tasks import VTAB
-from pib_jax.data.loading.transforms import Transform
 from pib_jax.engine.devices import Devices
 from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError
+from pib_jax.inputs import InputSpec
 from pib_jax.models.backbone import load_backbone
 from pib_jax.models.weights import torch_file
 from pib_jax.models.weights.families import IMAGENET
@@ -159,10 +159,10 @@ def _augmentation(data: Mapping[str, Any]) -> str:
     size, theirs = data.get("image_size", 224), data.get("augment")
     if data.get("resize_mode", "shorter") == "square":
         return theirs if theirs in ("flip", "d4") else "none"
-    if (side := data.get("resize_size", 256)) != Transform(size).shorter_side:
+    if (side := data.get("resize_size", 256)) != InputSpec(size).shorter_side:
         raise UserError(
             f"The checkpoint crops {size} px from a shorter side of {side}, and pib_jax from "
-            f"{Transform(size).shorter_side}. Its scores here would not be its own."
+            f"{InputSpec(size).shorter_side}. Its scores here would not be its own."
         )
     return "rrc" if theirs == "rrc" else "crop"
 

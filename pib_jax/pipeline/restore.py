@@ -19,7 +19,7 @@ from pib_jax.engine.devices import Devices
 from pib_jax.engine.loading import Loading
 from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError
-from pib_jax.evaluation import operating_point, rates, summary
+from pib_jax.evaluation import operating_point, summary
 from pib_jax.evaluation.explanation import Pictures, training_pictures
 from pib_jax.evaluation.inference import Predictor
 from pib_jax.evaluation.scores import overlaps_of
@@ -33,7 +33,7 @@ from pib_jax.store.checkpoints import fitted
 from pib_jax.store.result import Result
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.structs import Tree
-from pib_jax.targets import TARGETS
+from pib_jax.targets import TARGETS, rates
 from pib_jax.targets.classification import ClassScores, probabilities
 from pib_jax.train.initial import blank_trainable
 
@@ -108,7 +108,7 @@ class TrainedRun:
             )
         if other is not None:
             moved = nest({**self.settings, "data.source": other})
-            if not whole and (self.folder.images.split.is_file() or self.settings["data.folds"]):
+            if not whole and (self.folder.images.split().by_name or self.settings["data.folds"]):
                 with contextlib.suppress(UserError):  # Then these are other images.
                     dataset = open_data(moved, self.folder)
                     if dataset.fingerprint == self.result["data"]["fingerprint"]:
@@ -134,7 +134,7 @@ class TrainedRun:
                 f"{source} has {len(listing.classes)} named classes, and the imported model has "
                 f"{len(self.classes)} numbered ones. Label the images with those numbers."
             )
-        return dataclasses.replace(listing, classes=numbers, strays={})
+        return dataclasses.replace(listing, classes=numbers)
 
     def evaluate(
         self, dataset: Dataset, split: str, page: Path | None = None, present_only: bool = False

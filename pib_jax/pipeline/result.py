@@ -46,7 +46,7 @@ def unscored_result(
         trainable_parameters=sum(sizes.values()),
         parameters_by_partition=sizes,
         precision=engine.precision,
-        attention=engine.model.tuning.attention,
+        attention=engine.attention,
         devices=engine.devices.count,
         resumed_from_step=0,
         train_images_per_second=None,

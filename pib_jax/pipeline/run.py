@@ -7,7 +7,7 @@ from typing import Any
 from pib_jax.config.build import flatten
 from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.engine import hosts, machine
-from pib_jax.evaluation import foreign, rates
+from pib_jax.evaluation import foreign
 from pib_jax.evaluation.inference import Predictor
 from pib_jax.pipeline import candidates
 from pib_jax.pipeline.candidates import Candidate
@@ -18,6 +18,7 @@ from pib_jax.pipeline.request import Request
 from pib_jax.pipeline.restore import TrainedRun, restore
 from pib_jax.pipeline.result import method_name, result_of
 from pib_jax.store import tracking
+from pib_jax.targets import rates
 
 logger = logging.getLogger(__name__)
 

@@ -9,12 +9,13 @@ from pib_jax.data.dataset import Dataset
 from pib_jax.data.folds import pooled
 from pib_jax.data.readers.text import class_number
 from pib_jax.errors import UserError
-from pib_jax.evaluation import operating_point, rates
+from pib_jax.evaluation import operating_point
 from pib_jax.evaluation.operating_point import Positives
 from pib_jax.pages.html import is_ours
 from pib_jax.pipeline.restore import TrainedRun, restore
 from pib_jax.storage import check_writable
 from pib_jax.store.thresholds import OperatingPoint, Thresholds
+from pib_jax.targets import rates
 from pib_jax.targets.classification import ClassScores, probabilities
 
 logger = logging.getLogger(__name__)

@@ -1,8 +1,6 @@
 """What `result.json` and `inputs.json` hold. Accuracies are in percent."""
 
-from typing import Annotated, Any, NotRequired, TypedDict
-
-import msgspec
+from typing import Any, NotRequired, TypedDict
 
 
 class DataRecord(TypedDict):
@@ -11,14 +9,6 @@ class DataRecord(TypedDict):
     official: bool
     fingerprint: str
     images: dict[str, int]  # By split.
-
-
-class ReadingRecord(TypedDict):
-    """What `reading.json` holds."""
-
-    edition: int  # Of the rules that turned the files into a data set.
-    # The digests of each set of near-copies, if they were looked for.
-    near_copies: list[list[Annotated[str, msgspec.Meta(pattern="^([0-9a-f]{2})*$")]]] | None
 
 
 class BackboneRecord(TypedDict):

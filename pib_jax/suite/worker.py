@@ -22,10 +22,9 @@ from pib_jax.pipeline import assemble
 from pib_jax.pipeline.data import (
     data_identity,
     describe_data,
-    list_data,
     open_data,
-    reading_of,
     recall_data,
+    split_identity,
 )
 from pib_jax.pipeline.request import Request, finished_result, open_request
 from pib_jax.pipeline.run import train
@@ -234,9 +233,9 @@ class Worker:
         return self._data[1]
 
     def _open(self, config: ConfigDict, trial: Trial) -> Dataset:
-        """Another fold or draw of a task is read by the rules that its first run was."""
-        first = self._started_like(trial, reading_of)
-        return open_data(config, listing=list_data(config, reading_of(config, first)))
+        """Another fold or draw of a task starts from the table of its first run."""
+        first = self._started_like(trial, split_identity)
+        return open_data(config, first)
 
     def _refuse_mixing(self, task: str, dataset: Dataset) -> None:
         seen = [(task, describe_data(dataset))]

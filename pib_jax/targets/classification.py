@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from pib_jax.data.pool import one_thread_each
-from pib_jax.evaluation.rates import interval
 from pib_jax.losses import cross_entropy
 from pib_jax.structs import Tree
 from pib_jax.targets.base import Paired, Scores, Target
+from pib_jax.targets.rates import interval
 
 _WORTH_THREADS = 5_000_000  # With fewer values, BLAS's threads mostly wait for each other.
 _ABSENT_BIAS = -10.0  # Below the others, for a class that the training split lacks.

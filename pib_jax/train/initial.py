@@ -43,9 +43,7 @@ def initial_trainable(engine: Engine, loading: Loading, start: Start, train: Sou
     trainable = blank_trainable(engine.model, start)
     rng = prompt_rng(start.seed)
     if "pretrained" in trainable:
-        backbone = engine.backbone
-        size = engine.model.image_size
-        trainable["pretrained"] = backbone.architecture.fit_image_size(backbone.params, size)
+        trainable["pretrained"] = engine.backbone.params_for(engine.model.input)
     if prompts := engine.model.prompt_slots():
         tokens = _patch_tokens(engine, loading, train, rng) if start.prompts == "patches" else None
         if tokens:

@@ -93,9 +93,9 @@ def test_links_that_double_at_each_level(tmp_path):
 
 def test_a_runs_damaged_files_are_named(finished_run, toy_settings, own_data, tmp_path, refused):
     run = shutil.copytree(finished_run, tmp_path / "run")
-    (run / "seen_images.npy").write_bytes((run / "seen_images.npy").read_bytes()[:150])
+    (run / "images.parquet").write_bytes((run / "images.parquet").read_bytes()[:150])
     (own_data / "val200.txt").unlink()
-    assert "seen_images.npy is damaged" in refused("evaluate", run, f"--data={own_data}")
+    assert "images.parquet is damaged" in refused("evaluate", run, f"--data={own_data}")
     result = toys.result(run)
     for key in ("classes", "temperature", "hardware"):
         (run / "result.json").write_text(json.dumps({k: result[k] for k in result.keys() - {key}}))

@@ -12,10 +12,11 @@ from scipy import stats
 from sklearn.neighbors import NearestNeighbors
 
 import pib_jax
-from pib_jax.evaluation import foreign, rates
+from pib_jax.evaluation import foreign
 from pib_jax.main import main
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.store.thresholds import FeatureBank
+from pib_jax.targets import rates
 
 BLANK = np.stack([np.full((16, 16, 3), shade, np.uint8) for shade in (0, 100, 255)])
 STRIPES = np.tile(np.uint8([[0], [255]]), (8, 16))

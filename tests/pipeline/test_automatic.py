@@ -12,10 +12,10 @@ import viewers
 from sklearn import metrics
 
 import pib_jax
-from pib_jax.evaluation import rates, summary
+from pib_jax.evaluation import summary
 from pib_jax.main import main
 from pib_jax.pages import text
-from pib_jax.targets import classification
+from pib_jax.targets import classification, rates
 
 
 def command(photos, vit, workdir, **more):

@@ -14,8 +14,9 @@ from PIL import Image
 from scipy import stats
 
 import pib_jax
-from pib_jax.evaluation import scores
 from pib_jax.main import main
+from pib_jax.targets import rates
+from pib_jax.targets.classification import mcnemar
 
 
 def wilson(right, total):
@@ -24,17 +25,17 @@ def wilson(right, total):
 
 def test_repeating_every_image_does_not_narrow_the_interval():
     right, groups = np.arange(40) < 30, np.arange(40)
-    assert scores.interval(right.repeat(4), groups.repeat(4)) == pytest.approx(wilson(30, 40))
-    assert scores.interval(right, groups) == scores.interval(right, None)
+    assert rates.interval(right.repeat(4), groups.repeat(4)) == pytest.approx(wilson(30, 40))
+    assert rates.interval(right, groups) == rates.interval(right, None)
     rival = np.arange(40) < 24
-    wins, losses, p_value = scores.mcnemar(right.repeat(4), rival.repeat(4), groups.repeat(4))
+    wins, losses, p_value = mcnemar(right.repeat(4), rival.repeat(4), groups.repeat(4))
     assert (wins, losses, p_value) == (24, 0, pytest.approx(2 / 2**6))
 
 
 def test_the_interval_covers_the_truth_with_groups_of_unequal_size():
     rng = np.random.default_rng(0)
     groups = np.arange(60).repeat(rng.geometric(0.2, 60))
-    ends = np.array([scores.interval((rng.random(60) < 0.7)[groups], groups) for _ in range(300)])
+    ends = np.array([rates.interval((rng.random(60) < 0.7)[groups], groups) for _ in range(300)])
     assert ((ends[:, 0] < 70) & (ends[:, 1] > 70)).mean() > 0.92
 
 

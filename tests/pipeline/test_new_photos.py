@@ -6,9 +6,11 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import toys
 import viewers
+from data.pictures import table_of
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -38,8 +40,8 @@ def add_photos(folder, names, count, seed):
 
 
 def places(run):
-    saved = json.loads((run / "split.json").read_text())["splits"]
-    return {name: split for split, names in saved.items() for name in names}
+    rows = pq.read_table(run / "images.parquet").to_pylist()
+    return {row["path"]: row["split"] for row in rows}
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +68,11 @@ def test_renamed_edited_and_copied_images_do_not_leak(weeks, tmp_path, released)
     (top, settings), photos = weeks, shutil.copytree(weeks[0] / "photos", tmp_path / "photos")
     first, old = shutil.copytree(top / "week1", tmp_path / "week1"), places(top / "week1")
     if released:
-        (first / "held_out_images.npy").unlink()
+        np.save(first / "seen_images.npy", RunFolder(first).images.seen())
+        saved = {split: [n for n in old if old[n] == split] for split in set(old.values())}
+        rule = {"format_version": 1, "seed": 0, "val_fraction": 0.25, "test_fraction": 0.15}
+        (first / "split.json").write_text(json.dumps(rule | {"splits": saved}))
+        (first / "images.parquet").unlink()
     train, test = ([n for n in old if old[n] == s and n[0] == "b"] for s in ("train", "test"))
     for name in train[:8]:
         (photos / name).rename(photos / f"{name}.renamed.png")
@@ -92,8 +98,8 @@ def test_renamed_edited_and_copied_images_do_not_leak(weeks, tmp_path, released)
 )
 def test_no_group_is_divided_and_no_image_moves_towards_the_test(rows):
     old, groups = [place for place, _ in rows], np.array([group for _, group in rows])
-    contents = np.array([b"%d" % n for n in range(len(rows))])
-    parts = splits.extend(old, groups % 2, contents, groups, splits.SplitRule())
+    new = splits.extend(table_of(groups % 2, groups), old, splits.SplitRule())
+    parts = {split: np.flatnonzero(new == split) for split in ("train", "val", "test")}
     assert sorted(np.concatenate(list(parts.values()))) == list(range(len(rows)))
     order = ["train", "val", "test", ""]
     for split, members in parts.items():

@@ -186,7 +186,7 @@ def test_class_folders_keep_their_split_and_score_as_other_data(toy_settings, tm
         shutil.copy(f"{toy_settings['data.source']}/images/test_{number}.png", folder)
     settings = {"data.source": tmp_path / "photos", "method": "linear", "data.augment": "none"}
     run = train(toy_settings | settings, tmp_path / "run")
-    assert (run / "split.json").is_file() and result(run)["trainable_parameters"] == 17 * 3
+    assert (run / "images.parquet").is_file() and result(run)["trainable_parameters"] == 17 * 3
     capsys.readouterr()
     moved = (tmp_path / "photos").rename(tmp_path / "moved")
     for images in (result(run)["test_images"], 59):  # Without one image, it is other data.

@@ -10,6 +10,7 @@ import toys
 from pib_jax.config.build import flatten
 from pib_jax.config.files import parse_overrides, read_config
 from pib_jax.main import main
+from pib_jax.store.run_folder import RunFolder
 from pib_jax.suite.folder import SuiteFolder
 from pib_jax.suite.planning import make_plan
 from pib_jax.suite.reuse import identity
@@ -216,7 +217,7 @@ def test_shots_and_other_test_sets_in_a_suite(toy_settings, tmp_path):
     ]
     assert "Accuracy on " in (tmp_path / "suite" / "table.md").read_text(encoding="utf-8")
     seen = {
-        (tmp_path / "suite" / row["run"] / "seen_images.npy").read_bytes()
+        RunFolder(tmp_path / "suite" / row["run"]).images.seen().tobytes()
         for row in rows(tmp_path / "suite")
     }
     assert len(seen) == 2 and results[0]["data"]["images"]["train"] == 18

@@ -25,6 +25,7 @@ from pib_jax.main import main
 from pib_jax.models.backbone import load_backbone
 from pib_jax.pipeline.model import build_engine, build_loading
 from pib_jax.pipeline.request import run_config
+from pib_jax.targets.classification import Classification
 from pib_jax.train import crops, feed
 
 # Patches of 16 px are resized on the device up to 72 px, and by Pillow beyond.
@@ -178,13 +179,13 @@ def test_validation_images_stay_on_the_devices(build):
         lambda x: x + np.float32(noise(0, x.size, 1)[..., 0].reshape(x.shape) / 255),
         engine.model.init(0),
     )
-    expected = score(engine, weights, loading.eval_loader(PHOTOS))
+    expected = score(Classification(toys.CLASSES), engine, weights, loading.eval_loader(PHOTOS))
     batches, weights = (
         feed.validation_batches(engine, loading, weights, PHOTOS),
         engine.devices.place(weights),
     )
     with jax.transfer_guard_host_to_device("disallow_explicit"):
-        scores = score(engine, weights, batches)
+        scores = score(Classification(toys.CLASSES), engine, weights, batches)
     np.testing.assert_array_equal(scores.logits, expected.logits)
     np.testing.assert_array_equal(scores.labels, PHOTOS.labels)
 

@@ -35,12 +35,6 @@ class Transform:
     crop_scale: float = 0.08  # The smallest share of the area that `rrc` keeps.
     pixel_range: tuple[float, ...] = ()  # For the decoder, where no source has applied it.
 
-    def __post_init__(self) -> None:  # For `pipeline/authors.py` and `measure_loader.py`.
-        if isinstance(self.input, int):
-            object.__setattr__(self, "input", InputSpec(self.input))
-
-    shorter_side = property(lambda self: self.input.shorter_side)  # For `pipeline/authors.py`.
-
     @property
     def crops(self) -> bool:
         return self.augment in ("crop", "rrc")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from data.pictures import noise
 
-from pib_jax.data.dataset import ArraySource, Joined, Subset
+from pib_jax.data.dataset import ArraySource, Subset
 from pib_jax.data.images import ImageError
 from pib_jax.data.loading.loader import EvalLoader, TrainLoader
 from pib_jax.data.loading.transforms import Transform
@@ -153,7 +153,7 @@ def test_evaluation_repeats_and_caches_as_much_as_fits(cache_bytes, read_again):
 
 def test_views_keep_images_labels_and_names_together():
     source = Counting()
-    view = Joined(Subset(source, [7, 3]), Subset(source, [14]))
+    view = Subset(Subset(source, [14, 7, 3]), [1, 2, 0])
     assert [label for _, label in view] == [2, 3, 4]
     assert view.name(2) == "image[14]"
     np.testing.assert_array_equal(view[1][0], source.images[3])
