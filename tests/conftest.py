@@ -57,6 +57,7 @@ def scratch_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PIB_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("TFDS_DATA_DIR", str(tmp_path_factory.mktemp("tfds")))
+        patch.setattr("pib_jax.pipeline.machine._SECONDS", 0.1)
         yield
 
 

@@ -16,13 +16,6 @@ from pib_jax.config.presets import (
 )
 from pib_jax.errors import UserError, unknown_choice
 
-# A method's own sizes give way to `auto`, but what it says of the data and the model does not.
-_KEPT_FROM_METHOD = {
-    *("data.balanced", "data.augment", "data.shift", "model.blocks", "model.mean_token"),
-    *("train.probe_only", "train.feature_bank"),
-}
-
-
 SETTLES = {"train.epochs": "train.steps", "data.augment": "data.shift"}
 """Whoever sets the first key gets just that, so the second is not chosen for them either."""
 
@@ -131,7 +124,7 @@ def _is_the_papers_setting(settings: Settings) -> bool:
 
 
 def _reconcile(settings: Settings, given: Settings, method: Settings) -> None:
-    taken = {*given, *method.keys() & _KEPT_FROM_METHOD}
+    taken = {*given, *method}
     taken |= {SETTLES[name] for name in taken & SETTLES.keys() if settings[name] != "auto"}
     if settings["recipe"] == "paper" and _is_the_papers_setting(settings):
         taken.add("train.rate_scale.head")

@@ -14,7 +14,6 @@ from pib_jax.config.build import flatten, updated
 from pib_jax.config.keys import KEYS
 from pib_jax.config.presets import Settings
 from pib_jax.data import catalog, reading
-from pib_jax.data.benchmarks import preparation
 from pib_jax.data.benchmarks.tasks import TASKS
 from pib_jax.data.checks.scan import changed_images
 from pib_jax.data.dataset import Dataset, Listing
@@ -41,10 +40,6 @@ def other_tests(names: Sequence[str], task: str) -> dict[str, str]:
     return {name: name.replace("{task}", Path(task).name) for name in names}
 
 
-def is_here(source: str, root: str) -> bool:
-    return not preparation.missing([source], root)
-
-
 def split_identity(config: ConfigDict) -> list[Any]:
     """Runs that agree in this have the same table, before any folds or shots."""
     return [*(config.data[name] for name in _DATA_KEYS), config.train.init_from]
@@ -68,36 +63,24 @@ def reading_of(config: ConfigDict) -> reading.Reading:
     return reading.Reading(**{name: config.data[name] for name in reading.KEYS})
 
 
-def list_data(config: ConfigDict, how: reading.Reading, given: Listing | None = None) -> Listing:
-    """`given` holds images in memory."""
+def list_data(config: ConfigDict, given: Listing | None = None, other: bool = False) -> Listing:
+    """`given` holds images in memory. The keys need not fit `other` data than they were set for."""
+    how = dataclasses.replace(reading_of(config), optional=other)
     if given is None:
         return catalog.read_listing(config.data.source, config.data.root, reading=how)
     how.refuse_unused(given.name, *reading.COLUMN_KEYS, "exclude", "group")
     return dataclasses.replace(given, reading=how)
 
 
-def for_other_data(config: ConfigDict) -> reading.Reading:
-    return dataclasses.replace(reading_of(config), optional=True)
-
-
 def open_data(
-    config: ConfigDict,
-    folder: RunFolder | None = None,
-    classes: Sequence[str] | None = None,
-    listing: Listing | None = None,
+    config: ConfigDict, given: Listing | None = None, classes: Sequence[str] | None = None
 ) -> Dataset:
-    """The config's data. With a started run's `folder`, it is that run's.
-
-    With `classes`, it is other data for a trained model. `listing` is one from `list_data`.
-    """
-    if folder and folder.started:
-        return recall_data(config, folder, listing)
+    """The data of a new run. With `classes`, it is other data for a trained model."""
     data, own = config.data, classes is None
-    listing = listing or list_data(config, reading_of(config) if own else for_other_data(config))
-    usual = KEYS["data.val_fraction"].default
+    listing, usual = list_data(config, given, other=not own), KEYS["data.val_fraction"].default
     share = usual if data.source in TASKS else held_out_share(listing.table)
     dataset = catalog.open_dataset(
-        data.source,
+        listing.name if given and not own else data.source,
         root=data.root,
         split_seed=data.split_seed,
         val_fraction=share if data.val_fraction is None else data.val_fraction,
@@ -157,7 +140,7 @@ def recall_data(
         return data
     if (given := data if isinstance(data, Listing) else None) is None:
         catalog.locate(config.data.source, config.data.root)
-    read = functools.partial(list_data, config, how, given)
+    read = functools.partial(list_data, config, given)
     source = catalog.source_path(config.data.source)
     try:
         dataset = folder.images.open(known, source, how, read, config.data.workers)

@@ -19,10 +19,8 @@ from pib_jax.pipeline import assemble, facts, parents
 from pib_jax.pipeline.clock import Clock
 from pib_jax.pipeline.data import (
     describe_data,
-    list_data,
     open_data,
     open_other_tests,
-    reading_of,
     recall_data,
     store_images,
 )
@@ -176,9 +174,7 @@ def _open(config: ConfigDict, folder: RunFolder, data: Dataset | Listing | None)
         return recall_data(config, folder, data)
     if config.train.refit_of:
         return recall_data(config, RunFolder(config.train.refit_of), data)
-    if not isinstance(data, Dataset):
-        data = open_data(config, listing=list_data(config, reading_of(config), data))
-    dataset = data
+    dataset = data if isinstance(data, Dataset) else open_data(config, data)
     if (split := config.data.train_split) not in dataset.splits:
         raise UserError(f"{dataset.name} has no {split} split. Use data.train_split=train.")
     if len(dataset.classes) < 2:

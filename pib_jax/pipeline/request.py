@@ -22,12 +22,13 @@ from pib_jax.config.files import Command
 from pib_jax.config.keys import KEYS, SUITE_KEYS, check_setting
 from pib_jax.config.presets import Presets, Settings, own_settings
 from pib_jax.data import catalog
+from pib_jax.data.benchmarks import preparation
 from pib_jax.data.benchmarks.tasks import TASKS, canonical_source
 from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.errors import UserError
 from pib_jax.models.weights import locate
 from pib_jax.pipeline import parents
-from pib_jax.pipeline.data import is_here, other_tests, reading_of, recall_data
+from pib_jax.pipeline.data import other_tests, reading_of, recall_data
 from pib_jax.store.result import Result
 from pib_jax.store.run_folder import LOCATIONS, RunFolder, defining, stored_settings
 
@@ -99,7 +100,7 @@ def finished_result(request: Request, data: Dataset | Listing | None = None) -> 
         return None
     result, source = folder.result(), config.data.source
     folder.warn_of_edited_extensions(result)
-    if data is None and not is_here(source, config.data.root):
+    if data is None and preparation.missing([source], config.data.root):
         logger.warning("%s is not here, so whether it has changed was not checked.", source)
     else:
         recall_data(config, folder, data)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from ml_collections import ConfigDict
 
 from pib_jax.config.build import nest
 from pib_jax.config.keys import check_setting
@@ -26,7 +27,7 @@ from pib_jax.evaluation.scores import overlaps_of
 from pib_jax.models.backbone import load_backbone
 from pib_jax.pages.html import check_page_path
 from pib_jax.pipeline import assemble
-from pib_jax.pipeline.data import for_other_data, open_data, recall_data
+from pib_jax.pipeline.data import list_data, open_data, recall_data
 from pib_jax.pipeline.inherit import as_numbers
 from pib_jax.pipeline.model import build_engine, build_loading
 from pib_jax.store.checkpoints import fitted
@@ -94,41 +95,30 @@ class TrainedRun:
 
         `classes` may add more after the run's own. With them, `other` is read whole.
         """
-        whole, classes = bool(classes), classes or self.classes
-        if self.given and other is None and listing is None:
-            return recall_data(nest(self.settings), self.folder, self.given)
+        config = nest({**self.settings, **({} if other is None else {"data.source": other})})
         if listing is None and "imported_from" in self.result:
-            listing = self._by_number(other or self.settings["data.source"])
-        if listing is not None:
-            return catalog.open_dataset(
-                listing.name,
-                classes=classes,
-                listing=dataclasses.replace(listing, reading=for_other_data(nest(self.settings))),
-                skip_unreadable=self.settings["data.skip_unreadable"],
-            )
-        if other is not None:
-            moved = nest({**self.settings, "data.source": other})
-            if not whole and (self.folder.images.split().by_name or self.settings["data.folds"]):
-                with contextlib.suppress(UserError):  # Then these are other images.
-                    dataset = open_data(moved, self.folder)
-                    if dataset.fingerprint == self.result["data"]["fingerprint"]:
-                        logger.info("%s is the run's own data, so its saved split applies.", other)
-                        return dataset
-            return open_data(moved, classes=classes)
-        try:
-            catalog.locate(self.settings["data.source"], self.settings["data.root"])
-        except UserError as error:
-            raise UserError(
-                f"{error} If the run's data has moved, give its new place as --data or --root."
-            ) from None
-        return recall_data(nest(self.settings), self.folder)
+            listing = self._by_number(config)
+        if listing is None and other is None:
+            try:
+                if not self.given:
+                    catalog.locate(config.data.source, config.data.root)
+            except UserError as error:
+                raise UserError(
+                    f"{error} If the run's data has moved, give its new place as --data or --root."
+                ) from None
+            return recall_data(config, self.folder, self.given)
+        if not (listing or classes) and (self.folder.images.split().by_name or config.data.folds):
+            with contextlib.suppress(UserError):  # Then these are other images.
+                dataset = recall_data(config, self.folder)
+                logger.info("%s is the run's own data, so its saved split applies.", other)
+                return dataset
+        return open_data(config, listing, classes or self.classes)
 
-    def _by_number(self, source: str) -> Listing:
+    def _by_number(self, config: ConfigDict) -> Listing:
         """The data, with an imported model's numbers for its classes."""
-        if source.startswith(NO_DATA):
+        if (source := config.data.source).startswith(NO_DATA):
             raise UserError(f"{self.folder.path} was imported without its data. Give --data=PATH.")
-        how = for_other_data(nest(self.settings))
-        listing = catalog.read_listing(source, self.settings["data.root"], reading=how)
+        listing = list_data(config, other=True)
         if (numbers := as_numbers(listing, source, len(self.classes))) is None:
             raise UserError(
                 f"{source} has {len(listing.classes)} named classes, and the imported model has "
@@ -198,18 +188,14 @@ class TrainedRun:
         return same and "refit_of" not in self.result
 
     def _warnings(self, dataset: Dataset, split: str, scores: ClassScores) -> list[str]:
-        if not self.has_split_of(dataset):
-            return self._overlap(dataset, split)
-        shared = overlaps_of(dataset, self.settings["data.train_split"], split, scores)
-        return summary.overlap_warnings([one for one in shared if one["split"] == split])
-
-    def _overlap(self, dataset: Dataset, split: str) -> list[str]:
-        if not (count := self.folder.images.count_seen(dataset.contents[split])):
-            return []
+        if self.has_split_of(dataset):
+            shared = overlaps_of(dataset, self.settings["data.train_split"], split, scores)
+            return summary.overlap_warnings([one for one in shared if one["split"] == split])
+        count = self.folder.images.count_seen(dataset.contents[split])
         return [
             f"{count:,} of these {len(dataset.splits[split]):,} images are among the model's "
             "training or validation images, so this score is too high."
-        ]
+        ] * bool(count)
 
 
 def restore(path: Path | str, overrides: dict[str, Any] | None = None) -> TrainedRun:

@@ -14,14 +14,15 @@ from pib_jax.models.operations import Operations
 
 Config = Mapping[str, Any]
 
-# These seconds are those of a host whose `slowness` is 1: a core of an AMD EPYC (Zen 5).
-_STARTING, _PROBE_STARTING = 10.0, 6.0  # Imports, loading the weights, solving a probe, the report.
-_COMPILING_BLOCK = 1.2  # The training step and the forward passes, from an empty cache.
-_DISPATCH = 0.004  # For each step. An accelerator can work meanwhile.
-_OPENING, _DECODING = 2e-4, 1e-8  # For each image, and for each of its pixels.
+# Seconds on a core of an AMD EPYC (Zen 5). The host's speed varies far less than a device's.
+_STARTING, _PROBE_STARTING = 22.0, 12.0  # Imports, loading the weights, solving heads, the report.
+_COMPILING_BLOCK = 1.6  # The training step and the forward passes, from an empty cache.
+_STEP_BLOCK = 0.0025  # On a CPU, what a block takes in each step whatever the batch: its update.
+_DISPATCH = 0.007  # For each step. An accelerator can work meanwhile.
+_OPENING, _DECODING = 3e-4, 1e-8  # For each image, and for each of its pixels.
 MOST_READING = 0.25  # Of `train.minutes`. The first check of a large data set may take far longer.
 
-_FORWARD_GAIN = 1.45  # How much faster a CPU's operations go without a backward pass.
+_FORWARD_GAIN = 1.2  # How much faster a CPU's operations go without a backward pass.
 _PROMPTS_GAIN = 1.2  # And in a step without LoRA's thin matrices.
 _CACHED_BYTES = 2**31  # Training images that take more are decoded again in each epoch.
 # What the backward pass keeps for each value of a block's output. From the step of DINOv2-B at
@@ -31,7 +32,6 @@ _KEPT_VALUES = 22
 
 class Machine(NamedTuple):
     rate: float  # Operations per second in a step of the default recipe, over all devices.
-    slowness: float = 2.0  # Of one core of the host.
     devices: int = 1
     accelerated: bool = False
     decoders: int = 1
@@ -122,7 +122,7 @@ def seconds(
     starting = _STARTING + _COMPILING_BLOCK * len(operations(config, backbone).blocks)
     return (
         min(reading, MOST_READING * 60 * config["train.minutes"])
-        + machine.slowness * (_PROBE_STARTING if config["train.probe_only"] else starting)
+        + (_PROBE_STARTING if config["train.probe_only"] else starting)
         + working_seconds(config, sizes, pixels, backbone, machine)
     )
 
@@ -136,16 +136,18 @@ def working_seconds(
     scoring += min(work.scored, 2 * sizes.train + sizes.val + sizes.test) * decoding
     if config["train.probe_only"]:
         return scoring
-    training = work.trained * operations(config, backbone).training / machine.rate
+    each = operations(config, backbone)
+    training = work.trained * each.training / machine.rate
     training /= 1 if config["model.peft"] or machine.accelerated else _PROMPTS_GAIN
     cached = 3 * sizes.train * config["data.image_size"] ** 2 <= _CACHED_BYTES
     feeding = (sizes.train if cached else work.trained) * decoding
-    feeding += machine.slowness * _DISPATCH * steps(config, sizes.train)
+    each_step = _DISPATCH if machine.accelerated else _STEP_BLOCK * len(each.blocks)
+    feeding += each_step * steps(config, sizes.train) * bool(work.trained)
     return scoring + (max(training, feeding) if machine.accelerated else training + feeding)
 
 
 def _decoding_seconds(pixels: float, machine: Machine) -> float:
-    return machine.slowness * (_OPENING + _DECODING * pixels) / machine.decoders
+    return (_OPENING + _DECODING * pixels) / machine.decoders
 
 
 def memory(config: Config, backbone: BackboneSpec, machine: Machine) -> float:

@@ -173,7 +173,7 @@ def _h100(spec: BackboneSpec, config: ConfigDict) -> cost.Machine:
     """A little below `pib speed --target=h100` for ViT-B/16 and Swin-B, on eight cores."""
     rate = 320e12 if isinstance(spec.architecture, ViTSpec) else 90e12
     rate = 35e12 if config.train.precision == "float32" else rate  # That uses no tensor cores.
-    return cost.Machine(rate, slowness=1.5, accelerated=True, decoders=8)
+    return cost.Machine(rate, accelerated=True, decoders=8)
 
 
 def _splits_and_classes(config: ConfigDict) -> tuple[dict[str, int], int]:

@@ -222,8 +222,9 @@ class Worker:
                 source, root = config.data.source, config.data.root
                 if not self._downloads and (absent := preparation.missing([source], root)):
                     raise UserError(f"{absent[source]} Every node must see that folder.")
-                first = self._started_like(trial, data_identity)
-                dataset = recall_data(config, first) if first else self._open(config, trial)
+                # Another fold or draw of a task starts from the table of its first run too.
+                first = self._started_like(trial, split_identity)
+                dataset = recall_data(config, first) if first else open_data(config)
                 self._refuse_mixing(trial.cell.task, dataset)
                 self._data = key, dataset
             except UserError as error:
@@ -231,11 +232,6 @@ class Worker:
         if isinstance(self._data[1], UserError):
             raise self._data[1]
         return self._data[1]
-
-    def _open(self, config: ConfigDict, trial: Trial) -> Dataset:
-        """Another fold or draw of a task starts from the table of its first run."""
-        first = self._started_like(trial, split_identity)
-        return open_data(config, first)
 
     def _refuse_mixing(self, task: str, dataset: Dataset) -> None:
         seen = [(task, describe_data(dataset))]

@@ -48,7 +48,7 @@ def open_run(toy_settings):
 
 
 def with_speed(monkeypatch, rate):
-    monkeypatch.setattr(machine, "speed", lambda *_: (rate, 0.01))
+    monkeypatch.setattr(machine, "speed", lambda *_: rate)
 
 
 def assert_same_weights(first, second):
@@ -58,16 +58,16 @@ def assert_same_weights(first, second):
 
 def test_the_machine_is_measured_once(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("PIB_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(machine, "_ROUNDS", 5)
+    monkeypatch.setattr(machine, "_SECONDS", 0.05)
     devices = Devices.choose(1)
-    rate, slowness = first = machine.speed(devices, False)
-    assert 1e7 < rate < 1e14 and 0.1 < slowness < 100 and machine.speed(devices, False) == first
+    assert 1e7 < (rate := machine.speed(devices, False)) < 1e14
+    assert machine.speed(devices, False) == rate
     (kept,) = tmp_path.glob("machines/*.json")
-    for damage in ("{", '{"rate": 0, "slowness": 1}'):
+    for damage in ("{", '{"rate": 0}'):
         kept.write_text(damage)
-        assert machine.speed(devices, False)[0] == json.loads(kept.read_text())["rate"] > 1e7
+        assert machine.speed(devices, False) == json.loads(kept.read_text())["rate"] > 1e7
     monkeypatch.setenv("PIB_CACHE_DIR", str(kept))
-    assert machine.speed(devices, False)[0] > 1e7 and "cannot be saved" in caplog.text
+    assert machine.speed(devices, False) > 1e7 and "cannot be saved" in caplog.text
 
 
 @pytest.mark.heavy
@@ -99,7 +99,7 @@ def test_a_stored_plan_outlives_the_machine_and_the_defaults(open_run, tmp_path,
     monkeypatch.chdir(tmp_path)
     source = open_run.pop("data.source")
     open_run |= {"data.shift": 0.1, "train.save_seconds": 0}
-    with_speed(monkeypatch, 4e5)
+    with_speed(monkeypatch, 3e5)
     pib_jax.fit(source, workdir="whole", **open_run)
     assert LEAST_STEPS < RunFolder("whole").settings()["train.steps"] < 90
 

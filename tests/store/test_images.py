@@ -92,7 +92,7 @@ def test_moved_data_is_opened_without_any_reader(tmp_path, monkeypatch, case):
 def test_the_stored_fold_and_shots_are_not_drawn_again(photos, tmp_path, monkeypatch, more):
     run = Started(tmp_path / "run", photos, **more)
     other = run_config(run.given | {"seed": 1})
-    assert summary(data.open_data(other, run)) == summary(data.open_data(other))
+    assert summary(data.recall_data(other, run)) == summary(data.open_data(other))
     monkeypatch.setattr(data, "with_fold", None)
     monkeypatch.setattr(data, "with_shots", None)
     assert summary(run.reopen()) == summary(run.dataset)
