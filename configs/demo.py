@@ -1,4 +1,4 @@
-"""Three minutes on a laptop: the default recipe, on the handwritten digits of scikit-learn."""
+"""Two minutes on a laptop: the default recipe, on the handwritten digits of scikit-learn."""
 
 from ml_collections import ConfigDict
 
@@ -10,5 +10,5 @@ def get_config() -> ConfigDict:
     config.data.source = "demo/digits"
     config.recipe = "tuned"
     config.model.backbone = "dinov2_s14"  # The smaller download, on a GPU too.
-    config.train.minutes = 2.5
+    config.train.minutes = 2
     return config
