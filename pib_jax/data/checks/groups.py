@@ -17,13 +17,12 @@ _LARGEST_BURST = 8  # Up to this size, copies stay together even if they are mos
 
 def clusters(count: int, *keys: Iterable[object]) -> np.ndarray:
     """Joins the images that agree in any one of the keys. An empty key joins none."""
-    joined = near_copies.Clusters(count)
+    numbers = np.arange(count)
     for column in keys:
         first: dict[object, int] = {}
-        for index, key in enumerate(column):
-            if key != "":
-                joined.join(first.setdefault(key, index), index)
-    return joined.numbers()
+        pairs = ((first.setdefault(key, i), i) for i, key in enumerate(column) if key != "")
+        numbers = near_copies.joined(numbers, pairs)
+    return numbers
 
 
 def search(listing: Listing, sketches: np.ndarray, workers: int) -> dict[bytes, int]:

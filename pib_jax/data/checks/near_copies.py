@@ -23,24 +23,14 @@ _PLAIN_DISTANCE, _PLAIN_RATIO, _EXPOSURE = 3.5, 0.65, 1.1
 _BLOCK, _SAMPLED, _KEPT_THUMBNAILS = 256, 4000, 20_000
 
 
-class Clusters:
-    """Numbers from 0 that are joined into sets. A set is known by its least member."""
-
-    def __init__(self, count: int) -> None:
-        self._parent = list(range(count))
-
-    def __getitem__(self, member: int) -> int:
-        while (parent := self._parent[member]) != member:
-            self._parent[member] = self._parent[parent]
-            member = parent
-        return member
-
-    def join(self, first: int, second: int) -> None:
-        least, other = sorted((self[first], self[second]))
-        self._parent[other] = least
-
-    def numbers(self) -> np.ndarray:
-        return np.array([self[member] for member in range(len(self._parent))], np.int64)
+def joined(least: np.ndarray, pairs: Iterable[tuple[int, int]]) -> np.ndarray:
+    """`least` gives each image the least index in its set. The two sets of each pair become one."""
+    least, edges = least.copy(), np.fromiter(pairs, (np.int64, 2))
+    while np.ptp(ends := least[edges], axis=1).any():
+        np.minimum.at(least, ends.max(axis=1), ends.min(axis=1))
+        while not np.array_equal(least, onward := least[least]):
+            least = onward
+    return least
 
 
 def neighbours(vectors: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -110,13 +100,13 @@ def find(sketches: np.ndarray, source: Source, workers: int = 0) -> np.ndarray:
             likely = np.flatnonzero(cosines[:, rank] > _LEAST_LIKENESS).tolist()
             zooms = (steps[:, rank] * similarity.SKETCH_ZOOMS[1]).tolist()
             search.confirm((i, int(nearest[i, rank]), [zooms[i]]) for i in likely)
-    numbers = search.clusters.numbers()
+    numbers = search.numbers
     alone = np.flatnonzero(sketches["plain"] & (np.bincount(numbers)[numbers] == 1))
     for start in range(0, len(alone), REACH):
         some = alone[start : start + REACH]
-        for pair in _plain_pairs(sketches["colour"][some], sketches["shading"][some]):
-            search.clusters.join(*some[list(pair)].tolist())
-    return search.clusters.numbers()
+        pairs = _plain_pairs(sketches["colour"][some], sketches["shading"][some])
+        numbers = joined(numbers, ((some[first], some[second]) for first, second in pairs))
+    return numbers
 
 
 def _plain_pairs(colours: np.ndarray, shading: np.ndarray) -> Iterator[tuple[int, int]]:
@@ -144,7 +134,7 @@ def by_features(
     nearest = neighbours(unit(features - features.mean(axis=0))[None, order], 1)[0][:, 0]
     mutual = np.flatnonzero(nearest[nearest] == np.arange(len(nearest)))
     search.confirm((int(order[i]), int(order[nearest[i]]), _ALL_ZOOMS) for i in mutual)
-    return search.clusters.numbers()
+    return search.numbers
 
 
 _Pair = tuple[int, int, Iterable[int]]
@@ -153,7 +143,7 @@ _Pair = tuple[int, int, Iterable[int]]
 
 class _Search:
     def __init__(self, sketches: np.ndarray, source: Source, workers: int) -> None:
-        self.clusters, self._workers = Clusters(len(source)), workers
+        self.numbers, self._workers = np.arange(len(source)), workers
         self._tried: set[frozenset[int]] = set()
         self._labels = source.labels
         self._fixed = _in_fixed_view(sketches["layout"], source.labels)
@@ -165,14 +155,14 @@ class _Search:
         pairs = []
         for pair in proposed:
             both = frozenset(pair[:2])
-            if self.clusters[pair[0]] != self.clusters[pair[1]] and both not in self._tried:
+            if self.numbers[pair[0]] != self.numbers[pair[1]] and both not in self._tried:
                 self._tried.add(both)
                 pairs.append(pair)
         verdicts = map_ahead(self._same, pairs, self._workers)
         bar = tqdm(verdicts, "Looking for near-copies", len(pairs), False, disable=None, delay=1)
         with one_thread_each():
-            for first, second, _ in itertools.compress(pairs, list(bar)):
-                self.clusters.join(first, second)
+            confirmed = itertools.compress(pairs, list(bar))
+        self.numbers = joined(self.numbers, (pair[:2] for pair in confirmed))
 
     def _same(self, pair: _Pair) -> bool:
         first, second, zooms = pair

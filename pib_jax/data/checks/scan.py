@@ -68,11 +68,10 @@ def scan(
     chunks = (todo[start : start + _CHUNK] for start in range(0, len(todo), _CHUNK))
     bar = tqdm(desc="Checking images", total=len(todo), disable=None, leave=False, delay=1)
     try:
-        with one_thread_each():
+        with bar, one_thread_each():
             for count in map_ahead(check, chunks, workers):
                 bar.update(count)
     finally:  # An interrupted scan keeps what it has done.
-        bar.close()
         keep = (facts["stamp"] != b"") & (facts["width"] > 0)
         if keep[todo].any():
             cache.save(key, facts[keep][np.argsort(facts["stamp"][keep])])
