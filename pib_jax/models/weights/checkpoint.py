@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +10,8 @@ import numpy as np
 import safetensors.numpy
 
 from pib_jax.errors import UserError
-from pib_jax.models.attention import QKV, split_qkv
 from pib_jax.models.weights import torch_file
-from pib_jax.models.weights.locate import CONFIG_FILES, SUFFIXES, WEIGHT_FILES, shard_names
+from pib_jax.models.weights.locate import CONFIG_FILES, SUFFIXES, WEIGHT_FILES
 from pib_jax.storage import read_json
 from pib_jax.structs import Tree
 
@@ -27,6 +25,7 @@ class CheckpointFiles:
     @classmethod
     def at(cls, path: Path) -> "CheckpointFiles":
         """A Hub-style folder, or one file. A file with a Hub name takes the configs beside it."""
+        described = path.is_dir() or path.name in WEIGHT_FILES
         if path.is_dir():
             found = [path / name for name in WEIGHT_FILES if (path / name).is_file()]
             found = found[:1] or sorted(p for p in path.iterdir() if p.suffix in SUFFIXES)
@@ -35,16 +34,16 @@ class CheckpointFiles:
                     f"{path} holds no model.safetensors, and {len(found)} other weight files. "
                     "Set model.backbone to the file itself."
                 )
-            path, described = found[0], True
-        else:
-            described = path.name in WEIGHT_FILES
+            (path,) = found
         config, preprocessor = (
             read_json(file) if described and file.is_file() else {}
             for file in (path.with_name(name) for name in CONFIG_FILES)
         )
-        if path.suffix != ".json":
-            return cls((path,), config, preprocessor)
-        return cls(tuple(path.with_name(n) for n in shard_names(path)), config, preprocessor)
+        shards = (
+            read_json(path).get("weight_map", {}).values() if path.suffix == ".json" else [path]
+        )
+        names = sorted({Path(shard).name for shard in shards})
+        return cls(tuple(map(path.with_name, names)), config, preprocessor)
 
     def read(self) -> "Tensors":
         arrays: dict[str, np.ndarray] = {}
@@ -125,14 +124,6 @@ class Tensors:
         kernel = self.take(f"{name}.weight", outputs, inputs).T
         offset = self.take(f"{name}.bias", outputs) if bias else np.zeros(outputs, np.float32)
         return {"kernel": kernel, "bias": offset}
-
-    def attention(self, names: tuple[str, ...], width: int, biases: Sequence[bool]) -> Tree:
-        """The query, key and value layers, from either one fused tensor or three."""
-        layers = [
-            self.linear(name, width, 3 * width // len(names), bias)
-            for name, bias in zip(names, biases, strict=False)
-        ]
-        return split_qkv(*layers) if len(layers) == 1 else dict(zip(QKV, layers, strict=True))
 
     def squeezed(self, name: str, *shape: int) -> np.ndarray:
         """As `take`, for a tensor that some families store with a batch axis or two before it."""

@@ -22,7 +22,7 @@ from pib_jax.models.vit import ViTSpec
 from pib_jax.models.weights import vit_npz, vit_torch
 from pib_jax.models.weights.checkpoint import CheckpointFiles
 from pib_jax.models.weights.families import FAMILIES, check_config
-from pib_jax.models.weights.swin_torch import HUGGING_FACE, TIMM, read_swin
+from pib_jax.models.weights.swin_torch import SWIN_HUGGING_FACE, SWIN_TIMM, read_swin
 from pib_jax.models.weights.torch_layouts import Imported
 from pib_jax.storage import atomic_path, cache_dir
 from pib_jax.structs import Tree
@@ -31,8 +31,8 @@ CACHE_FORMAT = 1
 
 LAYOUTS: dict[str, Any] = {  # The first key found decides.
     "Transformer/encoder_norm/scale": vit_npz.from_google,
-    "encoder.layers.0.blocks.0.layernorm_before.weight": partial(read_swin, HUGGING_FACE),
-    "layers.0.blocks.0.norm1.weight": partial(read_swin, TIMM),
+    "encoder.layers.0.blocks.0.layernorm_before.weight": partial(read_swin, SWIN_HUGGING_FACE),
+    "layers.0.blocks.0.norm1.weight": partial(read_swin, SWIN_TIMM),
     **{f"{row.names.patches}.weight": vit_torch.from_hugging_face for row in FAMILIES.values()},
     "patch_embed.proj.weight": vit_torch.from_timm,
 }

@@ -56,17 +56,6 @@ class Family(NamedTuple):
     variants: Mapping[str, tuple[Mapping[str, Any], Mapping[str, Any]]] = {}
 
 
-def hugging_face_block(attention: str) -> BlockNames:
-    return BlockNames(
-        "layernorm_before",
-        tuple(f"attention.{attention}.{part}" for part in ("query", "key", "value")),
-        "attention.output.dense",
-        "layernorm_after",
-        ("intermediate.dense",),
-        "output.dense",
-    )
-
-
 def _projections(attention: str) -> tuple[str, ...]:
     return tuple(f"{attention}.{part}_proj" for part in "qkv")
 
@@ -74,21 +63,28 @@ def _projections(attention: str) -> tuple[str, ...]:
 _MLP = ("mlp.fc1",), "mlp.fc2"
 _LAMBDAS = "layer_scale1.lambda1", "layer_scale2.lambda1"
 
-TIMM_BLOCK = BlockNames(
+_TIMM_BLOCK = BlockNames(
     "norm1", ("attn.qkv",), "attn.proj", "norm2", *_MLP, ("ls1.gamma", "ls2.gamma")
 )
-TIMM = Names("cls_token", "pos_embed", "patch_embed.proj", "blocks.{}.", "norm", TIMM_BLOCK)
+TIMM = Names("cls_token", "pos_embed", "patch_embed.proj", "blocks.{}.", "norm", _TIMM_BLOCK)
 
-_VIT = Names(
+VIT = Names(
     "embeddings.cls_token",
     "embeddings.position_embeddings",
     "embeddings.patch_embeddings.projection",
     "encoder.layer.{}.",
     "layernorm",
-    hugging_face_block("attention"),
+    BlockNames(
+        "layernorm_before",
+        tuple(f"attention.attention.{part}" for part in ("query", "key", "value")),
+        "attention.output.dense",
+        "layernorm_after",
+        ("intermediate.dense",),
+        "output.dense",
+    ),
 )
-_DINOV2 = _VIT._replace(
-    block=TIMM_BLOCK._replace(qkv=_VIT.block.qkv, proj=_VIT.block.proj, scales=_LAMBDAS)
+_DINOV2 = VIT._replace(
+    block=_TIMM_BLOCK._replace(qkv=VIT.block.qkv, proj=VIT.block.proj, scales=_LAMBDAS)
 )
 _DINOV2_SWIGLU = {
     "use_swiglu_ffn": (
@@ -130,9 +126,9 @@ _SIGLIP = _CLIP._replace(class_token="", embedding_norm="", pool="head")
 _DEFAULTS = {"num_attention_heads": 12, "layer_norm_eps": 1e-6, "hidden_act": "gelu"}
 
 FAMILIES = {
-    "vit": Family(_VIT, SYMMETRIC, {"layer_norm_eps": 1e-12}),
-    "vit_mae": Family(_VIT, IMAGENET, {"layer_norm_eps": 1e-12}),
-    "vit_msn": Family(_VIT, IMAGENET),
+    "vit": Family(VIT, SYMMETRIC, {"layer_norm_eps": 1e-12}),
+    "vit_mae": Family(VIT, IMAGENET, {"layer_norm_eps": 1e-12}),
+    "vit_msn": Family(VIT, IMAGENET),
     "dinov2": Family(_DINOV2, IMAGENET, variants=_DINOV2_SWIGLU),
     "dinov2_with_registers": Family(
         _DINOV2._replace(registers=_REGISTERS),

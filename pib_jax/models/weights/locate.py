@@ -37,10 +37,6 @@ def locate(name: str, download: bool = True) -> Path:
     )
 
 
-def shard_names(index: Path) -> list[str]:
-    return sorted({Path(name).name for name in read_json(index).get("weight_map", {}).values()})
-
-
 def _published(name: str, row: Published, download: bool) -> Path:
     # The Hub's copy comes first: its LayerNorm epsilon can differ, and runs were trained with it.
     if row.hub and (cached := _snapshot(row.hub, offline=True)):

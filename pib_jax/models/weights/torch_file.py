@@ -31,13 +31,9 @@ _STORAGE_TYPES = {
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 
 
-class _Storage(NamedTuple):
-    key: str
-    dtype: np.dtype
-
-
 class _Tensor(NamedTuple):
-    storage: _Storage
+    storage: str  # The key of its bytes.
+    dtype: np.dtype
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -49,16 +45,13 @@ class _Inert:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    def _ignore(self, *args: Any) -> None:
-        pass
-
-    __setstate__ = __setitem__ = __call__ = append = extend = add = _ignore
+    __setstate__ = __setitem__ = __call__ = append = extend = add = __init__
 
 
 class _Unpickler(pickle.Unpickler):
     def __init__(self, stream: IO[bytes]) -> None:
         super().__init__(stream, encoding="utf-8")
-        self.storages: dict[str, _Storage] = {}
+        self.dtypes: dict[str, np.dtype] = {}
 
     def find_class(self, module: str, name: str) -> Any:
         # Functions and classes are made anew each time, since a pickle can set their attributes.
@@ -67,7 +60,7 @@ class _Unpickler(pickle.Unpickler):
         if module == "torch" and name in _STORAGE_TYPES:
             return name
         if module == "torch._utils" and name in ("_rebuild_tensor", "_rebuild_tensor_v2"):
-            return lambda *fields: _Tensor(*fields[:4])
+            return lambda key, *fields: _Tensor(key, self.dtypes[key], *fields[:3])
         if (module, name) == ("torch._utils", "_rebuild_parameter"):
             return lambda tensor, *_: tensor
         return type("Inert", (_Inert,), {})
@@ -75,8 +68,8 @@ class _Unpickler(pickle.Unpickler):
     def persistent_load(self, saved: Any) -> Any:
         if saved[0] != "storage":
             return _Inert()
-        storage = _Storage(saved[2], np.dtype(_STORAGE_TYPES.get(saved[1], np.uint8)))
-        return self.storages.setdefault(storage.key, storage)
+        self.dtypes.setdefault(saved[2], np.dtype(_STORAGE_TYPES.get(saved[1], np.uint8)))
+        return saved[2]
 
 
 def read(path: Path) -> dict[str, np.ndarray]:
@@ -121,7 +114,7 @@ def _opened(path: Path) -> Iterator[tuple[Any, Callable[[str], bytes]]]:
         data = {}
         for key in _Unpickler(stream).load():
             elements = int.from_bytes(stream.read(8), "little")
-            data[key] = stream.read(elements * unpickler.storages[key].dtype.itemsize)
+            data[key] = stream.read(elements * unpickler.dtypes[key].itemsize)
         yield saved, data.__getitem__
 
 
@@ -132,7 +125,7 @@ def _with_arrays(entry: Any, data: Callable[[str], bytes]) -> Any:
 
 
 def _array(tensor: _Tensor, data: Callable[[str], bytes]) -> np.ndarray:
-    dtype, size = tensor.storage.dtype, tensor.storage.dtype.itemsize
+    dtype, size = tensor.dtype, tensor.dtype.itemsize
     strides = tuple(stride * size for stride in tensor.strides)
-    buffer = data(tensor.storage.key)  # NumPy refuses a view that leaves the buffer.
+    buffer = data(tensor.storage)  # NumPy refuses a view that leaves the buffer.
     return np.ndarray(tensor.shape, dtype, buffer, tensor.offset * size, strides)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pib_jax.errors import UserError
+from pib_jax.models.attention import QKV, split_qkv
 from pib_jax.models.tuning import Architecture
 from pib_jax.models.weights.checkpoint import CheckpointFiles, Tensors
 from pib_jax.models.weights.families import ACTIVATIONS, BlockNames, PixelStatistics
@@ -30,16 +31,20 @@ def read_block(
 ) -> Tree:
     """`widths` are those of the block and of its MLP."""
     width, mlp_width = widths
-    each = mlp_width * (1 + names.gated) // len(names.fc1)
+    qkv_width = 3 * width // len(names.qkv)
+    fc1_width = mlp_width * (1 + names.gated) // len(names.fc1)
 
     def biased(part: str) -> bool:
         return bool(config.get(f"{part}_bias", True))
 
-    qkv = [biased("qkv") and biased(part) for part in ("query", "key", "value")]
-    fc1 = [tensors.linear(at + name, width, each, biased("mlp")) for name in names.fc1]
+    qkv = [  # One fused layer, or three.
+        tensors.linear(at + name, width, qkv_width, biased("qkv") and biased(part))
+        for name, part in zip(names.qkv, QKV, strict=False)
+    ]
+    fc1 = [tensors.linear(at + name, width, fc1_width, biased("mlp")) for name in names.fc1]
     return {
         "norm1": tensors.norm(at + names.norm1, width),
-        **tensors.attention(tuple(at + name for name in names.qkv), width, qkv),
+        **(split_qkv(*qkv) if len(qkv) == 1 else dict(zip(QKV, qkv, strict=True))),
         "proj": tensors.linear(at + names.proj, width, width, biased("proj")),
         "norm2": tensors.norm(at + names.norm2, width),
         "fc1": {key: np.concatenate([part[key] for part in fc1], axis=-1) for key in fc1[0]},
