@@ -13,7 +13,7 @@ from PIL import Image
 
 from pib_jax.data import table as tables
 from pib_jax.data.cache import file_stamp
-from pib_jax.data.images import ImageLike, as_image, decode, read_file
+from pib_jax.data.images import ImageLike, as_image, read_file
 from pib_jax.data.readers.inventory import Inventory
 from pib_jax.data.reading import Reading
 from pib_jax.data.splits import SplitRule
@@ -43,9 +43,7 @@ class StoredSource:
         return len(self.labels)
 
     def __getitem__(self, index: int) -> tuple[Image.Image, int]:
-        stored = self.stored(index)
-        image = decode(stored, self.name(index)) if isinstance(stored, bytes) else as_image(stored)
-        return image, int(self.labels[index])
+        return as_image(self.stored(index), name=self.name(index)), int(self.labels[index])
 
     def name(self, index: int) -> str:
         raise NotImplementedError
@@ -57,6 +55,11 @@ class StoredSource:
     def stamp(self, index: int) -> str | None:
         """Cheap text that changes whenever the image may have; None if there is no such text."""
         return None
+
+    def table(self, splits: ArrayLike) -> np.ndarray:
+        """A row for each image, with the split that it was given."""
+        paths = [self.name(index) for index in range(len(self))]
+        return tables.new_table(paths, label=self.labels, given_split=splits)
 
 
 class ArraySource(StoredSource):
@@ -116,10 +119,7 @@ class InRange(Subset):
         self._range = tuple(pixel_range)
 
     def stored(self, index: int) -> Image.Image:
-        stored = super().stored(index)
-        if isinstance(stored, bytes):
-            return decode(stored, self.name(index), self._range)
-        return as_image(stored, self._range)
+        return as_image(super().stored(index), self._range, self.name(index))
 
     def stamp(self, index: int) -> str | None:
         return (stamp := super().stamp(index)) and f"{stamp}|{self._range}"
@@ -155,29 +155,10 @@ class Listing(_Images):
     inventory: Inventory | None = None  # Of the user's own files.
     reading: Reading = dataclasses.field(default_factory=Reading)
 
-    @staticmethod
-    def of(
-        name: str,
-        classes: Sequence[str],
-        variant: str,
-        images: StoredSource,
-        splits: Any,
-        **more: Any,
-    ) -> "Listing":
-        """From a container, and the split of each of its images."""
-        paths = [images.name(index) for index in range(len(images))]
-        table = tables.new_table(paths, label=images.labels, given_split=splits)
-        return Listing(name, tuple(classes), variant, images, table, **more)
-
     @property
     def is_own(self) -> bool:
         """Whether these are the user's own images, whose splits nobody has vouched for."""
         return self.variant == "arrays" or self.inventory is not None
-
-    @property
-    def splits(self) -> dict[str, StoredSource]:
-        given = self.table["given_split"]
-        return {s: self.source(self.table[given == s]) for s in dict.fromkeys(given.tolist())}
 
     def with_given_groups(self, groups: Any, name: str) -> "Listing":
         table = tables.with_columns(self.table, given_group=groups)

@@ -58,10 +58,12 @@ def _named(name: str, read: Callable[..., Image.Image], *arguments: Any) -> Imag
         raise ImageError(name, str(error)) from None
 
 
-def as_image(image: ImageLike, pixel_range: Sequence[float] = ()) -> Image.Image:
+def as_image(
+    image: ImageLike, pixel_range: Sequence[float] = (), name: str = "the image"
+) -> Image.Image:
     """RGB from a file, a PIL image, or an integer array [H, W] or [H, W, 1 to 4]."""
     if isinstance(image, str | Path | bytes):
-        return decode(image, pixel_range=pixel_range)
+        return decode(image, name, pixel_range)
     if isinstance(image, Image.Image):
         try:
             image.load()

@@ -107,12 +107,11 @@ def carve(how: str, labels: np.ndarray, paths: Sequence[str]) -> tuple[list[int]
     if how == "per_class":
         train: list[int] = []
         val: list[int] = []
-        for label in np.unique(labels):
-            members = sorted(np.flatnonzero(labels == label).tolist(), key=paths.__getitem__)
-            rng.shuffle(members)
-            count = round(0.1 * len(members))
-            val += members[:count]
-            train += members[count:]
+        for rows in members(labels):
+            rng.shuffle(order := sorted(rows.tolist(), key=paths.__getitem__))
+            count = round(0.1 * len(order))
+            val += order[:count]
+            train += order[count:]
         return train, val
     order = list(range(len(labels)))
     if how == "shuffled":

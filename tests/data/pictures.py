@@ -35,9 +35,15 @@ def write_classes(root, counts):
     return root
 
 
+def splits_of(listing):
+    """The images of each split that a reader was given."""
+    given = listing.table["given_split"]
+    return {s: listing.source(listing.table[given == s]) for s in dict.fromkeys(given.tolist())}
+
+
 def contents(listing, split):
     """The path below the listing's root, and the class name, of each image of a split."""
-    source = listing.splits[split]
+    source = splits_of(listing)[split]
     prefix = f"{listing.root}/" if hasattr(listing, "root") else ""
     return [
         (source.name(i).removeprefix(prefix), listing.classes[source.labels[i]])

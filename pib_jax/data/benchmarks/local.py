@@ -52,8 +52,7 @@ def find_task(source: str, folder: Path) -> Callable[[], Listing] | None:
 
 def read_task(source: str, folder: Path, manual_dir: Path | None = None) -> Listing:
     """Reads a task, after building it if it is not there."""
-    read = find_task(source, folder)
-    if read is None:
+    if (read := find_task(source, folder)) is None:
         _build(source, folder, manual_dir)
         read = find_task(source, folder)
         assert read is not None
@@ -111,18 +110,14 @@ def _named(folder: Path, names: Sequence[str], depth: int = 2) -> Iterator[Path]
             yield from _named(child.path, names, depth - 1)
 
 
-def _official(listing: Listing) -> Listing:
-    return dataclasses.replace(listing, official=True)
-
-
 def _release(name: str, folder: Path) -> Callable[[], Listing] | None:
     names = [name, *(alias for alias, task in VTAB_ALIASES.items() if task == name)]
     places = [folder] if _is_named(folder, names) else []
     for parent in (folder, *_named(folder, ["vtab-1k", "vtab"])):
         places += _named(parent, names)
     for place in places:
-        if "train" in (files := lists.find_lists(place)):
-            return lambda: _official(lists.read_lists(files, place, VTAB[name].num_classes))
+        if "train" in (files := lists.find_lists(Folder(place).files)):
+            return lambda: lists.read_lists(files, place, VTAB[name].num_classes)
     return None
 
 
@@ -136,9 +131,10 @@ def _unpacked(name: str, folder: Path) -> Callable[[], Listing] | None:
     if folder.is_dir() and owners in ([], [name]):
         places.append(folder)
     for place in places:
-        marked, files = layout.is_in(place), split_files(place, (".json",))
+        marked = any(path.is_file() for path in place.glob(layout.marker))
+        files = split_files(Folder(place).files, ".json")
         if set(SPLITS) <= files.keys() and (marked or _is_named(place, names)):
-            return lambda: _official(lists.read_vpt_json(files, place))
+            return lambda: dataclasses.replace(lists.read_vpt_json(files, place), official=True)
         if marked:
             return lambda: _carved(archives.read_archive(name, place))
     return None
@@ -148,8 +144,8 @@ def _from_tfds(name: str, directory: Path) -> Listing:
     task, info = FULL[name], tfds.read_info(directory)
     slices = {"train": "train", "test": task.tfds_test}
     images = tfds.RecordSource(info, slices if task.carve else slices | {"val": "validation"})
-    about = name, info.features["label"].names, "tfds", images, images.splits
-    listing = Listing.of(*about, root=directory, official=not task.carve or bool(task.tfds_id))
+    about = name, tuple(info.features["label"].names), "tfds", images, images.table(images.splits)
+    listing = Listing(*about, directory, official=not task.carve or bool(task.tfds_id))
     if not task.tfds_id:
         return _carved(listing)
     # TFDS shuffles; the ids give back the order that the authors cut from.

@@ -35,7 +35,7 @@ class VtabTask:
     builder: str  # TFDS name, config and pinned version.
     num_classes: int
     test_size: int
-    val_from: tuple[str, int] = ("validation", 0)  # The TFDS split and offset of val200.
+    val: str = "validation[:200]"  # This and the next are slices of TFDS's splits.
     test: str = "test"
     rule: Callable[[Features], int] | None = None  # None takes the `label` feature and its names.
     binary_pixels: bool = False  # Stored as 0 and 1.
@@ -43,47 +43,38 @@ class VtabTask:
 
     @property
     def slices(self) -> dict[str, str]:
-        split, start = self.val_from
-        val = f"{split}[{start or ''}:{start + 200}]"
-        return {"train": "train[:800]", "val": val, "test": self.test}
-
-
-def _natural(builder: str, classes: int, test_size: int, val_start: int = 0) -> VtabTask:
-    val_from = ("train" if val_start else "validation", val_start)
-    return VtabTask("natural", builder, classes, test_size, val_from)
+        return {"train": "train[:800]", "val": self.val, "test": self.test}
 
 
 # Its builder draws 30 files of each class for training, and only then drops one that is no image.
 # When it draws that one, the splits have 3,059 and 6,085 images.
-_CALTECH = dataclasses.replace(
-    _natural("caltech101:3.0.2", 102, 6_084, 2_754), other_test_sizes=(6_085,)
-)
-_CLEVR = VtabTask("structured", "clevr:3.1.0", 8, 15_000, ("train", 63_000), "validation")
+_CALTECH = VtabTask("natural", "caltech101:3.0.2", 102, 6_084, "train[2754:2954]")
+_CLEVR = VtabTask("structured", "clevr:3.1.0", 8, 15_000, "train[63000:63200]", "validation")
 _DSPRITES = VtabTask(
     "structured",
     "dsprites:2.0.0",
     16,
     73_728,
-    ("train", 589_824),
+    "train[589824:590024]",
     "train[663552:]",
     binary_pixels=True,
 )
-_NORB = VtabTask("structured", "smallnorb:2.0.0", 18, 12_150, ("test", 0), "test[50%:]")
+_NORB = VtabTask("structured", "smallnorb:2.0.0", 18, 12_150, "test[:200]", "test[50%:]")
 
 VTAB: dict[str, VtabTask] = {
-    "cifar": _natural("cifar100:3.0.2", 100, 10_000, 45_000),
-    "caltech101": _CALTECH,
-    "dtd": _natural("dtd:3.0.1", 47, 1_880),
-    "oxford_flowers102": _natural("oxford_flowers102:2.1.1", 102, 6_149),
-    "oxford_iiit_pet": _natural("oxford_iiit_pet:4.0.0", 37, 3_669, 2_944),
-    "svhn": _natural("svhn_cropped:3.1.0", 10, 26_032, 65_931),
-    "sun397": _natural("sun397/tfds:4.0.0", 397, 21_750),
+    "cifar": VtabTask("natural", "cifar100:3.0.2", 100, 10_000, "train[45000:45200]"),
+    "caltech101": dataclasses.replace(_CALTECH, other_test_sizes=(6_085,)),
+    "dtd": VtabTask("natural", "dtd:3.0.1", 47, 1_880),
+    "oxford_flowers102": VtabTask("natural", "oxford_flowers102:2.1.1", 102, 6_149),
+    "oxford_iiit_pet": VtabTask("natural", "oxford_iiit_pet:4.0.0", 37, 3_669, "train[2944:3144]"),
+    "svhn": VtabTask("natural", "svhn_cropped:3.1.0", 10, 26_032, "train[65931:66131]"),
+    "sun397": VtabTask("natural", "sun397/tfds:4.0.0", 397, 21_750),
     "patch_camelyon": VtabTask("specialized", "patch_camelyon:2.0.0", 2, 32_768),
     "eurosat": VtabTask(
-        "specialized", "eurosat/rgb:2.0.0", 10, 5_400, ("train", 16_200), "train[21600:]"
+        "specialized", "eurosat/rgb:2.0.0", 10, 5_400, "train[16200:16400]", "train[21600:]"
     ),
     "resisc45": VtabTask(
-        "specialized", "resisc45:3.0.0", 45, 6_300, ("train", 18_900), "train[25200:]"
+        "specialized", "resisc45:3.0.0", 45, 6_300, "train[18900:19100]", "train[25200:]"
     ),
     "diabetic_retinopathy": VtabTask(
         "specialized", "diabetic_retinopathy_detection/btgraham-300:3.0.0", 5, 42_670

@@ -28,7 +28,7 @@ def read_arrays(images: Sequence[ImageLike] | np.ndarray, labels: Any) -> Listin
     classes = sorted(set(names), key=lambda name: (int(name) if numeric else 0, name))
     numbers = {name: number for number, name in enumerate(classes)}
     source = ArraySource(images, np.array([numbers[name] for name in names], int))
-    return Listing.of("the given images", classes, "arrays", source, UNSPLIT)
+    return Listing("the given images", tuple(classes), "arrays", source, source.table(UNSPLIT))
 
 
 def source_name(listing: Listing) -> str:

@@ -17,4 +17,4 @@ def read_digits() -> Listing:
     splits = np.empty(len(source), object)
     for rows in members(source.labels):
         splits[rows] = np.resize(["train", "train", "train", "val", "test"], len(rows))
-    return Listing.of("demo/digits", list("0123456789"), "built-in", source, splits)
+    return Listing("demo/digits", tuple("0123456789"), "built-in", source, source.table(splits))

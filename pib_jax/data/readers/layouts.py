@@ -53,20 +53,19 @@ def _read_file(path: Path, root: Folder, reading: Reading) -> Listing:
         raise UserError(f"{path} is an archive. Unpack it, and give the folder.")
     if is_image_file(path):
         raise UserError(f"{path} is one image. Give a folder of class folders, or a CSV manifest.")
-    files = {UNSPLIT: path}
-    if name.endswith(".json") and not tables.is_json_table(path):
-        return _with_lists(lists.read_vpt_json(files, path.parent), files)
-    if name.endswith((".txt", ".lst", ".list")) and not tables.has_header(path, reading):
-        return _with_lists(lists.read_lists(files, path.parent), files)
+    is_text = name.endswith((".txt", ".lst", ".list")) and not tables.has_header(path, reading)
+    if is_text or (name.endswith(".json") and not tables.is_json_table(path)):
+        return _read_lists({UNSPLIT: path}, path.parent)
     index = ImageIndex(root)
     manifest = open_manifest(path, UNSPLIT, index, reading)
     return listing_of_manifests([manifest], index, reading, path.parent)
 
 
-def _with_lists(listing: Listing, files: dict[str, Path]) -> Listing:
-    used = list(map(str, files.values()))
-    names = PathFinder(Path(used[0]).parent)("classes.txt")
-    used += [names] * (listing.variant != "vpt-json" and Path(names).is_file())
+def _read_lists(files: dict[str, Path], folder: Path) -> Listing:
+    used, names = list(map(str, files.values())), PathFinder(folder)("classes.txt")
+    is_json = used[0].lower().endswith(".json")
+    listing = (lists.read_vpt_json if is_json else lists.read_lists)(files, folder)
+    used += [names] * (not is_json and Path(names).is_file())
     how = f"lists of paths and labels: {', '.join(Path(path).name for path in used)}"
     return dataclasses.replace(listing, inventory=Inventory([how], used))
 
@@ -74,16 +73,12 @@ def _with_lists(listing: Listing, files: dict[str, Path]) -> Listing:
 def _read_folder(root: Folder, reading: Reading) -> Listing:
     if tfds.is_build(root.path):
         return tfds.read_any(root.path, root.path.parent.name)
-    has_classes = len(root.folders) > 1
-    mappings = split_files(root.path, (".json",))
+    has_classes, jsons = len(root.folders) > 1, split_files(root.files, ".json")
+    mappings = {split: path for split, path in jsons.items() if not tables.is_json_table(path)}
     # A lone test.txt beside class folders is more likely a note than a split.
-    for read, files in (
-        (lists.read_lists, lists.find_lists(root.path)),
-        (lists.read_vpt_json, {s: p for s, p in mappings.items() if not tables.is_json_table(p)}),
-    ):
-        files = {split: path for split, path in files.items() if str(path) in root.files}
+    for files in (lists.find_lists(root.files), mappings):
         if reading.label_column != FOLDERS and ("train" in files or (files and not has_classes)):
-            return _with_lists(read(files, root.path), files)
+            return _read_lists(files, root.path)
 
     found = FolderTables(root, reading)
     if not found.chosen and len(root.folders) == 1 and _only_wraps(root.folders[0]):

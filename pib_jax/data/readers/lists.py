@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pib_jax import storage
@@ -13,7 +13,6 @@ from pib_jax.data.images import IMAGE_SUFFIXES
 from pib_jax.data.readers.paths import PathFinder
 from pib_jax.data.readers.rows import Row, listing_of, numbered_listing
 from pib_jax.data.readers.text import ClassMatcher, fold, read_text, split_files, tidy, whole_number
-from pib_jax.data.readers.tree import list_folder
 from pib_jax.errors import UserError, unknown_choice
 
 _VTAB_NAMES = {
@@ -33,10 +32,10 @@ _HEADER = re.compile(rf"(path|file|filename|image){_GAP}(label|class)", re.IGNOR
 _RELEASE_PATH = re.compile(r"images/train800(val200)?/\d{6}\.jpg$")
 
 
-def find_lists(folder: Path) -> dict[str, Path]:
+def find_lists(paths: Sequence[str]) -> dict[str, Path]:
     """The list file of each split. The VTAB names win over `train.txt` and `val.txt`."""
-    vtab = {_VTAB_NAMES.get(fold(entry.name)): Path(entry.path) for entry in list_folder(folder)}
-    files = split_files(folder, (".txt",)) | {split: p for split, p in vtab.items() if split}
+    vtab = {_VTAB_NAMES.get(fold(path.name)): path for path in map(Path, paths)}
+    files = split_files(paths, ".txt") | {split: p for split, p in vtab.items() if split}
     if "trainval" in files and not {"train", "val"} <= files.keys():
         joined = files.pop("trainval")
         if "val" not in files:
@@ -57,6 +56,7 @@ def read_lists(files: dict[str, Path], folder: Path, num_classes: int | None = N
         _refuse_mixed_labels(rows)
         listing = listing_of(rows, "lists", folder)
     is_task = num_classes is not None
+    variant = "vtab-1k-lossless" if is_task else listing.variant
     train = next((row.path for row in rows if row.split == "train"), "")
     if _RELEASE_PATH.search(train) or (is_task and train.lower().endswith((".jpg", ".jpeg"))):
         logging.getLogger(__name__).warning(
@@ -65,8 +65,8 @@ def read_lists(files: dict[str, Path], folder: Path, num_classes: int | None = N
             "those from TFDS, which `pib prepare vtab` builds.",
             folder,
         )
-        return dataclasses.replace(listing, variant="vtab-1k-jpeg")
-    return dataclasses.replace(listing, variant="vtab-1k-lossless") if is_task else listing
+        variant = "vtab-1k-jpeg"
+    return dataclasses.replace(listing, variant=variant, official=is_task)
 
 
 def read_vpt_json(files: dict[str, Path], folder: Path) -> Listing:

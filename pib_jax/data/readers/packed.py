@@ -79,8 +79,8 @@ def read_packed(path: Path) -> Listing:
         storage.check_format(path, index, FORMAT_VERSION)
         images = _PackedSource(archive, index["labels"])
         splits = [name.partition("/")[0] for name in images.names]
-        about = index["name"], index["classes"], index["variant"]
-        return Listing.of(*about, images, splits, root=path, official=index["official"])
+        about = index["name"], tuple(index["classes"]), index["variant"]
+        return Listing(*about, images, images.table(splits), path, official=index["official"])
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     except (zipfile.BadZipFile, KeyError, ValueError):

@@ -1,6 +1,7 @@
 """Parquet tables, which may hold the images themselves, as the Hugging Face Hub's do."""
 
 import contextlib
+import functools
 import json
 import threading
 from pathlib import Path
@@ -71,16 +72,14 @@ class ImageColumn:
         self._path, self._column = path, column
         self._copy = storage.cache_dir("parquet") / f"{digest(f'{path}|{column}').hex()}.arrow"
         self._lock = threading.Lock()
-        self._rows: pa.ChunkedArray | None = None
 
     def read(self, row: int) -> bytes:
         with self._lock:
-            if self._rows is None:
-                self._rows = self._mapped()
-        value = self._rows[row].as_py()
+            value = self._rows[row].as_py()
         return (value["bytes"] if isinstance(value, dict) else value) or b""
 
-    def _mapped(self) -> pa.ChunkedArray:
+    @functools.cached_property
+    def _rows(self) -> pa.ChunkedArray:
         stamp = {b"stamp": digest(file_stamp(self._path) or "").hex().encode()}
         with contextlib.suppress(pa.ArrowException, OSError):
             if (copy := self._open()).schema.metadata == stamp:

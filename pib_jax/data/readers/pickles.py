@@ -19,18 +19,19 @@ class _Inert:
         self.state = state
 
 
-# What NumPy's arrays need, and the way Python 3 writes bytes in the old protocols.
+# What NumPy's arrays need.
 _NAMES = {
     ("numpy", "ndarray"),
     ("numpy", "dtype"),
-    ("_codecs", "encode"),
     *((f"numpy.{core}.multiarray", "_reconstruct") for core in ("core", "_core")),
     *((f"numpy.{core}.numeric", "_frombuffer") for core in ("core", "_core")),
 }
 
 
 class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> type:
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("_codecs", "encode"):  # Python 3's bytes, in the old protocols.
+            return lambda text, _: text.encode("latin-1")
         if (module, name) not in _NAMES:
             raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
         return type(name, (_Inert,), {})  # A new class each time, since a pickle can alter it.
@@ -52,8 +53,8 @@ def read_pickled_dict(path: Path) -> dict[str, Any]:
 def _plain(value: Any) -> Any:
     if isinstance(value, list):
         return [_plain(item) for item in value]
-    if isinstance(value, bytes) or type(value).__name__ == "encode":
-        return _bytes(value).decode("latin-1")
+    if isinstance(value, bytes):
+        return value.decode("latin-1")
     if not isinstance(value, _Inert):
         return value
     if value.state is None:
@@ -63,8 +64,4 @@ def _plain(value: Any) -> Any:
         order = "F" if fortran else "C"
     if _plain(dtype.arguments[0]) != "u1":
         raise pickle.UnpicklingError("it holds an array that is not uint8")
-    return np.frombuffer(_bytes(data), np.uint8).reshape(shape, order=order)
-
-
-def _bytes(value: Any) -> bytes:
-    return value.arguments[0].encode("latin-1") if isinstance(value, _Inert) else value
+    return np.frombuffer(data, np.uint8).reshape(shape, order=order)

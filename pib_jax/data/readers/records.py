@@ -4,6 +4,7 @@ import functools
 import struct
 import threading
 from pathlib import Path
+from typing import Any
 
 from pib_jax.data.cache import file_stamp
 from pib_jax.errors import UserError
@@ -22,21 +23,18 @@ class Shard:
         self._lock = threading.Lock()
 
     def read(self, index: int) -> bytes:
-        raise NotImplementedError
-
-    def damaged(self, cause: str = "is damaged or cut short") -> UserError:
-        return UserError(
-            f"{self.path} {cause}. Copy it again, or delete its folder and run `pib prepare`."
-        )
-
-
-class TFRecordShard(Shard):
-    def read(self, index: int) -> bytes:
+        if ".array_record" in self.path.name:
+            return self._read_array_record(index)
         with self._lock:
             start, stop = self._offsets[index : index + 2]
         with self.path.open("rb", buffering=0) as file:
             file.seek(start + _HEADER)
             return file.read(stop - start - _HEADER - _FOOTER)
+
+    def damaged(self, cause: str = "is damaged or cut short") -> UserError:
+        return UserError(
+            f"{self.path} {cause}. Copy it again, or delete its folder and run `pib prepare`."
+        )
 
     @functools.cached_property
     def _offsets(self) -> list[int]:
@@ -50,26 +48,18 @@ class TFRecordShard(Shard):
             raise self.damaged()
         return offsets
 
+    def _read_array_record(self, index: int) -> bytes:
+        try:
+            with self._lock:
+                return self._reader.read([index])[0]
+        except (RuntimeError, IndexError):
+            raise self.damaged() from None
 
-class ArrayRecordShard(Shard):
-    _reader = None
-
-    def read(self, index: int) -> bytes:
+    @functools.cached_property
+    def _reader(self) -> Any:
         try:
             from array_record.python.array_record_module import ArrayRecordReader
         except ImportError:
             raise UserError(f"Reading {self.path} needs `pip install array_record`.") from None
-        with self._lock:
-            try:
-                if self._reader is None:
-                    options = "readahead_buffer_size:0,max_parallelism:0"
-                    self._reader = ArrayRecordReader(
-                        str(self.path), options, file_reader_buffer_size=1 << 15
-                    )
-                return self._reader.read([index])[0]
-            except (RuntimeError, IndexError):
-                raise self.damaged() from None
-
-
-def open_shard(path: Path, count: int) -> Shard:
-    return (ArrayRecordShard if ".array_record" in path.name else TFRecordShard)(path, count)
+        options = "readahead_buffer_size:0,max_parallelism:0"
+        return ArrayRecordReader(str(self.path), options, file_reader_buffer_size=1 << 15)

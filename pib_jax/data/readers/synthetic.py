@@ -30,35 +30,31 @@ class Shape(NamedTuple):
     heading: float  # Degrees, anticlockwise from the right.
 
 
-def _between(rng: random.Random, low: float, high: float) -> float:
-    return low + (high - low) * rng.random()
-
-
 def _scatter(
     rng: random.Random, scene: list[Shape], corners: tuple[int, ...], radius: float
 ) -> list[Shape]:
     """The scene with one more shape, which touches no other; unchanged if there is no room."""
     for _ in range(100):
-        x, y = (_between(rng, radius, 1 - radius) for _ in range(2))
+        x, y = (rng.uniform(radius, 1 - radius) for _ in range(2))
         if all(math.hypot(x - o.x, y - o.y) > radius + o.radius + _GAP for o in scene):
-            return [*scene, Shape(corners, x, y, radius, _between(rng, 0, 360))]
+            return [*scene, Shape(corners, x, y, radius, rng.uniform(0, 360))]
     return scene
 
 
 def _angle(rng: random.Random, label: int) -> list[Shape]:
-    (triangle,) = _scatter(rng, [], _TRIANGLE, _between(rng, 0.2, 0.3))
-    return [triangle._replace(heading=45 * label + _between(rng, -10, 10))]
+    (triangle,) = _scatter(rng, [], _TRIANGLE, rng.uniform(0.2, 0.3))
+    return [triangle._replace(heading=45 * label + rng.uniform(-10, 10))]
 
 
 def _position(rng: random.Random, label: int) -> list[Shape]:
-    x, y = (0.14 + 0.24 * (cell + _between(rng, 0.1, 0.9)) for cell in (label % 3, label // 3))
-    return [Shape(_TRIANGLE, x, y, _between(rng, 0.12, 0.16), _between(rng, 0, 360))]
+    x, y = (0.14 + 0.24 * (cell + rng.uniform(0.1, 0.9)) for cell in (label % 3, label // 3))
+    return [Shape(_TRIANGLE, x, y, rng.uniform(0.12, 0.16), rng.uniform(0, 360))]
 
 
 def _count(rng: random.Random, label: int) -> list[Shape]:
     scene: list[Shape] = []
     while len(scene) <= label:
-        fuller = _scatter(rng, scene, _TRIANGLE, _between(rng, 0.1, 0.14))
+        fuller = _scatter(rng, scene, _TRIANGLE, rng.uniform(0.1, 0.14))
         scene = fuller if len(fuller) > len(scene) else []  # No room was left, so start again.
     return scene
 
@@ -82,19 +78,19 @@ def read_synthetic(name: str) -> Listing:
     rng, images = random.Random(list(TASKS).index(name)), []
     for label in labels:
         scene = triangles(rng, label)
-        for _ in range(int(_between(rng, 2, 6))):
+        for _ in range(int(rng.uniform(2, 6))):
             corners = _DISTRACTORS[rng.random() < 0.5]
-            scene = _scatter(rng, scene, corners, _between(rng, 0.07, 0.14))
+            scene = _scatter(rng, scene, corners, rng.uniform(0.07, 0.14))
         images.append(_paint(rng, scene))
     source = ArraySource(np.stack(images), labels, name)
-    return Listing.of(name, classes, "synthetic", source, _SPLITS)
+    return Listing(name, classes, "synthetic", source, source.table(_SPLITS))
 
 
 def _paint(rng: random.Random, scene: list[Shape]) -> np.ndarray:
     """Bright shapes on a dark ground. No colour says anything about the class."""
 
     def colour(low: int, high: int) -> list[int]:
-        return [int(_between(rng, low, high)) for _ in range(3)]
+        return [int(rng.uniform(low, high)) for _ in range(3)]
 
     side = _SIDE * _OVERSAMPLING
     canvas = np.empty((side, side, 3), np.uint16)

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import chardet
 
-from pib_jax.data.readers.tree import list_folder
 from pib_jax.data.reading import remark
 from pib_jax.errors import UserError, unknown_choice
 
@@ -163,15 +162,11 @@ def class_number(name: str, classes: Sequence[str]) -> int:
     return number
 
 
-def split_files(folder: Path, suffixes: Sequence[str]) -> dict[str, Path]:
+def split_files(paths: Iterable[str], *suffixes: str) -> dict[str, Path]:
     """The files that are named for a split, such as `train.txt` or `Valid_list.txt`."""
     files: dict[str, Path] = {}
-    for entry in list_folder(folder):
-        stem, dot, suffix = entry.name.lower().rpartition(".")
-        if dot + suffix in suffixes and (split := split_name(stem.removesuffix("_list"))):
-            if split in files:
-                raise UserError(
-                    f"{files[split]} and {entry.path} are both the {split} split. Keep one."
-                )
-            files[split] = Path(entry.path)
+    for path in (Path(path) for path in paths if path.lower().endswith(suffixes)):
+        split = split_name(path.stem.lower().removesuffix("_list"))
+        if split and files.setdefault(split, path) != path:
+            raise UserError(f"{files[split]} and {path} are both the {split} split. Keep one.")
     return files

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import dataclasses
 import functools
 import io
 import logging
@@ -20,7 +19,7 @@ from pib_jax.data.benchmarks.tasks import VTAB, Features, VtabTask
 from pib_jax.data.cache import cached
 from pib_jax.data.dataset import Listing, StoredSource
 from pib_jax.data.images import decode
-from pib_jax.data.readers.records import Shard, open_shard
+from pib_jax.data.readers.records import Shard
 from pib_jax.data.readers.text import split_name
 from pib_jax.data.table import UNSPLIT
 from pib_jax.errors import UserError
@@ -178,7 +177,7 @@ def _locate_records(info: Any, expression: str) -> list[tuple[Shard, int, str]]:
     starts = {piece.filename: start for piece, start in zip(whole, offsets, strict=False)}
     rows = []
     for piece in pieces:
-        shard = open_shard(Path(piece.filename), piece.examples_in_shard)
+        shard = Shard(Path(piece.filename), piece.examples_in_shard)
         taken = range(piece.skip, piece.skip + piece.take)
         rows += [(shard, row, f"{split}[{starts[piece.filename] + row}]") for row in taken]
     return rows
@@ -193,10 +192,9 @@ def read_vtab(directory: Path, name: str) -> Listing:
     if not task.builder.endswith(f":{directory.name}"):
         logging.getLogger(__name__).info("Using %s in place of %s.", directory, task.builder)
     images = vtab_source(info, name, task.slices)
-    classes = (
-        tuple(map(str, range(task.num_classes))) if task.rule else info.features["label"].names
-    )
-    return Listing.of(name, classes, "tfds", images, images.splits, root=directory, official=True)
+    classes = map(str, range(task.num_classes)) if task.rule else info.features["label"].names
+    table = images.table(images.splits)
+    return Listing(name, tuple(classes), "tfds", images, table, directory, official=True)
 
 
 def classification_keys(info: Any, source: str) -> tuple[str, str]:
@@ -227,11 +225,10 @@ def read_any(directory: Path, source: str) -> Listing:
         split = split_name(name) if len(info.splits) > 1 else UNSPLIT
         if split is None or slices.setdefault(split, name) != name:
             logging.getLogger(__name__).info("Leaving out the %s split of %s.", name, source)
-    images, classes = RecordSource(info, slices, image, label), info.features[label].names
-    listing = Listing.of(source, classes, "tfds", images, images.splits, root=directory)
-    withheld = images.labels < 0  # TFDS marks them with -1.
-    for split, count in collections.Counter(listing.table["given_split"][withheld]).items():
+    images, classes = RecordSource(info, slices, image, label), tuple(info.features[label].names)
+    table, withheld = images.table(images.splits), images.labels < 0  # TFDS marks them with -1.
+    for split, count in collections.Counter(table["given_split"][withheld]).items():
         logging.getLogger(__name__).warning(
             "Leaving out %d %s images of %s that have no label.", count, slices[split], source
         )
-    return dataclasses.replace(listing, table=listing.table[~withheld], official=True)
+    return Listing(source, classes, "tfds", images, table[~withheld], directory, official=True)

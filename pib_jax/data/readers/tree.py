@@ -18,22 +18,17 @@ LITTER, EXCLUDED = "hidden or system file(s)", "file(s) that data.exclude matche
 """Reasons for skipping an entry."""
 
 
-def _is_litter(name: str) -> bool:
+def is_litter(name: str) -> bool:
     """Whether a file or folder is one that operating systems and editors leave behind."""
     return name.startswith((".", "~$")) or name.lower() in _SYSTEM_NAMES
 
 
-def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
+def entries(folder: Path) -> list[os.DirEntry[str]]:
     try:
-        with os.scandir(folder) as entries:
-            return sorted(entries, key=lambda entry: entry.name)
+        with os.scandir(folder) as found:
+            return sorted(found, key=lambda entry: entry.name)
     except OSError as error:
         raise UserError(f"Cannot list {folder}: {error.strerror}.") from None
-
-
-def list_folder(folder: str | Path) -> list[os.DirEntry[str]]:
-    """A folder's entries without litter, sorted by name."""
-    return [entry for entry in _entries(folder) if not _is_litter(entry.name)]
 
 
 @dataclasses.dataclass
@@ -69,8 +64,8 @@ class Folder:
         self._check_limits()
         kept: list[Folder | str] = []
         skipped = {}
-        for entry in _entries(self.path):
-            if _is_litter(entry.name):
+        for entry in entries(self.path):
+            if is_litter(entry.name):
                 skipped[entry.path] = LITTER
             elif self.walk.excludes(entry.path):
                 skipped[entry.path] = EXCLUDED

@@ -19,7 +19,7 @@ from pib_jax.data.readers.inventory import Inventory
 from pib_jax.data.readers.paths import PathFinder
 from pib_jax.data.readers.rows import Row, listing_of, numbered_listing
 from pib_jax.data.readers.tables import read_table
-from pib_jax.data.readers.tree import Folder, Walk, list_folder
+from pib_jax.data.readers.tree import Folder, Walk, entries, is_litter
 from pib_jax.data.reading import Reading
 from pib_jax.data.table import UNSPLIT
 from pib_jax.errors import UserError
@@ -78,7 +78,7 @@ def _class_folders(parents: dict[str, Folder], classes: list[str], first: bool) 
 def _common_images(folder: Path, route: tuple[Path, ...]) -> Iterator[str]:
     """It followed any link that did not lead back into the class's own folder."""
     if (real := folder.resolve()) not in route:
-        for entry in list_folder(folder):
+        for entry in (entry for entry in entries(folder) if not is_litter(entry.name)):
             if Path(entry.path).is_dir():
                 yield from _common_images(Path(entry.path), (*route, real))
             elif (entry.is_symlink() or entry.is_file()) and is_common_image(entry.path):
@@ -87,7 +87,7 @@ def _common_images(folder: Path, route: tuple[Path, ...]) -> Iterator[str]:
 
 def _manifest_files(root: Folder, name: str) -> dict[str, Path]:
     suffixes = (".csv", ".tsv")
-    if "train" in (files := text.split_files(root.path, suffixes)):
+    if "train" in (files := text.split_files(root.files, *suffixes)):
         return files
     named = [p for p in map(Path, root.files) if p.stem == name and p.suffix.lower() in suffixes]
     return {UNSPLIT: named[0]} if named else {}

@@ -1,5 +1,5 @@
 import pytest
-from data.pictures import contents, write_classes, write_image
+from data.pictures import contents, splits_of, write_classes, write_image
 
 from pib_jax.data.catalog import locate, open_dataset, read_listing
 from pib_jax.errors import UserError
@@ -44,7 +44,7 @@ def test_train_can_be_a_class(tmp_path):
 
 def test_an_unlabelled_test_folder_is_left_out_with_a_warning(tmp_path, caplog):
     write_classes(tmp_path, {"train/a": 1, "train/b": 1, "test": 3})
-    assert list(read_listing(str(tmp_path)).splits) == ["train"]
+    assert list(splits_of(read_listing(str(tmp_path)))) == ["train"]
     open_dataset(str(tmp_path))
     assert "Left out 3 unlabelled images in test/" in caplog.text
 

@@ -5,7 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from data.pictures import names, write_classes, write_image
+from data.pictures import names, splits_of, write_classes, write_image
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -66,7 +66,7 @@ def test_files_used_and_files_reported_are_the_files_present(entries, layout, ex
         inventory = listing.inventory
         reported = [path for paths in inventory.left_out.values() for path in paths]
         assert collections.Counter(inventory.used + reported) == collections.Counter(present(root))
-        read = {name for source in listing.splits.values() for name in names(source)}
+        read = {name for source in splits_of(listing).values() for name in names(source)}
         assert set(inventory.used) == read | set(inventory.tables)
 
 

@@ -1,9 +1,10 @@
 import json
 
 import pytest
-from data.pictures import contents, write_image
+from data.pictures import contents, write_classes, write_image
 
 from pib_jax.data.catalog import open_dataset, read_listing
+from pib_jax.data.reading import Reading
 from pib_jax.errors import UserError
 
 EXPECTED = [("images/a.png", "sea lake"), ("images/b 2.png", "forest")]
@@ -113,3 +114,13 @@ def test_aliases_are_found_and_other_sizes_are_unofficial(tmp_path, caplog, fold
     listing = read_listing(f"vtab/{task}", str(tmp_path))
     assert (listing.variant, listing.official) == ("vtab-1k-lossless", False)
     assert "5 test images" in caplog.text and "JPEG" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "notes", [("val.txt", "dev.txt"), ("val.json", "dev.json"), ("test.json",)]
+)
+def test_an_excluded_file_with_a_splits_name_is_not_looked_at(tmp_path, notes):
+    write_classes(tmp_path, {"ant": 2, "bee": 2})
+    for name in notes:
+        (tmp_path / name).write_bytes(b"PK\x03\x04")
+    assert read_listing(str(tmp_path), reading=Reading(exclude=notes)).classes == ("ant", "bee")

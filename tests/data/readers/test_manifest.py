@@ -3,7 +3,7 @@ import io
 import unicodedata
 
 import pytest
-from data.pictures import contents, write_image
+from data.pictures import contents, splits_of, write_image
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -65,7 +65,7 @@ def test_every_way_to_save_a_table_reads_the_same(
 def test_any_bytes_give_rows_or_a_message(folder, junk):
     for data in (junk, b"path,label\nimg/a.png,cat\n" + junk):
         try:
-            assert len(read(folder, data).splits["all"]) > 0
+            assert len(splits_of(read(folder, data))["all"]) > 0
         except UserError as error:
             assert "m.csv" in str(error)
 

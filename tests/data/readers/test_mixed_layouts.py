@@ -4,7 +4,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from data.odd_folders import BIRDS, images, table
-from data.pictures import contents, encoded, noise
+from data.pictures import contents, encoded, noise, splits_of
 
 from pib_jax.data.catalog import read_listing
 from pib_jax.data.reading import Reading
@@ -16,7 +16,7 @@ def read(root, **keys):
 
 
 def sizes(listing):
-    return {split: len(source) for split, source in listing.splits.items()}
+    return {split: len(source) for split, source in splits_of(listing).items()}
 
 
 def remarks(listing):
@@ -153,7 +153,7 @@ def test_shards_belong_together_by_their_names(tmp_path):
     shard = pa.table(rows | {"label": [0, 1]})
     pq.write_table(shard, tmp_path / "train-00000-of-00003.parquet")
     listing = read(tmp_path)
-    assert listing.splits["train"][1][0].tobytes() == noise(1).tobytes()
+    assert splits_of(listing)["train"][1][0].tobytes() == noise(1).tobytes()
     assert "Only 1 of the 3 files" in remarks(listing)
     pq.write_table(shard, tmp_path / "train_blurred-00000-of-00003.parquet")
     with pytest.raises(UserError, match="several manifests"):

@@ -4,7 +4,7 @@ import re
 
 import pytest
 from data.odd_folders import BIRDS, CASES, ROWS, images
-from data.pictures import contents, names, noise, pixels
+from data.pictures import contents, names, noise, pixels, splits_of
 
 from pib_jax.data.catalog import open_dataset, read_listing
 from pib_jax.data.reading import Reading
@@ -84,12 +84,12 @@ def test_withheld_test_labels_are_reported(check, root, case, classes):
     report = check(case)
     assert "30 unlabelled images that test.csv lists" in report and FINE not in report
     listing = read_listing(str(root))
-    assert listing.classes == classes and list(listing.splits) == ["train"]
+    assert listing.classes == classes and list(splits_of(listing)) == ["train"]
 
 
 def test_parquet_with_the_images_inside(check, root):
     assert "30 images in 3 classes" in check("parquet")
-    source = read_listing(str(root)).splits["train"]
+    source = splits_of(read_listing(str(root)))["train"]
     assert source.labels.tolist() == [row["k"] for row in ROWS]
     assert pixels(source) == [noise(row["n"]).tobytes() for row in ROWS]
 

@@ -4,6 +4,7 @@ import hashlib
 
 import numpy as np
 import pytest
+from data.pictures import splits_of
 from scipy import ndimage
 
 from pib_jax.data.catalog import read_listing
@@ -45,12 +46,12 @@ def position(found):
 @pytest.mark.heavy
 def test_the_pixels_show_the_label_and_never_change(task, read, digest):
     listing = read_listing(f"synthetic/{task}")
-    assert {name: len(split) for name, split in listing.splits.items()} == {
+    assert {name: len(split) for name, split in splits_of(listing).items()} == {
         "train": 800,
         "val": 200,
         "test": 2000,
     }
-    examples = [listing.splits["val"][index] for index in range(200)]
+    examples = [splits_of(listing)["val"][index] for index in range(200)]
     right = [read(list(triangles(image))) == label for image, label in examples]
     assert np.mean(right) > 0.95
     # Stored runs hold a fingerprint of these pixels.

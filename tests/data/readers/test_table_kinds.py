@@ -6,7 +6,7 @@ import sys
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from data.pictures import contents, encoded, noise, pixels, write_classes, write_image
+from data.pictures import contents, encoded, noise, pixels, splits_of, write_classes, write_image
 
 from pib_jax.data.catalog import open_dataset, read_listing
 from pib_jax.data.reading import Reading
@@ -175,7 +175,7 @@ def test_the_hubs_shards_with_named_classes_and_withheld_labels(tmp_path, shard,
 def test_a_parquet_file_that_changes_is_read_anew(tmp_path):
     for seeds in ([0, 1], [5, 6]):
         write_shard(tmp_path / "a.parquet", seeds, [0, 1])
-        source = read_listing(str(tmp_path / "a.parquet")).splits["all"]
+        source = splits_of(read_listing(str(tmp_path / "a.parquet")))["all"]
         assert pixels(source) == [noise(seed).tobytes() for seed in seeds]
 
 
@@ -192,7 +192,7 @@ def test_heic_needs_its_extra(tmp_path, monkeypatch):
     (tmp_path / "dog").mkdir()
     orange = bytes([250, 120, 10] * 64 * 32)
     pillow_heif.from_bytes("RGB", (64, 32), orange).save(tmp_path / "dog/IMG_1.HEIC")
-    image = read_listing(str(tmp_path)).splits["all"][1][0]
+    image = splits_of(read_listing(str(tmp_path)))["all"][1][0]
     assert image.size == (64, 32) and image.getpixel((9, 9)) == pytest.approx((250, 120, 10), abs=4)
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
     with pytest.raises(UserError, match="pip install pillow-heif"):
