@@ -135,18 +135,18 @@ def _remark_on_rival(table: Table, label: int) -> None:
 
 
 def _one(table: Table, role: str, reading: Reading) -> int | None:
-    found = named(table.header, role, reading)
-    if len(found) > 1:
-        raise _ambiguous(table, found, role)
-    return found[0] if found else None
+    return _only(table, role, named(table.header, role, reading))
 
 
-def _ambiguous(table: Table, columns: list[int], role: str) -> UserError:
-    names = " and ".join(repr(table.header[column]) for column in columns)
-    return UserError(
-        f"{table.place}: the columns {names} could each be the {role}. "
-        f"Name one as data.{role}_column."
-    )
+def _only(table: Table, role: str, columns: list[int]) -> int | None:
+    """Several columns with a claim to one role are refused."""
+    if len(columns) > 1:
+        names = " and ".join(repr(table.header[column]) for column in columns)
+        raise UserError(
+            f"{table.place}: the columns {names} could each be the {role}. "
+            f"Name one as data.{role}_column."
+        )
+    return columns[0] if columns else None
 
 
 def _column_of_images(table: Table, names_image: Callable[[str], bool]) -> int | None:
@@ -157,9 +157,7 @@ def _column_of_images(table: Table, names_image: Callable[[str], bool]) -> int |
         # A column without a name is a data frame's index.
         if table.header[column] and 2 * sum(map(names_image, values)) > len(lines):
             found.append(column)
-    if len(found) > 1:
-        raise _ambiguous(table, found, "path")
-    return found[0] if found else None
+    return _only(table, "path", found)
 
 
 def _values(table: Table, column: int) -> set[str]:
@@ -188,9 +186,7 @@ def _split_column(table: Table, reading: Reading, taken: set[int | None], split:
         return None
     flags = [i for i, name in enumerate(table.header) if _flag(name, prefixed=True)]
     if flags and split not in ("val", "test"):
-        if len(flags) > 1:
-            raise _ambiguous(table, flags, "split")
-        return flags[0]
+        return _only(table, "split", flags)
     column = column_of_splits(table.lines, taken)
     if column is not None:
         name = repr(table.header[column]) if column < len(table.header) else f"number {column + 1}"
@@ -263,11 +259,6 @@ def _group_column(
     cells = {i: [group_of_cell(line.cell(i)) for line in table.lines] for i in found}
     found = sorted((i for i in found if any(cells[i])), key=rank)
 
-    def enough(column: int) -> bool:
-        return (
-            most_groups([line.cell(label) for line in table.lines], cells[column]) >= LEAST_GROUPS
-        )
-
     def encloses(outer: int, inner: int) -> bool:
         pairs = {pair for pair in zip(cells[inner], cells[outer], strict=True) if pair[0]}
         return len(pairs) == len(dict(pairs)) > len(set(dict(pairs).values()) - {""}) > 0
@@ -275,5 +266,6 @@ def _group_column(
     def widest(inner: int, outer: int) -> int:
         return outer if all(cells[outer]) and encloses(outer, inner) else inner
 
-    found = list(filter(enough, found)) or found[:1]
+    labels = [line.cell(label) for line in table.lines]
+    found = [i for i in found if most_groups(labels, cells[i]) >= LEAST_GROUPS] or found[:1]
     return functools.reduce(widest, found) if found else None

@@ -55,17 +55,15 @@ def _one_each(named: list[tuple[str, Folder]]) -> dict[str, Folder]:
     return splits
 
 
-def _unwrapped(folder: Folder, split: str) -> Folder:
+def _unwrapped(folder: Folder, split: str = "") -> Folder:
+    """Below any levels that hold just one folder. That of a `split` may hold just one class."""
     while len(folder.folders) == 1 and not folder.loose_images:
-        (child,) = folder.folders
-        unlabelled = split == "test" and text.UNLABELLED.fullmatch(text.fold(child.name))
-        if not (
-            text.split_in_name(child.name) == split
-            or text.names_no_class([child.name])
-            or unlabelled
-        ):
+        name = folder.folders[0].name
+        unlabelled = split == "test" and text.UNLABELLED.fullmatch(text.fold(name))
+        wraps = text.split_in_name(name) == split or text.names_no_class([name]) or unlabelled
+        if split and not wraps:
             break
-        folder = child
+        (folder,) = folder.folders
     return folder
 
 
@@ -179,10 +177,7 @@ def _remark_on_subfolders(classes: list[Folder]) -> None:
 
 
 def _subfolders(folder: Folder) -> set[str]:
-    """Their names, below any levels that hold just one folder."""
-    while len(folder.folders) == 1 and not folder.loose_images:
-        (folder,) = folder.folders
-    return {text.fold(child.name) for child in folder.folders if child.has_images()}
+    return {text.fold(child.name) for child in _unwrapped(folder).folders if child.has_images()}
 
 
 def _masks(folder: Folder) -> list[str]:

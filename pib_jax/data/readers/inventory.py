@@ -20,7 +20,9 @@ HARMLESS = (LITTER, _DOCUMENTS, EXCLUDED)
 """The reasons that are no loss to the user."""
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".parquet")
-_WORKBOOKS = (".xlsx", ".xls", ".ods")
+_WORKBOOKS = "workbook(s), not used; save one as CSV if it holds the labels"
+_BY_SUFFIX = dict.fromkeys(TABLE_SUFFIXES, UNUSED_TABLES) | {".txt": "text file(s), not used"}
+_BY_SUFFIX |= dict.fromkeys((".xlsx", ".xls", ".ods"), _WORKBOOKS)
 _DOCUMENT = re.compile(r"(readme|licen[cs]e|citation|notice)\b.*|.*\.(md|rst)", re.IGNORECASE)
 
 
@@ -106,11 +108,5 @@ def _why_no_image(path: str, photos: set[str]) -> str:
     if suffix in RAW_SUFFIXES:
         twin = "with a twin in another format" if stem in photos else "to be exported as JPEG first"
         return f"camera RAW file(s) {twin}"
-    if suffix in _WORKBOOKS:
-        return "workbook(s), not used; save one as CSV if it holds the labels"
-    if suffix in TABLE_SUFFIXES:
-        return UNUSED_TABLES
-    if suffix == ".txt":
-        return "text file(s), not used"
     kind = f"{suffix} file(s)" if suffix else "file(s) without an extension"
-    return f"{kind}, which Pillow does not read as images"
+    return _BY_SUFFIX.get(suffix, f"{kind}, which Pillow does not read as images")

@@ -181,8 +181,9 @@ def listing_of_manifests(
         if not manifest.columns.labelled:
             raise manifest.no_label_column(reading)
         rows += manifest.rows
+        if manifest.split == "train" and not reading.split_column:
+            _remark_on_test_folder(manifest, index)
     rows += in_folders
-    _remark_on_test_folder(manifests, index, reading)
     rows = _without_placeholders(_split_by_folder(rows, index, reading, inventory), inventory)
     if not rows:
         raise UserError(f"{manifests[0].table.path} has no labelled image that is left to read.")
@@ -215,18 +216,15 @@ def listing_of_manifests(
     )
 
 
-def _remark_on_test_folder(
-    manifests: Sequence[Manifest], index: ImageIndex, reading: Reading
-) -> None:
-    for one in () if reading.split_column else manifests:
-        if one.split == "train" and one.columns.split is None and not one.table.pictures:
-            splits = [index.split_of(row.path) for row in one.rows]
-            if {"train", "test"} <= set(splits):
-                remark(
-                    f"{one.table.path} is named for training, so its {splits.count('test'):,} "
-                    "image(s) in a test folder are used for that. Rename it to keep them apart, "
-                    f"or set data.split_column={NONE}."
-                )
+def _remark_on_test_folder(one: Manifest, index: ImageIndex) -> None:
+    if one.columns.split is None and not one.table.pictures:
+        splits = [index.split_of(row.path) for row in one.rows]
+        if {"train", "test"} <= set(splits):
+            remark(
+                f"{one.table.path} is named for training, so its {splits.count('test'):,} "
+                "image(s) in a test folder are used for that. Rename it to keep them apart, "
+                f"or set data.split_column={NONE}."
+            )
 
 
 def _split_by_folder(
