@@ -120,36 +120,38 @@ def _find(command: Command, usual: Path) -> Request | None:
 
 
 def _reopen(command: Command, folder: RunFolder, presets: Presets | None) -> Request:
-    """Only the keys that this command gives otherwise than the first one did are looked at."""
+    """A resume may change the free keys, and where the data and the backbone lie."""
     stored, inputs = folder.settings(), folder.inputs()
-    given, before = _normalised(command.settings(inputs["bundled"])), inputs["given"]
-    changed = [name for name in KEYS if _as_json(given.get(name)) != before.get(name)]
-    own = own_settings(given.get("method"))
-    changed += [name for name, value in own.items() if name not in given and value != stored[name]]
-    changed += [SETTLES[name] for name in changed if name in SETTLES and name in stored["auto"]]
-    changed = [name for name in changed if name not in given or given[name] != stored[name]]
-    movable = {name for name in changed if name in LOCATIONS or KEYS[name].free} - {"auto"}
-    now = given
-    if not set(changed) <= movable & given.keys():
-        now = flatten(run_config(given, presets))
-    differences = []
-    for name in dict.fromkeys(changed):
-        is_open = name not in now
-        if ((name in stored["auto"]) if is_open else now[name] == stored[name]) or (
-            is_open and KEYS[name].free
-        ):
-            movable.discard(name)
-        elif is_open or name not in movable:
-            differences.append(f"{name} ({stored[name]!r} there, {now.get(name, 'auto')!r} now)")
+    given = _normalised(command.settings(inputs["bundled"]))
+    doubtful = _given_otherwise(given, inputs["given"], stored)
+    may_change = {name for name in doubtful if name in LOCATIONS or KEYS[name].free}
+    now = (
+        given if set(doubtful) <= may_change & given.keys() else flatten(run_config(given, presets))
+    )
+    changes, differences = {}, []
+    for name in doubtful:
+        value = now.get(name, "auto")
+        if value == stored[name] or (name not in now and name in stored["auto"]):
+            continue
+        if name in may_change and name in now:
+            changes[name] = value
+        elif not KEYS[name].free:
+            differences.append(f"{name} ({stored[name]!r} there, {value!r} now)")
     if differences:
         raise folder.another_run("; ".join(differences))
-    config = nest(stored | {name: now[name] for name in movable})
-    bundled = command.to_store(inputs["bundled"])
-    return Request(given, bundled, config, folder, moved=bool(movable.intersection(LOCATIONS)))
+    bundled, moved = command.to_store(inputs["bundled"]), bool(changes.keys() & LOCATIONS)
+    return Request(given, bundled, nest(stored | changes), folder, moved)
 
 
-def _as_json(value: Any) -> Any:
-    return list(value) if isinstance(value, tuple) else value
+def _given_otherwise(given: Settings, before: Settings, stored: Settings) -> list[str]:
+    """The keys in which a command may differ from a run's first. No default of ours counts."""
+    as_stored, own = json.loads(json.dumps(given)), own_settings(given.get("method"))
+    names = {name for name in KEYS if as_stored.get(name) != before.get(name)}
+    names |= {name for name in own.keys() - given.keys() if own[name] != stored[name]}
+    names |= {SETTLES[name] for name in names & SETTLES.keys() if name in stored["auto"]}
+    if "auto" in names:
+        names = names - {"auto"} | set(KEYS["auto"].choices)
+    return [k for k in KEYS if k in names and (k not in given or given[k] != stored[k])]
 
 
 def _normalised(given: Mapping[str, Any]) -> Settings:

@@ -121,6 +121,7 @@ def test_a_stored_plan_outlives_the_machine_and_the_defaults(open_run, tmp_path,
     assert_same_weights(tmp_path / "whole", tmp_path / "again")
     ours, theirs = (defining(RunFolder(name).settings()) for name in ("whole", "again"))
     assert ours == theirs
+    assert main(["--config=plan.json", "--workdir=whole"]) == 0
 
 
 @pytest.mark.parametrize(("late", "blocks", "probe"), [(False, 1, False), (True, 0, True)])
