@@ -4,7 +4,7 @@ import json
 import logging
 import re
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +35,6 @@ TOLERANCE = 1e-3
 _FEATURE_TOLERANCE = 0.01
 _LOG_TOLERANCE = 0.02  # Saturated probabilities would hide a fault that their logarithms show.
 _LARGEST_FILE = 2**31 - 2**26  # Protocol buffers and FlatBuffers both stop at 2 GB.
-
-Predict = Callable[[np.ndarray], Any]
 
 
 def export(
@@ -74,9 +72,7 @@ def export(
             (scratch / "model.onnx").unlink()
             card["parity"] = {}
         if "stablehlo" in formats:
-            logger.info("Writing and checking model.stablehlo.")
-            got = _write_stablehlo(folded, scratch)(pixels)
-            card["parity"]["stablehlo"] = _check_parity("stablehlo", got, expected)
+            card["parity"]["stablehlo"] = _write_stablehlo(folded, scratch, pixels, expected)
         images[0].save(scratch / "reference.png")
         np.save(scratch / "reference_input.npy", pixels[:1])
         np.save(scratch / "reference_output.npy", expected[:1])
@@ -163,14 +159,16 @@ def standalone_script() -> str:
     return re.sub(r"^from pib_jax\.(\S+) import .*$", code_of, script, flags=re.MULTILINE)
 
 
-def _write_stablehlo(folded: Folded, folder: Path) -> Predict:
+def _write_stablehlo(folded: Folded, folder: Path, pixels: Any, expected: np.ndarray) -> float:
+    logger.info("Writing and checking model.stablehlo.")
     # The model's code needs a known batch size, and under vmap it sees one image.
     function = jax.jit(jax.vmap(lambda image: _outputs(*folded, image[None])[0][0]))
     (batch,) = jax.export.symbolic_shape("batch")
     shape = jax.ShapeDtypeStruct((batch, *folded.model.input.shape), np.uint8)
     exported = jax.export.export(function, platforms=("cpu", "cuda", "tpu"))(shape)
     (path := folder / "model.stablehlo").write_bytes(exported.serialize())
-    return jax.export.deserialize(bytearray(path.read_bytes())).call
+    got = jax.export.deserialize(bytearray(path.read_bytes())).call(pixels)
+    return _check_parity("stablehlo", got, expected)
 
 
 def _check_parity(kind: str, got: np.ndarray, expected: np.ndarray) -> float:

@@ -1,5 +1,6 @@
 """A thin layer over the `onnx` package's builder, in which a NumPy array becomes a constant."""
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,6 +19,7 @@ class Graph:
     def __init__(self) -> None:
         self._nodes: list[onnx.NodeProto] = []
         self._constants: list[onnx.TensorProto] = []
+        self._outputs: list[onnx.ValueInfoProto] = []
 
     def op(self, kind: str, *inputs: Any, name: str = "", **attributes: Any) -> Value:
         names = [one if isinstance(one, str) else self._constant(one) for one in inputs]
@@ -66,17 +68,14 @@ class Graph:
             gate = self.op("Tanh", self.op("Mul", inner, (2 / np.pi) ** 0.5))
         return self.op("Mul", self.op("Mul", x, self.op("Add", gate, 1.0)), 0.5)
 
-    def model(
-        self, inputs: dict[str, Any], outputs: dict[str, Any], **fields: Any
-    ) -> onnx.ModelProto:
-        """`inputs` and `outputs` give each name's dtype and shape."""
+    def output(self, x: Value, dtype: Any, *shape: int) -> None:
+        """Makes a named value the next output. Its shape is given without the batch."""
+        self._outputs.append(_declare(x, dtype, shape))
 
-        def declare(name: str, dtype: Any, shape: Any) -> onnx.ValueInfoProto:
-            kind = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-            return onnx.helper.make_tensor_value_info(name, kind, shape)
-
-        given, made = ([declare(name, *one[name]) for name in one] for one in (inputs, outputs))
-        graph = onnx.helper.make_graph(self._nodes, "classifier", given, made, self._constants)
+    def model(self, image: Value, shape: Sequence[int], **fields: Any) -> onnx.ModelProto:
+        """With one input, a batch of uint8 images of this shape."""
+        ends = [_declare(image, np.uint8, shape)], self._outputs
+        graph = onnx.helper.make_graph(self._nodes, "classifier", *ends, self._constants)
         opsets = [onnx.helper.make_opsetid("", OPSET)]
         return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, **fields)
 
@@ -86,3 +85,8 @@ class Graph:
             array = array.astype(np.int64 if array.dtype.kind in "iu" else np.float32, copy=False)
         self._constants.append(onnx.numpy_helper.from_array(array, name))
         return name
+
+
+def _declare(name: str, dtype: Any, shape: Sequence[int]) -> onnx.ValueInfoProto:
+    kind = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    return onnx.helper.make_tensor_value_info(name, kind, ["batch", *shape])

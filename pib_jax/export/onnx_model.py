@@ -23,28 +23,23 @@ from pib_jax.models.vit import ViTSpec
 from pib_jax.models.windows import Windows
 from pib_jax.structs import Tree
 
-INPUT, OUTPUT = "image", "probabilities"
+INPUT = "image"
 
 
 def build(folded: Folded, predictor: Predictor | None = None) -> onnx.ModelProto:
     """`predictor` has the thresholds behind the label and the mark of a foreign image."""
-    model, builder = folded.model, _Builder(folded)
+    model, builder, head = folded.model, _Builder(folded), folded.trainable["head"]
     spec: Any = model.architecture
     patches = builder.patches()
     features = (builder.swin if isinstance(spec, SwinSpec) else builder.vit)(patches, spec)
-    builder.op("Softmax", builder.dense(features, folded.trainable["head"]), name=OUTPUT)
-    builder.op("Identity", features, name="embedding")
-    width = len(folded.trainable["head"]["kernel"])
-    return builder.model(
-        {INPUT: (np.uint8, ["batch", *model.input.shape])},
-        {
-            OUTPUT: (np.float32, ["batch", model.classes]),
-            "embedding": (np.float32, ["batch", width]),
-        }
-        | (outputs.add(builder, INPUT, OUTPUT, features, predictor) if predictor else {}),
-        producer_name="pib_jax",
-        producer_version=pib_jax.__version__,
-    )
+    chances = builder.op("Softmax", builder.dense(features, head), name="probabilities")
+    builder.output(chances, np.float32, model.classes)
+    embedding = builder.op("Identity", features, name="embedding")
+    builder.output(embedding, np.float32, len(head["kernel"]))
+    if predictor:
+        outputs.add(builder, INPUT, chances, features, predictor)
+    producer = {"producer_name": "pib_jax", "producer_version": pib_jax.__version__}
+    return builder.model(INPUT, model.input.shape, **producer)
 
 
 class _Builder(Graph):

@@ -1,7 +1,6 @@
 """The ONNX graph's outputs after `probabilities`. They follow `evaluation/inference.py`."""
 
 import math
-from typing import Any
 
 import numpy as np
 import onnx
@@ -15,20 +14,15 @@ from pib_jax.inputs import InputSpec
 _FLOAT = onnx.TensorProto.FLOAT
 
 
-def add(
-    graph: Graph, image: Value, chances: Value, features: Value, predictor: Predictor
-) -> dict[str, Any]:
-    """Returns each new output's dtype and shape."""
-    graph.op("Identity", _label(graph, chances, predictor), name="label")
-    declared: dict[str, Any] = {"label": (np.int64, ["batch"])}
+def add(graph: Graph, image: Value, chances: Value, features: Value, predictor: Predictor) -> None:
+    graph.output(graph.op("Identity", _label(graph, chances, predictor), name="label"), np.int64)
     if detector := predictor.detector:
         distance = graph.op("Identity", _distance(graph, features, detector), name="distance")
         far = graph.op("Not", graph.op("LessOrEqual", distance, detector.limit))
         contrast = _contrast(graph, image, predictor.engine.model.input)
         blank = graph.op("Less", contrast, detector.bank.least_contrast)
-        graph.op("Or", far, blank, name="foreign")
-        declared |= {"foreign": (np.bool_, ["batch"]), "distance": (np.float32, ["batch"])}
-    return declared
+        graph.output(graph.op("Or", far, blank, name="foreign"), np.bool_)
+        graph.output(distance, np.float32)
 
 
 def _label(graph: Graph, chances: Value, predictor: Predictor) -> Value:

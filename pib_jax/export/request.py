@@ -1,11 +1,9 @@
 """What an export consists of, and what is refused before it starts. Imports no JAX."""
 
-import contextlib
 import hashlib
 import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from pib_jax.errors import UserError, unknown_choice
 from pib_jax.storage import check_writable, read_json
@@ -46,7 +44,11 @@ def check_request(output: Path, formats: Sequence[str], data: object = None) -> 
 
 def written_before(output: Path) -> list[str]:
     """The files that an earlier export may have left there, and that a new one may replace."""
-    if not (card := _earlier_card(output)):
+    try:
+        card = read_json(output / "model.json")
+    except UserError:
+        return []
+    if "pib_jax" not in card.get("versions", ()):
         return []
     digests = card.get("pages", {})
     pages = (name for name in PAGES if (output / name).is_file())
@@ -56,11 +58,3 @@ def written_before(output: Path) -> list[str]:
 
 def digest_of(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
-
-
-def _earlier_card(output: Path) -> dict[str, Any]:
-    """The `model.json` of an export that is already there, or nothing."""
-    with contextlib.suppress(UserError):
-        if "pib_jax" in (card := read_json(output / "model.json")).get("versions", ()):
-            return card
-    return {}
