@@ -51,10 +51,8 @@ def run(args: argparse.Namespace) -> int:
     ]
     rounds = Key(0, "", least=1, most=10_000).check("--rounds", args.rounds)
     batch_size = (64 if args.target else 8) if args.batch_size is None else args.batch_size
-    sizes = (
-        check_setting("data.image_size", args.image_size),
-        check_setting("train.batch_size", batch_size),
-    )
+    image_size = check_setting("data.image_size", args.image_size)
+    sizes = image_size, check_setting("train.batch_size", batch_size)
     _check(args, plan)
     cases = [
         Case(kind, args.method, args.backbone, *sizes, length, args.precision, args.attention)

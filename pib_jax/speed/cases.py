@@ -1,7 +1,6 @@
 """What is timed. Imports neither JAX nor PyTorch."""
 
 import dataclasses
-from typing import Any, Protocol
 
 import numpy as np
 
@@ -27,13 +26,3 @@ class Case:
         shape = (self.batch_size, *InputSpec(self.image_size).shape)
         pixels = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
         return pixels, np.arange(self.batch_size, dtype=np.int32) // 2 % CLASSES
-
-
-class Contender(Protocol):
-    """One implementation of one case, ready to run."""
-
-    def run(self, steps: int) -> None:
-        """Returns when the device has finished them."""
-
-    def describe(self) -> dict[str, Any]:
-        """`peak_memory_mb` so far, and whatever else it knows."""

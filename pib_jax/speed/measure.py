@@ -18,13 +18,13 @@ _TURN_SECONDS = 0.5  # A turn takes at least this long, however quick a step is.
 class _Timed:
     """A contender that has compiled, and its turns so far."""
 
-    def __init__(self, worker: workers.Worker, turn_seconds: float) -> None:
+    def __init__(self, worker: workers.Worker) -> None:
         self.worker, self.seconds = worker, list[float]()
-        self._first, self._turn_seconds = worker.call(workers.seconds_per_step, 1), turn_seconds
+        self._first = worker.call(workers.seconds_per_step, 1)
 
     def take_turn(self) -> None:
         # The first step after a wait finds its memory cold, as no step of a real run does.
-        steps = max(1, round(self._turn_seconds / self.worker.call(workers.seconds_per_step, 1)))
+        steps = max(1, round(_TURN_SECONDS / self.worker.call(workers.seconds_per_step, 1)))
         self.seconds.append(self.worker.call(workers.seconds_per_step, steps))
 
     def summary(self, batch_size: int) -> dict[str, Any]:
@@ -38,11 +38,7 @@ class _Timed:
 
 
 def measure_group(
-    cases: list[Case],
-    machine: dict[str, Any],
-    peers: Iterable[str],
-    rounds: int,
-    turn_seconds: float = _TURN_SECONDS,
+    cases: list[Case], machine: dict[str, Any], peers: Iterable[str], rounds: int
 ) -> list[dict[str, Any]]:
     """A row for each case. `peers` ("eager", "compiled") run the first one too."""
     with contextlib.ExitStack() as running:
@@ -50,7 +46,7 @@ def measure_group(
         def start(function: Any, *arguments: Any) -> _Timed:
             worker = running.enter_context(workers.Worker())
             worker.call(function, *arguments)
-            return _Timed(worker, turn_seconds)
+            return _Timed(worker)
 
         ours = [start(workers.start_ours, case) for case in cases]
         vit = ours[0].worker.call(workers.describe)["vit"]

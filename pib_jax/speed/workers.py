@@ -4,12 +4,15 @@ import concurrent.futures
 import multiprocessing
 import os
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pib_jax.errors import RunError
-from pib_jax.speed.cases import Contender
 
-_contender: list[Contender] = []  # The one of this worker.
+if TYPE_CHECKING:
+    from pib_jax.speed.ours import Ours
+    from pib_jax.speed.peer import Peer
+
+_contender: list["Ours | Peer"] = []  # The one of this worker.
 
 
 class Worker(concurrent.futures.ProcessPoolExecutor):
@@ -49,7 +52,7 @@ def start_peer(*arguments: Any) -> None:
 
 def seconds_per_step(steps: int) -> float:
     began = time.perf_counter()
-    _contender[0].run(steps)
+    _contender[0].run(steps)  # It returns when the device has finished them.
     return (time.perf_counter() - began) / steps
 
 
