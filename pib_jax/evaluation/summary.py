@@ -1,11 +1,13 @@
 """A run's result, for a person to read."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from pib_jax.evaluation import threshold_text
 from pib_jax.store.result import Overlap, ProbeComparison, Result, first_blocks, method_of
 from pib_jax.store.run_folder import RunFolder
+from pib_jax.targets import rates
 
 _SPLITS = {"train": "training", "val": "validation", "trainval": "training and validation"}
 _SPLITS["test"] = "test"
@@ -18,6 +20,8 @@ def summarise(result: Result, workdir: Path) -> str:
         f"{part} {size:,}" for part, size in result["parameters_by_partition"].items()
     )
     speed, thresholds = result["train_images_per_second"], RunFolder(workdir).thresholds()
+    tested, balanced = result["test_images"], result["test_balanced_accuracy"]
+    spread = _spread(result["test_interval"], result.get("test_groups", tested), tested, balanced)
     rows = {
         "Run": f"{result['method']}, {result['recipe']} recipe, seed {result['seed']}",
         "Data": f"{data['name']} ({'official' if data['official'] else 'unofficial'} split), "
@@ -27,7 +31,7 @@ def summarise(result: Result, workdir: Path) -> str:
         "Trained": f"{result['trainable_parameters']:,} parameters ({parts})",
         "Kept": _kept(result),
         "Validation": _accuracy(result["val_accuracy"], data["images"].get("val", 0)),
-        "Test": _accuracy(result["test_accuracy"], result["test_images"]) + _spread(result),
+        "Test": _accuracy(result["test_accuracy"], tested) + spread,
         "Also": "; ".join(
             f"{_accuracy(test['accuracy'], test['images'])} in {name}, "
             f"among its {test['classes']} classes"
@@ -37,7 +41,7 @@ def summarise(result: Result, workdir: Path) -> str:
         "Refit": _refit(result),
         "Foreign": threshold_text.of_limit(limit) if (limit := thresholds["foreign"]) else "",
         "Threshold": threshold_text.of_point(at) if (at := thresholds["operating_point"]) else "",
-        "Warning": " ".join([*_data_warnings(result), *_warnings(result), *seen_warnings(result)]),
+        "Warning": " ".join(_warnings(result)),
         "Speed": (f"{speed:,.1f} images/s in training, " if speed else "")
         + f"{result['precision']} on {result['devices']} x {result['hardware']['device']}, "
         f"peak memory {result['peak_memory_mb']:,} MB",
@@ -45,6 +49,17 @@ def summarise(result: Result, workdir: Path) -> str:
         "Report": str(page) if (page := workdir / "report.html").is_file() else "",
     }
     return "\n".join(f"{name:<11} {text}" for name, text in rows.items() if text)
+
+
+def describe_score(score: dict[str, Any]) -> str:
+    """What `pib evaluate` prints."""
+    text = "Accuracy {accuracy:.2f}% on {images} {split} images of {data}".format(**score)
+    text += _spread(score["interval"], score["groups"], score["images"], score["balanced_accuracy"])
+    if "operating_point" in score:
+        text += f"\nAt the operating point: {threshold_text.of_cost(score['operating_point'])}"
+    if "foreign" in score:
+        text += f"\nMarked foreign: {rates.show(score['foreign'])}"
+    return text
 
 
 def page_text(result: Result, data: str, split: str, own_data: bool) -> tuple[str, list[str]]:
@@ -103,19 +118,14 @@ def over_groups(groups: int, images: int) -> str:
     return f", counting {groups:,} groups" if groups < images else ""
 
 
-def _data_warnings(result: Result) -> list[str]:
-    sentences = overlap_warnings(result.get("overlaps", []))
+def _warnings(result: Result) -> Iterator[str]:
+    yield from overlap_warnings(result.get("overlaps", []))
     if count := result.get("data_warnings"):
-        sentences.append(f"The data drew {count} warning(s), which `pib check` repeats.")
-    return sentences
-
-
-def _warnings(result: Result) -> list[str]:
-    if headline := result.get("headline"):
-        errors = headline["calibration_error"], headline["uncalibrated_error"]
-        chance = chance_warning(headline["interval"], headline["commonest_share"])
-        return chance + calibration_warning(*errors)
-    return []
+        yield f"The data drew {count} warning(s), which `pib check` repeats."
+    if score := result.get("headline"):
+        yield from chance_warning(score["interval"], score["commonest_share"])
+        yield from calibration_warning(score["calibration_error"], score["uncalibrated_error"])
+    yield from seen_warnings(result)
 
 
 def _refit(result: Result) -> str:
@@ -166,13 +176,11 @@ def _verdict(probe: ProbeComparison) -> str:
     return text + _PROBE_ALONE * (wins <= losses)
 
 
-def _spread(result: Result) -> str:
-    if not result["test_interval"]:
+def _spread(interval: list[float] | None, groups: int, images: int, balanced: float | None) -> str:
+    if not interval:
         return ""
-    low, high = result["test_interval"]
-    groups = over_groups(result.get("test_groups", result["test_images"]), result["test_images"])
-    balanced = result["test_balanced_accuracy"]
-    return f" (95% interval {low:.1f} to {high:.1f}{groups}); balanced {balanced:.2f}%"
+    ends = "{:.1f} to {:.1f}".format(*interval)
+    return f" (95% interval {ends}{over_groups(groups, images)}); balanced {balanced:.2f}%"
 
 
 def _accuracy(percent: float | None, images: int) -> str:
