@@ -54,9 +54,8 @@ def run(args: argparse.Namespace) -> int:
     header = ["path", *target.columns(top_k)]
     if limit is not None:
         header.insert(len(COLUMNS), "unsure")
-    header += ["foreign"] * marks + [
-        spreadsheet(f"p({name})") for name in classes if args.per_class
-    ]
+    header += ["foreign"] * marks
+    header += [spreadsheet(f"p({name})") for name in classes if args.per_class]
     if lack := trained.lacks():
         logger.warning("%s", lack)
     if point := trained.predictor.thresholds["operating_point"]:

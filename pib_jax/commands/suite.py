@@ -1,6 +1,7 @@
 """Search, final runs over seeds, and tables, for many tasks and methods."""
 
 import argparse
+import dataclasses
 import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -38,12 +39,15 @@ def run(args: argparse.Namespace) -> int:
     from pib_jax.pipeline.data import other_tests
     from pib_jax.suite.executors import Assignment, Executor
     from pib_jax.suite.folder import SuiteFolder
-    from pib_jax.suite.planning import make_plan
+    from pib_jax.suite.planning import make_plan, presentation
     from pib_jax.suite.reuse import FinishedRuns
 
     folder = SuiteFolder(args.workdir)
-    if args.tables_only:
-        return _tables_only(folder, args.overrides)
+    if args.tables_only:  # Of the stored plan, only the baseline, names and label may change.
+        given = parse_overrides(args.overrides)
+        changes = {"baseline": given.get("suite.baseline", ""), **presentation(given)}
+        _tables(folder, folder.extended_by(dataclasses.replace(folder.plan(), **changes)))
+        return 0
     bundled = folder.bundled()
     if args.config:
         command = read_command(args.config, args.overrides)
@@ -57,10 +61,8 @@ def run(args: argparse.Namespace) -> int:
     plan = folder.extended_by(asked)
     cells = folder.to_run(plan, asked)
     for task in asked.tasks.values():
-        for source in (
-            task,
-            *other_tests(plan.settings.get("data.other_tests", ()), task).values(),
-        ):
+        others = other_tests(plan.settings.get("data.other_tests", ()), task)
+        for source in (task, *others.values()):
             catalog.locate(source, plan.settings.get("data.root", ""))
     if args.dry_run:
         from pib_jax.suite.estimate import dry_run
@@ -113,16 +115,3 @@ def _tables(folder: "SuiteFolder", plan: "Plan") -> "Results":
     print(tables.as_text(results))
     logger.info("The tables are in %s; open report.html.", folder.path)
     return results
-
-
-def _tables_only(folder: "SuiteFolder", overrides: list[str]) -> int:
-    """From the stored plan. Only the baseline, the names and the label may be changed."""
-    import dataclasses
-
-    from pib_jax.config.files import parse_overrides
-    from pib_jax.suite.planning import presentation
-
-    given = parse_overrides(overrides)
-    changes = {"baseline": given.get("suite.baseline", ""), **presentation(given)}
-    _tables(folder, folder.extended_by(dataclasses.replace(folder.plan(), **changes)))
-    return 0

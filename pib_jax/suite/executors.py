@@ -17,7 +17,6 @@ from typing import Any
 from pib_jax.config.files import run_file
 from pib_jax.data import decoder
 from pib_jax.engine import gpus, runtime
-from pib_jax.engine.gpus import visible_gpus
 from pib_jax.errors import UserError
 from pib_jax.suite import slurm
 from pib_jax.suite.folder import SuiteFolder
@@ -94,7 +93,7 @@ class Executor:
         if kind == "slurm":
             options = slurm.options(given)
             return cls(kind, jobs or _SLURM_JOBS, [], options, slurm.gpus_per_job(options))
-        cards, each = visible_gpus(), given.get("train.devices", 0) or 1
+        cards, each = gpus.visible_gpus(), given.get("train.devices", 0) or 1
         jobs = jobs or len(cards) // each or 1
         if cards and jobs * each > len(cards):
             raise UserError(
