@@ -8,7 +8,7 @@ import numpy as np
 from pib_jax.data.dataset import Dataset, Source
 from pib_jax.data.table import members
 from pib_jax.errors import UserError
-from pib_jax.evaluation.score_page import tile
+from pib_jax.evaluation.explanation import gallery
 from pib_jax.pages import html, text
 
 PAGE, DUPLICATES, SUSPECTS = "report.html", "duplicates.csv", "suspects.csv"
@@ -53,12 +53,9 @@ def write(folder: Path, dataset: Dataset, table: np.ndarray, chances: np.ndarray
     # First the near-copies that span splits, and then those that span labels.
     copies = [same.tolist() for same in members(table["copy"]) if len(same) > 1]
     copies.sort(key=lambda same: [len(set(table[key][same])) < 2 for key in ("split", "label")])
-    listed = {
-        SUSPECTS: [rows[i] for i in ranking],
-        DUPLICATES: [rows[i] | {"group": n} for n, same in enumerate(copies, 1) for i in same],
-    }
-    for name, header in _HEADERS.items():
-        text.write_csv(folder / name, header, ([row[k] for k in header] for row in listed[name]))
+    grouped = [rows[i] | {"group": n} for n, same in enumerate(copies, 1) for i in same]
+    text.write_csv(folder / DUPLICATES, _HEADERS[DUPLICATES], grouped)
+    text.write_csv(folder / SUSPECTS, _HEADERS[SUSPECTS], [rows[i] for i in ranking])
     html.write_page(
         folder / PAGE,
         f"A check of the {len(table):,} images of {dataset.name}",
@@ -77,10 +74,9 @@ def _suspects(source: Source, rows: Rows, suspects: list[int], disputed: int) ->
         "first, but some are only hard images. "
     )
     captions = "Labelled {label} ({split})", "Suggested {suggested}, {suggested_probability:.0%}"
-    shown = suspects[:_SUSPECTS_SHOWN]
-    tiles = (tile(source, i, *(caption.format(**rows[i]) for caption in captions)) for i in shown)
+    shown = {i: [line.format(**rows[i]) for line in captions] for i in suspects[:_SUSPECTS_SHOWN]}
     whole = html.link(SUSPECTS, SUSPECTS), " ranks every image."
-    return [html.tag("p", lead, *whole), html.tag("div", *tiles, kind="gallery")]
+    return [html.tag("p", lead, *whole), gallery(source, shown)]
 
 
 def _near_copies(source: Source, rows: Rows, groups: list[list[int]]) -> list[str]:
@@ -91,9 +87,6 @@ def _near_copies(source: Source, rows: Rows, groups: list[list[int]]) -> list[st
         lead += f"{spanning:,} of those span two splits, which flatters the score, and come first. "
     parts: list[str] = [html.tag("p", lead, html.link(DUPLICATES, DUPLICATES), " lists them all.")]
     for number, same in enumerate(groups[:_GROUPS_SHOWN], 1):
-        tiles = (
-            tile(source, i, "{label} ({split})".format(**rows[i])) for i in same[:_COPIES_SHOWN]
-        )
-        parts.append(html.tag("h3", f"Group {number}: {len(same):,} images"))
-        parts.append(html.tag("div", *tiles, kind="gallery"))
+        shown = {i: ["{label} ({split})".format(**rows[i])] for i in same[:_COPIES_SHOWN]}
+        parts += [html.tag("h3", f"Group {number}: {len(same):,} images"), gallery(source, shown)]
     return parts

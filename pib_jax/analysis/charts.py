@@ -1,7 +1,6 @@
 """The line plots: scores against depth, training against epochs, and accuracy under damage."""
 
-import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,8 +8,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from pib_jax.analysis.corruptions import CORRUPTIONS
-from pib_jax.analysis.findings import BARE, Finding, Panel
+from pib_jax.analysis.findings import BARE, Panel
+from pib_jax.analysis.subjects import History
 from pib_jax.pages import figures
+from pib_jax.pages.figures import Chart
 
 TITLES = {
     "trajectory": "Trajectory",
@@ -30,26 +31,6 @@ _LOSSES = {
 }
 _BY_LAYER = {"gate": "Gate", "compression": "Raw compression", "sufficiency": "Raw sufficiency"}
 _BARE_STYLE = {"color": figures.GREY, "linestyle": "--"}
-
-
-@dataclasses.dataclass(frozen=True)
-class Chart:
-    """A finished figure, with its data and how to read it."""
-
-    name: str
-    title: str
-    caption: str
-    png: bytes
-    pdf: bytes
-    header: Sequence[str]
-    rows: list[Sequence[Any]]
-
-    @classmethod
-    def of(
-        cls, figure: Figure, name: str, title: str, caption: str, header: str, rows: list[Any]
-    ) -> "Chart":
-        files = figures.render(figure), figures.render(figure, "pdf")
-        return cls(name, title, caption, *files, header.split(), rows)
 
 
 def layer_curves(panel: Panel) -> Chart:
@@ -79,15 +60,14 @@ def attention_curves(panel: Panel) -> Chart:
 def _against_depth(panel: Panel, scores: list[str], name: str, title: str, caption: str) -> Chart:
     across, rows = min(len(scores), 3), list[Any]()
     with figures.new_figure(9.5, 0.4 + 2.7 * len(scores) / across) as figure:
-        for axes, score in zip(
-            figure.subplots(len(scores) // across, across).flat, scores, strict=True
-        ):
+        grid = figure.subplots(len(scores) // across, across)
+        for axes, score in zip(grid.flat, scores, strict=True):
             rows += _score_by_block(axes, panel, score)
             axes.set(title=TITLES[score], xlabel="Block")
         _legend(figure, panel, bare=True)
         if np.isnan(panel.curves("trajectory")[BARE]).any() and "trajectory" in scores:
             caption += " Trajectory is undefined for blocks of another width than the last."
-        return Chart.of(figure, name, title, caption, "score series layer mean low high", rows)
+        return Chart(figure, name, title, caption, "score series layer mean low high", rows)
 
 
 def overview(groups: list[Panel]) -> Chart:
@@ -105,7 +85,7 @@ def overview(groups: list[Panel]) -> Chart:
         _legend(figure, *groups, bare=True)
         caption = "Each row has scales of its own, so compare the lines within a plot."
         header = "panel score series layer mean low high"
-        return Chart.of(figure, "overview", "The paper's four scores", caption, header, rows)
+        return Chart(figure, "overview", "The paper's four scores", caption, header, rows)
 
 
 def _score_by_block(axes: Any, panel: Panel, score: str) -> list[Any]:
@@ -118,11 +98,25 @@ def _score_by_block(axes: Any, panel: Panel, score: str) -> list[Any]:
     return rows
 
 
-def training_curves(panel: Panel) -> Chart:
+def histories(panel: Panel) -> Iterator[Chart]:
+    """Of the runs on the first task. An imported run has no log."""
+    logs = {s: [f.history for f in found if f.history] for s, found in panel.first_task.items()}
+    logs = {series: runs for series, runs in logs.items() if runs}
+    if any(found.history for found in panel.findings):
+        yield _losses(panel, logs)
+    by_layer = {
+        series: {k: _logged(runs, k).mean(axis=0) for k in _BY_LAYER if any(r[0][k] for r in runs)}
+        for series, runs in logs.items()
+    }
+    if shown := {series: maps for series, maps in by_layer.items() if maps}:
+        yield _gates(panel, logs, shown)
+
+
+def _losses(panel: Panel, logs: dict[str, list[History]]) -> Chart:
     rows: list[Any] = []
     with figures.new_figure(9.5, 2.8) as figure:
         for axes, (key, title) in zip(figure.subplots(1, 4), _LOSSES.items(), strict=True):
-            for series, runs in _first_task(panel).items():
+            for series, runs in logs.items():
                 values = _logged(runs, key)
                 epochs = np.arange(1, values.shape[1] + 1)
                 rows += [(key, series, *row) for row in _band(axes, panel, series, epochs, values)]
@@ -134,37 +128,21 @@ def training_curves(panel: Panel) -> Chart:
             "penalty are zero for a method without them. The regulariser is normalised, so its "
             "level says little about the raw penalties in the next figure."
         )
-        return Chart.of(
+        return Chart(
             figure, "training", "The losses", caption, "value series epoch mean low high", rows
         )
 
 
-def layer_histories(panel: Panel) -> Iterator[Chart]:
-    """Nothing if no run logged its layers."""
-    shown = {
-        series: {
-            key: _logged(runs, key).mean(axis=0)
-            for key in _BY_LAYER
-            if any(r.history[0][key] for r in runs)
-        }
-        for series, runs in _first_task(panel).items()
-    }
-    if not (shown := {series: maps for series, maps in shown.items() if maps}):
-        return
+def _gates(panel: Panel, logs: dict[str, list[History]], shown: dict[str, dict[str, Any]]) -> Chart:
+    """`shown` has [epochs, blocks] for each series and value that was logged."""
     rows: list[Any] = []
     with figures.new_figure(9.5, 0.2 + 2.3 * len(shown)) as figure:
         grid = figure.subplots(len(shown), len(_BY_LAYER), squeeze=False)
         for line, (series, maps) in zip(grid, shown.items(), strict=True):
-            blocks = _first_task(panel)[series][0].history[0]["layers"]
+            blocks, label = logs[series][0][0]["layers"], figures.shorten(panel.label(series))
             for axes, key in zip(line, _BY_LAYER, strict=True):
                 if key not in maps:
-                    axes.text(
-                        0.5,
-                        0.5,
-                        f"{figures.shorten(panel.label(series))}: no {key}",
-                        ha="center",
-                        c=figures.GREY,
-                    )
+                    axes.text(0.5, 0.5, f"{label}: no {key}", ha="center", c=figures.GREY)
                     axes.set_axis_off()
                     continue
                 values = maps[key]
@@ -177,8 +155,7 @@ def layer_histories(panel: Panel) -> Iterator[Chart]:
                 image = axes.imshow(values.T, aspect="auto", origin="lower", extent=extent, **scale)
                 ticks = image.norm.inverse(np.linspace(0, 1, 5))
                 figure.colorbar(image, ticks=ticks, format="%.2g").minorticks_off()
-                axes.set(title=f"{figures.shorten(panel.label(series))}: {_BY_LAYER[key].lower()}")
-                axes.set(xlabel="Epoch", ylabel="Block")
+                axes.set(title=f"{label}: {_BY_LAYER[key].lower()}", xlabel="Epoch", ylabel="Block")
                 step = -(-len(blocks) // 8)
                 axes.set_yticks(range(0, len(blocks), step), blocks[::step])
                 axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
@@ -189,7 +166,7 @@ def layer_histories(panel: Panel) -> Iterator[Chart]:
             "for both penalties."
         )
         title = "Each block's gate and penalties"
-        yield Chart.of(figure, "gates", title, caption, "value series epoch layer mean", rows)
+        return Chart(figure, "gates", title, caption, "value series epoch layer mean", rows)
 
 
 def robustness_curves(panel: Panel) -> Iterator[Chart]:
@@ -217,23 +194,12 @@ def robustness_curves(panel: Panel) -> Iterator[Chart]:
             "flatter line is more robust."
         )
         header = "corruption series strength mean low high"
-        yield Chart.of(figure, "robustness", "Accuracy on damaged images", caption, header, rows)
+        yield Chart(figure, "robustness", "Accuracy on damaged images", caption, header, rows)
 
 
-def _first_task(panel: Panel) -> dict[str, list[Finding]]:
-    runs = {
-        s: [f for f in found if f.subject.task == panel.tasks[0]]
-        for s, found in panel.series.items()
-    }
-    trained = {series: [f for f in found if f.history] for series, found in runs.items()}
-    return {series: found for series, found in trained.items() if found}  # An import has no log.
-
-
-def _logged(runs: list[Finding], key: str) -> np.ndarray:
+def _logged(runs: list[History], key: str) -> np.ndarray:
     """[seeds, epochs, ...]"""
-    return np.array(
-        [[row[key] for row in run.history] for run in runs if run.history[0][key] != []], float
-    )
+    return np.array([[row[key] for row in run] for run in runs if run[0][key] != []], float)
 
 
 def _band(axes: Any, panel: Panel, series: str, x: np.ndarray, values: np.ndarray) -> list[Any]:

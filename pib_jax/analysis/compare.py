@@ -16,6 +16,8 @@ from pib_jax.targets.classification import ClassScores, mcnemar, probabilities
 
 logger = logging.getLogger(__name__)
 
+CHANGES = ("broken", "mended", "still wrong")
+
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
@@ -30,16 +32,13 @@ class Comparison:
     left_out: int  # Images that either run has learnt from, and the rest of their groups.
 
     @property
-    def changed(self) -> np.ndarray:
-        """The images whose label changed: broken, then mended, then wrong both times."""
+    def changed(self) -> dict[int, str]:
+        """The images whose label changed and how, in the order of `CHANGES`."""
         before, after = self.scores
         rows = np.flatnonzero(before.predicted != after.predicted)
         kind = np.where(before.right, 0, np.where(after.right, 1, 2))
-        return rows[np.lexsort((-after.confidence[rows], kind[rows]))]
-
-    def change(self, row: int) -> str:
-        before, after = self.scores
-        return "broken" if before.right[row] else "mended" if after.right[row] else "still wrong"
+        ordered = rows[np.lexsort((-after.confidence[rows], kind[rows]))].tolist()
+        return {row: CHANGES[kind[row]] for row in ordered}
 
     def record(self) -> dict[str, Any]:
         """The headline leaves out the classes that a run lacks, as it must get those wrong."""
@@ -59,7 +58,7 @@ class Comparison:
             "all_classes": self._paired(np.ones(len(labels), bool)),
             "by_class": dict(sorted(by_class.items(), key=lambda item: item[1]["difference"])),
             "operating_points": [*map(self._at_operating_point, self.runs, self.scores)],
-            "changed": [self._row(row) for row in self.changed.tolist()],
+            "changed": [self._row(row, change) for row, change in self.changed.items()],
         }
 
     def _among_shared(self) -> "Comparison":
@@ -97,14 +96,14 @@ class Comparison:
         cost = operating_point.cost(scores, target, labels)
         return {"target": threshold_text.target_of(point), "cost": cost}
 
-    def _row(self, row: int) -> dict[str, Any]:
+    def _row(self, row: int, change: str) -> dict[str, Any]:
         before, after = self.scores
         return {
             "path": self.source.name(row),
             "label": self.classes[self.source.labels[row]],
             "before": self.classes[before.predicted[row]],
             "after": self.classes[after.predicted[row]],
-            "change": self.change(row),
+            "change": change,
             "confidence_before": round(float(before.confidence[row]), 6),
             "confidence_after": round(float(after.confidence[row]), 6),
         }

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from pib_jax.analysis.compare import Comparison
+from pib_jax.analysis.compare import CHANGES, Comparison
 from pib_jax.evaluation import threshold_text
-from pib_jax.evaluation.score_page import tile
+from pib_jax.evaluation.explanation import gallery
 from pib_jax.pages import figures, html, text
 from pib_jax.targets import rates
 
@@ -22,11 +22,8 @@ def check_output(output: Path) -> None:
 
 
 def sentences(record: Record) -> list[str]:
-    (before, after), shared, everything = (
-        record["runs"],
-        record["shared_classes"],
-        record["all_classes"],
-    )
+    before, after = record["runs"]
+    shared, everything = record["shared_classes"], record["all_classes"]
     lines = [
         f"Before: {before}. After: {after}.",
         f"{everything['images']:,} images of {record['data']} are new to both; "
@@ -35,12 +32,8 @@ def sentences(record: Record) -> list[str]:
     if not shared or shared["images"] == everything["images"]:
         lines.append(_verdict("The accuracy", everything))
     else:
-        lines.append(
-            _verdict(
-                f"On the {shared['images']:,} images of classes that both know, the accuracy",
-                shared,
-            )
-        )
+        among = f"On the {shared['images']:,} images of classes that both know"
+        lines.append(_verdict(f"{among}, the accuracy", shared))
         first, second = map(rates.show, everything["accuracy"])
         lines.append(f"On all of the images, it goes from {first} to {second}.")
     if (choices := record["shared_choices"]) != shared:
@@ -99,26 +92,22 @@ def write(comparison: Comparison, record: Record, output: Path) -> Path:
         html.table(_HEADER, _class_rows(record)),
         html.tag("p", "Among many classes, about one in twenty has p below 0.05 by chance."),
     ]
-    changes = list(zip(comparison.changed.tolist(), record["changed"], strict=True))
-    for kind in ("broken", "mended", "still wrong"):
-        if chosen := [(index, row) for index, row in changes if row["change"] == kind]:
-            tiles = (
-                tile(
-                    comparison.source,
-                    index,
-                    f"Labelled {row['label']}",
-                    f"Before: {row['before']}, {row['confidence_before']:.0%}",
-                    f"After: {row['after']}, {row['confidence_after']:.0%}",
-                )
-                for index, row in chosen[:_TILES]
-            )
+    captions = (
+        "Labelled {label}",
+        "Before: {before}, {confidence_before:.0%}",
+        "After: {after}, {confidence_after:.0%}",
+    )
+    rows = dict(zip(comparison.changed, record["changed"], strict=True))
+    for kind in CHANGES:
+        if chosen := [index for index in rows if rows[index]["change"] == kind]:
+            shown = {i: [line.format(**rows[i]) for line in captions] for i in chosen[:_TILES]}
             count = f"{_TILES} of " * (len(chosen) > _TILES) + f"{len(chosen):,}"
             parts.append(html.tag("h2", f"Changed and {kind}: {count}"))
-            parts.append(html.tag("div", *tiles, kind="gallery"))
+            parts.append(gallery(comparison.source, shown))
     parts.append(
         html.tag("p", html.link(_TABLE, _TABLE), " lists every image whose label changed.")
     )
     title = " and ".join(run.folder.path.name for run in comparison.runs)
     html.write_page(output / _PAGE, f"{title} on the same images", *parts)
-    text.write_csv(output / _TABLE, _COLUMNS, ([r[c] for c in _COLUMNS] for r in record["changed"]))
+    text.write_csv(output / _TABLE, _COLUMNS, record["changed"])
     return output / _PAGE

@@ -1,6 +1,7 @@
 """Restores each run, measures it on the same images, and writes the report."""
 
 import dataclasses
+import functools
 import logging
 from pathlib import Path
 from typing import Any
@@ -33,15 +34,6 @@ class Sample:
     held_out: Source  # Shuffled.
     train: Source
 
-    @classmethod
-    def draw(cls, dataset: Dataset, split: str, options: Options) -> "Sample":
-        def shuffled(source: Source, count: int) -> Source:
-            order = np.random.default_rng(options.seed).permutation(len(source))
-            return Subset(source, order[: count or None])
-
-        held_out = shuffled(pick_split(dataset, split), options.images)
-        return cls(split, held_out, shuffled(pick_split(dataset, "train"), options.train_images))
-
 
 def diagnose(
     subjects: list[Subject], output: Path, options: Options, data: Dataset | None = None
@@ -69,15 +61,12 @@ def diagnose(
         transform, model = run.loading.transform, run.engine.model
         pixels = transform.crops, model.pixel_mean, model.pixel_std
         key = (_images_of(subject), subject.panel, pixels)
+        measure = functools.partial(measure_layers, run, sample=sample, pictured=options.layers)
         if key not in bare:
-            bare[key] = measure_layers(
-                run, *run.engine.bare(), sample, "Bare backbone", options.layers
-            )
+            bare[key] = measure(*run.engine.bare(), label="Bare backbone")
         measured = bare[key]
         if model.adapts_backbone:
-            measured = measure_layers(
-                run, run.engine, run.trainable, sample, "Layers", options.layers
-            )
+            measured = measure(run.engine, run.trainable, label="Layers")
         first = [sample.held_out[i] for i in range(min(layers.SHOWN_IMAGES, len(sample.held_out)))]
         findings.append(
             Finding(
@@ -118,20 +107,14 @@ def measure_robustness(
     if not options.robustness_images:
         return {}
     clean = Subset(source, np.arange(min(options.robustness_images, len(source))))
-    sources: dict[tuple[str, float], Source] = {("clean", 0): Corrupted(clean, "clean", 0, 0)}
-    for kind, (_, _, strengths) in CORRUPTIONS.items():
-        sources |= {
-            (kind, value): Corrupted(clean, kind, value, options.seed) for value in strengths
-        }
-    return {
-        key: score(
-            run.predictor.target,
-            run.engine,
-            run.trainable,
-            run.loading.batches(images, key[0].capitalize()),
-        ).accuracy
-        for key, images in sources.items()
-    }
+    accuracies: dict[tuple[str, float], float] = {}
+    damage = [(k, s) for k, (*_, strengths) in CORRUPTIONS.items() for s in strengths]
+    for kind, strength in (("clean", 0), *damage):
+        images = Corrupted(clean, kind, strength, options.seed)
+        batches = run.loading.batches(images, kind.capitalize())
+        scores = score(run.predictor.target, run.engine, run.trainable, batches)
+        accuracies[kind, strength] = scores.accuracy
+    return accuracies
 
 
 def _restore(subject: Subject, options: Options) -> TrainedRun:
@@ -147,18 +130,21 @@ def _images_of(subject: Subject) -> tuple[str, object]:
 def _sample(subjects: list[Subject], options: Options, data: Dataset | None) -> Sample:
     dataset = data or _restore(subjects[0], options).dataset(options.data)
     for subject in subjects:
-        if subject.result["data"]["fingerprint"] not in (
-            "",
-            dataset.fingerprint,
-        ):  # "" is imported.
+        stored = subject.result["data"]["fingerprint"]  # An imported run has none.
+        if stored and stored != dataset.fingerprint:
             raise UserError(f"{dataset.name} is not the data that {subject.name} was trained on.")
     # A test split that a run was told to leave alone is not looked at unasked.
     tested = all(
         s.result["test_accuracy"] is not None or "imported_from" in s.result for s in subjects
     )
     split = options.split or ("test" if tested else "val")
-    if split == "val" and any(
-        s.folder.settings()["data.train_split"] == "trainval" for s in subjects
-    ):
+    trained_on = {subject.folder.settings()["data.train_split"] for subject in subjects}
+    if split == "val" and "trainval" in trained_on:
         raise UserError("These runs trained on their validation images. Use --split=test.")
-    return Sample.draw(dataset, split, options)
+
+    def shuffled(name: str, count: int) -> Source:
+        source = pick_split(dataset, name)
+        order = np.random.default_rng(options.seed).permutation(len(source))
+        return Subset(source, order[: count or None])
+
+    return Sample(split, shuffled(split, options.images), shuffled("train", options.train_images))

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pib_jax.analysis.layers import Measured
-from pib_jax.analysis.subjects import Subject
+from pib_jax.analysis.subjects import History, Subject
 from pib_jax.store.result import method_of
 
 BARE = "bare backbone"
@@ -24,7 +24,7 @@ class Finding:
     shown: np.ndarray  # The images behind the maps, as the model saw them.
     shown_classes: list[str]
     robustness: dict[tuple[str, float], float]  # Accuracy by corruption and strength.
-    history: list[dict[str, Any]]
+    history: History
     windowed: bool
 
 
@@ -72,10 +72,15 @@ class Panel:
         bare = {finding.subject.task: finding.bare.scores[score] for finding in self.findings}
         return curves | {BARE: np.mean(list(bare.values()), axis=0)[None]}
 
-    def examples(self) -> dict[str, Finding]:
-        """Each series' first seed, on the first task."""
+    def thirds(self, score: str) -> dict[str, np.ndarray]:
+        """Each of those curves' mean over the seeds and each third of the blocks."""
+        return {name: thirds(curves).mean(axis=0) for name, curves in self.curves(score).items()}
+
+    @property
+    def first_task(self) -> dict[str, list[Finding]]:
+        """Each series' runs on it."""
         runs = [finding for finding in self.findings if finding.subject.task == self.tasks[0]]
-        return {name: found[0] for name, found in grouped(runs, lambda f: f.subject.series).items()}
+        return grouped(runs, lambda finding: finding.subject.series)
 
 
 def panels(findings: list[Finding]) -> list[Panel]:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterable, Iterator
 
+import jax
 import numpy as np
 
 from pib_jax.analysis.observe import LOGIT_IMAGES, Block, Picture
@@ -18,6 +19,7 @@ SCORES = (
 SHOWN_IMAGES = 6
 
 Stream = Iterable[tuple[list[Block], dict[int, Picture], np.ndarray]]
+Rows = tuple[list[Block], np.ndarray]  # With their labels.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,27 +57,16 @@ def measure(stream: Stream, means: list[np.ndarray]) -> Measured:
     return Measured(scores, pictures, layers[0].count)
 
 
-def _groups(
-    stream: Iterable[tuple[list[Block], np.ndarray]],
-) -> Iterator[tuple[list[Block], np.ndarray]]:
+def _groups(stream: Iterable[Rows]) -> Iterator[Rows]:
     """The same rows in float64, GROUP at a time; the last group may be smaller."""
-    waiting: list[tuple[list[Block], np.ndarray]] = []
-
-    def cut(rows: slice) -> tuple[list[Block], np.ndarray]:
-        by_layer = zip(*(blocks for blocks, _ in waiting), strict=True)
-        blocks = [
-            Block(*(np.concatenate(parts, dtype=float)[rows] for parts in zip(*layer, strict=True)))
-            for layer in by_layer
-        ]
-        return blocks, np.concatenate([labels for _, labels in waiting])[rows]
-
-    for item in stream:
-        waiting.append(item)
-        while sum(len(labels) for _, labels in waiting) >= GROUP:
-            yield cut(slice(GROUP))
-            waiting = [cut(slice(GROUP, None))]
-    if any(len(labels) for _, labels in waiting):
-        yield cut(slice(None))
+    waiting: list[Rows] = []  # What is left of the batches so far, as one.
+    for blocks, labels in stream:
+        batch = jax.tree.map(lambda rows: rows.astype(float), blocks), labels
+        waiting = [jax.tree.map(lambda *parts: np.concatenate(parts), *waiting, batch)]
+        while len(waiting[0][1]) >= GROUP:
+            yield jax.tree.map(lambda rows: rows[:GROUP], waiting[0])
+            waiting = jax.tree.map(lambda rows: rows[GROUP:], waiting)
+    yield from (rest for rest in waiting if len(rest[1]))
 
 
 class _Layer:
@@ -136,9 +127,7 @@ def _scatter(pooled: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
     return float(within), float(2 * len(sizes) * np.square(means - means.mean(axis=0)).sum())
 
 
-def _summing_pictures(
-    stream: Stream, totals: dict[int, Picture]
-) -> Iterator[tuple[list[Block], np.ndarray]]:
+def _summing_pictures(stream: Stream, totals: dict[int, Picture]) -> Iterator[Rows]:
     """The stream without its pictures, which go into `totals`."""
     for blocks, pictures, labels in stream:
         for index, new in pictures.items():

@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from pib_jax.analysis.charts import Chart
 from pib_jax.analysis.findings import BARE, Panel, grouped
+from pib_jax.analysis.layers import Measured
 from pib_jax.analysis.observe import LOGIT_IMAGES, Picture
 from pib_jax.pages import figures
+from pib_jax.pages.figures import Chart
 
 
 def attention_pictures(panel: Panel) -> Iterator[Chart]:
     """Of each series' first seed. Nothing for an architecture that records no attention."""
-    examples = panel.examples()
-    first = next(iter(examples.values()))
+    found = {panel.label(series): runs[0] for series, runs in panel.first_task.items()}
+    first = panel.findings[0]
     if not first.bare.pictures:
         return
-    found = {panel.label(series): one for series, one in examples.items()}
     pictures = {BARE: first.bare.pictures} | {s: f.measured.pictures for s, f in found.items()}
     images = {BARE: first.shown} | {series: one.shown for series, one in found.items()}
     last, windowed = max(pictures[BARE]), first.windowed
@@ -65,21 +65,25 @@ def mean_logits(panel: Panel) -> Iterator[Chart]:
         return
     measured = {BARE: [f.bare for f in runs]}
     measured |= {series: [f.measured for f in found] for series, found in firsts.items()}
-    pictures = {
-        series: {
-            block: _mean([m.pictures[block].logits for m in each]) for block in each[0].pictures
-        }
-        for series, each in measured.items()
-    }
     images = sum(min(f.measured.images, LOGIT_IMAGES) for f in runs)
     tasks = panel.tasks[0] if len(panel.tasks) == 1 else f"{len(panel.tasks)} tasks, weighted alike"
-    yield _logits(pictures, images, runs[0].windowed, f"From each method's first seed, on {tasks}.")
+    caption = (
+        f"Means over heads and {images} images"
+        + ", and over windows, without the position bias and the mask" * runs[0].windowed
+        + ". Prompts lie beyond the white lines. A bright column is a key that every query "
+        "favours, and a bright diagonal is a token that attends to itself. "
+        f"From each method's first seed, on {tasks}."
+    )
+    yield _logits({series: _mean_logits(each) for series, each in measured.items()}, caption)
 
 
-def _mean(matrices: list[np.ndarray]) -> np.ndarray:
-    """Where the tasks differ in their number of prompts, of those that all have."""
-    size = min(map(len, matrices))
-    return np.mean([matrix[:size, :size] for matrix in matrices], axis=0)
+def _mean_logits(tasks: list[Measured]) -> dict[int, np.ndarray]:
+    """By block. Where the tasks differ in their number of prompts, of those that all have."""
+    means = {}
+    for block in tasks[0].pictures:
+        size = min(len(task.pictures[block].logits) for task in tasks)
+        means[block] = np.mean([t.pictures[block].logits[:size, :size] for t in tasks], axis=0)
+    return means
 
 
 def _panels(figure: Any, rows: Mapping[str, Any], blocks: list[int]) -> Iterator[tuple[Any, ...]]:
@@ -112,12 +116,10 @@ def _by_prompt(pictures: dict[str, dict[int, Picture]], images: int, source: str
             f"heads and {images} images. Rows that look alike are prompts that do alike. {source}"
         )
         header = "series layer prompt patch weight"
-        return Chart.of(figure, "prompt_rows", "What each prompt attends to", caption, header, rows)
+        return Chart(figure, "prompt_rows", "What each prompt attends to", caption, header, rows)
 
 
-def _logits(
-    pictures: dict[str, dict[int, np.ndarray]], images: int, windowed: bool, source: str
-) -> Chart:
+def _logits(pictures: dict[str, dict[int, np.ndarray]], caption: str) -> Chart:
     blocks, rows = list(pictures[BARE]), list[Any]()
     with figures.new_figure(0.6 + 3 * len(blocks), 0.3 + 2.4 * len(pictures)) as figure:
         for axes, series, block in _panels(figure, pictures, blocks):
@@ -131,14 +133,8 @@ def _logits(
             axes.set(xlabel="Key", ylabel="Query")
             figure.colorbar(image, shrink=0.85)
             rows += [(series, block + 1, *place, v) for place, v in np.ndenumerate(matrix)]
-        caption = (
-            f"Means over heads and {images} images"
-            + ", and over windows, without the position bias and the mask" * windowed
-            + ". Prompts lie beyond the white lines. A bright column is a key that every query "
-            f"favours, and a bright diagonal is a token that attends to itself. {source}"
-        )
         header = "series layer query key logit"
-        return Chart.of(figure, "logits", "Mean attention logits", caption, header, rows)
+        return Chart(figure, "logits", "Mean attention logits", caption, header, rows)
 
 
 def _overlays(
@@ -164,4 +160,4 @@ def _overlays(
         for axes in figure.axes:
             axes.set(xticks=[], yticks=[], frame_on=False)
         caption += " Each map runs from none (dark blue) to its own highest value (yellow)."
-        return Chart.of(figure, name, title, caption, "series layer image row column weight", rows)
+        return Chart(figure, name, title, caption, "series layer image row column weight", rows)

@@ -29,20 +29,12 @@ class Options:
     labels: Any = ""  # For the figures and tables, by the name of a series.
 
     def __post_init__(self) -> None:
-        for name in (
-            "images",
-            "train_images",
-            "robustness_images",
-            "seed",
-            "batch_size",
-            "devices",
-        ):
-            key = Key(0, "", least=name == "batch_size")
+        for name in (field.name for field in dataclasses.fields(self) if field.type is int):
+            key = Key(0, "", least=int(name == "batch_size"))
             setattr(self, name, key.check(f"--{name}", getattr(self, name)))
         self.layers = Key((), "", item=int, least=1).check("--layers", self.layers)
-        self.labels = {
-            k: str(v) for k, v in TableKey("", "").check("--labels", self.labels).items()
-        }
+        labels = TableKey("", "").check("--labels", self.labels)
+        self.labels = {series: str(label) for series, label in labels.items()}
 
     def overrides(self) -> dict[str, Any]:
         given = {

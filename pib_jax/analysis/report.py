@@ -1,7 +1,8 @@
 """Writes the tables, the figures and `report.html`. Its sentences state numbers and no verdict."""
 
+import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from pib_jax.analysis.findings import THIRDS, Finding, Panel, panels, thirds, wh
 from pib_jax.analysis.layers import GROUP, SCORES, Measured
 from pib_jax.analysis.options import Options
 from pib_jax.pages import html, text
+from pib_jax.pages.figures import Chart
 from pib_jax.storage import write_text
 
 _PAPERS = SCORES[:4]
@@ -21,55 +23,40 @@ _FIGURE_FILE = re.compile(r"\d+-[a-z_]+\.(png|pdf|csv)")
 def write(findings: list[Finding], output: Path, options: Options, split: str) -> Path:
     groups = panels(findings)
     wholes = whole_backbones(groups)
-    parts = [html.tag("h2", "What was compared"), *_compared(groups, options, split)]
+    parts: list[str] = [html.tag("h2", "What was compared"), *_compared(groups, options, split)]
     parts += [html.tag("h2", "The main differences"), *(p for g in groups for p in _differences(g))]
-    files: dict[str, charts.Chart] = {}
+    drawn: list[Chart] = []
 
-    def show(number: int, drawn: Iterable[charts.Chart]) -> None:
-        for chart in drawn:
-            files[stem := f"{number}-{chart.name}"] = chart
-            links = (
-                html.link(kind.upper(), f"figures/{stem}.{kind}") for kind in ("pdf", "png", "csv")
-            )
-            caption = chart.caption, " (", html.join(links, ", "), ")"
-            parts.extend(
-                [html.tag("h3", chart.title), html.figure(chart.png, chart.title, *caption)]
-            )
+    def section(title: str, number: int, figures: Iterable[Chart]) -> None:
+        parts.append(html.tag("h2", title))
+        for chart in figures:
+            chart.name = f"{number}-{chart.name}"
+            drawn.append(chart)
+            parts.extend([html.tag("h3", chart.title), chart.embed("pdf", "png", "csv")])
 
-    parts.append(html.tag("h2", "Overview"))
-    show(0, [charts.overview(wholes + groups)])
+    section("Overview", 0, [charts.overview(wholes + groups)])
     for number, panel in enumerate(wholes, len(groups) + 1):
-        parts.append(html.tag("h2", panel.name))
-        show(number, [charts.attention_curves(panel), *maps.mean_logits(panel)])
+        section(panel.name, number, [charts.attention_curves(panel), *maps.mean_logits(panel)])
     for number, panel in enumerate(groups, 1):
-        parts.append(html.tag("h2", panel.name))
-        show(number, _charts(panel))
-        parts += [
-            html.tag("h3", "By thirds of the depth"),
-            html.table(*_thirds_table(panel, list(charts.TITLES)), left=2),
-        ]
+        section(panel.name, number, _charts(panel))
+        parts += [html.tag("h3", "By thirds of the depth"), _thirds_table(panel)]
 
     # These two mark the folder as a diagnosis, which the next one may replace.
     html.write_page(output / "report.html", "Layer diagnostics", *parts)
-    _write_layers(findings, output)
-    _write_summaries(wholes + groups, output)
-    (folder := output / "figures").mkdir(exist_ok=True)
-    for stale in [path for path in folder.iterdir() if _FIGURE_FILE.fullmatch(path.name)]:
+    _write_runs(findings, output)
+    _write_thirds(wholes + groups, output)
+    for stale in [path for path in output.glob("figures/*") if _FIGURE_FILE.fullmatch(path.name)]:
         stale.unlink()
-    for stem, chart in files.items():
-        (folder / f"{stem}.png").write_bytes(chart.png)
-        (folder / f"{stem}.pdf").write_bytes(chart.pdf)
-        _write_csv(folder / f"{stem}.csv", chart.header, chart.rows)
+    for chart in drawn:
+        chart.save(output)
     return output / "report.html"
 
 
-def _charts(panel: Panel) -> Iterator[charts.Chart]:
+def _charts(panel: Panel) -> Iterator[Chart]:
     yield charts.layer_curves(panel)
     yield charts.attention_curves(panel)
     yield from maps.attention_pictures(panel)
-    if any(found.history for found in panel.findings):
-        yield charts.training_curves(panel)
-    yield from charts.layer_histories(panel)
+    yield from charts.histories(panel)
     yield from charts.robustness_curves(panel)
 
 
@@ -114,12 +101,7 @@ def _differences(panel: Panel) -> Iterator[str]:
         if (base := panel.baseline(series)) == series:
             continue
         rows = [
-            [
-                name,
-                _number(by[series].mean()),
-                _number(by[base].mean()),
-                *_gap(by[series], by[base]),
-            ]
+            [name, *_gap(by[series], by[base])]
             for name, by in late.items()
             if base in by and not np.isnan(by[series]).any()
         ]
@@ -127,84 +109,59 @@ def _differences(panel: Panel) -> Iterator[str]:
         yield html.table(["Score", series, base, "Relative change", "Ranges of the seeds"], rows)
 
 
-def _gap(ours: np.ndarray, base: np.ndarray) -> tuple[str, str]:
+def _gap(ours: np.ndarray, base: np.ndarray) -> list[str]:
+    """Both means, the relative change, and whether the ranges of the seeds meet."""
     change = f"{ours.mean() / base.mean() - 1:+.1%}" if base.mean() else ""
     apart = ours.min() > base.max() or ours.max() < base.min()
-    return change, "one seed" if min(len(ours), len(base)) < 2 else "apart" if apart else "overlap"
+    ranges = "one seed" if min(len(ours), len(base)) < 2 else "apart" if apart else "overlap"
+    return [_number(ours.mean()), _number(base.mean()), change, ranges]
 
 
 def _number(value: float) -> str:
-    return (
-        "n/a"
-        if np.isnan(value)
-        else f"{value:,.0f}"
-        if abs(value) >= 1000
-        else f"{value:#.3g}".rstrip(".")
-    )
+    if np.isnan(value):
+        return "n/a"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:#.3g}".rstrip(".")
 
 
-def _thirds_table(panel: Panel, scores: Sequence[str]) -> list[Any]:
-    """The header, and a section of rows for each score."""
+def _thirds_table(panel: Panel) -> str:
+    """A section of rows for each score."""
     sections = [
         [
-            [
-                charts.TITLES[score] if not place else "",
-                panel.label(series),
-                *map(_number, thirds(curves).mean(axis=0)),
-            ]
-            for place, (series, curves) in enumerate(panel.curves(score).items())
+            ["" if place else title, panel.label(series), *map(_number, means)]
+            for place, (series, means) in enumerate(panel.thirds(score).items())
         ]
-        for score in scores
+        for score, title in charts.TITLES.items()
     ]
-    return [["Score", "Method", *map(str.capitalize, THIRDS)], *sections]
+    return html.table(["Score", "Method", *map(str.capitalize, THIRDS)], *sections, left=2)
 
 
-def _write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    def cell(value: Any) -> Any:
-        return (None if np.isnan(value) else float(value)) if isinstance(value, float) else value
-
-    text.write_csv(path, header, ([*map(cell, row)] for row in rows))
-
-
-def _write_layers(findings: list[Finding], output: Path) -> None:
-    def layers(name: str, measured: Measured, *rest: object) -> Iterator[list[Any]]:
+def _write_runs(findings: list[Finding], output: Path) -> None:
+    def blocks(name: str, measured: Measured, *rest: object) -> Iterator[list[Any]]:
         for block, values in enumerate(zip(*(measured.scores[s] for s in SCORES), strict=True), 1):
             yield [name, block, *values, *rest, measured.images]
 
-    subjects = [(found.subject, found) for found in findings]
-    _write_csv(
-        output / "layers.csv",
-        ["run", "layer", *SCORES, "method", "seed", "panel", "task", "images"],
-        (
-            row
-            for s, f in subjects
-            for row in layers(s.name, f.measured, s.series, s.seed, s.panel, s.task)
-        ),
-    )
-    bare = {(subject.panel, subject.task): found.bare for subject, found in subjects}
-    _write_csv(
-        output / "reference.csv",
-        ["panel", "layer", *SCORES, "task", "images"],
-        (row for (panel, task), measured in bare.items() for row in layers(panel, measured, task)),
-    )
-    _write_csv(
-        output / "robustness.csv",
-        ["run", "corruption", "strength", "accuracy"],
-        ((s.name, *key, accuracy) for s, f in subjects for key, accuracy in f.robustness.items()),
-    )
+    layers, bare, damaged = list[Any](), {}, list[Any]()
+    for found in findings:
+        run = found.subject
+        layers += blocks(run.name, found.measured, run.series, run.seed, run.panel, run.task)
+        bare[run.panel, run.task] = blocks(run.panel, found.bare, run.task)
+        damaged += [(run.name, *key, accuracy) for key, accuracy in found.robustness.items()]
+    header = ["run", "layer", *SCORES, "method", "seed", "panel", "task", "images"]
+    text.write_csv(output / "layers.csv", header, layers)
+    header = ["panel", "layer", *SCORES, "task", "images"]
+    text.write_csv(output / "reference.csv", header, itertools.chain(*bare.values()))
+    header = ["run", "corruption", "strength", "accuracy"]
+    text.write_csv(output / "robustness.csv", header, damaged)
 
 
-def _write_summaries(groups: list[Panel], output: Path) -> None:
-    _write_csv(
-        output / "thirds.csv",
-        ["panel", "method", "score", *THIRDS],
-        (
-            (panel.name, series, score, *thirds(curves).mean(axis=0))
-            for panel in groups
-            for score in SCORES
-            for series, curves in panel.curves(score).items()
-        ),
+def _write_thirds(groups: list[Panel], output: Path) -> None:
+    rows = (
+        (panel.name, series, score, *means)
+        for panel in groups
+        for score in SCORES
+        for series, means in panel.thirds(score).items()
     )
+    text.write_csv(output / "thirds.csv", ["panel", "method", "score", *THIRDS], rows)
     write_text(output / "thirds.tex", "\n".join([*_thirds_for_a_paper(groups), ""]))
 
 
@@ -212,16 +169,12 @@ def _thirds_for_a_paper(groups: list[Panel]) -> list[str]:
     """The paper's Table S7: a row for each setting and method, and three columns for each score."""
     sections = []
     for panel in groups:
-        curves = [panel.curves(score) for score in _PAPERS]
-        rows = [
-            [
-                "" if place else panel.name,
-                panel.label(series),
-                *(_number(value) for by in curves for value in thirds(by[series]).mean(axis=0)),
-            ]
-            for place, series in enumerate(curves[0])
-        ]
-        sections.append([[*map(text.latex, row)] for row in rows])
+        by_score, rows = [panel.thirds(score) for score in _PAPERS], list[list[str]]()
+        for series in by_score[0]:
+            cells = (_number(mean) for means in by_score for mean in means[series])
+            names = "" if rows else panel.name, panel.label(series)
+            rows.append([*map(text.latex, (*names, *cells))])
+        sections.append(rows)
     spans = [("", 2), *((charts.TITLES[score], len(THIRDS)) for score in _PAPERS)]
     header = ["Setting", "Method", *[third.capitalize() for third in THIRDS] * len(_PAPERS)]
     caption = "Layer diagnostics, as means over each third of the blocks."

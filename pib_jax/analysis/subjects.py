@@ -18,6 +18,8 @@ _UNLABELLED = {*LOCATIONS, "seed", "method", "recipe", "data.image_size", "train
 _UNLABELLED |= {"train.test", "train.probe", "train.layer_metrics"}
 _UNLABELLED |= {"data.val_fraction", "data.test_fraction"}  # The runs have the same split.
 
+History = list[dict[str, Any]]  # A run's log, with a row for each epoch.
+
 
 @dataclasses.dataclass(frozen=True)
 class Subject:
@@ -37,7 +39,7 @@ class Subject:
     def seed(self) -> int:
         return int(self.result["seed"])
 
-    def history(self) -> list[dict[str, Any]]:
+    def history(self) -> History:
         try:
             lines = self.folder.metrics.read_text(encoding="utf-8-sig").splitlines()
             return [json.loads(line) for line in lines if line.strip()]
@@ -57,9 +59,8 @@ def from_runs(paths: Sequence[Path]) -> list[Subject]:
         first, data = results[0]["data"], result["data"]
         # An imported run knows its data only by name.
         told_by = "fingerprint" if data["fingerprint"] and first["fingerprint"] else "name"
-        if dict(data)[told_by] != dict(first)[told_by] or len(result["classes"]) != len(
-            results[0]["classes"]
-        ):
+        same = dict(data)[told_by] == dict(first)[told_by]
+        if not same or len(result["classes"]) != len(results[0]["classes"]):
             raise UserError(
                 f"{folders[0].path} ({first['name']}) and {folder.path} ({data['name']}) were "
                 "trained on different data or splits, so their layers cannot be compared. "
@@ -79,12 +80,9 @@ def from_runs(paths: Sequence[Path]) -> list[Subject]:
 def from_suite(runs: Sequence[tuple[Path, str, str, str]]) -> list[Subject]:
     """From each final run's folder, task, method and baseline. VTAB's tasks are joined by group."""
     results = [RunFolder(path).result() for path, *_ in runs]
-    subjects, tasks = [], {task for _, task, *_ in runs}
-    for (path, task, method, base), result, backbone in zip(
-        runs, results, _backbones(results), strict=True
-    ):
-        panel = f"{backbone}, {_group(task, tasks)}"
-        folder = RunFolder(path)
+    subjects, tasks, backbones = [], {task for _, task, *_ in runs}, _backbones(results)
+    for (path, task, method, base), result, backbone in zip(runs, results, backbones, strict=True):
+        folder, panel = RunFolder(path), f"{backbone}, {_group(task, tasks)}"
         subjects.append(Subject(folder, str(path), method, panel, task, result, base, backbone))
     return subjects
 

@@ -18,9 +18,10 @@ def trade_off(
 ) -> list[str]:
     if not (targets := _targets(scores, classes, point)):
         return [html.tag("p", "These images are all of one class, so there is no curve.")]
-    decided = operating_point.decide(
-        probabilities(scores.logits, scores.temperature), point, classes
-    )
+    rules = {"The likeliest class": scores.predicted}  # Each one's labels.
+    if point:
+        chances = probabilities(scores.logits, scores.temperature)
+        rules["Operating point"] = operating_point.decide(chances, point, classes)
     across, down = min(len(targets), _ACROSS), -(-len(targets) // _ACROSS)
     with figures.new_figure(2.2 * across + 0.3, 2.1 * down + 0.3) as figure:
         for number, target in enumerate(targets):
@@ -28,8 +29,7 @@ def trade_off(
             recall, precision, area = curve(scores, target)
             axes.step(recall, precision, where="post", color=figures.COLOURS[0])
             axes.axhline(target.among(scores.labels).mean(), c=figures.GREY, ls=":", linewidth=1)
-            marks = [(scores.predicted, "o", 6), (decided, "D", 1)]
-            for labels, marker, colour in marks[: 1 + bool(point)]:
+            for labels, marker, colour in zip(rules.values(), "oD", (6, 1), strict=False):
                 cost = operating_point.cost(scores, target, labels)
                 if cost["recall"] and cost["precision"]:
                     place = cost["recall"]["percent"] / 100, cost["precision"]["percent"] / 100
@@ -43,13 +43,18 @@ def trade_off(
         "Each curve moves a threshold on one probability; AP is the area under it. The black dot "
         f"names the likeliest class{', the diamond is the operating point' * bool(point)}, and "
         "the dotted line is guessing."
-        + " These are the classes with the least AP."
-        * (len(targets) == _PANELS < len(classes) + 1)
     )
-    return [
-        html.figure(image, "Precision-recall curves", caption),
-        *_cost(scores, classes, point, decided),
-    ]
+    if len(targets) == _PANELS <= len(classes):
+        caption += " These are the classes with the least AP."
+    picture = html.figure(image, "Precision-recall curves", caption)
+    if point is None:
+        return [picture, html.tag("p", "To move along a curve, ask `pib threshold` for a recall.")]
+    target = Positives.of(point, classes)
+    costs = {name: operating_point.cost(scores, target, labels) for name, labels in rules.items()}
+    rows = ([name, *threshold_text.cells(cost)] for name, cost in costs.items())
+    lead = f"{threshold_text.of_point(point)} The rest of this page goes by the likeliest class."
+    table = html.table(["With 95% intervals", *threshold_text.COLUMNS], rows)
+    return [picture, html.tag("p", lead), table]
 
 
 def curve(scores: ClassScores, target: Positives) -> tuple[np.ndarray, np.ndarray, float]:
@@ -78,20 +83,3 @@ def _targets(
     chances = probabilities(scores.logits, scores.temperature)
     present.sort(key=lambda c: average_precision_score(scores.labels == c, chances[:, c]))
     return list(dict.fromkeys([*first, *(Positives(label, False) for label in present)]))[:_PANELS]
-
-
-def _cost(
-    scores: ClassScores, classes: Sequence[str], point: OperatingPoint | None, decided: np.ndarray
-) -> list[str]:
-    if point is None:
-        return [html.tag("p", "To move along a curve, ask `pib threshold` for a recall.")]
-    target = Positives.of(point, classes)
-    rows = (
-        [name, *threshold_text.cells(operating_point.cost(scores, target, labels))]
-        for name, labels in (
-            ("The likeliest class", scores.predicted),
-            ("Operating point", decided),
-        )
-    )
-    lead = f"{threshold_text.of_point(point)} The rest of this page goes by the likeliest class."
-    return [html.tag("p", lead), html.table(["With 95% intervals", *threshold_text.COLUMNS], rows)]

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from pib_jax.data.checks.scan import content_of
-from pib_jax.data.dataset import ArraySource, Dataset, InRange, StoredSource
+from pib_jax.data.dataset import ArraySource, Dataset, InRange, Source, StoredSource
 from pib_jax.errors import UserError
 from pib_jax.pages import html
 from pib_jax.store.thresholds import FeatureBank
@@ -83,8 +83,7 @@ def short_name(name: str) -> str:
     return "/".join(Path(name).parts[-2:])
 
 
-def tile(image: Image.Image | None, name: str, *caption: str) -> str:
-    """For a gallery."""
+def _tile(image: Image.Image | None, name: str, *caption: str) -> str:
     lines = [html.tag("div", line) for line in caption]
     if image is None:
         return html.tag("figure", html.tag("figcaption", *lines, "This image is not at hand."))
@@ -93,13 +92,22 @@ def tile(image: Image.Image | None, name: str, *caption: str) -> str:
     return html.figure(buffer.getvalue(), name, *lines, kind="jpeg")
 
 
+def gallery(source: Source, captions: Mapping[int, Sequence[str]]) -> str:
+    """The images of these indices, each above its lines and the end of its path."""
+    tiles = (
+        _tile(source[index][0], source.name(index), *lines, short_name(source.name(index)))
+        for index, lines in captions.items()
+    )
+    return html.tag("div", *tiles, kind="gallery")
+
+
 def gallery_row(one: Explanation, pictures: Pictures, caption: Sequence[str], nearest: int) -> str:
     """The image as the model saw it, its heat map, and its nearest training images."""
     tiles = [
-        tile(Image.fromarray(one.pixels), "The image", *caption),
-        tile(one.picture(_THUMBNAIL), "Its heat map", f"Evidence for {one.explained}"),
+        _tile(Image.fromarray(one.pixels), "The image", *caption),
+        _tile(one.picture(_THUMBNAIL), "Its heat map", f"Evidence for {one.explained}"),
     ]
     for path, label, distance in one.nearest[:nearest]:
         lines = f"Trained as {label}", f"Distance {distance:.3f}", short_name(path)
-        tiles.append(tile(pictures(path), path, *lines))
+        tiles.append(_tile(pictures(path), path, *lines))
     return html.tag("div", *tiles, kind="gallery")

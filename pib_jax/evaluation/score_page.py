@@ -58,27 +58,23 @@ def _share(scores: ClassScores, chosen: np.ndarray) -> str:
 def _headline(scores: ClassScores) -> list[str]:
     summary, sizes = scores.summary(), scores.confusion.sum(axis=1)
     low, high = summary["interval"]
-    parts: list[str] = [
-        html.tag(
-            "p",
-            html.tag("strong", f"Accuracy {summary['accuracy']:.1f}%"),
-            f" on {summary['images']:,} images, with a 95% interval of {low:.1f} to {high:.1f}"
-            f"{over_groups(summary['groups'], summary['images'])}. ",
-            html.tag("strong", f"Balanced accuracy {summary['balanced_accuracy']:.1f}%"),
-            ", which is the mean of the classes' recalls. Always naming the commonest class "
-            f"would score {100 * sizes.max() / sizes.sum():.1f}%. These figures hold for new "
-            "images only as far as those are like these.",
-        )
-    ]
-    for warning in chance_warning((low, high), 100 * sizes.max() / sizes.sum()):
-        parts.append(html.tag("p", warning, kind="warning"))
+    lead = html.tag(
+        "p",
+        html.tag("strong", f"Accuracy {summary['accuracy']:.1f}%"),
+        f" on {summary['images']:,} images, with a 95% interval of {low:.1f} to {high:.1f}"
+        f"{over_groups(summary['groups'], summary['images'])}. ",
+        html.tag("strong", f"Balanced accuracy {summary['balanced_accuracy']:.1f}%"),
+        ", which is the mean of the classes' recalls. Always naming the commonest class "
+        f"would score {scores.commonest_share:.1f}%. These figures hold for new "
+        "images only as far as those are like these.",
+    )
+    warnings = chance_warning((low, high), scores.commonest_share)
     if few := int((sizes < 5).sum()):
-        warning = (
+        warnings.append(
             f"{few:,} of the {len(sizes):,} classes have fewer than 5 images here, and "
             f"{int((sizes == 0).sum()):,} have none. Little is known about how they fare."
         )
-        parts.append(html.tag("p", warning, kind="warning"))
-    return parts
+    return [lead, *(html.tag("p", warning, kind="warning") for warning in warnings)]
 
 
 def _confusion(scores: ClassScores, classes: Sequence[str]) -> str:
@@ -98,17 +94,10 @@ def _confusion(scores: ClassScores, classes: Sequence[str]) -> str:
             colour = "white" if shares[row, column] > 0.55 else "black"
             axes.text(column, row, block[row, column], ha="center", va="center", c=colour, size=7)
         image = figures.render(figure)
-    cut = f" These are the {len(shown)} classes with the most mistakes." * (
-        len(shown) < len(counts)
-    )
     caption = "Each row counts what one class's images were taken for; the diagonal is right."
-    return html.figure(image, "Confusion matrix", caption + cut)
-
-
-def tile(source: Source, index: int, *caption: str) -> str:
-    """An image for a gallery, above these lines and the end of its path."""
-    name = source.name(index)
-    return explanation.tile(source[index][0], name, *caption, explanation.short_name(name))
+    if len(shown) < len(counts):
+        caption += f" These are the {len(shown)} classes with the most mistakes."
+    return html.figure(image, "Confusion matrix", caption)
 
 
 def _gallery(
@@ -142,10 +131,9 @@ def _gallery(
         labels = [model.classes.index(classes[scores.predicted[index]]) for index in explained]
         found = model.explain([source[index][0] for index in explained], refuse_unreadable, labels)
         for index, one in zip(explained, found, strict=True):
-            caption = *captions[index], explanation.short_name(source.name(index))
+            caption = *captions.pop(index), explanation.short_name(source.name(index))
             rows.append(explanation.gallery_row(one, pictures, caption, _NEAREST))
-    rest = (tile(source, index, *captions[index]) for index in worst[len(explained) :])
-    return [html.tag("p", lead), *rows, html.tag("div", *rest, kind="gallery")]
+    return [html.tag("p", lead), *rows, explanation.gallery(source, captions)]
 
 
 def _foreign(scores: ClassScores, model: Predictor) -> list[str]:

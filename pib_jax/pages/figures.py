@@ -6,13 +6,17 @@ import itertools
 import textwrap
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from pib_jax.pages import html
 from pib_jax.pages.cells import printable
+from pib_jax.pages.text import write_csv
+from pib_jax.storage import atomic_path
 
 # Okabe and Ito's palette, without its yellow. Markers repeat on another cycle, so no two are alike.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -72,14 +76,11 @@ def shorten(text: str, limit: int = 28) -> str:
 
 def legend(figure: Figure, series: Mapping[str, dict[str, Any]]) -> None:
     """Above the panels. `series` gives the style of each label."""
-    entries = series.items()
-    labels = [shorten(name, 70) for name, _ in entries]
-    across = max(int(figure.get_figwidth() / (0.7 + 0.07 * max(map(len, labels)))), 1)
-    lines = [Line2D([], [], **style) for _, style in entries]
     # matplotlib leaves out a label that starts with an underscore.
-    figure.legend(
-        lines, [f" {label}" for label in labels], loc="outside upper center", ncols=across
-    )
+    labels = [f" {shorten(name, 70)}" for name in series]
+    across = max(int(figure.get_figwidth() / (0.7 + 0.07 * (max(map(len, labels)) - 1))), 1)
+    lines = [Line2D([], [], **style) for style in series.values()]
+    figure.legend(lines, labels, loc="outside upper center", ncols=across)
 
 
 def render(figure: Figure, kind: str = "png") -> bytes:
@@ -88,3 +89,27 @@ def render(figure: Figure, kind: str = "png") -> bytes:
     metadata = {"CreationDate": None} if kind == "pdf" else None
     figure.savefig(buffer, format=kind, dpi=120, metadata=metadata)
     return buffer.getvalue()
+
+
+class Chart:
+    """A finished figure and how to read it. With a `header`, its data goes into a CSV file."""
+
+    def __init__(
+        self, figure: Figure, name: str, title: str, caption: str, header: str = "", rows: Any = ()
+    ) -> None:
+        self.name, self.title, self._caption = name, title, caption
+        self._files = {kind: render(figure, kind) for kind in ("png", "pdf")}
+        self._header, self._rows = header.split(), rows
+
+    def save(self, folder: Path) -> None:
+        """Under `figures` in the folder of its page."""
+        for kind, content in self._files.items():
+            with atomic_path(folder / f"figures/{self.name}.{kind}") as scratch:
+                scratch.write_bytes(content)
+        if self._header:
+            write_csv(folder / f"figures/{self.name}.csv", self._header, self._rows)
+
+    def embed(self, *kinds: str) -> str:
+        """For a page, with links to the saved files of these kinds."""
+        links = html.join((html.link(k.upper(), f"figures/{self.name}.{k}") for k in kinds), ", ")
+        return html.figure(self._files["png"], self.title, self._caption, " (", links, ")")

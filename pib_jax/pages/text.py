@@ -2,8 +2,9 @@
 
 import csv
 import io
+import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from pib_jax.pages.cells import printable, spreadsheet
@@ -51,27 +52,36 @@ def latex(text: str) -> str:
     return "".join(map(one, " ".join(printable(text).split())))
 
 
-def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Numbers stay numbers, None is empty, and text is never a formula."""
-    buffer = io.StringIO()
-    csv.writer(buffer, lineterminator="\n").writerows(
-        [spreadsheet(cell) if isinstance(cell, str) else cell for cell in row]
-        for row in (header, *rows)
-    )
+def write_csv(
+    path: Path, header: Sequence[str], rows: Iterable[Sequence[object] | Mapping[str, object]]
+) -> None:
+    """Numbers stay numbers, None and NaN are empty, and text is never a formula.
+
+    Of a row that is a dict, the header picks the columns.
+    """
+
+    def cell(value: object) -> object:
+        if isinstance(value, float):
+            return None if math.isnan(value) else float(value)
+        return spreadsheet(value) if isinstance(value, str) else value
+
+    writer = csv.writer(buffer := io.StringIO(), lineterminator="\n")
+    for row in (header, *rows):
+        writer.writerow(map(cell, map(row.get, header) if isinstance(row, Mapping) else row))
     write_text(path, buffer.getvalue())
 
 
-def latex_table(header: Sequence[str], *sections: Iterable[Sequence[str]], left: int = 1) -> str:
+def _tabular(columns: str, *sections: Iterable[Sequence[str]], above: Sequence[str] = ()) -> str:
+    """Of cells in LaTeX, with booktabs' rules between the sections. The first is the header."""
+    bodies = ("\n".join(" & ".join(row) + r" \\" for row in rows) for rows in sections if rows)
+    lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", *above, "\n\\midrule\n".join(bodies)]
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}"])
+
+
+def latex_table(header: Sequence[str], *sections: Iterable[Sequence[str]]) -> str:
     """A booktabs `tabular` of plain text, with a rule before each section of rows."""
-
-    def line(row: Sequence[str]) -> str:
-        return " & ".join(map(latex, row)) + r" \\"
-
-    columns = "l" * left + "r" * (len(header) - left)
-    lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", line(header)]
-    for section in sections:
-        lines += [r"\midrule", *map(line, section)]
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
+    escaped = ([[*map(latex, row)] for row in rows] for rows in ([header], *sections))
+    return _tabular("l" + "r" * (len(header) - 1), *escaped) + "\n"
 
 
 def latex_comment(text: str) -> str:
@@ -90,23 +100,16 @@ def latex_float(
 
     `spans` are titles over runs of columns, and their widths. `header` and the cells are LaTeX.
     """
-    lines, first, rules = [r"\toprule"], 1, ""
+    first, rules = 1, ""
     for title, width in spans:
         rules += rf"\cmidrule(lr){{{first}-{first + width - 1}}}" * bool(title)
         first += width
-    if rules:
-        titles = (rf"\multicolumn{{{width}}}{{c}}{{{latex(title)}}}" for title, width in spans)
-        lines += [" & ".join(titles) + r" \\", rules]
-    lines.append(" & ".join(header) + r" \\")
-    for section in filter(None, sections):
-        lines += [r"\midrule", *(" & ".join(row) + r" \\" for row in section)]
+    titles = (rf"\multicolumn{{{width}}}{{c}}{{{latex(title)}}}" for title, width in spans)
+    above = [" & ".join(titles) + r" \\", rules] if rules else []
     return [
         r"\begin{table*}\centering\small\setlength{\tabcolsep}{3pt}",
         rf"\caption{{{latex(caption)}}}\label{{tab:{label}}}\smallskip",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-        rf"\begin{{tabular}}{{{'l' * left}{'c' * (len(header) - left)}}}",
-        *lines,
-        r"\bottomrule",
-        r"\end{tabular}}",
+        _tabular("l" * left + "c" * (len(header) - left), [header], *sections, above=above) + "}",
         r"\end{table*}",
     ]

@@ -42,14 +42,10 @@ def _by_task(results: Results) -> list[str]:
     headings += _overall(results)
     scores = _cells(results, headings, decimals=1, spread=len(headings) <= _MOST_UPRIGHT)
     rows = [[_name(results, c), _millions(results, c), *scores[c]] for c in plan.columns]
-    theirs = [
-        [
-            text.latex(f"{method} (published)"),
-            "",
-            *(f"{figures[h.row]:.1f}" if h.row in figures else "--" for h in headings),
-        ]
-        for method, figures in results.published.items()
-    ]
+    theirs = []
+    for method, figures in results.published.items():
+        cells = (f"{figures[h.row]:.1f}" if h.row in figures else "--" for h in headings)
+        theirs.append([text.latex(f"{method} (published)"), "", *cells])
     caption = "Parameters are in millions, with the head, and averaged over the tasks."
     caption += " Published figures were not measured here, and are never bold." * bool(theirs)
     return _table(results, "", ["Method", "Params (M)"], headings, [theirs, rows], caption)
@@ -62,14 +58,8 @@ def _by_group(results: Results) -> list[str]:
     headings, parts = groups + _overall(results), {c: _parts(results, c) for c in columns}
     marked = _PARTS if len({frozenset(used) for used in parts.values()}) > 2 else {}
     scores = _cells(results, headings, decimals=2, spread=True)
-    rows = [
-        [
-            _name(results, c),
-            *(r"$\bullet$" * (part in parts[c]) for part in marked.values()),
-            *scores[c],
-        ]
-        for c in columns
-    ]
+    dots = {c: [r"$\bullet$" * (part in parts[c]) for part in marked.values()] for c in columns}
+    rows = [[_name(results, c), *dots[c], *scores[c]] for c in columns]
     return _table(results, "-means", ["Method", *marked], headings, [rows], "")
 
 

@@ -2,63 +2,42 @@
 
 import statistics
 from collections.abc import Iterator
-from typing import Any, NamedTuple
-
-from matplotlib.figure import Figure
+from typing import Any
 
 from pib_jax.pages import figures
+from pib_jax.pages.figures import Chart
 from pib_jax.store.result import accuracy_on
-from pib_jax.suite.plan import RATE, Cell, show
+from pib_jax.suite.plan import RATE, show
 from pib_jax.suite.results import Results
 
 Lines = dict[str, dict[str, dict[Any, list[float]]]]
 """By panel, then arm, then x."""
 
 
-class Plot(NamedTuple):
-    name: str
-    title: str
-    caption: str
-    files: dict[str, bytes]  # By kind.
-
-
-def plots(results: Results) -> Iterator[Plot]:
+def plots(results: Results) -> Iterator[Chart]:
     plan = results.plan
     rows = [*plan.tasks, *results.means]
     if plan.sweep:
-        yield Plot(
-            "sweep",
-            "Accuracy against the swept key",
-            "Lines join the means over seeds, and each small dot is one seed.",
-            _panels(results, next(iter(plan.sweep)), _sweep_lines(results, rows)),
-        )
+        yield _sweep(results, rows)
         return
-    yield Plot(
-        "scores",
-        "Each seed's accuracy, and the paired differences",
-        "On the left, each mark is one seed. On the right are the differences from "
-        f"{plan.shown(results.baseline)}; where a bar crosses zero, these seeds cannot tell the "
-        "two apart."
-        if len(plan.arms) > 1
-        else "Each mark is one seed.",
-        _dots(results, rows),
-    )
+    yield _dots(results, rows)
     if any(len(plan.grid_of(arm).get(RATE, ())) > 1 for arm in plan.arms):
-        yield Plot(
-            "search",
-            "Validation accuracy against the learning rate",
+        title = "Validation accuracy against the learning rate"
+        caption = (
             "Validation accuracy in the search's first round, at the best values of any other "
-            "searched keys. A line that still rises at an end calls for a wider grid.",
-            _panels(results, RATE, search_lines(results)),
+            "searched keys. A line that still rises at an end calls for a wider grid."
         )
+        yield _panels(results, RATE, search_lines(results), "search", title, caption)
 
 
-def _sweep_lines(results: Results, rows: list[str]) -> Lines:
+def _sweep(results: Results, rows: list[str]) -> Chart:
     lines: Lines = {row: {arm: {} for arm in results.plan.arms} for row in rows}
     for row in rows:
         for column in results.plan.columns:
             lines[row][column.method][column.swept[0][1]] = [*results.scores(row, column).values()]
-    return lines
+    title = "Accuracy against the swept key"
+    caption = "Lines join the means over seeds, and each small dot is one seed."
+    return _panels(results, next(iter(results.plan.sweep)), lines, "sweep", title, caption)
 
 
 def search_lines(results: Results) -> Lines:
@@ -77,13 +56,13 @@ def search_lines(results: Results) -> Lines:
     return lines
 
 
-def _panels(results: Results, key: str, lines: Lines) -> dict[str, bytes]:
+def _panels(results: Results, key: str, lines: Lines, name: str, title: str, caption: str) -> Chart:
     plan, across = results.plan, min(len(lines), 4)
     down, styles = -(-len(lines) // across), figures.styles(plan.arms)
     with figures.new_figure(max(2.6 * across, 5), 2.3 * down + 0.5) as figure:
         for place, (row, by_arm) in enumerate(lines.items(), 1):
-            title = figures.wrap(plan.shown(row), 56 if across == 1 else 26)
-            axes = figure.add_subplot(down, across, place, title=title, xlabel=key)
+            heading = figures.wrap(plan.shown(row), 56 if across == 1 else 26)
+            axes = figure.add_subplot(down, across, place, title=heading, xlabel=key)
             ticks = [*dict.fromkeys(x for line in by_arm.values() for x in line)]
             ticks = sorted(ticks) if key == RATE else ticks
             for arm, line in by_arm.items():
@@ -97,19 +76,19 @@ def _panels(results: Results, key: str, lines: Lines) -> dict[str, bytes]:
             axes.set_xticks(range(len(ticks)), labels, rotation=45 * crowded)
             axes.set_ylabel("Accuracy, %" if place % across == 1 or across == 1 else "")
         figures.legend(figure, {plan.shown(arm): style for arm, style in styles.items()})
-        return _files(figure)
+        return Chart(figure, name, title, caption)
 
 
-def _dots(results: Results, rows: list[str]) -> dict[str, bytes]:
+def _dots(results: Results, rows: list[str]) -> Chart:
     plan, columns = results.plan, results.plan.columns
-    styles = figures.styles(plan.arms)
+    styles, caption = figures.styles(plan.arms), "Each mark is one seed."
     with figures.new_figure(9, 1.2 + len(rows) * (0.15 + 0.11 * len(columns))) as figure:
         panels = figure.subplots(1, min(len(columns), 2), sharey=True, squeeze=False)[0]
         for number, column in enumerate(columns):
             style = styles[column.method]
             for place, row in enumerate(rows):
                 y = place + 0.7 * ((number + 0.5) / len(columns) - 0.5)
-                scores = list(results.scores(*Cell(row, column)).values())
+                scores = list(results.scores(row, column).values())
                 panels[0].plot(scores, [y] * len(scores), linestyle="", alpha=0.8, **style)
                 if gap := results.difference(row, column):
                     reach = gap.interval and gap.interval[1] - gap.mean
@@ -122,9 +101,10 @@ def _dots(results: Results, rows: list[str]) -> dict[str, bytes]:
             axes.axvline(0, color=figures.GREY, linewidth=1)
             base = figures.shorten(plan.shown(results.baseline), 20)
             axes.set_xlabel(f"Points above {base}, with the 95% interval")
+            caption = (
+                "On the left, each mark is one seed. On the right are the differences from "
+                f"{plan.shown(results.baseline)}; where a bar crosses zero, these seeds cannot "
+                "tell the two apart."
+            )
         figures.legend(figure, {plan.shown(arm): style for arm, style in styles.items()})
-        return _files(figure)
-
-
-def _files(figure: Figure) -> dict[str, bytes]:
-    return {kind: figures.render(figure, kind) for kind in ("png", "pdf")}
+        return Chart(figure, "scores", "Each seed's accuracy, and the paired differences", caption)

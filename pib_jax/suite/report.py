@@ -4,10 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from pib_jax.pages import html
-from pib_jax.storage import atomic_path
 from pib_jax.suite import paper, tables
 from pib_jax.suite.plan import describe
-from pib_jax.suite.plots import Plot, plots
+from pib_jax.suite.plots import plots
 from pib_jax.suite.results import Outcome, Results
 
 
@@ -22,17 +21,20 @@ def write_all(results: Results, folder: Path) -> None:
     for table in tables.main_tables(results):
         parts += _section(table, left=1)
     if results.finished():
-        parts += [html.tag("h2", "Plots"), *(_figure(plot, folder) for plot in plots(results))]
+        parts.append(html.tag("h2", "Plots"))
+        for chart in plots(results):
+            chart.save(folder)
+            parts.append(chart.embed("pdf"))
     parts += _section(tables.seed_table(results, html.link, str), left=2)
     if any(results.searches.values()):
         parts += _section(_search_table(results), left=2)
-    if failures := [o for o in results.outcomes() if o.failure]:
-        lines = (
-            html.join([html.link(str(o.trial), o.trial.path), o.failure["message"][-400:]], ": ")
-            for o in failures
-            if o.failure
-        )
-        parts += [html.tag("h2", "Failures"), html.bullets(lines)]
+    failures = [
+        html.join([html.link(str(o.trial), o.trial.path), o.failure["message"][-400:]], ": ")
+        for o in results.outcomes()
+        if o.failure
+    ]
+    if failures:
+        parts += [html.tag("h2", "Failures"), html.bullets(failures)]
     html.write_page(folder / "report.html", "Suite results", *parts)
 
 
@@ -50,7 +52,7 @@ def _search_table(results: Results) -> tables.Table:
         row = [cell.task, cell.column.name]
         for choice in points.values():
             links = (_search_link(o) for o in outcomes if o.trial.choice == choice)
-            won = any(final.trial.choice == choice for final in results.finals[cell])
+            won = choice == results.winner(cell)
             row.append(html.tag("strong" if won else "span", html.join(links, ", ")))
         rows.append(row)
     caption = f"The winner is bold. No search run scores the test split. {plan.describe_protocol()}"
@@ -63,11 +65,3 @@ def _search_table(results: Results) -> tables.Table:
 def _search_link(outcome: Outcome) -> str:
     label = f"{outcome.result['val_accuracy']:.1f}" if outcome.result else outcome.status
     return html.link(f"({label})" if outcome.trial.stage == "short" else label, outcome.trial.path)
-
-
-def _figure(plot: Plot, folder: Path) -> str:
-    for kind, content in plot.files.items():
-        with atomic_path(folder / "figures" / f"{plot.name}.{kind}") as scratch:
-            scratch.write_bytes(content)
-    link = html.link("PDF", f"figures/{plot.name}.pdf")
-    return html.figure(plot.files["png"], plot.title, plot.caption, " (", link, ")")

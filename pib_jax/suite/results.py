@@ -36,7 +36,7 @@ class Results:
             return [Outcome(t, folder.result(t), folder.failure(t)) for t in trials]
 
         self.plan, self.means = plan, means.mean_rows(list(plan.tasks))
-        self._settings: dict[Cell, Settings] = {}
+        self.settings = functools.cache(self._settings)
         self.searches = {cell: outcomes(folder.searches(plan, cell)) for cell in plan.cells()}
         self.finals = {cell: outcomes(folder.finals(plan, cell)) for cell in plan.cells()}
         data = [(o.trial.cell.task, o.result["data"]) for o in self.outcomes() if o.result]
@@ -77,16 +77,18 @@ class Results:
     def other_tests(self) -> list[str]:
         return [*dict.fromkeys(n for _, r in self.finished() for n in r.get("other_tests", {}))]
 
-    def settings(self, cell: Cell) -> Settings:
+    def winner(self, cell: Cell) -> Settings | None:
+        """The searched values of its final runs, once those are known."""
+        return self.finals[cell][0].trial.choice if self.finals[cell] else None
+
+    def _settings(self, cell: Cell) -> Settings:
         """Of its final runs, or nothing for a method whose extension file was not given."""
-        if cell not in self._settings:
-            finals = [o.trial for o in self.finals[cell]]
-            trial = (finals or self.plan.finals(cell, self.plan.choices(cell)[0]))[0]
-            try:
-                self._settings[cell] = flatten(trial.config())
-            except UserError:
-                self._settings[cell] = {}
-        return self._settings[cell]
+        finals = [o.trial for o in self.finals[cell]]
+        trial = (finals or self.plan.finals(cell, self.plan.choices(cell)[0]))[0]
+        try:
+            return flatten(trial.config())
+        except UserError:
+            return {}
 
     def describe_trained(self) -> str:
         """What each method trains beside the head. A recipe may add parts on some tasks."""
@@ -119,13 +121,11 @@ class Results:
     @functools.cached_property
     def published(self) -> dict[str, dict[str, float]]:
         """By method and row, where every run of the task had the published set-up."""
-        fits: dict[str, bool] = {}
-        for trial, result in self.finished():
-            task = trial.cell.task
-            fits[task] = fits.get(task, True) and published.comparable(result)
+        unlike = {t.cell.task for t, result in self.finished() if not published.comparable(result)}
+        fits = {trial.cell.task for trial, _ in self.finished()} - unlike
         table = {}
         for method, figures in published.PUBLISHED.items():
-            shown = {task: figure for task, figure in figures.items() if fits.get(task)}
+            shown = {task: figure for task, figure in figures.items() if task in fits}
             rows = {row: means.mean_of(groups, shown) for row, groups in self.means.items()}
             if shown:
                 table[method] = shown | {row: v for row, v in rows.items() if v is not None}
@@ -177,7 +177,7 @@ class Results:
 
     def _edges(self, cell: Cell) -> str:
         found = []
-        for key, value in self.finals[cell][0].trial.choice.items() if self.finals[cell] else ():
+        for key, value in (self.winner(cell) or {}).items():
             values, limits = self.plan.grid_of(cell.column.method)[key], KEYS.get(key)
             at_limit = limits is not None and value in (limits.least, limits.most)
             numeric = type(value) in (int, float) and len(values) > 1

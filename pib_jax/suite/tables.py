@@ -1,16 +1,17 @@
 """A suite's tables as CSV, Markdown and LaTeX."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from pib_jax.pages import text
 from pib_jax.storage import write_text
-from pib_jax.store.result import Result
 from pib_jax.suite import means, published
 from pib_jax.suite.plan import RATE, Cell, Column, show
-from pib_jax.suite.results import Results
+from pib_jax.suite.results import Outcome, Results
+
+_COPIED = ("learning_rate", "test_accuracy", "val_accuracy", "trainable_parameters")
 
 
 class Table(NamedTuple):
@@ -26,38 +27,32 @@ def main_tables(results: Results) -> list[Table]:
     split = {"test": "Test", "val": "Validation"}[plan.scored_split]
     setting = f"{plan.describe_protocol()} {results.describe_inputs()} {results.describe_trained()}"
 
-    def sections(cells: Callable[[str], list[str]]) -> list[list[list[str]]]:
-        return [
-            [[row, *cells(row)] for row in rows] for rows in (plan.tasks, results.means) if rows
-        ]
+    def sections(cells: Callable[..., list[str]], *more: str) -> list[list[list[str]]]:
+        groups = plan.tasks, results.means
+        return [[[row, *cells(row, *more)] for row in rows] for rows in groups if rows]
+
+    def spreads(row: str, other_test: str = "") -> list[str]:
+        return [_spread(results.scores(row, c, other_test), len(plan.seeds)) for c in columns]
 
     def accuracies(row: str) -> list[str]:
         theirs = [f"{got[row]:.2f}" if row in got else "" for got in results.published.values()]
-        return [*(_spread(results.scores(row, c), len(plan.seeds)) for c in columns), *theirs]
+        return spreads(row) + theirs
 
     blanks = [""] * len(results.published)
     footer = [["Trainable parameters", *(_parameters(results, c) for c in columns), *blanks]]
     if plan.own_grids:
         footer.append(["Search runs per task", *(_budget(results, c) for c in columns), *blanks])
-    tables = [
-        Table(
-            f"{split} accuracy, %",
-            f"Mean ± standard deviation over {len(plan.seeds)} seed(s); † marks a cell with an "
-            f"outlier. Trainable parameters include the head. {setting}"
-            + f" {published.SOURCES}"
-            * bool(results.published),
-            ["Task", *(c.name for c in columns), *(f"{m} (published)" for m in results.published)],
-            [*sections(accuracies), footer],
-        )
-    ]
+    header = ["Task", *(column.name for column in columns)]
+    caption = (
+        f"Mean ± standard deviation over {len(plan.seeds)} seed(s); † marks a cell with an "
+        f"outlier. Trainable parameters include the head. {setting}"
+    )
+    caption += f" {published.SOURCES}" * bool(results.published)
+    whole = header + [f"{method} (published)" for method in results.published]
+    tables = [Table(f"{split} accuracy, %", caption, whole, [*sections(accuracies), footer])]
     for name in results.other_tests:
-
-        def spreads(row: str, name: str = name) -> list[str]:
-            return [_spread(results.scores(row, c, name), len(plan.seeds)) for c in columns]
-
         caption = f"The same runs, each choosing among the classes that this set has. {setting}"
-        header = ["Task", *(column.name for column in columns)]
-        tables.append(Table(f"Accuracy on {name}, %", caption, header, sections(spreads)))
+        tables.append(Table(f"Accuracy on {name}, %", caption, header, sections(spreads, name)))
     if rivals := [column for column in columns if column.method != results.baseline]:
         tables.append(
             Table(
@@ -82,8 +77,7 @@ def seed_table(
             link(f"{scores[o.trial.seed]:.2f}" if o.result else o.status, o.trial.path)
             for o in outcomes
         ]
-        choice = outcomes[0].trial.choice if outcomes else {}
-        chosen = [show(choice.get(key, "")) for key in plan.searched_keys]
+        chosen = [show((results.winner(cell) or {}).get(key, "")) for key in plan.searched_keys]
         names = map(plain, (cell.task, cell.column.name, *chosen))
         rows.append([*names, *(shown or [""] * len(plan.seeds))])
     header = ["Task", "Method", *plan.searched_keys, *(f"Seed {seed}" for seed in plan.seeds)]
@@ -168,85 +162,52 @@ def write_latex(results: Results, path: Path) -> None:
 
 
 def write_csvs(results: Results, folder: Path) -> None:
+    plan, leading = results.plan, ["task", "method", "seed"]
+    varied = [key for key in (*plan.sweep, *plan.searched_keys) if key != RATE]
+
+    header = [*leading, *_COPIED, *varied, "protocol", "variant", "run"]
+    header += [f"accuracy on {name}" for name in results.other_tests]
+    rows = [_record(results, o) for runs in results.finals.values() for o in runs if o.result]
+    text.write_csv(folder / "results.csv", header, rows)
+
+    rows = [_record(results, o) for runs in results.searches.values() for o in runs]
+    header = [*leading, "learning_rate", *varied, "val_accuracy", "chosen", "status", "run"]
+    header += ["stage"] * any(row["stage"] == "short" for row in rows)
+    rows = [row | {"learning_rate": row.get(RATE)} for row in rows]  # Even of an unfinished run.
+    text.write_csv(folder / "search.csv", header, rows)
+
+    names = "task method split mean std seeds difference low high baseline trainable_parameters"
+    text.write_csv(folder / "summary.csv", [*names.split(), "protocol"], _summary(results))
+
+
+def _record(results: Results, outcome: Outcome) -> dict[str, object]:
+    """All that a CSV file may say of one run."""
+    trial, cell = outcome.trial, outcome.trial.cell
+    row: dict[str, object] = {
+        key: show(value) if isinstance(value, tuple) else value
+        for key, value in trial.settings.items()
+    }
+    if result := outcome.result:
+        row |= {key: result.get(key) for key in _COPIED} | {"variant": result["data"]["variant"]}
+        row |= {f"accuracy on {n}": t["accuracy"] for n, t in result.get("other_tests", {}).items()}
+    row |= {"task": cell.task, "method": cell.column.method, "seed": trial.seed}
+    row |= {"protocol": results.plan.protocol, "run": trial.path.as_posix(), "stage": trial.stage}
+    return row | {"status": outcome.status, "chosen": trial.choice == results.winner(cell)}
+
+
+def _summary(results: Results) -> Iterator[list[object]]:
     plan = results.plan
-    more = [key for key in (*plan.sweep, *plan.searched_keys) if key != RATE]
-
-    def values(settings: dict[str, object]) -> list[object]:
-        return [show(v) if isinstance(v := settings.get(k), tuple) else v for k in more]
-
-    def others(result: Result) -> list[object]:
-        tests = result.get("other_tests", {})
-        return [tests[name]["accuracy"] if name in tests else None for name in results.other_tests]
-
-    copied = ("learning_rate", "test_accuracy", "val_accuracy", "trainable_parameters")
-    text.write_csv(
-        folder / "results.csv",
-        [
-            "task",
-            "method",
-            "seed",
-            *copied,
-            *more,
-            "protocol",
-            "variant",
-            "run",
-            *(f"accuracy on {name}" for name in results.other_tests),
-        ],
-        (
-            [
-                *(t.cell.task, t.cell.column.method, t.seed, *map(result.get, copied)),
-                *(*values(t.settings), plan.protocol, result["data"]["variant"], t.path.as_posix()),
-                *others(result),
-            ]
-            for t, result in results.finished()
-        ),
-    )
-    staged = any(o.trial.stage == "short" for runs in results.searches.values() for o in runs)
-    text.write_csv(
-        folder / "search.csv",
-        [
-            "task",
-            "method",
-            "seed",
-            "learning_rate",
-            *more,
-            "val_accuracy",
-            "chosen",
-            "status",
-            "run",
-            *["stage"] * staged,
-        ],
-        (
-            [
-                *(cell.task, cell.column.method, o.trial.seed, o.trial.settings.get(RATE)),
-                *(*values(o.trial.settings), o.result and o.result["val_accuracy"]),
-                any(final.trial.choice == o.trial.choice for final in results.finals[cell]),
-                *(o.status, o.trial.path.as_posix(), *[o.trial.stage] * staged),
-            ]
-            for cell, outcomes in results.searches.items()
-            for o in outcomes
-        ),
-    )
-    header = "task method split mean std seeds difference low high baseline trainable_parameters"
-    text.write_csv(folder / "summary.csv", [*header.split(), "protocol"], _summary(results))
-
-
-def _summary(results: Results) -> list[list[object]]:
-    plan, rows = results.plan, list[list[object]]()
     for row in (*plan.tasks, *results.means):
         for column in plan.columns:
             scores, gap = results.scores(row, column).values(), results.difference(row, column)
             counts = _counts(results, column, [row] if row in plan.tasks else [])
-            rows.append(
-                [
-                    *(row, column.name, plan.scored_split),
-                    statistics.fmean(scores) if scores else None,
-                    statistics.stdev(scores) if len(scores) > 1 else None,
-                    *(len(scores), gap and gap.mean, *((gap and gap.interval) or (None, None))),
-                    *(results.baseline, counts[0] if counts else None, plan.protocol),
-                ]
-            )
+            yield [
+                *(row, column.name, plan.scored_split),
+                statistics.fmean(scores) if scores else None,
+                statistics.stdev(scores) if len(scores) > 1 else None,
+                *(len(scores), gap and gap.mean, *((gap and gap.interval) or (None, None))),
+                *(results.baseline, counts[0] if counts else None, plan.protocol),
+            ]
         for method, figures in results.published.items():
             if row in figures:
-                rows.append([row, f"{method} (published)", "test", figures[row], *[None] * 8])
-    return rows
+                yield [row, f"{method} (published)", "test", figures[row], *[None] * 8]
