@@ -41,7 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
                 for path in args.extension:
                     extend.load(path)
-            return int(parser.COMMANDS[args.command].run(args))
+            parser.COMMANDS[args.command].run(args)
+            return 0
     except SystemExit as stop:  # From argparse, after --help or a wrong flag.
         return int(stop.code or 0)
     except (UserError, RunError, OSError) as error:

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     deep.add_argument("--image_size", help="default: 112 for DINOv2, or else 224")
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     from pib_jax.data import catalog
     from pib_jax.data.checks import report
     from pib_jax.data.inspection import inspect_listing
@@ -63,4 +63,3 @@ def run(args: argparse.Namespace) -> int:
             f"{len(found.unreadable):,} image(s) cannot be read, such as {found.unreadable[0]}. "
             "Repair or remove them, or train with data.skip_unreadable=True."
         )
-    return 0

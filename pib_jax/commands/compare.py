@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_restore(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     from pib_jax.data import catalog
     from pib_jax.store.run_folder import RunFolder
 
@@ -41,4 +41,3 @@ def run(args: argparse.Namespace) -> int:
     print(json.dumps(record) if args.json else compare_page.as_text(record))
     if args.output:
         logger.info("Wrote %s.", compare_page.write(comparison, record, args.output))
-    return 0

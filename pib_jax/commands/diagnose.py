@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--root", metavar="DIR", help="data.root, if benchmark data has moved")
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     from pib_jax.analysis import subjects
     from pib_jax.analysis.options import Options
     from pib_jax.engine import runtime
@@ -48,7 +48,6 @@ def run(args: argparse.Namespace) -> int:
     from pib_jax.analysis.diagnose import diagnose
 
     print(diagnose(chosen, args.output, options))
-    return 0
 
 
 def _final_runs(paths: list[Path]) -> list[tuple[Path, str, str, str]]:

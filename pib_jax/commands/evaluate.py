@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_restore(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     from pib_jax.data import catalog
     from pib_jax.evaluation.summary import describe_score
     from pib_jax.store.run_folder import RunFolder
@@ -39,4 +39,3 @@ def run(args: argparse.Namespace) -> int:
     dataset = trained.dataset(args.data)
     score = trained.evaluate(dataset, args.split, args.report, args.present_classes)
     print(json.dumps(score) if args.json else describe_score(score))
-    return 0

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_restore(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     from pib_jax.data.images import ImageError
     from pib_jax.data.readers.text import class_number
     from pib_jax.store.run_folder import RunFolder
@@ -42,4 +42,3 @@ def run(args: argparse.Namespace) -> int:
     if found:
         print(explain.write(trained, found, args.output))
     options.refuse_unreadable(unreadable, len(paths))
-    return 0

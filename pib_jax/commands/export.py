@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--backbone", metavar="PATH", help="the run's backbone, if it has moved")
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     from pib_jax.store.run_folder import RunFolder
 
     formats = args.formats.lower().replace(",", " ").split()
@@ -45,4 +45,3 @@ def run(args: argparse.Namespace) -> int:
     if card["thresholds"]["operating_point"] and "stablehlo" in formats:
         print("The ONNX output `label` applies the operating point; model.stablehlo does not.")
     print("The files hold {name}, whose licence is {licence}.".format(**card["backbone"]))
-    return 0

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--root", metavar="DIR", help="where benchmark data lies (data.root)")
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     from pib_jax.data.benchmarks.tasks import TASKS
     from pib_jax.engine import runtime
 
@@ -30,4 +30,3 @@ def run(args: argparse.Namespace) -> int:
         f"classes, on {result['backbone']['name']}.\n"
         f"To score it: pib evaluate {shlex.quote(str(args.output))}{data}"
     )
-    return 0

@@ -21,6 +21,5 @@ def table(prefix: str = "") -> str:
     return "\n".join(lines)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     print(table(args.prefix))
-    return 0

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_restore(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     from pib_jax.data.images import ImageError
@@ -79,7 +79,6 @@ def run(args: argparse.Namespace) -> int:
     if foreign:
         logger.info("%d image(s) are marked foreign: they are unlike the training images.", foreign)
     options.refuse_unreadable(unreadable, len(paths))
-    return 0
 
 
 def _check_output(path: Path) -> None:

@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="only say what would be fetched")
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     from pib_jax.data.benchmarks import preparation
     from pib_jax.data.readers.tfds import data_dir
 
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
         preparation.check_copyable(sources)
     print(preparation.plan(sources, folder, args.manual_dir), flush=True)
     if args.dry_run:
-        return 0
+        return
     failed = []
     for source in sources:
         try:
@@ -58,4 +58,3 @@ def run(args: argparse.Namespace) -> int:
             f"{len(failed)} of {len(sources)} task(s) failed: {', '.join(failed)}. "
             "Follow the advice above and run the same command again; finished tasks are kept."
         )
-    return 0

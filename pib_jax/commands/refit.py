@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--backbone", metavar="PATH", help="the run's backbone, if it has moved")
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     from pib_jax.engine import gpus, runtime
     from pib_jax.evaluation.summary import summarise
     from pib_jax.store.run_folder import RunFolder
@@ -30,4 +30,3 @@ def run(args: argparse.Namespace) -> int:
         gpus.require_if_asked()
         result = train(request).result
     print(summarise(result, request.folder.path))
-    return 0

@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--hlo", type=Path, metavar="DIR", help="with --target, save each step's optimised HLO")
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     from pib_jax.engine import runtime
 
     lengths = Key((), "", item=int, least=1, most=KEYS["model.prompt_length"].most)
@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
     return _forecast(args, cases) if args.target else _measure(args, cases, rounds)
 
 
-def _measure(args: argparse.Namespace, cases: list[Case], rounds: int) -> int:
+def _measure(args: argparse.Namespace, cases: list[Case], rounds: int) -> None:
     from pib_jax.speed import measure, workers
 
     with workers.Worker() as worker:
@@ -92,7 +92,6 @@ def _measure(args: argparse.Namespace, cases: list[Case], rounds: int) -> int:
     if args.peer and "peers" not in report["cases"][0]:
         logger.warning("The PyTorch baseline covers ViT only.")
     print(measure.format_report(report))
-    return 0
 
 
 def _check(args: argparse.Namespace, plan: list[tuple[str, int]]) -> None:
@@ -116,7 +115,7 @@ def _check(args: argparse.Namespace, plan: list[tuple[str, int]]) -> None:
         raise UserError("The PyTorch baseline implements pib_routed only. Leave out --method.")
 
 
-def _forecast(args: argparse.Namespace, cases: list[Case]) -> int:
+def _forecast(args: argparse.Namespace, cases: list[Case]) -> None:
     from pib_jax.speed import forecast, target
 
     card = CARDS[args.target]
@@ -129,10 +128,9 @@ def _forecast(args: argparse.Namespace, cases: list[Case]) -> int:
         if args.output:
             write_json(args.output, report)
     print(forecast.format_forecast(report, card))
-    return 0
 
 
-def _agreement(case: Case, source: str | None) -> int:
+def _agreement(case: Case, source: str | None) -> None:
     from pib_jax.data.catalog import open_dataset
     from pib_jax.models.weights.locate import locate
     from pib_jax.speed.agreement import compare
@@ -154,4 +152,3 @@ def _agreement(case: Case, source: str | None) -> int:
             "A fast path disagrees. If the control is as far off, these images are too sensitive "
             "to tell. Otherwise use train.attention=xla or train.precision=float32."
         )
-    return 0

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tables_only", action="store_true", help="write the tables of what has finished")
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     from pib_jax.config.files import find_config, parse_overrides, read_command
     from pib_jax.data import catalog
     from pib_jax.data.benchmarks import preparation
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
         given = parse_overrides(args.overrides)
         changes = {"baseline": given.get("suite.baseline", ""), **presentation(given)}
         _tables(folder, folder.extended_by(dataclasses.replace(folder.plan(), **changes)))
-        return 0
+        return
     bundled = folder.bundled()
     if args.config:
         command = read_command(args.config, args.overrides)
@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
 
         for line in dry_run(folder, plan, cells, executor, reusable, not args.no_estimate):
             print(line)
-        return 0
+        return
     executor.check()
     runtime.prepare_process(given.get("train.deterministic", False), not executor.in_this_process)
     if executor.in_this_process:
@@ -103,7 +103,6 @@ def run(args: argparse.Namespace) -> int:
             f"{len(lost)} of {len(outcomes)} runs have no result; report.html lists them. The same "
             f"command retries all that did not diverge. The first is {lost[0].trial}: {cause}"
         )
-    return 0
 
 
 def _tables(folder: "SuiteFolder", plan: "Plan") -> "Results":

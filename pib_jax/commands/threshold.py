@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_restore(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     from pib_jax.evaluation.threshold_text import in_full
     from pib_jax.store.run_folder import RunFolder
 
@@ -33,4 +33,3 @@ def run(args: argparse.Namespace) -> int:
         request = ThresholdRequest(*wanted)
         set_thresholds(options.open_run(args.run, args), request, args.data)
     print(json.dumps(folder.thresholds()) if args.json else in_full(folder.thresholds()))
-    return 0

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     hosts.add_argument("--process_id", type=int, default=0, help="this one's number, from 0")
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     began = time.perf_counter()
     from pib_jax.data import catalog
     from pib_jax.data.benchmarks import preparation
@@ -36,13 +36,13 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(config.to_dict(), indent=2))
         if config.auto and not folder.started:
             logger.info("The keys that `auto` lists are null here. The run chooses them.")
-        return 0
+        return
     if config.model.prompts == "none" and given.get("model.prompt_length"):
         logger.info("%s has no prompts; --config.model.prompts=deep adds them.", config.method)
     if result := finished_result(request):
         logger.info("This run is finished. To train again, choose another --workdir.")
         print(summarise(result, folder.path))
-        return 0
+        return
     catalog.locate(config.data.source, config.data.root)
     gpus.require_plugin_in_allocation()
     runtime.prepare_process(config.train.deterministic)
@@ -61,4 +61,3 @@ def run(args: argparse.Namespace) -> int:
     result = train(request, began=began).result
     if not args.process_id:
         print(summarise(result, folder.path))
-    return 0
