@@ -123,6 +123,8 @@ def _reopen(command: Command, folder: RunFolder, presets: Presets | None) -> Req
     """A resume may change the free keys, and where the data and the backbone lie."""
     stored, inputs = folder.settings(), folder.inputs()
     given = _normalised(command.settings(inputs["bundled"]))
+    if _absolute(given.get("data.source", "")) == stored["data.source"]:  # It may be gone.
+        given["data.source"] = stored["data.source"]
     doubtful = _given_otherwise(given, inputs["given"], stored)
     may_change = {name for name in doubtful if name in LOCATIONS or KEYS[name].free}
     now = (

@@ -41,12 +41,8 @@ logger = logging.getLogger(__name__)
 
 def _head_rate_of(config: ConfigDict) -> tuple[object, ...]:
     """Runs that agree in this also share the head's rate."""
-    return (
-        *shared_choices(config),
-        config.method,
-        config.train.learning_rate,
-        config.train.optimizer,
-    )
+    names = "method", "train.learning_rate", "train.optimizer", HEAD_RATE
+    return *shared_choices(config), *(config[name] for name in names)
 
 
 class Worker:
