@@ -110,7 +110,7 @@ class RunFolder:
     def require_intact(self, result: Result) -> None:
         for name, digest in self.digests().items():
             if result["digests"].get(name, digest) != digest:
-                raise UserError(f"{self.path / name} has changed since the run. Copy it again.")
+                raise UserError(f"{self.path / name} is damaged or edited. Copy it again.")
 
     def thresholds(self) -> Thresholds:
         if not (self.path / "thresholds.json").is_file():

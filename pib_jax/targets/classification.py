@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from pib_jax.data.pool import one_thread_each
-from pib_jax.losses import cross_entropy
 from pib_jax.structs import Tree
 from pib_jax.targets.base import Paired, Scores, Target
 from pib_jax.targets.rates import interval
@@ -143,6 +142,8 @@ class Classification(Target[ClassScores]):
 
     @staticmethod
     def loss(logits: Any, labels: Any, smoothing: Any) -> Any:
+        from pib_jax.losses import cross_entropy  # The rest of this package needs no JAX.
+
         return cross_entropy(logits, labels, smoothing)
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""Which commands a stored run or suite takes for its own, whatever has changed since."""
+"""Which commands a stored run or suite takes for its own, whatever is damaged or edited since."""
 
 import dataclasses
 import shutil
@@ -78,7 +78,7 @@ def test_a_finished_run_is_found_when_its_data_is_gone(
 def test_an_edited_table_of_images_is_refused(own_run, refused):
     table = pq.read_table(own_run / "images.parquet")
     pq.write_table(table.slice(1), own_run / "images.parquet")
-    assert "images.parquet has changed" in refused("evaluate", own_run)
+    assert "images.parquet is damaged or edited" in refused("evaluate", own_run)
 
 
 def test_a_suite_grows_under_the_defaults_that_it_began_with(toy_settings, tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import shutil
 import tarfile
@@ -113,6 +114,9 @@ def test_a_container_is_searched_by_digest(tmp_path):
 
 
 def test_odd_names_survive(photos, tmp_path, monkeypatch):
+    # pytest-xdist cannot send a captured log that holds such a name.
+    monkeypatch.setattr(logging.getLogger("pib_jax"), "handlers", [logging.NullHandler()])
+    monkeypatch.setattr(logging.getLogger("pib_jax"), "propagate", False)
     odd = [os.fsdecode(b"caf\xe9.png"), "caf\\udce9.png", 'a "b",\n#1 猫.png']
     for name in odd:
         write_image(photos / os.fsdecode(b"\xff") / name, ascii(name))
