@@ -15,6 +15,7 @@ from pib_jax.config.files import read_config
 from pib_jax.engine import gpus
 from pib_jax.errors import UserError
 from pib_jax.main import main
+from pib_jax.pipeline import facts
 from pib_jax.plan import cost
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.suite import executors
@@ -218,7 +219,7 @@ def test_tasks_keep_their_names_their_data_and_the_suites_grid(suite, settings, 
 def test_all_runs_of_a_task_get_the_first_ones_automatic_choices(settings, tmp_path, monkeypatch):
     chosen = {k: v for k, v in (settings | {"recipe": "tuned"}).items() if k != "train.epochs"}
     for rate, method in ((1, "vpt"), (1e15, "pib_routed")):
-        monkeypatch.setattr(cost, "nominal_rate", lambda devices, rate=rate: rate)
+        monkeypatch.setattr(facts, "machine_for", lambda *_, rate=rate: cost.Machine(rate))
         assert main(["suite", *toys.flags(chosen | {"suite.methods": method}, tmp_path)]) == 0
     assert [toys.result(tmp_path / row["run"])["epochs"] for row in rows(tmp_path)] == [7] * 4
 
@@ -227,7 +228,8 @@ def test_each_backbone_of_a_suite_gets_its_own_head_rate(settings, tmp_path):
     weights = toys.vit_weights()
     weights["norm.weight"] *= 99
     small, large = settings["model.backbone"], toys.write_checkpoint(tmp_path / "large", weights)
-    shared = {key: value for key, value in settings.items() if key != "model.backbone"}
+    left_open = ("model.backbone", "train.rate_scale.head")
+    shared = {key: value for key, value in settings.items() if key not in left_open}
     more = {
         "recipe": "tuned",
         "suite.methods": "vpt",
