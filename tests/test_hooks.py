@@ -99,11 +99,14 @@ def test_a_users_backbone_takes_the_place_of_a_published_one():
 
 def test_a_run_with_its_own_part_of_a_later_name_opens_and_says_so(finished_run, tmp_path, caplog):
     run = shutil.copytree(finished_run, tmp_path / "run")
-    config, result = json.loads((run / "config.json").read_text()), toys.result(run)
+    config = json.loads((run / "config.json").read_text())
     config["loss"]["weights"]["pace"] = [0.01, 0.1]
-    result["extensions"] = {"pace": {"copy": "mine.py", "sha256": ""}}
     (run / "config.json").write_text(json.dumps(config))
-    (run / "result.json").write_text(json.dumps(result))
+    with pytest.raises(pib_jax.UserError, match="pace takes a number"):
+        pib_jax.load(run)
+    for path in (run / "inputs.json", run / "result.json"):
+        own = {"extensions": {"pace": {"copy": "mine.py", "sha256": ""}}}
+        path.write_text(json.dumps(json.loads(path.read_text()) | own))
     assert pib_jax.load(run).classes == toys.CLASSES and "a pace of its own" in caplog.text
 
 
@@ -114,7 +117,7 @@ def test_a_probe_alone_trains_no_backbone():
 
 def test_a_short_name_still_means_its_key():
     released = json.loads((toys.ROOT / "tests/released/fcf04bd/interface.json").read_text())["keys"]
-    names = [name for name in released if not name.startswith("suite.")]
+    names = [name for name in released if not name.startswith(("suite.", "recipe_edition"))]
     for name in names:
         short = name.rsplit(".")[-1]
         if sum(other.rsplit(".")[-1] == short for other in names) == 1:

@@ -1,5 +1,6 @@
 """Methods and recipes: named sets of the other keys."""
 
+from collections.abc import Collection
 from typing import Any, TypedDict
 
 from pib_jax.config.extensions import OWN_NAMES
@@ -160,10 +161,10 @@ def presets_to_store() -> Presets:
     )
 
 
-def own_keys() -> set[str]:
-    """Those that the user's own code has added."""
-    prefixes = tuple(f"peft.{name}." for name in OWN_NAMES)
-    weights = {f"loss.weights.{name}" for name in OWN_NAMES}
+def own_keys(parts: Collection[str] = OWN_NAMES) -> set[str]:
+    """Those that belong to the user's own parts."""
+    prefixes = tuple(f"peft.{name}." for name in parts)
+    weights = {f"loss.weights.{name}" for name in parts}
     return {key for key in KEYS if key in weights or key.startswith(prefixes)}
 
 

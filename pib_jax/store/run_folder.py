@@ -13,7 +13,7 @@ import filelock
 from pib_jax.config.build import flatten, nest
 from pib_jax.config.extensions import SOURCES, sources_of
 from pib_jax.config.keys import KEYS
-from pib_jax.config.presets import METHODS, Settings
+from pib_jax.config.presets import METHODS, Settings, own_keys
 from pib_jax.errors import UserError
 from pib_jax.models.published import BACKBONES
 from pib_jax.storage import atomic_path, local_path, read_json, require_utf8, typed, write_json
@@ -52,7 +52,11 @@ def stored_settings(path: Path) -> Settings:
         try:
             settings[name] = key.check(name, stored.get(name, key.default))
         except UserError as error:
-            raise UserError(f"{path}: {error}") from None
+            inputs = path.with_name("inputs.json")
+            parts = read_json(inputs).get("extensions", {}) if inputs.is_file() else {}
+            if name not in own_keys(parts):
+                raise UserError(f"{path}: {error}") from None
+            settings[name] = key.default  # The value is for the user's part, not ours of that name.
     return settings
 
 

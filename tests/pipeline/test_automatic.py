@@ -57,7 +57,7 @@ def test_five_images_per_class(vit, tmp_path, capsys, classes):
 
 def test_tuning_that_only_does_harm_keeps_the_start(skewed, vit, tmp_path):
     wild = {"train.learning_rate": 30, "train.rate_scale.head": 1, "train.epochs": 1}
-    wild |= {"train.centre_head": False, "model.prompt_init": "normal"}
+    wild |= {"train.centre_head": False, "model.prompt_init": "normal", "train.solve_head": False}
     wild["train.precision"] = "float32"  # Where so wild a run lands depends on the rounding.
     assert main(command(skewed / "photos", vit, tmp_path, **wild)) == 0
     result = toys.result(tmp_path)
