@@ -67,10 +67,10 @@ def select(candidates: Sequence[Candidate]) -> Candidate:
         ours, theirs = winner.validation, rival.validation
         if not (ours and theirs) or theirs.merit < ours.merit:
             continue
-        if theirs.merit == ours.merit and rival.name == "probe":  # Tuning must beat only its start.
-            continue
         lead = f"{theirs.merit:.1f}% against {ours.merit:.1f}%"
-        if leads_by_luck(theirs, ours):
+        if theirs.merit == ours.merit:  # The start is epoch 0, and such a tie goes by the loss.
+            winner = rival if rival.name == "start" and theirs.loss <= ours.loss else winner
+        elif leads_by_luck(theirs, ours):
             logger.info(
                 "The lead of %s, %s, is within chance. Keeping %s, whose loss is lower: %.3f "
                 "against %.3f.",
