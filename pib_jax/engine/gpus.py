@@ -83,7 +83,8 @@ def require_if_asked(asked: bool = False) -> None:
     first = (jax.config.values["jax_platforms"] or "").partition(",")[0]
     named = first in ("cuda", "rocm", "gpu")
     given = slurm_gave_gpus() or _other_scheduler_gave_gpus()
-    if not named and (first or not (asked or given or visible_gpus())):
+    wanted = named or (not first and (asked or given or visible_gpus()))
+    if not wanted and (first or not has_plugin()):
         if first == "cpu" and given:  # sbatch passes on the login shell's variables.
             logger.warning("This job has GPUs, but JAX_PLATFORMS=cpu keeps it on its CPUs.")
         return
@@ -100,6 +101,10 @@ def require_if_asked(asked: bool = False) -> None:
             raise _not_installed()
         cause = " ".join(str(errors[0]).split())[:300].rstrip(".") if errors else ""
         cause = cause or "no card is visible"
+        if not wanted:  # requirements.txt brings the plugin to machines without a card too.
+            records.clear()
+            logger.warning("Running on the CPUs, since CUDA did not start (%s).", cause)
+            return
         raise UserError(
             f"This job should have a GPU, but CUDA did not start ({cause}). Check nvidia-smi and "
             f"CUDA_VISIBLE_DEVICES, and that LD_LIBRARY_PATH holds no other CUDA. {_OR_CPU}"

@@ -121,6 +121,13 @@ def test_a_failed_version_check_is_named_in_one_line(toy_settings, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+def test_the_plugin_without_a_card_costs_one_line(toy_settings, tmp_path):
+    path = stand_ins.programs(tmp_path / "bin", nvidia_smi="exit 9")
+    env = stand_ins.broken_cuda(tmp_path / "site") | {"PATH": path}
+    _, errors = finish(launch(flags(toy_settings, tmp_path / "run"), env=env), 0)
+    assert "Running on the CPUs, since CUDA did not start" in errors and "Traceback" not in errors
+
+
 def test_two_cudnns_in_one_environment_are_named(undecided, tmp_path, monkeypatch, caplog):
     for name in ("jax_cuda12_plugin", "nvidia_cudnn_cu12", "nvidia_cudnn_cu13"):
         stand_ins.install(tmp_path, name, "[jax_plugins]\nxla_cuda12 = unused\n")
