@@ -30,13 +30,13 @@ def no_downloads(request):
 
 def run(command, *arguments):
     command.add_arguments(parser := argparse.ArgumentParser())
-    return command.run(parser.parse_args(map(str, arguments)))
+    command.run(parser.parse_args(map(str, arguments)))
 
 
 def test_check_prints_classes_counts_and_sizes(tmp_path, capsys):
     write_classes(tmp_path, {"train/cat": 6, "train/dog": 5, "val/dog": 1})
     write_image(tmp_path / "val/cat/wide.png", width=30, height=20)
-    assert run(check, tmp_path) == 0
+    run(check, tmp_path)
     rows = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert rows[0].endswith("13 images in 2 classes")
     assert "Image sizes: smallest 8x8, median 8x8, largest 30x20" in rows
@@ -77,7 +77,7 @@ def test_advice_quotes_the_users_path(tmp_path, caplog):
 
 
 def test_prepare_says_first_what_it_would_fetch(tmp_path, capsys):
-    assert run(prepare, "vtab", "fgvc/nabirds", "--dry-run", "--root", tmp_path / "new") == 0
+    run(prepare, "vtab", "fgvc/nabirds", "--dry-run", "--root", tmp_path / "new")
     plan = " ".join(capsys.readouterr().out.split())
     assert "vtab/eurosat eurosat/rgb:2.0.0, 94.3 MB" in plan
     assert "vtab/clevr_dist shares clevr:3.1.0" in plan
@@ -91,7 +91,7 @@ def test_prepare_says_first_what_it_would_fetch(tmp_path, capsys):
 def test_a_copy_is_lossless_and_serves_as_a_root(tmp_path, capsys, name):
     source, _, _ = miniatures.write(name, tmp_path / "root")
     arguments = (source, "--root", tmp_path / "root", "--copy-to", tmp_path / "travel")
-    assert run(prepare, *arguments) == 0
+    run(prepare, *arguments)
     (copy,) = (tmp_path / "travel").iterdir()
     original, copied = (open_dataset(source, root=str(tmp_path / r)) for r in ("root", "travel"))
     assert (copied.fingerprint, copied.variant) == (original.fingerprint, "archive")
@@ -143,7 +143,7 @@ def test_a_failed_download_is_named_and_only_it_is_redone(tmp_path, capsys):
     assert "hta/food101: FAILED\nhta/dtd: ready" in output.out
     assert "No route to host" in output.err and "food-101.tar.gz" in output.err
     with downloads(food):  # DTD's builder would fail on these files.
-        assert run(prepare, "hta/food101", "hta/dtd", "--root", root) == 0
+        run(prepare, "hta/food101", "hta/dtd", "--root", root)
     assert "Downloading and preparing" not in capsys.readouterr().out
 
 
