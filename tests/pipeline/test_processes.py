@@ -10,7 +10,11 @@ from pib_jax.main import main
 from pib_jax.pipeline.restore import restore
 
 EPOCHS = 120
-FULL_DISK = ["bash", "-c", 'ulimit -f 5; exec "$@"', "-"]  # No file may grow beyond 5 kB.
+
+
+def full_disk(largest_kb):
+    """Python would leave bytecode that is cut short, which breaks later imports."""
+    return ["bash", "-c", f'ulimit -f {largest_kb}; PYTHONDONTWRITEBYTECODE=1 exec "$@"', "-"]
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +56,7 @@ def test_a_run_killed_twice_and_out_of_disk_ends_as_an_unbroken_one(settings, un
     first = saved_step(tmp_path)
 
     # The log or the next checkpoint hits the limit, whichever comes first.
-    _, errors = finish(launch(command, prefix=FULL_DISK), status=1)
+    _, errors = finish(launch(command, prefix=full_disk(5)), status=1)
     assert "File too large" in errors or "Could not save a checkpoint" in errors
     assert saved_step(tmp_path) >= first
     first = saved_step(tmp_path)
@@ -72,9 +76,9 @@ def test_a_run_killed_twice_and_out_of_disk_ends_as_an_unbroken_one(settings, un
 
 
 def test_a_failed_background_save_fails_the_run(toy_settings, tmp_path):
-    # One epoch's logs fit in 4 kB, and its checkpoint does not.
-    command = flags(toy_settings | {"train.epochs": 1}, tmp_path)
-    _, errors = finish(launch(command, prefix=FULL_DISK), status=1)
+    # The table of images and the logs fit in 40 kB, and so many prompts do not.
+    command = flags(toy_settings | {"train.epochs": 1, "model.prompt_length": 500}, tmp_path)
+    _, errors = finish(launch(command, prefix=full_disk(40)), status=1)
     assert "Could not save a checkpoint" in errors and "Traceback" not in errors
     assert not (tmp_path / "result.json").exists()
 
