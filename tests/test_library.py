@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import toys
 from data.offline_tfds import import_tfds
-from data.test_tfds import build_toy, picture
+from data.readers.test_tfds import build_toy, picture
 from safetensors.numpy import save_file
 
 import pib_jax
