@@ -15,7 +15,7 @@ from pib_jax.models.operations import Operations
 Config = Mapping[str, Any]
 
 # Seconds on a core of an AMD EPYC (Zen 5). The host's speed varies far less than a device's.
-_STARTING, _PROBE_STARTING = 22.0, 12.0  # Imports, loading the weights, solving heads, the report.
+_STARTING, _PROBE_STARTING = 30.0, 12.0  # Imports, loading the weights, solving heads, the report.
 _COMPILING_BLOCK = 1.6  # The training step and the forward passes, from an empty cache.
 _STEP_BLOCK = 0.0025  # On a CPU, what a block takes in each step whatever the batch: its update.
 _DISPATCH = 0.007  # For each step. An accelerator can work meanwhile.
