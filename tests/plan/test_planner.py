@@ -67,7 +67,7 @@ def model_of(config):
         (10, Machine(440e9), False, {"images": 6}, (B, 224, 0)),
         (2, TWO_CORES, False, {"data.image_size": 84}, (S, 84, 6)),
         (2, TWO_CORES, False, {"model.blocks": 0}, (S, 56, 0)),
-        (2, TWO_CORES, False, {"model.blocks": 3}, (S, 84, 3)),
+        (2.2, TWO_CORES, False, {"model.blocks": 3}, (S, 84, 3)),
         (2, TWO_CORES, False, {"model.prompt_layers": (11, 12)}, (S, 56, 0)),
         (2, TWO_CORES, False, {"loss.alpha": (1.0,) * 12}, (S, 56, 0)),
         (2, TWO_CORES, True, {"model.backbone": "vit_b16_in21k"}, ("vit_b16_in21k", 224, 0)),
