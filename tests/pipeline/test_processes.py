@@ -1,5 +1,6 @@
 """What takes real processes: SIGKILL, a full disk and several hosts."""
 
+import shutil
 import time
 
 import pytest
@@ -76,9 +77,12 @@ def test_a_run_killed_twice_and_out_of_disk_ends_as_an_unbroken_one(settings, un
 
 
 def test_a_failed_background_save_fails_the_run(toy_settings, tmp_path):
-    # The table of images and the logs fit in 40 kB, and so many prompts do not.
-    command = flags(toy_settings | {"train.epochs": 1, "model.prompt_length": 500}, tmp_path)
-    _, errors = finish(launch(command, prefix=full_disk(40)), status=1)
+    # One epoch's logs fit in 5 kB. Its checkpoint does not, nor does the table, made first.
+    command = flags(toy_settings | {"train.epochs": 1}, tmp_path)
+    assert main(command) == 0
+    shutil.rmtree(tmp_path / "checkpoints")
+    (tmp_path / "result.json").unlink()
+    _, errors = finish(launch(command, prefix=full_disk(5)), status=1)
     assert "Could not save a checkpoint" in errors and "Traceback" not in errors
     assert not (tmp_path / "result.json").exists()
 
