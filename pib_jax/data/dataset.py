@@ -183,6 +183,8 @@ class Dataset(_Images):
     resampling: tuple[int, ...] = ()  # The folds, shots and seed that `split` follows from.
     files: SourceFiles | None = None
     warnings: int = 0  # How many were given about the files, the pixels and the labels.
+    grouping: str = ""  # A sentence: what was kept in one split, and why.
+    cautions: tuple[str, ...] = ()  # Sentences that must stand beside any score on this data.
 
     @staticmethod
     def of(listing: Listing, splits: np.ndarray, drawn: SplitRule | None) -> "Dataset":
