@@ -31,6 +31,10 @@ _BITS_PER_SAMPLE, _PHOTOMETRIC, _SAMPLES, _EXTRA_SAMPLES = 258, 262, 277, 338  #
 class DecodeError(OSError, ValueError):
     """Says why the bytes or values are no usable image."""
 
+    def __init__(self, cause: str, deep_values: tuple[float, float] | None = None) -> None:
+        super().__init__(cause)
+        self.deep_values = deep_values  # The least and greatest, if it only lacks a range.
+
 
 def allow_large_images() -> None:
     """Pillow warns at 89 megapixels and refuses twice that, which real cameras exceed.
@@ -140,7 +144,8 @@ def _to_eight_bits(image: Image.Image, pixel_range: Sequence[float]) -> Image.Im
         raise DecodeError("some of its values are NaN")
     if not pixel_range and (least < 0 or most > top):
         cause = f"its values run from {least:g} to {most:g}, outside 0 to {top}"
-        raise DecodeError(f"{cause}; give black and white as data.pixel_range")
+        cause += "; give black and white as data.pixel_range"
+        raise DecodeError(cause, (float(least), float(most)))
     scaled = (values.astype(np.float32) - np.float32(black)) * np.float32(255 / (white - black))
     grey = np.rint(scaled.clip(0, 255)).astype(np.uint8)
     if tags.get(_PHOTOMETRIC) == 0:  # Zero is white.

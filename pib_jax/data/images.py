@@ -24,9 +24,12 @@ RAW_SUFFIXES = (".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".pef", ".raf", 
 class ImageError(UserError):
     """An image that cannot be read."""
 
-    def __init__(self, name: str, cause: str) -> None:
-        super().__init__(name, cause)
+    def __init__(
+        self, name: str, cause: str, deep_values: tuple[float, float] | None = None
+    ) -> None:
+        super().__init__(name, cause, deep_values)
         self.name, self.cause = name, cause
+        self.deep_values = deep_values  # The least and greatest, if it only lacks a range.
 
     def __str__(self) -> str:
         return f"Cannot read {self.name}: {self.cause}."
@@ -55,7 +58,7 @@ def _named(name: str, read: Callable[..., Image.Image], *arguments: Any) -> Imag
     try:
         return read(*arguments)
     except decoder.DecodeError as error:
-        raise ImageError(name, str(error)) from None
+        raise ImageError(name, str(error), error.deep_values) from None
 
 
 def as_image(

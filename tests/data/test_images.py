@@ -84,8 +84,9 @@ def test_a_cmyk_profile_is_applied():
 
 def test_float_images_must_lie_between_zero_and_one():
     assert decode(encoded(np.array([[0.2]], np.float32), "TIFF")).getpixel((0, 0)) == (51,) * 3
-    with pytest.raises(ImageError, match="outside 0 to 1"):
-        decode(encoded(np.array([[300]], np.float32), "TIFF"))
+    with pytest.raises(ImageError, match="outside 0 to 1") as caught:
+        decode(encoded(np.array([[300, -2]], np.float32), "TIFF"))
+    assert pickle.loads(pickle.dumps(caught.value)).deep_values == (-2, 300)
 
 
 def palette(**info):
