@@ -250,22 +250,24 @@ def _group_column(
     if reading.group and (found := called(table.header, reading.group)):
         return found[0]
 
-    def rank(column: int) -> list[bool]:
-        return [not bare_name(table.header[column]).startswith(word) for word in _GROUP_ORDER]
-
     keys = enumerate(map(bare_name, table.header))
     found = [i for i, key in keys if i not in taken and _GROUPS.fullmatch(key)]
     found = [i for i in found if not _is_binary(table, i) or label is not None]  # A class's marks.
     cells = {i: [group_of_cell(line.cell(i)) for line in table.lines] for i in found}
-    found = sorted((i for i in found if any(cells[i])), key=rank)
+    labels = [line.cell(label) for line in table.lines]
+    few = {i for i in found if most_groups(labels, cells[i]) < LEAST_GROUPS}
+
+    def rank(column: int) -> list[bool]:
+        name = bare_name(table.header[column])
+        idle = len(set(cells[column])) == 1 or (name == "group" and column in few)
+        return [idle, *(not name.startswith(word) for word in _GROUP_ORDER), column in few]
 
     def encloses(outer: int, inner: int) -> bool:
         pairs = {pair for pair in zip(cells[inner], cells[outer], strict=True) if pair[0]}
         return len(pairs) == len(dict(pairs)) > len(set(dict(pairs).values()) - {""}) > 0
 
     def widest(inner: int, outer: int) -> int:
-        return outer if all(cells[outer]) and encloses(outer, inner) else inner
+        return outer if outer not in few and all(cells[outer]) and encloses(outer, inner) else inner
 
-    labels = [line.cell(label) for line in table.lines]
-    found = [i for i in found if most_groups(labels, cells[i]) >= LEAST_GROUPS] or found[:1]
+    found = sorted((i for i in found if any(cells[i])), key=rank)
     return functools.reduce(widest, found) if found else None

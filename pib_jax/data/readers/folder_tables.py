@@ -30,7 +30,7 @@ class FolderTables:
         self._problems: dict[Path, UserError] = {}  # Of tables that may hold the labels.
         self._unreadable = False  # Whether one of those could not be read.
         self._unrelated: list[UserError] = []  # Of tables that name no images.
-        self._grouping: list[Manifest] = []  # Tables with groups and without labels.
+        self._opened: list[Manifest] = []  # Every table that names images.
         if reading.label_column != FOLDERS:
             self.chosen = self._choose([root]) or self._choose(list(_table_folders(root)))
         if self.chosen:
@@ -55,14 +55,18 @@ class FolderTables:
         if not (inventory := listing.inventory):
             return listing
         inventory.reasons = self._reasons | inventory.reasons
-        known = {row.path: row.group for one in self._grouping for row in one.rows}
+        others = [one for one in self._opened if str(one.table.path) not in inventory.tables]
+        for one in others:
+            inventory.add_cells(one.other_cells())
+        grouping = [one for one in others if one.group_name]
+        known = {row.path: row.group for one in grouping for row in one.rows}
         groups = [known.get(path, "") for path in listing.table["path"]]
         if not listing.group_name and any(groups):
-            for one in self._grouping:
+            for one in grouping:
                 inventory.tables.append(str(one.table.path))
                 inventory.layout.append(one.describe(self.root.path))
                 self._problems.pop(one.table.path, None)
-            listing = listing.with_given_groups(groups, self._grouping[0].group_name)
+            listing = listing.with_given_groups(groups, grouping[0].group_name)
         for problem in self._problems.values():
             lead = "A table was not used" if self.chosen else "Reading class folders, not the table"
             remark(f"{lead}. {problem}")
@@ -141,6 +145,7 @@ class FolderTables:
             else:
                 self._problems[path], self._unreadable = error, True
             return None
+        self._opened.append(manifest)
         if manifest.columns.labelled:
             return manifest
         self._reasons[str(path)] = UNLABELLED_TABLES
@@ -150,7 +155,6 @@ class FolderTables:
         elif len(manifest.table.header) > 1:
             self._reasons[str(path)] = UNUSED_TABLES
             self._problems[path] = manifest.no_label_column(self.reading)
-            self._grouping += [manifest] * bool(manifest.group_name)
         return None
 
     def _one_of(self, same: list[Manifest]) -> list[Manifest]:

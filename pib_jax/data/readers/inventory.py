@@ -28,17 +28,23 @@ _DOCUMENT = re.compile(r"(readme|licen[cs]e|citation|notice)\b.*|.*\.(md|rst)", 
 
 @dataclasses.dataclass
 class Inventory:
-    """How a folder was read. Its reader fills in the first three, and `sort_files` the rest."""
+    """How a folder was read. Its reader fills in the first four, and `sort_files` the rest."""
 
     layout: list[str] = dataclasses.field(default_factory=list)  # With each table's use.
     tables: list[str] = dataclasses.field(default_factory=list)  # Whatever gave labels or names.
     reasons: dict[str, str] = dataclasses.field(default_factory=dict)  # Of a file or a folder.
+    # For each column without a role, in any table that names the images: its cells, by path.
+    cells: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
     used: list[str] = dataclasses.field(default_factory=list)
     left_out: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # By reason.
     remarks: list[str] = dataclasses.field(default_factory=list)
 
     def losses(self) -> dict[str, list[str]]:
         return {why: files for why, files in self.left_out.items() if why not in HARMLESS}
+
+    def add_cells(self, cells: dict[str, dict[str, str]]) -> None:
+        for name, column in cells.items():
+            self.cells[name] = column | self.cells.get(name, {})
 
     def sort_files(
         self, folders: Iterable[Folder], images: Iterable[str], whole: bool = True

@@ -39,13 +39,23 @@ class Manifest:
     table: Table
     columns: Columns
     split: str  # That which its name or its folder gives, or UNSPLIT.
-    rows: list[Row]  # Their labels are empty if the table has no column for them.
+    rows: list[Row]  # One for each line. The labels are empty if the table has no column for them.
     searched: bool  # Whether the images were found by their names, not by their paths.
     remarks: list[str]  # They matter only if the table is used.
 
     @property
     def group_name(self) -> str:
         return "" if self.columns.group is None else self.table.header[self.columns.group]
+
+    def other_cells(self) -> dict[str, dict[str, str]]:
+        """For `Inventory.cells`."""
+        path, label, one_hot, split, group = self.columns
+        pairs = list(zip(self.rows, self.table.lines, strict=True))
+        return {
+            name: {row.path: tidy(line.cell(column)) for row, line in pairs}
+            for column, name in enumerate(self.table.header)
+            if name and column not in {path, label, *one_hot, split, group, *self.table.pictures}
+        }
 
     def no_label_column(self, reading: Reading) -> UserError:
         lacks = self.table.lacks(reading.label_column, "names the labels")
@@ -92,7 +102,11 @@ def open_manifest(path: Path, split: str, index: ImageIndex, reading: Reading) -
             if counts and not (columns.labelled or named(table.header, "path", reading)):
                 raise NoImagesError(error) from None  # Row numbers, which 0.jpg only resembles.
             raise
-        rows = [row for row in rows if not index.folder.walk.excludes(row.path)]
+        kept = [n for n, row in enumerate(rows) if not index.folder.walk.excludes(row.path)]
+        rows, table = (
+            [rows[n] for n in kept],
+            dataclasses.replace(table, lines=[lines[n] for n in kept]),
+        )
     return Manifest(table, columns, split, rows, search is not None, remarks)
 
 
@@ -197,6 +211,7 @@ def listing_of_manifests(
     for manifest in used:
         inventory.tables.append(str(manifest.table.path))
         inventory.layout.append(manifest.describe(root))
+        inventory.add_cells(manifest.other_cells())
         for sentence in manifest.remarks:
             remark(sentence)
     for split, folder in {row.split: row.file for row in in_folders}.items():

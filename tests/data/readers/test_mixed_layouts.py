@@ -93,12 +93,26 @@ def test_groups_come_from_a_table_of_their_own(tmp_path):
         ("patient_id,lesion_id", lambda n: f",{n // 6}", "lesion_id"),
         ("group,patient_id", lambda n: f"{'AB'[n < 12]},{n // 6}", "patient_id"),
         ("session_id,subject", lambda n: f"{n % 4},{n // 4}", "subject"),
+        ("lesion_id,patient_id", lambda n: f"{n // 2},{n // 15}", "patient_id"),
+        ("study_id,lesion_id", lambda n: f"S1,{n // 6}", "lesion_id"),
     ],
 )
 def test_the_group_is_chosen_by_its_values(tmp_path, header, cells, chosen):
     images(tmp_path, "{n}.png")
     table(tmp_path / "a.csv", f"file,label,{header}", lambda n, bird, k: f"{n},{bird},{cells(n)}")
     assert read(tmp_path).group_name == chosen
+
+
+def test_columns_without_a_role_are_kept_from_every_table(tmp_path):
+    images(tmp_path, "{bird}/{n}.png")
+    table(tmp_path / "a.csv", "file,label,reel", "{bird}/{n}.png,{bird}, r  {k}")
+    table(tmp_path / "b.csv", "id,nest", "{n},N{n}")
+    for source in (tmp_path, tmp_path / "a.csv"):
+        listing = read(source, exclude=("0.png",))
+        reels = [listing.inventory.cells["reel"][path] for path in listing.table["path"]]
+        assert reels == [f"r {label}" for label in listing.table["label"]]
+    cells = read(tmp_path).inventory.cells
+    assert set(cells) == {"reel", "nest"} and cells["nest"][f"{tmp_path}/gull/4.png"] == "N4"
 
 
 @pytest.mark.parametrize("names", [("decoy", "split", "target"), ("car", "person")])
