@@ -44,12 +44,17 @@ KEYS: dict[str, Key] = {
     "data.label_column": Key("", "Its column of labels; `folders` reads class folders instead"),
     "data.split_column": Key("", "Its column of splits; `none` looks for none"),
     "data.group": Key(
-        "", "What stays in one split: a column, a pattern on the path, a CSV file, or `none`"
+        "",
+        "What stays in one split, if it is not to be inferred: a column, a pattern on the path, a "
+        "CSV file, or `none`",
     ),
-    "data.near_copies": Key(True, "Looks for near-copies, and keeps them in one split"),
+    "data.near_copies": Key(True, "Looks for near-copies and bursts, and keeps each in one split"),
     "data.exclude": Key((), "Files and folders to leave out, as in `masks,*_thumb.jpg`", item=str),
     "data.pixel_range": Key(
-        (), "Black and white in grey images of more than 8 bits, as in `0,1023`", item=float
+        (),
+        "Black and white in images of more than 8 bits, as in `0,1023`; if empty, the training "
+        "images tell",
+        item=float,
     ),
     "data.image_size": Key(224, "Pixels along each side of the model's input", least=1, most=4096),
     "data.augment": Key(
@@ -260,7 +265,15 @@ KEYS: dict[str, Key] = {
     "train.warmup_fraction": _share(0.1, "The share of the run that warms up"),
     "train.clip_norm": Key(0.0, "Clips the gradient to this norm; 0 is off", least=0),
     "train.select": Key(
-        "best", "The epoch to keep: `best` by validation accuracy, or `last`", ("best", "last")
+        "best",
+        "The epoch to keep: the `best` on the validation images, or the `last`",
+        ("best", "last"),
+    ),
+    "train.select_by": Key(
+        "headline",
+        "What selects: the `headline`'s measure on the validation images that do not leak, or "
+        "`accuracy` on all of them",
+        ("headline", "accuracy"),
     ),
     "train.validate": Key(
         "epoch",
