@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import sys
+import time
 import uuid
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -18,7 +19,7 @@ Record = TypeVar("Record")
 # pathlib turns gs://bucket into gs:/bucket, so one slash counts. One letter is a Windows drive.
 _URL = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]+):[/\\]{1,2}(?P<rest>.*)", re.DOTALL)
 _LONGEST_NAME = 255  # Of a file or folder: in bytes on Linux, and in characters elsewhere.
-_SCRATCH, _SCRATCH_LOCK, _UNFINISHED = ".partial-", ".lock", "unfinished"
+_SCRATCH, _SCRATCH_LOCK, UNFINISHED = ".partial-", ".lock", "unfinished"
 
 
 def refuse_url(path: str | os.PathLike[str], what: str = "") -> None:
@@ -37,7 +38,7 @@ def local_path(path: str | os.PathLike[str], what: str = "") -> Path:
     for name in Path(path).parts:
         if len(os.fsencode(name) if sys.platform == "linux" else name) > _LONGEST_NAME:
             raise UserError(f"The name {name[:40]}... is over {_LONGEST_NAME} bytes. Shorten it.")
-    return Path(path).expanduser()
+    return Path(os.path.expanduser(path))  # noqa: PTH111, as pathlib's raises with no such home.
 
 
 def require_utf8(folder: Path) -> None:
@@ -52,8 +53,15 @@ def require_utf8(folder: Path) -> None:
 
 def cache_dir(name: str) -> Path:
     """A folder under `$PIB_CACHE_DIR` (default `~/.cache/pib_jax`). It may not exist yet."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return local_path(os.environ.get("PIB_CACHE_DIR") or home / "pib_jax", "The cache") / name
+    root = (
+        os.environ.get("PIB_CACHE_DIR")
+        or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/pib_jax"
+    )
+    if (path := local_path(root, "The cache")).parts[:1] == ("~",):
+        raise UserError(
+            "This user has no home folder. Set PIB_CACHE_DIR to a folder for the cache."
+        )
+    return path / name
 
 
 @contextlib.contextmanager
@@ -66,7 +74,9 @@ def scratch_folder(parent: Path, names: Collection[str] = ()) -> Iterator[Path]:
 
     for old in parent.glob(f"{_SCRATCH}*/"):
         with contextlib.suppress(OSError):  # Which includes a lock that is held.
-            if {file.name for file in old.iterdir()} <= {*names, _SCRATCH_LOCK, _UNFINISHED}:
+            held = {file.name for file in old.iterdir()} - {_SCRATCH_LOCK}
+            # A folder that is new and empty may be just about to be locked.
+            if held <= {*names, UNFINISHED} and (held or time.time() - old.stat().st_mtime > 60):
                 with FileLock(old / _SCRATCH_LOCK, timeout=0):
                     shutil.rmtree(old, ignore_errors=True)
     scratch = parent / _scratch_name()
@@ -81,8 +91,8 @@ def scratch_folder(parent: Path, names: Collection[str] = ()) -> Iterator[Path]:
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yields a scratch file that replaces `path` only if the block ends without an error."""
     with scratch_folder(path.parent) as scratch:
-        yield scratch / _UNFINISHED
-        (scratch / _UNFINISHED).replace(path)
+        yield scratch / UNFINISHED
+        (scratch / UNFINISHED).replace(path)
 
 
 def _scratch_name() -> str:
@@ -107,8 +117,12 @@ def write_text(path: Path, text: str) -> None:
         scratch.unlink(missing_ok=True)
 
 
+def json_text(value: Any) -> str:
+    return json.dumps(value, indent=2, allow_nan=False) + "\n"
+
+
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
+    write_text(path, json_text(value))
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -1,13 +1,14 @@
 """The files of `pib explain`: a page, a table, and a picture for each image."""
 
+import io
 from collections.abc import Sequence
 from pathlib import Path
 
+from pib_jax import outputs
 from pib_jax.errors import UserError
 from pib_jax.evaluation.explanation import Explanation, gallery_row, short_name
 from pib_jax.pages import html, text
 from pib_jax.pipeline.restore import TrainedRun
-from pib_jax.storage import atomic_path
 
 MOST_IMAGES, MOST_NEAREST = 500, 50
 _COLUMNS = ("path", "label", "confidence", "foreign", "explained", "probability", "heat_map")
@@ -15,11 +16,10 @@ _PAGE, _TABLE, _MAPS = "explanations.html", "explanations.csv", "heat_maps"
 
 
 def check_request(output: Path | None, images: int) -> None:
-    """Only earlier explanations are replaced."""
     if images > MOST_IMAGES:
         raise UserError(f"That is {images:,} images. Explain up to {MOST_IMAGES} at a time.")
     if output:
-        html.check_page_folder(output / _PAGE, _TABLE, _MAPS)
+        outputs.check(output, _PAGE, _TABLE, outputs.HEAT_MAPS)
 
 
 def write(run: TrainedRun, found: Sequence[Explanation], output: Path) -> Path:
@@ -50,9 +50,8 @@ def write(run: TrainedRun, found: Sequence[Explanation], output: Path) -> Path:
     kinds = ("nearest", "nearest_label", "nearest_distance")
     header = [*_COLUMNS, *(f"{kind}_{rank + 1}" for rank in range(nearest) for kind in kinds)]
     text.write_csv(output / _TABLE, header, rows)
-    for old in (output / _MAPS).glob("[0-9][0-9][0-9].png"):
-        old.unlink()
+    outputs.remove(output, outputs.HEAT_MAPS)
     for number, one in enumerate(found, 1):
-        with atomic_path(output / _MAPS / f"{number:03}.png") as scratch:
-            one.picture().save(scratch, "PNG")
+        one.picture().save(buffer := io.BytesIO(), "PNG")
+        outputs.write(output / _MAPS / f"{number:03}.png", buffer.getvalue(), output)
     return output / _PAGE

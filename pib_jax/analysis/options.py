@@ -4,12 +4,14 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from pib_jax import outputs
 from pib_jax.config.keys import check_setting
 from pib_jax.config.values import Key, TableKey
-from pib_jax.errors import UserError
-from pib_jax.pages.html import check_page_path
 
-FILES = ("layers.csv", "reference.csv", "thirds.csv", "thirds.tex", "robustness.csv", "figures")
+FILES = (
+    *("report.html", "layers.csv", "reference.csv", "robustness.csv", "thirds.csv", "thirds.tex"),
+    outputs.FIGURES,
+)
 
 
 @dataclasses.dataclass
@@ -48,11 +50,4 @@ class Options:
 
     @staticmethod
     def check_output(output: Path) -> None:
-        """Only an earlier diagnosis is replaced."""
-        check_page_path(output / "report.html")
-        ours = (output / "report.html").is_file() and (output / "layers.csv").is_file()
-        for name in () if ours else ("report.html", *FILES):
-            if (output / name).exists():
-                raise UserError(
-                    f"{output} holds a {name} from no diagnosis. Choose another --output."
-                )
+        outputs.check(output, *FILES)

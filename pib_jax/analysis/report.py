@@ -1,23 +1,21 @@
 """Writes the tables, the figures and `report.html`. Its sentences state numbers and no verdict."""
 
 import itertools
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from pib_jax import outputs
 from pib_jax.analysis import charts, maps
 from pib_jax.analysis.findings import THIRDS, Finding, Panel, panels, thirds, whole_backbones
 from pib_jax.analysis.layers import GROUP, SCORES, Measured
 from pib_jax.analysis.options import Options
 from pib_jax.pages import html, text
 from pib_jax.pages.figures import Chart
-from pib_jax.storage import write_text
 
 _PAPERS = SCORES[:4]
-_FIGURE_FILE = re.compile(r"\d+-[a-z_]+\.(png|pdf|csv)")
 
 
 def write(findings: list[Finding], output: Path, options: Options, split: str) -> Path:
@@ -41,12 +39,10 @@ def write(findings: list[Finding], output: Path, options: Options, split: str) -
         section(panel.name, number, _charts(panel))
         parts += [html.tag("h3", "By thirds of the depth"), _thirds_table(panel)]
 
-    # These two mark the folder as a diagnosis, which the next one may replace.
     html.write_page(output / "report.html", "Layer diagnostics", *parts)
     _write_runs(findings, output)
     _write_thirds(wholes + groups, output)
-    for stale in [path for path in output.glob("figures/*") if _FIGURE_FILE.fullmatch(path.name)]:
-        stale.unlink()
+    outputs.remove(output, outputs.FIGURES)
     for chart in drawn:
         chart.save(output)
     return output / "report.html"
@@ -162,7 +158,7 @@ def _write_thirds(groups: list[Panel], output: Path) -> None:
         for series, means in panel.thirds(score).items()
     )
     text.write_csv(output / "thirds.csv", ["panel", "method", "score", *THIRDS], rows)
-    write_text(output / "thirds.tex", "\n".join([*_thirds_for_a_paper(groups), ""]))
+    outputs.write(output / "thirds.tex", "\n".join([*_thirds_for_a_paper(groups), ""]))
 
 
 def _thirds_for_a_paper(groups: list[Panel]) -> list[str]:

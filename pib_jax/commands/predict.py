@@ -1,19 +1,16 @@
 """Label images with a finished run: one CSV row per image."""
 
 import argparse
-import contextlib
-import csv
 import logging
 import sys
-from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
-from typing import TextIO
 
+from pib_jax import outputs
 from pib_jax.commands import options
 from pib_jax.config.values import Key
-from pib_jax.errors import UserError
+from pib_jax.pages.cells import csv_line
 from pib_jax.pages.text import excel, spreadsheet
-from pib_jax.storage import atomic_path, check_writable
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
     RunFolder(args.run).require_finished()
     paths = options.find_some_images(args.images)
     if args.output:
-        _check_output(args.output)
+        outputs.check_file(args.output)
 
     trained = options.open_run(args.run, args)
     unreadable: list[ImageError] = []
@@ -60,10 +57,9 @@ def run(args: argparse.Namespace) -> None:
         logger.warning("%s", lack)
     if point := trained.predictor.thresholds["operating_point"]:
         logger.info("%s", of_point(point))
-    with _open(args.output) as file:
+    with outputs.text_file(args.output) if args.output else nullcontext(sys.stdout) as file:
         file.write("\ufeff" * args.excel)  # Without the mark, Excel does not read UTF-8.
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(header)
+        file.write(csv_line(header, str))
         rows = trained.predictor.classify(paths, lambda _, error: unreadable.append(error))
         for one in tqdm(rows, total=len(paths), unit="image", leave=False, disable=None):
             chances = one.probabilities
@@ -72,37 +68,11 @@ def run(args: argparse.Namespace) -> None:
             if limit is not None:
                 row.insert(len(COLUMNS), str(chances[one.label] < limit).lower())
             row += [str(one.foreign).lower()] * marks
-            writer.writerow(row + ([f"{p:.6f}" for p in chances] if args.per_class else []))
+            row += [f"{p:.6f}" for p in chances] if args.per_class else []
+            file.write(csv_line(row, str))
             foreign += bool(one.foreign)
     if args.output:
         logger.info("Wrote %d rows to %s.", len(paths) - len(unreadable), args.output)
     if foreign:
         logger.info("%d image(s) are marked foreign: they are unlike the training images.", foreign)
     options.refuse_unreadable(unreadable, len(paths))
-
-
-def _check_output(path: Path) -> None:
-    """Only an earlier table of predictions is replaced, never a manifest or an image."""
-    if path.is_dir():
-        raise UserError(f"--output={path} is a folder. Name a file, such as labels.csv.")
-    if path.is_file():
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
-            start = file.read(64)
-        if start and not start.startswith(",".join(COLUMNS)):
-            raise UserError(
-                f"{path} holds something other than predictions. Choose another --output."
-            )
-    if path.is_file() or not path.exists():
-        check_writable(path.parent)
-
-
-@contextlib.contextmanager
-def _open(path: Path | None) -> Iterator[TextIO]:
-    if path is None:
-        yield sys.stdout
-    elif path.exists() and not path.is_file():  # A pipe or a device cannot be replaced.
-        with path.open("w", encoding="utf-8", newline="") as file:
-            yield file
-    else:
-        with atomic_path(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
-            yield file

@@ -8,6 +8,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from pib_jax import outputs
 from pib_jax.config.keys import KEYS, check_setting
 from pib_jax.config.presets import METHODS
 from pib_jax.config.values import Key
@@ -15,7 +16,7 @@ from pib_jax.errors import RunError, UserError
 from pib_jax.models.published import BACKBONES
 from pib_jax.speed.cards import CARDS
 from pib_jax.speed.cases import SPEED_FORMAT, Case
-from pib_jax.storage import check_writable, write_json
+from pib_jax.storage import json_text
 
 logger = logging.getLogger(__name__)
 
@@ -88,7 +89,7 @@ def _measure(args: argparse.Namespace, cases: list[Case], rounds: int) -> None:
         with workers.Worker() as worker:  # A shared machine's rate drifts, and its best counts.
             measure.set_shares(report, worker.call(workers.measure_machine, args.precision))
         if args.output:
-            write_json(args.output, report)
+            outputs.write(args.output, json_text(report))
     if args.peer and "peers" not in report["cases"][0]:
         logger.warning("The PyTorch baseline covers ViT only.")
     print(measure.format_report(report))
@@ -97,8 +98,6 @@ def _measure(args: argparse.Namespace, cases: list[Case], rounds: int) -> None:
 def _check(args: argparse.Namespace, plan: list[tuple[str, int]]) -> None:
     if not plan:
         raise UserError("There is nothing to time: --train_prompts and --eval_prompts are empty.")
-    if args.output and args.output.is_dir():
-        raise UserError(f"--output={args.output} is a folder. Name a file, such as speed.json.")
     if args.target and (args.peer or args.agreement):
         raise UserError("--target runs nothing, so it goes with neither --peer nor --agreement.")
     if args.hlo and not args.target:
@@ -106,9 +105,9 @@ def _check(args: argparse.Namespace, plan: list[tuple[str, int]]) -> None:
     if args.data and not args.agreement:
         raise UserError("--data is for --agreement. Speed does not depend on the pixels.")
     if args.hlo:
-        check_writable(args.hlo)
+        outputs.check(args.hlo, "train-*.txt", "eval-*.txt")
     if args.output:
-        check_writable(args.output.parent)
+        outputs.check_file(args.output)
     if args.peer and not all(map(importlib.util.find_spec, ("torch", "timm"))):
         raise UserError('--peer needs PyTorch and timm. In the checkout: pip install ".[peer]"')
     if args.peer and args.method != "pib_routed":
@@ -126,7 +125,7 @@ def _forecast(args: argparse.Namespace, cases: list[Case]) -> None:
         logger.info("Compiling %s with %d prompts.", case.kind, case.prompt_length)
         report["cases"].append(forecast.forecast(case, card, args.hlo))
         if args.output:
-            write_json(args.output, report)
+            outputs.write(args.output, json_text(report))
     print(forecast.format_forecast(report, card))
 
 

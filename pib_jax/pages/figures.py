@@ -13,10 +13,10 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from pib_jax import outputs
 from pib_jax.pages import html
 from pib_jax.pages.cells import printable
-from pib_jax.pages.text import write_csv
-from pib_jax.storage import atomic_path
+from pib_jax.pages.text import csv_text
 
 # Okabe and Ito's palette, without its yellow. Markers repeat on another cycle, so no two are alike.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -104,10 +104,10 @@ class Chart:
     def save(self, folder: Path) -> None:
         """Under `figures` in the folder of its page."""
         for kind, content in self._files.items():
-            with atomic_path(folder / f"figures/{self.name}.{kind}") as scratch:
-                scratch.write_bytes(content)
+            outputs.write(folder / f"figures/{self.name}.{kind}", content, folder)
         if self._header:
-            write_csv(folder / f"figures/{self.name}.csv", self._header, self._rows)
+            table = csv_text(self._header, self._rows)
+            outputs.write(folder / f"figures/{self.name}.csv", table, folder)
 
     def embed(self, *kinds: str) -> str:
         """For a page, with links to the saved files of these kinds."""

@@ -7,11 +7,11 @@ from urllib.parse import quote
 
 from markupsafe import Markup
 
+from pib_jax import outputs
 from pib_jax.errors import UserError
 from pib_jax.pages.cells import printable
-from pib_jax.storage import check_writable, write_text
+from pib_jax.storage import check_writable
 
-_GENERATOR = '<meta name="generator" content="pib_jax">'
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;
@@ -72,7 +72,7 @@ def figure(image: bytes, alt: str, *caption: str, kind: str = "png") -> Markup:
 
 
 def is_ours(path: Path) -> bool:
-    return path.is_file() and _GENERATOR.encode() in path.read_bytes()[:400]
+    return path.is_file() and outputs.GENERATOR.encode() in path.read_bytes()[:400]
 
 
 def check_page_path(path: Path) -> None:
@@ -99,5 +99,5 @@ def write_page(path: Path, title: str, *parts: str) -> None:
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         '<meta http-equiv="Content-Security-Policy" content="{0}"><link rel="icon" href="data:,">'
         "<title>{1}</title><style>{2}</style></head>\n<body><h1>{1}</h1>\n{3}\n</body></html>\n"
-    ).format(_POLICY, title, Markup(_STYLE), join(parts, "\n"), Markup(_GENERATOR))
-    write_text(path, printable(str(page)))
+    ).format(_POLICY, title, Markup(_STYLE), join(parts, "\n"), Markup(outputs.GENERATOR))
+    outputs.write(path, printable(str(page)))

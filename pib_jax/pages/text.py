@@ -1,14 +1,11 @@
 """A user's text as a cell of CSV, Markdown or LaTeX, and the tables made of such cells."""
 
-import csv
-import io
-import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from pib_jax.pages.cells import printable, spreadsheet
-from pib_jax.storage import write_text
+from pib_jax import outputs
+from pib_jax.pages.cells import csv_line, printable, spreadsheet
 
 _LONGEST_EXCEL_TEXT = 255  # Inside a formula.
 _LATEX = {
@@ -52,23 +49,20 @@ def latex(text: str) -> str:
     return "".join(map(one, " ".join(printable(text).split())))
 
 
-def write_csv(
-    path: Path, header: Sequence[str], rows: Iterable[Sequence[object] | Mapping[str, object]]
-) -> None:
+Row = Sequence[object] | Mapping[str, object]
+
+
+def csv_text(header: Sequence[str], rows: Iterable[Row]) -> str:
     """Numbers stay numbers, None and NaN are empty, and text is never a formula.
 
     Of a row that is a dict, the header picks the columns.
     """
+    cells = (map(row.get, header) if isinstance(row, Mapping) else row for row in (header, *rows))
+    return "".join(map(csv_line, cells))
 
-    def cell(value: object) -> object:
-        if isinstance(value, float):
-            return None if math.isnan(value) else float(value)
-        return spreadsheet(value) if isinstance(value, str) else value
 
-    writer = csv.writer(buffer := io.StringIO(), lineterminator="\n")
-    for row in (header, *rows):
-        writer.writerow(map(cell, map(row.get, header) if isinstance(row, Mapping) else row))
-    write_text(path, buffer.getvalue())
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Row]) -> None:
+    outputs.write(path, csv_text(header, rows))
 
 
 def _tabular(columns: str, *sections: Iterable[Sequence[str]], above: Sequence[str] = ()) -> str:

@@ -5,11 +5,11 @@ import time
 from pathlib import Path
 from typing import Any
 
+from pib_jax import outputs
 from pib_jax.speed import roofline, target
 from pib_jax.speed.cards import Card
 from pib_jax.speed.cases import Case
 from pib_jax.speed.ours import Ours
-from pib_jax.storage import write_text
 
 
 def forecast(case: Case, card: Card, hlo: Path | None) -> dict[str, Any]:
@@ -19,7 +19,7 @@ def forecast(case: Case, card: Card, hlo: Path | None) -> dict[str, Any]:
     seconds = time.perf_counter() - began
     text, memory = compiled.as_text(), compiled.memory_analysis()
     if hlo:
-        write_text(hlo / f"{case.kind}-{case.method}-{case.prompt_length}.txt", text)
+        outputs.write(hlo / f"{case.kind}-{case.method}-{case.prompt_length}.txt", text)
     kernels = list(roofline.kernels(text, card))
     parts = {
         part: 1e3 * sum(kernel.seconds for kernel in kernels if kernel.part == part)
