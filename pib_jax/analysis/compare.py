@@ -73,16 +73,16 @@ class Comparison:
         before, after = self.scores
         groups = None if after.groups is None else after.groups[among]
         mended, broken, p_value = mcnemar(after.right[among], before.right[among], groups)
-        gains = after.right[among].astype(int) - before.right[among]
-        lead = np.sign(gains if groups is None else np.bincount(groups, gains)).sum()
+        gained = int(after.right[among].sum()) - int(before.right[among].sum())
         return {
             "images": int(among.sum()),
             "accuracy": [rates.rate(one.right, among, one.groups) for one in self.scores],
-            "difference": 100 * (mended - broken) / int(among.sum()),
+            "difference": 100 * gained / int(among.sum()),
             "mended": mended,
             "broken": broken,
+            "unit": after.among(among).unit,  # Of those two, which are what the test counts.
             "p_value": p_value,
-            "groups_won": int(lead),  # Less those lost. The test counts these, and not images.
+            "groups_won": mended - broken,
         }
 
     def _at_operating_point(self, run: TrainedRun, scores: ClassScores) -> dict[str, Any] | None:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from pib_jax import outputs
 from pib_jax.analysis.compare import CHANGES, Comparison
 from pib_jax.evaluation import threshold_text
 from pib_jax.evaluation.explanation import gallery
@@ -18,7 +19,7 @@ Record = dict[str, Any]
 
 
 def check_output(output: Path) -> None:
-    html.check_page_folder(output / _PAGE, _TABLE)
+    outputs.check(output, _PAGE, _TABLE)
 
 
 def sentences(record: Record) -> list[str]:
@@ -47,13 +48,13 @@ def sentences(record: Record) -> list[str]:
 
 def _verdict(subject: str, pair: Record) -> str:
     first, second = map(rates.show, pair["accuracy"])
-    outcome = "That could be chance"
+    outcome, unit = "That could be chance", ", counting groups" * (pair["unit"] == "groups")
     if pair["p_value"] < 0.05:
         outcome = f"The second run is {'better' if pair['groups_won'] > 0 else 'worse'}"
         outcome += " by groups of images" * (pair["groups_won"] * pair["difference"] <= 0)
     return (
         f"{subject} goes from {first} to {second}: "
-        f"{pair['mended']:,} mended and {pair['broken']:,} broken. {outcome} "
+        f"{pair['mended']:,} mended and {pair['broken']:,} broken{unit}. {outcome} "
         f"(McNemar's test, p = {pair['p_value']:.2g})."
     )
 

@@ -10,8 +10,9 @@ from pib_jax.evaluation import curves, explanation, threshold_text
 from pib_jax.evaluation.explanation import Pictures
 from pib_jax.evaluation.heat import has_heat_maps
 from pib_jax.evaluation.inference import Predictor, refuse_unreadable
-from pib_jax.evaluation.summary import calibration_warning, chance_warning, over_groups
+from pib_jax.evaluation.summary import calibration_warning, describe_headline
 from pib_jax.pages import figures, html
+from pib_jax.store.headline import Headline
 from pib_jax.targets import rates
 from pib_jax.targets.classification import ClassScores
 
@@ -22,6 +23,7 @@ _THRESHOLDS = (0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 def write_score_page(
     path: Path,
     title: str,
+    headline: Headline,
     notes: Sequence[str],
     scores: ClassScores,
     classes: Sequence[str],
@@ -34,8 +36,8 @@ def write_score_page(
     html.write_page(
         path,
         title,
-        *_headline(scores),
-        *(html.tag("p", note) for note in notes),
+        *_headline(headline, scores, model.classes),
+        *(html.tag("p", note) for note in notes if note),
         html.tag("h2", "Which classes are confused"),
         _confusion(scores, classes),
         html.tag("h2", "Precision against recall"),
@@ -55,26 +57,26 @@ def _share(scores: ClassScores, chosen: np.ndarray) -> str:
     return rates.show(rates.rate(scores.right, chosen, scores.groups))
 
 
-def _headline(scores: ClassScores) -> list[str]:
-    summary, sizes = scores.summary(), scores.confusion.sum(axis=1)
-    low, high = summary["interval"]
-    lead = html.tag(
-        "p",
-        html.tag("strong", f"Accuracy {summary['accuracy']:.1f}%"),
-        f" on {summary['images']:,} images, with a 95% interval of {low:.1f} to {high:.1f}"
-        f"{over_groups(summary['groups'], summary['images'])}. ",
-        html.tag("strong", f"Balanced accuracy {summary['balanced_accuracy']:.1f}%"),
-        ", which is the mean of the classes' recalls. Always naming the commonest class "
-        f"would score {scores.commonest_share:.1f}%. These figures hold for new "
-        "images only as far as those are like these.",
-    )
-    warnings = chance_warning((low, high), scores.commonest_share)
-    if few := int((sizes < 5).sum()):
+def _headline(headline: Headline, scores: ClassScores, classes: Sequence[str]) -> list[str]:
+    warnings, sizes = list(headline["cautions"]), scores.confusion.sum(axis=1)
+    if few := int(((sizes > 0) & (sizes < 5)).sum()):
         warnings.append(
-            f"{few:,} of the {len(sizes):,} classes have fewer than 5 images here, and "
-            f"{int((sizes == 0).sum()):,} have none. Little is known about how they fare."
+            f"{few:,} of the {len(sizes):,} classes have fewer than 5 images here. Little is known "
+            "about how they fare."
         )
-    return [lead, *(html.tag("p", warning, kind="warning") for warning in warnings)]
+    return [
+        html.tag("p", html.tag("strong", describe_headline(headline, classes))),
+        *(html.tag("p", warning, kind="warning") for warning in warnings),
+        html.tag(
+            "p",
+            f"The rest of this page is about those {len(scores.labels):,} images. Their accuracy "
+            f"is {scores.accuracy:.1f}%, where always naming the commonest class would score "
+            f"{scores.commonest_share:.1f}%. Their balanced accuracy, which is the mean of the "
+            f"classes' recalls, is {scores.balanced_accuracy:.1f}%, where that would score "
+            f"{100 / np.count_nonzero(sizes):.1f}%. These figures hold for new images only as far "
+            "as those are like these.",
+        ),
+    ]
 
 
 def _confusion(scores: ClassScores, classes: Sequence[str]) -> str:

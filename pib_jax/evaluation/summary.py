@@ -5,13 +5,69 @@ from pathlib import Path
 from typing import Any
 
 from pib_jax.evaluation import threshold_text
+from pib_jax.pages.names import shown
+from pib_jax.store.headline import SPLIT_NAMES, Headline, measure_name
 from pib_jax.store.result import Overlap, ProbeComparison, Result, first_blocks, method_of
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.targets import rates
 
-_SPLITS = {"train": "training", "val": "validation", "trainval": "training and validation"}
-_SPLITS["test"] = "test"
 _PROBE_ALONE = " For that probe as a model, add --config.train.probe_only=True in a new --workdir."
+_NAMED_CLASSES = 5
+
+
+def headline_text(result: Result) -> str:
+    """The score that leads, wherever the model is shown. Its `cautions` belong beside it."""
+    if not (source := result.get("refit_of")):
+        return describe_headline(result["headline"], result["classes"])
+    text = "No score of its own, since it learnt from all of the images."
+    if "headline" not in source:
+        return f"{text} See the run that it repeats."
+    theirs = describe_headline(source["headline"], result["classes"])
+    return f"{text} Of the run that it repeats: {theirs[0].lower()}{theirs[1:]}"
+
+
+def cautions_of(result: Result) -> list[str]:
+    """The sentences that belong beside `headline_text`."""
+    source = result.get("refit_of")
+    return (source["headline"] if source and "headline" in source else result["headline"])[
+        "cautions"
+    ]
+
+
+def describe_headline(headline: Headline, classes: Sequence[str], data: str = "") -> str:
+    """`classes` are the model's, and `data` names the images' source."""
+    if not headline["split"]:
+        return "No score, since no held-out images were scored."
+    name, left_out = measure_name(headline["measure"]), headline["left_out"]
+    images = f"{SPLIT_NAMES[headline['split']]} images" + f" of {data}" * bool(data)
+    if headline["value"] is None:
+        return (
+            f"No score, since none of the {left_out:,} {images} is new to the model. "
+            f"Their {name} of {headline['value_on_all']:.2f}% says little about new images."
+        )
+    text = f"{name.capitalize()} {headline['value']:.2f}% on {headline['images']:,} {images}"
+    text += _interval(headline["interval"], headline["groups"], headline["images"])
+    text += f"{_coverage(headline, classes)}."
+    if left_out:
+        text += (
+            f" With the {left_out:,} more that are not new to the model, it would be "
+            f"{headline['value_on_all']:.2f}%."
+        )
+    return text
+
+
+def _coverage(headline: Headline, classes: Sequence[str]) -> str:
+    if (covered := headline["classes"]) is None:
+        return ""
+    if not (missing := sorted(set(classes) - set(covered), key=classes.index)):
+        return f", covering all {len(classes):,} classes"
+    names = ""
+    if min(len(covered), len(missing)) <= _NAMED_CLASSES:
+        names = ", ".join(covered) if len(covered) <= len(missing) else f"not {', '.join(missing)}"
+    return (
+        f", covering only {len(covered):,} of the {len(classes):,} classes"
+        + f" ({names})" * bool(names)
+    )
 
 
 def summarise(result: Result, workdir: Path) -> str:
@@ -21,23 +77,31 @@ def summarise(result: Result, workdir: Path) -> str:
     )
     speed, thresholds = result["train_images_per_second"], RunFolder(workdir).thresholds()
     tested, balanced = result["test_images"], result["test_balanced_accuracy"]
-    spread = _spread(result["test_interval"], result.get("test_groups", tested), tested, balanced)
+    spread = _interval(result["test_interval"], result.get("test_groups", tested), tested)
+    spread += "" if balanced is None else f"; balanced {balanced:.2f}%"
+    leaky = {one["split"]: ", leaks included" for one in result.get("overlaps", [])}
     rows = {
+        "Score": headline_text(result),
+        "Caution": f"\n{'':<12}".join(cautions_of(result)),
         "Run": f"{result['method']}, {result['recipe']} recipe, seed {result['seed']}",
         "Data": f"{data['name']} ({'official' if data['official'] else 'unofficial'} split), "
         f"{len(result['classes'])} classes",
+        "Groups": result.get("grouping", ""),
         "Backbone": f"{backbone['name']}{first_blocks(result)} at {result['image_size']} px "
         f"(licence: {backbone['licence']})",
         "Trained": f"{result['trainable_parameters']:,} parameters ({parts})",
         "Kept": _kept(result),
-        "Validation": _accuracy(result["val_accuracy"], data["images"].get("val", 0)),
-        "Test": _accuracy(result["test_accuracy"], tested) + spread,
+        "Validation": _accuracy(result["val_accuracy"], data["images"].get("val", 0))
+        + leaky.get("val", ""),
+        "Test": _accuracy(result["test_accuracy"], tested)
+        + leaky.get("test", "") * bool(tested)
+        + spread,
         "Also": "; ".join(
             f"{_accuracy(test['accuracy'], test['images'])} in {name}, "
             f"among its {test['classes']} classes"
             for name, test in result.get("other_tests", {}).items()
         ),
-        "Probe": _verdict(probe) if (probe := _beside_probe(result)) else "",
+        "Probe": _verdict(result, probe) if (probe := _beside_probe(result)) else "",
         "Refit": _refit(result),
         "Foreign": threshold_text.of_limit(limit) if (limit := thresholds["foreign"]) else "",
         "Threshold": threshold_text.of_point(at) if (at := thresholds["operating_point"]) else "",
@@ -53,8 +117,14 @@ def summarise(result: Result, workdir: Path) -> str:
 
 def describe_score(score: dict[str, Any]) -> str:
     """What `pib evaluate` prints."""
-    text = "Accuracy {accuracy:.2f}% on {images} {split} images of {data}".format(**score)
-    text += _spread(score["interval"], score["groups"], score["images"], score["balanced_accuracy"])
+    headline = score["headline"]
+    lines = [describe_headline(headline, [*score["recall"]], score["data"]), *headline["cautions"]]
+    spread = _interval(score["interval"], score["groups"], score["images"])
+    lines.append(
+        f"On all {score['images']:,} images: accuracy {score['accuracy']:.2f}%{spread}; "
+        f"balanced {score['balanced_accuracy']:.2f}%"
+    )
+    text = "\n".join(lines)
     if "operating_point" in score:
         text += f"\nAt the operating point: {threshold_text.of_cost(score['operating_point'])}"
     if "foreign" in score:
@@ -64,26 +134,14 @@ def describe_score(score: dict[str, Any]) -> str:
 
 def page_text(result: Result, data: str, split: str, own_data: bool) -> tuple[str, list[str]]:
     """The title of a score page, and its sentences about the model."""
-    name, probe = _SPLITS[split], _beside_probe(result)
-    notes = [_verdict(probe)] if probe and own_data and probe["split"] == split else []
-    if own_data and split != "test":
-        notes.append(f"The {name} images had a part in making this model, so their score is high.")
+    probe, backbone = _beside_probe(result), result["backbone"]
+    notes = [_verdict(result, probe)] if probe and own_data and probe["split"] == split else []
     notes.append(
-        f"The model is {method_of(result)} on {result['backbone']['name']}{first_blocks(result)} "
-        f"(licence: {result['backbone']['licence']}) at {result['image_size']} px. "
+        f"The model is {method_of(result)} on {shown(backbone['name'])}"
+        f"{first_blocks(result)} (licence: {backbone['licence']}) at {result['image_size']} px. "
         f"The run kept {_kept(result)}."
     )
-    return f"The score on the {name} images of {data}", notes
-
-
-def chance_warning(interval: Sequence[float], commonest_share: float) -> list[str]:
-    """A sentence, if the accuracy's interval reaches down to what a constant answer scores."""
-    if interval[0] > commonest_share:
-        return []
-    return [
-        "This accuracy is within chance: always naming the commonest class would score "
-        f"{commonest_share:.1f}%. If the classes differ much in size, go by the balanced accuracy."
-    ]
+    return f"The score on the {SPLIT_NAMES[split]} images of {shown(data)}", notes
 
 
 def calibration_warning(error: float, uncalibrated: float) -> list[str]:
@@ -104,38 +162,30 @@ def seen_warnings(result: Result) -> list[str]:
     ]
 
 
-def overlap_warnings(overlaps: Sequence[Overlap]) -> list[str]:
-    sentences = []
-    for one in overlaps:
-        images, rest = f"{one['images']:,} {_SPLITS[one['split']]} image(s)", one["rest_accuracy"]
-        others = "" if rest is None else f"; the others score {rest:.2f}%"
-        sentences.append(f"{images} {one['what']}, so that score is too high{others}.")
-    return sentences
-
-
-def over_groups(groups: int, images: int) -> str:
-    """To follow an interval."""
-    return f", counting {groups:,} groups" if groups < images else ""
+def overlap_warnings(overlaps: Sequence[Overlap], scored: str | None) -> list[str]:
+    """Of the splits other than the one whose headline is shown."""
+    return [
+        f"{one['images']:,} {SPLIT_NAMES[one['split']]} image(s) {one['what']}."
+        for one in overlaps
+        if one["split"] != scored
+    ]
 
 
 def _warnings(result: Result) -> Iterator[str]:
-    yield from overlap_warnings(result.get("overlaps", []))
+    headline = result["headline"]
+    yield from overlap_warnings(result.get("overlaps", []), headline["split"])
     if count := result.get("data_warnings"):
         yield f"The data drew {count} warning(s), which `pib check` repeats."
-    if score := result.get("headline"):
-        yield from chance_warning(score["interval"], score["commonest_share"])
-        yield from calibration_warning(score["calibration_error"], score["uncalibrated_error"])
+    error, uncalibrated = headline["calibration_error"], headline["uncalibrated_error"]
+    if error is not None and uncalibrated is not None:
+        yield from calibration_warning(error, uncalibrated)
     yield from seen_warnings(result)
 
 
 def _refit(result: Result) -> str:
     if not (source := result.get("refit_of")):
         return ""
-    score = _accuracy(source["test_accuracy"], source["test_images"])
-    return (
-        f"It learnt from all of the images. Its calibration and thresholds are those of "
-        f"{source['run']} (test: {score})."
-    )
+    return f"It repeats {source['run']}."
 
 
 def _kept(result: Result) -> str:
@@ -145,7 +195,7 @@ def _kept(result: Result) -> str:
     if kept == "probe":
         return (
             "the linear probe, because tuning scored less on the validation images "
-            f"({result['beaten_val_accuracy']:.2f}%)"
+            f"({result.get('beaten_val_score', result['beaten_val_accuracy']):.2f}%)"
         )
     if kept == "start":
         start = "model" if result.get("started_from") else "linear probe"
@@ -158,29 +208,40 @@ def _beside_probe(result: Result) -> ProbeComparison | None:
     return None if result["model"]["candidate"] == "probe" else result["probe"]
 
 
-def _verdict(probe: ProbeComparison) -> str:
-    wins, losses = probe["only_tuned_right"], probe["only_probe_right"]
-    outcome = "beat" if wins > losses else "did not beat"
+def _verdict(result: Result, probe: ProbeComparison) -> str:
+    """In the headline's measure, and on its images."""
+    headline, theirs = result["headline"], probe["score"]
+    if theirs is None or headline["value"] is None:
+        return ""
+    won = headline["value"] > theirs
     text = (
-        f"Tuning {outcome} a linear probe, which scores {probe['accuracy']:.2f}% on the "
-        f"{_SPLITS[probe['split']]} images (balanced {probe['balanced_accuracy']:.2f}%)."
+        f"Tuning {'beat' if won else 'did not beat'} a linear probe, whose "
+        f"{measure_name(headline['measure'])} on those {SPLIT_NAMES[probe['split']]} images is "
+        f"{theirs:.2f}%."
     )
+    wins, losses = probe["only_tuned_right"], probe["only_probe_right"]
     if probe["split"] != "test":
         text += " These images also chose the epoch, which favours tuning."
-    elif wins != losses:
-        weight = "could be chance" if probe["p_value"] >= 0.05 else "is unlikely to be chance"
-        text += (
-            f" Tuning alone gets {wins} right and the probe alone {losses}, a gap that {weight} "
-            f"(p = {probe['p_value']:.2g})."
-        )
-    return text + _PROBE_ALONE * (wins <= losses)
+    elif "balanced_p_value" in probe and headline["value"] != theirs:
+        text += f" That gap {_weight(probe['balanced_p_value'])}."
+    elif headline["measure"] == "accuracy" and probe["unit"] and wins != losses:
+        counts = f"alone gets {wins} right and the probe alone {losses}"
+        if probe["unit"] == "groups":
+            counts = f"does better on {wins} groups of images and the probe on {losses}"
+        text += f" Tuning {counts}, a gap that {_weight(probe['p_value'])}."
+    return text + _PROBE_ALONE * (not won)
 
 
-def _spread(interval: list[float] | None, groups: int, images: int, balanced: float | None) -> str:
+def _weight(p_value: float) -> str:
+    verdict = "could be chance" if p_value >= 0.05 else "is unlikely to be chance"
+    return f"{verdict} (p = {p_value:.2g})"
+
+
+def _interval(interval: list[float] | None, groups: int, images: int) -> str:
     if not interval:
         return ""
-    ends = "{:.1f} to {:.1f}".format(*interval)
-    return f" (95% interval {ends}{over_groups(groups, images)}); balanced {balanced:.2f}%"
+    counting = f", counting {groups:,} groups" * (groups < images)
+    return " (95% interval {:.1f} to {:.1f}{})".format(*interval, counting)
 
 
 def _accuracy(percent: float | None, images: int) -> str:

@@ -11,26 +11,28 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
+from pib_jax import outputs
 from pib_jax.config.build import nest
 from pib_jax.config.keys import check_setting
 from pib_jax.config.presets import AS_PROBE
 from pib_jax.data import catalog
-from pib_jax.data.dataset import Dataset, Listing, Source
+from pib_jax.data.balance import is_benchmark
+from pib_jax.data.dataset import Dataset, Listing, Source, Subset
 from pib_jax.engine.devices import Devices
 from pib_jax.engine.loading import Loading
 from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError
-from pib_jax.evaluation import operating_point, summary
+from pib_jax.evaluation import leaks, operating_point, summary
 from pib_jax.evaluation.explanation import Pictures, training_pictures
+from pib_jax.evaluation.headline import headline_of, measure_of
 from pib_jax.evaluation.inference import Predictor
-from pib_jax.evaluation.scores import overlaps_of
 from pib_jax.models.backbone import load_backbone
-from pib_jax.pages.html import check_page_path
 from pib_jax.pipeline import assemble
 from pib_jax.pipeline.data import list_data, open_data, recall_data
 from pib_jax.pipeline.inherit import as_numbers
 from pib_jax.pipeline.model import build_engine, build_loading
 from pib_jax.store.checkpoints import fitted
+from pib_jax.store.headline import OF_VALIDATION, Headline
 from pib_jax.store.result import Result
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.structs import Tree
@@ -135,7 +137,7 @@ class TrainedRun:
         """
         pick_split(dataset, split)
         if page:
-            check_page_path(page)
+            outputs.check_file(page)
         scores, classes = self.predictor.score(dataset, split), self.classes
         extras: dict[str, Any] = {}
         if scores.foreign is not None:
@@ -147,14 +149,18 @@ class TrainedRun:
             labels = self.predictor.decide(probabilities(scores.logits, scores.temperature))
             target = operating_point.Positives.of(point, classes)
             extras["operating_point"] = operating_point.cost(scores, target, labels)
-        for warning in self._warnings(dataset, split, scores):
-            logger.warning("%s", warning)
+        headline, _ = self._headline(dataset, split, scores, classes)
+        if headline["left_out"]:
+            logger.warning(
+                "%d of these %d images are not new to the model, so only the headline is fair.",
+                *(headline["left_out"], len(scores.labels)),
+            )
         if page:
             self.write_page(page, dataset, split, scores, classes)
         recall = zip(classes, scores.recall.tolist(), strict=True)
         by_class = {name: None if np.isnan(value) else value for name, value in recall}
         about = {"data": dataset.name, "split": split}
-        return {**about, **scores.summary(), "recall": by_class, **extras}
+        return {"headline": headline, **about, **scores.summary(), "recall": by_class, **extras}
 
     def write_page(
         self,
@@ -167,15 +173,20 @@ class TrainedRun:
         """`classes` are those of the scores, if they are not all of the model's."""
         from pib_jax.evaluation.score_page import write_score_page
 
-        own, source = self.has_split_of(dataset), dataset.splits[split]
+        own, source, classes = (
+            self.has_split_of(dataset),
+            dataset.splits[split],
+            classes or self.classes,
+        )
         title, notes = summary.page_text(self.result, dataset.name, split, own)
-        warnings = self._warnings(dataset, split, scores)
-        if own:  # A leak into the validation split bears on the calibration.
-            others = [one for one in self.result.get("overlaps", []) if one["split"] != split]
-            warnings = summary.overlap_warnings(others) + warnings
-        notes = warnings + notes
+        if own:
+            notes += summary.overlap_warnings(self.result.get("overlaps", []), split)
+        headline, counted = self._headline(dataset, split, scores, classes)
+        if counted.any():
+            scores, source = scores.among(counted), Subset(source, np.flatnonzero(counted))
         model = self.predictor, self.pictures(dataset if own else None)
-        write_score_page(page, title, notes, scores, classes or self.classes, source, *model)
+        notes = [dataset.grouping, *notes]
+        write_score_page(page, title, headline, notes, scores, classes, source, *model)
 
     def pictures(self, dataset: Dataset | None = None) -> Pictures:
         """`dataset` is the run's own, if it is already open."""
@@ -187,15 +198,23 @@ class TrainedRun:
         same = dataset.fingerprint == self.result["data"]["fingerprint"]
         return same and "refit_of" not in self.result
 
-    def _warnings(self, dataset: Dataset, split: str, scores: ClassScores) -> list[str]:
-        if self.has_split_of(dataset):
-            shared = overlaps_of(dataset, self.settings["data.train_split"], split, scores)
-            return summary.overlap_warnings([one for one in shared if one["split"] == split])
-        count = self.folder.images.count_seen(dataset.contents[split])
-        return [
-            f"{count:,} of these {len(dataset.splits[split]):,} images are among the model's "
-            "training or validation images, so this score is too high."
-        ] * bool(count)
+    def _headline(
+        self, dataset: Dataset, split: str, scores: ClassScores, classes: Sequence[str]
+    ) -> tuple[Headline, np.ndarray]:
+        """And the images that it counts."""
+        seen, own = self.folder.images.seen(), self.has_split_of(dataset)
+        if own:
+            trained, before = self.settings["data.train_split"], leaks.seen_before(dataset, seen)
+            found = leaks.in_own_split(dataset, split, trained, before)
+        else:
+            found = leaks.in_other_data(dataset, split, seen)
+        measure = self.result["headline"]["measure"]
+        if own or is_benchmark(dataset):
+            measure = measure_of(dataset)
+        headline = headline_of(scores, classes, split, measure, found)
+        headline["model_classes"] = len(self.classes)
+        headline["cautions"] += [*[OF_VALIDATION] * (own and split == "val"), *dataset.cautions]
+        return headline, found.counted
 
 
 def restore(path: Path | str, overrides: dict[str, Any] | None = None) -> TrainedRun:

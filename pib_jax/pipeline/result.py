@@ -5,18 +5,22 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from pib_jax.data.balance import is_unbalanced
 from pib_jax.engine import machine
 from pib_jax.engine.model import Engine
-from pib_jax.evaluation.scores import overlaps_of
+from pib_jax.evaluation import leaks
+from pib_jax.evaluation.headline import headline_of, measure_of
 from pib_jax.models.classifier import count_parameters
 from pib_jax.pipeline.candidates import Candidate
 from pib_jax.pipeline.clock import Clock
 from pib_jax.pipeline.prepare import Setup
 from pib_jax.store.checkpoints import named
+from pib_jax.store.headline import OF_VALIDATION, Headline, unscored
 from pib_jax.store.migrations import RUN_FORMAT
-from pib_jax.store.result import Headline, Inputs, ModelRecord, OtherTest, ProbeComparison, Result
+from pib_jax.store.result import Inputs, ModelRecord, OtherTest, ProbeComparison, Result
 from pib_jax.store.weights import digest
 from pib_jax.structs import Tree
+from pib_jax.targets import Criterion
 from pib_jax.targets.classification import ClassScores
 
 
@@ -29,6 +33,8 @@ def unscored_result(
         format_version=RUN_FORMAT,
         model=ModelRecord(candidate=candidate, file=file, sha256=digest(named(weights))),
         digests={},
+        headline=unscored("accuracy", len(inputs["classes"])),
+        val_score=None,
         val_accuracy=None,
         test_accuracy=None,
         test_interval=None,
@@ -67,19 +73,20 @@ def result_of(
     clock: Clock,
 ) -> Result:
     """`scores` are the winner's on `setup.scored_split`."""
-    config, dataset, engine, split = (
-        setup.config,
-        setup.dataset,
-        setup.job.engine,
-        setup.scored_split,
-    )
+    config, dataset, engine = setup.config, setup.dataset, setup.job.engine
+    split, found = setup.scored_split, _leaks(setup)
     result = unscored_result(
         config, engine, setup.inputs, winner.name, winner.file, winner.model.trainable
     )
     result["digests"], result["data_warnings"] = setup.folder.digests(), dataset.warnings
-    result["val_accuracy"], result["temperature"] = winner.merit, temperature
-    result["overlaps"] = overlaps_of(dataset, config.data.train_split, split or "val", scores)
-    result["headline"] = _headline(scores, split) if scores and split else None
+    result["val_accuracy"], result["val_score"] = _accuracy(winner), winner.merit
+    result["temperature"], result["grouping"] = temperature, dataset.grouping
+    result["headline"] = _headline(setup, scores, found)
+    result["overlaps"] = [
+        overlap
+        for name, one in found.items()
+        for overlap in one.overlaps(name, scores if name == split else None)
+    ]
     test = scores.summary() if scores and split == "test" else {"images": 0, "groups": 0}
     for name in test.keys() & {"accuracy", "interval", "balanced_accuracy", "images", "groups"}:
         result[f"test_{name}"] = test[name]  # type: ignore[literal-required]
@@ -92,11 +99,14 @@ def result_of(
         result["selected_epoch"] = progress.selected_epoch if winner is tuned else 0
         if progress.timed_images:
             result["train_images_per_second"] = progress.timed_images / progress.timed_seconds
-        if winner.name == "probe" and tuned.merit is not None:
-            result["beaten_val_accuracy"] = tuned.merit
+        if winner.name == "probe" and isinstance(beaten := tuned.validation, ClassScores):
+            result["beaten_val_accuracy"], result["beaten_val_score"] = (
+                beaten.accuracy,
+                beaten.merit,
+            )
     with clock.stopped():
-        if tuned and scores and "probe" in fitted:
-            result["probe"] = _compare(setup, fitted["probe"], winner, scores)
+        if tuned and scores and split and "probe" in fitted:
+            result["probe"] = _compare(setup, fitted["probe"], winner, scores, found[split])
         if setup.other_tests:
             result["other_tests"] = _score_other_tests(setup, winner)
     if engine.backbone.whole:
@@ -111,33 +121,57 @@ def method_name(config: ConfigDict) -> str:
     return "linear" if config.train.probe_only else str(config.method)
 
 
-def _headline(scores: ClassScores, split: str) -> Headline:
-    return Headline(
-        split=split,
-        interval=scores.summary()["interval"],
-        commonest_share=scores.commonest_share,
-        calibration_error=scores.calibration_error,
-        uncalibrated_error=scores.at(1.0).calibration_error,
-    )
+def _accuracy(candidate: Candidate) -> float | None:
+    """On all of the validation images, whatever selects."""
+    return candidate.validation.summary()["accuracy"] if candidate.validation else None
+
+
+def _leaks(setup: Setup) -> dict[str, leaks.Leaks]:
+    """Of each held-out split."""
+    dataset, trained = setup.dataset, setup.config.data.train_split
+    known = {} if setup.job.val is None else {"val": setup.job.learnt_before}
+    if "test" in dataset.splits:
+        known["test"] = leaks.seen_before(dataset, setup.folder.images.seen())
+    return {name: leaks.in_own_split(dataset, name, trained, known[name]) for name in known}
+
+
+def _headline(
+    setup: Setup, scores: ClassScores | None, found: Mapping[str, leaks.Leaks]
+) -> Headline:
+    dataset, split, measure = setup.dataset, setup.scored_split, measure_of(setup.dataset)
+    if not (scores and split):
+        return unscored(measure, len(dataset.classes), *dataset.cautions)
+    headline = headline_of(scores, dataset.classes, split, measure, found[split])
+    headline["cautions"] += [*[OF_VALIDATION] * (split == "val"), *dataset.cautions]
+    return headline
 
 
 def _compare(
-    setup: Setup, probe: Candidate, winner: Candidate, scores: ClassScores
+    setup: Setup, probe: Candidate, winner: Candidate, scores: ClassScores, found: leaks.Leaks
 ) -> ProbeComparison:
+    """On the headline's images, and in its measure."""
     theirs: Any = scores if probe is winner else probe.validation
     if setup.scored_split == "test" and probe is not winner:
         theirs = probe.model.score(setup.dataset, "test", "Linear probe, test")
+    counted = found.counted if found.counted.any() else None
+    criterion = Criterion(is_unbalanced(setup.dataset), counted)
+    scores, theirs = criterion(scores), criterion(theirs)
     wins, losses, p_value = scores.against(theirs)
-    return ProbeComparison(
+    comparison = ProbeComparison(
         c=probe.c,
-        val_accuracy=probe.merit,
+        val_accuracy=_accuracy(probe),
         split=setup.scored_split or "val",
         accuracy=theirs.accuracy,
-        balanced_accuracy=theirs.summary()["balanced_accuracy"],
+        balanced_accuracy=theirs.balanced_accuracy,
+        score=None if counted is None else theirs.merit,
         only_tuned_right=wins,
         only_probe_right=losses,
+        unit=scores.judged.unit,
         p_value=p_value,
     )
+    if criterion.balanced:
+        comparison["balanced_p_value"] = scores.balanced_p_value(theirs)
+    return comparison
 
 
 def _score_other_tests(setup: Setup, winner: Candidate) -> dict[str, OtherTest]:

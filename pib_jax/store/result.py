@@ -2,6 +2,8 @@
 
 from typing import Any, NotRequired, TypedDict
 
+from pib_jax.store.headline import Headline
+
 
 class DataRecord(TypedDict):
     name: str
@@ -30,6 +32,7 @@ class Refit(TypedDict):
     run: str
     test_accuracy: float | None
     test_images: int
+    headline: NotRequired[Headline]  # A refit of an earlier release did not store it.
     candidate: str  # That won there.
     temperature: float
     images: dict[str, int]  # By split.
@@ -67,9 +70,12 @@ class ProbeComparison(TypedDict):
     split: str  # That of the rest.
     accuracy: float
     balanced_accuracy: float
+    score: float | None  # As the headline has it. So do the rest count the images.
     only_tuned_right: int
     only_probe_right: int
+    unit: str | None  # Of those two: "images" or "groups". None if they are not what was tested.
     p_value: float  # McNemar's exact test.
+    balanced_p_value: NotRequired[float]  # Of the gap in balanced accuracy, if that leads.
 
 
 class Hardware(TypedDict):
@@ -77,16 +83,6 @@ class Hardware(TypedDict):
     device: str
     hosts: int
     cpu_cores: int | None
-
-
-class Headline(TypedDict):
-    """What qualifies the score on the test split, or without one on the validation split."""
-
-    split: str
-    interval: list[float]
-    commonest_share: float  # The accuracy of always naming one class.
-    calibration_error: float
-    uncalibrated_error: float
 
 
 class OtherTest(TypedDict):
@@ -101,7 +97,7 @@ class OtherTest(TypedDict):
 
 
 class Overlap(TypedDict):
-    """Held-out images that have copies or group mates among the training images."""
+    """Held-out images that have copies or group mates among those that the model knows."""
 
     split: str
     what: str  # The end of a sentence about them.
@@ -117,6 +113,8 @@ class Result(Inputs):
     started_from: NotRequired[str]  # The run of `train.init_from`.
     reused_from: NotRequired[str]  # The run of another suite that this is a copy of.
     other_tests: NotRequired[dict[str, OtherTest]]  # By the name that the key gives it.
+    headline: Headline
+    val_score: float | None  # What selected this model; see `train.select_by`.
     val_accuracy: float | None
     test_accuracy: float | None
     test_interval: list[float] | None
@@ -125,9 +123,10 @@ class Result(Inputs):
     test_groups: NotRequired[int]  # Which the interval counts.
     overlaps: NotRequired[list[Overlap]]
     data_warnings: NotRequired[int]  # How many the run gave at its start.
-    headline: NotRequired[Headline | None]
+    grouping: NotRequired[str]  # A sentence: what was kept in one split, and why.
     # Only if the probe is the model: the validation accuracy of the tuned weights that it beat.
     beaten_val_accuracy: NotRequired[float]
+    beaten_val_score: NotRequired[float]
     counted_seconds: NotRequired[float]  # Against `train.minutes`, if that sized the run.
     selected_epoch: int  # 0 unless the tuned candidate won.
     temperature: float

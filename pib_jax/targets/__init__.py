@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from pib_jax.targets.base import Scores, Target
+from pib_jax.targets.base import Criterion, Scores, Target
 from pib_jax.targets.classification import Classification
 
-__all__ = ["TARGETS", "Scores", "Target"]
+__all__ = ["TARGETS", "Criterion", "Scores", "Target"]
 
 TARGETS: dict[str, type[Target[Any]]] = {kind.name: kind for kind in (Classification,)}
 """By the name that a run stores."""

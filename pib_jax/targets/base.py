@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
@@ -13,7 +14,7 @@ from pib_jax.structs import Tree
 class Paired(NamedTuple):
     """Two models on the same images."""
 
-    wins: int  # The images on which the first does better.
+    wins: int  # The groups on which the first does better. An image without one is its own.
     losses: int
     p_value: float
 
@@ -27,9 +28,32 @@ class Scores(abc.ABC):
     temperature: float = 1.0
     groups: np.ndarray | None = None  # A number for each image.
     foreign: np.ndarray | None = None  # Whether each is marked so.
+    balanced: bool = False  # Whether `merit` and its losses weigh the classes equally,
+    counted: np.ndarray | None = None  # and the images that they count, if not all.
 
     def at(self, temperature: float) -> Self:
         return dataclasses.replace(self, temperature=temperature)
+
+    def among(self, chosen: np.ndarray) -> Self:
+        """Of only the images of this mask."""
+        names = "logits", "labels", "groups", "foreign"
+        columns = ((name, getattr(self, name)) for name in names)
+        kept: dict[str, Any] = {name: one[chosen] for name, one in columns if one is not None}
+        return dataclasses.replace(self, counted=None, **kept)
+
+    @functools.cached_property
+    def judged(self) -> Self:
+        """Of the images that count."""
+        return dataclasses.replace(self) if self.counted is None else self.among(self.counted)
+
+    @property
+    def group_count(self) -> int:
+        return len(self.labels if self.groups is None else np.unique(self.groups))
+
+    @property
+    def unit(self) -> str:
+        """What a paired test counts."""
+        return "groups" if self.group_count < len(self.labels) else "images"
 
     @property
     @abc.abstractmethod
@@ -39,7 +63,12 @@ class Scores(abc.ABC):
     @property
     @abc.abstractmethod
     def loss(self) -> float:
-        """The task loss, without calibration."""
+        """The task loss on all of the images, without calibration."""
+
+    @property
+    @abc.abstractmethod
+    def judged_loss(self) -> float:
+        """The same, with the images and weights of `merit`. It breaks a tie in that."""
 
     @property
     @abc.abstractmethod
@@ -48,7 +77,7 @@ class Scores(abc.ABC):
 
     @abc.abstractmethod
     def best_temperature(self) -> float:
-        """That which calibrates the model on these images."""
+        """That which calibrates the model on the images that count."""
 
     @abc.abstractmethod
     def against(self, rival: Self) -> Paired:
@@ -62,6 +91,20 @@ class Scores(abc.ABC):
 S = TypeVar("S", bound=Scores)
 
 
+class Criterion(NamedTuple):
+    """How a run's validation images select. By default, all of them count alike."""
+
+    balanced: bool = False
+    counted: np.ndarray | None = None
+
+    @property
+    def plain(self) -> bool:
+        return not self.balanced and self.counted is None
+
+    def __call__(self, scores: S) -> S:
+        return dataclasses.replace(scores, balanced=self.balanced, counted=self.counted)
+
+
 @dataclasses.dataclass(frozen=True)
 class Target(abc.ABC, Generic[S]):
     """Owns the head's width, the task loss, the scores and a prediction's columns.
@@ -70,7 +113,7 @@ class Target(abc.ABC, Generic[S]):
     """
 
     name: ClassVar[str]
-    metric: ClassVar[str]  # What `Scores.merit` is called in the logs.
+    metric: ClassVar[str]  # What the logs call `Scores.merit` under a plain `Criterion`.
     names: tuple[str, ...]  # Of the head's outputs.
 
     @property

@@ -11,8 +11,8 @@ import numpy as np
 
 from pib_jax.data.pool import one_thread_each
 from pib_jax.structs import Tree
+from pib_jax.targets import rates
 from pib_jax.targets.base import Paired, Scores, Target
-from pib_jax.targets.rates import interval
 
 _WORTH_THREADS = 5_000_000  # With fewer values, BLAS's threads mostly wait for each other.
 _ABSENT_BIAS = -10.0  # Below the others, for a class that the training split lacks.
@@ -65,8 +65,20 @@ class ClassScores(Scores):
         return 100 * int(self.right.sum()) / len(self.labels)
 
     @property
+    def balanced_accuracy(self) -> float:
+        """The mean recall of the classes that have images."""
+        return float(np.nanmean(self.recall))
+
+    @property
     def merit(self) -> float:
-        return self.accuracy
+        return self.judged.balanced_accuracy if self.balanced else self.judged.accuracy
+
+    @property
+    def merit_interval(self) -> tuple[float, float]:
+        right, labels, groups = self.judged.right, self.judged.labels, self.judged.groups
+        if self.balanced:
+            return rates.balanced_interval(right, labels, groups)
+        return rates.interval(right, groups)
 
     @functools.cached_property
     def confusion(self) -> np.ndarray:
@@ -94,20 +106,41 @@ class ClassScores(Scores):
         return 100 * float(np.abs(gaps).sum()) / len(self.labels)
 
     @property
-    def loss(self) -> float:
+    def _losses(self) -> np.ndarray:
         logits, rows = self.logits.astype(np.float64), np.arange(len(self.labels))
         with np.errstate(invalid="ignore"):
-            return float((np.logaddexp.reduce(logits, axis=1) - logits[rows, self.labels]).mean())
+            return np.logaddexp.reduce(logits, axis=1) - logits[rows, self.labels]
+
+    @property
+    def loss(self) -> float:
+        return float(self._losses.mean())
+
+    @property
+    def judged_loss(self) -> float:
+        weights = rates.class_weights(self.judged.labels) if self.balanced else None
+        return float(np.average(self.judged._losses, weights=weights))
 
     @property
     def calibrated_loss(self) -> float:
-        return ClassScores(self.logits / self.best_temperature(), self.labels).loss
+        return dataclasses.replace(self, logits=self.logits / self.best_temperature()).judged_loss
 
     def best_temperature(self) -> float:
-        return fit_temperature(self.logits, self.labels)
+        return fit_temperature(self.judged.logits, self.judged.labels)
 
     def against(self, rival: "ClassScores") -> Paired:
-        return mcnemar(self.right, rival.right, self.groups)
+        return mcnemar(self.judged.right, rival.judged.right, self.judged.groups)
+
+    def balanced_p_value(self, rival: "ClassScores") -> float:
+        """Of the gap in balanced accuracy: how often swapping the two models' answers, group by
+        group, gives one as wide. With few groups that differ, it is exact."""
+        from scipy import stats
+
+        ours, weights = self.judged, rates.class_weights(self.judged.labels)
+        gains = rates.by_group(weights * (1.0 * ours.right - rival.judged.right), ours.groups)
+        if np.count_nonzero(gains) < 2:
+            return 1.0
+        how = {"permutation_type": "samples", "batch": 500, "random_state": 0}
+        return float(stats.permutation_test([gains[gains != 0]], np.sum, **how).pvalue)
 
     def among_present(self) -> "ClassScores":
         """As if the model knew only the classes that these images have."""
@@ -117,12 +150,12 @@ class ClassScores(Scores):
     def summary(self) -> dict[str, Any]:
         return {
             "accuracy": self.accuracy,
-            "interval": list(interval(self.right, self.groups)),
-            "balanced_accuracy": float(np.nanmean(self.recall)),
+            "interval": list(rates.interval(self.right, self.groups)),
+            "balanced_accuracy": self.balanced_accuracy,
             "calibration_error": self.calibration_error,
             "loss": self.loss,
             "images": len(self.labels),
-            "groups": len(self.labels if self.groups is None else np.unique(self.groups)),
+            "groups": self.group_count,
         }
 
 
@@ -130,11 +163,9 @@ def mcnemar(right: np.ndarray, rival_right: np.ndarray, groups: np.ndarray | Non
     """McNemar's exact test. A group counts once, for the model that gets more of it right."""
     from scipy import stats
 
-    gains = right.astype(int) - rival_right
-    by_group = gains if groups is None else np.bincount(groups, gains)
-    won, decided = int((by_group > 0).sum()), int((by_group != 0).sum())
-    p_value = float(stats.binomtest(won, decided).pvalue) if decided else 1.0
-    return Paired(int((gains > 0).sum()), int((gains < 0).sum()), p_value)
+    gains = rates.by_group(right.astype(int) - rival_right, groups)
+    won, lost = int((gains > 0).sum()), int((gains < 0).sum())
+    return Paired(won, lost, float(stats.binomtest(won, won + lost).pvalue) if won + lost else 1.0)
 
 
 class Classification(Target[ClassScores]):

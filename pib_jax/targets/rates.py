@@ -1,16 +1,21 @@
 """Shares of images with their intervals, and thresholds that bound a share. Imports no JAX."""
 
+import math
+import statistics
+
 import numpy as np
 
+from pib_jax.data.table import members
 from pib_jax.store.thresholds import Rate
 
+_Z = statistics.NormalDist().inv_cdf(0.975)
 
-def wilson_interval(right: int, total: int) -> tuple[float, float]:
-    """At 95%, in percent."""
-    from scipy import stats
 
-    low, high = stats.binomtest(right, total).proportion_ci(method="wilson")
-    return 100 * float(low), 100 * float(high)
+def wilson_interval(right: float, total: float) -> tuple[float, float]:
+    """At 95%, in percent. Effective counts need not be whole, which SciPy's must."""
+    centre, room = right + _Z**2 / 2, _Z * math.sqrt(right * (total - right) / total + _Z**2 / 4)
+    low, high = (100 * (centre + side * room) / (total + _Z**2) for side in (-1, 1))
+    return (low if right > 0 else 0.0), (high if right < total else 100.0)
 
 
 def effective_size(count: int, groups: np.ndarray | None) -> int:
@@ -24,7 +29,37 @@ def effective_size(count: int, groups: np.ndarray | None) -> int:
 def interval(right: np.ndarray, groups: np.ndarray | None) -> tuple[float, float]:
     """Of the share that is right."""
     count = effective_size(len(right), groups)
-    return wilson_interval(round(count * right.mean()), count)
+    return wilson_interval(count * float(right.mean()), count)
+
+
+def class_weights(labels: np.ndarray) -> np.ndarray:
+    """Each image's weight in a mean over the classes."""
+    sizes = np.bincount(labels)
+    return 1 / (sizes[labels] * np.count_nonzero(sizes))
+
+
+def balanced_interval(
+    right: np.ndarray, labels: np.ndarray, groups: np.ndarray | None
+) -> tuple[float, float]:
+    """Of the mean of the classes' recalls: the wider, at each end, of two intervals.
+
+    One adds up each recall's own (Zou and Donner's MOVER), and so sees a small class that fares
+    badly. The other is Wilson's at the weights' effective size, which holds for classes of a few
+    images, and for groups that span classes.
+    """
+    classes = members(labels)
+    recalls = 100 * np.array([right[rows].mean() for rows in classes])
+    ends = [interval(right[rows], None if groups is None else groups[rows]) for rows in classes]
+    below, above = np.linalg.norm(np.array(ends) - recalls[:, None], axis=0) / len(classes)
+    weights, mean = class_weights(labels), float(recalls.mean())
+    size = 1 / float(np.square(by_group(weights, groups)).sum())
+    low, high = wilson_interval(size * (mean / 100), size)
+    return min(low, mean - float(below)), max(high, mean + float(above))
+
+
+def by_group(values: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+    """The sum over each group's images."""
+    return values if groups is None else np.bincount(np.unique_inverse(groups)[1], values)
 
 
 def rate(hits: np.ndarray, among: np.ndarray | None, groups: np.ndarray | None) -> Rate | None:

@@ -27,7 +27,7 @@ from pib_jax.store.logs import EpochLog
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.store.tracking import Callback
 from pib_jax.structs import Batch, TrainState, Tree
-from pib_jax.targets import Scores, Target
+from pib_jax.targets import Criterion, Scores, Target
 from pib_jax.train import metrics
 from pib_jax.train.feed import TrainFeed, validation_batches
 from pib_jax.train.initial import Start, blank_trainable, initial_trainable
@@ -65,6 +65,9 @@ class Job:
     start: Start
     schedule: Schedule
     balanced: bool  # Whether batches, and a solved head, weigh the classes equally.
+    criterion: Criterion = dataclasses.field(default_factory=Criterion)
+    # The digests of the images that the starting weights were trained on.
+    learnt_before: np.ndarray = dataclasses.field(default_factory=lambda: np.array([], "S16"))
 
     def last_step(self, epoch: int) -> int:
         """`train.steps` may cut the last epoch short."""

@@ -181,10 +181,9 @@ def test_the_verdict_on_the_probe(wins, losses, words):
     tail = sum(math.comb(wins + losses, k) for k in range(min(wins, losses) + 1))
     assert counted == pytest.approx((wins, losses, min(2 * tail / 2 ** (wins + losses), 1)))
     record = dict(zip(("only_tuned_right", "only_probe_right", "p_value"), counted, strict=True))
-    assert all(
-        word in summary._verdict(record | {"accuracy": 1, "balanced_accuracy": 1, "split": "test"})
-        for word in words
-    )
+    record |= {"score": 50, "split": "test", "unit": "images"}
+    result = {"headline": {"measure": "accuracy", "value": 50 + wins - losses}}
+    assert all(word in summary._verdict(result, record) for word in words)
 
 
 @pytest.mark.heavy

@@ -158,7 +158,7 @@ def test_a_refit_learns_from_everything_and_keeps_the_calibration(weeks, tmp_pat
     thresholds = source.threshold(0.6, of="b")
     for _ in range(2):
         assert main(["refit", str(source.workdir), f"--workdir={final}"]) == 0
-        assert "It learnt from all of the images" in capsys.readouterr().out
+        assert "it learnt from all of the images" in capsys.readouterr().out
     model = pib_jax.load(final)
     assert (
         model.result["data"]["images"] == {"train": 170}
@@ -249,7 +249,7 @@ def test_a_refit_of_data_with_its_own_split_knows_its_images_and_its_source(
 ):
     final, data = pib_jax.load(own_run).refit(tmp_path / "final"), toy_settings["data.source"]
     assert main(["evaluate", str(final.workdir), f"--data={data}"]) == 0
-    assert "203 of these 203 images are among" in capsys.readouterr().err
+    assert "203 of these 203 images are not new" in capsys.readouterr().err
     assert main(toys.flags(toy_settings | {"train.init_from": final.workdir}, tmp_path / "on")) == 0
     shown = capsys.readouterr().err
     assert "13 of the val images were among" in shown and "203 of the test images" in shown
@@ -267,6 +267,6 @@ def test_the_verdict_follows_the_groups_that_the_test_counts():
         for right in (first, ~first)
     ]
     pair = Comparison((), "", (), None, None, scores, 0)._paired(np.ones(40, bool))
-    assert "30 mended and 10 broken. The second run is worse by groups" in compare_page._verdict(
-        "", pair
-    )
+    said = "1 mended and 10 broken, counting groups. The second run is worse by groups"
+    assert said in compare_page._verdict("", pair)
+    assert pair["p_value"] == stats.binomtest(1, 11).pvalue and pair["difference"] == 50

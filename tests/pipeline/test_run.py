@@ -43,7 +43,7 @@ def plain_logits(run, paths):
 
 def test_the_files_of_a_run(finished_run, toy_settings):
     record, rows = result(finished_run), history(finished_run)
-    assert record["format_version"] == 2 and record["classes"] == list(toys.CLASSES)
+    assert record["format_version"] == 3 and record["classes"] == list(toys.CLASSES)
     assert (record["test_images"], record["devices"], record["resumed_from_step"]) == (203, 1, 0)
     assert record["trainable_parameters"] == 2 * 3 * 16 + 17 * 3 + 2
     assert record["versions"]["jax"] == jax.__version__ and record["recipe"] == "paper"
@@ -132,7 +132,7 @@ def test_another_backbone_of_the_same_shape_is_refused(finished_run, tmp_path, r
         ("config.json", '"prompt_length": 3', '"prompt_length": 2', "shape (3, 16)"),
         ("config.json", '"routing": true', '"routing": false', "gates"),
         ("config.json", '"peft": []', '"peft": ["bias"]', "it has nothing"),
-        ("result.json", '"format_version": 2', '"format_version": 99', "Upgrade pib_jax"),
+        ("result.json", '"format_version": 3', '"format_version": 99', "Upgrade pib_jax"),
         ("checkpoints/9/progress/metadata", '"history"', "", "damaged"),
     ],
 )
@@ -193,7 +193,7 @@ def test_class_folders_keep_their_split_and_score_as_other_data(toy_settings, tm
         assert main(["evaluate", str(run), "--json", f"--data={moved}"]) == 0
         shown = capsys.readouterr()
         assert json.loads(shown.out)["images"] == images
-        assert ("this score is too high" in shown.err) == (images == 59)
+        assert ("are not new to the model" in shown.err) == (images == 59)
         next(moved.glob("blue/*")).unlink()
 
 

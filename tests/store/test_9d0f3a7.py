@@ -135,7 +135,8 @@ def test_a_run_whose_result_was_lost_scores_again_with_its_probe(stored, monkeyp
     shutil.move("kept_probe/result.json", stored)
     assert main(COMMANDS["kept_probe"]) == 0
     assert_predicts(stored / "whole" / "kept_probe", "kept_probe", stored)
-    assert toys.result(stored / "whole" / "kept_probe")["probe"] == toys.result(stored)["probe"]
+    probe = toys.result(stored / "whole" / "kept_probe")["probe"]
+    assert probe == toys.result(stored)["probe"] | {"score": probe["accuracy"], "unit": "groups"}
 
 
 def test_an_arm_keeps_its_own_version_of_the_recipe(tmp_path):

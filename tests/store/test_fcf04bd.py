@@ -75,7 +75,8 @@ def test_a_run_is_diagnosed_and_scored_again(stored, vit, toy_settings):
     (run / "result.json").unlink()
     assert main(toys.flags(toy_settings | {"model.peft": "lora", "train.probe": True}, run)) == 0
     after = toys.result(run)
-    assert (after["resumed_from_step"], after["probe"]) == (9, before["probe"])
+    probe = before["probe"] | {"score": before["probe"]["accuracy"], "unit": "images"}
+    assert (after["resumed_from_step"], after["probe"]) == (9, probe)
     assert after["test_accuracy"] == before["test_accuracy"]
 
 
