@@ -14,6 +14,7 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 import pib_jax
+from pib_jax import outputs
 from pib_jax.config.build import nest
 from pib_jax.config.presets import AS_PROBE
 from pib_jax.config.values import Key
@@ -23,7 +24,7 @@ from pib_jax.evaluation import foreign
 from pib_jax.export import request
 from pib_jax.export.fold import CannotFoldError, Folded, fold
 from pib_jax.export.model_card import model_card
-from pib_jax.export.request import FILES, INT8_FILE, PAGES, digest_of, written_before
+from pib_jax.export.request import FILES, INT8_FILE, PAGES
 from pib_jax.models.published import BACKBONES
 from pib_jax.pipeline.restore import TrainedRun
 from pib_jax.storage import scratch_folder, write_json, write_text
@@ -79,21 +80,17 @@ def export(
         _write_trained(run, card, scratch / "trained.safetensors")
         about = model_card(run, card, [path.name for path in scratch.iterdir()])
         write_text(scratch / "README.md", about)
-        card["pages"] = {n: digest_of(scratch / n) for n in PAGES if (scratch / n).exists()}
         write_json(scratch / "model.json", card)
         _put_in_place(scratch, output)
     return card
 
 
 def _put_in_place(scratch: Path, output: Path) -> None:
-    ours = written_before(output)
-    for file in (*FILES, *PAGES):
-        if (output / file).exists() and file not in ours:
-            logger.warning("%s is your own or was edited, so it is not updated.", output / file)
-        elif (scratch / file).exists():
-            (scratch / file).replace(output / file)
+    for name in (*FILES, *PAGES):
+        if (scratch / name).exists():
+            outputs.put(scratch / name, output / name)
         else:
-            (output / file).unlink(missing_ok=True)  # It would be another model's.
+            outputs.remove(output, name)  # It would be another model's.
 
 
 def _in_float32(run: TrainedRun) -> Folded:
@@ -153,10 +150,12 @@ def standalone_script() -> str:
 
     def code_of(line: re.Match[str]) -> str:
         path = Path(pib_jax.__file__).parent.joinpath(*line[1].split(".")).with_suffix(".py")
-        return path.read_text(encoding="utf-8").split('"""', 2)[2].strip() + "\n\n"
+        return inlined(path.read_text(encoding="utf-8").split('"""', 2)[2].strip()) + "\n\n"
 
-    script = Path(__file__).with_name("classify.py").read_text(encoding="utf-8")
-    return re.sub(r"^from pib_jax\.(\S+) import .*$", code_of, script, flags=re.MULTILINE)
+    def inlined(code: str) -> str:
+        return re.sub(r"^from pib_jax\.(\S+) import .*$", code_of, code, flags=re.MULTILINE)
+
+    return inlined(Path(__file__).with_name("classify.py").read_text(encoding="utf-8"))
 
 
 def _write_stablehlo(folded: Folded, folder: Path, pixels: Any, expected: np.ndarray) -> float:

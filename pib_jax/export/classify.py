@@ -5,7 +5,6 @@ python classify.py --check                      Compares this machine with the r
 """
 
 import argparse
-import csv
 import functools
 import json
 import sys
@@ -18,7 +17,7 @@ from PIL import Image
 
 from pib_jax.data.decoder import allow_large_images, decode_bytes
 from pib_jax.inputs import InputSpec
-from pib_jax.pages.cells import spreadsheet
+from pib_jax.pages.cells import csv_line
 
 FOLDER = Path(__file__).resolve().parent
 
@@ -82,10 +81,9 @@ def main() -> int:
         error = np.abs(got - np.load(FOLDER / "reference_output.npy")).max()
         print(f"The probabilities are within {error:.1e} of the reference.")
         return int(not error <= (0.25 if model.int8 else 1e-3))
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    chances = (spreadsheet(f"p({name})") for name in model.classes)
+    chances = (f"p({name})" for name in model.classes)
     marks = [name for name in ("foreign",) if name in model.outputs]
-    writer.writerow(["path", "label", "confidence", *chances, *marks])
+    sys.stdout.write(csv_line(["path", "label", "confidence", *chances, *marks]))
     if not marks:
         print("This model does not mark foreign images.", file=sys.stderr)
     for start in range(0, len(args.images), args.batch_size):
@@ -99,11 +97,9 @@ def main() -> int:
         found = model.run([pixels for _, pixels in batch]) if batch else {}
         for number, (path, _) in enumerate(batch):
             row, label = found["probabilities"][number], found["label"][number]
-            names = map(spreadsheet, (path, model.classes[label]))
             values = (f"{value:.6f}" for value in (row[label], *row))
-            writer.writerow(
-                [*names, *values, *(str(found[name][number]).lower() for name in marks)]
-            )
+            marked = (str(found[name][number]).lower() for name in marks)
+            sys.stdout.write(csv_line([path, model.classes[label], *values, *marked]))
     return status
 
 

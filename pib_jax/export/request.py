@@ -1,12 +1,11 @@
 """What an export consists of, and what is refused before it starts. Imports no JAX."""
 
-import hashlib
 import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 
+from pib_jax import outputs
 from pib_jax.errors import UserError, unknown_choice
-from pib_jax.storage import check_writable, read_json
 
 EXPORT_FORMAT = 1
 """Of model.json and of the files that it describes."""
@@ -21,7 +20,7 @@ FILES = (
     *("trained.safetensors", "reference.png", "reference_input.npy", "reference_output.npy"),
 )
 PAGES = ("README.md", "index.html")
-"""A user may have files of these names, or edit ours. Then they are left alone."""
+"""A user may have files of these names, or edit ours. Then the new ones go beside them."""
 
 
 def check_request(output: Path, formats: Sequence[str], data: object = None) -> None:
@@ -35,26 +34,4 @@ def check_request(output: Path, formats: Sequence[str], data: object = None) -> 
             raise UserError(
                 'Export needs the `export` extra. In the checkout: pip install ".[export]"'
             )
-    check_writable(output)
-    ours = written_before(output)
-    for name in (name for name in FILES if name not in ours):
-        if (output / name).exists() and (name != INT8_FILE or "onnx_int8" in formats):
-            raise UserError(f"{output} holds a {name} from no export. Choose another --output.")
-
-
-def written_before(output: Path) -> list[str]:
-    """The files that an earlier export may have left there, and that a new one may replace."""
-    try:
-        card = read_json(output / "model.json")
-    except UserError:
-        return []
-    if "pib_jax" not in card.get("versions", ()):
-        return []
-    digests = card.get("pages", {})
-    pages = (name for name in PAGES if (output / name).is_file())
-    unedited = [name for name in pages if digests.get(name) == digest_of(output / name)]
-    return [name for name in FILES if name != INT8_FILE or "int8" in card] + unedited
-
-
-def digest_of(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
+    outputs.check(output, *(name for name in FILES if name != INT8_FILE or "onnx_int8" in formats))

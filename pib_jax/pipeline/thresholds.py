@@ -11,7 +11,6 @@ from pib_jax.data.readers.text import class_number
 from pib_jax.errors import UserError
 from pib_jax.evaluation import operating_point
 from pib_jax.evaluation.operating_point import Positives
-from pib_jax.pages.html import is_ours
 from pib_jax.pipeline.restore import TrainedRun, restore
 from pib_jax.storage import check_writable
 from pib_jax.store.thresholds import OperatingPoint, Thresholds
@@ -75,7 +74,7 @@ def set_thresholds(
         bank = run.predictor.viewer.build_bank(pooled(dataset), "train", _bank_size(run))
     run.folder.save_thresholds(thresholds, None if bank is run.predictor.bank else bank)
     run = run.with_predictor(bank=bank, thresholds=thresholds)
-    if not refit and is_ours(page := run.folder.path / "report.html"):
+    if not refit and (page := run.folder.path / "report.html").is_file():
         if dataset and test:
             run.write_page(page, dataset, _judged_on(run, dataset), test)
         else:

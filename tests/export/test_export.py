@@ -257,7 +257,7 @@ def test_the_files_of_an_export(finished_run, tmp_path):
     tensors = load_file(folder / "trained.safetensors")
     assert sum(tensor.size for tensor in tensors.values()) == model.result["trainable_parameters"]
     model.export(folder, formats=["onnx"])
-    assert not (folder / "model.stablehlo").exists() and len(list(folder.iterdir())) == 9
+    assert not (folder / "model.stablehlo").exists() and len(list(folder.glob("[!.]*"))) == 9
 
 
 def test_an_export_that_is_off_fails_and_leaves_nothing(finished_run, tmp_path, monkeypatch):
@@ -271,7 +271,7 @@ def test_bad_requests(finished_run, tmp_path, refused, monkeypatch):
     command = ("export", finished_run, f"--output={tmp_path}")
     assert "Did you mean 'onnx'" in refused(*command, "--formats=onx")
     (tmp_path / "model.onnx").write_text("mine")
-    assert "from no export" in refused(*command)
+    assert "did not write it" in refused(*command)
     assert "not a writable folder" in refused(
         "export", finished_run, f"--output={tmp_path / 'model.onnx'}"
     )

@@ -84,18 +84,20 @@ def test_the_hubs_library_reads_the_card(finished_run, toy_settings, tmp_path):
     assert "foreign" in card.text and "foreign" not in plain.text
 
 
-def test_files_of_the_users_own_are_kept(finished_run, tmp_path, caplog, refused):
-    model = pib_jax.load(finished_run)
+def test_files_of_the_users_own_are_kept(finished_run, tmp_path, refused):
+    model, command = pib_jax.load(finished_run), ("export", finished_run, f"--output={tmp_path}")
     (tmp_path / "README.md").write_text("mine")
     model.export(tmp_path, ["onnx"])
     (tmp_path / "index.html").write_text("edited")
     (tmp_path / "model.int8.onnx").write_text("quantised by hand")
     model.export(tmp_path, ["onnx"])
     kept = [(tmp_path / n).read_text() for n in ("README.md", "index.html", "model.int8.onnx")]
-    assert kept == ["mine", "edited", "quantised by hand"] and "is not updated" in caplog.text
-    assert "from no export" in refused(
-        "export", finished_run, f"--output={tmp_path}", "--formats=onnx_int8"
-    )
+    assert kept == ["mine", "edited", "quantised by hand"]
+    assert "Image classifier" in (tmp_path / "README.new.md").read_text()
+    assert "did not write it" in refused(*command, "--formats=onnx_int8")
+    (tmp_path / "classify.py").write_text("# with my own camera")
+    assert "classify.py was edited" in refused(*command)
+    assert (tmp_path / "classify.py").read_text() == "# with my own camera"
 
 
 @contextlib.contextmanager
