@@ -1,11 +1,13 @@
 """Finds the images of a stored table again, and says how the data has changed if they are not."""
 
 import collections
+import contextlib
 import dataclasses
+import enum
 import hashlib
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ import numpy as np
 from pib_jax.data import cache
 from pib_jax.data.checks.scan import scan_listing
 from pib_jax.data.dataset import Dataset, Listing, SourceFiles
+from pib_jax.data.readers.inventory import UNUSED_TABLES
 from pib_jax.data.readers.rows import TableImages
 from pib_jax.data.readers.tree import Folder, Walk
 from pib_jax.data.reading import COLUMN_KEYS, Reading
@@ -24,16 +27,56 @@ _NAMED_CLASSES = 3  # How many of those that came or went a message names.
 
 
 class DataChangedError(UserError):
-    """The end of a sentence about how the data differs from a run's."""
+    """How the data differs from a run's."""
+
+
+class Growth(enum.Enum):
+    """What the data may have gained, and still count as a stored run's."""
+
+    NONE = enum.auto()  # To train: the run must be the one that this data would give.
+    UNSPLIT = enum.auto()  # Images beside those that the run divided itself.
+    ANY = enum.auto()  # To use the run's own images, whatever else is there.
+
+    def admit(self, added: Sequence[str]) -> None:
+        if len(added) and self is Growth.NONE:
+            raise DataChangedError(f"it has gained {len(added):,} image(s), such as {min(added)}")
+        if len(added):
+            logging.getLogger(__name__).warning(
+                "Left out %d image(s) that came after the run. It keeps its own split.", len(added)
+            )
 
 
 def source_files(source: Path, listing: Listing) -> SourceFiles | None:
     """What shows later whether a reader would be given the same files."""
-    if not listing.inventory:
+    if not (inventory := listing.inventory):
         return None
-    base, tables = source if source.is_dir() else source.parent, listing.inventory.tables
+    base, group = source if source.is_dir() else source.parent, _group_file(listing.reading)
+    tables = *inventory.tables, *inventory.left_out.get(UNUSED_TABLES, ()), *filter(None, [group])
     root, *labels = (os.path.relpath(path, base) for path in (str(listing.root), *tables))
-    return SourceFiles(root, labels, _digest_of_files(source, labels, listing.reading))
+    digest = _digest_of_files(source, labels, listing.reading)
+    return SourceFiles(root, labels, digest)
+
+
+def _group_file(reading: Reading) -> str:
+    return (
+        reading.group
+        if Path(reading.group).is_absolute() and reading.group.lower().endswith(".csv")
+        else ""
+    )
+
+
+def _digest_of_groups(listing: Listing) -> str:
+    """Of the sets of images that share a given group or a cell, whatever those are called."""
+    paths, cells = listing.table["path"], listing.inventory.cells if listing.inventory else {}
+    columns = [listing.table["given_group"], *([*map(one.get, paths)] for one in cells.values())]
+    names, sets = listing.relative_paths(listing.table), set()
+    for column in columns:
+        sharing = collections.defaultdict(set)
+        for name, value in zip(names, column, strict=True):
+            if value not in ("", None):
+                sharing[value].add(name)
+        sets |= {tuple(sorted(same)) for same in sharing.values() if 1 < len(same) < len(names)}
+    return cache.digest(repr(sorted(sets))).hex()
 
 
 def _digest_of_files(source: Path, label_files: Sequence[str], reading: Reading) -> str:
@@ -52,6 +95,142 @@ def _sha256(path: Path) -> str:
 
     readable = path.is_file() and os.access(path, os.R_OK)
     return str(cache.cached(f"sha256|{cache.file_stamp(path)}", read)) if readable else ""
+
+
+def find(
+    stored: Dataset,
+    source: Path,
+    reading: Reading,
+    read: Callable[[], Listing],
+    workers: int,
+    growth: Growth,
+    skips_unreadable: bool = False,
+) -> Dataset:
+    """The stored table with its images. While no file has changed, no reader is asked.
+
+    With `skips_unreadable`, an image may have been repaired, which no file's name shows.
+    """
+    files, by_folder = stored.files, stored.variant == "folders"
+    untouched = files and files.digest == _digest_of_files(source, files.label_files, reading)
+    in_place = _by_paths(stored, source, reading, workers) if untouched or by_folder else None
+    unwatched = skips_unreadable or (files and not files.groups and _group_file(reading))
+    if in_place and untouched and not (unwatched and growth is Growth.NONE):
+        return in_place
+    if in_place and growth is Growth.ANY:  # Its labels are in its paths.
+        with contextlib.suppress(UserError):
+            listed = read()
+            growth.admit(listed.table["path"][_at_new_paths(stored, listed)].tolist())
+        return in_place
+    listed = read()
+    listing, _ = scan_listing(listed, workers)
+    if in_place and by_folder and listing.variant == "folders":
+        # Today's reader may leave out, or name otherwise, what the run's own took.
+        dataset, is_added = in_place, _at_new_paths(stored, listing)
+    else:
+        dataset, is_added = _by_digests(stored, listing)
+    if is_added.any() and growth is not Growth.ANY:
+        _require_only_unsplit(stored, listing, listing.table[is_added])
+    growth.admit(listing.relative_paths(listing.table[is_added]))
+    if growth is Growth.NONE:
+        _require_groups(dataset, listed)
+    return dataset
+
+
+def _by_paths(stored: Dataset, source: Path, reading: Reading, workers: int) -> Dataset | None:
+    """None unless each image is in its place, and as it was."""
+    if not stored.files:
+        return None
+    root = (source if source.is_dir() else source.parent) / stored.files.root
+    paths = [str(root / path) for path in stored.table["path"]]
+    table = new_table(paths, column=stored.table["column"])
+    about = stored.name, stored.classes, stored.variant, TableImages(table), table, root
+    listing, scan = scan_listing(Listing(*about, reading=reading), workers)
+    same = np.array_equal(scan.facts["digest"], stored.table["digest"])
+    return _located(stored, listing, listing.table) if same else None
+
+
+def _at_new_paths(stored: Dataset, listing: Listing) -> np.ndarray:
+    known = set(stored.table["path"])
+    return np.array([name not in known for name in listing.relative_paths(listing.table)], bool)
+
+
+def _by_digests(stored: Dataset, listing: Listing) -> tuple[Dataset, np.ndarray]:
+    """Finds each image by its digest, label and given split. Also marks the listing's others."""
+    known = {name: number for number, name in enumerate(stored.classes)}
+    if known.keys() - set(listing.classes):
+        require_classes(stored.classes, listing.classes)
+    numbers = np.array([known.get(name, -1) for name in listing.classes])
+    old, new = stored.table, with_columns(listing.table, label=numbers[listing.table["label"]])
+    key = ["given_split", "digest", "label"]
+    free: dict[object, collections.deque[int]] = collections.defaultdict(collections.deque)
+    for index, row in enumerate(new[key].tolist()):
+        free[row].append(index)
+    found = np.array([free[row].popleft() if free[row] else -1 for row in old[key].tolist()])
+    if len(lost := old["path"][found < 0]):
+        require_sizes(_given_sizes(old, stored), _given_sizes(new, stored))
+        require_present(lost.tolist(), listing.relative_paths(new))
+        raise DataChangedError(f"some images or labels have been replaced, such as {lost[0]}")
+    return _located(stored, listing, new[found]), ~np.isin(np.arange(len(new)), found)
+
+
+def _given_sizes(table: np.ndarray, stored: Dataset) -> collections.Counter[str]:
+    """Of the splits that the source fixed, and the run did not divide."""
+    fixed = ~divisible(table) if stored.drawn else slice(None)
+    return collections.Counter(table["given_split"][fixed].tolist())
+
+
+def _require_only_unsplit(stored: Dataset, listing: Listing, added: np.ndarray) -> None:
+    gained = {listing.classes[label] for label in np.unique(added["label"])}
+    require_classes(stored.classes, [*stored.classes, *gained])
+    before = _given_sizes(stored.table, stored)
+    require_sizes(before, before + _given_sizes(added, stored))
+
+
+def _require_groups(dataset: Dataset, listing: Listing) -> None:
+    """Without a digest of the groups, it still shows if one now joins what the run kept apart."""
+    kept, first = dict(dataset.table[["path", "group"]].tolist()), dict[object, int]()
+    same = all(
+        first.setdefault(group, kept[path]) == kept[path]
+        for path, group in listing.table[["path", "given_group"]].tolist()
+        if group != "" and path in kept
+    )
+    digest = dataset.files.groups if dataset.files else ""
+    if not (digest == _digest_of_groups(listing) if digest else same):
+        raise DataChangedError("its groups have changed")
+
+
+def _located(stored: Dataset, listing: Listing, rows: np.ndarray) -> Dataset:
+    where = {name: rows[name] for name in ("path", "record", "column", *(FACTS.names or ()))}
+    table = with_columns(stored.table, **where)
+    return dataclasses.replace(stored, images=listing.images, table=table, root=listing.root)
+
+
+def require_classes(old: Sequence[str], new: Sequence[str]) -> None:
+    changes = []
+    for verb, names in (("has gained", set(new) - set(old)), ("has lost", set(old) - set(new))):
+        if names:
+            shown = ", ".join(map(repr, sorted(names)[:_NAMED_CLASSES]))
+            more = f" and {len(names) - _NAMED_CLASSES} more" * (len(names) > _NAMED_CLASSES)
+            changes.append(f"it {verb} the class{'es' * (len(names) > 1)} {shown}{more}")
+    if changes:
+        raise DataChangedError(", and ".join(changes))
+
+
+def require_sizes(old: dict[str, int], new: dict[str, int]) -> None:
+    changes = [
+        f"its {split} split has {new.get(split, 0):,} images, and had {old.get(split, 0):,}"
+        for split in old | new
+        if old.get(split) != new.get(split)
+    ]
+    if changes:
+        raise DataChangedError("; ".join(changes))
+
+
+def require_present(wanted: Sequence[str], present: Sequence[str]) -> None:
+    if gone := set(wanted) - set(present):
+        raise DataChangedError(
+            f"{len(gone):,} image(s) are gone or unreadable, such as {min(gone)}"
+        )
 
 
 def from_table(stored: Dataset, source: Path, reading: Reading, workers: int) -> Dataset | None:
@@ -87,40 +266,6 @@ def from_listing(stored: Dataset, listing: Listing, workers: int) -> Dataset:
         raise DataChangedError(f"some images or labels have been replaced, such as {lost[0]}")
     warn_of_added(len(new) - len(old))
     return _located(stored, listing, new[found])
-
-
-def _located(stored: Dataset, listing: Listing, rows: np.ndarray) -> Dataset:
-    where = {name: rows[name] for name in ("path", "record", "column", *(FACTS.names or ()))}
-    table = with_columns(stored.table, **where)
-    return dataclasses.replace(stored, images=listing.images, table=table, root=listing.root)
-
-
-def require_classes(old: Sequence[str], new: Sequence[str]) -> None:
-    changes = []
-    for verb, names in (("has gained", set(new) - set(old)), ("has lost", set(old) - set(new))):
-        if names:
-            shown = ", ".join(map(repr, sorted(names)[:_NAMED_CLASSES]))
-            more = f" and {len(names) - _NAMED_CLASSES} more" * (len(names) > _NAMED_CLASSES)
-            changes.append(f"it {verb} the class{'es' * (len(names) > 1)} {shown}{more}")
-    if changes:
-        raise DataChangedError(", and ".join(changes))
-
-
-def require_sizes(old: dict[str, int], new: dict[str, int]) -> None:
-    changes = [
-        f"its {split} split has {new.get(split, 0):,} images, and had {old.get(split, 0):,}"
-        for split in old | new
-        if old.get(split) != new.get(split)
-    ]
-    if changes:
-        raise DataChangedError("; ".join(changes))
-
-
-def require_present(wanted: Sequence[str], present: Sequence[str]) -> None:
-    if gone := set(wanted) - set(present):
-        raise DataChangedError(
-            f"{len(gone):,} image(s) are gone or unreadable, such as {min(gone)}"
-        )
 
 
 def warn_of_added(count: int) -> None:
