@@ -41,14 +41,23 @@ def local_path(path: str | os.PathLike[str], what: str = "") -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111, as pathlib's raises with no such home.
 
 
-def require_utf8(folder: Path) -> None:
-    """For a folder that will hold checkpoints: Orbax cannot write under any other path."""
-    path = os.fsencode(folder.resolve())
+def require_plain_path(folder: Path, read_only: bool = False) -> None:
+    """For a folder that holds checkpoints: Orbax takes some paths for others, or for patterns."""
+    path = os.fsencode(folder.resolve().as_posix())
+    shown = path.decode(errors="backslashreplace")
     if path.decode(errors="ignore").encode() != path:
-        raise UserError(
-            f"The path {path.decode(errors='backslashreplace')} is not UTF-8, so no checkpoint can "
-            "be saved there. Choose another --workdir."
-        )
+        fault = "is not UTF-8"
+    elif found := re.search(
+        r"\\|(gs|s3):/|\.__lock/" + r"|\[[^/]+\]" * (not read_only), f"{shown}/"
+    ):
+        fault = f"has {found[0].rstrip('/')} in it"
+    else:
+        return
+    remedy = "Move the run to another folder" if read_only else "Choose another --workdir"
+    raise UserError(f"The path {shown} {fault}, so checkpoints cannot be kept there. {remedy}.")
+
+
+require_utf8 = require_plain_path
 
 
 def cache_dir(name: str) -> Path:

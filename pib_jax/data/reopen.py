@@ -57,6 +57,14 @@ def source_files(source: Path, listing: Listing) -> SourceFiles | None:
     return SourceFiles(root, labels, digest)
 
 
+def digest_of_listing(listing: Listing, workers: int) -> str:
+    """Of the images, their labels, their given splits and their groups, in any order."""
+    table = scan_listing(listing, workers)[0].table
+    labels = np.array(listing.classes)[table["label"]].tolist()
+    rows = sorted(zip(table[["digest", "given_split"]].tolist(), labels, strict=True))
+    return cache.digest(repr(rows) + _digest_of_groups(listing)).hex()
+
+
 def _group_file(reading: Reading) -> str:
     return (
         reading.group

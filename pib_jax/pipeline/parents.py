@@ -35,6 +35,7 @@ def describe_refit(source: RunFolder) -> Refit:
         run=str(source.path),
         test_accuracy=result["test_accuracy"],
         test_images=result["test_images"],
+        headline=result["headline"],
         candidate=result["model"]["candidate"],
         temperature=result["temperature"],
         images=result["data"]["images"],

@@ -25,10 +25,11 @@ from pib_jax.data import catalog
 from pib_jax.data.benchmarks import preparation
 from pib_jax.data.benchmarks.tasks import TASKS, canonical_source
 from pib_jax.data.dataset import Dataset, Listing
+from pib_jax.data.reopen import DataChangedError, digest_of_listing
 from pib_jax.errors import UserError
 from pib_jax.models.weights import locate
 from pib_jax.pipeline import parents
-from pib_jax.pipeline.data import other_tests, reading_of, recall_data
+from pib_jax.pipeline.data import list_data, other_tests, reading_of, recall_data
 from pib_jax.store.result import Result
 from pib_jax.store.run_folder import LOCATIONS, RunFolder, defining, stored_settings
 
@@ -60,12 +61,34 @@ def read_command(spec: str, overrides: Sequence[str] = ()) -> Command:
 def open_request(
     command: Command, workdir: Path | str | None, presets: Presets | None = None
 ) -> Request:
-    """A started run keeps its own config. A command that contradicts it is refused."""
-    if workdir is None:
-        given = _normalised(command.settings())
-        workdir = default_workdir(given)
-        if not RunFolder(workdir).started and (found := _find(command, workdir)):
-            return found
+    """A started run keeps its own config. A command that contradicts it is refused.
+
+    Without a `workdir`, data that has changed since the command's last run gets a new folder.
+    """
+    if workdir is not None:
+        return _open(command, workdir, presets)
+    usual = default_workdir(_normalised(command.settings()))
+    found = None if RunFolder(usual).started else _find(command, usual)
+    request = found or _open(command, usual, presets)
+    if request.folder.started and _has_other_data(request):
+        logger.info("The data has changed since %s began, so that run stays.", request.folder.path)
+        now = digest_of_listing(list_data(request.config), request.config.data.workers)
+        return _open(command, f"{usual}-{now[:8]}", presets)
+    return request
+
+
+def _has_other_data(request: Request) -> bool:
+    """Any other fault is reported later."""
+    if preparation.missing([request.config.data.source], request.config.data.root):
+        return False
+    try:
+        recall_data(request.config, request.folder)
+    except UserError as error:
+        return isinstance(error, DataChangedError)
+    return False
+
+
+def _open(command: Command, workdir: Path | str, presets: Presets | None) -> Request:
     folder = RunFolder(workdir)
     folder.require_usable()
     if folder.started:
@@ -99,6 +122,9 @@ def finished_result(request: Request, data: Dataset | Listing | None = None) -> 
     if request.moved or not folder.finished:
         return None
     result, source = folder.result(), config.data.source
+    folder.require_intact(result)
+    if result["model"]["file"] != folder.checkpoints.name:  # Those take JAX to read.
+        folder.model_weights()
     folder.warn_of_edited_extensions(result)
     if data is None and preparation.missing([source], config.data.root):
         logger.warning("%s is not here, so whether it has changed was not checked.", source)
@@ -122,6 +148,7 @@ def _find(command: Command, usual: Path) -> Request | None:
 def _reopen(command: Command, folder: RunFolder, presets: Presets | None) -> Request:
     """A resume may change the free keys, and where the data and the backbone lie."""
     stored, inputs = folder.settings(), folder.inputs()
+    folder.require_intact()
     given = _normalised(command.settings(inputs["bundled"]))
     if _absolute(given.get("data.source", "")) == stored["data.source"]:  # It may be gone.
         given["data.source"] = stored["data.source"]

@@ -16,8 +16,12 @@ import orbax.checkpoint as ocp
 
 from pib_jax.errors import RunError, UserError
 from pib_jax.quiet import muted
+from pib_jax.storage import require_plain_path
+from pib_jax.store import seals
 from pib_jax.store.migrations import CHECKPOINT_FORMAT, migrate
 from pib_jax.structs import TrainState, Tree
+
+_REMEDY = "Copy it again, or train in a new --workdir."
 
 
 @dataclasses.dataclass
@@ -36,7 +40,9 @@ class Progress:
 
 class Checkpoints:
     def __init__(self, directory: Path, read_only: bool = False) -> None:
-        self._directory = directory.resolve()
+        self._place, self._directory = directory, directory.resolve()
+        self._run = seals.run_of(directory)
+        require_plain_path(directory, read_only)
         options = (
             ocp.CheckpointManagerOptions(read_only=True, create=False, save_interval_steps=0)
             if read_only
@@ -82,6 +88,7 @@ class Checkpoints:
         )
         step = int(state.step)
         record = {"format_version": CHECKPOINT_FORMAT, "step": step, **dataclasses.asdict(progress)}
+        record = seals.sealed(record | {"run": self._run}, _as_numpy(arrays))
         # A step can be saved twice, before and after its validation, and Orbax never overwrites.
         number = step if self.empty else max(step, self._manager.latest_step() + 1)
         items = {"arrays": ocp.args.StandardSave(arrays), "progress": ocp.args.JsonSave(record)}
@@ -91,7 +98,7 @@ class Checkpoints:
             raise self._save_failed(failure) from None
 
     def restore(self, like: TrainState) -> tuple[TrainState, Tree, Progress]:
-        step, arrays, progress = self._read()
+        step, arrays, progress = self._read(resumed=True)
         state = TrainState(
             np.int32(step),
             self._fit(named(arrays["latest"]), like.trainable),
@@ -102,21 +109,27 @@ class Checkpoints:
     def selected_by_name(self) -> dict[str, np.ndarray]:
         return jax.tree.map(np.asarray, named(self._read()[1]["selected"]))
 
-    def _read(self) -> tuple[int, Tree, Progress]:
+    def _read(self, resumed: bool = False) -> tuple[int, Tree, Progress]:
         step = self._manager.latest_step()
         if step is None:
             raise UserError(f"{self._directory} holds no checkpoint.")
         items = {"arrays": ocp.args.StandardRestore(), "progress": ocp.args.JsonRestore()}
+        path = self._directory / str(step)
         try:
             restored = self._manager.restore(step, args=ocp.args.Composite(**items))
+            record, arrays = dict(restored["progress"]), restored["arrays"]
         except Exception as failure:
             raise UserError(
-                f"The checkpoint {self._directory / str(step)} is damaged ({_gist(failure)}). "
-                "Copy it again, or train in a new --workdir."
+                f"The checkpoint {path} is damaged ({_gist(failure)}). {_REMEDY}"
             ) from None
-        record = migrate("checkpoint", self._directory / str(step), dict(restored["progress"]))
-        del record["format_version"]
-        return record.pop("step"), restored["arrays"], Progress(**record)
+        record = seals.opened(path, record, _REMEDY, _as_numpy(arrays))
+        if resumed:  # A finished run's result names its weights.
+            seals.require_own(self._place, record, _REMEDY)
+        record = migrate("checkpoint", path, record)
+        if unknown := record.keys() - {"format_version", "run", "step", *vars(Progress())}:
+            raise UserError(f"The checkpoint {path} is damaged (it has {min(unknown)}). {_REMEDY}")
+        progress = Progress(**{name: record[name] for name in record.keys() & vars(Progress())})
+        return record["step"], arrays, progress
 
     def _fit(self, stored: dict[str, Any], like: Tree) -> Tree:
         return fitted(stored, like, self._directory)
@@ -145,6 +158,10 @@ def fitted(stored: dict[str, Any], like: Tree, source: Path) -> Tree:
 def named(tree: Tree) -> dict[str, Any]:
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator="-"): leaf for path, leaf in leaves}
+
+
+def _as_numpy(arrays: Tree) -> seals.Named:
+    return {name: np.asarray(leaf) for name, leaf in named(arrays).items()}
 
 
 def _gist(failure: Exception) -> str:

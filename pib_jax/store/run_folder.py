@@ -2,13 +2,16 @@
 
 import dataclasses
 import hashlib
+import json
 import logging
 import math
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import filelock
+import numpy as np
 
 from pib_jax.config.build import flatten, nest
 from pib_jax.config.extensions import SOURCES, sources_of
@@ -16,8 +19,15 @@ from pib_jax.config.keys import KEYS
 from pib_jax.config.presets import METHODS, Settings, own_keys
 from pib_jax.errors import UserError
 from pib_jax.models.published import BACKBONES
-from pib_jax.storage import atomic_path, local_path, read_json, require_utf8, typed, write_json
-from pib_jax.store import weights
+from pib_jax.storage import (
+    atomic_path,
+    local_path,
+    read_json,
+    require_plain_path,
+    typed,
+    write_json,
+)
+from pib_jax.store import seals, weights
 from pib_jax.store.images import RunImages
 from pib_jax.store.migrations import RUN_FORMAT, migrate
 from pib_jax.store.result import ExtensionRecord, Inputs, Result, RunInputs
@@ -29,6 +39,8 @@ Record = TypeVar("Record")
 
 # These say where something lies. It may move, as long as its fingerprint stays.
 LOCATIONS = ("data.source", "data.root", "model.backbone")
+_PATHS = (*LOCATIONS, "data.group", "train.init_from", "train.refit_of")
+_REMEDY = "Copy it again, or train in a new --workdir."
 _DIGESTED = ("images.parquet",)
 _OUTPUTS = (
     *("result.json", "metrics.jsonl", "report.html", "suite.json"),
@@ -40,6 +52,22 @@ _OUTPUTS = (
 def defining(settings: Settings) -> Settings:
     """The settings that make a run what it is."""
     return {name: value for name, value in settings.items() if not KEYS[name].free}
+
+
+def _what_is_learnt(settings: Settings) -> Settings:
+    """The defining settings as JSON has them, without those that say where something lies."""
+    learnt = {name: value for name, value in defining(settings).items() if name not in _PATHS}
+    return dict(json.loads(json.dumps(learnt)))
+
+
+def _identity(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Of inputs or of a result."""
+    backbone = [record["backbone"][name] for name in ("fingerprint", "pixel_mean", "pixel_std")]
+    return {
+        "classes": record["classes"],
+        "data": record["data"]["fingerprint"],
+        "backbone": backbone,
+    }
 
 
 def stored_settings(path: Path) -> Settings:
@@ -77,19 +105,43 @@ class RunFolder:
         return (self.path / "result.json").is_file()
 
     def write(self, name: str, record: Mapping[str, Any]) -> None:
-        write_json(self.path / name, {**record, "format_version": RUN_FORMAT})
+        """inputs.json vouches for itself, and for the result."""
+        record = {**record, "format_version": RUN_FORMAT}
+        if name == "result.json" and "sha256" in (known := self._known()):
+            known["result"] = seals.sealed(record)["sha256"]
+            self.write("inputs.json", known)
+        write_json(self.path / name, seals.sealed(record) if name == "inputs.json" else record)
 
     def settings(self) -> Settings:
-        return stored_settings(self.path / "config.json")
+        """What has moved together with the run is named in its new place."""
+        path = self.path / "config.json"
+        settings = stored_settings(path)
+        known, now = self._known(), _what_is_learnt(settings)
+        for name, value in known.get("settings", {}).items():
+            if now.get(name, value) != value:
+                raise UserError(
+                    f"{path} is damaged or edited: the run has {name}={value!r}. Put that back. "
+                    "For other settings, train in a new --workdir."
+                )
+        # A refit that did not note its place usually lay beside its source.
+        place = known.get("place") or Path(settings["train.refit_of"]).parent / self.path.name
+        return settings | {name: self._moved_along(settings[name], place) for name in _PATHS}
+
+    def _moved_along(self, path: str, place: str | Path) -> str:
+        """`place` is where the run lay when it recorded the path."""
+        if not (os.path.isabs(path) and os.path.isabs(place)) or os.path.exists(path):
+            return path
+        beside = os.path.abspath(self.path / os.path.relpath(path, place))
+        return beside if os.path.exists(beside) else path
 
     def inputs(self) -> RunInputs:
-        return self._read("inputs", RunInputs, "Copy it again, or train in a new --workdir.")
+        return self._read("inputs", RunInputs, _REMEDY)
 
     def result(self) -> Result:
         remedy = "Delete it, and repeat the run's command to score the saved weights again."
         return self._read("result", Result, remedy)
 
-    def model_weights(self) -> weights.Named:
+    def model_weights(self) -> seals.Named:
         """Of the candidate that won."""
         model = self.result()["model"]
         path = self.path / Path(model["file"]).name
@@ -102,7 +154,8 @@ class RunFolder:
                 found = checkpoints.selected_by_name()
         else:
             raise UserError(f"{path} is missing. Copy the whole run folder.")
-        if model["sha256"] not in (None, weights.digest(found)):
+        finite = all(np.isfinite(array).all() for array in found.values())
+        if not finite or model["sha256"] not in (None, seals.digest(found)):
             raise UserError(f"{path} is damaged, or is another run's. {weights.FIT_AGAIN}")
         return found
 
@@ -111,10 +164,18 @@ class RunFolder:
         paths = (self.path / name for name in _DIGESTED)
         return {p.name: hashlib.sha256(p.read_bytes()).hexdigest() for p in paths if p.is_file()}
 
-    def require_intact(self, result: Result) -> None:
+    def require_intact(self, result: Result | None = None) -> None:
+        """Checks the files against each other. The weights are checked when they are read."""
+        known = self._known()
+        digests = known.get("digests", {}) | (result["digests"] if result else {})
         for name, digest in self.digests().items():
-            if result["digests"].get(name, digest) != digest:
+            if digests.get(name, digest) != digest:
                 raise UserError(f"{self.path / name} is damaged or edited. Copy it again.")
+        if result and _identity(result) != _identity(known):
+            raise UserError(
+                f"result.json and inputs.json in {self.path} differ in the classes, the data or "
+                "the backbone, so one is damaged or is another run's. Copy the run again."
+            )
 
     def thresholds(self) -> Thresholds:
         if not (self.path / "thresholds.json").is_file():
@@ -148,7 +209,7 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"The work directory {self.path} is a file. Choose another --workdir.")
         if not self.finished:
-            require_utf8(self.path)
+            require_plain_path(self.path)
         if self.started:
             return
         for name in _OUTPUTS:
@@ -162,7 +223,12 @@ class RunFolder:
 
     def record(self, settings: Settings, inputs: RunInputs) -> None:
         """A new run, or the new places of a stored run's data and backbone."""
-        self.write("inputs.json", inputs)
+        known = self._known() if self.started else {}
+        about = {name: known[name] for name in ("run", "result") if name in known}
+        if not self.started:
+            about["run"] = seals.sealed(defining(settings) | _identity(inputs))["sha256"][:16]
+        about |= {"place": os.path.abspath(self.path), "digests": self.digests()}
+        self.write("inputs.json", {**inputs, **about, "settings": _what_is_learnt(settings)})
         self.write("config.json", nest(settings).to_dict())  # Last: it marks the run as started.
 
     def copy_extensions(self, settings: Settings) -> dict[str, ExtensionRecord]:
@@ -222,4 +288,11 @@ class RunFolder:
 
     def _read(self, name: str, kind: type[Record], remedy: str) -> Record:
         path = self.path / f"{name}.json"
-        return typed(path, migrate(name, path, read_json(path)), kind, remedy)
+        record = typed(path, migrate(name, path, read_json(path)), kind, remedy)
+        seal = {"sha256": one} if name == "result" and (one := self._known().get("result")) else {}
+        seals.opened(path, read_json(path) | seal, remedy)
+        return record
+
+    def _known(self) -> dict[str, Any]:
+        """inputs.json, with what `record` adds to it."""
+        return {**self.inputs()} if (self.path / "inputs.json").exists() else {}
