@@ -41,6 +41,15 @@ def local_path(path: str | os.PathLike[str], what: str = "") -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111, as pathlib's raises with no such home.
 
 
+def moved_along(path: str, before: str | Path, now: Path) -> str:
+    """A folder has gone from `before` to `now`. If `path` went with it, this is its new place."""
+    exists = os.path.exists  # Unlike pathlib's, it never raises.
+    if not (Path(path).is_absolute() and Path(before).is_absolute()) or exists(path):
+        return path
+    beside = os.path.normpath(now.absolute() / os.path.relpath(path, before))
+    return beside if exists(beside) else path
+
+
 def require_plain_path(folder: Path, read_only: bool = False) -> None:
     """For a folder that holds checkpoints: Orbax takes some paths for others, or for patterns."""
     path = os.fsencode(folder.resolve().as_posix())

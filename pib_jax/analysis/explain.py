@@ -8,6 +8,7 @@ from pib_jax import outputs
 from pib_jax.errors import UserError
 from pib_jax.evaluation.explanation import Explanation, gallery_row, short_name
 from pib_jax.pages import html, text
+from pib_jax.pages.names import shown_paths, without_folders
 from pib_jax.pipeline.restore import TrainedRun
 
 MOST_IMAGES, MOST_NEAREST = 500, 50
@@ -25,10 +26,13 @@ def check_request(output: Path | None, images: int) -> None:
 def write(run: TrainedRun, found: Sequence[Explanation], output: Path) -> Path:
     """Returns the page."""
     pictures, nearest = run.pictures(), max((len(one.nearest) for one in found), default=0)
+    names = _shown([one.path for one in found if one.path])
+    trained = _shown([near.path for one in found for near in one.nearest])
     parts: list[str] = []
     rows = []
     for number, one in enumerate(found, 1):
-        name, file = one.path or f"Image {number}", f"{_MAPS}/{number:03}.png"
+        path, file = names.get(one.path or ""), f"{_MAPS}/{number:03}.png"
+        name = path or f"Image {number}"
         caption = [f"{one.label}, {one.confidence:.0%}", short_name(name)]
         parts.append(html.tag("h2", f"{number}. {short_name(name)}"))
         if one.foreign:
@@ -36,16 +40,16 @@ def write(run: TrainedRun, found: Sequence[Explanation], output: Path) -> Path:
             parts.append(html.tag("p", warning, kind="warning"))
         parts.append(gallery_row(one, pictures, caption, nearest))
         mark = None if one.foreign is None else str(one.foreign).lower()
-        row = [one.path, one.label, f"{one.confidence:.6f}", mark, one.explained]
+        row = [path, one.label, f"{one.confidence:.6f}", mark, one.explained]
         row += [f"{one.probability:.6f}", file]
-        for path, label, distance in one.nearest:
-            row += [path, label, f"{distance:.6f}"]
+        for near in one.nearest:
+            row += [trained[near.path], near.label, f"{near.distance:.6f}"]
         rows.append(row)
     lead = (
         "A heat map glows where the image speaks for the class, and is scaled to its own peak. "
         "It shows what the model used, which may be a shortcut and not the cause."
     )
-    notes = (html.tag("p", note) for note in (lead, run.lacks()) if note)
+    notes = (html.tag("p", note) for note in (lead, without_folders(run.lacks())) if note)
     html.write_page(output / _PAGE, f"Why {run.folder.path.name} gave these labels", *notes, *parts)
     kinds = ("nearest", "nearest_label", "nearest_distance")
     header = [*_COLUMNS, *(f"{kind}_{rank + 1}" for rank in range(nearest) for kind in kinds)]
@@ -55,3 +59,7 @@ def write(run: TrainedRun, found: Sequence[Explanation], output: Path) -> Path:
         one.picture().save(buffer := io.BytesIO(), "PNG")
         outputs.write(output / _MAPS / f"{number:03}.png", buffer.getvalue(), output)
     return output / _PAGE
+
+
+def _shown(paths: Sequence[str]) -> dict[str, str]:
+    return dict(zip(paths, shown_paths(paths), strict=True))

@@ -10,6 +10,7 @@ from pib_jax.config.build import build_config, flatten
 from pib_jax.config.presets import AS_PROBE, Settings
 from pib_jax.data.benchmarks.tasks import VTAB_GROUPS
 from pib_jax.errors import UserError, unknown_choice
+from pib_jax.pages.names import shown, shown_paths
 from pib_jax.store.result import Result, first_blocks, method_of
 from pib_jax.store.run_folder import LOCATIONS, RunFolder, defining
 
@@ -70,10 +71,11 @@ def from_runs(paths: Sequence[Path]) -> list[Subject]:
     for own, result in zip(settings, results, strict=True):
         if method_of(result) != own["method"]:
             own |= AS_PROBE | {"method": "linear"}
-    panels = _backbones(results)
+    names, panels = shown_paths([folder.path for folder in folders]), _backbones(results)
+    runs = zip(folders, names, settings, panels, results, strict=True)
     return [
-        Subject(folder, str(folder.path), _series(own, settings), panel, first["name"], result)
-        for folder, own, panel, result in zip(folders, settings, panels, results, strict=True)
+        Subject(folder, name, _series(own, settings), panel, shown(first["name"]), result)
+        for folder, name, own, panel, result in runs
     ]
 
 
@@ -81,9 +83,11 @@ def from_suite(runs: Sequence[tuple[Path, str, str, str]]) -> list[Subject]:
     """From each final run's folder, task, method and baseline. VTAB's tasks are joined by group."""
     results = [RunFolder(path).result() for path, *_ in runs]
     subjects, tasks, backbones = [], {task for _, task, *_ in runs}, _backbones(results)
-    for (path, task, method, base), result, backbone in zip(runs, results, backbones, strict=True):
+    names = shown_paths([path for path, *_ in runs])
+    for run, name, result, backbone in zip(runs, names, results, backbones, strict=True):
+        path, task, method, base = run
         folder, panel = RunFolder(path), f"{backbone}, {_group(task, tasks)}"
-        subjects.append(Subject(folder, str(path), method, panel, task, result, base, backbone))
+        subjects.append(Subject(folder, name, method, panel, task, result, base, backbone))
     return subjects
 
 
@@ -127,8 +131,11 @@ def _series(own: Settings, everyone: list[Settings]) -> str:
 
     keys = dict.fromkeys(key for settings in everyone for key in departures(settings))
     telling = [key for key in keys if any(other[key] != own[key] for other in everyone)]
-    shown = {
-        key: ",".join(map(str, v)) if isinstance(v := own[key], tuple) else v for key in telling
-    }
-    extra = " ".join(f"{key.split('.', 1)[-1]}={value}" for key, value in shown.items())
+
+    def text(key: str) -> str:
+        """The runs' paths are told apart, without the folders above them."""
+        values = [v if isinstance(v := other[key], tuple) else (v,) for other in (own, *everyone)]
+        return ",".join(shown_paths([str(one) for row in values for one in row])[: len(values[0])])
+
+    extra = " ".join(f"{key.split('.', 1)[-1]}={text(key)}" for key in telling)
     return f"{own['method']} ({extra})" if extra else str(own["method"])

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pib_jax.config.keys import KEYS
 from pib_jax.errors import UserError
+from pib_jax.pages.names import shown_paths
 
 logger = logging.getLogger(__name__)
 
@@ -68,10 +69,11 @@ def _final_runs(paths: list[Path]) -> list[tuple[Path, str, str, str]]:
     places = [
         (r["backbone"]["fingerprint"], r["image_size"], t.cell, t.seed) for _, t, r, _ in found
     ]
+    names = dict(zip((SuiteFolder(path).path for path in paths), shown_paths(paths), strict=True))
     clash, runs = len(set(places)) < len(places), []
     for folder, trial, _, baseline in found:
         columns = trial.cell.column, trial.cell.column._replace(method=baseline)
-        name, base = (f"{folder.path}: " * clash + column.name for column in columns)
+        name, base = (f"{names[folder.path]}: " * clash + column.name for column in columns)
         runs.append((folder.run(trial).path, trial.cell.task, name, base))
     if not runs:
         raise UserError(f"{paths[0]} has no finished task. Repeat its command to resume it.")

@@ -14,6 +14,7 @@ from pib_jax.config.presets import METHODS
 from pib_jax.config.values import Key
 from pib_jax.errors import RunError, UserError
 from pib_jax.models.published import BACKBONES
+from pib_jax.pages.names import shown
 from pib_jax.speed.cards import CARDS
 from pib_jax.speed.cases import SPEED_FORMAT, Case
 from pib_jax.storage import json_text
@@ -88,11 +89,16 @@ def _measure(args: argparse.Namespace, cases: list[Case], rounds: int) -> None:
         report["cases"] += rows
         with workers.Worker() as worker:  # A shared machine's rate drifts, and its best counts.
             measure.set_shares(report, worker.call(workers.measure_machine, args.precision))
-        if args.output:
-            outputs.write(args.output, json_text(report))
+        _save(report, args.output)
     if args.peer and "peers" not in report["cases"][0]:
         logger.warning("The PyTorch baseline covers ViT only.")
     print(measure.format_report(report))
+
+
+def _save(report: dict[str, Any], output: Path | None) -> None:
+    if output:
+        cases = [case | {"backbone": shown(case["backbone"])} for case in report["cases"]]
+        outputs.write(output, json_text(report | {"cases": cases}))
 
 
 def _check(args: argparse.Namespace, plan: list[tuple[str, int]]) -> None:
@@ -124,8 +130,7 @@ def _forecast(args: argparse.Namespace, cases: list[Case]) -> None:
     for case in cases:
         logger.info("Compiling %s with %d prompts.", case.kind, case.prompt_length)
         report["cases"].append(forecast.forecast(case, card, args.hlo))
-        if args.output:
-            outputs.write(args.output, json_text(report))
+        _save(report, args.output)
     print(forecast.format_forecast(report, card))
 
 

@@ -22,6 +22,7 @@ from pib_jax.models.published import BACKBONES
 from pib_jax.storage import (
     atomic_path,
     local_path,
+    moved_along,
     read_json,
     require_plain_path,
     typed,
@@ -125,14 +126,7 @@ class RunFolder:
                 )
         # A refit that did not note its place usually lay beside its source.
         place = known.get("place") or Path(settings["train.refit_of"]).parent / self.path.name
-        return settings | {name: self._moved_along(settings[name], place) for name in _PATHS}
-
-    def _moved_along(self, path: str, place: str | Path) -> str:
-        """`place` is where the run lay when it recorded the path."""
-        if not (os.path.isabs(path) and os.path.isabs(place)) or os.path.exists(path):
-            return path
-        beside = os.path.abspath(self.path / os.path.relpath(path, place))
-        return beside if os.path.exists(beside) else path
+        return settings | {name: moved_along(settings[name], place, self.path) for name in _PATHS}
 
     def inputs(self) -> RunInputs:
         return self._read("inputs", RunInputs, _REMEDY)
@@ -227,7 +221,7 @@ class RunFolder:
         about = {name: known[name] for name in ("run", "result") if name in known}
         if not self.started:
             about["run"] = seals.sealed(defining(settings) | _identity(inputs))["sha256"][:16]
-        about |= {"place": os.path.abspath(self.path), "digests": self.digests()}
+        about |= {"place": os.path.normpath(self.path.absolute()), "digests": self.digests()}
         self.write("inputs.json", {**inputs, **about, "settings": _what_is_learnt(settings)})
         self.write("config.json", nest(settings).to_dict())  # Last: it marks the run as started.
 
