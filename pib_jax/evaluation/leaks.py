@@ -1,5 +1,6 @@
 """Finds the scored images that are not new to a model, since they would flatter its score."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -33,11 +34,11 @@ class Leaks(NamedTuple):
 
 
 def in_own_split(dataset: Dataset, split: str, trained: str, inherited: np.ndarray) -> Leaks:
-    """`inherited` are the digests of the images that the starting weights know."""
+    """`inherited` marks the split's images that the starting weights know."""
     if split in ("train", "trainval") or (split, trained) == ("val", "trainval"):
         everything = np.ones(len(dataset.rows[split]), bool)
         return Leaks({"had a part in making the model": everything}, ~everything)
-    kinds = overlaps(dataset, split, trained) | {_OF_PARENT: kin_of(dataset, split, inherited)}
+    kinds = overlaps(dataset, split, trained) | {_OF_PARENT: inherited}
     leaks = _gathered(dataset, split, kinds)
     if split != "test" or trained != "train" or not (close := overlaps(dataset, split, "val")):
         return leaks
@@ -51,11 +52,16 @@ def in_other_data(dataset: Dataset, split: str, seen: np.ndarray) -> Leaks:
     return _gathered(dataset, split, {_SEEN: kin_of(dataset, split, seen)})
 
 
-def seen_before(dataset: Dataset, seen: np.ndarray) -> np.ndarray:
-    """Of all that a run has `seen`, the digests that only the runs before it account for."""
+def of_validation(dataset: Dataset, learnt: Sequence[int]) -> Leaks:
+    """`learnt` numbers the images that the starting weights have trained on."""
+    return in_own_split(dataset, "val", "train", np.isin(range(dataset.sizes["val"]), learnt))
+
+
+def seen_before(dataset: Dataset, split: str, seen: np.ndarray) -> np.ndarray:
+    """Which images only the runs before this one account for, of all that it has `seen`."""
     table = dataset.table
     own = np.isin(table["split"], ("train", "val")) | table["trainval"]
-    return np.setdiff1d(seen, table["digest"][own])
+    return kin_of(dataset, split, np.setdiff1d(seen, table["digest"][own]))
 
 
 def kin_of(dataset: Dataset, split: str, digests: np.ndarray) -> np.ndarray:

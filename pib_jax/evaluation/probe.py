@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from pib_jax.structs import Tree
-from pib_jax.targets import Target
+from pib_jax.targets import Criterion, Target
 
 USUAL_C = 0.1
 SEARCHED_C = (USUAL_C, 1.0, 0.01)  # The first wins a tie.
@@ -16,12 +16,13 @@ def choose_probe(
     train: tuple[np.ndarray, np.ndarray],
     val: tuple[np.ndarray, np.ndarray] | None,
     balanced: bool,
+    criterion: Criterion,
 ) -> tuple[float, Tree]:
     """From features and labels: the `c` that does best on `val`, or the usual one; and its head."""
     heads = {c: target.fit_head(*train, c, balanced) for c in (SEARCHED_C if val else (USUAL_C,))}
 
     def merit(c: float) -> float:
-        return target.score(head_logits(heads[c], val[0]), val[1]).merit if val else 0.0
+        return criterion(target.score(head_logits(heads[c], val[0]), val[1])).merit if val else 0.0
 
     return (best := max(heads, key=merit)), heads[best]
 

@@ -7,7 +7,14 @@ from typing import Any
 from pib_jax.evaluation import threshold_text
 from pib_jax.pages.names import shown
 from pib_jax.store.headline import SPLIT_NAMES, Headline, measure_name
-from pib_jax.store.result import Overlap, ProbeComparison, Result, first_blocks, method_of
+from pib_jax.store.result import (
+    PARENT_FILE,
+    Overlap,
+    ProbeComparison,
+    Result,
+    first_blocks,
+    method_of,
+)
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.targets import rates
 
@@ -190,6 +197,8 @@ def _refit(result: Result) -> str:
 
 def _kept(result: Result) -> str:
     kept, refit = result["model"]["candidate"], "refit_of" in result
+    if result["model"]["file"] == PARENT_FILE:
+        return "the linear probe that it started from, because nothing beat that on the validation images"
     if kept == "probe" and not result["epochs"]:
         return "a linear probe, with no tuning"
     if kept == "probe":

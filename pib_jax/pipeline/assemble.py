@@ -2,16 +2,19 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from pib_jax.config.build import with_defaults
+from pib_jax.data.balance import is_unbalanced
 from pib_jax.data.dataset import Dataset
 from pib_jax.engine.devices import Devices
 from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError, unknown_choice
+from pib_jax.evaluation import leaks
 from pib_jax.losses import Coefficients, depth_schedule
 from pib_jax.losses.terms import OUTPUT_LOSSES, REGULARISERS
 from pib_jax.models.backbone import Backbone
@@ -26,7 +29,7 @@ from pib_jax.pipeline.model import (
 )
 from pib_jax.plan import cost
 from pib_jax.store.tracking import check_wandb
-from pib_jax.targets import Target
+from pib_jax.targets import Criterion, Target
 from pib_jax.targets.classification import Classification
 from pib_jax.train.feed import TrainFeed
 from pib_jax.train.initial import Start
@@ -112,7 +115,20 @@ def build_job(config: ConfigDict, engine: Engine, dataset: Dataset) -> Job:
     )
     val = dataset.splits.get("val") if split == "train" else None
     hyper, start = build_hyper(config, spec, steps), build_start(config, spec)
-    return Job(target, engine, loading, feed, val, spec, hyper, start, schedule, balanced)
+    criterion = build_criterion(config, dataset)
+    return Job(
+        target, engine, loading, feed, val, spec, hyper, start, schedule, balanced, criterion
+    )
+
+
+def build_criterion(config: ConfigDict, dataset: Dataset, learnt: Sequence[int] = ()) -> Criterion:
+    """`learnt` is as `Parent` has it. If every validation image leaks, they all have to select."""
+    if config.train.select_by == "accuracy":
+        return Criterion()
+    if "val" not in dataset.splits:
+        return Criterion(is_unbalanced(dataset))
+    counted = leaks.of_validation(dataset, learnt).counted
+    return Criterion(is_unbalanced(dataset), counted if 0 < counted.mean() < 1 else None)
 
 
 def build_start(config: ConfigDict, spec: StepSpec) -> Start:

@@ -14,9 +14,10 @@ from pib_jax.evaluation.probe import USUAL_C, choose_probe
 from pib_jax.pipeline.prepare import Setup
 from pib_jax.store import weights as stored
 from pib_jax.store.checkpoints import fitted, named
+from pib_jax.store.result import PARENT_FILE, START_FILE
 from pib_jax.store.tracking import Callback
 from pib_jax.structs import Tree
-from pib_jax.targets import Scores
+from pib_jax.targets import Criterion, Scores
 from pib_jax.train import loop, study
 from pib_jax.train.initial import blank_trainable, initial_trainable
 
@@ -37,6 +38,7 @@ class Candidate:
     competes: bool = True  # Or else it is only there to compare with.
     c: float | None = None  # A probe's inverse L2 weight.
     outcome: loop.Outcome | None = None  # Of tuning.
+    is_parent: bool = False  # Whether these are the weights of `train.init_from`.
 
     @property
     def merit(self) -> float | None:
@@ -46,18 +48,19 @@ class Candidate:
 def fit_all(setup: Setup, callbacks: Sequence[Callback]) -> dict[str, Candidate]:
     """By name, from the least tuned to the most. Each is stored, so a resume fits none twice."""
     train, job = setup.config.train, setup.job
+    found = {}
+    if job.parent and job.parent.is_probe and _parent_competes(job):
+        found["parent"] = _parent_probe(setup)  # Fresh prompts would change its answers.
     if train.probe_only:
-        return {"probe": _probe(setup)}
-    found = []
+        return found | {"probe": _probe(setup)}
     if train.probe and job.engine.model.adapts_backbone and setup.scored_split:
-        found.append(dataclasses.replace(_probe(setup), competes=train.keep_probe))
+        found["probe"] = dataclasses.replace(_probe(setup), competes=train.keep_probe)
     start = None
     if train.init_from or setup.config.model.head_init == "probe":  # Then it is a model already.
-        found.append(start := _start(setup))
+        found["start"] = start = _start(setup)
         if "refit_of" in setup.inputs and setup.inputs["refit_of"]["candidate"] == "start":
             return {"start": dataclasses.replace(start, competes=True)}
-    found.append(_tuned(setup, callbacks, start and start.model.trainable))
-    return {candidate.name: candidate for candidate in found}
+    return found | {"tuned": _tuned(setup, callbacks, start and start.model.trainable)}
 
 
 def select(candidates: Sequence[Candidate]) -> Candidate:
@@ -69,8 +72,9 @@ def select(candidates: Sequence[Candidate]) -> Candidate:
             continue
         lead = f"{theirs.merit:.1f}% against {ours.merit:.1f}%"
         if theirs.merit == ours.merit:  # The start is epoch 0, and such a tie goes by the loss.
-            winner = rival if rival.name == "start" and theirs.loss <= ours.loss else winner
-        elif leads_by_luck(theirs, ours):
+            is_start = rival.name == "start" or rival.is_parent
+            winner = rival if is_start and theirs.judged_loss <= ours.judged_loss else winner
+        elif not rival.is_parent and leads_by_luck(theirs, ours):
             logger.info(
                 "The lead of %s, %s, is within chance. Keeping %s, whose loss is lower: %.3f "
                 "against %.3f.",
@@ -78,13 +82,20 @@ def select(candidates: Sequence[Candidate]) -> Candidate:
                 *(ours.calibrated_loss, theirs.calibrated_loss),
             )
         else:
-            logger.info("Keeping %s: %s.", _TITLES[rival.name], lead)
+            logger.info(
+                "Keeping %s: %s.", _TITLES["start" if rival.is_parent else rival.name], lead
+            )
             winner = rival
     return winner
 
 
 def leads_by_luck(leader: Scores, other: Scores) -> bool:
-    """A count of right answers turns on a few close calls, and the loss weighs every image."""
+    """A count of right answers turns on a few close calls, and the loss weighs every image.
+
+    With small classes almost any lead is within chance, so a balanced score is taken as it stands.
+    """
+    if leader.balanced:
+        return False
     return other.calibrated_loss < leader.calibrated_loss and other.against(leader).p_value >= _SURE
 
 
@@ -125,18 +136,40 @@ def _probe_rows(setup: Setup) -> np.ndarray:
 
 def _solve(setup: Setup, features: np.ndarray, labels: np.ndarray, val: Any) -> tuple[float, Tree]:
     """The penalty sets the scale of the logits, so a refit chooses it on its source's split."""
-    target, balanced = setup.job.target, setup.job.balanced
+    target, balanced, criterion = setup.job.target, setup.job.balanced, setup.job.criterion
     if not (source := setup.inputs.get("refit_of")):
-        return choose_probe(target, (features, labels), val, balanced)
+        return choose_probe(target, (features, labels), val, balanced, criterion)
     ends = np.cumsum([source["images"]["train"], source["images"]["val"]])
     train, val, _ = zip(np.split(features, ends), np.split(labels, ends), strict=True)
-    c, _ = choose_probe(target, train, val, balanced)
+    c, _ = choose_probe(target, train, val, balanced, Criterion(criterion.balanced))
     return c, target.fit_head(features, labels, c, balanced)
+
+
+def _parent_competes(job: loop.Job) -> bool:
+    """Not if it lacks a class that no validation image could show it to lack."""
+    if job.val is None or not job.schedule.keep_best:
+        return False
+    counted = slice(None) if job.criterion.counted is None else job.criterion.counted
+    lacks = np.intersect1d(job.parent.lacks if job.parent else [], job.feed.source.labels)
+    return bool(np.isin(lacks, job.val.labels[counted]).all())
+
+
+def _parent_probe(setup: Setup) -> Candidate:
+    job, path = setup.job, setup.folder.path / PARENT_FILE
+    bare, blank = job.engine.bare()
+    is_stored = hosts.true_on_all_hosts(path.is_file())
+    weights = fitted(
+        stored.load(path)["arrays"] if is_stored else dict(job.start.inherited), blank, path
+    )
+    if hosts.is_primary() and not is_stored:
+        stored.save(path, named(weights), parent=job.parent)
+    model = Viewer(job.target, bare, job.loading, weights, setup.keeps_images)
+    return Candidate("probe", path.name, model, _validate(setup, model), is_parent=True)
 
 
 def _start(setup: Setup) -> Candidate:
     """The weights that tuning starts from: another run's, or a probe as the head, or both."""
-    job, path = setup.job, setup.folder.path / "start.safetensors"
+    job, path = setup.job, setup.folder.path / START_FILE
     if hosts.true_on_all_hosts(path.is_file()):
         blank = blank_trainable(job.engine.model, job.start)
         weights = fitted(stored.load(path)["arrays"], blank, path)
@@ -146,12 +179,12 @@ def _start(setup: Setup) -> Candidate:
             images = job.loading.batches(job.feed.source, "Linear probe")
             weights = loop.with_solved_head(job, weights, USUAL_C, images)
         if hosts.is_primary():
-            stored.save(path, named(weights))
+            stored.save(path, named(weights), parent=job.parent)
     model = Viewer(job.target, job.engine, job.loading, weights, setup.keeps_images)
-    competes = job.schedule.keep_best
-    return Candidate(
-        "start", path.name, model, _validate(setup, model) if competes else None, competes
-    )
+    is_parent = bool(job.parent) and setup.config.model.head_init != "probe"
+    competes = _parent_competes(job) if is_parent else job.schedule.keep_best
+    validation = _validate(setup, model) if competes else None
+    return Candidate("start", path.name, model, validation, competes, is_parent=is_parent)
 
 
 def _tuned(setup: Setup, callbacks: Sequence[Callback], start: Tree | None) -> Candidate:
@@ -166,6 +199,7 @@ def _tuned(setup: Setup, callbacks: Sequence[Callback], start: Tree | None) -> C
 
 
 def _validate(setup: Setup, model: Viewer, known: Scores | None = None) -> Scores | None:
-    if known:
-        return dataclasses.replace(known, groups=setup.dataset.groups("val"))
-    return None if setup.job.val is None else model.score(setup.dataset, "val", "Validation")
+    if setup.job.val is None:
+        return None
+    scores = known or model.score(setup.dataset, "val", "Validation")
+    return setup.job.criterion(dataclasses.replace(scores, groups=setup.dataset.groups("val")))

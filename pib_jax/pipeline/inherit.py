@@ -11,11 +11,14 @@ from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.data.readers.text import ClassMatcher, whole_number
 from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError
-from pib_jax.pipeline.data import warn_of_seen_images
+from pib_jax.evaluation.leaks import kin_of
+from pib_jax.pipeline.assemble import build_criterion
+from pib_jax.store import weights as stored
 from pib_jax.store.checkpoints import named
+from pib_jax.store.result import PARENT_FILE, START_FILE
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.structs import Tree
-from pib_jax.train.initial import blank_trainable
+from pib_jax.train.initial import Parent, blank_trainable
 from pib_jax.train.loop import Job
 
 logger = logging.getLogger(__name__)
@@ -37,20 +40,44 @@ def with_inherited_weights(
     job: Job, config: ConfigDict, folder: RunFolder, dataset: Dataset
 ) -> Job:
     """A run that has stored its starting weights needs the other run no more."""
-    wanted = config.train.init_from and not config.train.probe_only
-    if not wanted or (folder.path / "start.safetensors").is_file():
+    if not config.train.init_from or (config.train.probe_only and job.val is None):
         return job
-    source, blank = RunFolder(config.train.init_from), blank_trainable(job.engine.model, job.start)
-    weights = _inherited_weights(source, job.engine, blank, dataset)
-    if source.thresholds()["operating_point"] and not config.train.refit_of:
-        logger.warning("Its operating point is not inherited. Ask again with `pib threshold`.")
-    return dataclasses.replace(job, start=job.start._replace(inherited=weights))
+    begun = folder.path / (PARENT_FILE if config.train.probe_only else START_FILE)
+    if begun.is_file():
+        notes = stored.load(begun).get("parent")
+        parent = notes and Parent(*notes)
+    elif config.train.probe_only and (folder.path / "probe.safetensors").is_file():
+        return job
+    else:
+        source = RunFolder(config.train.init_from)
+        is_probe = source.result()["model"]["candidate"] == "probe"
+        if config.train.probe_only and not is_probe:  # A probe has no place for tuned weights.
+            return job
+        blank = blank_trainable(job.engine.model, job.start)
+        weights, lacks = _inherited_weights(source, job.engine, blank, dataset)
+        if source.thresholds()["operating_point"] and not config.train.refit_of:
+            logger.warning("Its operating point is not inherited. Ask again with `pib threshold`.")
+        parent = Parent(is_probe, lacks, _learnt(source, dataset))
+        job = dataclasses.replace(job, start=job.start._replace(inherited=weights))
+    criterion = build_criterion(config, dataset, parent.learnt if parent else ())
+    return dataclasses.replace(job, parent=parent, criterion=criterion)
+
+
+def _learnt(source: RunFolder, dataset: Dataset) -> list[int]:
+    """Validating on the same images again is no leak."""
+    if "val" not in dataset.splits:
+        return []
+    trained_on = np.setdiff1d(source.images.seen(), source.images.held_out()["content"])
+    return np.flatnonzero(kin_of(dataset, "val", trained_on)).tolist()
 
 
 def _inherited_weights(
     source: RunFolder, engine: Engine, blank: Tree, dataset: Dataset
-) -> dict[str, np.ndarray]:
-    """By their names in a checkpoint. The new run may add parts, but must have all of the old."""
+) -> tuple[dict[str, np.ndarray], list[int]]:
+    """By their names in a checkpoint; and the classes that are new to them.
+
+    The new run may add parts, but must have all of the old.
+    """
     result, wanted = source.result(), named(blank)
     if result["backbone"]["fingerprint"] != engine.backbone.fingerprint:
         raise UserError(
@@ -68,9 +95,13 @@ def _inherited_weights(
     if "imported_from" in result:
         names = as_numbers(dataset, dataset.name, len(result["classes"])) or names
     known = [*map(ClassMatcher(result["classes"]), names)]
+    lacks = [label for label, old in enumerate(known) if old is None]
+    matched = len(known) - len(lacks)
     for name in ("head-kernel", "head-bias"):
-        with_zeros = np.concatenate([weights[name], 0 * weights[name][..., :1]], axis=-1)
-        weights[name] = with_zeros[..., [-1 if old is None else old for old in known]]
+        # A new class starts at the mean logit, so that it changes none of the old answers.
+        mean = bool(matched) * weights[name].mean(axis=-1, keepdims=True)
+        columns = np.concatenate([weights[name], mean], axis=-1)
+        weights[name] = columns[..., [-1 if old is None else old for old in known]]
     for name, old in weights.items():
         if name not in wanted or wanted[name].shape != old.shape:
             here = f"the shape {wanted[name].shape}" if name in wanted else "no place for it"
@@ -78,8 +109,6 @@ def _inherited_weights(
                 f"train.init_from: {source.path} has {name} of shape {old.shape}, and this run has "
                 f"{here}. Leave the method and the model's sizes unset, and it takes that run's."
             )
-    matched = sum(old is not None for old in known)
     say = logger.info if matched else logger.warning
     say("Starting from %s, which knows %d of these %d classes.", source.path, matched, len(known))
-    warn_of_seen_images(source, dataset)
-    return weights
+    return weights, lacks

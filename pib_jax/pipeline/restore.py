@@ -204,7 +204,10 @@ class TrainedRun:
         """And the images that it counts."""
         seen, own = self.folder.images.seen(), self.has_split_of(dataset)
         if own:
-            trained, before = self.settings["data.train_split"], leaks.seen_before(dataset, seen)
+            trained, before = (
+                self.settings["data.train_split"],
+                leaks.seen_before(dataset, split, seen),
+            )
             found = leaks.in_own_split(dataset, split, trained, before)
         else:
             found = leaks.in_other_data(dataset, split, seen)

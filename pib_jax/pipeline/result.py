@@ -82,6 +82,11 @@ def result_of(
     result["val_accuracy"], result["val_score"] = _accuracy(winner), winner.merit
     result["temperature"], result["grouping"] = temperature, dataset.grouping
     result["headline"] = _headline(setup, scores, found)
+    if winner.is_parent and (parent := setup.job.parent) and parent.lacks:
+        names = ", ".join(dataset.classes[label] for label in parent.lacks)
+        result["headline"]["cautions"].append(
+            f"This model has not learnt the new classes: {names}."
+        )
     result["overlaps"] = [
         overlap
         for name, one in found.items()
@@ -128,11 +133,13 @@ def _accuracy(candidate: Candidate) -> float | None:
 
 def _leaks(setup: Setup) -> dict[str, leaks.Leaks]:
     """Of each held-out split."""
-    dataset, trained = setup.dataset, setup.config.data.train_split
-    known = {} if setup.job.val is None else {"val": setup.job.learnt_before}
+    dataset, parent, found = setup.dataset, setup.job.parent, {}
+    if setup.job.val is not None:
+        found["val"] = leaks.of_validation(dataset, parent.learnt if parent else ())
     if "test" in dataset.splits:
-        known["test"] = leaks.seen_before(dataset, setup.folder.images.seen())
-    return {name: leaks.in_own_split(dataset, name, trained, known[name]) for name in known}
+        before = leaks.seen_before(dataset, "test", setup.folder.images.seen())
+        found["test"] = leaks.in_own_split(dataset, "test", setup.config.data.train_split, before)
+    return found
 
 
 def _headline(

@@ -38,6 +38,7 @@ class Task(NamedTuple):
     splits: Mapping[str, int]
     class_sizes: tuple[int, ...]  # In the training split.
     pixels: float  # Of a stored image, on average.
+    unbalanced: bool = False  # Whether balanced accuracy leads.
 
 
 class Survey(Protocol):
@@ -182,14 +183,16 @@ class _Planner:
     def _settings(self, model: ModelSize) -> Settings:
         """All but the length, and what the survey decides."""
         counts, sizes = [size for size in self.task.class_sizes if size], self.sizes
-        # Balance costs accuracy, so it takes a class that swamps the rest, far beyond chance.
+        # Balance costs plain accuracy, so there it takes a class that swamps the rest.
         swamped = max(counts) > 2 / 3 * sum(counts) and max(counts) >= 3 * min(counts) + 20
-        # From a probe, even a small split chooses, since tuning may never beat its start.
-        chooses = sizes.val >= _RELIABLE_VALIDATION or self.given.get("model.head_init") == "probe"
+        rewarded = self.task.unbalanced and self.given["train.select_by"] == "headline"
+        # From a model, even a small split chooses, since tuning may never beat its start.
+        from_model = self.given.get("model.head_init") == "probe" or self.given["train.init_from"]
+        chooses = sizes.val >= _RELIABLE_VALIDATION or from_model
         settings: Settings = {name: KEYS[name].default for name in self.given["auto"]} | {
             **model.settings(),
             "data.augment": "none",
-            "data.balanced": swamped,
+            "data.balanced": rewarded or swamped,
             "train.batch_size": self._batch_size(),
             "train.select": "best" if chooses and sizes.val else "last",
             **self.given,

@@ -4,6 +4,9 @@ from typing import Any, NotRequired, TypedDict
 
 from pib_jax.store.headline import Headline
 
+START_FILE = "start.safetensors"
+PARENT_FILE = "parent.safetensors"  # The head of `train.init_from`, if that run kept a probe.
+
 
 class DataRecord(TypedDict):
     name: str

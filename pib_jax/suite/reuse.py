@@ -9,6 +9,7 @@ from ml_collections import ConfigDict
 from pib_jax.config.build import flatten, with_choices
 from pib_jax.config.extensions import sources_of
 from pib_jax.config.presets import Settings
+from pib_jax.data.benchmarks.tasks import TASKS
 from pib_jax.errors import UserError
 from pib_jax.models.published import BACKBONES
 from pib_jax.pipeline.request import Request
@@ -21,6 +22,8 @@ def identity(settings: Settings) -> str:
     shape = row.shape if (row := BACKBONES.get(settings["model.backbone"])) else {}
     if settings["model.prompt_depth"] == (shape.get("depth") or sum(shape.get("depths", ()))):
         settings = settings | {"model.prompt_depth": 0}
+    if settings["data.source"] in TASKS:  # Either value selects alike there.
+        settings = settings | {"train.select_by": "accuracy"}
     settings = settings | dict.fromkeys(settings["auto"])
     return json.dumps(defining(settings), sort_keys=True)
 

@@ -31,6 +31,14 @@ class Start(NamedTuple):
     inherited: Mapping[str, np.ndarray] = {}  # From another run, by their names in a checkpoint.
 
 
+class Parent(NamedTuple):
+    """The run of `train.init_from`. This is stored with its weights, since it may be deleted."""
+
+    is_probe: bool
+    lacks: list[int]  # The classes that are new to it.
+    learnt: list[int]  # The validation images that it has trained on, or on one of their group.
+
+
 def blank_trainable(model: Classifier, start: Start) -> Tree:
     """The trainable tree before prompts and head get their values."""
     trainable = model.init(start.seed)

@@ -30,7 +30,7 @@ from pib_jax.structs import Batch, TrainState, Tree
 from pib_jax.targets import Criterion, Scores, Target
 from pib_jax.train import metrics
 from pib_jax.train.feed import TrainFeed, validation_batches
-from pib_jax.train.initial import Start, blank_trainable, initial_trainable
+from pib_jax.train.initial import Parent, Start, blank_trainable, initial_trainable
 from pib_jax.train.optimiser import Hyper
 from pib_jax.train.saving import Saver, Snapshot
 from pib_jax.train.step import StepSpec, initial_state, make_train_step
@@ -65,9 +65,15 @@ class Job:
     start: Start
     schedule: Schedule
     balanced: bool  # Whether batches, and a solved head, weigh the classes equally.
-    criterion: Criterion = dataclasses.field(default_factory=Criterion)
-    # The digests of the images that the starting weights were trained on.
-    learnt_before: np.ndarray = dataclasses.field(default_factory=lambda: np.array([], "S16"))
+    criterion: Criterion = dataclasses.field(default_factory=Criterion)  # Of what selects.
+    parent: Parent | None = None
+
+    @property
+    def selecting_fields(self) -> tuple[str, str]:
+        """Those of an epoch's row that hold its merit, and the loss that breaks a tie."""
+        if self.criterion.plain:
+            return f"val_{self.target.metric}", "val_loss"
+        return "val_score", "val_score_loss"
 
     def last_step(self, epoch: int) -> int:
         """`train.steps` may cut the last epoch short."""
@@ -181,8 +187,8 @@ class _Trainer:
         scores = None if val is None else score(job.target, job.engine, weights, val)
         row = _row(job, epoch, weights, self._stepper.take_means(), scores)
         best = progress.selected if job.val is not None and job.schedule.keep_best else None
-        name = f"val_{job.target.metric}"
-        if best is None or (row[name], -row["val_loss"]) > (best[name], -best["val_loss"]):
+        merit, loss = job.selecting_fields
+        if best is None or (row[merit], -row[loss]) > (best[merit], -best[loss]):
             self.selected, self.validation, progress.selected_epoch = weights, scores, epoch
         progress.history.append(row)
         return row
@@ -282,12 +288,15 @@ def _row(
     step = job.last_step(epoch)
     if scores and not math.isfinite(scores.loss):
         raise metrics.diverged(step, "the validation loss")
-    logits = np.asarray(trainable.get("gates", ()))
+    logits, judged = np.asarray(trainable.get("gates", ())), scores and job.criterion(scores)
+    merit, loss = job.selecting_fields
     return {
         "epoch": epoch,
         "step": step,
         f"val_{job.target.metric}": scores and scores.merit,
         "val_loss": scores and scores.loss,
+        merit: judged and judged.merit,
+        loss: judged and judged.judged_loss,
         "layers": [index + 1 for index in job.spec.layers],
         "compression": [],
         "sufficiency": [],
@@ -302,7 +311,7 @@ def _no_bar() -> bool:
 
 def _announce(row: dict[str, Any], job: Job, seconds_left: float, bar: tqdm) -> None:
     status, epochs = f"loss {row['task_loss']:.3f}", job.schedule.epochs
-    if (merit := row[f"val_{job.target.metric}"]) is not None:
+    if (merit := row[job.selecting_fields[0]]) is not None:
         status += f", validation {merit:.1f}%"
     if bar.disable:
         left = tqdm.format_interval(seconds_left)

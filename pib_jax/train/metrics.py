@@ -19,8 +19,8 @@ _WATCHED = {
     "weight_norm": "the trained weights",
 }
 LOGGED = frozenset(
-    {*_WATCHED, "train_accuracy", "learning_rate", "val_accuracy", "val_loss"}
-    | {"epoch", "step", "layers", "gate", "format_version"}
+    {*_WATCHED, "train_accuracy", "learning_rate", "val_accuracy", "val_loss", "val_score"}
+    | {"val_score_loss", "epoch", "step", "layers", "gate", "format_version"}
 )
 """The names that a loss term cannot take, since each has a field of its name in the log."""
 

@@ -10,17 +10,17 @@ from typing import Any
 from pib_jax.storage import check_format
 from pib_jax.store.migrations import headline, records
 
-RUN_FORMAT, CHECKPOINT_FORMAT, SUITE_FORMAT = 3, 3, 3
+RUN_FORMAT, CHECKPOINT_FORMAT, SUITE_FORMAT = 3, 3, 4
 
 # By kind of record: today's version, and the step from each older version to the next.
 _KINDS: dict[str, tuple[int, dict[int, records.Step]]] = {
-    "config": (RUN_FORMAT, {1: records.config_v1}),
+    "config": (RUN_FORMAT, {1: records.config_v1, 2: headline.config_v2}),
     "inputs": (RUN_FORMAT, {1: records.inputs_v1}),
     "result": (RUN_FORMAT, {1: records.result_v1, 2: headline.result_v2}),
     "weights": (RUN_FORMAT, {1: records.probe_v1}),
     "thresholds": (RUN_FORMAT, {}),
     "checkpoint": (CHECKPOINT_FORMAT, {1: records.checkpoint_v1, 2: records.checkpoint_v2}),
-    "suite": (SUITE_FORMAT, {2: records.suite_v2}),
+    "suite": (SUITE_FORMAT, {2: records.suite_v2, 3: headline.suite_v3}),
 }
 
 

@@ -1,5 +1,7 @@
-"""The most honest headline that the stored fields of a run of version 2 or earlier allow."""
+"""Until version 2 of a run and 3 of a suite, plain accuracy on all images led, and selected."""
 
+import contextlib
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +15,24 @@ from pib_jax.store.headline import OF_VALIDATION, SPLIT_NAMES, Headline, about_c
 
 Record = dict[str, Any]
 
+_AS_THEN = {"train.select_by": "accuracy"}
+
+
+def config_v2(path: Path, record: Record) -> Record:
+    return record | _AS_THEN
+
+
+def suite_v3(path: Path, record: Record) -> Record:
+    """The runs that are still to come select as the others did."""
+    record = copy.deepcopy(record)
+    with contextlib.suppress(KeyError, TypeError, AttributeError):  # The caller says so.
+        for presets in (record["plan"]["presets"], *record["plan"]["own_presets"].values()):
+            presets["defaults"] = presets["defaults"] | _AS_THEN
+    return record
+
 
 def result_v2(path: Path, record: Record) -> Record:
-    """Plain accuracy on all of the images led, and selected."""
+    """It gets the most honest headline that its fields allow."""
     try:
         headline = _headline(record, _labels(path.with_name("images.parquet")))
         record = {**record, "headline": headline, "val_score": record["val_accuracy"]}
