@@ -6,11 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from pib_jax.data.balance import is_benchmark
 from pib_jax.data.dataset import Dataset, Listing, Source
 from pib_jax.data.readers.text import ClassMatcher, class_number
 from pib_jax.errors import UserError
 from pib_jax.evaluation import operating_point, threshold_text
+from pib_jax.evaluation.headline import headline_of
+from pib_jax.evaluation.leaks import Leaks
 from pib_jax.pipeline.restore import TrainedRun
+from pib_jax.store.headline import Measure
 from pib_jax.targets import rates
 from pib_jax.targets.classification import ClassScores, mcnemar, probabilities
 
@@ -30,6 +34,8 @@ class Comparison:
     source: Source
     scores: tuple[ClassScores, ClassScores]  # A class that a run lacks has no chance.
     left_out: int  # Images that either run has learnt from, and the rest of their groups.
+    measure: Measure = "accuracy"
+    cautions: tuple[str, ...] = ()  # About the data.
 
     @property
     def changed(self) -> dict[int, str]:
@@ -50,6 +56,7 @@ class Comparison:
             for label in np.unique(labels)
         }
         return {
+            "headline": self._headline(shared if shared.any() else ~shared),
             "runs": [str(run.folder.path) for run in self.runs],
             "data": self.data,
             "left_out": self.left_out,
@@ -59,6 +66,24 @@ class Comparison:
             "by_class": dict(sorted(by_class.items(), key=lambda item: item[1]["difference"])),
             "operating_points": [*map(self._at_operating_point, self.runs, self.scores)],
             "changed": [self._row(row, change) for row, change in self.changed.items()],
+        }
+
+    def _headline(self, among: np.ndarray) -> dict[str, Any]:
+        """Each run's, and the test of the gap in that measure."""
+        before, after = (one.among(among) for one in self.scores)
+        clean = Leaks({}, np.ones(len(after.labels), bool))
+        first, second = (
+            headline_of(s, self.classes, "test", self.measure, clean) for s in (before, after)
+        )
+        balanced = self.measure == "balanced_accuracy"
+        return {
+            "before": first,
+            "after": second,
+            "p_value": after.balanced_p_value(before)
+            if balanced
+            else after.against(before).p_value,
+            "classes": list(self.classes),
+            "cautions": list(self.cautions),
         }
 
     def _among_shared(self) -> "Comparison":
@@ -132,7 +157,11 @@ def compare(
         logits[:, columns] = own.logits
         scores.append(dataclasses.replace(own, logits=logits))
     pair = scores[0], scores[1]
-    return Comparison(runs, dataset.name, classes, known, unseen.splits["test"], pair, left_out)
+    source = unseen.splits["test"]
+    balanced = any(run.result["headline"]["measure"] != "accuracy" for run in runs)
+    measure: Measure = "balanced_accuracy" if balanced and not is_benchmark(dataset) else "accuracy"
+    about = left_out, measure, dataset.cautions
+    return Comparison(runs, dataset.name, classes, known, source, pair, *about)
 
 
 def _unseen(dataset: Dataset, seen: np.ndarray) -> tuple[Dataset, int]:

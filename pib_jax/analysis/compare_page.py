@@ -7,12 +7,15 @@ from pib_jax import outputs
 from pib_jax.analysis.compare import CHANGES, Comparison
 from pib_jax.evaluation import threshold_text
 from pib_jax.evaluation.explanation import gallery
+from pib_jax.evaluation.summary import coverage
 from pib_jax.pages import figures, html, text
+from pib_jax.pages.names import shown, shown_paths
 from pib_jax.targets import rates
 
 _PAGE, _TABLE = "comparison.html", "changes.csv"
 _COLUMNS = ("path", "label", "before", "after", "change", "confidence_before", "confidence_after")
 _HEADER = ("Class", "Images", "Before", "After", "Points", "p")
+_WIDTHS = (7, 24, 24, 8, 9)
 _TILES, _LISTED_CLASSES, _LISTED_IMAGES = 24, 20, 10
 
 Record = dict[str, Any]
@@ -23,27 +26,47 @@ def check_output(output: Path) -> None:
 
 
 def sentences(record: Record) -> list[str]:
-    before, after = record["runs"]
+    """The headline comes first."""
     shared, everything = record["shared_classes"], record["all_classes"]
-    lines = [
-        f"Before: {before}. After: {after}.",
-        f"{everything['images']:,} images of {record['data']} are new to both; "
-        f"{record['left_out']:,} others were left out.",
-    ]
-    if not shared or shared["images"] == everything["images"]:
-        lines.append(_verdict("The accuracy", everything))
-    else:
-        among = f"On the {shared['images']:,} images of classes that both know"
-        lines.append(_verdict(f"{among}, the accuracy", shared))
+    some = bool(shared) and shared["images"] < everything["images"]
+    subject = (
+        f"On the {shared['images']:,} images of classes that both know, the" if some else "The"
+    )
+    lines = [_verdict(f"{subject} accuracy", shared or everything)]
+    headline = record["headline"]
+    if headline["after"]["measure"] == "balanced_accuracy":
+        lines.insert(0, _balanced_verdict(f"{subject} balanced accuracy", headline))
+    lines[0] += f" It covers {coverage(headline['after'], headline['classes'])}."
+    lines += headline["cautions"]
+    if some:
         first, second = map(rates.show, everything["accuracy"])
-        lines.append(f"On all of the images, it goes from {first} to {second}.")
+        lines.append(f"On all of the images, the accuracy goes from {first} to {second}.")
     if (choices := record["shared_choices"]) != shared:
         lines.append(_verdict("If both may name only the classes that both know, it", choices))
     for when, point in zip(("Before", "After"), record["operating_points"], strict=True):
         if point:
             cost = threshold_text.of_cost(point["cost"])
             lines.append(f"{when}, at its operating point for {point['target']}: {cost}.")
-    return lines
+    return [
+        *lines,
+        "Before: {}. After: {}.".format(*shown_paths(record["runs"])),
+        f"{everything['images']:,} images of {shown(record['data'])} are new to both; "
+        f"{record['left_out']:,} others were left out.",
+    ]
+
+
+def _balanced_verdict(subject: str, headline: Record) -> str:
+    before, after = headline["before"], headline["after"]
+    first, second = (
+        "{:.1f}% ({:.1f} to {:.1f})".format(h["value"], *h["interval"]) for h in (before, after)
+    )
+    outcome = "That could be chance"
+    if headline["p_value"] < 0.05:
+        outcome = f"The second run is {'better' if after['value'] > before['value'] else 'worse'}"
+    return (
+        f"{subject} goes from {first} to {second}. {outcome} "
+        f"(a permutation test, p = {headline['p_value']:.2g})."
+    )
 
 
 def _verdict(subject: str, pair: Record) -> str:
@@ -63,7 +86,7 @@ def _class_rows(record: Record) -> list[list[str]]:
     rows = []
     for name, pair in record["by_class"].items():
         both = zip(pair["accuracy"], pair["known"], strict=True)
-        recalls = [f"{rate['percent']:.1f}%" if known else "unknown" for rate, known in both]
+        recalls = [rates.show(rate) if known else "unknown" for rate, known in both]
         change = [f"{pair['difference']:+.1f}", f"{pair['p_value']:.2g}"]
         rows.append(
             [name, f"{pair['images']:,}", *recalls, *(change if all(pair["known"]) else ["", ""])]
@@ -77,7 +100,9 @@ def as_text(record: Record) -> str:
     if len(rows) > _LISTED_CLASSES:
         rows = [*rows[:half], [f"({len(rows) - 2 * half} more)"], *rows[-half:]]
     for name, *cells in (_HEADER, *rows):
-        lines.append(f"{figures.shorten(name):<28}{''.join(f'{c:>9}' for c in cells)}".rstrip())
+        lines.append(
+            f"{figures.shorten(name):<28}{''.join(map(str.rjust, cells, _WIDTHS))}".rstrip()
+        )
     lines += ["", f"{len(changed):,} label(s) changed{':' * bool(changed) or '.'}"]
     lines += [
         "  {change}: {path}, {before} to {after}".format(**r) for r in changed[:_LISTED_IMAGES]
@@ -101,14 +126,17 @@ def write(comparison: Comparison, record: Record, output: Path) -> Path:
     rows = dict(zip(comparison.changed, record["changed"], strict=True))
     for kind in CHANGES:
         if chosen := [index for index in rows if rows[index]["change"] == kind]:
-            shown = {i: [line.format(**rows[i]) for line in captions] for i in chosen[:_TILES]}
+            tiles = {i: [line.format(**rows[i]) for line in captions] for i in chosen[:_TILES]}
             count = f"{_TILES} of " * (len(chosen) > _TILES) + f"{len(chosen):,}"
             parts.append(html.tag("h2", f"Changed and {kind}: {count}"))
-            parts.append(gallery(comparison.source, shown))
+            parts.append(gallery(comparison.source, tiles))
     parts.append(
         html.tag("p", html.link(_TABLE, _TABLE), " lists every image whose label changed.")
     )
     title = " and ".join(run.folder.path.name for run in comparison.runs)
     html.write_page(output / _PAGE, f"{title} on the same images", *parts)
-    text.write_csv(output / _TABLE, _COLUMNS, record["changed"])
+    source = comparison.source
+    paths = shown_paths([source.name(index) for index in range(len(source))])
+    table = (row | {"path": paths[index]} for index, row in rows.items())
+    text.write_csv(output / _TABLE, _COLUMNS, table)
     return output / _PAGE

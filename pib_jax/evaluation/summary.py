@@ -54,7 +54,7 @@ def describe_headline(headline: Headline, classes: Sequence[str], data: str = ""
         )
     text = f"{name.capitalize()} {headline['value']:.2f}% on {headline['images']:,} {images}"
     text += _interval(headline["interval"], headline["groups"], headline["images"])
-    text += f"{_coverage(headline, classes)}."
+    text += "." if headline["classes"] is None else f", covering {coverage(headline, classes)}."
     if left_out:
         text += (
             f" With the {left_out:,} more that are not new to the model, it would be "
@@ -63,18 +63,14 @@ def describe_headline(headline: Headline, classes: Sequence[str], data: str = ""
     return text
 
 
-def _coverage(headline: Headline, classes: Sequence[str]) -> str:
-    if (covered := headline["classes"]) is None:
-        return ""
+def coverage(headline: Headline, classes: Sequence[str]) -> str:
+    covered = headline["classes"] or []
     if not (missing := sorted(set(classes) - set(covered), key=classes.index)):
-        return f", covering all {len(classes):,} classes"
+        return f"all {len(classes):,} classes"
     names = ""
     if min(len(covered), len(missing)) <= _NAMED_CLASSES:
         names = ", ".join(covered) if len(covered) <= len(missing) else f"not {', '.join(missing)}"
-    return (
-        f", covering only {len(covered):,} of the {len(classes):,} classes"
-        + f" ({names})" * bool(names)
-    )
+    return f"only {len(covered):,} of the {len(classes):,} classes" + f" ({names})" * bool(names)
 
 
 def summarise(result: Result, workdir: Path) -> str:
@@ -192,13 +188,16 @@ def _warnings(result: Result) -> Iterator[str]:
 def _refit(result: Result) -> str:
     if not (source := result.get("refit_of")):
         return ""
-    return f"It repeats {source['run']}."
+    return (
+        f"It repeats {source['run']}. With no held-out images, it has no temperature and no "
+        "operating point."
+    )
 
 
 def _kept(result: Result) -> str:
     kept, refit = result["model"]["candidate"], "refit_of" in result
     if result["model"]["file"] == PARENT_FILE:
-        return "the linear probe that it started from, because nothing beat that on the validation images"
+        return "the linear probe that it started from, which nothing beat on the validation images"
     if kept == "probe" and not result["epochs"]:
         return "a linear probe, with no tuning"
     if kept == "probe":

@@ -164,8 +164,7 @@ def first_blocks(result: Result) -> str:
     return f"'s first {result['blocks']} blocks" if "blocks" in result else ""
 
 
-def accuracy_on(split: str, result: Result) -> float:
-    """On `val` or `test`, of a run that has scored that split."""
-    accuracy = result["val_accuracy"] if split == "val" else result["test_accuracy"]
-    assert accuracy is not None
-    return accuracy
+def val_score(result: Result) -> float:
+    """Of a run that had validation images."""
+    assert result["val_score"] is not None
+    return result["val_score"]

@@ -14,7 +14,7 @@ from pib_jax.config.presets import Settings
 from pib_jax.errors import UserError, unknown_choice
 from pib_jax.storage import local_path, read_json, require_utf8, write_json
 from pib_jax.store.migrations import SUITE_FORMAT, migrate
-from pib_jax.store.result import Result, accuracy_on
+from pib_jax.store.result import Result, val_score
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.suite.plan import Cell, Grid, Plan, Trial, fixed, grid_keys, in_order
 from pib_jax.suite.planning import check_size
@@ -173,7 +173,7 @@ class SuiteFolder:
         scored = []
         for choice, group in itertools.groupby(trials, lambda trial: trial.choice):
             if all(results := [self.result(trial) for trial in group]):
-                mean = statistics.mean(accuracy_on("val", r) for r in results if r)
+                mean = statistics.mean(val_score(r) for r in results if r)
                 scored.append((round(mean, 9), choice))
         return [choice for _, choice in sorted(scored, key=lambda pair: -pair[0])]
 

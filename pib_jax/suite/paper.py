@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from pib_jax import outputs
 from pib_jax.data.benchmarks.tasks import VTAB_GROUPS
 from pib_jax.pages import text
-from pib_jax.storage import write_text
 from pib_jax.suite.plan import Cell, Column
 from pib_jax.suite.results import Results
 
@@ -28,7 +28,7 @@ def write(results: Results, path: Path) -> None:
     lines += _by_task(results)
     if results.means:
         lines += _by_group(results)
-    write_text(path, "\n".join([*lines, ""]))
+    outputs.write(path, "\n".join([*lines, ""]))
 
 
 def _by_task(results: Results) -> list[str]:
@@ -74,7 +74,7 @@ def _parts(results: Results, column: Column) -> set[str]:
 
 
 def _name(results: Results, column: Column) -> str:
-    return text.latex(results.plan.shown(column))
+    return text.latex(results.without_paths(results.plan.shown(column)))
 
 
 def _millions(results: Results, column: Column) -> str:
@@ -121,8 +121,10 @@ def _table(
     seeds = f"the mean of {len(plan.seeds)} seeds" if len(plan.seeds) > 1 else "from one seed"
     if any(r"\pm" in cell for section in sections for row in section for cell in row):
         seeds += " ± their standard deviation"
+    split = "Test" if plan.scored_split == "test" else "Validation"
+    note = f"{results.describe_measures()} {note}".lstrip()
     caption = (
-        f"{'Test' if plan.scored_split == 'test' else 'Validation'} accuracy (%), {seeds}, with "
-        f"the best in bold. {note} {results.describe_trained()}"
+        f"{split} {results.measure()} (%), {seeds}, with the best in bold. "
+        f"{note} {results.describe_trained()}"
     )
     return text.latex_float(caption, f"{plan.label}{suffix}", spans, labels, sections)

@@ -6,7 +6,7 @@ from typing import Any
 
 from pib_jax.pages import figures
 from pib_jax.pages.figures import Chart
-from pib_jax.store.result import accuracy_on
+from pib_jax.store.result import val_score
 from pib_jax.suite.plan import RATE, show
 from pib_jax.suite.results import Results
 
@@ -22,12 +22,12 @@ def plots(results: Results) -> Iterator[Chart]:
         return
     yield _dots(results, rows)
     if any(len(plan.grid_of(arm).get(RATE, ())) > 1 for arm in plan.arms):
-        title = "Validation accuracy against the learning rate"
+        title = f"Validation {(measure := results.search_measure())} against the learning rate"
         caption = (
-            "Validation accuracy in the search's first round, at the best values of any other "
+            f"Validation {measure} in the search's first round, at the best values of any other "
             "searched keys. A line that still rises at an end calls for a wider grid."
         )
-        yield _panels(results, RATE, search_lines(results), "search", title, caption)
+        yield _panels(results, RATE, search_lines(results), "search", title, caption, measure)
 
 
 def _sweep(results: Results, rows: list[str]) -> Chart:
@@ -35,9 +35,11 @@ def _sweep(results: Results, rows: list[str]) -> Chart:
     for row in rows:
         for column in results.plan.columns:
             lines[row][column.method][column.swept[0][1]] = [*results.scores(row, column).values()]
-    title = "Accuracy against the swept key"
+    key, measure = next(iter(results.plan.sweep)), results.measure()
+    title = f"{measure.capitalize()} against the swept key"
     caption = "Lines join the means over seeds, and each small dot is one seed."
-    return _panels(results, next(iter(results.plan.sweep)), lines, "sweep", title, caption)
+    caption = f"{caption} {results.describe_measures()}".strip()
+    return _panels(results, key, lines, "sweep", title, caption, measure)
 
 
 def search_lines(results: Results) -> Lines:
@@ -49,14 +51,16 @@ def search_lines(results: Results) -> Lines:
         first_round = [o for o in outcomes if o.trial.stage == outcomes[0].trial.stage]
         for choice in plan.choices(cell) if rates else ():
             own = (o.result for o in first_round if o.trial.choice == choice)
-            got = [accuracy_on("val", result) for result in own if result]
+            got = [val_score(result) for result in own if result]
             line[choice[RATE]] = max(
                 line[choice[RATE]], got, key=lambda scores: statistics.fmean(scores or [-1])
             )
     return lines
 
 
-def _panels(results: Results, key: str, lines: Lines, name: str, title: str, caption: str) -> Chart:
+def _panels(
+    results: Results, key: str, lines: Lines, name: str, title: str, caption: str, measure: str
+) -> Chart:
     plan, across = results.plan, min(len(lines), 4)
     down, styles = -(-len(lines) // across), figures.styles(plan.arms)
     with figures.new_figure(max(2.6 * across, 5), 2.3 * down + 0.5) as figure:
@@ -71,10 +75,12 @@ def _panels(results: Results, key: str, lines: Lines, name: str, title: str, cap
                 axes.plot(places, middles, **styles[arm])
                 for x, values in zip(places, line.values(), strict=True):
                     axes.plot([x] * len(values), values, ".", color=styles[arm]["color"], alpha=0.5)
-            labels = [figures.shorten(show(x), 14) for x in ticks]
+            labels = [figures.shorten(results.without_paths(show(x)), 14) for x in ticks]
             crowded = sum(map(len, labels)) > 24 and across > 1
             axes.set_xticks(range(len(ticks)), labels, rotation=45 * crowded)
-            axes.set_ylabel("Accuracy, %" if place % across == 1 or across == 1 else "")
+            axes.set_ylabel(
+                f"{measure.capitalize()}, %" if place % across == 1 or across == 1 else ""
+            )
         figures.legend(figure, {plan.shown(arm): style for arm, style in styles.items()})
         return Chart(figure, name, title, caption)
 
@@ -93,7 +99,7 @@ def _dots(results: Results, rows: list[str]) -> Chart:
                 if gap := results.difference(row, column):
                     reach = gap.interval and gap.interval[1] - gap.mean
                     panels[1].errorbar(gap.mean, y, xerr=reach, **style)
-        panels[0].set(xlabel="Accuracy, %", ylim=(len(rows) - 0.5, -0.5))
+        panels[0].set(xlabel=f"{results.measure().capitalize()}, %", ylim=(len(rows) - 0.5, -0.5))
         panels[0].set_yticks(range(len(rows)), [figures.shorten(plan.shown(r), 40) for r in rows])
         for axes in panels:
             axes.grid(axis="x")
@@ -107,4 +113,5 @@ def _dots(results: Results, rows: list[str]) -> Chart:
                 "tell the two apart."
             )
         figures.legend(figure, {plan.shown(arm): style for arm, style in styles.items()})
-        return Chart(figure, "scores", "Each seed's accuracy, and the paired differences", caption)
+        title = f"Each seed's {results.measure()}, and the paired differences"
+        return Chart(figure, "scores", title, f"{caption} {results.describe_measures()}".strip())

@@ -4,6 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from pib_jax.pages import html
+from pib_jax.pages.names import without_folders
+from pib_jax.store.result import val_score
 from pib_jax.suite import paper, tables
 from pib_jax.suite.plan import describe
 from pib_jax.suite.plots import plots
@@ -28,8 +30,15 @@ def write_all(results: Results, folder: Path) -> None:
     parts += _section(tables.seed_table(results, html.link, str), left=2)
     if any(results.searches.values()):
         parts += _section(_search_table(results), left=2)
+    short = results.without_paths
     failures = [
-        html.join([html.link(str(o.trial), o.trial.path), o.failure["message"][-400:]], ": ")
+        html.join(
+            [
+                html.link(short(str(o.trial)), o.trial.path),
+                without_folders(short(o.failure["message"]))[-400:],
+            ],
+            ": ",
+        )
         for o in results.outcomes()
         if o.failure
     ]
@@ -49,7 +58,7 @@ def _search_table(results: Results) -> tables.Table:
         describe(c): c for cell in results.searches for c in plan.choices(cell) if plan.search(cell)
     }
     for cell, outcomes in results.searches.items():
-        row = [cell.task, cell.column.name]
+        row = [cell.task, results.without_paths(cell.column.name)]
         for choice in points.values():
             links = (_search_link(o) for o in outcomes if o.trial.choice == choice)
             won = choice == results.winner(cell)
@@ -57,11 +66,10 @@ def _search_table(results: Results) -> tables.Table:
         rows.append(row)
     caption = f"The winner is bold. No search run scores the test split. {plan.describe_protocol()}"
     caption += " The short runs are in brackets." * plan.early_stopping
-    return tables.Table(
-        "The search: validation accuracy, %", caption, ["Task", "Method", *points], [rows]
-    )
+    title = f"The search: validation {results.search_measure()}, %"
+    return tables.Table(title, caption, ["Task", "Method", *points], [rows]).without_paths(results)
 
 
 def _search_link(outcome: Outcome) -> str:
-    label = f"{outcome.result['val_accuracy']:.1f}" if outcome.result else outcome.status
+    label = f"{val_score(outcome.result):.1f}" if outcome.result else outcome.status
     return html.link(f"({label})" if outcome.trial.stage == "short" else label, outcome.trial.path)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from pib_jax.config.build import flatten
@@ -11,8 +12,10 @@ from pib_jax.config.presets import Settings
 from pib_jax.data.benchmarks.tasks import VTAB_GROUPS
 from pib_jax.errors import UserError
 from pib_jax.evaluation.summary import seen_warnings
-from pib_jax.store.result import DataRecord, Result, accuracy_on
-from pib_jax.suite import means, names, published
+from pib_jax.pages.names import shown_paths
+from pib_jax.store.headline import Headline
+from pib_jax.store.result import DataRecord, Result
+from pib_jax.suite import means, measures, names, published
 from pib_jax.suite.folder import SuiteFolder
 from pib_jax.suite.plan import Cell, Column, Plan, Trial, show
 
@@ -60,11 +63,12 @@ class Results:
     def scores(self, row: str, column: Column, other_test: str = "") -> dict[int, float]:
         """By seed, for a task or a mean. A mean needs every seed of each of its tasks."""
         if row in self.plan.tasks:
-            runs, split = self.finished(Cell(row, column)), self.plan.scored_split
+            runs = self.finished(Cell(row, column))
             if other_test:
                 found = ((t.seed, r.get("other_tests", {}).get(other_test)) for t, r in runs)
                 return {seed: test["accuracy"] for seed, test in found if test}
-            return {trial.seed: accuracy_on(split, result) for trial, result in runs}
+            values = ((trial.seed, result["headline"]["value"]) for trial, result in runs)
+            return {seed: value for seed, value in values if value is not None}
         tasks = {task: self.scores(task, column, other_test) for task in self.plan.tasks}
         whole = {task: got for task, got in tasks.items() if len(got) == len(self.plan.seeds)}
         by_seed = {
@@ -72,6 +76,45 @@ class Results:
             for seed in self.plan.seeds
         }
         return {seed: value for seed, value in by_seed.items() if value is not None}
+
+    @functools.cached_property
+    def headlines(self) -> dict[str, list[Headline]]:
+        """Of each task's final runs."""
+        found: dict[str, list[Headline]] = {task: [] for task in self.plan.tasks}
+        for trial, result in self.finished():
+            found[trial.cell.task].append(result["headline"])
+        return found
+
+    def measure(self, row: str = "") -> str:
+        """The name of what `scores` gives for a task, for a mean, or for all of them."""
+        groups = self.means.get(row, [[row] if row else [*self.plan.tasks]])
+        return measures.name_of(h for tasks in groups for t in tasks for h in self.headlines[t])
+
+    def search_measure(self) -> str:
+        """The name of what ranks a search's runs."""
+        found = [o.result for runs in self.searches.values() for o in runs if o.result]
+        if all(result["val_score"] == result["val_accuracy"] for result in found):
+            return "accuracy"
+        return measures.name_of(result["headline"] for result in found)
+
+    def describe_measures(self) -> str:
+        return measures.describe(self.headlines)
+
+    def without_paths(self, text: str) -> str:
+        """With a short name for each absolute path among the runs' settings."""
+        for path, short in self._paths:
+            text = text.replace(path, short)
+        return text
+
+    @functools.cached_property
+    def _paths(self) -> list[tuple[str, str]]:
+        """The longest first, since one may begin with another."""
+        values = [value for o in self.outcomes() for value in o.trial.settings.values()]
+        values += [*self.other_tests, *(r["backbone"]["name"] for _, r in self.finished())]
+        texts = {value for value in values if isinstance(value, str)}
+        paths = sorted((text for text in texts if Path(text).is_absolute()), key=len, reverse=True)
+        short = [*zip(paths, shown_paths(paths), strict=True)]
+        return [(path, name) for path, name in short if name]
 
     @functools.cached_property
     def other_tests(self) -> list[str]:
@@ -173,7 +216,19 @@ class Results:
                     stages = " and ".join(dict.fromkeys(o.trial.stage for o in lost))
                     notes.append(f"{place}: {len(lost)} {stages} run(s) {status}.")
         seen = (note for _, result in self.finished() for note in seen_warnings(result))
-        return [*notes, *dict.fromkeys(seen)]
+        return [*map(self.without_paths, (*self._cautions(), *notes, *dict.fromkeys(seen)))]
+
+    def _cautions(self) -> Iterator[str]:
+        """One that all of a task's methods have is given once."""
+        for task in self.plan.tasks:
+            columns: dict[str, dict[str, None]] = {}
+            finished = [trial for trial, _ in self.finished() if trial.cell.task == task]
+            for trial, headline in zip(finished, self.headlines[task], strict=True):
+                for caution in headline["cautions"]:
+                    columns.setdefault(caution, {})[trial.cell.column.name] = None
+            for caution, some in columns.items():
+                which = [*some] * (len(some) < len(self.plan.columns))
+                yield f"{', '.join([task, *which])}: {caution}"
 
     def _edges(self, cell: Cell) -> str:
         found = []

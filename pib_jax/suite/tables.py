@@ -1,17 +1,18 @@
 """A suite's tables as CSV, Markdown and LaTeX."""
 
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from pib_jax import outputs
 from pib_jax.pages import text
-from pib_jax.storage import write_text
-from pib_jax.suite import means, published
+from pib_jax.suite import means, measures, published
 from pib_jax.suite.plan import RATE, Cell, Column, show
 from pib_jax.suite.results import Outcome, Results
 
 _COPIED = ("learning_rate", "test_accuracy", "val_accuracy", "trainable_parameters")
+_MEASURE_CELLS = {"balanced accuracy": "balanced_accuracy", "score": "mixed"}
 
 
 class Table(NamedTuple):
@@ -20,12 +21,20 @@ class Table(NamedTuple):
     header: list[str]
     sections: list[list[list[str]]]
 
+    def without_paths(self, results: Results) -> "Table":
+        """In its title, caption and header. The cells are made so by whoever makes them."""
+        short = results.without_paths
+        return Table(
+            short(self.title), short(self.caption), [*map(short, self.header)], self.sections
+        )
+
 
 def main_tables(results: Results) -> list[Table]:
-    """Accuracy, and the paired differences if there are any."""
+    """The headline scores, and the paired differences if there are any."""
     plan, columns = results.plan, results.plan.columns
     split = {"test": "Test", "val": "Validation"}[plan.scored_split]
     setting = f"{plan.describe_protocol()} {results.describe_inputs()} {results.describe_trained()}"
+    measured = f"{results.describe_measures()} {setting}".lstrip()
 
     def sections(cells: Callable[..., list[str]], *more: str) -> list[list[list[str]]]:
         groups = plan.tasks, results.means
@@ -45,11 +54,13 @@ def main_tables(results: Results) -> list[Table]:
     header = ["Task", *(column.name for column in columns)]
     caption = (
         f"Mean ± standard deviation over {len(plan.seeds)} seed(s); † marks a cell with an "
-        f"outlier. Trainable parameters include the head. {setting}"
+        f"outlier. Trainable parameters include the head. {measured}"
     )
     caption += f" {published.SOURCES}" * bool(results.published)
     whole = header + [f"{method} (published)" for method in results.published]
-    tables = [Table(f"{split} accuracy, %", caption, whole, [*sections(accuracies), footer])]
+    tables = [
+        Table(f"{split} {results.measure()}, %", caption, whole, [*sections(accuracies), footer])
+    ]
     for name in results.other_tests:
         caption = f"The same runs, each choosing among the classes that this set has. {setting}"
         tables.append(Table(f"Accuracy on {name}, %", caption, header, sections(spreads, name)))
@@ -58,12 +69,12 @@ def main_tables(results: Results) -> list[Table]:
             Table(
                 f"Difference from {results.baseline}, in points",
                 "Paired by seed, with Student's 95% interval. The interval covers the chance in "
-                f"training, not in the choice of images or tasks. {setting}",
+                f"training, not in the choice of images or tasks. {measured}",
                 ["Task", *(column.name for column in rivals)],
                 sections(lambda row: [_interval(results.difference(row, c)) for c in rivals]),
             )
         )
-    return tables
+    return [table.without_paths(results) for table in tables]
 
 
 def seed_table(
@@ -73,16 +84,19 @@ def seed_table(
     plan, rows = results.plan, []
     for cell, outcomes in results.finals.items():
         scores = results.scores(*cell)
-        shown = [
-            link(f"{scores[o.trial.seed]:.2f}" if o.result else o.status, o.trial.path)
-            for o in outcomes
-        ]
+        shown = [link(_seed_score(o, scores.get(o.trial.seed)), o.trial.path) for o in outcomes]
         chosen = [show((results.winner(cell) or {}).get(key, "")) for key in plan.searched_keys]
-        names = map(plain, (cell.task, cell.column.name, *chosen))
+        names = (plain(results.without_paths(n)) for n in (cell.task, cell.column.name, *chosen))
         rows.append([*names, *(shown or [""] * len(plan.seeds))])
     header = ["Task", "Method", *plan.searched_keys, *(f"Seed {seed}" for seed in plan.seeds)]
     caption = f"Each score leads to its run folder. {plan.describe_protocol()}"
-    return Table("Every seed", caption, header, [rows])
+    return Table("Every seed", caption, header, [rows]).without_paths(results)
+
+
+def _seed_score(outcome: Outcome, score: float | None) -> str:
+    if not outcome.result:
+        return outcome.status
+    return "no score" if score is None else f"{score:.2f}"
 
 
 def _spread(scores: dict[int, float], seeds: int) -> str:
@@ -145,7 +159,7 @@ def write_markdown(results: Results, path: Path) -> None:
     lines += block(seeds, str)
     if warnings := results.warnings():
         lines += ["## Warnings", "", *(f"- {text.markdown(warning)}" for warning in warnings), ""]
-    write_text(path, "\n".join(lines))
+    outputs.write(path, "\n".join(lines))
 
 
 def write_latex(results: Results, path: Path) -> None:
@@ -158,26 +172,44 @@ def write_latex(results: Results, path: Path) -> None:
             rf"\smallskip\raggedright\footnotesize {text.latex(table.caption)}",
             r"\end{table*}",
         ]
-    write_text(path, "\n".join([*lines, ""]))
+    outputs.write(path, "\n".join([*lines, ""]))
 
 
 def write_csvs(results: Results, folder: Path) -> None:
     plan, leading = results.plan, ["task", "method", "seed"]
     varied = [key for key in (*plan.sweep, *plan.searched_keys) if key != RATE]
 
-    header = [*leading, *_COPIED, *varied, "protocol", "variant", "run"]
+    def write(name: str, header: list[str], rows: Iterable[dict[str, object]]) -> None:
+        cells = [header, *([row.get(column) for column in header] for row in rows)]
+        short = [[results.without_paths(c) if isinstance(c, str) else c for c in r] for r in cells]
+        text.write_csv(folder / name, [*map(str, short[0])], short[1:])
+
+    # The headline has columns of its own wherever `test_accuracy` alone would mislead.
+    finals = [o for runs in results.finals.values() for o in runs if o.result]
+    special = results.measure() != "accuracy" or bool(results.describe_measures())
+    header = [
+        *leading,
+        *measures.COLUMNS * special,
+        *_COPIED,
+        *varied,
+        "protocol",
+        "variant",
+        "run",
+    ]
     header += [f"accuracy on {name}" for name in results.other_tests]
-    rows = [_record(results, o) for runs in results.finals.values() for o in runs if o.result]
-    text.write_csv(folder / "results.csv", header, rows)
+    write("results.csv", header, (_record(results, o) for o in finals))
 
     rows = [_record(results, o) for runs in results.searches.values() for o in runs]
-    header = [*leading, "learning_rate", *varied, "val_accuracy", "chosen", "status", "run"]
+    header = [*leading, "learning_rate", *varied]
+    header += ["val_score"] * any(row.get("val_score") != row.get("val_accuracy") for row in rows)
+    header += ["val_accuracy", "chosen", "status", "run"]
     header += ["stage"] * any(row["stage"] == "short" for row in rows)
     rows = [row | {"learning_rate": row.get(RATE)} for row in rows]  # Even of an unfinished run.
-    text.write_csv(folder / "search.csv", header, rows)
+    write("search.csv", header, rows)
 
     names = "task method split mean std seeds difference low high baseline trainable_parameters"
-    text.write_csv(folder / "summary.csv", [*names.split(), "protocol"], _summary(results))
+    header = [*names.split(), "protocol", "measure"]
+    write("summary.csv", header, (dict(zip(header, row, strict=True)) for row in _summary(results)))
 
 
 def _record(results: Results, outcome: Outcome) -> dict[str, object]:
@@ -189,6 +221,7 @@ def _record(results: Results, outcome: Outcome) -> dict[str, object]:
     }
     if result := outcome.result:
         row |= {key: result.get(key) for key in _COPIED} | {"variant": result["data"]["variant"]}
+        row |= measures.cells(result["headline"]) | {"val_score": result["val_score"]}
         row |= {f"accuracy on {n}": t["accuracy"] for n, t in result.get("other_tests", {}).items()}
     row |= {"task": cell.task, "method": cell.column.method, "seed": trial.seed}
     row |= {"protocol": results.plan.protocol, "run": trial.path.as_posix(), "stage": trial.stage}
@@ -207,7 +240,8 @@ def _summary(results: Results) -> Iterator[list[object]]:
                 statistics.stdev(scores) if len(scores) > 1 else None,
                 *(len(scores), gap and gap.mean, *((gap and gap.interval) or (None, None))),
                 *(results.baseline, counts[0] if counts else None, plan.protocol),
+                _MEASURE_CELLS.get(measure := results.measure(row), measure),
             ]
         for method, figures in results.published.items():
             if row in figures:
-                yield [row, f"{method} (published)", "test", figures[row], *[None] * 8]
+                yield [row, f"{method} (published)", "test", figures[row], *[None] * 8, "accuracy"]

@@ -17,6 +17,7 @@ from pib_jax.data.benchmarks import preparation
 from pib_jax.data.dataset import Dataset
 from pib_jax.engine.devices import Devices
 from pib_jax.errors import DivergedError, RunError, UserError
+from pib_jax.evaluation.summary import headline_text
 from pib_jax.models.backbone import Backbone, load_backbone
 from pib_jax.pipeline import assemble
 from pib_jax.pipeline.data import (
@@ -29,7 +30,7 @@ from pib_jax.pipeline.data import (
 from pib_jax.pipeline.request import Request, finished_result, open_request
 from pib_jax.pipeline.run import train
 from pib_jax.plan.planner import HEAD_RATE
-from pib_jax.store.result import Result, accuracy_on
+from pib_jax.store.result import Result
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.suite.folder import SuiteFolder, possible_trials
 from pib_jax.suite.plan import Cell, Plan, Trial, shared_choices
@@ -137,9 +138,8 @@ class Worker:
                 self._folder.record_failure(trial, message, isinstance(error, DivergedError))
                 logger.warning("Failed: %s. %s", trial, message)
             else:
-                split, seconds = self._scored_split(trial), time.perf_counter() - began
-                score = accuracy_on(split, result)
-                logger.info("Finished %s: %s %.2f%% in %.0f s.", trial, split, score, seconds)
+                seconds = time.perf_counter() - began
+                logger.info("Finished %s in %.0f s. %s", trial, seconds, headline_text(result))
 
     def _claim(self, cells: list[Cell]) -> Iterator[Trial]:
         """Yields each trial while holding its lock, until all of these cells' have ended."""

@@ -134,7 +134,7 @@ def test_compare_matches_the_two_models_own_predictions(weeks, tmp_path, capsys)
         names
     )
     rows = csv.DictReader((output / "changes.csv").read_text().splitlines())
-    changed = {(str(p), x, y) for p, x, y in zip(paths, before, after, strict=True) if x != y}
+    changed = {(n, x, y) for n, x, y in zip(names, before, after, strict=True) if x != y}
     assert {(row["path"], row["before"], row["after"]) for row in rows} == changed
 
     assert main(["compare", *runs[::-1], f"--data={top / 'photos'}"]) == 0
@@ -152,10 +152,9 @@ def test_compare_takes_images_in_memory_and_operating_points(own_run, finished_r
     assert record["operating_points"][0]["cost"] == cost and record["operating_points"][1] is None
 
 
-def test_a_refit_learns_from_everything_and_keeps_the_calibration(weeks, tmp_path, capsys, refused):
+def test_a_refit_learns_from_everything(weeks, tmp_path, capsys, refused):
     top, final = weeks[0], tmp_path / "final"
     source = pib_jax.load(shutil.copytree(top / "week2", tmp_path / "week2"))
-    thresholds = source.threshold(0.6, of="b")
     for _ in range(2):
         assert main(["refit", str(source.workdir), f"--workdir={final}"]) == 0
         assert "it learnt from all of the images" in capsys.readouterr().out
@@ -164,13 +163,8 @@ def test_a_refit_learns_from_everything_and_keeps_the_calibration(weeks, tmp_pat
         model.result["data"]["images"] == {"train": 170}
         and len(RunFolder(final).bank().labels) == 170
     )
-    assert model.result["temperature"] == source.result["temperature"] != 1
     assert model.result["epochs"] == source.result["selected_epoch"]
-    assert model.threshold() == thresholds and model.result["test_accuracy"] is None
-    assert model.threshold(0.7, of="c") == source.threshold(0.7, of="c")
-    (final / "features.npz").unlink()
-    pib_jax.load(final).threshold(foreign=0.2)
-    assert len(RunFolder(final).bank().labels) == 170
+    assert model.result["test_accuracy"] is None
 
     assert "no test split" in refused("evaluate", final)
     assert "every image" in refused("compare", source.workdir, final)
@@ -245,17 +239,16 @@ def test_what_the_old_run_learnt_from_only_trains(weeks, tmp_path, capsys, sourc
 
 
 def test_a_refit_of_data_with_its_own_split_knows_its_images_and_its_source(
-    own_run, toy_settings, tmp_path, capsys, refused
+    own_run, toy_settings, tmp_path, capsys
 ):
     final, data = pib_jax.load(own_run).refit(tmp_path / "final"), toy_settings["data.source"]
     assert main(["evaluate", str(final.workdir), f"--data={data}"]) == 0
     assert "203 of these 203 images are not new" in capsys.readouterr().err
     assert main(toys.flags(toy_settings | {"train.init_from": final.workdir}, tmp_path / "on")) == 0
-    shown = capsys.readouterr().err
-    assert "13 of the val images were among" in shown and "203 of the test images" in shown
+    assert "none of the 203 test images is new to the model" in capsys.readouterr().out
+    overlaps = toys.result(tmp_path / "on")["overlaps"]
+    assert [(one["split"], one["images"]) for one in overlaps] == [("val", 13), ("test", 203)]
     assert not int8.sample(final._run, final._run.dataset(data)).held_out
-    (folder := RunFolder(own_run)).write("result.json", folder.result() | {"temperature": 3.21})
-    assert "no longer holds" in refused("threshold", final.workdir, "--foreign=0.1")
 
 
 def test_the_verdict_follows_the_groups_that_the_test_counts():

@@ -162,9 +162,7 @@ def test_a_file_that_is_no_checkpoint(tmp_path, refused):
         assert "Cannot read" in refused("import", tmp_path / name, f"--output={tmp_path / 'run'}")
 
 
-def test_a_run_starts_from_another_with_classes_matched_by_name(
-    finished_run, own_data, tmp_path, caplog
-):
+def test_a_run_starts_from_another_with_classes_matched_by_name(finished_run, own_data, tmp_path):
     (own_data / "classes.txt").write_text("blue\nnew\n=red")
     still = {"recipe": "paper", "learning_rate": 0, "epochs": 1, "batch_size": 16, "devices": 1}
     model = pib_jax.fit(
@@ -172,11 +170,13 @@ def test_a_run_starts_from_another_with_classes_matched_by_name(
     )
     old, new = pib_jax.load(finished_run).variables, model.variables
     toys.assert_trees_close(new["prompts"], old["prompts"])
+    kernel = old["head"]["kernel"]
     np.testing.assert_array_equal(
-        new["head"]["kernel"], old["head"]["kernel"][:, [2, 1, 0]] * [1, 0, 1]
+        new["head"]["kernel"].T, [kernel[:, 2], kernel.mean(axis=1), kernel[:, 0]]
     )
     assert "peft" in new and "the model that it started from" in repr(model)
-    assert "were among" not in caplog.text  # Its validation images only validate again.
+    assert not model.result["overlaps"]  # Its validation images only validate again.
+    assert "This model has not learnt the new classes: new." in repr(model)
 
 
 def test_a_start_that_does_not_fit_is_refused(finished_run, toy_settings, tmp_path, refused):

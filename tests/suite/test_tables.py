@@ -35,6 +35,7 @@ def write(path, score, settings, **changes):
     for trial in (trial for cell in plan.cells() for trial in plan.finals(cell, {})):
         if (accuracy := score(trial.cell.task, trial.cell.column.method, trial.seed)) is not None:
             result = RECORD | {"test_accuracy": accuracy}
+            result["headline"] = RECORD["headline"] | {"value": accuracy}
             result["data"] = RECORD["data"] | {"fingerprint": trial.cell.task}
             for name, change in changes.items():
                 result[name] = result[name] | change if isinstance(change, dict) else change
@@ -229,7 +230,7 @@ def test_a_label_or_name_that_would_go_wrong(tmp_path, settings, message):
 def test_a_score_of_zero_is_in_the_plot(tmp_path):
     plan, folder = make_plan({"data.source": "demo/digits"}), SuiteFolder(tmp_path)
     for trial in plan.search(plan.cells()[0]):
-        folder.run(trial).write("result.json", RECORD | {"val_accuracy": 0.0})
+        folder.run(trial).write("result.json", RECORD | {"val_accuracy": 0.0, "val_score": 0.0})
     assert [*plots.search_lines(Results(folder, plan))["demo/digits"]["vpt"].values()] == [[0]] * 3
 
 

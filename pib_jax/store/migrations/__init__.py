@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from pib_jax.storage import check_format
-from pib_jax.store.migrations import headline, records
+from pib_jax.store.migrations import headline, records, thresholds
 
-RUN_FORMAT, CHECKPOINT_FORMAT, SUITE_FORMAT = 3, 3, 4
+RUN_FORMAT, CHECKPOINT_FORMAT, SUITE_FORMAT = 3, 4, 4
 
 # By kind of record: today's version, and the step from each older version to the next.
 _KINDS: dict[str, tuple[int, dict[int, records.Step]]] = {
@@ -18,7 +18,7 @@ _KINDS: dict[str, tuple[int, dict[int, records.Step]]] = {
     "inputs": (RUN_FORMAT, {1: records.inputs_v1}),
     "result": (RUN_FORMAT, {1: records.result_v1, 2: headline.result_v2}),
     "weights": (RUN_FORMAT, {1: records.probe_v1}),
-    "thresholds": (RUN_FORMAT, {}),
+    "thresholds": (RUN_FORMAT, {2: thresholds.thresholds_v2}),
     "checkpoint": (CHECKPOINT_FORMAT, {1: records.checkpoint_v1, 2: records.checkpoint_v2}),
     "suite": (SUITE_FORMAT, {2: records.suite_v2, 3: headline.suite_v3}),
 }

@@ -33,6 +33,8 @@ def suite_v3(path: Path, record: Record) -> Record:
 
 def result_v2(path: Path, record: Record) -> Record:
     """It gets the most honest headline that its fields allow."""
+    if "refit_of" in record:  # Its temperature was made for its source's weights.
+        record = record | {"temperature": 1.0}
     try:
         headline = _headline(record, _labels(path.with_name("images.parquet")))
         record = {**record, "headline": headline, "val_score": record["val_accuracy"]}
