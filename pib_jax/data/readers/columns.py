@@ -68,7 +68,7 @@ def named(header: Sequence[str], role: str, reading: Reading) -> list[int]:
 
 def called(header: Sequence[str], name: str) -> list[int]:
     """Case and spacing may differ, unless the name could be a regular expression."""
-    exact = [i for i, cell in enumerate(header) if cell == name]
+    exact = [i for i, cell in enumerate(header) if cell in (name, f"column {name}")]
     if exact or not bare_name(name) or re.search(r"[\\^$*+?\[{|]", name):
         return exact
     return [i for i, cell in enumerate(header) if bare_name(cell) == bare_name(name)]
@@ -157,7 +157,9 @@ def _column_of_images(table: Table, names_image: Callable[[str], bool]) -> int |
         # A column without a name is a data frame's index.
         if table.header[column] and 2 * sum(map(names_image, values)) > len(lines):
             found.append(column)
-    return _only(table, "path", found)
+    # Row numbers may happen to name images too.
+    words = [i for i in found if not all(line.cell(i).isdecimal() for line in lines)]
+    return _only(table, "path", words or found)
 
 
 def _values(table: Table, column: int) -> set[str]:

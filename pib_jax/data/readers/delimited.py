@@ -4,19 +4,29 @@ import csv
 import dataclasses
 import io
 import itertools
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pib_jax.errors import UserError
 
 _DELIMITERS = ",;\t|"
-_TITLE_ROWS = 50  # How far down the header may be.
+SPACES = ("  ", " ")
+"""The delimiters of aligned columns: two spaces or more, and any number."""
+TITLE_ROWS = 50  # How far down the header may be.
 
 
 class Line(NamedTuple):
     number: int  # 0 in a file that has no lines to speak of.
     cells: list[str]  # Stripped. Empty ones at the end may be missing.
+
+    @classmethod
+    def of(cls, number: int, values: Iterable[str]) -> "Line":
+        cells = list(values)
+        while cells and not cells[-1]:
+            cells.pop()
+        return cls(number, cells)
 
     def cell(self, column: int | None) -> str:
         return self.cells[column] if column is not None and column < len(self.cells) else ""
@@ -30,16 +40,30 @@ class Table:
     top: int = 0  # The number of the header's line.
     delimiter: str = ""
     pictures: tuple[int, ...] = ()  # The columns that hold the images themselves.
+    sheet: str = ""
+    guessed: bool = False  # Whether its encoding was.
+    has_gaps: bool = False  # Whether an empty label marks an image that nobody has labelled.
 
     @property
     def place(self) -> str:
-        return f"{self.path}, line {self.top}" if self.top else str(self.path)
+        return self.at(self.top)
+
+    def with_lines(self, lines: list[Line]) -> "Table":
+        return dataclasses.replace(self, lines=lines)
+
+    def at(self, line: int) -> str:
+        return place_in(self.path, line, self.sheet)
 
     def lacks(self, column: str, otherwise: str = "") -> str:
         """A sentence about a column that the user named, or else one that was looked for."""
         shown = ", ".join(repr(name[:40]) for name in self.header[:12])
         wanted, more = f"is {column!r}" if column else otherwise, ", ..." * (len(self.header) > 12)
         return f"{self.place}: no header {wanted}; the columns are {shown}{more}."
+
+
+def place_in(path: Path, line: int, sheet: str = "") -> str:
+    file = f"{path}, sheet {sheet!r}" if sheet else str(path)
+    return f"{file}, {'row' if sheet else 'line'} {line}" if line else file
 
 
 def as_text(value: Any) -> str:
@@ -51,6 +75,10 @@ def as_text(value: Any) -> str:
 
 def lines_of(path: Path, text: str, delimiter: str, *, checked: bool = True) -> Iterator[Line]:
     """The rows that are not empty."""
+    if delimiter in SPACES:
+        gaps = rf'("[^"\n]*")|{delimiter}+'
+        text = re.sub(gaps, lambda gap: gap[1] or "\t", re.sub("(?m)^ +", "", text))
+        delimiter = "\t"
     physical = io.StringIO(text).readlines()
     reader = csv.reader(physical, delimiter=delimiter, skipinitialspace=True)
     start = 0
@@ -60,11 +88,8 @@ def lines_of(path: Path, text: str, delimiter: str, *, checked: bool = True) -> 
             if checked and reader.line_num > start + 1:
                 spanned = physical[start : reader.line_num]
                 list(csv.reader(spanned, delimiter=delimiter, skipinitialspace=True, strict=True))
-            cells = [_unwrap(cell.strip()) for cell in row]
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells:
-                yield Line(start + 1, cells)
+            if (line := Line.of(start + 1, (_unwrap(cell.strip()) for cell in row))).cells:
+                yield line
             start = reader.line_num
     except csv.Error:
         if checked:
@@ -73,13 +98,15 @@ def lines_of(path: Path, text: str, delimiter: str, *, checked: bool = True) -> 
             ) from None
 
 
-def top_lines(path: Path, text: str) -> dict[str, list[Line]]:
+def top_lines(
+    path: Path, text: str, delimiters: Iterable[str] = _DELIMITERS
+) -> dict[str, list[Line]]:
     """The rows among which the header must be, under each delimiter."""
     return {
         delimiter: list(
-            itertools.islice(lines_of(path, text[:200_000], delimiter, checked=False), _TITLE_ROWS)
+            itertools.islice(lines_of(path, text[:200_000], delimiter, checked=False), TITLE_ROWS)
         )
-        for delimiter in _DELIMITERS
+        for delimiter in delimiters
     }
 
 

@@ -1,6 +1,5 @@
 """Which of a folder's tables give its labels or its groups, and why each other one does not."""
 
-import dataclasses
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -8,16 +7,21 @@ from pathlib import Path
 
 from pib_jax.data.dataset import Listing
 from pib_jax.data.readers import folders, tables, text
-from pib_jax.data.readers.inventory import TABLE_SUFFIXES, UNLABELLED_TABLES, UNUSED_TABLES
-from pib_jax.data.readers.manifest import Manifest, NoImagesError, open_manifest
+from pib_jax.data.readers.annotations import NoImagesError
+from pib_jax.data.readers.inventory import TABLE_SUFFIXES, UNLABELLED_TABLES, UNUSED_TABLES, doubt
+from pib_jax.data.readers.manifest import LabelsError, Manifest, by_split, open_manifests
 from pib_jax.data.readers.paths import ImageIndex
 from pib_jax.data.readers.rows import Row
 from pib_jax.data.readers.tree import Folder
-from pib_jax.data.reading import FOLDERS, Reading, collecting_remarks, remark
+from pib_jax.data.reading import FOLDERS, Reading, remark
 from pib_jax.data.table import UNSPLIT
 from pib_jax.errors import UserError
 
 _DEEPEST_TABLE = 2  # As in default/train/0000.parquet.
+_FOLDERS_INSTEAD = f"If the folders are the classes, set data.label_column={FOLDERS}."
+_PLACE = re.compile(
+    r"(site|cam|camera|line|station|session|day|lot|run|batch|set|folder|upload)[a-z]?\d*|\d{6,}"
+)
 _SHARD = re.compile(r"(.*?)\d+(?:-of-(\d+).*)?")
 
 
@@ -44,11 +48,8 @@ class FolderTables:
         if (told or len(names) < 2) and (problems := [*self._problems.values(), *self._unrelated]):
             raise problems[0]
         storage = self._unreadable and any(text.names_no_class([name]) for name in names)
-        if self._problems and (storage or text.names_no_class(names)):
-            problem = next(iter(self._problems.values()))
-            raise UserError(
-                f"{problem} If the folders are the classes, set data.label_column={FOLDERS}."
-            )
+        if self._problems and (storage or _are_places(names)):
+            raise UserError(f"{next(iter(self._problems.values()))} {_FOLDERS_INSTEAD}")
 
     def complete(self, listing: Listing) -> Listing:
         """Adds the groups from a table of their own, and says why other tables were not used."""
@@ -68,20 +69,22 @@ class FolderTables:
                 self._problems.pop(one.table.path, None)
             listing = listing.with_given_groups(groups, grouping[0].group_name)
         for problem in self._problems.values():
+            if isinstance(problem, LabelsError) and not self.chosen:
+                doubt(f"{problem} {_FOLDERS_INSTEAD}")
             lead = "A table was not used" if self.chosen else "Reading class folders, not the table"
             remark(f"{lead}. {problem}")
         return listing
 
     def _add_class_folders(self) -> None:
         """For the splits that the tables leave out."""
-        listed = [row for one in self.chosen for row in one.rows]
+        listed = [row for one in self.chosen for row in one.labelled_rows]
         covered = {row.split for row in listed} | {self.index.split_of(row.path) for row in listed}
         splits = folders.split_folders(self.root)
         rows = [
             Row(path, text.tidy(child.name), split, folder.path, None)
             for split, folder in splits.items()
             if split not in (UNSPLIT, *covered) and len(folder.folders) > 1
-            for child in folder.folders
+            for child in folders.class_folders(folder).values()
             for path in child.images()
         ]
         if UNSPLIT in covered and any(row.split == "train" for row in rows):
@@ -89,52 +92,46 @@ class FolderTables:
         if {text.class_key(row.label) for row in rows} & {
             text.class_key(row.label) for row in listed
         }:
-            self.in_folders, self.chosen = rows, list(map(_for_training, self.chosen))
+            self.in_folders, self.chosen = rows, [one.for_training() for one in self.chosen]
         elif not self.reading.label_column:
             below = all(one.table.path.parent != self.root.path for one in self.chosen)
             if rows and below and "train" in splits and len(splits["train"].folders) > 1:
                 remark("The folders were read, and not the tables, which name other classes.")
                 self.chosen = []
             elif UNSPLIT in splits:
-                self._remark_on_overruled_folders(self.chosen[0])
+                self._question_overruled_folders(self.chosen[0])
 
-    def _remark_on_overruled_folders(self, one: Manifest) -> None:
+    def _question_overruled_folders(self, one: Manifest) -> None:
         """A column such as `category` may be about something else than the folders are."""
         names = [folder.name for folder in self.root.folders if folder.has_images()]
         header = "label" if one.columns.label is None else one.table.header[one.columns.label]
-        vague = not text.bare_name(header).startswith(("label", "class", "choice"))
-        if vague and len(names) > 1 and not any(text.names_no_class([name]) for name in names):
-            remark(
-                f"The labels come from {header!r} in {one.table.path}, and not from the folders "
+        vague = text.bare_name(header).startswith(("category", "target"))
+        storage = _are_places(names) or any(text.names_no_class([name]) for name in names)
+        if vague and len(names) > 1 and not storage:
+            doubt(
+                f"The labels may be {header!r} in {one.table.path}, or the folders "
                 f"{', '.join(names[:5])}. Set data.label_column to that column, or to {FOLDERS}."
             )
 
     def _choose(self, places: Sequence[Folder]) -> list[Manifest]:
         paths = (Path(f) for place in places for f in place.files)
-        opened = (self._open(path) for path in paths if path.suffix.lower() in TABLE_SUFFIXES)
-        by_split: dict[str, list[Manifest]] = {}
-        for manifest in filter(None, opened):
-            by_split.setdefault(manifest.split, []).append(manifest)
-        if "train" in by_split:
-            by_split.pop(UNSPLIT, None)
-        chosen = [manifest for same in by_split.values() for manifest in self._one_of(same)]
-        if UNSPLIT in by_split and len(by_split) > 1:  # Beside a test table, it is for training.
-            chosen = [_for_training(manifest) for manifest in chosen]
+        opened = (m for p in paths if p.suffix.lower() in TABLE_SUFFIXES for m in self._open(p))
+        chosen = [manifest for same in by_split(opened) for manifest in self._one_of(same)]
         if chosen and not self.reading.label_column and self._folders_say_the_same(chosen):
             return []
         return chosen
 
-    def _open(self, path: Path) -> Manifest | None:
+    def _open(self, path: Path) -> list[Manifest]:
+        """Those of the file's tables that have labels."""
         relative = path.relative_to(self.root.path)
         splits = map(text.split_in_name, (path.stem, *relative.parts[-2::-1]))
         split = next(filter(None, splits), UNSPLIT)
         if {"submission", "predictions"} & set(text.words_of(path.stem)):
-            return None
+            return []
         try:
-            with collecting_remarks():
-                if path.suffix.lower() == ".json" and not tables.is_json_table(path):
-                    return None
-            manifest = open_manifest(path, split, self.index, self.reading)
+            if path.suffix.lower() == ".json" and not tables.is_json_table(path):
+                return []
+            manifests = open_manifests(path, split, self.index, self.reading)
         except UserError as error:
             unrelated = isinstance(error, NoImagesError)
             shard = path.suffix.lower() == ".parquet" and split != UNSPLIT and not unrelated
@@ -144,25 +141,30 @@ class FolderTables:
                 self._unrelated.append(error)
             else:
                 self._problems[path], self._unreadable = error, True
-            return None
-        self._opened.append(manifest)
-        if manifest.columns.labelled:
-            return manifest
+            return []
+        self._opened += manifests
+        if not (labelled := [one for one in manifests if one.labelled_rows]):
+            self._note_unlabelled(manifests[0])
+        return labelled
+
+    def _note_unlabelled(self, one: Manifest) -> None:
+        path = one.table.path
         self._reasons[str(path)] = UNLABELLED_TABLES
-        if split == "test":
+        if one.split == "test":
             reason = f"unlabelled image(s) that {path.name} lists"
-            self._reasons |= dict.fromkeys((row.path for row in manifest.rows), reason)
-        elif len(manifest.table.header) > 1:
+            self._reasons |= dict.fromkeys((row.path for row in one.rows), reason)
+        elif len(one.table.header) > 1 and not one.columns.labelled:
             self._reasons[str(path)] = UNUSED_TABLES
-            self._problems[path] = manifest.no_label_column(self.reading)
-        return None
+            self._problems[path] = one.no_label_column(self.reading)
 
     def _one_of(self, same: list[Manifest]) -> list[Manifest]:
         """Of the tables of one split: the plainly named one, or all if they are numbered parts."""
         plain = [manifest for manifest in same if text.split_name(manifest.table.path.stem)]
         paths = [manifest.table.path for manifest in same]
-        if _are_shards(paths) or len(same) == 1:
+        if _are_shards(paths) or len(set(paths)) == 1:
             return same
+        if len({frozenset(row[:3] for row in one.rows) for one in same}) == 1:  # Saved twice.
+            return [max(same, key=lambda one: len(one.table.header))]
         if len(plain) == 1:
             return plain
         if not self.reading.label_column and all(self._folders_say_the_same([m]) for m in same):
@@ -179,7 +181,7 @@ class FolderTables:
             text.split_name(one.table.path.stem) or one.columns.group is not None for one in chosen
         ):
             return False
-        rows = [row for manifest in chosen for row in manifest.rows]
+        rows = [row for manifest in chosen for row in manifest.labelled_rows]
         prefix = f"{self.root.path}{os.sep}"
         agree = [
             text.class_key(row.label)
@@ -198,9 +200,10 @@ class FolderTables:
                 f"{UNUSED_TABLES}, since the folders name the classes"
             )
         if not all(agree):
-            remark(
-                f"The folders were read, and {rows[agree.index(False)].place} disagrees with them, "
-                f"as {agree.count(False):,} row(s) do. To use the table, set data.label_column."
+            doubt(
+                f"{rows[agree.index(False)].place} disagrees with the class folders, as "
+                f"{agree.count(False):,} row(s) do. Set data.label_column to the table's column of "
+                f"labels, or to {FOLDERS}."
             )
         return True
 
@@ -215,11 +218,9 @@ def _are_shards(paths: list[Path]) -> bool:
     return True
 
 
-def _for_training(manifest: Manifest) -> Manifest:
-    if manifest.split != UNSPLIT:
-        return manifest
-    rows = [row._replace(split="train") if row.split == UNSPLIT else row for row in manifest.rows]
-    return dataclasses.replace(manifest, split="train", rows=rows)
+def _are_places(names: list[str]) -> bool:
+    """Whether folders say where or when photos were taken. Beside a table, those are no classes."""
+    return text.names_no_class(names) or all(_PLACE.fullmatch(text.bare_name(n)) for n in names)
 
 
 def _table_folders(folder: Folder, depth: int = 1) -> Iterator[Folder]:

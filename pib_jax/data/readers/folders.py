@@ -1,26 +1,20 @@
 """One folder per class, with or without `train`, `val` and `test` folders above them."""
 
-# This runs once per image, where strings are several times quicker than pathlib.
-# ruff: noqa: PTH122
-
-import collections
 import dataclasses
 import os
 import re
-import shlex
 
 from pib_jax.data.dataset import Listing
 from pib_jax.data.readers import text
-from pib_jax.data.readers.inventory import Inventory
+from pib_jax.data.readers.inventory import Inventory, doubt
 from pib_jax.data.readers.rows import Row, numbered_listing
 from pib_jax.data.readers.tree import Folder
-from pib_jax.data.reading import remark
+from pib_jax.data.readers.unlabelled import says_no_label, without_label
+from pib_jax.data.reading import FOLDERS, remark
 from pib_jax.data.table import UNSPLIT
 from pib_jax.errors import UserError
 
-_MASK_WORDS = r"masks?|seg|segmentations?|labels?|annotations?|gt|ground_?truth|trimaps?"
-_MASK_FOLDER = re.compile(rf"(.*[ _-])?({_MASK_WORDS})", re.IGNORECASE)
-_MASK_ENDING = re.compile(rf"[ _.-]({_MASK_WORDS})(?=[ _.-]?\d*$)", re.IGNORECASE)
+_CONFIRM = f"If they are the classes, set data.label_column={FOLDERS}."
 
 
 def holds_classes(folder: Folder) -> bool:
@@ -59,7 +53,8 @@ def _unwrapped(folder: Folder, split: str = "") -> Folder:
     """Below any levels that hold just one folder. That of a `split` may hold just one class."""
     while len(folder.folders) == 1 and not folder.loose_images:
         name = folder.folders[0].name
-        unlabelled = split == "test" and text.UNLABELLED.fullmatch(text.fold(name))
+        blank = says_no_label(name) or text.PLACEHOLDER.fullmatch(text.fold(name))
+        unlabelled = split == "test" and blank
         wraps = text.split_in_name(name) == split or text.names_no_class([name]) or unlabelled
         if split and not wraps:
             break
@@ -67,32 +62,47 @@ def _unwrapped(folder: Folder, split: str = "") -> Folder:
     return folder
 
 
-def read_folders(root: Folder, splits: dict[str, Folder]) -> Listing:
-    found = {split: _class_folders(folder) for split, folder in splits.items()}
-    declared = text.natural_order(found.get("train", ()))
-    match = text.ClassMatcher(declared)
-    rows: list[Row] = []
-    for split, folders in found.items():
-        for name in text.natural_order(folders):
-            folder, label = folders[name], name if (n := match(name)) is None else declared[n]
-            rows += (Row(path, label, split, folder.path, None) for path in folder.images())
+def read_folders(root: Folder, splits: dict[str, Folder], confirmed: bool) -> Listing:
+    """`confirmed` is the user's word that the folders are the classes."""
+    found = {split: class_folders(folder) for split, folder in splits.items()}
+    main = found.get("train") or found.get(UNSPLIT, {})
+    names = _class_names([main, *found.values()])
+    rows = [
+        Row(path, names[name], split, folders[name].path, None)
+        for split, folders in found.items()
+        for name in text.natural_order(folders)
+        for path in folders[name].images()
+    ]
     places = {row.label: str(row.file) for row in reversed(rows)}
     if not places:
         raise UserError(
             f"{root.path} has no class folders with images in them. Put each class's images in a "
             "folder of its own, or give the path of a CSV manifest."
         )
-    main = found.get("train") or found.get(UNSPLIT, {})
-    if empty := [str(folder.path) for name, folder in main.items() if name not in places]:
+    if empty := [str(folder.path) for name, folder in main.items() if names[name] not in places]:
         remark(f"Not classes, because they hold no images: {', '.join(empty)}.")
-    _remark_on_classes([folder for name, folder in main.items() if name in places])
-    classes = text.natural_order(places)
+    if not confirmed:
+        _question_classes([folder for folder in main.values() if folder.has_images()])
+    classes, declared = text.natural_order(places), {names[n] for n in found.get("train", ())}
     numbers = {name: number for number, name in enumerate(classes)}
     return dataclasses.replace(
         numbered_listing(rows, numbers, classes, "folders", root.path),
         not_in_train={name: places[name] for name in classes if declared and name not in declared},
         inventory=_inventory(root, {row.split: splits[row.split] for row in rows}),
     )
+
+
+def _class_names(splits: list[dict[str, Folder]]) -> dict[str, str]:
+    """Names that read the same are one class, as in a table. The first split's spelling wins."""
+    usual: dict[str, str] = {}
+    names = {}
+    for folders in splits:
+        sizes = [(len(list(folder.images())), name) for name, folder in folders.items()]
+        for _, name in sorted(sizes, reverse=True):
+            names[name] = usual.setdefault(text.class_key(name), name)
+            if names[name] != name and names[name] in folders:
+                remark(f"Reading {folders[name].path} as the class {names[name]!r}.")
+    return names
 
 
 def _inventory(root: Folder, splits: dict[str, Folder]) -> Inventory:
@@ -108,7 +118,7 @@ def _inventory(root: Folder, splits: dict[str, Folder]) -> Inventory:
     return inventory
 
 
-def _class_folders(parent: Folder) -> dict[str, Folder]:
+def class_folders(parent: Folder) -> dict[str, Folder]:
     folders: dict[str, Folder] = {}
     for folder in parent.folders:
         if (first := folders.setdefault(text.tidy(folder.name), folder)) is not folder:
@@ -116,7 +126,8 @@ def _class_folders(parent: Folder) -> dict[str, Folder]:
                 f"{str(first.path)!r} and {str(folder.path)!r} differ only in spaces or "
                 "invisible characters. Merge them, or rename one."
             )
-    return folders
+    blank = without_label(folders, lambda name: parent.walk.keeps(str(folders[name].path)))
+    return {name: folder for name, folder in folders.items() if name not in blank}
 
 
 def refuse_dangling_links(folder: Folder) -> None:
@@ -129,70 +140,45 @@ def refuse_dangling_links(folder: Folder) -> None:
             )
 
 
-def _remark_on_classes(classes: list[Folder]) -> None:
-    """Signs that these folders are not the classes, or hold more than photos."""
-    names = [folder.name for folder in classes]
-    kinds = [
-        " ".join(w for w in text.words_of(name) if not text.split_in_name(w)) for name in names
-    ]
-    splits = all(map(text.split_in_name, names)) and len(set(kinds)) == 1
-    if len(names) > 1 and (splits or text.names_no_class(names)):
-        remark(
-            f"The folders {', '.join(names[:5])} were taken for the classes, but their names "
-            "suggest parts of the data. If so, add a table of paths and labels."
-        )
-    masks = collections.Counter(pattern for folder in classes for pattern in _masks(folder))
-    if masks:
-        remark(
-            f"{masks.total():,} images look like masks: they repeat the names of photos in their "
-            f"class. To leave them out, set data.exclude={shlex.quote(','.join(masks))}."
-        )
-    else:
-        _remark_on_subfolders(classes)
-
-
-def _remark_on_subfolders(classes: list[Folder]) -> None:
+def _question_classes(classes: list[Folder]) -> None:
+    """Signs that these folders are not the classes."""
     names, inner = [folder.name for folder in classes], list(map(_subfolders, classes))
-    common = sorted(set.intersection(*inner)) if len(inner) > 1 else []
-    if len(common) < 2 or 2 * len(common) < max(map(len, inner)):
-        for folder, own in zip(classes, inner, strict=True):
-            repeats = len(own & {text.fold(name) for name in names if name != folder.name}) > 1
-            splits = sum(map(bool, map(text.split_name, own))) > 1
-            if len(own) > 1 and (repeats or splits or text.split_in_name(folder.name)):
-                remark(
-                    f"{folder.path} was taken for one class, but looks like a data set itself. "
-                    "Give that path instead, or leave it out with data.exclude."
-                )
-        return
-    advice = f"If those are the classes, try {classes[0].path}."
-    if all(map(text.split_in_name, common)):
-        advice = (
-            "Those splits were not used. For them, put the splits above the classes; or, if each "
-            f"folder is a data set of its own, try {classes[0].path}."
+    shown = ", ".join(names[:5])
+    kinds = {" ".join(w for w in text.words_of(n) if not text.split_in_name(w)) for n in names}
+    splits = all(map(text.split_in_name, names)) and len(kinds) == 1
+    if len(names) > 1 and (splits or text.names_no_class(names)):
+        doubt(
+            f"The names of the folders {shown} in {classes[0].path.parent} suggest parts of the "
+            f"data. If so, add a table of paths and labels. {_CONFIRM}"
         )
-    remark(
-        f"The folders {', '.join(names[:5])} were taken for the classes, and they hold the same "
-        f"subfolders ({', '.join(common[:5])}). {advice}"
-    )
+    shared = sorted(set.intersection(*inner)) if len(inner) > 1 else []
+    common = [n for n in shared if text.split_in_name(n) or not text.names_no_class([n])]
+    # Names such as p01 and cam2 are of subjects and cameras; and so are numbers, if there are more
+    # of those than each has images.
+    small = bool(common) and len(common) ** 2 > len(list(classes[0].images()))
+    common = [n for n in common if not (small if n.isdecimal() else n[-1:].isdecimal())]
+    if len(common) > 1 and 2 * len(common) >= max(map(len, inner)):
+        advice = f"If those are the classes, try {classes[0].path}."
+        if all(map(text.split_in_name, common)):
+            advice = (
+                "To use those splits, put them above the classes; or, if each folder is a data set "
+                f"of its own, try {classes[0].path}."
+            )
+        doubt(
+            f"The folders {shown} hold the same subfolders ({', '.join(common[:5])}). {advice} "
+            f"If {shown} are the classes, set data.label_column={FOLDERS}."
+        )
+    known = set(map(text.fold, names))
+    for folder, own in zip(classes, inner, strict=True):
+        others = (own & known) - {text.fold(folder.name)}
+        repeats = sum(not name.isdecimal() for name in others) > 1
+        splits = sum(map(bool, map(text.split_name, own))) > 1
+        if len(own) > 1 and (repeats or splits or text.split_in_name(folder.name)):
+            doubt(
+                f"{folder.path} lies among {shown}, but looks like a data set itself. Give that "
+                f"path instead, or leave it out with data.exclude. {_CONFIRM}"
+            )
 
 
 def _subfolders(folder: Folder) -> set[str]:
     return {text.fold(child.name) for child in _unwrapped(folder).folders if child.has_images()}
-
-
-def _masks(folder: Folder) -> list[str]:
-    """For each image that is named as the mask of another, a pattern that excludes it."""
-    photos, suspects = set(), []
-    for path in folder.images():
-        *places, name = path.removeprefix(f"{folder.path}{os.sep}").split(os.sep)  # noqa: PTH206
-        stem = os.path.splitext(name)[0]
-        ending = _MASK_ENDING.search(stem)
-        patterns = list(filter(_MASK_FOLDER.fullmatch, places))
-        if ending:
-            number = "*[0-9]" if ending.end() < len(stem) else ""
-            patterns.append(f"*{ending[0]}{number}.*")
-        if patterns:
-            suspects.append((stem[: ending.start()] if ending else stem, patterns[0]))
-        else:
-            photos.add(stem)
-    return [pattern for stem, pattern in suspects if stem in photos]

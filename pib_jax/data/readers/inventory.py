@@ -10,20 +10,30 @@ import re
 from collections.abc import Iterable, Iterator
 
 from pib_jax.data.images import RAW_SUFFIXES
-from pib_jax.data.readers.tree import EXCLUDED, LITTER, Folder
+from pib_jax.data.readers.tree import EXCLUDED, LITTER, OWN_OUTPUT, Folder
+from pib_jax.data.reading import remark
 from pib_jax.errors import UserError
 
 # A reason follows a count of files, which `counted` makes it agree with.
 UNUSED_TABLES, UNLABELLED_TABLES = "table(s), not used", "table(s) of unlabelled images"
 _DOCUMENTS = "document(s), such as a README"
-HARMLESS = (LITTER, _DOCUMENTS, EXCLUDED)
+HARMLESS = (LITTER, _DOCUMENTS, EXCLUDED, OWN_OUTPUT)
 """The reasons that are no loss to the user."""
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".parquet")
-_WORKBOOKS = "workbook(s), not used; save one as CSV if it holds the labels"
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".parquet", ".xml", *WORKBOOK_SUFFIXES)
 _BY_SUFFIX = dict.fromkeys(TABLE_SUFFIXES, UNUSED_TABLES) | {".txt": "text file(s), not used"}
-_BY_SUFFIX |= dict.fromkeys((".xlsx", ".xls", ".ods"), _WORKBOOKS)
 _DOCUMENT = re.compile(r"(readme|licen[cs]e|citation|notice)\b.*|.*\.(md|rst)", re.IGNORECASE)
+
+
+class Doubt(str):
+    """A remark that stops the run, if what it is about is used in the end."""
+
+    __slots__ = ()
+
+
+def doubt(sentence: str) -> None:
+    remark(Doubt(sentence))
 
 
 @dataclasses.dataclass

@@ -9,11 +9,14 @@ from pib_jax.data.images import is_image_file
 from pib_jax.data.readers import folders, lists, packed, tables, tfds
 from pib_jax.data.readers.folder_tables import FolderTables
 from pib_jax.data.readers.given_groups import with_given_groups
-from pib_jax.data.readers.inventory import TABLE_SUFFIXES, Inventory
-from pib_jax.data.readers.manifest import listing_of_manifests, open_manifest
+from pib_jax.data.readers.inventory import TABLE_SUFFIXES, Doubt, Inventory
+from pib_jax.data.readers.manifest import by_split, open_manifests
+from pib_jax.data.readers.masks import MASKS, find_masks
 from pib_jax.data.readers.paths import ImageIndex, PathFinder
+from pib_jax.data.readers.table_listing import listing_of_manifests
 from pib_jax.data.readers.text import names_no_class, split_files, split_in_name, split_name
 from pib_jax.data.readers.tree import Folder, Walk
+from pib_jax.data.readers.unlabelled import says_no_label
 from pib_jax.data.reading import COLUMN_KEYS, FOLDERS, Reading, collecting_remarks
 from pib_jax.data.table import UNSPLIT
 from pib_jax.errors import UserError
@@ -22,6 +25,21 @@ _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".rar", ".7z")
 
 
 def read_path(path: Path, reading: Reading) -> Listing:
+    """What the readers doubt is refused, and a table's repeated rows count once."""
+    listing = read_as_listed(path, reading)
+    if inventory := listing.inventory:
+        for sentence in inventory.remarks:
+            if isinstance(sentence, Doubt):
+                raise UserError(str(sentence))
+        rows = listing.table[["path", "given_split"]].tolist()
+        first = {row: n for n, row in reversed(list(enumerate(rows)))}
+        if listing.variant == "manifest" and (repeats := len(rows) - len(first)):
+            inventory.layout.append(f"{repeats:,} repeated row(s), read once")
+            listing = dataclasses.replace(listing, table=listing.table[sorted(first.values())])
+    return with_given_groups(listing)
+
+
+def read_as_listed(path: Path, reading: Reading) -> Listing:
     is_folder = path.is_dir()
     # A table in labels/ has its images in a folder beside that one.
     place = path if is_folder else path.parent
@@ -30,7 +48,13 @@ def read_path(path: Path, reading: Reading) -> Listing:
         place = place.parent
     root = Folder(place, Walk(place, reading.exclude))
     with collecting_remarks() as remarks:
-        listing = _read_folder(root, reading) if is_folder else _read_file(path, root, reading)
+        if is_folder:
+            masks = find_masks(root.all_files(), root.walk)
+            root = root.without(masks.sure, MASKS) if masks.sure else root
+            listing = _read_folder(root, reading)
+            masks.question(listing.table["path"] if listing.variant == "folders" else ())
+        else:
+            listing = _read_file(path, root, reading)
     if listing.variant != "manifest":
         reading.refuse_unused(f"{path}, where no table gives the labels", *COLUMN_KEYS)
     if listing.variant not in ("manifest", "folders"):
@@ -38,11 +62,12 @@ def read_path(path: Path, reading: Reading) -> Listing:
     if listing.inventory:
         images = listing.table["path"].tolist()
         # A table's own folder may hold anything, so only those of its images are accounted for.
-        places = () if is_folder else dict.fromkeys(map(os.path.dirname, images))
+        listed = (*images, *listing.inventory.reasons.keys() - {str(path)})
+        places = () if is_folder else sorted(set(map(os.path.dirname, listed)))
         theirs = (Folder(Path(place), root.walk) for place in places if Path(place).is_dir())
         listing.inventory.sort_files([root] if is_folder else theirs, images, whole=is_folder)
         listing.inventory.remarks += remarks
-    return with_given_groups(dataclasses.replace(listing, reading=reading))
+    return dataclasses.replace(listing, reading=reading)
 
 
 def _read_file(path: Path, root: Folder, reading: Reading) -> Listing:
@@ -57,8 +82,10 @@ def _read_file(path: Path, root: Folder, reading: Reading) -> Listing:
     if is_text or (name.endswith(".json") and not tables.is_json_table(path)):
         return _read_lists({UNSPLIT: path}, path.parent)
     index = ImageIndex(root)
-    manifest = open_manifest(path, UNSPLIT, index, reading)
-    return listing_of_manifests([manifest], index, reading, path.parent)
+    splits = by_split(open_manifests(path, UNSPLIT, index, reading))
+    return listing_of_manifests(
+        [one for same in splits for one in same], index, reading, path.parent
+    )
 
 
 def _read_lists(files: dict[str, Path], folder: Path) -> Listing:
@@ -81,8 +108,10 @@ def _read_folder(root: Folder, reading: Reading) -> Listing:
             return _read_lists(files, root.path)
 
     found = FolderTables(root, reading)
-    if not found.chosen and len(root.folders) == 1 and _only_wraps(root.folders[0]):
-        listing = _read_folder(root.folders[0], reading)
+    inner = [f for f in root.folders if not says_no_label(f.name) or root.walk.keeps(str(f.path))]
+    alone = len(root.folders) == 1 or not any(split_in_name(folder.name) for folder in inner)
+    if not found.chosen and len(inner) == 1 and alone and _only_wraps(inner[0]):
+        listing = _read_folder(inner[0], reading)
     elif found.chosen:
         listing = listing_of_manifests(
             found.chosen, found.index, reading, root.path, found.in_folders
@@ -92,7 +121,7 @@ def _read_folder(root: Folder, reading: Reading) -> Listing:
         for folder in (root, *splits.values()):
             folders.refuse_dangling_links(folder)
         found.refuse_unless_classes(splits)
-        listing = folders.read_folders(root, splits)
+        listing = folders.read_folders(root, splits, reading.label_column == FOLDERS)
     return found.complete(listing)
 
 

@@ -3,35 +3,26 @@
 # This runs once per image, where strings are several times quicker than pathlib.
 # ruff: noqa: PTH120
 
-import collections
 import dataclasses
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from pib_jax.data.dataset import Listing
-from pib_jax.data.readers.columns import (
-    Columns,
-    find_columns,
-    group_of_cell,
-    named,
-    sample,
-    split_of_cell,
-    truth,
-)
-from pib_jax.data.readers.delimited import Line, Table
-from pib_jax.data.readers.inventory import UNLABELLED_TABLES, Inventory
+from pib_jax.data.readers.annotations import NoImagesError
+from pib_jax.data.readers.columns import Columns, find_columns, named, sample
+from pib_jax.data.readers.delimited import Line, Table, place_in
 from pib_jax.data.readers.paths import ImageIndex, PathFinder, path_parts
-from pib_jax.data.readers.rows import NO_VALUE, Row, listing_of
-from pib_jax.data.readers.tables import read_table
-from pib_jax.data.readers.text import UNLABELLED, fold, tidy
-from pib_jax.data.reading import NONE, Reading, collecting_remarks, remark
+from pib_jax.data.readers.rows import Row
+from pib_jax.data.readers.table_rows import NO_LABEL, read_row, without_totals
+from pib_jax.data.readers.tables import read_tables
+from pib_jax.data.readers.text import split_name, tidy
+from pib_jax.data.reading import Reading, collecting_remarks
 from pib_jax.data.table import UNSPLIT
 from pib_jax.errors import UserError
 
 
-class NoImagesError(UserError):
-    """A table is about something else."""
+class LabelsError(UserError):
+    """A mistake in a table that gives labels."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +37,16 @@ class Manifest:
     @property
     def group_name(self) -> str:
         return "" if self.columns.group is None else self.table.header[self.columns.group]
+
+    @property
+    def labelled_rows(self) -> list[Row]:
+        return [row for row in self.rows if self.columns.labelled and row.label != NO_LABEL]
+
+    def for_training(self) -> "Manifest":
+        if self.split != UNSPLIT:
+            return self
+        rows = [row._replace(split="train") if row.split == UNSPLIT else row for row in self.rows]
+        return dataclasses.replace(self, split="train", rows=rows)
 
     def other_cells(self) -> dict[str, dict[str, str]]:
         """For `Inventory.cells`."""
@@ -75,39 +76,81 @@ class Manifest:
             shown = ", ".join(f"{os.path.relpath(place, root)}/" for place in list(places)[:3])
             roles.append(f"images found by name in {shown}{', ...' * (len(places) > 3)}")
         split = "" if self.split == UNSPLIT or columns.split is not None else f" ({self.split})"
-        return f"{os.path.relpath(self.table.path, root)}{split}: {', '.join(roles)}"
+        name = place_in(Path(os.path.relpath(self.table.path, root)), 0, self.table.sheet)
+        return f"{name}{split}: {', '.join(roles)}"
 
 
-def open_manifest(path: Path, split: str, index: ImageIndex, reading: Reading) -> Manifest:
+def open_manifests(path: Path, split: str, index: ImageIndex, reading: Reading) -> list[Manifest]:
+    """A file's table; or those sheets of a workbook that list images, and have labels if any do."""
+    direct = PathFinder(path.parent)
+
+    def names_image(cell: str) -> bool:
+        return bool(cell) and (direct.finds(cell) or bool(index.matches(cell)))
+
+    found, unrelated = [], []
+    for table in (tables := read_tables(path, reading, names_image)):
+        own = split_name(table.sheet) if len(tables) > 1 else None
+        try:
+            found.append(_manifest(table, own or split, direct, index, reading, names_image))
+        except NoImagesError as error:
+            unrelated.append(error)
+        except UserError as error:
+            if named(table.header, "label", reading):
+                raise LabelsError(error) from None
+            raise
+    if not found:
+        raise unrelated[0]
+    return [one for one in found if one.columns.labelled] or found
+
+
+def by_split(manifests: Iterable[Manifest]) -> list[list[Manifest]]:
+    """One without a split is left out beside one for training, and beside others is for that."""
+    found: dict[str, list[Manifest]] = {}
+    for manifest in manifests:
+        found.setdefault(manifest.split, []).append(manifest)
+    if "train" in found:
+        found.pop(UNSPLIT, None)
+    return [[m.for_training() if len(found) > 1 else m for m in same] for same in found.values()]
+
+
+def _manifest(
+    table: Table,
+    split: str,
+    direct: PathFinder,
+    index: ImageIndex,
+    reading: Reading,
+    names_image: Callable[[str], bool],
+) -> Manifest:
+    table = table.with_lines([line for line in table.lines if not _is_comment(line, direct)])
+    with collecting_remarks():
+        columns = _columns(table, reading, names_image, split)
     with collecting_remarks() as remarks:
-        direct = PathFinder(path.parent)
-
-        def names_image(cell: str) -> bool:
-            return bool(cell) and (bool(index.matches(cell)) or direct.finds(cell))
-
-        table = read_table(path, reading, names_image)
-        lines = [line for line in table.lines if not _is_comment(line, direct)]
-        if not lines:
-            raise NoImagesError(f"{path} has a header and no rows. Add one row per image.")
-        table = dataclasses.replace(table, lines=lines)
-        if not (columns := find_columns(table, reading, names_image, split)):
-            lacks = table.lacks(reading.path_column, "names images")
-            advice = "Start the file with the row path,label, or name" if table.top else "Name"
-            raise NoImagesError(f"{lacks} {advice} the column as data.path_column.")
+        # Totals may have hidden what a column is.
+        table = table.with_lines(without_totals(table, columns, names_image))
+        columns, lines = _columns(table, reading, names_image, split), table.lines
         search = _search(table, columns, split, direct, index)
         try:
-            rows = [_row(table, columns, n, split, search or direct) for n in range(len(lines))]
+            rows = [read_row(table, columns, n, split, search or direct) for n in range(len(lines))]
         except UserError as error:
             counts = all(line.cell(columns.path).isdecimal() for line in lines)
             if counts and not (columns.labelled or named(table.header, "path", reading)):
                 raise NoImagesError(error) from None  # Row numbers, which 0.jpg only resembles.
-            raise
-        kept = [n for n, row in enumerate(rows) if not index.folder.walk.excludes(row.path)]
-        rows, table = (
-            [rows[n] for n in kept],
-            dataclasses.replace(table, lines=[lines[n] for n in kept]),
-        )
+            raise (LabelsError if columns.labelled else UserError)(error) from None
+    kept = [n for n, row in enumerate(rows) if not index.folder.walk.excludes(row.path)]
+    table, rows = table.with_lines([lines[n] for n in kept]), [rows[n] for n in kept]
     return Manifest(table, columns, split, rows, search is not None, remarks)
+
+
+def _columns(
+    table: Table, reading: Reading, names_image: Callable[[str], bool], split: str
+) -> Columns:
+    if not table.lines:
+        raise NoImagesError(f"{table.at(0)} has a header and no rows. Add one row per image.")
+    if not (columns := find_columns(table, reading, names_image, split)):
+        lacks = table.lacks(reading.path_column, "names images")
+        advice = "Start the file with the row path,label, or name" if table.top else "Name"
+        raise NoImagesError(f"{lacks} {advice} the column as data.path_column.")
+    return columns
 
 
 def _is_comment(line: Line, find: PathFinder) -> bool:
@@ -130,6 +173,8 @@ def _search(
 
     def find(written: str) -> str:
         paths = index.matches(written, len(path_parts(written)) - 1 - shared)
+        if len(paths) > 1:
+            paths = [path for path in paths if path not in index.masks] or paths
         if len(paths) > 1:  # A table without a split labels the training images.
             own = "train" if split == UNSPLIT else split
             paths = [path for path in paths if index.split_of(path) == own] or paths
@@ -141,142 +186,3 @@ def _search(
         return paths[0] if paths else direct(written)
 
     return find
-
-
-def _row(table: Table, columns: Columns, n: int, split: str, find: Callable[[str], str]) -> Row:
-    line, header = table.lines[n], table.header
-    place = f"{table.path}, line {line.number}" if line.number else f"{table.path}, row {n + 1}"
-    if len(line.cells) > max(len(header), 1 + (columns.split or 0)):
-        raise UserError(
-            f"{place}: {len(line.cells)} cells, where the first row has {len(header)}. Name every "
-            f"column, and put a value that contains {table.delimiter!r} in double quotes."
-        )
-    if not (written := line.cell(columns.path)):
-        raise UserError(f"{place}: the path is missing. Fill it in, or remove the row.")
-    label = tidy(line.cell(columns.label))
-    for column in columns.one_hot:
-        if truth(line.cell(column)) is None:
-            raise UserError(
-                f"{place}: {header[column]!r} is {line.cell(column)!r}. If each column is a class, "
-                "write 0 or 1; if not, name the one with the labels as data.label_column."
-            )
-    if marked := [tidy(header[column]) for column in columns.one_hot if truth(line.cell(column))]:
-        label, *more = marked
-        if more:
-            raise UserError(
-                f"{place}: both {label!r} and {more[0]!r} are marked, and several labels per image "
-                "are not supported. To learn one column alone, name it as data.label_column."
-            )
-    if columns.split is not None:
-        value = line.cell(columns.split)
-        if not (named_split := split_of_cell(Line(0, header).cell(columns.split), value)):
-            raise UserError(f"{place}: the split is {value!r}. Write train, val or test.")
-        split = named_split
-    embedded = header[columns.path] if columns.path in table.pictures else ""
-    path, group = written if embedded else find(written), group_of_cell(line.cell(columns.group))
-    return Row(path, label, split, table.path, line.number or None, group, embedded)
-
-
-def listing_of_manifests(
-    manifests: Sequence[Manifest],
-    index: ImageIndex,
-    reading: Reading,
-    root: Path,
-    in_folders: Sequence[Row] = (),
-) -> Listing:
-    """Several manifests are splits, or parts of one. Other splits may be `in_folders`."""
-    inventory, rows = Inventory(["a table"]), []
-    told = reading.split_column not in ("", NONE) and not reading.optional
-    if told and not any(named(one.table.header, "split", reading) for one in manifests):
-        raise UserError(
-            f"{manifests[0].table.lacks(reading.split_column)} Correct data.split_column."
-        )
-    for manifest in manifests:
-        if not manifest.columns.labelled:
-            raise manifest.no_label_column(reading)
-        rows += manifest.rows
-        if manifest.split == "train" and not reading.split_column:
-            _remark_on_test_folder(manifest, index)
-    rows += in_folders
-    rows = _without_placeholders(_split_by_folder(rows, index, reading, inventory), inventory)
-    if not rows:
-        raise UserError(f"{manifests[0].table.path} has no labelled image that is left to read.")
-    for row in rows:
-        if not row.label:
-            raise UserError(f"{row.place}: the row has no label. Fill it in, or remove the row.")
-    files = {row.file for row in rows}
-    used = [manifest for manifest in manifests if manifest.table.path in files]
-    if len(used) > 1:
-        inventory.layout[0] = inventory.layout[0].replace("a table", f"{len(used)} tables")
-    for manifest in used:
-        inventory.tables.append(str(manifest.table.path))
-        inventory.layout.append(manifest.describe(root))
-        inventory.add_cells(manifest.other_cells())
-        for sentence in manifest.remarks:
-            remark(sentence)
-    for split, folder in {row.split: row.file for row in in_folders}.items():
-        inventory.layout.append(
-            f"{os.path.relpath(folder, root)}/ ({split}): a folder for each class"
-        )
-    counts = collections.Counter((row.path, row.split) for row in rows)
-    if repeated := [path for (path, _), count in counts.items() if count > 1]:
-        remark(f"{len(repeated):,} image(s) have more than one row, such as {repeated[0]}.")
-    grouped = (manifest.group_name for manifest in used if manifest.group_name)
-    alone = len(manifests) == 1 and manifests[0].split == UNSPLIT
-    return dataclasses.replace(
-        listing_of(rows, "manifest", root),
-        name=manifests[0].table.path.stem if alone else root.name,
-        inventory=inventory,
-        group_name=next(grouped, ""),
-    )
-
-
-def _remark_on_test_folder(one: Manifest, index: ImageIndex) -> None:
-    if one.columns.split is None and not one.table.pictures:
-        splits = [index.split_of(row.path) for row in one.rows]
-        if {"train", "test"} <= set(splits):
-            remark(
-                f"{one.table.path} is named for training, so its {splits.count('test'):,} "
-                "image(s) in a test folder are used for that. Rename it to keep them apart, "
-                f"or set data.split_column={NONE}."
-            )
-
-
-def _split_by_folder(
-    rows: list[Row], index: ImageIndex, reading: Reading, inventory: Inventory
-) -> list[Row]:
-    """A table without splits takes those of the folders that its images lie in."""
-    if reading.split_column == NONE or any(row.split != UNSPLIT for row in rows):
-        return rows
-    splits = [index.split_of(row.path) or "" for row in rows]
-    # With a class in the folder's name, as in test_tube, each folder has one label.
-    trained = {row.label for row, split in zip(rows, splits, strict=True) if split == "train"}
-    if len(set(splits) - {""}) < 2 or len(trained) < 2:
-        return rows
-    if not all(splits):
-        remark(
-            f"The splits' folders were not used, since {splits.count(''):,} image(s) lie in none, "
-            f"such as {rows[splits.index('')].path}. Move those, or set data.split_column={NONE}."
-        )
-        return rows
-    inventory.layout[0] += ", with the splits of the images' folders"
-    return [row._replace(split=split) for row, split in zip(rows, splits, strict=True)]
-
-
-def _without_placeholders(rows: list[Row], inventory: Inventory) -> list[Row]:
-    """A competition withholds its test labels, and leaves the cells empty or writes -1."""
-    tested = {row.label for row in rows if row.split == "test"}
-    others = {row.label for row in rows if row.split != "test"}
-    if len(tested) != 1 or tested <= others or not others:
-        return rows
-    (label,) = tested
-    if not (NO_VALUE.fullmatch(label) or UNLABELLED.fullmatch(fold(label))):
-        return rows
-    for row in rows:
-        if row.split == "test":
-            marked = f", with {label!r} for a label" if label else ""
-            inventory.reasons[row.path] = f"unlabelled image(s) that {row.file.name} lists{marked}"
-            inventory.reasons[str(row.file)] = UNLABELLED_TABLES
-    if any(row.column for row in rows if row.split == "test"):
-        remark("The test images are unlabelled, and were left out.")
-    return [row for row in rows if row.split != "test"]

@@ -5,13 +5,15 @@
 
 import collections
 import functools
+import itertools
 import logging
 import os
 import re
 from pathlib import Path
 from urllib.parse import unquote
 
-from pib_jax.data.readers.text import fold, split_in_name
+from pib_jax.data.readers.masks import find_masks
+from pib_jax.data.readers.text import fold, split_in_name, whole_number
 from pib_jax.data.readers.tree import Folder
 from pib_jax.errors import UserError
 from pib_jax.storage import refuse_url
@@ -97,23 +99,31 @@ class ImageIndex:
         self.folder = folder
 
     @functools.cached_property
-    def _by_name(self) -> dict[str, list[str]]:
+    def _by_name(self) -> dict[str | int | None, list[str]]:
         index = collections.defaultdict(list)
-        for count, path in enumerate(self.folder.images()):
-            if count == _MOST_SEARCHED:
-                raise UserError(
-                    f"{self.folder.path} has over {count:,} images, too many to search. "
-                    "Write each image's path in the table."
-                )
+        paths = list(itertools.islice(self.folder.images(), _MOST_SEARCHED + 1))
+        if len(paths) > _MOST_SEARCHED:
+            raise UserError(
+                f"{self.folder.path} has over {_MOST_SEARCHED:,} images, too many to search. "
+                "Write each image's path in the table."
+            )
+        for path in paths:
             name = fold(os.path.basename(path))
-            for key in {name, os.path.splitext(name)[0]}:
+            stem = os.path.splitext(name)[0]
+            for key in {name, stem, whole_number(stem)} - {None}:
                 index[key].append(path)
         return index
+
+    @functools.cached_property
+    def masks(self) -> frozenset[str]:
+        return find_masks(self.folder.images(), self.folder.walk).sure
 
     def matches(self, written: str, known_folders: int = 0) -> list[str]:
         """The images of that name whose folders agree furthest, and in the last `known_folders`."""
         *folders, name = path_parts(written)
-        paths = self._by_name.get(name) or self._by_name.get(_UPLOAD_PREFIX.sub("", name), [])
+        # A spreadsheet takes the zeros off an id such as 00017.
+        keys = (name, _UPLOAD_PREFIX.sub("", name), whole_number(name))
+        paths = next(filter(None, map(self._by_name.get, keys)), [])
         if not folders or not paths:
             return paths
         agreeing = [

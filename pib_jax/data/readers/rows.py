@@ -12,6 +12,7 @@ import numpy as np
 from pib_jax.data.cache import file_stamp
 from pib_jax.data.dataset import ArraySource, Listing
 from pib_jax.data.images import ImageError, ImageLike
+from pib_jax.data.readers.delimited import place_in
 from pib_jax.data.readers.parquet import ImageColumn
 from pib_jax.data.readers.text import class_key, natural_order, whole_number
 from pib_jax.data.reading import remark
@@ -19,6 +20,7 @@ from pib_jax.data.table import new_table
 from pib_jax.errors import UserError
 
 NO_VALUE = re.compile(r"|[-–—?]+|n/a|nan|null|<na>|\\n|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
+_LONGEST_LABEL = 255  # As for a folder's name.
 
 
 class Row(NamedTuple):
@@ -29,10 +31,13 @@ class Row(NamedTuple):
     line: int | None
     group: str = ""
     column: str = ""  # Of a Parquet file that holds the image itself. The path is then FILE#ROW.
+    sheet: str = ""
 
     @property
     def place(self) -> str:
-        return f"{self.file}, line {self.line}" if self.line else f"{self.file}, {self.path}"
+        return (
+            place_in(self.file, self.line, self.sheet) if self.line else f"{self.file}, {self.path}"
+        )
 
 
 class TableImages(ArraySource):
@@ -74,9 +79,11 @@ def numbered_listing(
     for row in rows:
         first = seen.setdefault(row.path, row)
         if numbers[first.label] != numbers[row.label]:
+            where = f" in {first.place}" * (first.place != row.place)
             raise UserError(
-                f"{row.place}: {row.path} has the label {row.label!r}, but {first.label!r} in "
-                f"{first.place}. Give each image one label."
+                f"{row.place if row.line else row.file}: {row.path} has the label {row.label!r}, "
+                f"and {first.label!r}{where}. Several labels per image are not supported. Give "
+                "each image one label."
             )
     table = new_table(
         [row.path for row in rows],
@@ -110,9 +117,17 @@ def _class_names(rows: Sequence[Row]) -> dict[str, str]:
     first = {row.label: row for row in reversed(rows)}
     words = {label for label in counts if whole_number(label) is None}
     spellings = collections.defaultdict(list)
+    # Among other signs, such as +, a dash is a name too.
+    signs = any(re.fullmatch(r"\W+|\\\w+", w) and not NO_VALUE.fullmatch(w) for w in words)
     for label, _ in counts.most_common():
+        if len(label) > _LONGEST_LABEL:
+            raise UserError(
+                f"{first[label].place}: the label has {len(label):,} characters, and the most is "
+                f"{_LONGEST_LABEL}. Shorten it, or name another column as data.label_column."
+            )
+        gap = NO_VALUE.fullmatch(label) and not (signs and re.fullmatch(r"\W+", label))
         # NA is how R and pandas write a gap, and also a fair name among other names.
-        if NO_VALUE.fullmatch(label) or (label.lower() == "na" and words == {label}):
+        if gap or (label.lower() == "na" and words == {label}):
             found = f" ({label!r})" if label else ""
             raise UserError(
                 f"{first[label].place}: the label is missing{found}. Fill it in, or remove the row."

@@ -6,10 +6,11 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import chardet
 
-from pib_jax.data.reading import remark
+from pib_jax.data.readers.inventory import doubt
 from pib_jax.errors import UserError, unknown_choice
 
 MOST_TEXT_BYTES = 256 << 20  # Some four million rows.
@@ -28,12 +29,49 @@ _STORAGE_WORDS = {
     *"image images img imgs photos pictures files jpg jpeg png data dataset set raw".split(),  # noqa: SIM905
     *"part batch chunk shard fold labels annotations masks csv meta metadata".split(),  # noqa: SIM905
 }
-UNLABELLED = re.compile(r"unlabell?ed|unsorted|unknown|placeholder|dummy|tbd|none|test|-1|-9+")
+PLACEHOLDER = re.compile(r"unknown|placeholder|dummy|tbd|none|test|-1|-9+")
 """Folded names that stand for no label, where only a test split has them."""
+_SMALL, _SIGNS = "àáâãäåæçèéêëìíîïñòóôõöøùúûüßœ", "²³½×±€£”"
+_CAPITAL = _SMALL.replace("ß", "").upper()
+# What Western European words do not have, and those of other code pages do when read as such.
+_NOT_WESTERN = re.compile(
+    rf"""[^\0-\x7f{_SMALL}{_CAPITAL}{_SIGNS}°ºµ\u2019\u2013“\xa0]
+    | [^\0-\x7f]{{3}} | (?<![A-Za-z]) [^\0-\x7f]{{2}} (?![a-z])  # Another script.
+    | [a-z][{_CAPITAL}] | [{_SIGNS}][A-Za-z] | [a-z]\u2013[a-z]  # A letter out of its place.
+    | (?i: è(?![a-z]{{1,2}}e|s?\b) | ì[a-z] | ø[aeiáíé] | õ(?!e) )  # Czech and Hungarian.
+    """,
+    re.VERBOSE,
+)
+
+
+class Decoded(NamedTuple):
+    text: str
+    guessed: bool  # Whether the file is in a code page, which nothing in it names.
 
 
 def read_text(path: Path) -> str:
-    """A file in UTF-8, UTF-16, UTF-32 or Windows-1252, with every line ending made a newline."""
+    """A file that holds only names, all of which must be legible."""
+    text, guessed = decode_file(path)
+    for number, line in enumerate(text.split("\n"), 1) if guessed else ():
+        if problem := why_illegible(line):
+            doubt(f"{path}, line {number}: {problem}")
+            break
+    return text
+
+
+def why_illegible(name: str) -> str:
+    """For a name from a file in a code page. A few short names do not tell which one it is, so
+    only plain Western European ones are believed."""
+    if not _NOT_WESTERN.search(name):
+        return ""
+    return (
+        f"the file's encoding is not UTF-8, so {name[:40]!r} may be garbled. Save it as UTF-8 "
+        '(in Excel, "CSV UTF-8"), or as a workbook.'
+    )
+
+
+def decode_file(path: Path) -> Decoded:
+    """With every line ending made a newline."""
     try:
         with path.open("rb") as file:
             data = file.read(MOST_TEXT_BYTES + 1)
@@ -44,7 +82,7 @@ def read_text(path: Path) -> str:
             f"{path} is over {MOST_TEXT_BYTES >> 20} MB, too large for a list of images."
         )
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise UserError(f"{path} is a workbook or an archive. Save it as CSV, or unpack it.")
+        raise UserError(f"{path} is a workbook or an archive, and its name does not say so.")
     sample = data.translate(_CONTROLS_AS_SPACES)
     guess = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)
     encoding = guess["encoding"]
@@ -52,17 +90,14 @@ def read_text(path: Path) -> str:
         text = data.decode(encoding or "utf-8")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}: the text is damaged. Save it as UTF-8.") from None
-    if encoding == "Windows-1252":
-        remark(
-            f"{path} is not UTF-8, so it is read as Windows-1252. If names look odd, save it as "
-            "UTF-8."
-        )
+        raise UserError(
+            f"{path}, line {line}: the text or its encoding is damaged. Save it as UTF-8."
+        ) from None
     text = re.sub("\r*\n|\r", "\n", text).replace("\ufeff", "").rstrip("\x1a\0")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise UserError(f"{path}, line {line}: a zero byte, so the file is damaged or is not text.")
-    return text
+    return Decoded(text, encoding == "Windows-1252")
 
 
 def tidy(name: str) -> str:
@@ -123,9 +158,9 @@ def whole_number(text: str) -> int | None:
 def natural_order(names: Iterable[str]) -> tuple[str, ...]:
     """Distinct names, sorted with the numbers in them by value: 1, 2, 10."""
 
-    def key(name: str) -> tuple[list[int | str], str]:
-        pieces = re.split(r"([0-9]+)", name)
-        return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], name
+    def key(name: str) -> tuple[list[tuple[int, str]], str]:
+        pieces = re.split(r"0*([0-9]+)", name)
+        return [(len(piece) * (i % 2), piece) for i, piece in enumerate(pieces)], name
 
     return tuple(sorted(set(names), key=key))
 
@@ -137,10 +172,11 @@ def distinct_names(names: Sequence[str]) -> tuple[str, ...]:
 
 
 def class_key(name: str) -> str:
-    """Equal for labels that read the same. Case counts in short ones, such as `A` and `a`."""
+    """Equal for labels that read the same. Case counts in symbols, such as `A` and `\\Pi`."""
     name = tidy(name)
-    number = whole_number(name)
-    return str(number) if number is not None else name.casefold() if len(name) > 2 else name
+    if (number := whole_number(name)) is not None:
+        return str(number)
+    return name if len(name) < 3 or "\\" in name else name.casefold()
 
 
 class ClassMatcher:

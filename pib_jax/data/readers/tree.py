@@ -5,9 +5,10 @@ import dataclasses
 import fnmatch
 import functools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from pib_jax import outputs
 from pib_jax.data.images import is_image_file
 from pib_jax.errors import UserError
 
@@ -15,7 +16,10 @@ DEEPEST_FOLDER = 64
 _MOST_ROUTES = 16  # To one folder. Links that fork at each level would give millions.
 _SYSTEM_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin"}
 LITTER, EXCLUDED = "hidden or system file(s)", "file(s) that data.exclude matches"
+OWN_OUTPUT = "file(s) that pib_jax wrote"
 """Reasons for skipping an entry."""
+KEEP_ALL = "data.exclude='!*'"
+"""The remedy for whatever is left out unasked."""
 
 
 def is_litter(name: str) -> bool:
@@ -37,11 +41,19 @@ class Walk:
 
     root: Path
     exclude: Sequence[str] = ()
+    skipped: Mapping[str, str] = dataclasses.field(default_factory=dict)  # With the reason.
     visits: collections.Counter[Path] = dataclasses.field(default_factory=collections.Counter)
 
     def excludes(self, path: str) -> bool:
+        return self._matches(path, [one for one in self.exclude if not one.startswith("!")])
+
+    def keeps(self, path: str) -> bool:
+        """Whether the user said, with `!`, that this is no mask, unlabelled folder or output."""
+        return self._matches(path, [one[1:] for one in self.exclude if one.startswith("!")])
+
+    def _matches(self, path: str, patterns: list[str]) -> bool:
         """Whether a pattern matches the path from the root, or any one name in it."""
-        if not self.exclude:
+        if not patterns:
             return False
         relative = path.removeprefix(f"{self.root}{os.sep}").replace(os.sep, "/").casefold()
         names = relative.split("/")
@@ -49,7 +61,7 @@ class Walk:
         return any(
             fnmatch.fnmatchcase(text, pattern.casefold().strip("/"))
             for text in (*names, *above)
-            for pattern in self.exclude
+            for pattern in patterns
         )
 
 
@@ -63,12 +75,16 @@ class Folder:
         """The folders and files by name, and why each other entry is skipped."""
         self._check_limits()
         kept: list[Folder | str] = []
-        skipped = {}
+        skipped, own = {}, outputs.own_entries(self.path)
         for entry in entries(self.path):
             if is_litter(entry.name):
                 skipped[entry.path] = LITTER
             elif self.walk.excludes(entry.path):
                 skipped[entry.path] = EXCLUDED
+            elif entry.name in own and not self.walk.keeps(entry.path):
+                skipped[entry.path] = OWN_OUTPUT
+            elif entry.path in self.walk.skipped:
+                skipped[entry.path] = self.walk.skipped[entry.path]
             elif not _is_folder(entry):
                 if entry.is_symlink() or entry.is_file():
                     kept.append(entry.path)
@@ -112,6 +128,12 @@ class Folder:
         except UserError:
             yield str(self.path)
 
+    def without(self, files: Collection[str], reason: str) -> "Folder":
+        """The same tree without these files, and without the folders that hold nothing else."""
+        rest = (path for path in self.all_files() if path not in files)
+        skipped = dict.fromkeys([*files, *_folders_above(files) - _folders_above(rest)], reason)
+        return Folder(self.path, Walk(self.walk.root, self.walk.exclude, skipped))
+
     def _leads_back(self, target: Path) -> bool:
         return any(place.is_relative_to(target) for place in self._route)
 
@@ -128,6 +150,11 @@ class Folder:
                 f"Links under {root} lead to {real} in more than {_MOST_ROUTES} ways. "
                 "Remove the links that repeat it."
             )
+
+
+def _folders_above(paths: Iterable[str]) -> set[str]:
+    holders = map(Path, set(map(os.path.dirname, paths)))
+    return {str(above) for holder in holders for above in (holder, *holder.parents)}
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:

@@ -12,18 +12,20 @@ from pathlib import Path
 from pib_jax.data import reopen
 from pib_jax.data.dataset import Listing
 from pib_jax.data.images import is_common_image
-from pib_jax.data.readers import columns, text
+from pib_jax.data.readers import columns, layouts, text
 from pib_jax.data.readers.folder_tables import FolderTables
 from pib_jax.data.readers.given_groups import with_given_groups
-from pib_jax.data.readers.inventory import Inventory
+from pib_jax.data.readers.inventory import WORKBOOK_SUFFIXES, Inventory
 from pib_jax.data.readers.paths import PathFinder
 from pib_jax.data.readers.rows import Row, listing_of, numbered_listing
-from pib_jax.data.readers.tables import read_table
+from pib_jax.data.readers.tables import read_tables
 from pib_jax.data.readers.tree import Folder, Walk, entries, is_litter
 from pib_jax.data.reading import Reading
 from pib_jax.data.table import UNSPLIT
 from pib_jax.errors import UserError
 from pib_jax.store.result import Inputs
+
+_UNREAD = tuple(f"*{suffix}" for suffix in (*WORKBOOK_SUFFIXES, ".xml"))
 
 
 def read(
@@ -33,9 +35,15 @@ def read(
     name, variant = known["data"]["name"], known["data"]["variant"]
     if variant == "manifest" and first and source.is_file():
         return _manifests({UNSPLIT: source}, name, source.parent)
-    if not source.is_dir() or variant not in ("folders", "manifest" if first else ""):
+    # Those releases left nothing out unasked, and read neither workbooks nor annotation files.
+    literal = dataclasses.replace(how, exclude=(*how.exclude, "!*", *_UNREAD))
+    if variant == "manifest" and not first:
+        return with_given_groups(
+            dataclasses.replace(layouts.read_as_listed(source, literal), reading=how)
+        )
+    if not source.is_dir() or variant not in ("folders", "manifest"):
         return None
-    root = Folder(source, Walk(source, how.exclude))
+    root = Folder(source, Walk(source, literal.exclude))
     while len(root.folders) == 1 and not text.split_name(root.folders[0].name):
         if variant == "manifest" and _manifest_files(root, name):
             break
@@ -96,7 +104,7 @@ def _manifest_files(root: Folder, name: str) -> dict[str, Path]:
 def _manifests(files: dict[str, Path], name: str, root: Path) -> Listing:
     rows, find = [], PathFinder(root)
     for split, file in files.items():
-        table = read_table(file, Reading(), find.finds)
+        table = read_tables(file, Reading(), find.finds)[0]
         lines = [n for n in table.lines if find.finds(n.cell(0)) or n.cell(0)[:2] != "# "]
         path, label, part = (
             next(iter(columns.named(table.header, role, Reading())), None)

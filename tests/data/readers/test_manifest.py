@@ -135,7 +135,7 @@ def test_the_split_column_is_found_by_name_or_by_content(folder, header):
             "path,label,split\nimg/a.png,cat,train\nimg/b c.png,cats,test\n",
             "line 3.*'cats'. Did you mean 'cat'",
         ),
-        (b"PK\x03\x04", "Save it as CSV"),
+        (b"PK\x03\x04", "damaged, or is no workbook"),
         (b"\xef\xbb\xbfpath,label\nimg/a.png,cat\nb.png,\x81\n", "line 3.*UTF-8"),
     ],
 )
@@ -158,7 +158,7 @@ def test_a_folder_stands_for_its_manifests(tmp_path):
 
 @pytest.mark.parametrize(
     ("folders", "classes"),
-    [(("batch1", "batch2"), ("cat", "dog")), (("dog", "cat"), ("cat", "dog"))],
+    [(("batch1", "batch2"), ("cat", "dog")), (("cat", "dog"), ("cat", "dog"))],
 )
 def test_a_manifest_beside_several_folders(tmp_path, folders, classes):
     from PIL import Image
@@ -177,18 +177,51 @@ def test_a_manifest_beside_several_folders(tmp_path, folders, classes):
     assert listing.variant == ("folders" if "cat" in folders else "manifest")
 
 
-@pytest.mark.parametrize(
-    ("data", "text", "warns"),
-    [
-        (b"a.png 0\n", "a.png 0\n", False),
-        ("caf\xe9.png 0\n".encode(), "caf\xe9.png 0\n", False),
-        (b"a.png 0\n" * 99_999 + "\xe9".encode(), "a.png 0\n" * 99_999 + "\xe9", False),
-        (b"caf\xe9.png 0\n", "caf\xe9.png 0\n", True),
-        (b"caf\xc3\xa9,caf\xe9\n", "caf\xc3\xa9,caf\xe9\n", True),
-    ],
-    ids=["ascii", "utf-8", "utf-8 late in the file", "windows", "both"],
-)
-def test_only_a_guess_at_the_encoding_is_announced(tmp_path, caplog, data, text, warns):
-    (tmp_path / "list.txt").write_bytes(data)
+def test_utf8_is_known_by_its_last_bytes(tmp_path):
+    (tmp_path / "list.txt").write_bytes((text := "a.png 0\n" * 99_999 + "\xe9").encode())
     assert read_text(tmp_path / "list.txt") == text
-    assert ("read as Windows-1252" in caplog.text) == warns
+
+
+def labelled(labels, note=""):
+    rows = zip(FILES[:2], labels.split(","), strict=True)
+    return "path,label,note\n" + "".join(f"{path},{label},{note}\n" for path, label in rows)
+
+
+@pytest.mark.parametrize("labels", ["Größe,Müller", "chêne,frêne", "maçã,limão", "10 µm,5°"])
+def test_western_names_come_out_as_typed(folder, labels):
+    listing = read(folder, labelled(labels), "cp1252")
+    assert [label for _, label in contents(listing, "all")] == labels.split(",")
+    assert not listing.inventory.remarks
+
+
+@pytest.mark.parametrize(
+    ("encoding", "labels"),
+    [
+        ("gbk", "划痕,正常"),
+        ("gbk", "狗,ok"),
+        ("cp932", "猫,犬"),
+        ("cp949", "양품,불량"),
+        ("big5", "貓,狗"),
+        ("cp1251", "кот,пёс"),
+        ("cp1250", "kočka,pes"),
+        ("cp1250", "łuska,dobry"),
+        ("cp1254", "köpek,kuş"),
+        ("mac_roman", "café,ok"),
+    ],
+)
+def test_other_code_pages_are_never_garbled(folder, encoding, labels):
+    with pytest.raises(UserError, match=r"m\.csv, line \d: .*encoding.*UTF-8"):
+        read(folder, labelled(labels), encoding)
+    assert set(read(folder, labelled(labels)).classes) == set(labels.split(","))
+
+
+def test_another_code_page_does_no_harm_in_a_column_of_notes(folder):
+    assert read(folder, labelled("a,b", "划痕"), "gbk").classes == ("a", "b")
+
+
+def test_a_garbled_path_or_list_names_the_encoding(folder):
+    (folder / "m.txt").write_bytes("img/a.png 狗\n".encode("gbk"))
+    with pytest.raises(UserError, match="line 1: the file's encoding"):
+        read_listing(str(folder / "m.txt"))
+    with pytest.raises(UserError, match="line 3: the file's encoding"):
+        read(folder, "path,label\nimg/a.png,a\n照片.png,b\n", "gbk")

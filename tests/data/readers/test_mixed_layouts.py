@@ -19,6 +19,12 @@ def sizes(listing):
     return {split: len(source) for split, source in splits_of(listing).items()}
 
 
+def refusal(root, **keys):
+    with pytest.raises(UserError) as caught:
+        read(root, **keys)
+    return str(caught.value)
+
+
 def remarks(listing):
     return " ".join(listing.inventory.remarks)
 
@@ -29,23 +35,30 @@ def test_one_wordy_training_folder_beside_unlabelled_images(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("patterns", "warning"),
+    ("patterns", "cause"),
     [
-        (["seg_train/{bird}", "seg_pred"], "seg_train was taken for one class"),
-        (["{bird}", "again/{bird}"], "again was taken for one class"),
+        (["seg_train/{bird}", "seg_pred"], "seg_train lies among"),
+        (["{bird}", "again/{bird}"], "again lies among"),
         (["small/v1/{bird}", "large/v2/{bird}"], "the same subfolders (crow, gull, wren)"),
-        (["a/train", "a/test", "b/train", "b/test"], "Those splits were not used"),
-        (["images_1", "images_2"], "their names suggest parts of the data"),
+        (["a/train", "a/test", "b/train", "b/test"], "put them above the classes"),
+        (["images_1", "images_2"], "suggest parts of the data"),
+        (["small/{k}", "large/{k}"], "the same subfolders (0, 1, 2)"),
     ],
 )
-def test_folders_that_are_hardly_classes(tmp_path, patterns, warning):
-    assert warning in remarks(read(images(tmp_path, *(p + "/{n}.png" for p in patterns))))
+def test_folders_that_are_hardly_classes_must_be_confirmed(tmp_path, patterns, cause):
+    message = refusal(images(tmp_path, *(p + "/{n}.png" for p in patterns)))
+    assert cause in message and "data.label_column=folders" in message
+    assert set(read(tmp_path, label_column="folders").classes) == {
+        p.name for p in tmp_path.iterdir()
+    }
 
 
-def test_the_advice_covers_numbered_masks(tmp_path):
-    images(tmp_path, *(f"{{bird}}/{{n}}{ending}.png" for ending in ("", "_mask", "_mask_1")))
-    patterns = remarks(read(tmp_path)).split("data.exclude='")[1].removesuffix("'.").split(",")
-    assert sizes(read(tmp_path, exclude=tuple(patterns))) == {"all": 30}
+@pytest.mark.parametrize("inner", ["{n}/0", "cam{k}/{n}", "Imgs/{n}"])
+def test_subjects_and_cameras_within_classes_are_no_classes(tmp_path, inner):
+    assert read(images(tmp_path, f"bad/{inner}.png", f"good/{inner}.png")).classes == (
+        "bad",
+        "good",
+    )
 
 
 def test_a_table_for_one_split_and_class_folders_for_another(tmp_path):
@@ -61,10 +74,10 @@ def test_a_table_for_one_split_and_class_folders_for_another(tmp_path):
     assert listing.classes == BIRDS and "the tables, which name other classes" in remarks(listing)
 
 
-def test_a_vague_column_that_overrules_class_folders_is_remarked_on(tmp_path):
+def test_a_vague_column_that_overrules_class_folders_must_be_confirmed(tmp_path):
     images(tmp_path, "{bird}/{n}.png")
     table(tmp_path / "credits.csv", "file,category", lambda n, bird, k: f"{bird}/{n}.png,CC{n % 2}")
-    assert "not from the folders crow, gull, wren" in remarks(read(tmp_path))
+    assert "or the folders crow, gull, wren" in refusal(tmp_path)
     assert not remarks(read(tmp_path, label_column="category"))
 
 
@@ -151,15 +164,17 @@ def test_a_column_that_marks_a_split(tmp_path, header, values, used, split):
         assert sizes(read(tmp_path, split_column=header)) == {"train": 24, split: 6}
 
 
-def test_split_folders_that_a_table_overrules_are_remarked_on(tmp_path):
+def test_split_folders_that_a_table_overrules_must_be_confirmed(tmp_path):
     def place(n, bird, k):
         return f"{('train', 'test', 'more')[n // 12]}/{n}.png,{bird}"
 
     images(tmp_path, *(f"{folder}/{{n}}.png" for folder in ("train", "test", "more")))
     labels = table(tmp_path / "labels.csv", "file,label", place)
-    assert "6 image(s) lie in none" in remarks(read(tmp_path))
+    assert "6 lie in none" in refusal(tmp_path)
+    assert sizes(read(tmp_path, split_column="none")) == {"all": 30}
     labels.rename(tmp_path / "train_labels.csv")
-    assert "its 12 image(s) in a test folder are used for that" in remarks(read(tmp_path))
+    assert "lists 12 image(s) in a test folder" in refusal(tmp_path)
+    assert sizes(read(tmp_path, split_column="none")) == {"train": 30}
 
 
 def test_shards_belong_together_by_their_names(tmp_path):

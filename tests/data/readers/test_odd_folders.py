@@ -56,9 +56,10 @@ def test_a_split_folder_inside_its_namesake(check, root):
     assert "30 unlabelled images in seg_pred/" in report and FINE not in report
 
 
-def test_a_level_too_high_gets_the_path_to_try(check, root):
-    report = check("a_level_too_high")
-    assert f"same subfolders (crow, gull, wren). If those are the classes, try {root}/day" in report
+def test_a_level_too_high_gets_the_path_to_try(root, refused):
+    CASES["a_level_too_high"](root)
+    advice = f"same subfolders (crow, gull, wren). If those are the classes, try {root}/day"
+    assert advice in refused("check", root)
 
 
 def test_ids_are_found_in_a_sibling_folder(check, root):
@@ -132,12 +133,10 @@ def test_no_patient_is_in_two_splits(check, root):
         assert all(patients) and sum(map(len, patients)) == 15
 
 
-def test_the_advice_on_masks_leaves_them_out(check):
+def test_masks_are_left_out_and_counted(check):
     report = check("masks")
-    assert "30 images look like masks" in report and "data.exclude=masks" in report
-    report = check(None, "--exclude=masks")
-    assert "30 images in 3 classes" in report and FINE in report
-    assert "30 files that data.exclude matches" in report
+    assert "30 images in 3 classes" in report and "30 masks: " in report
+    assert "60 images in 3 classes" in check(None, "--exclude=!*")
 
 
 def test_rare_formats_are_read_and_other_files_counted(check):

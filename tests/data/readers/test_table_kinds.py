@@ -68,7 +68,6 @@ def test_a_table_is_read_from_its_folder_and_by_itself(root, name):
     ("name", "text", "message"),
     [
         ("a.json", [task(0, opinion("cat"), opinion("dog"))], "Give each image one label"),
-        ("a.json", [task(0, opinion("cat")), task(1)], "row has no label"),
         ("a.json", [task(0, {"result": 3})], "not in Label Studio's form"),
         ("a.json", [{}, "0.png"], "an object for each image"),
         ("a.jsonl", '{"file": "0.png", "label": "a"}\n{"file": ', "line 2 is not valid JSON"),
@@ -117,6 +116,8 @@ def test_a_missing_image_is_not_replaced_by_its_namesake(root):
 def test_two_tables_must_be_chosen_between(root):
     for name in ("ids.tsv", "marks.csv", "sample_submission.csv"):
         (root / name).write_text(TABLES.get(name, TABLES["marks.csv"]))
+    assert read(root) == RIGHT
+    (root / "marks.csv").write_text(TABLES["marks.csv"].replace("TRUE;FALSE", "0;1"))
     with pytest.raises(UserError, match="several manifests"):
         read(root)
     assert read(root, exclude=("marks.csv",)) == RIGHT
@@ -126,9 +127,8 @@ def test_class_folders_beside_a_table(tmp_path):
     write_classes(tmp_path, {"cat": 2, "dog": 2})
     table, from_folders = tmp_path / "a.csv", read(tmp_path)
     table.write_text("path,label\ncat/0.png,cat\ndog/0.png,cat\n")
-    listing = read_listing(str(tmp_path))
-    assert contents(listing, "all") == from_folders
-    assert "line 3 disagrees with them" in listing.inventory.remarks[0]
+    with pytest.raises(UserError, match="line 3 disagrees with the class folders"):
+        read(tmp_path)
     assert read(tmp_path, label_column="label") == [("cat/0.png", "cat"), ("dog/0.png", "cat")]
 
     table.write_text("path,label\ncat/0.png,old\ndog/0.png,young\n")

@@ -1,0 +1,205 @@
+"""Finds the masks among images. Their names make them suspects, and their pixels decide."""
+
+# This runs once per image, where strings are several times quicker than pathlib.
+# ruff: noqa: PTH119, PTH120, PTH122
+
+import collections
+import functools
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from pib_jax.data import cache
+from pib_jax.data.images import IMAGE_SUFFIXES
+from pib_jax.data.pool import map_ahead
+from pib_jax.data.readers.flatness import Look, look_at
+from pib_jax.data.readers.inventory import doubt
+from pib_jax.data.readers.text import split_in_name, words_of
+from pib_jax.data.readers.tree import KEEP_ALL, Walk
+
+MASKS = "mask(s)"
+"""A reason for leaving files out."""
+
+_MASK_WORD = re.compile(
+    r"(\w*mask|seg|segm|segmentation|label|annotation|annot|gt|truth|groundtruth|trimap|matte)s?"
+)
+_TOKENS = re.compile(r"[^\W_]+")
+_ANYWHERE = "\0"
+_SAMPLE, _LEAST_SERIES = 9, 3
+_PHOTO, _UNSURE, _MASK = range(3)
+Item = TypeVar("Item")
+Verdicts = Iterator[tuple[str, int]]
+
+
+class Masks(NamedTuple):
+    sure: frozenset[str]
+    unsure: frozenset[str]  # Their names say one thing and their pixels another.
+
+    def question(self, used: Iterable[str]) -> None:
+        if paths := sorted(self.unsure.intersection(used)):
+            doubt(
+                f"{len(paths):,} image(s), such as {paths[0]}, may be masks, but their names and "
+                "their pixels do not both say so. If they are, leave them out, as in "
+                f"data.exclude='maps,*_map.png'; if they are all photos, set {KEEP_ALL}."
+            )
+
+
+class _Name(NamedTuple):
+    path: str
+    folder: str
+    stem: str
+    suffix: str
+
+
+def find_masks(files: Iterable[str], walk: Walk) -> Masks:
+    """Decodes only the suspects and their photos, and remembers the outcome."""
+    paths = [path for path in dict.fromkeys(files) if path.lower().endswith(IMAGE_SUFFIXES)]
+    search = _Search(paths)
+    if not search.has_suspects():
+        return Masks(frozenset(), frozenset())
+    key = "\n".join(["masks", *(cache.file_stamp(path) or path for path in paths)])
+    verdicts = cache.cached(key, lambda: search.verdicts(paths)).tolist()
+    pairs = [(p, v) for p, v in zip(paths, verdicts, strict=True) if v and not walk.keeps(p)]
+    return Masks(*(frozenset(p for p, v in pairs if v == kind) for kind in (_MASK, _UNSURE)))
+
+
+class _Search:
+    def __init__(self, paths: Sequence[str]) -> None:
+        self._top = os.path.dirname(os.path.commonprefix(list(paths)))  # noqa: RUF071
+        self._look: Callable[[str], Look] = functools.cache(look_at)
+        self._marked: dict[tuple[str, str, str], list[_Name]] = collections.defaultdict(list)
+        self._plain: dict[str, list[_Name]] = collections.defaultdict(list)  # By folder.
+        self._all: dict[str, list[_Name]] = collections.defaultdict(list)
+        self._beside: dict[tuple[str, str], list[str]] = collections.defaultdict(list)
+        marked_folder = functools.cache(self._marked_folder)
+        for path in paths:
+            folder, file = os.path.split(path)
+            stem, suffix = os.path.splitext(file)
+            name = _Name(path, folder, stem.casefold(), suffix.lower())
+            self._all[folder].append(name)
+            # Where a name says mask, the photos should be under the folder that holds that name.
+            if home := folder if _says_mask(stem) else marked_folder(folder):
+                self._marked[folder, name.suffix, home].append(name)
+            else:
+                self._plain[folder].append(name)
+                for place in {folder, os.path.dirname(folder), _ANYWHERE}:
+                    self._beside[place, name.stem].append(path)
+        self._twins, self._parallel = self._find_twins(), self._find_parallel_folders()
+
+    def has_suspects(self) -> bool:
+        return bool(self._marked or self._twins or self._parallel)
+
+    def verdicts(self, paths: Sequence[str]) -> np.ndarray:
+        found = collections.defaultdict(lambda: _PHOTO)
+        for path, verdict in (*self._judge_marked(), *self._judge_twins(), *self._judge_parallel()):
+            found[path] = max(found[path], verdict)
+        return np.array([found[path] for path in paths], np.uint8)
+
+    def _marked_folder(self, folder: str) -> str:
+        while len(folder) > len(self._top):
+            folder, name = os.path.split(folder)
+            if _says_mask(name):
+                return folder or os.curdir
+        return ""
+
+    def _in_a_class(self, folder: str) -> bool:
+        return folder != self._top and not split_in_name(os.path.basename(folder))
+
+    def _judge_marked(self) -> Verdicts:
+        """As masks/x.png and x_mask.png. But a class may be of face masks, or drawings of them."""
+        flat = {kind: _mostly(self._is_flat, names) for kind, names in self._marked.items()}
+        others = [*self._plain.values(), *(self._marked[k] for k in flat if not flat[k])]
+        others_flat = not others or _mostly(self._is_flat, [n for names in others for n in names])
+        for kind, names in self._marked.items():
+            folder, _, home = kind
+            near = home == folder or self._in_a_class(home)
+            paired = _mostly(functools.partial(self._has_photo, home if near else _ANYWHERE), names)
+            if near and paired:
+                verdict = _MASK if flat[kind] else _UNSURE
+            elif flat[kind] and not others_flat:
+                verdict = _MASK if near or paired else _UNSURE
+            else:
+                verdict = _PHOTO
+            yield from ((name.path, verdict) for name in names)
+
+    def _is_flat(self, name: _Name) -> bool:
+        return self._look(name.path).flat
+
+    def _has_photo(self, home: str, name: _Name) -> bool:
+        beginnings = (name.stem[: word.end()] for word in _TOKENS.finditer(name.stem))
+        stems = (name.stem, *_shortened(name.stem), *beginnings)
+        return any((home, stem) in self._beside for stem in stems)
+
+    def _find_twins(self) -> dict[tuple[str, str], list[tuple[str, str]]]:
+        """Images with the name of another in their folder, by their suffix and any added word."""
+        kinds = collections.defaultdict(list)
+        for names in self._all.values():
+            stems = collections.defaultdict(list)
+            for name in names:
+                stems[name.stem].append(name)
+            for name in names:
+                for stem in (name.stem, *_shortened(name.stem)):
+                    word = re.sub(r"[\W\d_]", "", name.stem.replace(stem, "", 1))
+                    others = [o for o in stems.get(stem, ()) if word or o.suffix != name.suffix]
+                    kinds[name.suffix, word] += ((name.path, other.path) for other in others)
+        return {
+            k: pairs for k, pairs in kinds.items() if len(pairs) >= (_LEAST_SERIES if k[1] else 1)
+        }
+
+    def _judge_twins(self) -> Verdicts:
+        def masks(pair: tuple[str, str]) -> bool:
+            return (own := self._look(pair[0])).flat and own.could_mask(self._look(pair[1]))
+
+        def masks_a_photo(pair: tuple[str, str]) -> bool:
+            return masks(pair) and not self._look(pair[1]).flat
+
+        for (_, word), pairs in self._twins.items():
+            if word and not _mostly(masks, pairs):
+                continue
+            sure = list(map_ahead(masks_a_photo, pairs, 0))
+            # Where most are masks, so is the black one of a black photo.
+            usual = 2 * sum(sure) > len(sure)
+            for pair, is_sure in zip(pairs, sure, strict=True):
+                if is_sure or (usual and self._look(pair[0]).flat):
+                    yield pair[0], _MASK
+                elif masks(pair):
+                    yield pair[0], _UNSURE
+
+    def _find_parallel_folders(self) -> list[list[tuple[str, str]]]:
+        """Folders of any name whose every image has just one namesake in the folders around it.
+
+        Two classes of photos and drawings may be numbered alike, so that alone is no suspicion.
+        """
+        found = []
+        for folder, names in self._plain.items():
+            parent = os.path.dirname(folder)
+            twins = [self._beside[parent, name.stem] for name in names]
+            if len(names) >= _LEAST_SERIES and all(len(both) == 2 for both in twins):
+                pairs = [(n.path, b[b[0] == n.path]) for n, b in zip(names, twins, strict=True)]
+                if self._in_a_class(parent) or len({os.path.dirname(p) for _, p in pairs}) > 1:
+                    found.append(pairs)
+        return found
+
+    def _judge_parallel(self) -> Verdicts:
+        for pairs in self._parallel:
+            if _mostly(lambda pair: self._look(pair[0]).could_mask(self._look(pair[1])), pairs):
+                yield from ((path, _UNSURE) for path, _ in pairs)
+
+
+def _says_mask(name: str) -> bool:
+    return any(map(_MASK_WORD.fullmatch, words_of(name)))
+
+
+def _shortened(stem: str) -> list[str]:
+    """Without its last word, and without its first."""
+    words = list(_TOKENS.finditer(stem))
+    return [stem[: words[-2].end()], stem[words[1].start() :]] if len(words) > 1 else []
+
+
+def _mostly(test: Callable[[Item], bool], items: Sequence[Item]) -> bool:
+    """Judged by a few from all over the sequence."""
+    picks = np.unique(np.linspace(0, len(items) - 1, _SAMPLE).round().astype(int))
+    return 2 * sum(test(items[pick]) for pick in picks) > len(picks)

@@ -1,0 +1,112 @@
+"""From a table's lines to rows of an image and its label."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from pib_jax.data.readers.columns import Columns, group_of_cell, split_of_cell, truth
+from pib_jax.data.readers.delimited import SPACES, Line, Table
+from pib_jax.data.readers.headers import has_image_suffix
+from pib_jax.data.readers.inventory import doubt
+from pib_jax.data.readers.rows import Row
+from pib_jax.data.readers.text import bare_name, tidy, why_illegible
+from pib_jax.data.reading import remark
+from pib_jax.errors import UserError
+
+NO_LABEL = "\0"
+"""The label of a row that is meant to have none."""
+_TOTAL = re.compile(r"(\w+ )?((sub-?)?totals?|sum|count)\b\D*", re.IGNORECASE)
+
+
+def without_totals(
+    table: Table, columns: Columns, names_image: Callable[[str], bool]
+) -> list[Line]:
+    """Sums, and notes at the foot. A row whose image is only missing stays, to be reported."""
+
+    def is_no_file(line: Line) -> bool:
+        cell = line.cell(columns.path)
+        return not has_image_suffix(cell) and not names_image(cell)
+
+    def is_total(line: Line) -> bool:
+        return bool(_TOTAL.fullmatch(next(filter(None, line.cells), ""))) and is_no_file(line)
+
+    if columns.path in table.pictures:
+        return table.lines
+    end = len(table.lines)
+    while end and is_no_file(table.lines[end - 1]):
+        end -= 1
+    labels = {line.cell(columns.label) for line in table.lines[:end]} - {""}
+    # A file that is cut short, or holds a second table, must not pass for one with notes.
+    has_foot = 0 < len(table.lines) - end <= end
+
+    def is_note(line: Line) -> bool:
+        label = line.cell(columns.label)
+        return has_foot and label not in labels and bool(line.cell(columns.path) or not label)
+
+    kept, dropped = [], []
+    for n, line in enumerate(table.lines):
+        (dropped if is_total(line) or (n >= end and is_note(line)) else kept).append(line)
+    if dropped:
+        shown = " ".join(dropped[0].cells).strip()[:40]
+        remark(
+            f"{table.at(dropped[0].number)}: skipped {len(dropped):,} row(s) of totals or notes, "
+            f"such as {shown!r}."
+        )
+    return kept
+
+
+def read_row(table: Table, columns: Columns, n: int, split: str, find: Callable[[str], str]) -> Row:
+    line, header = table.lines[n], table.header
+    place = table.at(line.number) if line.number else f"{table.path}, row {n + 1}"
+    if table.delimiter:
+        _check_width(table, line, max(len(header), 1 + (columns.split or 0)), place)
+    if not (written := line.cell(columns.path)):
+        raise UserError(f"{place}: the path is missing. Fill it in, or remove the row.")
+    label = _marked_label(table, columns, line, place) or tidy(line.cell(columns.label))
+    if not label and columns.label is not None and _has_gaps(table, columns):
+        label = NO_LABEL
+    elif columns.split is not None:
+        value = line.cell(columns.split)
+        if not (named_split := split_of_cell(Line(0, header).cell(columns.split), value)):
+            raise UserError(f"{place}: the split is {value!r}. Write train, val or test.")
+        split = named_split
+    embedded = header[columns.path] if columns.path in table.pictures else ""
+    path, group = written if embedded else find(written), group_of_cell(line.cell(columns.group))
+    if table.guessed:  # A path that leads to a file was read rightly.
+        unproven = "" if written.isascii() or Path(path).is_file() else written
+        if problem := why_illegible(label) or why_illegible(unproven):
+            doubt(f"{place}: {problem}")
+    return Row(path, label, split, table.path, line.number or None, group, embedded, table.sheet)
+
+
+def _check_width(table: Table, line: Line, width: int, place: str) -> None:
+    """Between spaces, an empty cell would move those after it."""
+    if len(line.cells) > width or (table.delimiter in SPACES and len(line.cells) < width):
+        raise UserError(
+            f"{place}: {len(line.cells)} cells, where the first row has {len(table.header)}. Name "
+            f"every column, and put a value that contains {table.delimiter!r} in double quotes."
+        )
+
+
+def _has_gaps(table: Table, columns: Columns) -> bool:
+    """Whether a program wrote the table, and left out the labels that it did not have: Label
+    Studio, or `pib check`. A person's empty cell may mean "as above", or "no defect"."""
+    from_check = table.header[:4] == ["path", "label", "split", "group"]
+    return table.has_gaps or from_check or bare_name(table.header[columns.label or 0]) == "choice"
+
+
+def _marked_label(table: Table, columns: Columns, line: Line, place: str) -> str:
+    header = table.header
+    for column in columns.one_hot:
+        if truth(line.cell(column)) is None:
+            raise UserError(
+                f"{place}: {header[column]!r} is {line.cell(column)!r}. If each column is a class, "
+                "write 0 or 1; if not, name the one with the labels as data.label_column."
+            )
+    marked = [tidy(header[column]) for column in columns.one_hot if truth(line.cell(column))]
+    if len(marked) > 1:
+        raise UserError(
+            f"{place}: both {marked[0]!r} and {marked[1]!r} are marked, and several labels per "
+            "image are not supported. To learn one column alone, name it as data.label_column."
+        )
+    return marked[0] if marked else ""
