@@ -29,7 +29,7 @@ _HEADERS = {
     ),
     "split": ("split", "splits subset partition"),
 }
-_GROUPS = re.compile(
+GROUP_NAMES = re.compile(
     r"(group|patient|subject|person|participant|specimen)(id|no|number)?"
     r"|(case|study|lesion|slide|part|video|sequence|session)(id|no|number)|serial(no|number)?"
 )
@@ -253,7 +253,7 @@ def _group_column(
         return found[0]
 
     keys = enumerate(map(bare_name, table.header))
-    found = [i for i, key in keys if i not in taken and _GROUPS.fullmatch(key)]
+    found = [i for i, key in keys if i not in taken and GROUP_NAMES.fullmatch(key)]
     found = [i for i in found if not _is_binary(table, i) or label is not None]  # A class's marks.
     cells = {i: [group_of_cell(line.cell(i)) for line in table.lines] for i in found}
     labels = [line.cell(label) for line in table.lines]

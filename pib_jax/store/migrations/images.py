@@ -4,6 +4,7 @@ They kept digests without labels, and the names in a drawn split. Release 1 has 
 and no `held_out_images.npy`, and knew neither groups nor near-copies.
 """
 
+import collections
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
@@ -58,7 +59,13 @@ class OlderImages:
         return readers_v1.read(source, known, self.split().by_name, how, self._is_first())
 
     def rebuild(
-        self, known: Inputs, source: Path, how: Reading, read: Callable[[], Listing], workers: int
+        self,
+        known: Inputs,
+        source: Path,
+        how: Reading,
+        read: Callable[[], Listing],
+        workers: int,
+        growth: reopen.Growth = reopen.Growth.UNSPLIT,
     ) -> Dataset:
         with collecting_remarks() as remarks:
             listing = self.listing(known, source, how) or read()
@@ -66,14 +73,15 @@ class OlderImages:
             files = reopen.source_files(source, listing)
             listing, _ = scan_listing(listing, workers)
             if own := listing.is_own and not self._is_first():
-                listing = groups.with_groups(listing, self._near_copies())
+                listing = groups.with_groups(listing, _small_sets(listing, self._near_copies()))
         dataset, about = self._divided(listing), known["data"]
         if dataset.fingerprint != about["fingerprint"]:
             # Folds, shots and a refit change the sizes of the other splits.
             if tested := about["images"].get("test"):
                 reopen.require_sizes({"test": tested}, {"test": dataset.sizes.get("test", 0)})
             raise reopen.DataChangedError("some images or labels have been replaced")
-        reopen.warn_of_added(len(listing.table) - len(dataset.table))
+        paths = listing.table["path"][self._decodable(listing)]
+        growth.admit(sorted(set(paths) - set(dataset.table["path"])))
         return dataclasses.replace(
             dataset, official=about["official"], is_own=own, files=files, warnings=len(remarks)
         )
@@ -86,10 +94,13 @@ class OlderImages:
             splits[pool] = [places.get(name, "") for name in names]
         elif UNSPLIT in splits:
             raise UserError(f"{self._run} has no images.parquet. {_REMEDY}")
-        if self._is_first():  # What it could not decode, it went without.
-            formats = np.array(["", "MPO", *COMMON_FORMATS], "S")
-            splits[~np.isin(listing.table["format"], formats)] = ""
+        splits[~self._decodable(listing)] = ""
         return Dataset.of(listing, splits, msgspec.convert(saved, SplitRule | None))
+
+    def _decodable(self, listing: Listing) -> np.ndarray:
+        """What release 1 could not decode, it went without."""
+        formats = np.array(["", "MPO", *COMMON_FORMATS], "S")
+        return np.isin(listing.table["format"], formats) | (not self._is_first())
 
     def _is_first(self) -> bool:
         record = self._record("reading.json", _ReadingRecord)
@@ -103,6 +114,15 @@ class OlderImages:
     def _record(self, name: str, kind: type[Record]) -> Record | None:
         path = self._run / name
         return read_record(path, kind, 1, _REMEDY) if path.is_file() else None
+
+
+def _small_sets(listing: Listing, near: dict[bytes, int]) -> dict[bytes, int]:
+    """Near-copies that made up most of a class were not kept together."""
+    labels = dict(listing.table[["digest", "label"]][::-1].tolist())
+    sizes = collections.Counter(labels.values())
+    counts = collections.Counter((near[one], labels[one]) for one in near.keys() & labels.keys())
+    large = {key[0] for key, count in counts.items() if count > max(8, sizes[key[1]] / 2)}
+    return {one: number for one, number in near.items() if number not in large}
 
 
 def _load(path: Path, kind: np.dtype) -> np.ndarray:

@@ -25,6 +25,7 @@ from pib_jax.data.table import UNSPLIT
 from pib_jax.errors import UserError
 from pib_jax.store.result import Inputs
 
+_LEAST_GROUPS = 4
 _UNREAD = tuple(f"*{suffix}" for suffix in (*WORKBOOK_SUFFIXES, ".xml"))
 
 
@@ -38,9 +39,7 @@ def read(
     # Those releases left nothing out unasked, and read neither workbooks nor annotation files.
     literal = dataclasses.replace(how, exclude=(*how.exclude, "!*", *_UNREAD))
     if variant == "manifest" and not first:
-        return with_given_groups(
-            dataclasses.replace(layouts.read_as_listed(source, literal), reading=how)
-        )
+        return _grouped(layouts.read_as_listed(source, literal), how)
     if not source.is_dir() or variant not in ("folders", "manifest"):
         return None
     root = Folder(source, Walk(source, literal.exclude))
@@ -62,6 +61,23 @@ def read(
     listing = dataclasses.replace(listing, name=name, inventory=Inventory(), reading=how)
     with contextlib.suppress(UserError):  # A table beside the folders may give their groups.
         listing = FolderTables(root, how).complete(listing)
+    return _grouped(listing, how)
+
+
+def _grouped(listing: Listing, how: Reading) -> Listing:
+    """A column that was found unasked gave way to the next, or to none, if it had few values."""
+    listing, table = dataclasses.replace(listing, reading=how), listing.table
+    if listing.group_name and listing.inventory and not how.group:
+        others = {
+            name: [columns.group_of_cell(cells.get(path, "")) for path in table["path"]]
+            for name, cells in listing.inventory.cells.items()
+            if columns.GROUP_NAMES.fullmatch(text.bare_name(name))
+        }
+        for name, groups in ({listing.group_name: table["given_group"]} | others).items():
+            keys = [group or row for row, group in enumerate(groups)]
+            if any(groups) and columns.most_groups(table["label"].tolist(), keys) >= _LEAST_GROUPS:
+                return listing.with_given_groups(groups, name)
+        return listing.with_given_groups("", "")
     return with_given_groups(listing)
 
 
