@@ -1,16 +1,22 @@
 """The one image decoder, for training, evaluation, prediction and the exported script.
 
-An export carries a copy of this file's code, so it imports nothing from pib_jax.
+An export carries a copy of this file's code, and of the one module of pib_jax that it imports.
 """
 
+import contextlib
 import functools
 import io
+import os
 import re
+import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
 
-import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageFile
+
+from pib_jax.data.colours import FULL_SIZE, DecodeError, has_further_bands, in_srgb, to_rgb
 
 COMMON_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM")
 # EPS is a program for Ghostscript, and of the others Pillow reads only the header.
@@ -18,22 +24,26 @@ _UNREAD_FORMATS = ("EPS", "BUFR", "GRIB", "HDF5", "MPEG", "WMF")
 _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"hevx", b"heim", b"heis", b"mif1", b"msf1")
 MAX_PIXELS = 300_000_000
 """Half as much again as a 200-megapixel phone camera gives."""
-BACKGROUND = (255, 255, 255)
-"""What shows through transparent pixels."""
+_MAX_BYTES = 2 << 30  # That many pixels take less, even in 16-bit colour without compression.
+_READ_UNSEEN = 32 << 20  # Bytes. A larger file must show by its header that it is an image.
+_ONE_LARGE_IMAGE = threading.Lock()  # However many threads decode.
 
 SIGNATURE = re.compile(
     rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|II[*+]\0|MM\0[*+]|BM....\0\0\0\0|GIF8[79]a|P[1-6]\s+[#\d]",
     re.DOTALL,
 )
-_BITS_PER_SAMPLE, _PHOTOMETRIC, _SAMPLES, _EXTRA_SAMPLES = 258, 262, 277, 338  # TIFF tags.
-
-
-class DecodeError(OSError, ValueError):
-    """Says why the bytes or values are no usable image."""
-
-    def __init__(self, cause: str, deep_values: tuple[float, float] | None = None) -> None:
-        super().__init__(cause)
-        self.deep_values = deep_values  # The least and greatest, if it only lacks a range.
+_DEEP_COLOUR = re.compile(r"(RGB[AX]?|LA);16([BLN])")  # Pillow's names for how pixels are stored.
+_BITS, _PLANAR = 258, 284  # TIFF tags.
+_NEARLY_BLACK = 64  # Of 255. Fourteen bits in sixteen stay below it.
+_TURNS = {  # By EXIF's orientation.
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def allow_large_images() -> None:
@@ -53,55 +63,99 @@ def formats() -> tuple[str, ...]:
     return tuple(dict.fromkeys(f for f in (*COMMON_FORMATS, *Image.ID) if f not in _UNREAD_FORMATS))
 
 
-def decode_bytes(data: bytes, pixel_range: Sequence[float] = ()) -> Image.Image:
-    """An image file as a viewer shows it: upright, 8-bit RGB, on white.
+def read_bytes(path: str | os.PathLike[str]) -> bytes:
+    """The bytes of an image file. A large file that is none is refused from its start."""
+    with open(path, "rb") as file:  # noqa: PTH123
+        if (size := os.fstat(file.fileno()).st_size) > _READ_UNSEEN:
+            start = file.read(64)
+            if size > _MAX_BYTES and SIGNATURE.match(start):
+                raise DecodeError(f"it takes {size / 1e9:.1f} GB, which is too much for one image")
+            with _causes(start):
+                _open(file)
+            file.seek(0)
+        return file.read()
 
-    `pixel_range` gives black and white for grey of more than 8 bits. The result's `info` tells
-    the `format`, what was `dropped`, and the least and greatest of any `deep_values`.
+
+def decode_bytes(data: bytes, pixel_range: Sequence[float] = ()) -> Image.Image:
+    """An image file as a viewer shows it: upright, 8-bit sRGB, on white.
+
+    `pixel_range` gives black and white for values of more than 8 bits. The result's `info` tells
+    the `format`, what was `dropped`, the least and greatest of any `deep_values`, and the factor
+    that a very large image was `shrunk_by`.
     """
     if not data:
         raise DecodeError("the file is empty")
-    limit = min(MAX_PIXELS, 2 * (Image.MAX_IMAGE_PIXELS or MAX_PIXELS))
-    too_large = DecodeError(f"it has more than {limit:,} pixels; scale it down")
+    with _causes(data):
+        image = _open(io.BytesIO(data))
+        image.info.update(format=image.format or "HEIF", dropped=_dropped(image))
+        large = image.width * image.height > FULL_SIZE
+        with _ONE_LARGE_IMAGE if large else contextlib.nullcontext():
+            low = _low_bytes(image, _open(io.BytesIO(data))) if is_deep_colour(image) else None
+            image.load()
+            _check_planes(image)
+            return as_shown(image, pixel_range, low)
+
+
+def as_shown(
+    image: Image.Image, pixel_range: Sequence[float] = (), low: Image.Image | None = None
+) -> Image.Image:
+    """A loaded image as a viewer shows it. The image itself stays as it is."""
+    result = to_rgb(image, pixel_range, low)
+    if (turn := _TURNS.get(_orientation(image))) is not None:
+        result = result.transpose(turn)
+        result.info = {k: v for k, v in result.info.items() if not re.search("exif|xmp", str(k))}
+    return in_srgb(result)
+
+
+def _orientation(image: Image.Image) -> int:
     try:
-        image = _open(data)
-        if image.width * image.height > MAX_PIXELS:
-            raise too_large
-        about = {"format": image.format or "HEIF", "dropped": _dropped(image)}
-        image.load()
-        turn_upright(image)
-        image = to_rgb(image, pixel_range)
-        image.info.update(about)
-        return image
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # Viewers show a picture whose EXIF block is broken, and so do we.
+        return 1
+
+
+@contextlib.contextmanager
+def _causes(start: bytes) -> Iterator[None]:
+    """Puts Pillow's failures on a file that starts so into words."""
+    try:
+        yield
     except Image.DecompressionBombError:
-        raise too_large from None
+        limit = min(MAX_PIXELS, 2 * (Image.MAX_IMAGE_PIXELS or MAX_PIXELS))
+        raise DecodeError(f"it has more than {limit:,} pixels; scale it down") from None
     except Image.UnidentifiedImageError:
-        raise DecodeError(_why_unidentified(data)) from None
+        raise DecodeError(_why_unidentified(start)) from None
     except (DecodeError, MemoryError):
         raise
     except Exception as error:  # Pillow's parsers raise many kinds on damaged input.
         raise DecodeError(f"the file is damaged or cut short ({error})") from None
 
 
-def _open(data: bytes) -> Image.Image:
+def _open(file: IO[bytes]) -> ImageFile.ImageFile:
     try:
-        return Image.open(io.BytesIO(data), formats=formats())
+        image = Image.open(file, formats=formats())
     except Image.UnidentifiedImageError:
-        if data[4:8] != b"ftyp" or data[8:12] not in _HEIC_BRANDS:
+        file.seek(4)
+        if file.read(4) != b"ftyp" or file.read(4) not in _HEIC_BRANDS:
             raise
+        image = _open_heic(file)
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    return image
+
+
+def _open_heic(file: IO[bytes]) -> ImageFile.ImageFile:
     try:
         from pillow_heif import HeifImageFile
     except ImportError:
         cause = "it is a HEIC file; `pip install pillow-heif`, or convert it to JPEG"
         raise DecodeError(cause) from None
-    return HeifImageFile(io.BytesIO(data))
+    file.seek(0)
+    return HeifImageFile(file)
 
 
 def _dropped(image: Image.Image) -> str:
     """A phone's second picture in a JPEG is a preview or a depth map, and so no loss."""
-    tags = getattr(image, "tag_v2", {})
-    colours = 1 if tags.get(_PHOTOMETRIC) in (0, 1, 3) else 4 if image.mode == "CMYK" else 3
-    if tags.get(_SAMPLES, 1) > colours and tags.get(_EXTRA_SAMPLES) not in ((1,), (2,)):
+    if has_further_bands(image):
         return "bands"
     return "pages" if image.format != "MPO" and getattr(image, "is_animated", False) else ""
 
@@ -116,51 +170,49 @@ def _why_unidentified(data: bytes) -> str:
     return "it is not a JPEG, a PNG or any other image that Pillow reads"
 
 
-def turn_upright(image: Image.Image) -> None:
-    try:
-        ImageOps.exif_transpose(image, in_place=True)
-    except Exception:  # Viewers show a picture whose EXIF block is broken, and so do we.
-        return
+def is_deep_colour(image: ImageFile.ImageFile) -> bool:
+    """Whether an image that is not yet loaded has 16-bit colours, of which Pillow keeps 8."""
+    layouts = map(_layout, _tiles(image)[:1])
+    return any(map(_DEEP_COLOUR.fullmatch, layouts)) and not _has_deep_planes(image)
 
 
-def to_rgb(image: Image.Image, pixel_range: Sequence[float] = ()) -> Image.Image:
-    if image.mode.startswith("I") or image.mode == "F":
-        image = _to_eight_bits(image, pixel_range)
-    if image.mode == "CMYK" and image.info.get("icc_profile"):
-        return _apply_print_profile(image)
-    if image.has_transparency_data:
-        backdrop = Image.new("RGBA", image.size, BACKGROUND)
-        image = Image.alpha_composite(backdrop, image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _to_eight_bits(image: Image.Image, pixel_range: Sequence[float]) -> Image.Image:
-    """Scales deep grey by its bit depth, where Pillow's own conversion clips it to white."""
+def _has_deep_planes(image: Image.Image) -> bool:
     tags = getattr(image, "tag_v2", {})
-    values = np.asarray(image)
-    top = 1 if image.mode == "F" else 4095 if tags.get(_BITS_PER_SAMPLE) == (12,) else 65535
-    (black, white), least, most = pixel_range or (0, top), values.min(), values.max()
-    if np.isnan(least):
-        raise DecodeError("some of its values are NaN")
-    if not pixel_range and (least < 0 or most > top):
-        cause = f"its values run from {least:g} to {most:g}, outside 0 to {top}"
-        cause += "; give black and white as data.pixel_range"
-        raise DecodeError(cause, (float(least), float(most)))
-    scaled = (values.astype(np.float32) - np.float32(black)) * np.float32(255 / (white - black))
-    grey = np.rint(scaled.clip(0, 255)).astype(np.uint8)
-    if tags.get(_PHOTOMETRIC) == 0:  # Zero is white.
-        grey = 255 - grey
-    if isinstance(clear := image.info.get("transparency"), int):
-        grey[values == clear] = BACKGROUND[0]
-    result = Image.fromarray(grey)
-    result.info["deep_values"] = float(least), float(most)
-    return result
+    return tags.get(_PLANAR) == 2 and 16 in tags.get(_BITS, ()) and len(image.getbands()) > 1
 
 
-def _apply_print_profile(image: Image.Image) -> Image.Image:
-    try:
-        profile = ImageCms.ImageCmsProfile(io.BytesIO(image.info["icc_profile"]))
-        screen = ImageCms.createProfile("sRGB")
-        return ImageCms.profileToProfile(image, profile, screen, outputMode="RGB") or image
-    except (OSError, ImageCms.PyCMSError):
-        return image.convert("RGB")
+def _check_planes(image: Any) -> None:
+    """Of such a TIFF, Pillow gives the high bytes if it is compressed, and otherwise noise."""
+    if _has_deep_planes(image) and (
+        not image.use_load_libtiff
+        or max(most for _, most in image.getextrema()[:3]) < _NEARLY_BLACK
+    ):
+        raise DecodeError("its 16-bit colours lie in separate planes; save them interleaved")
+
+
+def _tiles(image: ImageFile.ImageFile) -> list[Any]:
+    """How Pillow is about to read the pixels. Its own reader of a 16-bit PPM rounds them."""
+    deep_ppm = {"codec_name": "raw", "args": "RGB;16B"}
+    return [
+        tile._replace(**deep_ppm) if (tile[0], tile[3]) == ("ppm", ("RGB", 65535)) else tile
+        for tile in image.tile
+    ]
+
+
+def _layout(tile: Any) -> str:
+    return str(tile.args[0] if isinstance(tile.args, tuple) and tile.args else tile.args)
+
+
+def _low_bytes(image: ImageFile.ImageFile, twin: ImageFile.ImageFile) -> Image.Image:
+    """Reads the file again in the other byte order, so that Pillow keeps the other half."""
+    image.tile = _tiles(image)
+    bands, order = _layout(image.tile[0]).split(";16")
+    little = order == "L" or (order == "N" and sys.byteorder == "little")
+    # Grey with alpha has one order only, but its four bytes can be read as four bands.
+    other = "RGBA" if bands == "LA" else f"{bands};16{'B' if little else 'L'}"
+    twin.tile = [
+        tile._replace(args=(other, *tile.args[1:]) if isinstance(tile.args, tuple) else other)
+        for tile in image.tile
+    ]
+    twin.load()
+    return twin.getchannel("G").convert("RGB") if bands == "LA" else twin

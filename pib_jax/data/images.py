@@ -1,13 +1,17 @@
 """Images in the forms that users give them."""
 
+import io
+import os
+import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageFile
 
 from pib_jax.data import decoder
+from pib_jax.data.colours import DecodeError
 from pib_jax.errors import UserError
 
 ImageLike: TypeAlias = str | Path | bytes | Image.Image | np.ndarray
@@ -19,6 +23,7 @@ IMAGE_SUFFIXES = tuple(
     "heic heif avif jxl".split()
 )
 RAW_SUFFIXES = (".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".pef", ".raf", ".rw2", ".srw")
+_SHARED_FILES = threading.Lock()  # A list may hold one open image twice.
 
 
 class ImageError(UserError):
@@ -37,8 +42,9 @@ class ImageError(UserError):
 
 def read_file(path: str | Path) -> bytes:
     try:
-        with open(path, "rb") as file:  # noqa: PTH123
-            return file.read()
+        return decoder.read_bytes(path)
+    except DecodeError as error:
+        raise ImageError(str(path), str(error)) from None
     except OSError as error:
         raise ImageError(str(path), str(error.strerror).lower()) from None
     except ValueError:
@@ -57,7 +63,7 @@ def decode(
 def _named(name: str, read: Callable[..., Image.Image], *arguments: Any) -> Image.Image:
     try:
         return read(*arguments)
-    except decoder.DecodeError as error:
+    except DecodeError as error:
         raise ImageError(name, str(error), error.deep_values) from None
 
 
@@ -68,14 +74,9 @@ def as_image(
     if isinstance(image, str | Path | bytes):
         return decode(image, name, pixel_range)
     if isinstance(image, Image.Image):
-        try:
-            image.load()
-        except (OSError, ValueError) as error:
-            raise ImageError("the image", f"it is damaged or closed ({error})") from None
-        if image.getexif():
-            image = image.copy()
-            decoder.turn_upright(image)
-        return _named("the image", decoder.to_rgb, image, pixel_range)
+        if file := _file_behind(image):
+            return decode(file, name, pixel_range)
+        return _named(name, decoder.as_shown, _loaded(image), pixel_range)
     pixels = np.asarray(image)
     if pixels.ndim == 3 and pixels.shape[2] == 1:
         pixels = pixels[..., 0]
@@ -83,7 +84,52 @@ def as_image(
         raise ImageError("the array", f"its shape is {pixels.shape}, not [height, width, channels]")
     if pixels.dtype != np.uint8 and (pixels.dtype != np.uint16 or pixels.ndim == 3):
         raise ImageError("the array", f"it holds {pixels.dtype}; convert it to uint8, 0 to 255")
-    return _named("the array", decoder.to_rgb, Image.fromarray(pixels), pixel_range)
+    return _named("the array", decoder.as_shown, Image.fromarray(pixels), pixel_range)
+
+
+def snapshot(image: ImageLike) -> ImageLike:
+    """What an image is now, whatever becomes of its buffer or its open file."""
+    if isinstance(image, str | Path | bytes):
+        return image
+    if isinstance(image, Image.Image):
+        return _file_behind(image) or _loaded(image).copy()
+    return np.asarray(image).copy()
+
+
+def unconverted(image: Image.Image) -> Image.Image:
+    """A decoded image before its colour profile, which libraries apply with their own rounding."""
+    return image.info.get("unconverted", image)
+
+
+def _loaded(image: Image.Image) -> Image.Image:
+    try:
+        image.load()
+    except (OSError, ValueError, AssertionError, AttributeError) as error:
+        raise ImageError("the image", f"it is damaged or closed ({error})") from None
+    return image
+
+
+def _file_behind(image: Image.Image) -> bytes | None:
+    """The file of a PIL image that is still as it was opened, where the file says more.
+
+    Pillow scrambles a rotated TIFF that it maps into memory, and cuts deep colour to 8 bits.
+    """
+    if not isinstance(image, ImageFile.ImageFile) or image.format not in ("TIFF", "PNG", "PPM"):
+        return None
+    try:
+        if image.tile and image.fp:
+            with _SHARED_FILES:
+                image.fp.seek(0)
+                data = image.fp.read()
+            twin = Image.open(io.BytesIO(data))
+            wanted = image.format == "TIFF" or decoder.is_deep_colour(twin)
+            return data if wanted and not image.tell() else None
+        with Image.open(image.filename) as twin:
+            wanted = image.format == "TIFF" or decoder.is_deep_colour(twin)
+            same = wanted and (twin.tobytes(), twin.size) == (_loaded(image).tobytes(), image.size)
+        return read_file(os.fsdecode(image.filename)) if same else None
+    except (OSError, ValueError):  # Its file is gone or closed, so its pixels are all there is.
+        return None
 
 
 def is_common_image(path: str | Path) -> bool:
