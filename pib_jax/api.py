@@ -350,6 +350,7 @@ def pretrained(backbone: PathLike, **settings: Any) -> Pretrained:
     if set(config.auto) - {"train.rate_scale.head"} or config.model.prompt_init == "patches":
         raise UserError("`pretrained` has no data to choose settings by or to draw patches from.")
     devices, loaded = Devices.choose(1), load_backbone(config.model.backbone, config.model.heads)
+    loaded.require_faithful()
     loaded = loaded.first(config.model.blocks)
     model = build_engine(config, loaded, 2, devices).model
     trainable = model.init(config.seed)

@@ -63,6 +63,7 @@ class Backbone:
     fingerprint: str = ""
     # What the files left unsaid, as a sentence for each config key that would say it.
     guesses: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    departure: str = ""  # Why it is not the model that its files describe, if it is not.
     whole: "Backbone | None" = None  # If this is only its first blocks.
 
     def __post_init__(self) -> None:
@@ -86,6 +87,11 @@ class Backbone:
         late = {f"block{index}" for index in range(blocks, whole.architecture.depth)}
         params = {name: layer for name, layer in whole.params.items() if name not in late}
         return dataclasses.replace(whole, architecture=architecture, params=params, whole=whole)
+
+    def require_faithful(self) -> None:
+        """For a new model. A stored run goes on with the backbone as it was trained on it."""
+        if self.departure:
+            raise UserError(self.departure)
 
     def params_for(self, input: InputSpec) -> Tree:
         return self.architecture.fit_image_size(self.params, input.size)
@@ -135,11 +141,12 @@ def load_backbone(name: str, heads: int = 0) -> Backbone:
     files = CheckpointFiles.at(locate.locate(name))
     stated = files.config.get("pretrained_cfg", {}).get("license", "unknown")
     licence = BACKBONES[name].licence if name in BACKBONES else stated
-    key = (convert.cache_key(files, heads), licence)
+    key = (convert.cache_key(files, heads), licence, files.has_adapter)
     backbone = _IN_USE.get(key)
     if backbone is None:
         (architecture, params, pixels, guesses), identity = convert.convert(files, heads)
-        backbone = _IN_USE[key] = Backbone(architecture, params, pixels, licence, identity, guesses)
+        about = licence, identity, guesses, convert.departure(files, architecture)
+        backbone = _IN_USE[key] = Backbone(architecture, params, pixels, *about)
     return backbone
 
 

@@ -11,7 +11,13 @@ import safetensors.numpy
 
 from pib_jax.errors import UserError
 from pib_jax.models.weights import torch_file
-from pib_jax.models.weights.locate import CONFIG_FILES, SUFFIXES, WEIGHT_FILES
+from pib_jax.models.weights.locate import (
+    ADAPTER_FILES,
+    CONFIG_FILES,
+    SUFFIXES,
+    WEIGHT_FILES,
+    about_adapter,
+)
 from pib_jax.storage import read_json
 from pib_jax.structs import Tree
 
@@ -21,6 +27,7 @@ class CheckpointFiles:
     weights: tuple[Path, ...]
     config: dict[str, Any]  # Empty for a bare file.
     preprocessor: dict[str, Any]
+    has_adapter: bool = False
 
     @classmethod
     def at(cls, path: Path) -> "CheckpointFiles":
@@ -35,7 +42,9 @@ class CheckpointFiles:
                     "Set model.backbone to the file itself."
                 )
             (path,) = found
-        config, preprocessor = (
+        if path.name in ADAPTER_FILES:
+            raise UserError(about_adapter(path.parent))
+        config, preprocessor, processor = (
             read_json(file) if described and file.is_file() else {}
             for file in (path.with_name(name) for name in CONFIG_FILES)
         )
@@ -43,7 +52,10 @@ class CheckpointFiles:
             read_json(path).get("weight_map", {}).values() if path.suffix == ".json" else [path]
         )
         names = sorted({Path(shard).name for shard in shards})
-        return cls(tuple(map(path.with_name, names)), config, preprocessor)
+        # As in transformers, a processor's file comes before that of its part for images.
+        preprocessor = processor.get("image_processor") or preprocessor
+        adapter = described and any(path.with_name(name).exists() for name in ADAPTER_FILES)
+        return cls(tuple(map(path.with_name, names)), config, preprocessor, adapter)
 
     def read(self) -> "Tensors":
         arrays: dict[str, np.ndarray] = {}

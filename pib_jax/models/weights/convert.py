@@ -22,12 +22,14 @@ from pib_jax.models.vit import ViTSpec
 from pib_jax.models.weights import vit_npz, vit_torch
 from pib_jax.models.weights.checkpoint import CheckpointFiles
 from pib_jax.models.weights.families import FAMILIES, check_config
+from pib_jax.models.weights.locate import about_adapter
 from pib_jax.models.weights.swin_torch import SWIN_HUGGING_FACE, SWIN_TIMM, read_swin
-from pib_jax.models.weights.torch_layouts import Imported
+from pib_jax.models.weights.torch_layouts import Imported, timm_pooling
 from pib_jax.storage import atomic_path, cache_dir
 from pib_jax.structs import Tree
 
-CACHE_FORMAT = 1
+CACHE_FORMAT = 2
+"""In the name of each entry. Raise it whenever an importer's result or the entry's form changes."""
 
 LAYOUTS: dict[str, Any] = {  # The first key found decides.
     "Transformer/encoder_norm/scale": vit_npz.from_google,
@@ -55,7 +57,7 @@ def fingerprint(architecture: Architecture, params: Tree) -> str:
 
 def convert(files: CheckpointFiles, heads: int = 0) -> tuple[Imported, str]:
     """The backbone in Flax's layout, and its fingerprint."""
-    cached = cache_dir("backbones") / f"{cache_key(files, heads)}.safetensors"
+    cached = cache_dir("backbones") / f"v{CACHE_FORMAT}-{cache_key(files, heads)}.safetensors"
     with contextlib.suppress(OSError, safetensors.SafetensorError, ValueError, KeyError, TypeError):
         return _read_cache(cached)  # What is missing, old or damaged is converted again.
     if "architecture" not in files.config:  # Of timm's, the tensors say more than the name.
@@ -86,13 +88,24 @@ def convert(files: CheckpointFiles, heads: int = 0) -> tuple[Imported, str]:
     return imported, identity
 
 
+def departure(files: CheckpointFiles, architecture: Architecture) -> str:
+    """Why the converted model is not the one that these files describe; or empty, if it is."""
+    if files.has_adapter:
+        return about_adapter(files.weights[0].parent)
+    if isinstance(architecture, ViTSpec) and (pooling := timm_pooling(files)) not in ("", "token"):
+        return vit_torch.about_pooling(files.weights[0], f"global_pool={pooling!r}")
+    return ""
+
+
 def cache_key(files: CheckpointFiles, heads: int) -> str:
     try:
         stats = [(str(path.resolve()), path.stat()) for path in files.weights]
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
     stamps = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
-    key = json.dumps([CACHE_FORMAT, stamps, files.config, files.preprocessor, heads])
+    # A release that adds a field writes entries that an older one could not read.
+    fields = [[field.name for field in dataclasses.fields(spec)] for spec in _SPECS.values()]
+    key = json.dumps([fields, stamps, files.config, files.preprocessor, heads])
     return hashlib.sha256(key.encode()).hexdigest()[:24]
 
 

@@ -12,7 +12,8 @@ from pib_jax.storage import cache_dir, read_json
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w.-]+))?")
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
-CONFIG_FILES = ("config.json", "preprocessor_config.json")
+CONFIG_FILES = ("config.json", "preprocessor_config.json", "processor_config.json")
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".tar", ".ckpt", ".npz")
 
 
@@ -34,6 +35,13 @@ def locate(name: str, download: bool = True) -> Path:
         raise UserError(f"model.backbone: there is no file or folder {name}.")
     raise UserError(
         f"{unknown_choice('model.backbone', name, BACKBONES)} Or give a Hub id or a path."
+    )
+
+
+def about_adapter(where: object) -> str:
+    return (
+        f"{where} holds an adapter ({ADAPTER_FILES[0]}), which pib_jax does not apply. Merge it "
+        "with peft's `merge_and_unload()`, save that model in a new folder, and give the folder."
     )
 
 
@@ -64,6 +72,8 @@ def _from_hub(hub_id: str, remedy: str, download: bool) -> Path:
     try:
         if (config := _download(hub_id) / "config.json").exists():  # Refuses before the weights.
             check_config(read_json(config), repo)
+        elif config.with_name(ADAPTER_FILES[0]).exists():
+            raise UserError(about_adapter(repo))
         folder = _snapshot(hub_id, offline=False)
     except UserError:
         raise
@@ -83,7 +93,7 @@ def _download(hub_id: str, *weights: str, offline: bool = False) -> Path:
     """The folder with the repository's configs, and the files that match `weights`."""
     import huggingface_hub
 
-    (repo, _, revision), wanted = hub_id.partition("@"), [*CONFIG_FILES, *weights]
+    (repo, _, revision), wanted = hub_id.partition("@"), [*CONFIG_FILES, ADAPTER_FILES[0], *weights]
     folder = huggingface_hub.snapshot_download(
         repo, revision=revision or None, allow_patterns=wanted, local_files_only=offline
     )

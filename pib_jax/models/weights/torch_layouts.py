@@ -54,7 +54,14 @@ def read_block(
 
 def settings(files: CheckpointFiles) -> dict[str, Any]:
     """The architecture's arguments: timm nests them, and Hugging Face does not."""
-    return files.config.get("model_args", {}) if "architecture" in files.config else files.config
+    return (
+        (files.config.get("model_args") or {}) if "architecture" in files.config else files.config
+    )
+
+
+def timm_pooling(files: CheckpointFiles) -> str:
+    """Empty where no config of timm's states it."""
+    return str(settings(files).get("global_pool") or files.config.get("global_pool") or "")
 
 
 def gelu_form(files: CheckpointFiles) -> str:
@@ -71,6 +78,7 @@ def with_pixel_statistics(
     """From the checkpoint's configs, or else the `usual` ones of its family."""
     if (stated := _stated_statistics(files)) or not usual:
         return imported._replace(pixels=stated)
+    usual = _rescaled(usual, files)
     guess = (
         f"{files.weights[0]} states no pixel statistics, so those of its layout's family are "
         f"assumed: mean {usual[0]}, std {usual[1]}. model.pixel_mean and model.pixel_std override "
@@ -84,11 +92,20 @@ def _stated_statistics(files: CheckpointFiles) -> PixelStatistics | None:
     if "mean" in stated and "std" in stated:
         return _channels(stated["mean"]), _channels(stated["std"])
     if files.preprocessor.get("do_normalize") is False:
-        return _channels(0), _channels(1)
+        return _rescaled((_channels(0), _channels(1)), files)
     if "image_mean" in files.preprocessor and "image_std" in files.preprocessor:
         stated = files.preprocessor
-        return _channels(stated["image_mean"]), _channels(stated["image_std"])
+        return _rescaled((_channels(stated["image_mean"]), _channels(stated["image_std"])), files)
     return None
+
+
+def _rescaled(statistics: PixelStatistics, files: CheckpointFiles) -> PixelStatistics:
+    """From the units of a Hugging Face preprocessor to those of pixels in 0 to 1."""
+    stated = files.preprocessor
+    factor = stated.get("rescale_factor") or 1 / 255
+    white = 255 if stated.get("do_rescale") is False else round(255 * factor, 9)
+    mean, std = (tuple(value / white for value in values) for values in statistics)
+    return mean, std
 
 
 def _channels(values: float | list[float]) -> tuple[float, ...]:

@@ -43,9 +43,22 @@ def from_timm(tensors: Tensors, files: CheckpointFiles, heads: int) -> Imported:
     settings = shared.settings(files)
     heads = heads or settings.get("num_heads") or usual_heads
     fields = {"heads": heads, "depth": settings.get("depth"), "gelu": shared.gelu_form(files)}
-    spec, params = _read(tensors, TIMM, fields, settings)
+    names = TIMM
+    if "fc_norm.weight" in tensors:
+        if shared.timm_pooling(files) != "token":
+            raise UserError(about_pooling(tensors.path, "fc_norm"))
+        names = TIMM._replace(norm="fc_norm")  # On the class token, it is the usual final norm.
+    spec, params = _read(tensors, names, fields, settings)
     usual = families.IMAGENET if moco or mae or dinov2 else None
     return shared.with_pixel_statistics(Imported(spec, params, None, guesses), files, usual)
+
+
+def about_pooling(where: object, sign: str) -> str:
+    return (
+        f"{where} was trained on the pooled patches ({sign}), and pib_jax reads such a ViT's "
+        "class token, whose features would differ. Use a checkpoint with global_pool='token', "
+        "such as the one that it was fine-tuned from."
+    )
 
 
 def from_hugging_face(tensors: Tensors, files: CheckpointFiles, heads: int) -> Imported:
