@@ -17,12 +17,13 @@ from pib_jax.config.files import Command
 from pib_jax.config.presets import Settings
 from pib_jax.config.values import Key
 from pib_jax.data.dataset import Dataset, Listing
-from pib_jax.data.given import each_image, source_or_listing
+from pib_jax.data.given import each_image, given_path, require_paths, source_or_listing
 from pib_jax.data.images import ImageLike
-from pib_jax.data.readers.arrays import source_name
+from pib_jax.data.readers.arrays import IN_MEMORY, label_name, same_groups, source_name
 from pib_jax.data.readers.text import class_number
+from pib_jax.data.reading import NONE
 from pib_jax.engine import gpus
-from pib_jax.engine.devices import Devices
+from pib_jax.engine.devices import Devices, refuse_fork
 from pib_jax.errors import UserError, unknown_choice
 from pib_jax.evaluation.explanation import Explanation
 from pib_jax.evaluation.inference import Classified, path_of, refuse_unreadable
@@ -34,7 +35,6 @@ from pib_jax.pipeline.request import finished_result, open_request, run_config
 from pib_jax.pipeline.restore import TrainedRun, restore
 from pib_jax.pipeline.run import train
 from pib_jax.pipeline.thresholds import ThresholdRequest, set_thresholds
-from pib_jax.storage import local_path
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.store.tracking import Callback
 from pib_jax.structs import Output, Tree
@@ -115,8 +115,13 @@ class Model:
         """
         from pib_jax.analysis import explain
 
-        each, folder = each_image(images), None if output is None else local_path(output)
-        labels = None if label is None else [class_number(str(label), self.classes)] * len(each)
+        refuse_fork()
+        each, folder = each_image(images), None if output is None else given_path(output)
+        labels = (
+            None
+            if label is None
+            else [class_number(label_name(0, label), self.classes)] * len(each)
+        )
         nearest = Key(0, "", least=0, most=explain.MOST_NEAREST).check("nearest", nearest)
         explain.check_request(folder, len(each))
         self._say_what_it_lacks()
@@ -154,12 +159,12 @@ class Model:
         from pib_jax.analysis.compare import compare
 
         if output is not None:
-            compare_page.check_output(local_path(output))
+            compare_page.check_output(given_path(output))
         other = later if isinstance(later, Model) else load(later)
         comparison = compare(self._run, other._run, *source_or_listing(data, labels))
         record = comparison.record()
         if output is not None:
-            compare_page.write(comparison, record, local_path(output))
+            compare_page.write(comparison, record, given_path(output))
         return record
 
     def refit(self, workdir: PathLike) -> "Model":
@@ -194,6 +199,7 @@ class Model:
             pixels: [images, size, size, 3] from 0 to 255, as `preprocess` gives them.
             rng_keys: A random key for each image, to switch on the noise of training.
         """
+        refuse_fork()
         model = self._run.engine.model.in_float32()
         tuning = dataclasses.replace(model.tuning, prompt_transform=None)
         plain = dataclasses.replace(model, tuning=tuning)
@@ -218,7 +224,7 @@ class Model:
         names an HTML page to write. With `present_classes`, the model chooses only among the
         classes that the images have.
         """
-        page = None if report is None else local_path(report)
+        page = None if report is None else given_path(report)
         dataset = self._run.dataset(*source_or_listing(data, labels))
         return self._run.evaluate(dataset, split, page, present_classes)
 
@@ -235,10 +241,10 @@ class Model:
         for name in options.keys() - known:
             raise unknown_choice("option", name, known)
         options = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
-        paths = [o.workdir if isinstance(o, Model) else local_path(o) for o in (self, *others)]
+        paths = [o.workdir if isinstance(o, Model) else given_path(o) for o in (self, *others)]
         moved = {"backbone": self._run.settings["model.backbone"]} if not others else {}
         return diagnose(
-            from_runs(paths), local_path(output), Options(**moved | options), self._in_memory()
+            from_runs(paths), given_path(output), Options(**moved | options), self._in_memory()
         )
 
     def export(
@@ -255,16 +261,17 @@ class Model:
         """
         from pib_jax.export.bundle import export
 
+        refuse_fork()
         formats = [formats] if isinstance(formats, str) else formats
-        check_request(local_path(output), formats, data)
+        check_request(given_path(output), formats, data)
         export(
             self._run,
-            local_path(output),
+            given_path(output),
             formats,
             None if data is None else os.fspath(data),
             int8_tolerance,
         )
-        return local_path(output)
+        return given_path(output)
 
     def _in_memory(self) -> Dataset | None:
         return self._run.dataset() if self._run.given else None
@@ -282,6 +289,7 @@ def fit(
     data: PathLike | Images | tuple[Images, Sequence[Any]],
     labels: Sequence[Any] | np.ndarray | None = None,
     *,
+    groups: Sequence[Any] | np.ndarray | None = None,
     workdir: PathLike | None = None,
     callback: Callback | None = None,
     **settings: Any,
@@ -291,15 +299,24 @@ def fit(
     Args:
         data: Anything that `data.source` takes; or images, with their `labels`.
         labels: A name or number for each image.
+        groups: A value for each image, such as its patient. Images that share one stay in one
+            split. The setting `group` takes these too, or a column's name or a pattern.
         workdir: By default a folder under `runs/`, named for the data and the settings.
         callback: Is called after each epoch with its row of `metrics.jsonl`.
         settings: Config keys, by the end of their name (`epochs=5`) or in full, as
             `train={"epochs": 5}`.
     """
-    source, listing = source_or_listing(data, labels)
+    if groups is not None and settings.get("group") is not None:
+        raise UserError("`group` and `groups` mean the same. Give one of them.")
+    groups = settings.pop("group", None) if groups is None else groups
+    if isinstance(groups, str | os.PathLike):
+        groups, settings["group"] = None, groups
+    source, listing = source_or_listing(data, labels, groups)
     if listing is not None:
         source = source_name(listing)
     given = {full_name(name): value for name, value in flatten(settings).items()}
+    if listing is not None and given.get("data.group") not in (None, "", NONE):
+        require_paths(listing)
     given = {"recipe": "tuned", **given, "data.source": source or ""}
     return _trained(given, workdir, listing, callback)
 
@@ -307,7 +324,11 @@ def fit(
 def _trained(
     given: Settings, workdir: PathLike | None, listing: Listing | None, callback: Callback | None
 ) -> Model:
-    request = open_request(Command(given), None if workdir is None else os.fspath(workdir))
+    request = open_request(Command(given), None if workdir is None else given_path(workdir))
+    if listing is not None and request.moved:
+        before = request.folder.settings()["data.source"]
+        if before.startswith(IN_MEMORY) and not same_groups(before, request.config.data.source):
+            raise request.folder.another_run("the groups of its images")
     # The model must survive a change of directory.
     request = dataclasses.replace(request, folder=RunFolder(request.folder.path.absolute()))
     if finished_result(request, listing):
@@ -324,7 +345,7 @@ def load(run: PathLike, *, backbone: PathLike | None = None, precision: str | No
         precision: `float32`, `bfloat16` or `auto`; by default the run's setting.
     """
     overrides = {"model.backbone": backbone, "train.precision": precision}
-    return Model(restore(local_path(run).absolute(), flatten(overrides)))
+    return Model(restore(given_path(run).absolute(), flatten(overrides)))
 
 
 class Pretrained(NamedTuple):

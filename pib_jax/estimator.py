@@ -1,9 +1,11 @@
 """`pib_jax.Classifier`: `fit` and the model, as a scikit-learn estimator."""
 
 import os
+import shutil
 import tempfile
+import weakref
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
@@ -12,7 +14,8 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from pib_jax import api
 from pib_jax.config.build import flatten, full_name
-from pib_jax.data.readers.arrays import label_name
+from pib_jax.data.given import given_path, items
+from pib_jax.data.readers.arrays import label_name, require_order
 from pib_jax.errors import UserError
 
 # Cross-validation does the testing, so the images that a test split would take can train.
@@ -23,12 +26,27 @@ _WITHOUT_TEST: dict[str, Any] = {
 }
 
 
+class _TemporaryFolder:
+    """A temporary folder that a forked child leaves to its parent when it exits."""
+
+    def __init__(self) -> None:
+        self.name = tempfile.mkdtemp(prefix="pib_jax-")
+        weakref.finalize(self, self._remove, self.name, os.getpid())
+
+    @staticmethod
+    def _remove(name: str, owner: int) -> None:
+        if os.getpid() == owner:
+            shutil.rmtree(name, ignore_errors=True)
+
+
 class Classifier(ClassifierMixin, BaseEstimator):
     """Takes a path or an image for each sample. A parameter left at None is chosen as `fit` does.
 
     `settings` holds any other config keys. The run lies in a temporary folder, and a pickle holds
     its files, though not the backbone.
     """
+
+    __metadata_request__fit: ClassVar = {"groups": True}  # Routing passes them on unasked.
 
     def __init__(
         self,
@@ -46,14 +64,17 @@ class Classifier(ClassifierMixin, BaseEstimator):
         self.epochs, self.minutes, self.learning_rate = epochs, minutes, learning_rate
         self.seed, self.settings = seed, settings
 
-    def fit(self, X: Any, y: Any) -> "Classifier":
+    def fit(self, X: Any, y: Any, groups: Any = None) -> "Classifier":
+        """Samples that share one of the `groups` stay together, in training or in validation."""
+        require_order("images", X)
+        require_order("labels", y)
         check_classification_targets(y := column_or_1d(y, warn=True))
         named = {name: value for name, value in self.get_params().items() if name != "settings"}
         given = {
             full_name(k): v for k, v in (flatten(self.settings or {}) | flatten(named)).items()
         }
-        folder = tempfile.TemporaryDirectory(prefix="pib_jax-")
-        model = api.fit(_samples(X), y, workdir=folder.name, **_WITHOUT_TEST | given)
+        folder = _TemporaryFolder()
+        model = api.fit(_samples(X), y, groups=groups, workdir=folder.name, **_WITHOUT_TEST | given)
         self.classes_, self._folder, self._model = np.unique(y), folder, model
         model._keep_alive = folder
         return self
@@ -93,7 +114,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({name: value for name, value in state.items() if name != "_files"})
         if "_files" in state:
-            self._folder = tempfile.TemporaryDirectory(prefix="pib_jax-")
+            self._folder = _TemporaryFolder()
             for name, content in state["_files"].items():
                 (path := Path(self._folder.name, name)).parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(content)
@@ -101,7 +122,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
 def _samples(X: Any) -> list[Any]:
     """One image for each row, so that nothing is taken for one image or expands into many."""
-    if isinstance(X, str | bytes | os.PathLike):
+    if isinstance(X, str | bytes | bytearray | os.PathLike):
         raise UserError("X is a list of images or of their paths. For a folder, use pib_jax.fit.")
     if hasattr(X, "shape"):
         X = np.asarray(X)
@@ -112,7 +133,7 @@ def _samples(X: Any) -> list[Any]:
                 f"X has the shape {X.shape}. Give uint8 [images, height, width] or "
                 "[images, height, width, channels]."
             )
-    for one in (samples := list(X)):
-        if isinstance(one, str | os.PathLike) and Path(one).is_dir():
+    for one in (samples := items(X)):
+        if isinstance(one, str | os.PathLike) and given_path(one).is_dir():
             raise UserError(f"{one} is a folder. Each sample is one image.")
     return samples

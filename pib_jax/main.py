@@ -7,6 +7,7 @@ import contextlib
 import gc
 import io
 import logging
+import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
@@ -45,18 +46,23 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0
     except SystemExit as stop:  # From argparse, after --help or a wrong flag.
         return int(stop.code or 0)
+    except BrokenPipeError:  # The reader has had enough, as `head` does.
+        return 1
     except (UserError, RunError, OSError) as error:
-        print(f"pib: {error}", file=sys.stderr)
+        _say(str(error))
         return 2 if isinstance(error, UserError) else 1
     except MemoryError:
-        print(
-            "pib: this machine ran out of memory. Lower the batch or image size.", file=sys.stderr
-        )
+        _say("this machine ran out of memory. Lower the batch or image size.")
         return 1
     except KeyboardInterrupt:
         resumes = " The same command goes on from what was saved." * (command in _RESUMABLE)
-        print(f"pib: interrupted.{resumes}", file=sys.stderr)
+        _say(f"interrupted.{resumes}")
         return 1
+
+
+def _say(failure: str) -> None:
+    with contextlib.suppress(BrokenPipeError):  # The exit status must still tell.
+        print(f"pib: {failure}", file=sys.stderr)
 
 
 def cli() -> None:
@@ -66,6 +72,11 @@ def cli() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     status = main()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # There is nothing left to stop.
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except BrokenPipeError:  # Python would try again as it exits, and complain.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     sys.exit(status)
 
 

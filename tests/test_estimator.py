@@ -37,6 +37,9 @@ def test_a_pickle_outlives_the_run_and_labels_keep_their_order(blank, toy_settin
     pixels, folder = fitted.model_.preprocess(paths[100:]), fitted.model_.workdir
     chances, stored = fitted.predict_proba(pixels), pickle.dumps(fitted)
     assert np.array_equal(fitted.classes_[chances.argmax(axis=1)], fitted.predict(pixels))
+    buffer = np.zeros_like(pixels[0])
+    reused = (np.copyto(buffer, frame) or buffer for frame in pixels)
+    assert np.array_equal(fitted.predict_proba(reused), chances)
     assert fitted.score(pixels, labels[100:]) > 0.5
     fitted.fit(paths[:100], numbers[:100].astype(float))
     assert fitted.predict(pixels).dtype == float
@@ -61,5 +64,7 @@ def test_bad_input(blank, tmp_path):
     ):
         with pytest.raises(pib_jax.UserError, match=message):
             blank.fit(images, [0, 1])
+    with pytest.raises(pib_jax.UserError, match="labels are a dict"):
+        blank.fit([tmp_path, tmp_path], {0: "a", 1: "b"})
     with pytest.raises(ValueError, match="continuous"):
         blank.fit([tmp_path, tmp_path], [0.5, 1.7])

@@ -57,6 +57,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     for name, module in COMMANDS.items():
         about = (module.__doc__ or "").splitlines()[0]
         command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        command.register("type", Path, _filled_path)
         module.add_arguments(command)
         command.add_argument(
             "--extension",
@@ -81,6 +82,13 @@ def parse(argv: list[str]) -> argparse.Namespace:
     elif rest:
         raise UserError(f"Unexpected argument {rest[0]!r}. See `pib {args.command} --help`.")
     return args
+
+
+def _filled_path(text: str) -> Path:
+    """An unset shell variable leaves an empty path, which would mean the current folder."""
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty; for the current folder, give '.'")
+    return Path(text)
 
 
 def _local(value: object) -> object:

@@ -77,7 +77,7 @@ def as_image(
         if file := _file_behind(image):
             return decode(file, name, pixel_range)
         return _named(name, decoder.as_shown, _loaded(image), pixel_range)
-    pixels = np.asarray(image)
+    pixels = _as_array(image)
     if pixels.ndim == 3 and pixels.shape[2] == 1:
         pixels = pixels[..., 0]
     if pixels.ndim not in (2, 3) or not pixels.size or (pixels.ndim == 3 and pixels.shape[2] > 4):
@@ -93,7 +93,14 @@ def snapshot(image: ImageLike) -> ImageLike:
         return image
     if isinstance(image, Image.Image):
         return _file_behind(image) or _loaded(image).copy()
-    return np.asarray(image).copy()
+    return _as_array(image).copy()
+
+
+def _as_array(image: Any) -> np.ndarray:
+    try:
+        return np.asarray(image)
+    except ValueError:  # Such as an image paired with its label.
+        raise ImageError(f"the {type(image).__name__}", "it is no array of pixels") from None
 
 
 def unconverted(image: Image.Image) -> Image.Image:

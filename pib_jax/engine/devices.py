@@ -1,6 +1,8 @@
 """The devices of a run: choosing them, and moving arrays to and from them."""
 
 import dataclasses
+import functools
+import os
 import platform
 import re
 from collections.abc import Callable
@@ -18,6 +20,21 @@ AXIS = "devices"
 _AMD_WITH_BFLOAT16 = re.compile(r"gfx(908|90a|9[4-9]|1[1-9]\d\d)")  # From CDNA and RDNA 3 on.
 
 
+@functools.cache
+def _first_process() -> int:
+    return os.getpid()
+
+
+def refuse_fork() -> None:
+    """JAX's threads do not survive a fork, and the child would wait for them for ever."""
+    if _first_process() != os.getpid():
+        raise UserError(
+            "This process was forked from one that had loaded a model, and JAX cannot compute in "
+            "it. Call pib_jax.load only in the workers (in gunicorn, leave out --preload), or "
+            "start them with multiprocessing's 'spawn'."
+        )
+
+
 @dataclasses.dataclass(frozen=True)
 class Devices:
     local: tuple[Any, ...]
@@ -26,6 +43,7 @@ class Devices:
     @classmethod
     def choose(cls, count: int = 0) -> "Devices":
         """The first `count` devices of this process; 0 is all."""
+        refuse_fork()
         local = jax.local_devices()
         if count > len(local):
             raise UserError(f"train.devices is {count}, but JAX sees {len(local)} here.")
@@ -104,6 +122,7 @@ class Devices:
         return self._put(parts, self._sharding(AXIS))
 
     def _put(self, tree: Tree, sharding: jax.NamedSharding) -> Tree:
+        refuse_fork()
         return jax.device_put(tree, sharding)
 
     def _sharding(self, *axes: str) -> jax.NamedSharding:
