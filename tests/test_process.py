@@ -8,7 +8,7 @@ import pytest
 import toys
 
 FORKING = """
-import os, pickle, signal, sys, warnings
+import faulthandler, os, sys, warnings
 import numpy as np
 import pib_jax
 
@@ -18,7 +18,7 @@ run, image = sys.argv[1], np.zeros((16, 16, 3), np.uint8)
 def in_a_child(*calls):
     sys.stdout.flush()
     if not os.fork():
-        signal.alarm(200)
+        faulthandler.dump_traceback_later(60, exit=True)
         for call in calls:
             try:
                 print(call())

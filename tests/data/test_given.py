@@ -59,7 +59,7 @@ def test_a_model_answers_for_each_frame_of_a_camera(finished_run, toy_settings):
         pib_jax.load(finished_run),
         toys.listed(toy_settings["data.source"], "test"),
     )
-    frames, labels = model.preprocess(paths[:12]), numbers[:12]
+    frames, labels = model.preprocess(paths[:12]), np.array(model.classes)[numbers[:12]]
     assert len(set(model.predict(frames))) > 1
     assert model.predict(camera("array", frames)) == model.predict(frames)
     np.testing.assert_array_equal(model.embed(camera("image", frames)), model.embed(frames))

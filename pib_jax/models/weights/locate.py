@@ -1,6 +1,7 @@
 """From a short name, a Hub id or a path to files on this machine. Imports no JAX."""
 
 import contextlib
+import os
 import re
 import shlex
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from pib_jax.errors import UserError, unknown_choice
 from pib_jax.models.published import BACKBONES, Published
 from pib_jax.models.weights.families import check_config
-from pib_jax.storage import cache_dir, read_json
+from pib_jax.storage import cache_dir, local_path, read_json
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w.-]+))?")
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
@@ -19,13 +20,13 @@ SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".tar", ".ckpt", ".npz")
 
 def is_path(name: str) -> bool:
     """Whether `name` means a file or folder. A short name wins over a folder of that name."""
-    return name not in BACKBONES and Path(name).expanduser().exists()
+    return name not in BACKBONES and os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111 (never raise)
 
 
 def locate(name: str, download: bool = True) -> Path:
     """The checkpoint's file or folder, downloaded from the Hub if need be."""
     if is_path(name):
-        return Path(name).expanduser()
+        return local_path(name)
     if name in BACKBONES:
         return _published(name, BACKBONES[name], download)
     if _HUB_ID.fullmatch(name) and not name.endswith(SUFFIXES) and not Path(name).parent.is_dir():
