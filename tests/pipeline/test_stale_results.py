@@ -49,7 +49,7 @@ def test_changed_data_is_named_alike_by_all(on_photos, tmp_path, capsys, caplog,
     assert "lost the class 'ant'" in again()
     (tmp_path / "ant").rename(photos / "ant")
     Image.new("RGB", (16, 16)).save(photos / "bee" / "new.png")
-    assert "Left out 1 image" in again(refusal=False)
+    assert "gained 1 image" in again()
     (photos / "bee" / "new.png").replace(photos / "bee" / "0.png")
     assert "have been replaced" in again()
 

@@ -18,6 +18,7 @@ from data.pictures import names, pixels, write_classes, write_image
 from pib_jax.config.build import flatten, nest
 from pib_jax.data.readers import folders, layouts, text
 from pib_jax.data.reading import Reading
+from pib_jax.data.reopen import Growth
 from pib_jax.errors import UserError
 from pib_jax.main import main
 from pib_jax.pipeline import data
@@ -41,9 +42,9 @@ class Started:
     def inputs(self):
         return {"classes": list(self.dataset.classes), "data": data.describe_data(self.dataset)}
 
-    def reopen(self, source=None):
+    def reopen(self, source=None, growth=Growth.NONE):
         moved = {"data.source": str(source)} if source else {}
-        return data.recall_data(run_config(self.given | moved), self)
+        return data.recall_data(run_config(self.given | moved), self, growth=growth)
 
     def rows(self):
         return pq.read_table(self.path / "images.parquet").to_pylist()
@@ -133,7 +134,7 @@ def test_changes_to_the_files_are_told_apart(photos, tmp_path, caplog):
     (photos / "a/0.png").rename(photos / "a/renamed.png")
     assert summary(run.reopen()) == before and "Left out" not in caplog.text
     write_image(photos / "a/new.png")
-    assert summary(run.reopen()) == before and "Left out 1 image" in caplog.text
+    assert summary(run.reopen(growth=Growth.ANY)) == before and "Left out 1 image" in caplog.text
     (photos / "b/0.png").rename(photos / "a/was_b.png")
     with pytest.raises(UserError, match=r"1 image\(s\) are gone or unreadable, such as b/0\.png"):
         run.reopen()
@@ -231,9 +232,11 @@ def stored(tmp_path):
     return tmp_path
 
 
-def recall(run, source):
+def recall(run, source, growth=Growth.NONE):
     folder = RunFolder(run)
-    return data.recall_data(nest(folder.settings() | {"data.source": str(source)}), folder)
+    return data.recall_data(
+        nest(folder.settings() | {"data.source": str(source)}), folder, growth=growth
+    )
 
 
 def checksums(folder):
@@ -265,12 +268,16 @@ def test_a_resumed_older_run_gains_the_table_and_loses_nothing(stored, caplog):
     assert np.array_equal(folder.images.seen(), seen)
     assert np.array_equal(folder.images.held_out(), held_out)
     write_image(photos / "dent/part999_0.png")
-    assert summary(recall(run, photos)) == summary(dataset) and "Left out 1 image" in caplog.text
+    assert (
+        summary(recall(run, photos, Growth.ANY)) == summary(dataset)
+        and "Left out 1 image" in caplog.text
+    )
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
+        (lambda top: write_image(top / "photos/dent/new.png"), "gained 1 image"),
         (lambda top: write_image(top / "photos/rust/0.png"), "gained the class 'rust'"),
         (lambda top: write_image(top / "photos/dent/part000_0.png"), "have been replaced"),
         (lambda top: (top / "photos/dent/part000_0.png").unlink(), "gone or unreadable"),
