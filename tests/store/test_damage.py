@@ -42,9 +42,15 @@ def refusals(path, places, read, name):
 
 def test_any_flipped_byte_of_a_probe_is_noticed(own_run):
     weights.save(path := own_run / "probe.safetensors", TREE, c=10.0)
-    assert refusals(path, 10_000, lambda: weights.load(path), path.name) > TREE["head"].nbytes
+
+    def read():
+        return (record := weights.load(path))["arrays"], record["c"]
+
+    assert refusals(path, 10_000, read, path.name) > TREE["head"].nbytes
 
 
+# Orbax leaves reads running when one of them fails.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_a_flipped_byte_of_a_checkpoint_stops_a_resume(tmp_path):
     with Checkpoints(folder := tmp_path / "checkpoints") as checkpoints:
         checkpoints.save(STATE, TREE, Progress([{"val_accuracy": 71.0}], 1))
@@ -85,10 +91,12 @@ def test_an_edited_result_is_refused(own_run, toy_settings, refused, change):
 
 
 def test_another_runs_files_are_refused(toy_settings, own_run, tmp_path, refused):
-    assert main(toys.flags(toy_settings | {"seed": 1}, other := tmp_path / "other")) == 0
+    other = tmp_path / "other"
+    assert main(toys.flags(toy_settings | {"seed": 1}, other)) == 0
     weights.save(other / "probe.safetensors", TREE)
+    shutil.copy(other / "probe.safetensors", own_run)
     with pytest.raises(UserError, match=r"probe\.safetensors is another run's"):
-        weights.load(type(other)(shutil.copy(other / "probe.safetensors", own_run)))
+        weights.load(own_run / "probe.safetensors")
     for name in ("result.json", "config.json"):
         whole = (own_run / name).read_bytes()
         shutil.copy(other / name, own_run)
