@@ -1,6 +1,7 @@
 """Changed data never gets the old model, and the old run still opens on its own images."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -68,7 +69,7 @@ def test_a_changed_file_of_groups_is_other_data(photos, tmp_path, inside):
     file = (photos if inside else tmp_path) / "parts.csv"
     write_groups(file, photos, 4, relative=inside)
     run = Started(tmp_path / "run", photos, **{} if inside else {"group": file})
-    file.write_text(file.read_text().replace(",g", ",part "))
+    file.write_text(re.sub(r",g(\d)", r",part \1", file.read_text()))
     assert summary(run.reopen()) == summary(run.dataset)
     write_groups(file, photos, 2, relative=inside)
     with pytest.raises(DataChangedError, match="groups have changed"):

@@ -277,7 +277,7 @@ def test_a_resumed_older_run_gains_the_table_and_loses_nothing(stored, caplog):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda top: write_image(top / "photos/dent/new.png"), "gained 1 image"),
+        (lambda top: write_image(top / "photos/dent/part999_0.png"), "gained 1 image"),
         (lambda top: write_image(top / "photos/rust/0.png"), "gained the class 'rust'"),
         (lambda top: write_image(top / "photos/dent/part000_0.png"), "have been replaced"),
         (lambda top: (top / "photos/dent/part000_0.png").unlink(), "gone or unreadable"),
