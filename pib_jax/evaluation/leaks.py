@@ -42,9 +42,11 @@ def in_own_split(dataset: Dataset, split: str, trained: str, inherited: np.ndarr
     leaks = _gathered(dataset, split, kinds)
     if split != "test" or trained != "train" or not (close := overlaps(dataset, split, "val")):
         return leaks
-    # Validation images only choose among models, so their kin count if nothing else is left.
     strict = _gathered(dataset, split, kinds | {_OF_VALIDATION: np.any([*close.values()], axis=0)})
-    return strict if strict.counted.any() else strict._replace(counted=leaks.counted)
+    if leaks.kinds or strict.counted.any():
+        return strict
+    # The test split is a second validation split. Those only choose among models, so it counts.
+    return strict._replace(counted=leaks.counted)
 
 
 def in_other_data(dataset: Dataset, split: str, seen: np.ndarray) -> Leaks:

@@ -3,7 +3,6 @@
 import csv
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -199,15 +198,12 @@ def test_a_refit_of_a_probe_in_memory_is_the_probe_on_all_images(toy_settings, t
 
 def test_a_refit_repeats_only_the_epochs_that_were_kept(own_run):
     folder, refit = RunFolder(own_run), {"train.refit_of": own_run}
-    config = json.loads(Path(own_run, "config.json").read_text())
-    config["train"]["solve_head"] = True
-    folder.write("config.json", config)
+    folder.record(folder.settings() | {"train.solve_head": True}, folder.inputs())
     for kept in (folder.result()["epochs"], 1):
         folder.write("result.json", (result := folder.result()) | {"selected_epoch": kept})
         train = run_config(refit).train
         assert (train.epochs, train.solve_head) == (kept, kept == result["epochs"])
-    config["data"]["shots"] = 4
-    folder.write("config.json", config)
+    folder.record(folder.settings() | {"data.shots": 4}, folder.inputs())
     with pytest.raises(pib_jax.UserError, match="shots"):
         run_config(refit)
 

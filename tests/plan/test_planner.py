@@ -176,8 +176,15 @@ def test_a_head_with_few_steps_for_each_class_is_solved(images, classes, setting
 @pytest.mark.parametrize(
     ("counts", "balanced"), [((50, 45), False), ((200, 20, 0), True), ((100, 90, 80, 10), False)]
 )
-def test_only_a_class_that_swamps_the_rest_brings_balance(counts, balanced):
+def test_under_plain_accuracy_only_a_class_that_swamps_the_rest_brings_balance(counts, balanced):
     assert planned(10, counts=counts)[0].data.balanced == balanced
+
+
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize("minutes", [1, 10])
+def test_a_parent_competes_whatever_the_time(finished_run, minutes, late):
+    config, _ = planned(minutes, late=late, **{"train.init_from": str(finished_run)})
+    assert (config.train.select, config.train.probe_only) == ("best", False)
 
 
 @pytest.mark.parametrize(
