@@ -61,7 +61,7 @@ def test_a_small_draw_from_even_classes_is_seldom_uneven():
 def test_the_balanced_interval_covers_the_truth_and_is_not_much_wider(sizes, recalls, burst):
     rng, labels = np.random.default_rng(0), np.arange(len(sizes)).repeat(sizes)
     groups = np.arange(len(labels)).repeat(burst)
-    draws = rng.random((200, len(labels))) < np.array(recalls)[labels]
+    draws = rng.random((800, len(labels))) < np.array(recalls)[labels]
     ends = np.array([rates.balanced_interval(d[groups], labels[groups], groups) for d in draws])
     truth = 100 * np.mean(recalls)
     assert ((ends[:, 0] <= truth) & (truth <= ends[:, 1])).mean() >= 0.92
