@@ -51,7 +51,7 @@ _STORED = {
     ("suite.json", '"format_version":'): "suite.json runs jobs extensions",
     ("inputs.json", '"format_version":'): "inputs.json config.json result.json images.parquet "
     "metrics.jsonl checkpoints probe.json probe.safetensors start.safetensors features.npz "
-    "thresholds.json failure.json extensions tensorboard wandb",
+    "parent.safetensors thresholds.json failure.json extensions tensorboard wandb",
 }
 
 

@@ -1,7 +1,6 @@
 """Finds the images of a stored table again, and says how the data has changed if they are not."""
 
 import collections
-import contextlib
 import dataclasses
 import enum
 import hashlib
@@ -17,6 +16,7 @@ from pib_jax.data.checks.scan import scan_listing
 from pib_jax.data.dataset import Dataset, Listing, SourceFiles
 from pib_jax.data.readers.inventory import UNUSED_TABLES
 from pib_jax.data.readers.rows import TableImages
+from pib_jax.data.readers.text import class_key
 from pib_jax.data.readers.tree import Folder, Walk
 from pib_jax.data.reading import COLUMN_KEYS, Reading
 from pib_jax.data.splits import divisible
@@ -120,14 +120,14 @@ def find(
     """
     files, by_folder = stored.files, stored.variant == "folders"
     untouched = files and files.digest == _digest_of_files(source, files.label_files, reading)
-    in_place = _by_paths(stored, source, reading, workers) if untouched or by_folder else None
+    # Otherwise another table of the same images, with other labels, would pass for the run's.
+    trust_paths = untouched or by_folder or growth is Growth.ANY
+    in_place = _by_paths(stored, source, reading, workers) if trust_paths else None
     unwatched = skips_unreadable or (files and not files.groups and _group_file(reading))
     if in_place and untouched and not (unwatched and growth is Growth.NONE):
         return in_place
-    if in_place and growth is Growth.ANY:  # Its labels are in its paths.
-        with contextlib.suppress(UserError):
-            listed = read()
-            growth.admit(listed.table["path"][_at_new_paths(stored, listed)].tolist())
+    if in_place and growth is Growth.ANY:
+        _check_beside(stored, read)
         return in_place
     listed = read()
     listing, _ = scan_listing(listed, workers)
@@ -155,6 +155,24 @@ def _by_paths(stored: Dataset, source: Path, reading: Reading, workers: int) -> 
     listing, scan = scan_listing(Listing(*about, reading=reading), workers)
     same = np.array_equal(scan.facts["digest"], stored.table["digest"])
     return _located(stored, listing, listing.table) if same else None
+
+
+def _check_beside(stored: Dataset, read: Callable[[], Listing]) -> None:
+    """Of images that are in their places: says what came since, and refuses other labels."""
+    try:
+        listing = read()
+    except UserError:
+        if stored.variant != "folders":  # There, an image's path is its label.
+            raise
+        return
+    if not stored.variant == listing.variant == "folders":
+        old, new = ([*map(class_key, one.classes)] for one in (stored, listing))
+        labels = dict(stored.table[["path", "label"]].tolist())
+        rows = zip(listing.relative_paths(listing.table), listing.table["label"], strict=True)
+        for path, label in rows:
+            if path in labels and old[labels[path]] != new[label]:
+                raise DataChangedError(f"some labels have been replaced, such as {path}")
+    Growth.ANY.admit(listing.table["path"][_at_new_paths(stored, listing)].tolist())
 
 
 def _at_new_paths(stored: Dataset, listing: Listing) -> np.ndarray:

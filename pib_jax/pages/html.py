@@ -8,9 +8,7 @@ from urllib.parse import quote
 from markupsafe import Markup
 
 from pib_jax import outputs
-from pib_jax.errors import UserError
 from pib_jax.pages.cells import printable
-from pib_jax.storage import check_writable
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
@@ -71,25 +69,8 @@ def figure(image: bytes, alt: str, *caption: str, kind: str = "png") -> Markup:
     return tag("figure", picture, tag("figcaption", *caption))
 
 
-def is_ours(path: Path) -> bool:
-    return path.is_file() and outputs.GENERATOR.encode() in path.read_bytes()[:400]
-
-
 def check_page_path(path: Path) -> None:
-    """Only an earlier page of pib_jax's is replaced."""
-    if path.is_dir():
-        raise UserError(f"{path} is a folder. Name a file, such as report.html.")
-    if path.is_file() and not is_ours(path):
-        raise UserError(f"{path} exists, and pib_jax did not write it. Choose another name.")
-    check_writable(path.parent)
-
-
-def check_page_folder(page: Path, *others: str) -> None:
-    """The files that go with a page are replaced only together with an earlier page."""
-    check_page_path(page)
-    for name in () if page.exists() else others:
-        if page.with_name(name).exists():
-            raise UserError(f"{page.parent} holds a {name} of your own. Choose another folder.")
+    outputs.check_file(path)
 
 
 def write_page(path: Path, title: str, *parts: str) -> None:

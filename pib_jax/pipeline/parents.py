@@ -18,7 +18,7 @@ def with_their_settings(given: Settings) -> Settings:
     if path := given.get("train.refit_of"):
         repeated = _repeated(RunFolder(path)) | {"train.refit_of": path}
         for name in defining(given).keys() - LOCATIONS:
-            if given[name] != repeated[name]:  # Its temperature holds only for the same training.
+            if given[name] != repeated[name]:  # Its score speaks only for the same training.
                 raise UserError(
                     f"A refit repeats its run, but {name} differs. Use `pib refit RUN`, and leave "
                     "train.refit_of out."
@@ -57,11 +57,9 @@ def _repeated(source: RunFolder) -> Settings:
     source.require_finished()
     result, old = source.result(), source.settings()
     if result["val_accuracy"] is None:
-        raise UserError(
-            f"{source.path} had no validation images, so it has no calibration to keep."
-        )
+        raise UserError(f"{source.path} had no validation images, so it has no choices to repeat.")
     if old["data.shots"]:
-        raise UserError(f"{source.path} has data.shots, so its calibration would not fit a refit.")
+        raise UserError(f"{source.path} has data.shots, so its score would not speak for a refit.")
     settings = old | {"auto": (), "data.folds": 0, "train.select": "last", "train.probe": False}
     settings["train.devices"] = KEYS["train.devices"].default
     images = result["data"]["images"]  # As many passes over more images take more steps.

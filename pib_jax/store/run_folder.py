@@ -31,7 +31,7 @@ from pib_jax.storage import (
 from pib_jax.store import seals, weights
 from pib_jax.store.images import RunImages
 from pib_jax.store.migrations import RUN_FORMAT, migrate
-from pib_jax.store.result import ExtensionRecord, Inputs, Result, RunInputs
+from pib_jax.store.result import PARENT_FILE, START_FILE, ExtensionRecord, Inputs, Result, RunInputs
 from pib_jax.store.thresholds import FeatureBank, Thresholds
 
 logger = logging.getLogger(__name__)
@@ -42,10 +42,11 @@ Record = TypeVar("Record")
 LOCATIONS = ("data.source", "data.root", "model.backbone")
 _PATHS = (*LOCATIONS, "data.group", "train.init_from", "train.refit_of")
 _REMEDY = "Copy it again, or train in a new --workdir."
+_SEALED = ("inputs.json", "thresholds.json")
 _DIGESTED = ("images.parquet",)
 _OUTPUTS = (
     *("result.json", "metrics.jsonl", "report.html", "suite.json"),
-    *("checkpoints", "probe.json", "probe.safetensors", "start.safetensors"),
+    *("checkpoints", "probe.json", "probe.safetensors", START_FILE, PARENT_FILE),
     *("features.npz", "thresholds.json"),
 )
 
@@ -111,7 +112,7 @@ class RunFolder:
         if name == "result.json" and "sha256" in (known := self._known()):
             known["result"] = seals.sealed(record)["sha256"]
             self.write("inputs.json", known)
-        write_json(self.path / name, seals.sealed(record) if name == "inputs.json" else record)
+        write_json(self.path / name, seals.sealed(record) if name in _SEALED else record)
 
     def settings(self) -> Settings:
         """What has moved together with the run is named in its new place."""

@@ -18,7 +18,7 @@ __all__ = ["FIT_AGAIN", "Named", "digest", "load", "save"]
 FIT_AGAIN = "Copy it again; or delete it and result.json, and repeat the run's command."
 
 
-def save(path: Path, weights: Named, **notes: float) -> None:
+def save(path: Path, weights: Named, **notes: Any) -> None:
     arrays = {name: np.ascontiguousarray(array) for name, array in weights.items()}
     record = {"format_version": RUN_FORMAT, "run": seals.run_of(path), **notes}
     metadata = seals.sealed(record, arrays)

@@ -96,6 +96,17 @@ def test_a_table_that_grew_still_gives_the_runs_own_split(own_data, tmp_path):
             run.reopen(growth=growth)
 
 
+def test_a_table_may_lose_rows_but_not_change_labels_under_a_stored_run(own_data, tmp_path):
+    before = summary((run := Started(tmp_path / "run", own_data)).dataset)
+    first, *rest = (own_data / "test.txt").read_text().splitlines(keepends=True)
+    (own_data / "test.txt").write_text("".join(rest))
+    assert summary(run.reopen(growth=Growth.ANY)) == before
+    path, label = first.split()
+    (own_data / "test.txt").write_text("".join([f"{path} {(int(label) + 1) % 3}\n", *rest]))
+    with pytest.raises(DataChangedError, match=f"labels have been replaced, such as {path}"):
+        run.reopen(growth=Growth.ANY)
+
+
 def test_images_that_todays_readers_leave_out_stay_the_runs(photos, tmp_path, monkeypatch):
     write_classes(photos, {"c": 10})
     before = summary((run := Started(tmp_path / "run", photos)).dataset)
