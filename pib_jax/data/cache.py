@@ -11,7 +11,7 @@ import numpy as np
 
 from pib_jax import storage
 
-_FORMAT_VERSION = 3  # Raise it whenever the decoder's pixels or the scan's facts change.
+_FORMAT_VERSION = 4  # Raise it whenever the decoder's pixels or the scan's facts change.
 
 
 def digest(data: bytes | str) -> bytes:

@@ -95,7 +95,11 @@ def open_dataset(
     if classes is None and (reason := report.why_untrainable(found.dataset)):
         raise UserError(f"{source} {reason}")
     warnings = report.warn(found, source, root)
-    return dataclasses.replace(found.dataset, files=files, warnings=warnings)
+    skipped = [f"{len(found.unreadable):,} unreadable image(s) were skipped."] * bool(
+        found.unreadable
+    )
+    cautions = (*found.dataset.cautions, *skipped)
+    return dataclasses.replace(found.dataset, files=files, warnings=warnings, cautions=cautions)
 
 
 def read_listing(

@@ -154,6 +154,8 @@ class Listing(_Images):
     not_in_train: dict[str, str] = dataclasses.field(default_factory=dict)
     inventory: Inventory | None = None  # Of the user's own files.
     reading: Reading = dataclasses.field(default_factory=Reading)
+    # What the images of an inferred group share, with an example if there is one.
+    inferred: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def is_own(self) -> bool:
@@ -172,6 +174,7 @@ class SourceFiles:
     root: str
     label_files: list[str]
     digest: str  # Of the names of all files, what the label files hold, and the columns asked for.
+    groups: str = ""  # A digest of which images share a group or a cell. Empty if it was not taken.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -185,6 +188,7 @@ class Dataset(_Images):
     warnings: int = 0  # How many were given about the files, the pixels and the labels.
     grouping: str = ""  # A sentence: what was kept in one split, and why.
     cautions: tuple[str, ...] = ()  # Sentences that must stand beside any score on this data.
+    pixel_range: tuple[float, ...] = ()  # As it was given or found.
 
     @staticmethod
     def of(listing: Listing, splits: np.ndarray, drawn: SplitRule | None) -> "Dataset":
@@ -192,7 +196,9 @@ class Dataset(_Images):
         shared = {field.name: getattr(listing, field.name) for field in dataclasses.fields(_Images)}
         shared["table"] = tables.in_splits(listing.table, splits)
         shared["official"] &= drawn is None
-        return Dataset(**shared, is_own=listing.is_own, drawn=drawn)
+        shared["group_name"] = " or ".join(filter(None, [listing.group_name, *listing.inferred]))
+        pixel_range = listing.reading.pixel_range
+        return Dataset(**shared, is_own=listing.is_own, drawn=drawn, pixel_range=pixel_range)
 
     def with_columns(self, **columns: Any) -> "Dataset":
         table = tables.with_columns(self.table, **columns)

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from pib_jax.data import splits
-from pib_jax.data.checks import anomalies, groups
+from pib_jax.data.checks import anomalies, groups, sensor, shortcuts, subjects
 from pib_jax.data.checks.report import Inspection
-from pib_jax.data.checks.scan import scan_listing
+from pib_jax.data.checks.scan import Scan, scan_listing
 from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.data.readers.text import ClassMatcher
-from pib_jax.data.reading import collecting_remarks
+from pib_jax.data.reading import NONE, Caution, caution, collecting_remarks
 from pib_jax.data.table import UNSPLIT, with_columns
 from pib_jax.errors import UserError, unknown_choice
 
@@ -38,23 +38,72 @@ def inspect_listing(
             f"{place}: the training split has no such class. {unknown_choice('class', name, known)}"
             " Rename it, remove it, or give it training images."
         )
-    search = listing.is_own and listing.reading.near_copies
-    listing, scan = scan_listing(listing, workers, fresh=fresh, sketches=search)
+    sketches, given = listing.is_own and listing.reading.near_copies, listing.reading
+    finds_range = listing.is_own and classes is None and not given.pixel_range
+
+    def scan_in(pixel_range: tuple[float, ...]) -> tuple[Listing, Scan]:
+        reading = dataclasses.replace(given, pixel_range=pixel_range)
+        ranged = dataclasses.replace(listing, reading=reading)
+        return scan_listing(ranged, workers, fresh=fresh, sketches=sketches)
+
+    found, scan = scan_in(given.pixel_range)
+    if finds_range and (bounds := sensor.find_range(scan.facts[splits.divisible(listing.table)])):
+        found, scan = scan_in(bounds)
     with collecting_remarks() as remarks:
-        if listing.is_own and len(listing.table):
-            near = groups.search(listing, scan.facts, workers) if search else {}
-            listing = groups.with_groups(listing, near)
-            anomalies.about_pixels(listing.table, listing.reading)
-            anomalies.about_labels(listing.table, listing.classes)
-        given = listing.table["given_split"]
-        chosen = np.where(given == UNSPLIT, "test", given)
-        if drawn := None if classes is not None else _missing_splits(given, rule):
-            chosen[splits.divisible(listing.table)] = _draw(listing, drawn, earlier)
-            anomalies.about_split(listing, chosen, drawn)
-    unreadable = [f"{listing.images.name(index)}: {why}" for index, why in scan.errors.items()]
-    listing = dataclasses.replace(listing, official=listing.official and not unreadable)
-    dataset = Dataset.of(listing, chosen, drawn)
-    return Inspection(dataset, unreadable, listing.inventory, remarks, scan.facts)
+        if listing.is_own and len(found.table):
+            found = _grouped(found, scan.facts if sketches else None, workers)
+            anomalies.about_pixels(found.table, given)
+            anomalies.about_labels(found.table, found.classes)
+            shortcuts.about_shortcuts(found.table, found.classes)
+        chosen = np.where(found.table["given_split"] == UNSPLIT, "test", found.table["given_split"])
+        if drawn := None if classes is not None else _missing_splits(found.table, rule):
+            chosen[splits.divisible(found.table)] = _draw(found, drawn, earlier)
+    if finds_range:
+        # The split needed a range already, but only the training images may set the last one.
+        bounds = sensor.find_range(found.table[chosen == "train"]) or found.reading.pixel_range
+        if bounds != found.reading.pixel_range:
+            again, scan = scan_in(bounds)
+            table = with_columns(again.table, **{k: found.table[k] for k in ("copy", "group")})
+            found = dataclasses.replace(again, table=table, inferred=found.inferred)
+        sensor.refuse_flat(found.table)
+    unreadable = [f"{found.images.name(index)}: {why}" for index, why in scan.errors.items()]
+    found = dataclasses.replace(found, official=found.official and not unreadable)
+    dataset = Dataset.of(found, chosen, drawn)
+    cautions = (*(str(one) for one in remarks if isinstance(one, Caution)), *_conflicts(dataset))
+    dataset = dataclasses.replace(dataset, grouping=_grouping(found), cautions=cautions)
+    return Inspection(dataset, unreadable, found.inventory, remarks, scan.facts)
+
+
+def _grouped(listing: Listing, sketches: np.ndarray | None, workers: int) -> Listing:
+    """What the user says of the groups ends the inference. Copies stay together even then."""
+    likeness, near = None, {}
+    if sketches is not None:
+        likeness = groups.search(listing, sketches, workers)
+        near = dict(zip(listing.table["digest"].tolist(), likeness["copy"].tolist(), strict=True))
+    listing, told = groups.with_groups(listing, near), listing.reading.group
+    if (told and not told.lower().endswith(".csv")) or (
+        listing.group_name and not listing.inventory
+    ):
+        return listing
+    return subjects.with_inferred_groups(listing, likeness)
+
+
+def _grouping(listing: Listing) -> str:
+    table = listing.table[listing.table["given_split"] != "trainval"]
+    if not listing.is_own or (count := len(np.unique(table["group"]))) == len(table):
+        return ""
+    kinds = [f"their {listing.group_name}"] * bool(listing.group_name)
+    for name, example in listing.inferred.items():
+        kinds.append(f"their {name} (inferred{f', as in {example!r}' * bool(example)})")
+    sizes = np.unique(table["copy"], return_counts=True)[1]
+    if copies := int(sizes[sizes > 1].sum()):
+        kinds.append(f"one picture ({copies:,} have a copy or a near-copy)")
+    return f"The {len(table):,} images form {count:,} group(s), which share {', or '.join(kinds)}."
+
+
+def _conflicts(dataset: Dataset) -> list[str]:
+    count = len(groups.conflicting(dataset.table, "copy", "label")) if dataset.is_own else 0
+    return [f"{count:,} picture(s) appear under more than one label."] * bool(count)
 
 
 def _match_classes(listing: Listing, classes: tuple[str, ...]) -> Listing:
@@ -69,8 +118,9 @@ def _match_classes(listing: Listing, classes: tuple[str, ...]) -> Listing:
     return dataclasses.replace(listing, classes=classes, table=table)
 
 
-def _missing_splits(given: np.ndarray, rule: splits.SplitRule) -> splits.SplitRule | None:
+def _missing_splits(table: np.ndarray, rule: splits.SplitRule) -> splits.SplitRule | None:
     """The rule that divides unsplit images, or cuts val from train. None if neither is needed."""
+    given = table["given_split"]
     if UNSPLIT in given:
         return rule
     if "train" in given and "val" not in given and rule.val_fraction:
@@ -83,8 +133,24 @@ def _draw(
 ) -> np.ndarray:
     pool = listing.table[splits.divisible(listing.table)]
     if earlier is None:
-        return splits.stratify(pool, rule)
-    places = earlier.places(listing.relative_paths(pool), pool["digest"])
-    new = places.count("")
-    logger.info("Kept the split of %d earlier images; %d are new.", len(pool) - new, new)
-    return splits.extend(pool, places, rule)
+        drawn = splits.stratify(pool, rule)
+    else:
+        places = earlier.places(listing.relative_paths(pool), pool["digest"])
+        new = places.count("")
+        logger.info("Kept the split of %d earlier images; %d are new.", len(pool) - new, new)
+        drawn = splits.extend(pool, places, rule)
+    # A score on one class says nothing. With few images in each class, no group is to blame.
+    alone = with_columns(pool, group=np.arange(len(pool)))
+    wanted = {"val": rule.val_fraction, "test": rule.test_fraction}
+    empty = [s for s, share in wanted.items() if share and len(set(pool["label"][drawn == s])) < 2]
+    if empty and len(splits.classes_tested(pool)) < 2 <= len(splits.classes_tested(alone)):
+        drawn[np.isin(drawn, empty)] = "train"
+        shared = f"share their {listing.group_name}, or " * bool(listing.group_name)
+        caution(
+            f"There is no {' or '.join(empty).replace('val', 'validation')} score. Images that "
+            f"{shared}are copies of one picture stay in one split, and they form only "
+            f"{len(np.unique(pool['group'])):,} group(s). Two classes need four groups each."
+            + f" If those are no subjects, set data.group={NONE}."
+            * bool(shared)
+        )
+    return drawn

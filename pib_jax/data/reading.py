@@ -56,6 +56,14 @@ def remark(sentence: str) -> None:
         remarks.append(sentence)
 
 
+class Caution(str):
+    """A remark that must stand beside any score. It is passed on, so it has no absolute path."""
+
+
+def caution(sentence: str) -> None:
+    remark(Caution(sentence))
+
+
 @contextlib.contextmanager
 def collecting_remarks() -> Iterator[list[str]]:
     remarks: list[str] = []

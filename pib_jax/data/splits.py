@@ -11,6 +11,8 @@ from pib_jax.data.cache import digest
 from pib_jax.data.table import UNSPLIT, members
 from pib_jax.errors import UserError
 
+_KEPT = 2  # Groups that a class keeps for training.
+
 
 @dataclasses.dataclass(frozen=True)
 class SplitRule:
@@ -67,19 +69,37 @@ def stratify(table: np.ndarray, rule: SplitRule) -> np.ndarray:
     A class keeps two groups for training before it gives any away, and then gives each split at
     least one while it can. A group with several labels counts for the rarest.
     """
-    labels, digests = table["label"], table["digest"].tolist()
-    sizes, by_class = np.bincount(labels), collections.defaultdict(list)
-    for group in members(table["group"]):
+    labels, digests, groups = table["label"], table["digest"].tolist(), table["group"]
+    owners, by_class = _owners(table), collections.defaultdict(list)
+    for group in members(groups):
         rank = digest(b"%d " % rule.seed + min(digests[index] for index in group))
-        by_class[min((sizes[labels[i]], labels[i]) for i in group)].append((rank, group.tolist()))
+        by_class[owners[group[0]]].append((rank, group.tolist()))
     splits = np.full(len(table), "train")
     for ranked in by_class.values():
         left = [group for _, group in sorted(ranked)]
         for split, fraction in (("val", rule.val_fraction), ("test", rule.test_fraction)):
             wanted = max(1, round(fraction * len(ranked))) if fraction else 0
-            for _ in range(min(wanted, len(left) - 2)):
+            for _ in range(min(wanted, len(left) - _KEPT)):
                 splits[left.pop()] = split
+    for label in np.setdiff1d(labels, labels[splits == "train"]):  # All its groups were another's.
+        splits[groups == groups[labels == label][table["digest"][labels == label].argmin()]] = (
+            "train"
+        )
     return splits
+
+
+def _owners(table: np.ndarray) -> np.ndarray:
+    """For each row, the rarest class in its group."""
+    by_size = np.argsort(np.bincount(table["label"]), kind="stable")
+    rarest = np.full(table["group"].max(initial=0) + 1, len(by_size))
+    np.minimum.at(rarest, table["group"], np.argsort(by_size)[table["label"]])
+    return by_size[rarest[table["group"]]]
+
+
+def classes_tested(table: np.ndarray) -> np.ndarray:
+    """Those that have groups enough for `stratify` to test them."""
+    owners, first = _owners(table), np.unique(table["group"], return_index=True)[1]
+    return np.unique(table["label"][np.bincount(owners[first])[owners] >= _KEPT + 2])
 
 
 def extend(table: np.ndarray, places: Sequence[str], rule: SplitRule) -> np.ndarray:

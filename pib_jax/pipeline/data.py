@@ -77,8 +77,8 @@ def open_data(
 ) -> Dataset:
     """The data of a new run. With `classes`, it is other data for a trained model."""
     data, own = config.data, classes is None
-    listing, usual = list_data(config, given, other=not own), KEYS["data.val_fraction"].default
-    share = usual if data.source in TASKS else held_out_share(listing.table)
+    listing = list_data(config, given, other=not own)
+    share = usual_share(data.source, listing)
     dataset = catalog.open_dataset(
         listing.name if given and not own else data.source,
         root=data.root,
@@ -92,6 +92,11 @@ def open_data(
         earlier=_earlier_split(config) if own else None,
     )
     return _resampled(dataset, config) if own else dataset
+
+
+def usual_share(source: str, listing: Listing) -> float:
+    """Of the images, for validation and again for the test."""
+    return KEYS["data.val_fraction"].default if source in TASKS else held_out_share(listing.table)
 
 
 def _resampled(dataset: Dataset, config: ConfigDict) -> Dataset:

@@ -80,6 +80,9 @@ def prepare(request: Request, clock: Clock, data: Dataset | Listing | None = Non
         # What does not fit the backbone is refused before the data is fetched or read.
         assemble.check_fit(config, config.model.backbone and load(config.model.backbone), devices)
         dataset = _open_on_the_clock(config, folder, data, clock)
+        config = updated(
+            config, {"data.pixel_range": config.data.pixel_range or dataset.pixel_range}
+        )
         with clock.stopped():
             other_tests = open_other_tests(config, dataset.classes)
         plans = open_keys(config) and hosts.is_primary()
@@ -149,8 +152,6 @@ def _claim(request: Request, settings: Settings, inputs: Inputs, dataset: Datase
     store_images(folder, dataset, settings)
     if request.moved or not folder.started:
         folder.record(settings, RunInputs(**inputs, given=request.given, bundled=request.bundled))
-    if "refit_of" in inputs and not (folder.path / "thresholds.json").exists():
-        folder.save_thresholds(RunFolder(settings["train.refit_of"]).thresholds())
     folder.warn_of_edited_extensions(inputs)
     return inputs
 

@@ -1,15 +1,13 @@
-"""Signs that the pixels, the labels or a drawn split are not what a classifier needs."""
+"""Signs that the pixels or the labels are not what a classifier needs."""
 
 import re
 from collections.abc import Sequence
 
 import numpy as np
 
-from pib_jax.data.dataset import Listing
+from pib_jax.data.checks import sensor
 from pib_jax.data.readers.text import fold, whole_number
-from pib_jax.data.reading import Reading, remark
-from pib_jax.data.splits import SplitRule, divisible
-from pib_jax.errors import UserError
+from pib_jax.data.reading import Reading, caution, remark
 
 TINY = 5
 """A class with fewer training images than this is reported."""
@@ -25,15 +23,14 @@ def about_pixels(table: np.ndarray, reading: Reading) -> None:
     def some(chosen: np.ndarray) -> str:
         return f"{int(chosen.sum()):,} image(s), such as {table['path'][chosen.argmax()]},"
 
-    least, most = table["deep_values"].T
-    deep = (least != 0) | (most != 0)
-    if deep.any() and np.median((table["brightest"] - table["darkest"])[deep]) <= _NARROW:
-        look = "black" if np.median(table["brightest"][deep]) <= _NARROW else "flat"
-        bounds = _likely_range(least[deep].min(), most[deep].max())
-        if not reading.pixel_range or most[deep].max() < reading.pixel_range[1] / 2:
+    deep = sensor.deep(table)
+    if reading.pixel_range and deep.any():
+        span = np.median((table["brightest"] - table["darkest"])[deep])
+        if span <= _NARROW and table["deep_values"].max() < reading.pixel_range[1] / 2:
+            found = ",".join(f"{bound:g}" for bound in sensor.find_range(table))
             remark(
-                f"{some(deep)} have more than 8 bits and decode nearly {look}. State the sensor's "
-                f"black and white; their values suggest data.pixel_range={bounds}."
+                f"{some(deep)} fill little of data.pixel_range. Leave it out, and pib_jax finds "
+                f"the range{f', {found}' * bool(found)}."
             )
     if reading.pixel_range and (white := deep & (table["darkest"] == 255)).any():
         remark(f"{some(white)} lie wholly above data.pixel_range, and decode white.")
@@ -64,13 +61,6 @@ def about_pixels(table: np.ndarray, reading: Reading) -> None:
         )
 
 
-def _likely_range(least: float, most: float) -> str:
-    """A sensor's bits, if the values start near zero, so that brighter images will fit too."""
-    if most > 1 and most % 1 == 0 and 0 <= least < most / 4:
-        least, most = 0, 2 ** int(most).bit_length() - 1
-    return f"{least:g},{most:g}"
-
-
 def about_labels(table: np.ndarray, classes: Sequence[str]) -> None:
     if listed := _list_among(classes):
         remark(
@@ -89,28 +79,9 @@ def about_labels(table: np.ndarray, classes: Sequence[str]) -> None:
             )
     tested = table["label"][table["given_split"] == "test"]
     if "train" in table["given_split"] and len(tested) >= 10 and len(set(tested)) == 1:
-        remark(
+        caution(
             f"Every test image has the label {classes[tested[0]]!r}. If that is a placeholder, the "
             "test score means nothing."
-        )
-
-
-def about_split(listing: Listing, splits: np.ndarray, rule: SplitRule) -> None:
-    """Large groups can leave nothing to hold out."""
-    if not listing.is_own or not (rule.test_fraction or rule.val_fraction):
-        return
-    pool, judged = listing.table[divisible(listing.table)], "test" if rule.test_fraction else "val"
-    if judged not in splits and listing.group_name and listing.reading.group:
-        raise UserError(
-            f"data.group={listing.reading.group} makes {len(np.unique(pool['group']))} "
-            f"group(s), which leaves none for the {judged} split. A class needs four."
-        )
-    large = np.flatnonzero(np.bincount(pool["label"]) >= 2 * TINY)
-    if len(absent := np.setdiff1d(large, listing.table["label"][splits == judged])):
-        names = ", ".join(listing.classes[label] for label in absent[:5])
-        remark(
-            f"{len(absent)} class(es) have too few groups to give the {judged} split any, so the "
-            f"score says nothing about them: {names}."
         )
 
 

@@ -1,18 +1,17 @@
-"""Which images are not independent: those that share a group, and copies of one picture."""
+"""Which images are surely not independent: a declared group's, and copies of one picture."""
 
-import collections
 import dataclasses
 from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from pib_jax.data import cache
-from pib_jax.data.checks import near_copies
+from pib_jax.data.checks import bursts, near_copies
 from pib_jax.data.dataset import Dataset, Listing
-from pib_jax.data.reading import remark
-from pib_jax.data.table import with_columns
+from pib_jax.data.table import members, with_columns
 
-_LARGEST_BURST = 8  # Up to this size, copies stay together even if they are most of their class.
+LIKENESS = np.dtype([(name, "<i8") for name in ("copy", "tight", "loose", "nearest")])
+"""Numbers that an image shares with its near-copies and its two bursts; its nearest image's row."""
 
 
 def clusters(count: int, *keys: Iterable[object]) -> np.ndarray:
@@ -25,45 +24,41 @@ def clusters(count: int, *keys: Iterable[object]) -> np.ndarray:
     return numbers
 
 
-def search(listing: Listing, sketches: np.ndarray, workers: int) -> dict[bytes, int]:
-    """For each digest, a number that it shares with those of its near-copies."""
-    rows = _distinct(listing.table)
-    rows = rows[np.argsort(rows["label"], kind="stable")]
-    numbers = cache.cached(
-        f"near-copies|{cache.digest(rows['digest'].tobytes() + rows['label'].tobytes()).hex()}",
-        lambda: near_copies.find(sketches[rows["record"]], listing.source(rows), workers),
-    )
-    return dict(zip(rows["digest"].tolist(), numbers.tolist(), strict=True))
+def search(listing: Listing, sketches: np.ndarray, workers: int) -> np.ndarray:
+    """The `LIKENESS` of each row. `sketches` are by `record`."""
+    table = listing.table
+    # In an order that follows from the images, so that renaming them changes nothing.
+    _, first, place = np.unique(table["digest"], return_index=True, return_inverse=True)
+    order = np.argsort(table["label"][first], kind="stable")
+    rows = table[first[order]]
+
+    def compare() -> np.ndarray:
+        found, own = np.zeros(len(rows), LIKENESS), sketches[rows["record"]]
+        if len(rows) > 1:
+            copy, vectors, nearest = near_copies.find(own, listing.source(rows), workers)
+            found["copy"], found["nearest"] = copy, nearest[:, 0]
+            found["tight"], found["loose"] = bursts.find(copy, vectors, nearest, own["plain"])
+        return found
+
+    content = cache.digest(rows["digest"].tobytes() + rows["label"].tobytes())
+    found = cache.cached(f"likeness|{content.hex()}", compare)[np.argsort(order)[place]]
+    return with_columns(found, nearest=first[order][found["nearest"]])
 
 
 def with_groups(listing: Listing, near: Mapping[bytes, int]) -> Listing:
-    """Fills in `copy` and `group`, from the pixels, the near-copies and the given groups."""
-    table, too_large = listing.table, _too_large(listing, near)
-    kept = {content: number for content, number in near.items() if number not in too_large}
-    alike = (kept.get(content, "") for content in table["digest"].tolist())
+    """Fills in `copy` and `group`. `near` has a number that near-copies share, by their digests."""
+    table = listing.table
+    alike = (near.get(content, "") for content in table["digest"].tolist())
     copy = clusters(len(table), table["pixels"].tolist(), alike)
     group = clusters(len(table), copy.tolist(), table["given_group"])
     return dataclasses.replace(listing, table=with_columns(table, copy=copy, group=group))
 
 
-def _distinct(table: np.ndarray) -> np.ndarray:
-    return table[np.sort(np.unique(table["digest"], return_index=True)[1])]
-
-
-def _too_large(listing: Listing, near: Mapping[bytes, int]) -> set[int]:
-    """Near-copies that are most of a class cannot be kept in one split."""
-    rows, found = _distinct(listing.table), set()
-    sizes, pairs = np.bincount(rows["label"]), rows[["digest", "label"]].tolist()
-    counts = collections.Counter((near[one], label) for one, label in pairs if one in near)
-    for (number, label), count in counts.items():
-        if count > max(_LARGEST_BURST, sizes[label] / 2):
-            found.add(number)
-            remark(
-                f"{count:,} of the {sizes[label]:,} images of {listing.classes[label]!r} look like "
-                "near-copies of each other, too many to keep in one split. If they show one "
-                "object or scene, the score says little about others."
-            )
-    return found
+def conflicting(table: np.ndarray, same: str, differing: str) -> list[np.ndarray]:
+    """The sets of rows in use that agree in one column, and differ in another."""
+    table = table[table["split"] != ""]
+    sets = sorted((rows for rows in members(table[same]) if len(rows) > 1), key=min)
+    return [table[rows] for rows in sets if len(set(table[differing][rows])) > 1]
 
 
 def overlaps(dataset: Dataset, split: str, trained: str = "train") -> dict[str, np.ndarray]:

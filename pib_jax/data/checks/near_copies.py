@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from tqdm import tqdm
@@ -15,17 +15,28 @@ from pib_jax.data.table import members
 REACH = 10_000
 """An image is compared with this many before it and after it, so the time grows linearly."""
 
-_PROPOSED, _LEAST_LIKENESS = 3, 0.4  # Neighbours of each image, and their sketches' cosine.
+_NEIGHBOURS = 8  # Enough for all turns of a picture.
+_PROPOSED, _LEAST_LIKENESS = 3, 0.4  # The nearest are tried above this cosine of their sketches,
+_SURE_LIKENESS = 0.9  # and the others if they are turned and above this.
 _FIXED_VIEW = 0.25  # The usual correlation between the layouts of two images of such a class.
 _ALL_ZOOMS = range(-12, 13, 4)
 # Of plain images: the greatest distance, its share of the next one's, and the change in exposure.
 _PLAIN_DISTANCE, _PLAIN_RATIO, _EXPOSURE = 3.5, 0.65, 1.1
-_BLOCK, _SAMPLED, _KEPT_THUMBNAILS = 256, 4000, 20_000
+_BLOCK, _SAMPLED, _KEPT_THUMBNAILS = 256, 4000, 10_000
+
+_ZOOMS, _TURNS = len(similarity.SKETCH_ZOOMS), len(similarity.TURNS)
+# A way to compare an image with a neighbour: the form of each one's sketch, the zoom and the turn.
+_VIEWS = [
+    *((form, 0, zoom, 0) for form, zoom in enumerate(similarity.SKETCH_ZOOMS)),
+    *((0, form, -zoom, 0) for form, zoom in enumerate(similarity.SKETCH_ZOOMS) if form),
+    *((_ZOOMS + turn - 1, 0, 0, turn) for turn in range(1, _TURNS)),
+]
 
 
-def joined(least: np.ndarray, pairs: Iterable[tuple[int, int]]) -> np.ndarray:
+def joined(least: np.ndarray, pairs: Iterable[tuple[int, int]] | np.ndarray) -> np.ndarray:
     """`least` gives each image the least index in its set. The two sets of each pair become one."""
-    least, edges = least.copy(), np.fromiter(pairs, (np.int64, 2))
+    least = least.copy()
+    edges = pairs if isinstance(pairs, np.ndarray) else np.fromiter(pairs, (np.int64, 2))
     while np.ptp(ends := least[edges], axis=1).any():
         np.minimum.at(least, ends.max(axis=1), ends.min(axis=1))
         while not np.array_equal(least, onward := least[least]):
@@ -33,33 +44,28 @@ def joined(least: np.ndarray, pairs: Iterable[tuple[int, int]]) -> np.ndarray:
     return least
 
 
-def neighbours(vectors: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Of unit vectors [zooms, images, size]: each image's nearest, their cosines and their zooms.
+def neighbours(
+    vectors: np.ndarray, count: int, views: Sequence[Sequence[int]] = ((0, 0),)
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Of unit vectors [forms, images, size]: each image's nearest, their cosines and their views.
 
-    The zoom is that of the image; it is negative if it is that of the neighbour.
+    A view starts with the form of the image, and that of its neighbour.
     """
-    zooms, total, _ = vectors.shape
+    total = vectors.shape[1]
     count, found = min(count, total - 1), []
     for start in range(0, total, _BLOCK):
         own = np.arange(start, min(start + _BLOCK, total))
         near = slice(first := max(start - REACH, 0), start + _BLOCK + REACH)
-        cosines = vectors[0, own] @ vectors[0, near].T
-        for zoom in range(1, zooms):
-            np.maximum(cosines, vectors[zoom, own] @ vectors[0, near].T, out=cosines)
-            np.maximum(cosines, vectors[0, own] @ vectors[zoom, near].T, out=cosines)
+        products = (vectors[a, own] @ vectors[b, near].T for a, b, *_ in views)
+        cosines = functools.reduce(lambda most, more: np.maximum(most, more, out=most), products)
         cosines[own - start, own - first] = -2
         best = np.argpartition(cosines, -count, axis=1)[:, -count:] + first
-        by_zoom = np.concatenate(
-            [
-                np.einsum("id,zikd->zik", vectors[0, own], vectors[:0:-1, best]),
-                np.einsum("zid,ikd->zik", vectors[:, own], vectors[0, best]),
-            ]
-        )
-        columns = best, by_zoom.max(axis=0), by_zoom.argmax(axis=0) - (zooms - 1)
+        by_view = [np.einsum("id,ikd->ik", vectors[a, own], vectors[b, best]) for a, b, *_ in views]
+        columns = best, np.max(by_view, axis=0), np.argmax(by_view, axis=0)
         order = np.argsort(-columns[1], axis=1, kind="stable")
         found.append([np.take_along_axis(column, order, axis=1) for column in columns])
-    nearest, cosines, zoom_steps = map(np.concatenate, zip(*found, strict=True))
-    return nearest, cosines, zoom_steps
+    nearest, cosines, chosen = map(np.concatenate, zip(*found, strict=True))
+    return nearest, cosines, chosen
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:
@@ -67,13 +73,18 @@ def unit(vectors: np.ndarray) -> np.ndarray:
 
 
 def _whitened(sketches: np.ndarray) -> np.ndarray:
-    """[zooms, images, size]. What the images have in common then counts for little."""
+    """[zooms and then turns, images, size]. What the images have in common counts for little."""
     sample = sketches[:: -(-len(sketches) // _SAMPLED)].astype(np.float32)
     mean, spread = sample.mean(axis=0), sample.std(axis=0) + np.float32(1e-3)
     rows = ((sample - mean) / spread).reshape(-1, sample.shape[-1])
     variances, axes = np.linalg.eigh(rows.T @ rows / len(rows))
-    turn = axes / np.sqrt(variances + 0.5)
-    return np.stack([unit((sketches[:, z] - mean[z]) / spread[z] @ turn) for z in range(len(mean))])
+    axes /= np.sqrt(variances + 0.5)
+    forms = [(zoom, 0) for zoom in range(_ZOOMS)] + [(0, turn) for turn in range(1, _TURNS)]
+    vectors = np.empty((len(forms), len(sketches), len(axes)), np.float32)
+    for form, (zoom, turn) in enumerate(forms):
+        turned = sketches[:, zoom, similarity.turned_order(turn)]
+        vectors[form] = unit((turned - mean[zoom]) / spread[zoom] @ axes)
+    return vectors
 
 
 def _in_fixed_view(layouts: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -91,22 +102,27 @@ def _in_fixed_view(layouts: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return fixed
 
 
-def find(sketches: np.ndarray, source: Source, workers: int = 0) -> np.ndarray:
-    """For each image, the least index among it and its near-copies within `REACH`."""
-    search = _Search(sketches, source, workers)
-    if len(source) > 1:
-        nearest, cosines, steps = neighbours(_whitened(sketches["spectra"]), _PROPOSED)
-        for rank in range(cosines.shape[1]):
-            likely = np.flatnonzero(cosines[:, rank] > _LEAST_LIKENESS).tolist()
-            zooms = (steps[:, rank] * similarity.SKETCH_ZOOMS[1]).tolist()
-            search.confirm((i, int(nearest[i, rank]), [zooms[i]]) for i in likely)
+def find(
+    sketches: np.ndarray, source: Source, workers: int = 0
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each of two or more images: the least index among it and its near-copies within `REACH`,
+    its sketch as a unit vector, and its nearest neighbours."""
+    search, vectors = _Search(sketches, source, workers), _whitened(sketches["spectra"])
+    nearest, cosines, views = neighbours(vectors, _NEIGHBOURS, _VIEWS)
+    vectors, (zooms, turns) = vectors[0].copy(), np.array(_VIEWS).T[2:, views]
+    likely = (cosines > _SURE_LIKENESS) & (turns > 0)
+    likely[:, :_PROPOSED] = cosines[:, :_PROPOSED] > _LEAST_LIKENESS
+    for rank in range(cosines.shape[1]):
+        rows = np.flatnonzero(likely[:, rank])
+        pairs = rows, nearest[rows, rank], zooms[rows, rank, None], turns[rows, rank]
+        search.confirm(zip(*(column.tolist() for column in pairs), strict=True))
     numbers = search.numbers
     alone = np.flatnonzero(sketches["plain"] & (np.bincount(numbers)[numbers] == 1))
     for start in range(0, len(alone), REACH):
         some = alone[start : start + REACH]
         pairs = _plain_pairs(sketches["colour"][some], sketches["shading"][some])
         numbers = joined(numbers, ((some[first], some[second]) for first, second in pairs))
-    return numbers
+    return numbers, vectors, nearest
 
 
 def _plain_pairs(colours: np.ndarray, shading: np.ndarray) -> Iterator[tuple[int, int]]:
@@ -133,12 +149,12 @@ def by_features(
     search, order = _Search(sketches, source, workers), np.argsort(source.labels, kind="stable")
     nearest = neighbours(unit(features - features.mean(axis=0))[None, order], 1)[0][:, 0]
     mutual = np.flatnonzero(nearest[nearest] == np.arange(len(nearest)))
-    search.confirm((int(order[i]), int(order[nearest[i]]), _ALL_ZOOMS) for i in mutual)
+    search.confirm((int(order[i]), int(order[nearest[i]]), _ALL_ZOOMS, 0) for i in mutual)
     return search.numbers
 
 
-_Pair = tuple[int, int, Iterable[int]]
-"""Two images, and the zooms to start from."""
+_Pair = tuple[int, int, Iterable[int], int]
+"""Two images, the zooms to start from, and the turn of the first."""
 
 
 class _Search:
@@ -165,9 +181,14 @@ class _Search:
         self.numbers = joined(self.numbers, (pair[:2] for pair in confirmed))
 
     def _same(self, pair: _Pair) -> bool:
-        first, second, zooms = pair
-        # What tells two classes apart may be one small mark.
-        strict = self._fixed[first] or self._labels[first] != self._labels[second]
-        return similarity.same_picture(
-            self._thumbnail(first), self._thumbnail(second), zooms, strict
-        )
+        first, second, zooms, turn = pair
+        # What tells two classes apart may be one small mark, or the way that a thing points.
+        classmates = self._labels[first] == self._labels[second]
+        if turn and not classmates:
+            return False
+        ours, theirs = similarity.TURNS[turn](self._thumbnail(first)), self._thumbnail(second)
+        strict = self._fixed[first] or not (classmates or similarity.unmarked(ours, theirs))
+        tries = [ours]
+        if classmates and similarity.upside_down(ours, theirs):
+            tries = [ours[::-1, ::-1], *tries * (not turn)]
+        return any(similarity.same_picture(one, theirs, zooms, strict) for one in tries)

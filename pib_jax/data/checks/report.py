@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from pib_jax.data.checks.anomalies import TINY
-from pib_jax.data.checks.groups import overlaps
+from pib_jax.data.checks.groups import conflicting, overlaps
 from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.data.readers.inventory import HARMLESS, Inventory, counted
 from pib_jax.data.splits import divisible
-from pib_jax.data.table import SPLITS, members
+from pib_jax.data.table import SPLITS
 from pib_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -43,13 +43,12 @@ def _indented(lines: list[str], limit: int | None, more: str = "--all lists them
 
 
 def _duplicates(dataset: Dataset, differing: str) -> list[str]:
-    """The sets of images with the same pixels that differ in a column."""
-    table, lines = dataset.table[dataset.table["split"] != ""], []
-    for same in sorted((m for m in members(table["pixels"]) if len(m) > 1), key=min):
-        if len(set(table[differing][same])) > 1:
-            rows = table[same[:4]][["path", "split", "label"]].tolist()
-            shown = [f"{path} ({split}, {dataset.classes[label]})" for path, split, label in rows]
-            lines.append(" = ".join(shown + [f"{len(same) - 4} more"] * (len(same) > 4)))
+    """Copies under two labels, or equal pixels in two splits. Other leaks get a warning."""
+    lines = []
+    for same in conflicting(dataset.table, "copy" if differing == "label" else "pixels", differing):
+        rows = same[:4][["path", "split", "label"]].tolist()
+        shown = [f"{path} ({split}, {dataset.classes[label]})" for path, split, label in rows]
+        lines.append(" = ".join(shown + [f"{len(same) - 4} more"] * (len(same) > 4)))
     return lines
 
 
@@ -117,7 +116,7 @@ def _losses(inventory: Inventory | None, shown: int | None) -> list[str]:
 def _warnings(found: Inspection) -> list[str]:
     shared_with_training = [
         f"{int(shared.sum()):,} of the {len(shared):,} {split} images {what}, such as "
-        f"{found.dataset.rows[split]['path'][shared.argmax()]}. That flatters their score."
+        f"{found.dataset.rows[split]['path'][shared.argmax()]}. The leading score leaves them out."
         for split in ("val", "test")
         for what, shared in overlaps(found.dataset, split).items()
     ]
@@ -143,22 +142,16 @@ def warn(found: Inspection, source: str, root: str) -> int:
     if tiny and not found.dataset.official:
         names = ", ".join(list(tiny)[:5]) + (", ..." if len(tiny) > 5 else "")
         lines.append(f"{len(tiny)} class(es) have fewer than {TINY} training images: {names}")
-    if groups_line := _groups(found.dataset):
-        logger.info("Groups: %s.", groups_line)
+    for line in filter(None, (found.dataset.grouping, _range(found.dataset))):
+        logger.info("%s", line)
     for line in lines:
         logger.warning("%s", line)
     return len(lines) if found.dataset.is_own else 0
 
 
-def _groups(dataset: Dataset) -> str:
-    table = dataset.table[dataset.table["split"] != ""]
-    if not dataset.is_own or (count := len(np.unique(table["group"]))) == len(table):
-        return ""
-    sizes = np.unique(table["copy"], return_counts=True)[1]
-    kinds = [f"by {dataset.group_name}"] * bool(dataset.group_name)
-    if copies := int(sizes[sizes > 1].sum()):
-        kinds.append(f"with {copies:,} images that have a copy or a near-copy")
-    return f"{count:,}, {', '.join(kinds)}. A split that pib_jax makes keeps each one whole"
+def _range(dataset: Dataset) -> str:
+    bounds = dataset.pixel_range
+    return f"Black is {bounds[0]:g}, and white is {bounds[1]:g}." if bounds else ""
 
 
 def describe(found: Inspection, limit: int | None = 20, more: Sequence[str] = ()) -> str:
@@ -177,7 +170,8 @@ def describe(found: Inspection, limit: int | None = 20, more: Sequence[str] = ()
         "Files:": _files(inventory) if inventory and inventory.layout else "",
         "Variant:": dataset.variant,
         "Splits:": origin,
-        "Groups:": _groups(dataset),
+        "Groups:": dataset.grouping,
+        "Pixels:": _range(dataset),
         "Fingerprint:": dataset.fingerprint,
         "Image sizes:": _sizes(table) if len(table) else "",
     }

@@ -21,7 +21,7 @@ SKETCHED_FACTS = np.dtype([*FACTS.descr, *similarity.SKETCH])
 
 
 class Scan(NamedTuple):
-    facts: np.ndarray  # FACTS [n]; zero for an unreadable image.
+    facts: np.ndarray  # FACTS [n]; zero for an unreadable image, but for its `deep_values`.
     errors: dict[int, str]  # The cause, for each unreadable image.
 
 
@@ -31,7 +31,8 @@ def scan_listing(
     """The listing with the facts in its table, and without its unreadable images."""
     images, pixel_range = listing.source(listing.table), listing.reading.pixel_range
     images = InRange(images, pixel_range) if pixel_range else images
-    found = scan(images, f"{listing.root}|{listing.name}", workers, fresh=fresh, sketches=sketches)
+    key = f"{listing.root}|{listing.name}|{pixel_range}"
+    found = scan(images, key, workers, fresh=fresh, sketches=sketches)
     facts = {name: found.facts[name] for name in FACTS.names or ()}
     table = with_columns(listing.table, record=np.arange(len(images)), **facts)
     table = table[table["width"] > 0]
@@ -63,6 +64,7 @@ def scan(
                 facts[index] = (facts["stamp"][index], *_measure(source, index, sketches))
             except ImageError as error:
                 errors[index] = error.cause
+                facts["deep_values"][index] = error.deep_values or 0
         return len(indices)
 
     chunks = (todo[start : start + _CHUNK] for start in range(0, len(todo), _CHUNK))

@@ -1,7 +1,8 @@
-"""Whether two images are one picture: a burst, a re-crop or a recompression.
+"""Whether two images are one picture: a burst, a re-crop, a recompression or a turned copy.
 
 A cheap sketch of each image proposes pairs, and their pixels decide. The sketch is the strength of
 each frequency, which a shift leaves alone. It is taken at several zooms, so a crop matches one.
+A turn or a mirror only reorders it.
 """
 
 import functools
@@ -15,6 +16,8 @@ SIDE = 96
 ZOOM_STEP = 0.98
 """A zoom of n keeps this share of each side, n times over."""
 SKETCH_ZOOMS = (0, 3, 6, 9, 12)
+TURNS = (np.asarray, np.flipud, np.transpose, np.rot90)
+"""With a half turn after each, which leaves a sketch as it is, these are all turns and mirrors."""
 
 _SKETCHED, _ALIGNED = 12, 24  # The highest frequency, in waves per image.
 _CELLS = 8
@@ -30,7 +33,7 @@ _FINE, _COARSE, _TILE, _MARGIN = 1.0, 1.5, 8, 2  # In pixels of a thumbnail.
 _LEAST_PEAK = 0.18
 _NOISE, _FAINT = 0.2, 0.01  # Variances of a tile's detail, in grey levels squared.
 _MOST_TILES, _EVERY_TILE, _BEYOND_DOUBT = 0.35, 0.6, 0.85  # Correlations.
-_SHADING = 2  # In grey levels.
+_SHADING, _RESAVED, _CONTRAST = 2, 8, 16  # In grey levels.
 _SPARSE = 0.01  # The middle tile's detail, as a share of the mean.
 _PLAIN = 0.8  # Recompression erases detail whose standard deviation is below this.
 
@@ -84,6 +87,20 @@ def sketch(image: Image.Image) -> tuple[object, ...]:
     return strength, layout, True, ImageStat.Stat(image).mean, shading
 
 
+def turned_order(turn: int) -> np.ndarray:
+    """Reorders a sketch's frequencies as one of `TURNS` does."""
+    used = _radius(_SKETCHED) > 0
+    places = np.zeros((2 * _SKETCHED + 1,) * 2, int)
+    places[:, _SKETCHED:][used] = np.arange(used.sum())
+    return TURNS[turn](places + places[::-1, ::-1])[:, _SKETCHED:][used]
+
+
+def upside_down(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether the first thumbnail is laid out more like the second after a half turn."""
+    ours, theirs = _cell_means(first, _CELLS), _cell_means(second, _CELLS)
+    return bool((ours[::-1] - ours) @ theirs > 0)
+
+
 def _cell_means(pixels: np.ndarray, cells: int) -> np.ndarray:
     return pixels.reshape(cells, SIDE // cells, cells, -1).mean(axis=(1, 3)).ravel()
 
@@ -93,6 +110,8 @@ def same_picture(first: np.ndarray, second: np.ndarray, zooms: Iterable[int], st
 
     Most tiles must agree. Images of one kind of part do too, so `strict` asks it of every tile.
     """
+    if np.abs(np.subtract(first, second, dtype=np.int16)).max() <= 1 and np.ptp(first) > _CONTRAST:
+        return True  # A lossless copy needs no aligning.
     peak, zoom, shift = _align(first, second, zooms)
     if peak < _LEAST_PEAK:
         return False
@@ -104,6 +123,7 @@ def same_picture(first: np.ndarray, second: np.ndarray, zooms: Iterable[int], st
     radius = _FINE if strict else _COARSE
     ours = _tiles(across @ _detail(first, radius) @ down.T)
     theirs = _tiles(_detail(second, radius)[np.ix_(rows, columns)])
+    ours *= (second.mean() + 1) / (first.mean() + 1)  # To the same exposure.
     shared, energy = (ours * theirs).mean(axis=1), (ours**2 + theirs**2).mean(axis=1)
 
     def agreement(noise: float) -> np.ndarray:
@@ -120,6 +140,12 @@ def same_picture(first: np.ndarray, second: np.ndarray, zooms: Iterable[int], st
         return bool(worst > _BEYOND_DOUBT) or _same_shading(*aligned)
     lively = energy > min(_FAINT, np.median(energy))  # Plain tiles say nothing either way.
     return bool(lively.any() and np.median(agreement(1e-9)[lively]) > _MOST_TILES)
+
+
+def unmarked(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether two thumbnails differ nowhere by more than saving a small JPEG again does."""
+    blur = _blur(2 * _COARSE)
+    return bool(np.abs(blur @ (first - second.astype(np.float32)) @ blur.T).max() < _RESAVED)
 
 
 def _same_shading(first: np.ndarray, second: np.ndarray) -> bool:

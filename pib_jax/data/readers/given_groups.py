@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pib_jax.data.checks.groups import clusters
 from pib_jax.data.dataset import Listing
-from pib_jax.data.readers.columns import LEAST_GROUPS, called, most_groups
+from pib_jax.data.readers.columns import called, most_groups
 from pib_jax.data.readers.text import read_text
 from pib_jax.data.reading import NONE, collecting_remarks
 from pib_jax.errors import UserError
@@ -26,13 +26,9 @@ def with_given_groups(listing: Listing) -> Listing:
         joined = clusters(len(table), table["given_group"], _from_file(listing))
         return listing.with_given_groups(joined, column or f"group in {Path(given).name}")
     elif column and not given:
-        # A column `group` may say treated or control.
         keys = [group or row for row, group in enumerate(table["given_group"])]
-        if most_groups(table["label"].tolist(), keys) < LEAST_GROUPS:
-            inventory.remarks.append(
-                f"The column {column!r} has too few values in each class to split by, so it was "
-                f"not used, and the score may be too high. To confirm that, set data.group={NONE}."
-            )
+        if called([column], "group") and most_groups(table["label"].tolist(), keys) == 1:
+            inventory.layout.append(f"no groups in {column!r}, which only follows the labels")
             return listing.with_given_groups("", "")
         inventory.layout.append(f"groups in {column!r}, unless you set data.group={NONE}")
     return listing

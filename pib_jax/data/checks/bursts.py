@@ -1,0 +1,64 @@
+"""Clusters of photos that show one thing, such as a part under several lights.
+
+A test of one pair at a time misses many of a burst's photos, and each miss is a leak. So where
+photos are very alike without being copies, all that resemble them on average stay with them.
+"""
+
+import numpy as np
+
+from pib_jax.data.checks.near_copies import joined
+
+# Cosines of sketches. Too coarse a cluster costs little, and too fine a one flatters the score.
+_VERY_ALIKE, _ALIKE = 0.75, 0.3
+_FEW = 0.02  # A set in which no more photos have such a twin does not come in bursts.
+_LARGEST = 5  # In usual bursts.
+_PAIRS = 10_000  # At a time, which bounds the memory.
+
+
+def find(
+    copies: np.ndarray, vectors: np.ndarray, nearest: np.ndarray, plain: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each image's tight cluster and its loose one, from the results of `near_copies.find`.
+
+    A `plain` image has no detail to go by, and joins none.
+    """
+    alone = np.arange(len(vectors))
+    pairs = np.stack([alone.repeat(nearest.shape[1]), nearest.ravel()], axis=1)
+    pairs = pairs[~plain[pairs].any(axis=1)]
+    cosines = _products(vectors, pairs)
+    missed = pairs[(cosines > _VERY_ALIKE) & (np.ptp(copies[pairs], axis=1) > 0)]
+    tight = average_linkage(vectors, alone, pairs[cosines > _VERY_ALIKE], _VERY_ALIKE)
+    if len(np.unique(missed)) <= _FEW * len(vectors):
+        return tight, tight
+    loose = average_linkage(vectors, tight, pairs[cosines > _ALIKE], _ALIKE)
+    sizes, is_burst = np.bincount(loose)[loose], np.isin(loose, loose[tight != alone])
+    # A cluster far larger than the others is a kind of thing, and no single one.
+    is_burst &= sizes <= _LARGEST * np.median(sizes[is_burst])
+    return tight, np.where(is_burst, loose, tight)
+
+
+def average_linkage(
+    vectors: np.ndarray, numbers: np.ndarray, pairs: np.ndarray, least: float
+) -> np.ndarray:
+    """Merges the clusters that `pairs` connect, while their mean cosine is above `least`.
+
+    That mean is the product of the two clusters' mean vectors. Clusters that are each other's
+    nearest can all merge at once.
+    """
+    while True:
+        sums = np.zeros_like(vectors)
+        np.add.at(sums, numbers, vectors)
+        sums /= np.bincount(numbers, minlength=len(numbers)).clip(1)[:, None]
+        edges = np.unique(np.sort(numbers[pairs], axis=1), axis=0)
+        edges = edges[edges[:, 0] != edges[:, 1]]
+        cosines = _products(sums, edges)
+        ranked = edges[np.argsort(-cosines, kind="stable")[: (cosines > least).sum()]]
+        if not len(ranked):
+            return numbers
+        first_met = np.unique(ranked, return_index=True)[1] // 2
+        numbers = joined(numbers, ranked[np.flatnonzero(np.bincount(first_met) == 2)])
+
+
+def _products(vectors: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    parts = np.split(pairs, range(_PAIRS, len(pairs), _PAIRS))
+    return np.concatenate([np.einsum("id,id->i", *vectors[part.T]) for part in parts])

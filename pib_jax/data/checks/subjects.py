@@ -1,0 +1,137 @@
+"""Groups that nobody declared. Any clue may give them, if they are many and small.
+
+Inferred groups never cost a run its test score. Where they would, a caution says so instead.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+
+from pib_jax.data.checks.clues import Clue, clues_of
+from pib_jax.data.checks.near_copies import joined
+from pib_jax.data.dataset import Listing
+from pib_jax.data.reading import caution
+from pib_jax.data.splits import classes_tested
+from pib_jax.data.table import with_columns
+
+_SMALL = 30  # Images in a group.
+# The first of each pair holds for groups that keep to their classes. Cameras and days do not.
+_LEAST_GROUPS = 8, 10  # That repeat within a class.
+_LEAST_LARGE = 8, 20  # In the usual class, if they are not small.
+_LEAST_IN_CLASS = 3
+_LEAST_CLEAN = 0.1  # The share of a given split that must be left to score.
+_BURST = "burst of similar photos"
+
+
+def with_inferred_groups(listing: Listing, likeness: np.ndarray | None) -> Listing:
+    """Widens `group`, and adds what did so to `inferred`. `likeness` is of `groups.search`."""
+    table, names = listing.table, {}
+    nearest = None if likeness is None else likeness["nearest"]
+    clues = [
+        clue._replace(keys=_without_catch_alls(table, clue.keys)) for clue in clues_of(listing)
+    ]
+    clues = [clue for clue in clues if _repeats(table, clue.keys) >= min(_LEAST_GROUPS)]
+    clues.sort(key=lambda clue: not _keeps_to_classes(table, clue.keys))
+    for clue in (*clues, *_bursts(table, likeness)):
+        if np.array_equal(group := _widened(table, clue.keys), table["group"]):
+            continue
+        if clue.name == _BURST or _are_subjects(table, clue, group, nearest):
+            group = _widened(table, _sparing_a_score(listing, table, clue))
+            if not np.array_equal(group, table["group"]):
+                table = with_columns(table, group=group)
+                names.setdefault(clue.name, clue.example)
+    return dataclasses.replace(listing, table=table, inferred=names)
+
+
+def _bursts(table: np.ndarray, likeness: np.ndarray | None) -> Iterator[Clue]:
+    """Between the splits that a user gave, only a tight cluster is sure enough to be a leak."""
+    if likeness is not None:
+        loose = _within_splits(table, likeness["loose"])
+        for keys in (likeness["tight"], loose):
+            yield Clue(_BURST, "", _without_catch_alls(table, keys))
+
+
+def _widened(table: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    rows = np.flatnonzero(keys >= 0)
+    _, first, same = np.unique(keys[rows], return_index=True, return_inverse=True)
+    return joined(table["group"], np.stack([rows, rows[first][same]], axis=1))
+
+
+def _within_splits(table: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    splits, numbers = np.unique(table["given_split"], return_inverse=True)
+    repeated = table["given_split"] == "trainval"  # Such a list would join training and validation.
+    return np.where((keys < 0) | repeated, -1, keys * len(splits) + numbers)
+
+
+def _sizes(*columns: np.ndarray) -> np.ndarray:
+    """For each row, how many rows agree with it in all of these."""
+    keys = np.ravel_multi_index([c + 1 for c in columns], [c.max() + 2 for c in columns])
+    _, same, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    return counts[same]
+
+
+def _without_catch_alls(table: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """`IMG`, `unknown` or a likeness that most of a large class has is no subject."""
+    most = np.maximum(_SMALL, _sizes(table["label"]) / 2)
+    return np.where(np.isin(keys, keys[_sizes(keys, table["label"]) > most]), -1, keys)
+
+
+def _repeats(table: np.ndarray, keys: np.ndarray) -> int:
+    """How many values some different pictures of a class share, though not all of them."""
+    labels, sizes = table["label"], _sizes(keys, table["label"])
+    shared = (_sizes(keys, labels, table["copy"]) < sizes) & (sizes < _sizes(labels))
+    return len(np.unique(keys[shared & (keys >= 0)]))
+
+
+def _keeps_to_classes(table: np.ndarray, keys: np.ndarray) -> bool:
+    """Whether a group's images share their label over halfway from chance to always."""
+    labels, keys = table["label"][keys >= 0], keys[keys >= 0]
+    chance = (_sizes(labels) / len(labels)).mean()
+    mates = _sizes(keys) - 1
+    return bool(((_sizes(keys, labels) - 1) / mates.clip(1))[mates > 0].mean() > (1 + chance) / 2)
+
+
+def _are_subjects(
+    table: np.ndarray, clue: Clue, group: np.ndarray, nearest: np.ndarray | None
+) -> bool:
+    """`group` is what the clue would make of the groups so far."""
+    keys, labels = clue.keys, table["label"]
+    in_classes = _keeps_to_classes(table, keys)
+    share = _sizes(group, labels) / _sizes(labels)  # Of its class, that an image's group holds.
+    in_class = 1 / (np.bincount(labels, share) / np.bincount(labels).clip(1))[labels]
+    look_alike = False
+    if nearest is not None:
+        judged = (keys >= 0) & (_sizes(keys) > 1)
+        look_alike = (keys[nearest] == keys)[judged].mean() > (1 + share[judged].mean()) / 2
+    usual, crossing = np.median(in_class), int(not in_classes)
+    many = _repeats(table, keys) >= _LEAST_GROUPS[crossing] and usual >= _LEAST_IN_CLASS
+    small = np.median(_sizes(group)) <= _SMALL or usual >= _LEAST_LARGE[crossing]
+    believed = not clue.needs_pixels and (in_classes or not clue.needs_classes)
+    return bool(many and (look_alike or (small and believed)))
+
+
+def _sparing_a_score(listing: Listing, table: np.ndarray, clue: Clue) -> np.ndarray:
+    """The clue's keys, less what would leave no images to test on."""
+    keys, given = clue.keys, table["given_split"]
+    widened = with_columns(table, group=_widened(table, keys))
+    if (held := given == ("test" if "test" in given else "val")).any() and "train" in given:
+        learnt = ~held & (given != "trainval")
+        before, after = (held & ~np.isin(t["group"], t["group"][learnt]) for t in (table, widened))
+        classes = [len(set(table["label"][clean])) for clean in (before, after)]
+        if after.sum() < _LEAST_CLEAN * before.sum() or classes[1] < min(2, classes[0]):
+            caution(
+                f"{held.sum() - after.sum():,} of the {held.sum():,} {given[held][0]} images share "
+                f"their {clue.name} with training images. If that means the same subject, the "
+                "score is too high; pool the images, and let pib_jax split them."
+            )
+            return _within_splits(table, keys)
+    elif len(tested := classes_tested(widened)) < 2 <= len(classes_tested(table)):
+        short = np.setdiff1d(classes_tested(table), tested)
+        caution(
+            f"By their {clue.name}, the images of {listing.classes[short[0]]!r} show too few "
+            "subjects to hold any out. They were split all the same, so the score may be too high "
+            "for new subjects."
+        )
+        return np.where(np.isin(table["label"], short), -1, keys)
+    return keys
