@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from pib_jax.analysis import audit_page
+from pib_jax import outputs
+from pib_jax.analysis import audit_page, suspects
 from pib_jax.config.build import build_config
 from pib_jax.data.checks import near_copies, report
 from pib_jax.data.checks.groups import clusters
 from pib_jax.data.dataset import Listing, Source
-from pib_jax.data.folds import deal
 from pib_jax.data.inspection import inspect_listing
 from pib_jax.data.readers.inventory import Inventory
 from pib_jax.data.splits import SplitRule
@@ -20,12 +20,9 @@ from pib_jax.engine.devices import Devices
 from pib_jax.errors import UserError
 from pib_jax.models.backbone import load_backbone
 from pib_jax.pipeline.model import build_engine, build_loading
-from pib_jax.targets.classification import Classification, fit_temperature, probabilities
 
 logger = logging.getLogger(__name__)
 
-_FOLDS = 5
-_C = 0.01  # A tenth of the usual probe's, so that it does not learn the wrong labels too.
 _SMALL, _USUAL = 112, 224  # Image sizes.
 
 
@@ -38,7 +35,7 @@ def audit(
     workers: int,
 ) -> tuple[report.Inspection, list[str]]:
     """Writes the page and the CSV files. Returns the plain checks, and what this adds to them."""
-    audit_page.check_output(output)
+    outputs.check(output, audit_page.PAGE, audit_page.DUPLICATES, audit_page.SUSPECTS)
     if not listing.is_own:  # A benchmark then gets the checks of a user's own data.
         listing = dataclasses.replace(listing, inventory=Inventory())
     embed = Embedder(backbone, image_size, workers)
@@ -52,8 +49,8 @@ def audit(
         alike = near_copies.by_features(features, found.sketches[table["record"]], source, workers)
         copy, group = (clusters(len(table), table[k], alike) for k in ("copy", "group"))
         table = with_columns(table, copy=copy, group=group)
-    chances = out_of_fold(features, table, len(dataset.classes))
-    disputed = audit_page.write(output, dataset, table, chances)
+    verdicts = suspects.judge(features, table)
+    audit_page.write(output, dataset, table, verdicts)
     logger.info("Wrote %s.", output / audit_page.PAGE)
     more = []
     if extra := len(set(before["group"])) - len(set(table["group"])):
@@ -61,7 +58,7 @@ def audit(
             f"The backbone led to {extra:,} more pair(s) of near-copies. For a run to keep those "
             f"together too, set data.group={output / audit_page.DUPLICATES}."
         )
-    if disputed:
+    if disputed := int(verdicts.disputed.sum()):
         page = output / audit_page.PAGE
         more.append(f"A probe strongly disputes {disputed:,} label(s); see {page}.")
     return found, more
@@ -88,15 +85,3 @@ class Embedder:
     def __call__(self, source: Source) -> np.ndarray:
         batches = self._loading.batches(source, "Embedding")
         return self._engine.predict_all(self._engine.model.init(0), batches).features
-
-
-def out_of_fold(features: np.ndarray, table: np.ndarray, classes: int) -> np.ndarray:
-    """Each image's probabilities, from a probe that saw neither it nor its group."""
-    labels, fold = table["label"].copy(), deal(table, _FOLDS, 0)
-    if not fold.any():
-        raise UserError("All the images are one group, so no label can be judged by the others.")
-    logits, target = np.empty((len(labels), classes), np.float32), Classification(("",) * classes)
-    for number in np.unique(fold):
-        probe = target.fit_head(features[fold != number], labels[fold != number], _C, False)
-        logits[fold == number] = features[fold == number] @ probe["kernel"] + probe["bias"]
-    return probabilities(logits, fit_temperature(logits, labels))

@@ -5,48 +5,32 @@ from typing import Any
 
 import numpy as np
 
+from pib_jax.analysis.suspects import Verdicts
 from pib_jax.data.dataset import Dataset, Source
 from pib_jax.data.table import members
-from pib_jax.errors import UserError
 from pib_jax.evaluation.explanation import gallery
-from pib_jax.pages import html, text
+from pib_jax.pages import html, names, text
 
 PAGE, DUPLICATES, SUSPECTS = "report.html", "duplicates.csv", "suspects.csv"
 _HEADERS = {
     DUPLICATES: ("path", "group", "split", "label"),
     SUSPECTS: ("path", "label", "suggested", "label_probability", "suggested_probability", "split"),
 }
-_LIKELY_WRONG = 0.5  # How far another class's probability is above the label's.
 _SUSPECTS_SHOWN, _GROUPS_SHOWN, _COPIES_SHOWN = 60, 40, 5
 
 Rows = list[dict[str, Any]]
 
 
-def check_output(folder: Path) -> None:
-    """Only the files of an earlier check are replaced."""
-    html.check_page_path(folder / PAGE)
-    for name, header in _HEADERS.items():
-        path = folder / name
-        if path.exists() and not path.read_bytes().startswith(",".join(header).encode()):
-            raise UserError(
-                f"{path} exists, and pib_jax did not write it. Choose another --output."
-            )
-    if (folder / PAGE).exists() and not (folder / SUSPECTS).exists():
-        raise UserError(f"{folder} holds another report. Choose another --output.")
-
-
-def write(folder: Path, dataset: Dataset, table: np.ndarray, chances: np.ndarray) -> int:
-    """`chances` are [rows, classes]. Returns how many labels they strongly dispute."""
-    source, own = dataset.source(table), table["label"][:, None] == np.arange(chances.shape[1])
-    margins = np.where(own, 0, chances).max(axis=1) - chances[own]
-    ranking, disputed = np.argsort(-margins, kind="stable"), int((margins > _LIKELY_WRONG).sum())
+def write(folder: Path, dataset: Dataset, table: np.ndarray, verdicts: Verdicts) -> None:
+    source, ranking = dataset.source(table), np.argsort(-verdicts.doubt, kind="stable")
+    doubted = ranking[(verdicts.suggested != table["label"])[ranking]].tolist()
     columns = {
         "path": table["path"],
         "split": table["split"],
         "label": np.array(dataset.classes)[table["label"]],
-        "suggested": np.array(dataset.classes)[chances.argmax(axis=1)],
-        "label_probability": chances[own].astype(float).round(4),
-        "suggested_probability": chances.max(axis=1).astype(float).round(4),
+        "suggested": np.array(dataset.classes)[verdicts.suggested],
+        "label_probability": verdicts.of_label.astype(float).round(4),
+        "suggested_probability": verdicts.of_suggested.astype(float).round(4),
     }
     values = zip(*(column.tolist() for column in columns.values()), strict=True)
     rows = [dict(zip(columns, row, strict=True)) for row in values]
@@ -58,13 +42,12 @@ def write(folder: Path, dataset: Dataset, table: np.ndarray, chances: np.ndarray
     text.write_csv(folder / SUSPECTS, _HEADERS[SUSPECTS], [rows[i] for i in ranking])
     html.write_page(
         folder / PAGE,
-        f"A check of the {len(table):,} images of {dataset.name}",
+        f"A check of the {len(table):,} images of {names.shown(dataset.name)}",
         html.tag("h2", "Labels to look at"),
-        *_suspects(source, rows, ranking[margins[ranking] > 0].tolist(), disputed),
+        *_suspects(source, rows, doubted, int(verdicts.disputed.sum())),
         html.tag("h2", "Near-copies"),
         *_near_copies(source, rows, copies),
     )
-    return disputed
 
 
 def _suspects(source: Source, rows: Rows, suspects: list[int], disputed: int) -> list[str]:

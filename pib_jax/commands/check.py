@@ -11,6 +11,8 @@ from pib_jax.config.keys import KEYS
 from pib_jax.data import reading
 from pib_jax.errors import UserError
 
+_IMAGES = "images.csv"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -24,28 +26,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--test-fraction", type=float, help="likewise")
     parser.add_argument("--workers", type=int, default=0, help="decoders (default: one per core)")
     parser.add_argument("--all", action="store_true", help="list every duplicate and file left out")
+    parser.add_argument(
+        "--output", type=Path, metavar="DIR", help="for images.csv, and the files of --deep"
+    )
     options.add_reading(parser, reading.KEYS)
     deep = parser.add_argument_group("near-copies and wrong labels")
     deep.add_argument("--deep", action="store_true", help="also look with a backbone")
-    deep.add_argument("--output", type=Path, metavar="DIR", help="for its page and its CSV files")
     deep.add_argument("--backbone", default="dinov2_s14", help="default: %(default)s")
     deep.add_argument("--image_size", help="default: 112 for DINOv2, or else 224")
 
 
 def run(args: argparse.Namespace) -> None:
+    from pib_jax import outputs
     from pib_jax.data import catalog
+    from pib_jax.data.benchmarks.tasks import canonical_source
     from pib_jax.data.checks import report
     from pib_jax.data.inspection import inspect_listing
-    from pib_jax.data.splits import SplitRule, held_out_share
+    from pib_jax.data.splits import SplitRule
+    from pib_jax.pages.text import write_csv
+    from pib_jax.pipeline.data import usual_share
 
-    if args.deep != (args.output is not None):
-        raise UserError("--deep and --output=DIR go together.")
+    if args.output:
+        outputs.check(args.output, _IMAGES)
+    elif args.deep:
+        raise UserError("--deep needs --output=DIR, for its page and its tables.")
     size = args.image_size and KEYS["data.image_size"].check("--image_size", args.image_size)
     keys = options.reading_settings(args)
     how = reading.Reading(**{name.removeprefix("data."): value for name, value in keys.items()})
     listing = catalog.read_listing(args.source, args.root, reading=how)
     given = args.val_fraction, args.test_fraction
-    share = held_out_share(listing.table)
+    share = usual_share(canonical_source(args.source), listing)
     rule = SplitRule(args.split_seed, *(share if f is None else f for f in given))
     if args.deep:
         from pib_jax.engine import runtime
@@ -57,6 +67,8 @@ def run(args: argparse.Namespace) -> None:
         found, more = audit(listing, rule, args.output, args.backbone, size, args.workers)
     else:
         found, more = inspect_listing(listing, rule, workers=args.workers, fresh=True), []
+    if args.output:
+        write_csv(args.output / _IMAGES, report.IMAGE_COLUMNS, report.image_rows(found))
     print(report.describe(found, None if args.all else 20, more))
     if found.unreadable:
         raise UserError(

@@ -66,7 +66,7 @@ def inspect_listing(
             table = with_columns(again.table, **{k: found.table[k] for k in ("copy", "group")})
             found = dataclasses.replace(again, table=table, inferred=found.inferred)
         sensor.refuse_flat(found.table)
-    unreadable = [f"{found.images.name(index)}: {why}" for index, why in scan.errors.items()]
+    unreadable = {found.images.name(index): why for index, why in scan.errors.items()}
     found = dataclasses.replace(found, official=found.official and not unreadable)
     dataset = Dataset.of(found, chosen, drawn)
     cautions = (*(str(one) for one in remarks if isinstance(one, Caution)), *_conflicts(dataset))

@@ -1,5 +1,6 @@
 """What a table's spare columns, the folders and the file names say about who is in a photo."""
 
+import collections
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -71,15 +72,22 @@ def _words(file: str) -> list[str]:
 def _stems(names: Sequence[list[str]]) -> Iterator[Clue]:
     """The names' first words, all but their last, and then each later word with a number in it."""
     most, last = min(_WORDS, max(map(len, names))), _last_numbers(names)
+    whole = numbered(map("_".join, names))
+
+    def shared(values: list[str]) -> list[str]:
+        """Equal names in two folders are only two counters that both start from 0."""
+        counts = collections.Counter(value for value, _ in set(zip(values, whole, strict=True)))
+        return [value if counts[value] > 1 else "" for value in values]
+
     for count in (*range(1, most), -1):
-        stems = ["_".join(words[:count]) for words in names]
+        stems = shared(["_".join(words[:count]) for words in names])
         clue = _clue("name's stem", stems)
         # `oak_s_000410` is a kind of tree, with the number of a photo in some large collection.
-        has_ids = np.mean([not stem.replace("_", "").isalpha() for stem in stems]) > 0.5
+        has_ids = 2 * sum(stem.replace("_", "").isalpha() for stem in stems) < sum(map(bool, stems))
         yield clue._replace(needs_pixels=not has_ids and _usual_step(clue.keys, last) > _SCATTERED)
     for place in (*range(1, most), -1):
         chosen = ("".join(words[place:][:1]) for words in names)
-        ids = ["" if word.isalpha() else word for word in chosen]
+        ids = shared(["" if word.isalpha() else word for word in chosen])
         yield _clue("name's number", ids, needs_classes=True)
 
 
@@ -90,5 +98,5 @@ def _last_numbers(names: Sequence[list[str]]) -> np.ndarray:
 
 def _usual_step(keys: np.ndarray, numbers: np.ndarray) -> float:
     same = keys[order := np.lexsort((numbers, keys))]
-    steps = np.diff(numbers[order])[same[1:] == same[:-1]]
+    steps = np.diff(numbers[order])[(same[1:] == same[:-1]) & (same[1:] >= 0)]
     return float(np.median(steps)) if len(steps) else 0.0

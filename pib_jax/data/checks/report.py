@@ -3,20 +3,23 @@
 import dataclasses
 import logging
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from pib_jax.data.checks.anomalies import TINY
 from pib_jax.data.checks.groups import conflicting, overlaps
 from pib_jax.data.dataset import Dataset, Listing
+from pib_jax.data.images import IMAGE_SUFFIXES
 from pib_jax.data.readers.inventory import HARMLESS, Inventory, counted
+from pib_jax.data.readers.tree import LITTER
 from pib_jax.data.splits import divisible
-from pib_jax.data.table import SPLITS
+from pib_jax.data.table import SPLITS, new_table
 from pib_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+IMAGE_COLUMNS = ("path", "label", "split", "group", "left_out")
 _UNREADABLE_SHOWN, _CLASSES_NAMED, _TABLES_NAMED, _REASONS_SHOWN = 50, 12, 10, 8
 
 
@@ -25,10 +28,35 @@ class Inspection:
     """A data set without its unreadable images, and what the checks noticed."""
 
     dataset: Dataset
-    unreadable: list[str]  # Each one's name and cause.
+    errors: dict[str, str]  # The cause, by the name of each unreadable image.
     inventory: Inventory | None
     remarks: list[str]
     sketches: np.ndarray  # By `record`, if near-copies were looked for.
+
+    @property
+    def unreadable(self) -> list[str]:
+        return [f"{name}: {why}" for name, why in self.errors.items()]
+
+
+def image_rows(found: Inspection) -> Iterator[dict[str, object]]:
+    """Those of `images.csv`: as in a run's table, and then each image that was left out."""
+    dataset = found.dataset
+    table = dataset.table[dataset.table["split"] != ""]
+    cells = table[["label", "split", "group"]].tolist()
+    for path, (label, split, group) in zip(dataset.relative_paths(table), cells, strict=True):
+        yield dict(
+            zip(IMAGE_COLUMNS, (path, dataset.classes[label], split, group, ""), strict=True)
+        )
+    reasons = found.inventory.left_out.items() if found.inventory else ()
+    left_out = {
+        path: why.replace("(s)", "")
+        for why, files in reasons
+        for path in files
+        if why != LITTER and path.lower().endswith(IMAGE_SUFFIXES)
+    } | found.errors
+    paths = dataset.relative_paths(new_table(list(left_out)))
+    for path, why in zip(paths, left_out.values(), strict=True):
+        yield dict.fromkeys(IMAGE_COLUMNS, "") | {"path": path, "left_out": why}
 
 
 def _check_command(source: str, root: str) -> str:
