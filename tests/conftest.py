@@ -121,7 +121,7 @@ def shared_archive(require, tmp_path_factory):
             target = tmp_path_factory.mktemp(name)
             with tarfile.open(require(SHARED / "data" / f"{name}.tar.gz")) as archive:
                 archive.extractall(target, filter="data")
-            (unpacked[name],) = target.iterdir()
+            (unpacked[name],) = filter(Path.is_dir, target.iterdir())
         return unpacked[name]
 
     return unpack

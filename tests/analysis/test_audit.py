@@ -55,7 +55,7 @@ def test_its_files_serve_as_groups_and_are_replaced(audited, vit, capsys):
     groups = f"--group={audited / 'out/duplicates.csv'}"
     assert main([*deep(audited / "photos", vit, audited / "out"), groups, "--near_copies=no"]) == 0
     report = capsys.readouterr().out
-    assert "Groups:      60," in report and "strongly disputes 1 label(s)" in report
+    assert "form 60 group(s)" in report and "strongly disputes 1 label(s)" in report
     assert "None were found" in (audited / "out/report.html").read_text()
     assert main(deep(audited / "photos", vit, audited / "out")) == 0
 
@@ -68,13 +68,16 @@ def test_the_page_in_a_browser(audited):
 
 
 def test_bad_requests_are_refused(audited, vit, tmp_path, refused):
-    assert "go together" in refused("check", audited / "photos", "--deep")
-    shutil.copy(audited / "out/report.html", tmp_path)
-    assert "another report" in refused(*deep(audited / "photos", vit, tmp_path))
+    assert "needs --output" in refused("check", audited / "photos", "--deep")
+    shutil.copytree(audited / "out", tmp_path / "edited")
+    with (tmp_path / "edited/suspects.csv").open("a") as file:
+        file.write("Seen.")
+    assert "was edited" in refused(*deep(audited / "photos", vit, tmp_path / "edited"))
     for name in ("suspects.csv", "report.html"):
         (tmp_path / name).write_text("Mine.")
         assert f"{name} exists" in refused(*deep(audited / "photos", vit, tmp_path))
         assert (tmp_path / name).read_text() == "Mine."
+        (tmp_path / name).unlink()
     one_class = toys.write_folders(tmp_path / "photos", {"a": 3})
     assert "one class only" in refused(*deep(one_class, vit, tmp_path / "out"))
     assert "one group" in refused(

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import toys
 from data import shots
@@ -15,6 +16,7 @@ from scipy import stats
 
 import pib_jax
 from pib_jax.main import main
+from pib_jax.store.run_folder import RunFolder
 from pib_jax.targets import rates
 from pib_jax.targets.classification import mcnemar
 
@@ -29,7 +31,7 @@ def test_repeating_every_image_does_not_narrow_the_interval():
     assert rates.interval(right, groups) == rates.interval(right, None)
     rival = np.arange(40) < 24
     wins, losses, p_value = mcnemar(right.repeat(4), rival.repeat(4), groups.repeat(4))
-    assert (wins, losses, p_value) == (24, 0, pytest.approx(2 / 2**6))
+    assert (wins, losses, p_value) == (6, 0, pytest.approx(2 / 2**6))
 
 
 def test_the_interval_covers_the_truth_with_groups_of_unequal_size():
@@ -71,9 +73,32 @@ def test_a_given_split_that_leaks_is_reported_with_the_score(toy_settings, tmp_p
     for shown in (capsys.readouterr().out, (tmp_path / "run/report.html").read_text()):
         shown = " ".join(shown.split())
         assert "4 validation image(s) are copies or near-copies of training images" in shown
-        assert f"too high; the others score {result['overlaps'][1]['rest_accuracy']:.2f}%" in shown
+        assert f"Accuracy {result['overlaps'][1]['rest_accuracy']:.2f}% on 1 test images" in shown
     assert main(["evaluate", str(tmp_path / "run")]) == 0
-    assert "6 test image(s) are copies" in capsys.readouterr().err
+    assert "6 test image(s) are copies" in capsys.readouterr().out
+
+
+def test_check_lists_the_images_as_a_run_would(toy_settings, tmp_path):
+    photos = shots.write_bursts(tmp_path / "photos")
+    (photos / "unlabelled").mkdir()
+    shots.scene(99).save(photos / "unlabelled/new.png")
+    for _ in range(2):  # Its own table is no table of labels.
+        assert main(["check", str(photos), "--split-seed=3", f"--output={photos}"]) == 0
+    train(toy_settings, photos, tmp_path / "run", **{"data.split_seed": 3})
+    with (photos / "images.csv").open(encoding="utf-8-sig") as file:
+        *rows, left_out = csv.DictReader(file)
+    names = ["path", "label", "split", "group"]
+    stored = pq.read_table(tmp_path / "run/images.parquet", columns=names).to_pylist()
+    assert rows == [row | {"group": str(row["group"]), "left_out": ""} for row in stored]
+    assert (left_out["path"], left_out["label"]) == ("unlabelled/new.png", "")
+    assert "unlabelled" in left_out["left_out"]
+
+
+def test_a_run_with_too_few_groups_has_no_score_and_says_why(toy_settings, tmp_path, capsys):
+    photos = shots.write_bursts(tmp_path / "photos")
+    result = train(toy_settings, photos, tmp_path / "run", **{"data.group": "^."})
+    assert (result["test_accuracy"], result["val_accuracy"]) == (None, None)
+    assert "they form only 2 group(s)" in " ".join(capsys.readouterr().out.split())
 
 
 def test_the_range_of_a_sensor_reaches_predictions_and_the_export(toy_settings, tmp_path):
@@ -83,9 +108,17 @@ def test_the_range_of_a_sensor_reaches_predictions_and_the_export(toy_settings, 
     for plain in list(eight_bits.rglob("*.png")):
         (grey := Image.open(plain).convert("L")).save(plain)
         path = photos / plain.relative_to(eight_bits)
-        Image.fromarray(np.asarray(grey).astype(np.uint16) * 4 + 100).save(path)
-    result = train(toy_settings, photos, tmp_path / "run", **{"data.pixel_range": "100,1120"})
-    assert not result["data_warnings"]
+        Image.fromarray(np.rint(np.asarray(grey) * (1023 / 255)).astype(np.uint16)).save(path)
+    assert not train(toy_settings, photos, tmp_path / "run")["data_warnings"]
+    assert RunFolder(tmp_path / "run").settings()["data.pixel_range"] == (0, 1023)
+    assert (
+        main(
+            toys.flags(
+                toy_settings | {"data.source": photos, "train.report": True}, tmp_path / "run"
+            )
+        )
+        == 0
+    )
     model = pib_jax.load(tmp_path / "run")
     expected = model.predict_proba([plain])[0]
     deep = [path, Image.open(path), np.asarray(Image.open(path))]

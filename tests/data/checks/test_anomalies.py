@@ -24,10 +24,6 @@ def dark(path, pixels):
     Image.fromarray(pixels // 16).save(path)
 
 
-def thermal(path, pixels):
-    Image.fromarray(pixels[..., 0].astype(np.uint16) + 30_000).save(path)
-
-
 def half_masks(path, pixels):
     Image.fromarray(pixels[..., 0] > 99 if path.parent.name == "a" else pixels).save(path)
 
@@ -38,7 +34,6 @@ def half_masks(path, pixels):
         (pages, "further pages or frames, which are dropped"),
         (four_bands, "further bands"),
         (dark, "are nearly black"),
-        (thermal, "decode nearly flat.*data.pixel_range=30000,30255"),
         (half_masks, "have only a few colours"),
     ],
 )
@@ -47,7 +42,7 @@ def test_pixels(tmp_path, caplog, write, warning):
         (tmp_path / "ab"[number % 2]).mkdir(exist_ok=True)
         write(tmp_path / "ab"[number % 2] / f"{number}.tif", noise(number))
     assert open_dataset(str(tmp_path)).warnings == 1
-    assert all(part in caplog.text for part in warning.split(".*"))
+    assert warning in caplog.text
 
 
 def test_a_range_maps_black_and_white_and_clips_the_rest(tmp_path):

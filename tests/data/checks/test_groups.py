@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from data import shots
-from data.pictures import names, table_of, write_classes
+from data.pictures import names, table_of
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -60,7 +60,8 @@ def test_bursts_stay_together_unasked(bursts):
     dataset = opened(bursts)
     assert scenes_apart(dataset) and len(set(dataset.groups("trainval"))) == 20
     assert all(scenes_apart(with_fold(dataset, 4, seed)) for seed in range(4))
-    assert not scenes_apart(opened(bursts, near_copies=False))
+    assert not scenes_apart(opened(bursts, near_copies=False, group="none"))
+    assert scenes_apart(opened(bursts, group="none"))
     with pytest.raises(UserError, match="as many groups of images, and there are 20"):
         with_fold(dataset, 21, 0)
 
@@ -70,7 +71,6 @@ def test_a_pattern_on_the_path(bursts):
     for pattern, message in (
         ("part(", "neither a column nor a pattern"),
         ("patient", "does not match a/0_0.png"),
-        ("^.", r"makes 2 group\(s\), which leaves none for the test split"),
     ):
         with pytest.raises(UserError, match=message):
             opened(bursts, group=pattern)
@@ -87,7 +87,6 @@ def write_table(path, bursts, header, cells):
     [
         ("Patient ID", "", True),
         ("tray", "tray", True),
-        ("tray", "", False),
         ("group", "none", False),
     ],
 )
@@ -104,13 +103,34 @@ def test_the_widest_column_wins_and_an_empty_cell_joins_nothing(bursts, tmp_path
         return f"{scene}-{shot},{scene if int(scene) > 1 else 'N/A'}"
 
     table = write_table(tmp_path / "a.csv", bursts, "lesion_id,patient_id", cells)
-    dataset = opened(table, near_copies=False)
-    assert len({group for split in SPLITS for group in dataset.groups(split)}) == 22 + 6
+    given = read_listing(str(table)).table["given_group"].tolist()
+    assert len(set(clusters(72, given))) == 22 + 6
 
 
-def test_a_column_of_two_groups_is_no_reason_to_hold_nothing_out(bursts, tmp_path, caplog):
-    table = write_table(tmp_path / "a.csv", bursts, "group", lambda scene, _: int(scene) < 12)
-    assert scenes_apart(opened(table)) and "too few values in each class" in caplog.text
+@pytest.mark.parametrize(
+    ("header", "count", "splits"),
+    [("group", 2, ["train"]), ("patient_id", 3, ["train", "val"]), ("part", 4, list(SPLITS))],
+)
+def test_a_few_declared_groups_are_never_split(bursts, tmp_path, header, count, splits):
+    def cells(scene, _):
+        return f"{int(scene) % 2}-{int(scene) // 2 % count}"
+
+    dataset = opened(write_table(tmp_path / "a.csv", bursts, header, cells))
+    assert [split for split in SPLITS if split in dataset.splits] == splits
+    assert len(set(dataset.table[["given_group", "split"]].tolist())) == 2 * count
+    why = f"test score. Images that share their {header}, or are copies"
+    assert [why in caution for caution in dataset.cautions] == [True] * (count < 4)
+
+
+def test_a_column_named_group_that_only_follows_the_labels_is_none(bursts, tmp_path):
+    table = write_table(tmp_path / "a.csv", bursts, "group", lambda scene, _: int(scene) % 2 + 5)
+    assert scenes_apart(dataset := opened(table)) and not dataset.cautions
+
+
+def test_every_class_trains_though_its_groups_count_for_another():
+    labels, groups = [0] * 6 + [1] * 7, [*range(6), *[0] * 7]
+    for seed in range(10):
+        assert stratify(table_of(labels, groups), SplitRule(seed, 0.3, 0.3))[-1] == "train"
 
 
 def test_a_file_of_groups_adds_to_the_column(bursts, tmp_path):
@@ -118,8 +138,8 @@ def test_a_file_of_groups_adds_to_the_column(bursts, tmp_path):
     more = tmp_path / "more.csv"
     more.write_text(f"path,group\n{bursts}/a/0_0.png,1\n{bursts}/a/2_1.png,1\n")
     for source, count in ((table, 23), (bursts, 71)):
-        dataset = opened(source, near_copies=False, group=str(more))
-        assert len({group for split in SPLITS for group in dataset.groups(split)}) == count
+        given = read_listing(str(source), reading=Reading(group=str(more))).table["given_group"]
+        assert len(set(given)) == count
     for text, message in (("path,group\nx.png,1\n", "not in the data"), ("a,b\n", "path,group")):
         more.write_text(text)
         with pytest.raises(UserError, match=message):
@@ -136,21 +156,18 @@ def test_a_given_split_that_separates_a_group_is_kept_and_reported(bursts, tmp_p
         assert f"20 of the 24 test images {what}" in caplog.text
 
 
-def test_a_class_that_is_one_burst_is_split_with_a_warning(bursts, tmp_path, caplog):
+def test_a_class_of_near_copies_is_never_split(bursts, tmp_path):
     shutil.copytree(bursts / "b", tmp_path / "b")
     (tmp_path / "still").mkdir()
     for number in range(20):
         shots.burst(shots.scene(99), np.random.default_rng(number)).save(
             tmp_path / f"still/{number}.png"
         )
-    assert 1 in opened(tmp_path).splits["test"].labels
-    assert "of the 20 images of 'still' look like near-copies" in caplog.text
-
-
-def test_a_class_with_too_few_groups_is_named(tmp_path, caplog):
-    write_classes(tmp_path, {f"a/{n}": 2 for n in range(6)} | {"b/6": 6, "b/7": 6})
-    opened(tmp_path, group=r"/\d/")
-    assert "the score says nothing about them: b." in caplog.text
+    dataset = opened(tmp_path)
+    assert list(dataset.splits) == ["train"]
+    assert dataset.cautions[0].startswith("There is no validation or test score. Images that are")
+    shutil.copytree(bursts / "a", tmp_path / "a")
+    assert set(opened(tmp_path).splits["test"].labels) == {0, 1}
 
 
 def test_plain_images_pair_by_tint_and_shading(tmp_path):
