@@ -49,7 +49,12 @@ KEYS: dict[str, Key] = {
         "CSV file, or `none`",
     ),
     "data.near_copies": Key(True, "Looks for near-copies and bursts, and keeps each in one split"),
-    "data.exclude": Key((), "Files and folders to leave out, as in `masks,*_thumb.jpg`", item=str),
+    "data.exclude": Key(
+        (),
+        "Files and folders to leave out, as in `old,*_thumb.jpg`; `!*` keeps what looks like masks "
+        "or unlabelled folders",
+        item=str,
+    ),
     "data.pixel_range": Key(
         (),
         "Black and white in images of more than 8 bits, as in `0,1023`; if empty, the training "

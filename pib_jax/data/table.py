@@ -27,7 +27,6 @@ FACTS = np.dtype(
         ("deep_values", "<f4", (2,)),  # Zeros for an image of 8 bits.
         ("darkest", "u1"),
         ("brightest", "u1"),
-        ("few_colours", "?"),
     ]
 )
 ROW = np.dtype(

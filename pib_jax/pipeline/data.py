@@ -19,7 +19,7 @@ from pib_jax.data.checks.scan import changed_images
 from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.data.folds import pooled, with_fold
 from pib_jax.data.readers.arrays import IN_MEMORY
-from pib_jax.data.reopen import DataChangedError
+from pib_jax.data.reopen import DataChangedError, Growth
 from pib_jax.data.shots import with_shots
 from pib_jax.data.splits import EarlierSplit, held_out_share
 from pib_jax.data.table import in_splits
@@ -137,7 +137,10 @@ def open_other_tests(config: ConfigDict, classes: Sequence[str]) -> dict[str, Da
 
 
 def recall_data(
-    config: ConfigDict, folder: RunFolder, data: Dataset | Listing | None = None
+    config: ConfigDict,
+    folder: RunFolder,
+    data: Dataset | Listing | None = None,
+    growth: Growth = Growth.NONE,
 ) -> Dataset:
     """A started run's data, in the run's own split. If it has changed, the error says how."""
     known, how = folder.inputs(), reading_of(config)
@@ -148,12 +151,14 @@ def recall_data(
     read = functools.partial(list_data, config, given)
     source = catalog.source_path(config.data.source)
     try:
-        dataset = folder.images.open(known, source, how, read, config.data.workers)
+        dataset = folder.images.open(
+            known, source, how, read, config.data.workers, growth, config.data.skip_unreadable
+        )
     except DataChangedError as change:
-        raise UserError(
-            f"{folder.path} holds a run that differs in the data itself: {change}. Put the data "
-            "back as it was, or train on it in a new --workdir. To score the model on it, give it "
-            "to `pib evaluate` as --data."
+        raise DataChangedError(
+            f"{folder.path} holds a run that differs in the data itself: {change}. Train on it in "
+            "a new --workdir, with train.init_from to start from this model; or put it back as it "
+            "was. To score the model on it, give it to `pib evaluate` as --data."
         ) from None
     return _resampled(dataset, config)
 
@@ -176,20 +181,6 @@ def require_unchanged(dataset: Dataset) -> None:
             f"{changed[0]}, so it has no result. Put them back and repeat the command, which "
             "only scores the saved weights; or train in a new --workdir."
         )
-
-
-def warn_of_seen_images(source: RunFolder, dataset: Dataset) -> None:
-    """Validating on the same images again is no leak."""
-    held_out = source.images.held_out()["content"]
-    for split in (split for split in ("val", "test") if split in dataset.contents):
-        digests = dataset.contents[split]
-        suspects = digests if split == "test" else digests[~np.isin(digests, held_out)]
-        if count := source.images.count_seen(suspects):
-            logger.warning(
-                "%d of the %s images were among the training or validation images of %s, so their "
-                "score may be too high.",
-                *(count, split, source.path),
-            )
 
 
 def store_images(folder: RunFolder, dataset: Dataset, settings: Settings) -> None:

@@ -51,18 +51,26 @@ class RunImages:
         return int(np.isin(digests, self.seen()).sum())
 
     def open(
-        self, known: Inputs, source: Path, how: Reading, read: Callable[[], Listing], workers: int
+        self,
+        known: Inputs,
+        source: Path,
+        how: Reading,
+        read: Callable[[], Listing],
+        workers: int,
+        growth: reopen.Growth = reopen.Growth.NONE,
+        skips_unreadable: bool = False,
     ) -> Dataset:
         """The run's data. `read` is asked only for a container, or if the files have changed."""
         if not self.path.is_file():
-            return self._older.rebuild(known, source, how, read, workers)
+            return self._older.rebuild(known, source, how, read, workers, growth)
         stored, _ = self._read()
         if stored.fingerprint != known["data"]["fingerprint"]:
             raise UserError(f"{self.path} is damaged, or is another run's. Copy it again.")
-        if dataset := reopen.from_table(stored, source, how, workers):
-            return dataset
-        listing = self._older.listing(known, source, how) or read()
-        return reopen.from_listing(stored, listing, workers)
+
+        def listing() -> Listing:
+            return self._older.listing(known, source, how) or read()
+
+        return reopen.find(stored, source, how, listing, workers, growth, skips_unreadable)
 
     def write(self, dataset: Dataset, train_split: str, earlier: np.ndarray) -> None:
         """`earlier` are the digests that the starting weights have seen."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pib_jax.data.checks import sensor
-from pib_jax.data.readers.text import fold, whole_number
+from pib_jax.data.readers.text import whole_number
 from pib_jax.data.reading import Reading, caution, remark
 
 TINY = 5
@@ -54,11 +54,6 @@ def about_pixels(table: np.ndarray, reading: Reading) -> None:
             f"{some(strips)} are {_ELONGATED} or more times as long as they are wide. A square "
             "crop or resize loses most of such an image, so cut them into tiles."
         )
-    if 0.2 <= table["few_colours"].mean() <= 0.8:
-        remark(
-            f"{some(table['few_colours'])} have only a few colours, unlike the rest. If they are "
-            "masks, leave them out with data.exclude."
-        )
 
 
 def about_labels(table: np.ndarray, classes: Sequence[str]) -> None:
@@ -72,11 +67,6 @@ def about_labels(table: np.ndarray, classes: Sequence[str]) -> None:
             f"Labels such as {classes[0]} and {classes[-1]} look like measurements, and regression "
             "is not supported. Each value is a class of its own, so sort them into a few ranges."
         )
-    for name in classes:
-        if re.fullmatch("unlabell?ed|unsorted", fold(name)):
-            remark(
-                f"{name!r} was taken for a class. If it is none, set data.exclude, or remove it."
-            )
     tested = table["label"][table["given_split"] == "test"]
     if "train" in table["given_split"] and len(tested) >= 10 and len(set(tested)) == 1:
         caution(

@@ -6,25 +6,25 @@ photos are very alike without being copies, all that resemble them on average st
 
 import numpy as np
 
-from pib_jax.data.checks.near_copies import joined
+from pib_jax.data.checks.near_copies import joined, whitened
 
 # Cosines of sketches. Too coarse a cluster costs little, and too fine a one flatters the score.
 _VERY_ALIKE, _ALIKE = 0.75, 0.3
+_RIDGE = 2.0
+SMALL = 30
+"""Images in a group that needs no further proof of being one subject."""
 _FEW = 0.02  # A set in which no more photos have such a twin does not come in bursts.
 _LARGEST = 5  # In usual bursts.
 _PAIRS = 10_000  # At a time, which bounds the memory.
 
 
 def find(
-    copies: np.ndarray, vectors: np.ndarray, nearest: np.ndarray, plain: np.ndarray
+    sketches: np.ndarray, copies: np.ndarray, nearest: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each image's tight cluster and its loose one, from the results of `near_copies.find`.
-
-    A `plain` image has no detail to go by, and joins none.
-    """
-    alone = np.arange(len(vectors))
+    """Each image's tight cluster and its loose one, from the results of `near_copies.find`."""
+    alone, (vectors,) = np.arange(len(copies)), whitened(sketches["spectra"], _RIDGE)
     pairs = np.stack([alone.repeat(nearest.shape[1]), nearest.ravel()], axis=1)
-    pairs = pairs[~plain[pairs].any(axis=1)]
+    pairs = pairs[~sketches["plain"][pairs].any(axis=1)]  # Those have no detail to go by.
     cosines = _products(vectors, pairs)
     missed = pairs[(cosines > _VERY_ALIKE) & (np.ptp(copies[pairs], axis=1) > 0)]
     tight = average_linkage(vectors, alone, pairs[cosines > _VERY_ALIKE], _VERY_ALIKE)
@@ -33,7 +33,7 @@ def find(
     loose = average_linkage(vectors, tight, pairs[cosines > _ALIKE], _ALIKE)
     sizes, is_burst = np.bincount(loose)[loose], np.isin(loose, loose[tight != alone])
     # A cluster far larger than the others is a kind of thing, and no single one.
-    is_burst &= sizes <= _LARGEST * np.median(sizes[is_burst])
+    is_burst &= sizes <= max(SMALL, _LARGEST * np.median(sizes[is_burst]))
     return tight, np.where(is_burst, loose, tight)
 
 

@@ -35,9 +35,9 @@ def search(listing: Listing, sketches: np.ndarray, workers: int) -> np.ndarray:
     def compare() -> np.ndarray:
         found, own = np.zeros(len(rows), LIKENESS), sketches[rows["record"]]
         if len(rows) > 1:
-            copy, vectors, nearest = near_copies.find(own, listing.source(rows), workers)
+            copy, nearest = near_copies.find(own, listing.source(rows), workers)
             found["copy"], found["nearest"] = copy, nearest[:, 0]
-            found["tight"], found["loose"] = bursts.find(copy, vectors, nearest, own["plain"])
+            found["tight"], found["loose"] = bursts.find(own, copy, nearest)
         return found
 
     content = cache.digest(rows["digest"].tobytes() + rows["label"].tobytes())

@@ -25,6 +25,7 @@ _PLAIN_DISTANCE, _PLAIN_RATIO, _EXPOSURE = 3.5, 0.65, 1.1
 _BLOCK, _SAMPLED, _KEPT_THUMBNAILS = 256, 4000, 10_000
 
 _ZOOMS, _TURNS = len(similarity.SKETCH_ZOOMS), len(similarity.TURNS)
+_FORMS = [(zoom, 0) for zoom in range(_ZOOMS)] + [(0, turn) for turn in range(1, _TURNS)]
 # A way to compare an image with a neighbour: the form of each one's sketch, the zoom and the turn.
 _VIEWS = [
     *((form, 0, zoom, 0) for form, zoom in enumerate(similarity.SKETCH_ZOOMS)),
@@ -72,14 +73,18 @@ def unit(vectors: np.ndarray) -> np.ndarray:
     return vectors / (np.linalg.norm(vectors, axis=-1, keepdims=True) + np.float32(1e-9))
 
 
-def _whitened(sketches: np.ndarray) -> np.ndarray:
-    """[zooms and then turns, images, size]. What the images have in common counts for little."""
+def whitened(
+    sketches: np.ndarray, ridge: float, forms: Sequence[tuple[int, int]] = ((0, 0),)
+) -> np.ndarray:
+    """[forms, images, size]. What the images have in common counts for little.
+
+    A form is the number of a zoom and that of a turn. A larger `ridge` heeds small changes less.
+    """
     sample = sketches[:: -(-len(sketches) // _SAMPLED)].astype(np.float32)
     mean, spread = sample.mean(axis=0), sample.std(axis=0) + np.float32(1e-3)
     rows = ((sample - mean) / spread).reshape(-1, sample.shape[-1])
     variances, axes = np.linalg.eigh(rows.T @ rows / len(rows))
-    axes /= np.sqrt(variances + 0.5)
-    forms = [(zoom, 0) for zoom in range(_ZOOMS)] + [(0, turn) for turn in range(1, _TURNS)]
+    axes /= np.sqrt(variances + ridge)
     vectors = np.empty((len(forms), len(sketches), len(axes)), np.float32)
     for form, (zoom, turn) in enumerate(forms):
         turned = sketches[:, zoom, similarity.turned_order(turn)]
@@ -102,14 +107,14 @@ def _in_fixed_view(layouts: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return fixed
 
 
-def find(
-    sketches: np.ndarray, source: Source, workers: int = 0
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def find(sketches: np.ndarray, source: Source, workers: int = 0) -> tuple[np.ndarray, np.ndarray]:
     """For each of two or more images: the least index among it and its near-copies within `REACH`,
-    its sketch as a unit vector, and its nearest neighbours."""
-    search, vectors = _Search(sketches, source, workers), _whitened(sketches["spectra"])
-    nearest, cosines, views = neighbours(vectors, _NEIGHBOURS, _VIEWS)
-    vectors, (zooms, turns) = vectors[0].copy(), np.array(_VIEWS).T[2:, views]
+    and its nearest neighbours."""
+    search = _Search(sketches, source, workers)
+    nearest, cosines, views = neighbours(
+        whitened(sketches["spectra"], 0.5, _FORMS), _NEIGHBOURS, _VIEWS
+    )
+    zooms, turns = np.array(_VIEWS).T[2:, views]
     likely = (cosines > _SURE_LIKENESS) & (turns > 0)
     likely[:, :_PROPOSED] = cosines[:, :_PROPOSED] > _LEAST_LIKENESS
     for rank in range(cosines.shape[1]):
@@ -122,7 +127,7 @@ def find(
         some = alone[start : start + REACH]
         pairs = _plain_pairs(sketches["colour"][some], sketches["shading"][some])
         numbers = joined(numbers, ((some[first], some[second]) for first, second in pairs))
-    return numbers, vectors, nearest
+    return numbers, nearest
 
 
 def _plain_pairs(colours: np.ndarray, shading: np.ndarray) -> Iterator[tuple[int, int]]:

@@ -16,7 +16,6 @@ from pib_jax.data.pool import map_ahead, one_thread_each
 from pib_jax.data.table import FACTS, with_columns
 
 _CHUNK = 32
-_MASK_COLOURS = 4
 SKETCHED_FACTS = np.dtype([*FACTS.descr, *similarity.SKETCH])
 
 
@@ -114,6 +113,6 @@ def _measure(source: StoredSource, index: int, sketch: bool = False) -> tuple[An
     return (
         *(content, pixels, image.width, image.height),
         *(about.get("format", ""), about.get("dropped", ""), about.get("deep_values", (0, 0))),
-        *(values.min(), values.max(), image.getcolors(_MASK_COLOURS) is not None),
+        *(values.min(), values.max()),
         *(similarity.sketch(image) if sketch else ()),
     )

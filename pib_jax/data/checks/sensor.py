@@ -17,7 +17,7 @@ def find_range(facts: np.ndarray) -> tuple[float, ...]:
     values = facts["deep_values"][deep(facts)].astype(float)
     if not len(values) or (least := values.min()) == (most := values.max()):
         return ()
-    if not 0 <= least < most / 4:  # Such as temperatures. Later images may go a little further.
+    if least < 0 or most - least < most / 4:  # Such as temperatures.
         step = 2.0 ** np.floor(np.log2((most - least) / 16))
         return float(step * np.floor(least / step)), float(step * np.ceil(most / step))
     # All of a sensor's bits, so that brighter images will fit too.

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from pib_jax.data.checks.bursts import SMALL
 from pib_jax.data.checks.clues import Clue, clues_of
 from pib_jax.data.checks.near_copies import joined
 from pib_jax.data.dataset import Listing
@@ -15,7 +16,6 @@ from pib_jax.data.reading import caution
 from pib_jax.data.splits import classes_tested
 from pib_jax.data.table import with_columns
 
-_SMALL = 30  # Images in a group.
 # The first of each pair holds for groups that keep to their classes. Cameras and days do not.
 _LEAST_GROUPS = 8, 10  # That repeat within a class.
 _LEAST_LARGE = 8, 20  # In the usual class, if they are not small.
@@ -73,7 +73,7 @@ def _sizes(*columns: np.ndarray) -> np.ndarray:
 
 def _without_catch_alls(table: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """`IMG`, `unknown` or a likeness that most of a large class has is no subject."""
-    most = np.maximum(_SMALL, _sizes(table["label"]) / 2)
+    most = np.maximum(SMALL, _sizes(table["label"]) / 2)
     return np.where(np.isin(keys, keys[_sizes(keys, table["label"]) > most]), -1, keys)
 
 
@@ -106,7 +106,7 @@ def _are_subjects(
         look_alike = (keys[nearest] == keys)[judged].mean() > (1 + share[judged].mean()) / 2
     usual, crossing = np.median(in_class), int(not in_classes)
     many = _repeats(table, keys) >= _LEAST_GROUPS[crossing] and usual >= _LEAST_IN_CLASS
-    small = np.median(_sizes(group)) <= _SMALL or usual >= _LEAST_LARGE[crossing]
+    small = np.median(_sizes(group)) <= SMALL or usual >= _LEAST_LARGE[crossing]
     believed = not clue.needs_pixels and (in_classes or not clue.needs_classes)
     return bool(many and (look_alike or (small and believed)))
 
@@ -126,8 +126,13 @@ def _sparing_a_score(listing: Listing, table: np.ndarray, clue: Clue) -> np.ndar
                 "score is too high; pool the images, and let pib_jax split them."
             )
             return _within_splits(table, keys)
-    elif len(tested := classes_tested(widened)) < 2 <= len(classes_tested(table)):
-        short = np.setdiff1d(classes_tested(table), tested)
+        return keys
+    labels, tested = table["label"], classes_tested(widened)
+    # A class that is mostly copies of one picture has no score to spare.
+    copied = labels[2 * _sizes(table["copy"], labels) > _sizes(labels)]
+    spared = np.setdiff1d(classes_tested(table), copied)
+    if len(tested) < 2 <= len(spared):
+        short = np.setdiff1d(spared, tested)
         caution(
             f"By their {clue.name}, the images of {listing.classes[short[0]]!r} show too few "
             "subjects to hold any out. They were split all the same, so the score may be too high "

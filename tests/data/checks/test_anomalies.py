@@ -24,17 +24,12 @@ def dark(path, pixels):
     Image.fromarray(pixels // 16).save(path)
 
 
-def half_masks(path, pixels):
-    Image.fromarray(pixels[..., 0] > 99 if path.parent.name == "a" else pixels).save(path)
-
-
 @pytest.mark.parametrize(
     ("write", "warning"),
     [
         (pages, "further pages or frames, which are dropped"),
         (four_bands, "further bands"),
         (dark, "are nearly black"),
-        (half_masks, "have only a few colours"),
     ],
 )
 def test_pixels(tmp_path, caplog, write, warning):
@@ -68,7 +63,6 @@ TAGS = ["a", "b", "a b c", "b c", "a c", "c b a", "c a"]
         (["0|4", "2"], 99, "several labels"),
         (TAGS, 99, "several labels"),
         ([str(7 * n) for n in range(30)], 40, "measurements"),
-        (["ok", "Unlabeled"], 99, "'Unlabeled' was taken for a class"),
         (CARDS, 99, ""),
         (["hot dog", "dog", "Forest, mixed"], 99, ""),
         ([str(n) for n in range(100)], 200, ""),

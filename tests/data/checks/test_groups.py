@@ -109,7 +109,7 @@ def test_the_widest_column_wins_and_an_empty_cell_joins_nothing(bursts, tmp_path
 
 @pytest.mark.parametrize(
     ("header", "count", "splits"),
-    [("group", 2, ["train"]), ("patient_id", 3, ["train", "val"]), ("part", 4, list(SPLITS))],
+    [("group", 2, ["train"]), ("patient_id", 3, ["train", "val"]), ("part_id", 4, list(SPLITS))],
 )
 def test_a_few_declared_groups_are_never_split(bursts, tmp_path, header, count, splits):
     def cells(scene, _):
@@ -202,12 +202,8 @@ def test_planted_copies_of_real_images_are_found(shared_archive, tmp_path, archi
         image.save(folder / f"{number}_0.png")
         if number < 200:
             shots.KINDS[number % 4](image, rng).save(folder / f"{number}_1.png")
-    dataset = opened(tmp_path)
-    group = {
-        Path(name).stem: number
-        for split in SPLITS
-        for name, number in zip(names(dataset.splits[split]), dataset.groups(split), strict=True)
-    }
+    copies = opened(tmp_path).table[["path", "copy"]].tolist()
+    group = {Path(path).stem: number for path, number in copies}
     assert np.mean([group[f"{n}_0"] == group[f"{n}_1"] for n in range(200)]) >= 0.9
     sizes = np.bincount(list(group.values()))
     assert np.mean([sizes[group[f"{n}_0"]] > 1 for n in range(200, 1000)]) < 0.03
