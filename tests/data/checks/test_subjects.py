@@ -181,7 +181,7 @@ def write_parts(root, parts, each=5):
             pixels = np.asarray(shots.scene(part, 96), float) * rng.uniform(0.5, 1)
             pixels *= np.linspace(0.3, 1.2, 96)[:, None, None]  # All are lit alike.
             y, x = rng.integers(12, 80, 2)
-            pixels[y : y + 3, x : x + 3] += 70
+            pixels[y : y + 3, x : x + 3] += 40
             part_of[path := folder / f"{len(part_of)}.png"] = part
             Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(path)
     return part_of
