@@ -21,6 +21,7 @@ from pib_jax.models.backbone import spec_of
 from pib_jax.pipeline.request import run_config
 from pib_jax.speed.cases import Case
 from pib_jax.speed.ours import Ours
+from pib_jax.store.run_folder import RunFolder
 
 PIXELS = np.random.default_rng(1).integers(0, 256, (4, 16, 16, 3), np.uint8)
 
@@ -104,9 +105,9 @@ def test_a_run_with_its_own_part_of_a_later_name_opens_and_says_so(finished_run,
     (run / "config.json").write_text(json.dumps(config))
     with pytest.raises(pib_jax.UserError, match="pace takes a number"):
         pib_jax.load(run)
-    for path in (run / "inputs.json", run / "result.json"):
-        own = {"extensions": {"pace": {"copy": "mine.py", "sha256": ""}}}
-        path.write_text(json.dumps(json.loads(path.read_text()) | own))
+    own, folder = {"extensions": {"pace": {"copy": "mine.py", "sha256": ""}}}, RunFolder(run)
+    folder.write("result.json", folder.result() | own)
+    folder.write("inputs.json", folder.inputs() | own)
     assert pib_jax.load(run).classes == toys.CLASSES and "a pace of its own" in caplog.text
 
 

@@ -113,24 +113,29 @@ def find(
     workers: int,
     growth: Growth,
     skips_unreadable: bool = False,
+    as_known: Callable[[Listing, np.ndarray], Listing] = lambda listing, _: listing,
 ) -> Dataset:
     """The stored table with its images. While no file has changed, no reader is asked.
 
     With `skips_unreadable`, an image may have been repaired, which no file's name shows.
+    `as_known` gives scanned images the digests that the run knows them by.
     """
+
+    def scan(listing: Listing) -> Listing:
+        return as_known(scan_listing(listing, workers)[0], stored.table["digest"])
+
     files, by_folder = stored.files, stored.variant == "folders"
     untouched = files and files.digest == _digest_of_files(source, files.label_files, reading)
     # Otherwise another table of the same images, with other labels, would pass for the run's.
     trust_paths = untouched or by_folder or growth is Growth.ANY
-    in_place = _by_paths(stored, source, reading, workers) if trust_paths else None
+    in_place = _by_paths(stored, source, reading, scan) if trust_paths else None
     unwatched = skips_unreadable or (files and not files.groups and _group_file(reading))
     if in_place and untouched and not (unwatched and growth is Growth.NONE):
         return in_place
     if in_place and growth is Growth.ANY:
         _check_beside(stored, read)
         return in_place
-    listed = read()
-    listing, _ = scan_listing(listed, workers)
+    listing = scan(listed := read())
     if in_place and by_folder and listing.variant == "folders":
         # Today's reader may leave out, or name otherwise, what the run's own took.
         dataset, is_added = in_place, _at_new_paths(stored, listing)
@@ -144,7 +149,9 @@ def find(
     return dataset
 
 
-def _by_paths(stored: Dataset, source: Path, reading: Reading, workers: int) -> Dataset | None:
+def _by_paths(
+    stored: Dataset, source: Path, reading: Reading, scan: Callable[[Listing], Listing]
+) -> Dataset | None:
     """None unless each image is in its place, and as it was."""
     if not stored.files:
         return None
@@ -152,8 +159,8 @@ def _by_paths(stored: Dataset, source: Path, reading: Reading, workers: int) -> 
     paths = [str(root / path) for path in stored.table["path"]]
     table = new_table(paths, column=stored.table["column"])
     about = stored.name, stored.classes, stored.variant, TableImages(table), table, root
-    listing, scan = scan_listing(Listing(*about, reading=reading), workers)
-    same = np.array_equal(scan.facts["digest"], stored.table["digest"])
+    listing = scan(Listing(*about, reading=reading))
+    same = np.array_equal(listing.table["digest"], stored.table["digest"])
     return _located(stored, listing, listing.table) if same else None
 
 

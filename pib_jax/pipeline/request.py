@@ -30,6 +30,7 @@ from pib_jax.errors import UserError
 from pib_jax.models.weights import locate
 from pib_jax.pipeline import parents
 from pib_jax.pipeline.data import list_data, other_tests, reading_of, recall_data
+from pib_jax.storage import local_path
 from pib_jax.store.result import Result
 from pib_jax.store.run_folder import LOCATIONS, RunFolder, defining, stored_settings
 
@@ -52,7 +53,7 @@ class Request:
 def read_command(spec: str, overrides: Sequence[str] = ()) -> Command:
     """`spec` names a config file, or the config.json of a run whose plan is to be repeated."""
     if spec.endswith(".json") and ":" not in spec[2:]:
-        settings = stored_settings(Path(spec).expanduser()) | {"auto": ()}
+        settings = stored_settings(local_path(spec)) | {"auto": ()}
         del settings["train.devices"]
         return Command(files.parse_overrides(overrides), settings)
     return files.read_command(spec, overrides)
@@ -208,4 +209,4 @@ def _is_path(source: str) -> bool:
 
 
 def _absolute(path: str) -> str:
-    return str(Path(path).expanduser().absolute())
+    return str(Path(os.path.expanduser(path)).absolute())  # noqa: PTH111 (never raises)
