@@ -150,6 +150,7 @@ def _reopen(command: Command, folder: RunFolder, presets: Presets | None) -> Req
     """A resume may change the free keys, and where the data and the backbone lie."""
     stored, inputs = folder.settings(), folder.inputs()
     folder.require_intact()
+    folder.require_same_parent()
     given = _normalised(command.settings(inputs["bundled"]))
     if _absolute(given.get("data.source", "")) == stored["data.source"]:  # It may be gone.
         given["data.source"] = stored["data.source"]

@@ -72,6 +72,14 @@ def _identity(record: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def _parent_weights(settings: Settings) -> str | None:
+    """The digest of the model that a run starts from or repeats, if that run is here."""
+    path = settings["train.refit_of"] or settings["train.init_from"]
+    return (
+        RunFolder(path).result()["model"]["sha256"] if path and RunFolder(path).finished else None
+    )
+
+
 def stored_settings(path: Path) -> Settings:
     """Of a run's config.json. Limits that came later do not apply."""
     stored = flatten(migrate("config", path, read_json(path)))
@@ -159,6 +167,11 @@ class RunFolder:
         paths = (self.path / name for name in _DIGESTED)
         return {p.name: hashlib.sha256(p.read_bytes()).hexdigest() for p in paths if p.is_file()}
 
+    def require_same_parent(self) -> None:
+        before = self._known().get("parent")
+        if before and _parent_weights(self.settings()) not in (None, before):
+            raise self.another_run("the run that it starts from, which has been trained anew")
+
     def require_intact(self, result: Result | None = None) -> None:
         """Checks the files against each other. The weights are checked when they are read."""
         known = self._known()
@@ -166,7 +179,7 @@ class RunFolder:
         for name, digest in self.digests().items():
             if digests.get(name, digest) != digest:
                 raise UserError(f"{self.path / name} is damaged or edited. Copy it again.")
-        if result and _identity(result) != _identity(known):
+        if result and known and _identity(result) != _identity(known):
             raise UserError(
                 f"result.json and inputs.json in {self.path} differ in the classes, the data or "
                 "the backbone, so one is damaged or is another run's. Copy the run again."
@@ -219,9 +232,10 @@ class RunFolder:
     def record(self, settings: Settings, inputs: RunInputs) -> None:
         """A new run, or the new places of a stored run's data and backbone."""
         known = self._known() if self.started else {}
-        about = {name: known[name] for name in ("run", "result") if name in known}
+        about = {name: known[name] for name in ("run", "result", "parent") if name in known}
         if not self.started:
             about["run"] = seals.sealed(defining(settings) | _identity(inputs))["sha256"][:16]
+            about["parent"] = _parent_weights(settings)
         about |= {"place": os.path.normpath(self.path.absolute()), "digests": self.digests()}
         self.write("inputs.json", {**inputs, **about, "settings": _what_is_learnt(settings)})
         self.write("config.json", nest(settings).to_dict())  # Last: it marks the run as started.

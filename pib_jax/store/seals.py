@@ -48,5 +48,5 @@ def run_of(path: Path) -> str | None:
 
 
 def require_own(path: Path, record: Record, remedy: str) -> None:
-    if record.get("run") != run_of(path):
+    if path.with_name("inputs.json").is_file() and record.get("run") != run_of(path):
         raise UserError(f"{path} is another run's. {remedy}")

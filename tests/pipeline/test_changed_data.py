@@ -158,6 +158,11 @@ def test_a_project_that_moved_whole_repeats_its_commands(project, tmp_path, monk
     monkeypatch.chdir(moved := top.rename(tmp_path / "moved"))
     assert [*map(main, [*commands, ["evaluate", "week2"]])] == [0, 0, 0, 0]
     assert RunFolder("final").settings()["train.refit_of"] == str(moved / "week2")
+    kept = (moved / "week1").rename(moved / "kept")
+    assert main(toys.flags(settings | {"seed": 1}, "week1")) == 0
+    assert "has been trained anew" in refused(*commands[1])
+    shutil.rmtree("week1")
+    kept.rename(moved / "week1")
     write_image(moved / "photos/bee/new.png")
     for command in (*commands, ["refit", "week2", "--workdir=later"]):
         assert "gained 1 image" in refused(*command)
