@@ -54,7 +54,7 @@ def source_files(source: Path, listing: Listing) -> SourceFiles | None:
     tables = *inventory.tables, *inventory.left_out.get(UNUSED_TABLES, ()), *filter(None, [group])
     root, *labels = (os.path.relpath(path, base) for path in (str(listing.root), *tables))
     digest = _digest_of_files(source, labels, listing.reading)
-    return SourceFiles(root, labels, digest)
+    return SourceFiles(root, labels, digest, _digest_of_groups(listing))
 
 
 def digest_of_listing(listing: Listing, workers: int) -> str:
@@ -263,48 +263,4 @@ def require_present(wanted: Sequence[str], present: Sequence[str]) -> None:
     if gone := set(wanted) - set(present):
         raise DataChangedError(
             f"{len(gone):,} image(s) are gone or unreadable, such as {min(gone)}"
-        )
-
-
-def from_table(stored: Dataset, source: Path, reading: Reading, workers: int) -> Dataset | None:
-    """Straight from the table's paths, with no reader. None if any file is not as it was."""
-    files = stored.files
-    if not files or files.digest != _digest_of_files(source, files.label_files, reading):
-        return None
-    root = (source if source.is_dir() else source.parent) / files.root
-    paths = [str(root / path) for path in stored.table["path"]]
-    table = new_table(paths, column=stored.table["column"])
-    about = stored.name, stored.classes, stored.variant, TableImages(table), table, root
-    listing, scan = scan_listing(Listing(*about, reading=reading), workers)
-    same = np.array_equal(scan.facts["digest"], stored.table["digest"])
-    return _located(stored, listing, listing.table) if same else None
-
-
-def from_listing(stored: Dataset, listing: Listing, workers: int) -> Dataset:
-    """Finds each image by its digest, label and given split, among those that a reader lists."""
-    require_classes(stored.classes, listing.classes)
-    listing, _ = scan_listing(listing, workers)
-    numbers = np.array([*map(stored.classes.index, listing.classes)])
-    old, new = stored.table, with_columns(listing.table, label=numbers[listing.table["label"]])
-    key = ["given_split", "digest", "label"]
-    free: dict[object, collections.deque[int]] = collections.defaultdict(collections.deque)
-    for index, row in enumerate(new[key].tolist()):
-        free[row].append(index)
-    found = np.array([free[row].popleft() if free[row] else -1 for row in old[key].tolist()])
-    # Images may join those that were divided here, since the stored split leaves them out.
-    fixed = [table[~divisible(table)] if stored.drawn else table for table in (old, new)]
-    require_sizes(*(collections.Counter(table["given_split"].tolist()) for table in fixed))
-    if len(lost := old["path"][found < 0]):
-        require_present(lost.tolist(), listing.relative_paths(new))
-        raise DataChangedError(f"some images or labels have been replaced, such as {lost[0]}")
-    warn_of_added(len(new) - len(old))
-    return _located(stored, listing, new[found])
-
-
-def warn_of_added(count: int) -> None:
-    if count:
-        logging.getLogger(__name__).warning(
-            "Left out %d image(s) that are not in the run's split. To use them, train in a new "
-            "--workdir.",
-            count,
         )

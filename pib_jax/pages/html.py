@@ -69,10 +69,6 @@ def figure(image: bytes, alt: str, *caption: str, kind: str = "png") -> Markup:
     return tag("figure", picture, tag("figcaption", *caption))
 
 
-def check_page_path(path: Path) -> None:
-    outputs.check_file(path)
-
-
 def write_page(path: Path, title: str, *parts: str) -> None:
     """The page can run no script and fetch nothing."""
     page = Markup(

@@ -24,7 +24,7 @@ from pib_jax.pipeline.prepare import describe_backbone
 from pib_jax.pipeline.request import run_config
 from pib_jax.pipeline.restore import NO_DATA
 from pib_jax.pipeline.result import unscored_result
-from pib_jax.storage import require_utf8, scratch_folder, write_json, write_text
+from pib_jax.storage import require_plain_path, scratch_folder, write_json, write_text
 from pib_jax.store.checkpoints import Checkpoints, Progress, fitted
 from pib_jax.store.result import DataRecord, Inputs, Result, RunInputs
 from pib_jax.store.run_folder import RunFolder
@@ -56,7 +56,7 @@ _TRAINING_KEYS = {
 
 def import_checkpoint(path: Path, output: Path, given: Settings) -> Result:
     """`given` are config keys that overrule the checkpoint's, such as where its backbone lies."""
-    require_utf8(output)
+    require_plain_path(output)
     if output.exists() and (not output.is_dir() or any(output.glob("[!.]*"))):
         raise UserError(f"{output} is not empty. Choose another --output.")
     saved = _read(path)
