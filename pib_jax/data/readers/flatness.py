@@ -9,6 +9,7 @@ from pib_jax.data.images import ImageError, decode
 
 _SIDE, _THUMBNAIL = 128, 16
 _FEW_COLOURS = 8
+_NEARLY = 8  # Black or white, in levels.
 _GROUND = 0.2  # The share of the commonest value, from which an image has a plain ground.
 _RINGING = 0.2  # How far JPEG strays from black or white at an edge, as a share of the contrast.
 _MOST_GRAIN = 0.03
@@ -44,7 +45,10 @@ def look_at(path: str) -> Look:
     has_ground = max(grey.histogram()) >= _GROUND * grey.width * grey.height
     few = small.getcolors(min(_FEW_COLOURS, max(2, grey.width * grey.height // 8))) is not None
     grain = 0.0 if few else _grain(np.asarray(grey), _RINGING * has_ground)
-    flat = grain <= _MOST_GRAIN and (few or has_ground or not np.ptp(colours, axis=2).any())
+    # Open water is as smooth, but it is neither black nor white anywhere.
+    stark = np.min(grey) < _NEARLY or np.max(grey) > 255 - _NEARLY
+    drawn = stark and (has_ground or not np.ptp(colours, axis=2).any())
+    flat = few or bool(drawn and grain <= _MOST_GRAIN)
     thumbnail = np.asarray(grey.resize((_THUMBNAIL, _THUMBNAIL), Image.Resampling.BOX))
     return Look(flat, grain, image.width / image.height, thumbnail)
 

@@ -11,7 +11,7 @@ from pib_jax import storage
 from pib_jax.data.dataset import Listing
 from pib_jax.data.images import IMAGE_SUFFIXES
 from pib_jax.data.readers.paths import PathFinder
-from pib_jax.data.readers.rows import Row, listing_of, numbered_listing
+from pib_jax.data.readers.rows import Row, listing_of, numbered_listing, refuse_long_label
 from pib_jax.data.readers.text import ClassMatcher, fold, read_text, split_files, tidy, whole_number
 from pib_jax.errors import UserError, unknown_choice
 
@@ -104,7 +104,8 @@ def _rows(path: Path, split: str, find: PathFinder) -> Iterator[Row]:
             )
         empty = False
         label = tidy(re.sub(r"\s+#\s.*", "", match[2])).strip('"')
-        yield Row(found, label, split, path, number)
+        refuse_long_label(row := Row(found, label, split, path, number))
+        yield row
     if empty:
         raise UserError(f"{path} lists no images. Fill it in, or remove it.")
 

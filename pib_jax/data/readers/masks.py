@@ -112,14 +112,15 @@ class _Search:
         """As masks/x.png and x_mask.png. But a class may be of face masks, or drawings of them."""
         flat = {kind: _mostly(self._is_flat, names) for kind, names in self._marked.items()}
         others = [*self._plain.values(), *(self._marked[k] for k in flat if not flat[k])]
-        others_flat = not others or _mostly(self._is_flat, [n for names in others for n in names])
+        rest = [name for names in others for name in names]
+        among_photos = any(flat.values()) and rest and not _mostly(self._is_flat, rest)
         for kind, names in self._marked.items():
             folder, _, home = kind
             near = home == folder or self._in_a_class(home)
             paired = _mostly(functools.partial(self._has_photo, home if near else _ANYWHERE), names)
             if near and paired:
                 verdict = _MASK if flat[kind] else _UNSURE
-            elif flat[kind] and not others_flat:
+            elif flat[kind] and among_photos:
                 verdict = _MASK if near or paired else _UNSURE
             else:
                 verdict = _PHOTO

@@ -20,7 +20,7 @@ from pib_jax.data.table import new_table
 from pib_jax.errors import UserError
 
 NO_VALUE = re.compile(r"|[-–—?]+|n/a|nan|null|<na>|\\n|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
-_LONGEST_LABEL = 255  # As for a folder's name.
+_LONGEST_LABEL = 1000
 
 
 class Row(NamedTuple):
@@ -111,6 +111,14 @@ def listing_of(rows: Sequence[Row], variant: str, root: Path) -> Listing:
     return dataclasses.replace(listing, not_in_train=absent)
 
 
+def refuse_long_label(row: Row) -> None:
+    if len(row.label) > _LONGEST_LABEL:
+        raise UserError(
+            f"{row.place}: the label has {len(row.label):,} characters, and the most is "
+            f"{_LONGEST_LABEL:,}. Shorten it."
+        )
+
+
 def _class_names(rows: Sequence[Row]) -> dict[str, str]:
     """The class of each label as written. Spellings that read the same are one class."""
     counts = collections.Counter(row.label for row in rows)
@@ -120,11 +128,7 @@ def _class_names(rows: Sequence[Row]) -> dict[str, str]:
     # Among other signs, such as +, a dash is a name too.
     signs = any(re.fullmatch(r"\W+|\\\w+", w) and not NO_VALUE.fullmatch(w) for w in words)
     for label, _ in counts.most_common():
-        if len(label) > _LONGEST_LABEL:
-            raise UserError(
-                f"{first[label].place}: the label has {len(label):,} characters, and the most is "
-                f"{_LONGEST_LABEL}. Shorten it, or name another column as data.label_column."
-            )
+        refuse_long_label(first[label])
         gap = NO_VALUE.fullmatch(label) and not (signs and re.fullmatch(r"\W+", label))
         # NA is how R and pandas write a gap, and also a fair name among other names.
         if gap or (label.lower() == "na" and words == {label}):

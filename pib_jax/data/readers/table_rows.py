@@ -1,5 +1,6 @@
 """From a table's lines to rows of an image and its label."""
 
+import itertools
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -15,37 +16,39 @@ from pib_jax.errors import UserError
 
 NO_LABEL = "\0"
 """The label of a row that is meant to have none."""
+_MOST_NOTES = 50
 _TOTAL = re.compile(r"(\w+ )?((sub-?)?totals?|sum|count)\b\D*", re.IGNORECASE)
 
 
 def without_totals(
     table: Table, columns: Columns, names_image: Callable[[str], bool]
 ) -> list[Line]:
-    """Sums, and notes at the foot. A row whose image is only missing stays, to be reported."""
+    """Without sums, and notes at the head or foot. A row whose image is only missing stays."""
+    lines = table.lines
 
     def is_no_file(line: Line) -> bool:
         cell = line.cell(columns.path)
         return not has_image_suffix(cell) and not names_image(cell)
 
-    def is_total(line: Line) -> bool:
-        return bool(_TOTAL.fullmatch(next(filter(None, line.cells), ""))) and is_no_file(line)
-
-    if columns.path in table.pictures:
-        return table.lines
-    end = len(table.lines)
-    while end and is_no_file(table.lines[end - 1]):
-        end -= 1
-    labels = {line.cell(columns.label) for line in table.lines[:end]} - {""}
-    # A file that is cut short, or holds a second table, must not pass for one with notes.
-    has_foot = 0 < len(table.lines) - end <= end
+    if columns.path in table.pictures or all(map(is_no_file, lines)):
+        return lines
+    head, foot = (len(list(itertools.takewhile(is_no_file, way))) for way in (lines, lines[::-1]))
+    body = lines[head : len(lines) - foot]
+    labels = {line.cell(columns.label) for line in body} - {""}
+    forms = {_form(line.cell(columns.path)) for line in body}
 
     def is_note(line: Line) -> bool:
-        label = line.cell(columns.label)
-        return has_foot and label not in labels and bool(line.cell(columns.path) or not label)
+        name, label = line.cell(columns.path), line.cell(columns.label)
+        if not name:
+            return not re.search(r"[^\W\d]", label) and label not in labels
+        return label not in labels and _form(name) not in forms
 
-    kept, dropped = [], []
-    for n, line in enumerate(table.lines):
-        (dropped if is_total(line) or (n >= end and is_note(line)) else kept).append(line)
+    kept: list[Line] = []
+    dropped: list[Line] = []
+    for n, line in enumerate(lines):
+        total = _TOTAL.fullmatch(next(filter(None, line.cells), "")) and is_no_file(line)
+        outer = not head <= n < len(lines) - foot and head + foot <= _MOST_NOTES
+        (dropped if total or (outer and is_note(line)) else kept).append(line)
     if dropped:
         shown = " ".join(dropped[0].cells).strip()[:40]
         remark(
@@ -53,6 +56,11 @@ def without_totals(
             f"such as {shown!r}."
         )
     return kept
+
+
+def _form(name: str) -> str:
+    """Equal for ids of one series, be they numbers or hashes."""
+    return re.sub(r"[0-9a-f]*\d[0-9a-f]*", "0", name.casefold())
 
 
 def read_row(table: Table, columns: Columns, n: int, split: str, find: Callable[[str], str]) -> Row:

@@ -1,6 +1,5 @@
 """The sheets of an Excel or OpenDocument workbook, as lines of text."""
 
-import contextlib
 from pathlib import Path
 
 import python_calamine as calamine
@@ -23,7 +22,7 @@ def read_sheets(path: Path) -> dict[str, list[Line]]:
     try:
         with path.open("rb") as file, calamine.CalamineWorkbook.from_filelike(file) as book:
             sheets = {
-                sheet.name: _lines(book.get_sheet_by_name(sheet.name))
+                sheet.name: _lines(book, sheet.name, merges=path.suffix.lower() != ".ods")
                 for sheet in book.sheets_metadata
                 if sheet.visible == calamine.SheetVisibleEnum.Visible
                 and sheet.typ == calamine.SheetTypeEnum.WorkSheet
@@ -37,13 +36,13 @@ def read_sheets(path: Path) -> dict[str, list[Line]]:
     return {name: lines for name, lines in sheets.items() if lines}
 
 
-def _lines(sheet: calamine.CalamineSheet) -> list[Line]:
+def _lines(book: calamine.CalamineWorkbook, name: str, merges: bool) -> list[Line]:
+    sheet = book.get_sheet_by_name(name, load_merged_cells=merges)
     rows = sheet.to_python(skip_empty_area=False, preserve_errors=True)
     # A cell that is merged downwards speaks for each of its rows.
-    with contextlib.suppress(calamine.MergedCellsNotSupported):
-        for (top, left), (bottom, _) in sheet.merged_cell_ranges:
-            for row in rows[top + 1 : bottom + 1]:
-                row[left : left + 1] = rows[top][left : left + 1]
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges if merges else ():
+        for row in rows[top + 1 : bottom + 1]:
+            row[left : left + 1] = rows[top][left : left + 1]
     margin = sheet.start[1] if sheet.start else 0
     lines = (Line.of(number, map(_text, row[margin:])) for number, row in enumerate(rows, 1))
     return [line for line in lines if line.cells]

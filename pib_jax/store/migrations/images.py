@@ -24,6 +24,7 @@ from pib_jax.data.table import UNSPLIT
 from pib_jax.errors import UserError
 from pib_jax.storage import Record, read_record
 from pib_jax.store.migrations import readers_v1
+from pib_jax.store.migrations.pixels import with_former_digests
 from pib_jax.store.result import Inputs
 
 HELD_OUT = np.dtype([("content", "S16"), ("split", "S4")])
@@ -71,7 +72,7 @@ class OlderImages:
             listing = self.listing(known, source, how) or read()
             reopen.require_classes(known["classes"], listing.classes)
             files = reopen.source_files(source, listing)
-            listing, _ = scan_listing(listing, workers)
+            listing = with_former_digests(scan_listing(listing, workers)[0])
             if own := listing.is_own and not self._is_first():
                 listing = groups.with_groups(listing, _small_sets(listing, self._near_copies()))
         dataset, about = self._divided(listing), known["data"]
