@@ -94,8 +94,7 @@ def summarise(result: Result, workdir: Path) -> str:
         f"(licence: {backbone['licence']})",
         "Trained": f"{result['trainable_parameters']:,} parameters ({parts})",
         "Kept": _kept(result),
-        "Validation": _accuracy(result["val_accuracy"], data["images"].get("val", 0))
-        + leaky.get("val", ""),
+        "Validation": _validation(result, leaky.get("val", "")),
         "Test": _accuracy(result["test_accuracy"], tested)
         + leaky.get("test", "") * bool(tested)
         + spread,
@@ -183,6 +182,14 @@ def _warnings(result: Result) -> Iterator[str]:
     if error is not None and uncalibrated is not None:
         yield from calibration_warning(error, uncalibrated)
     yield from seen_warnings(result)
+
+
+def _validation(result: Result, leaks: str) -> str:
+    text = _accuracy(result["val_accuracy"], result["data"]["images"].get("val", 0)) + leaks
+    if (score := result["val_score"]) == result["val_accuracy"]:
+        return text
+    name = measure_name(result["headline"]["measure"])
+    return f"{text}; selected on its {name}{' without them' * bool(leaks)}, {score:.2f}%"
 
 
 def _refit(result: Result) -> str:
