@@ -12,7 +12,8 @@ from pib_jax.targets.classification import fit_temperature
 _FOLDS = 5
 _SHRINKAGE = 1.0  # In mean variances. It keeps the probe from learning the wrong labels too.
 _LOGITS = 2_000_000  # At a time, so that many classes take no more memory than few.
-_STRONG = 0.6
+_FAR_BELOW, _NEARLY = 0.1, 0.9  # Of what a class usually gets.
+_TINY = 1e-6
 
 
 class Verdicts(NamedTuple):
@@ -21,7 +22,7 @@ class Verdicts(NamedTuple):
     suggested: np.ndarray
     of_label: np.ndarray  # Probabilities.
     of_suggested: np.ndarray
-    doubt: np.ndarray  # About 1 if it is a usual image of another class, in an easy task.
+    doubt: np.ndarray  # How many times more usual it is for another class than for its own.
     disputed: np.ndarray
 
 
@@ -49,10 +50,10 @@ def judge(features: np.ndarray, table: np.ndarray) -> Verdicts:
         own[rows], chances[at, labels[rows]] = chances[at, labels[rows]], -1
         best[rows], rival[rows] = chances.max(axis=1), chances.argmax(axis=1)
     usual = np.bincount(labels, own) / sizes.clip(1)
-    doubt = np.minimum(best - usual[rival], 0) + usual[labels] - own
+    of_own, of_rival = ((p + _TINY) / (usual[k] + _TINY) for p, k in ((own, labels), (best, rival)))
     suggested = np.where(best > own, rival, labels)
-    disputed = (best > own) & (doubt > _STRONG)
-    return Verdicts(suggested, own, np.maximum(own, best), doubt, disputed)
+    disputed = (best > own) & (of_own < _FAR_BELOW) & (of_rival > _NEARLY)
+    return Verdicts(suggested, own, np.maximum(own, best), of_rival / of_own, disputed)
 
 
 def _discriminant(

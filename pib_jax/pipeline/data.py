@@ -19,6 +19,7 @@ from pib_jax.data.checks.scan import changed_images
 from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.data.folds import pooled, with_fold
 from pib_jax.data.readers.arrays import IN_MEMORY
+from pib_jax.data.readers.given_groups import with_given_groups
 from pib_jax.data.reopen import DataChangedError, Growth
 from pib_jax.data.shots import with_shots
 from pib_jax.data.splits import EarlierSplit, held_out_share
@@ -68,8 +69,8 @@ def list_data(config: ConfigDict, given: Listing | None = None, other: bool = Fa
     how = dataclasses.replace(reading_of(config), optional=other)
     if given is None:
         return catalog.read_listing(config.data.source, config.data.root, reading=how)
-    how.refuse_unused(given.name, *reading.COLUMN_KEYS, "exclude", "group")
-    return dataclasses.replace(given, reading=how)
+    how.refuse_unused(given.name, *reading.COLUMN_KEYS, "exclude")
+    return with_given_groups(dataclasses.replace(given, reading=how))
 
 
 def open_data(

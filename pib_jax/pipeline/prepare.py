@@ -67,7 +67,10 @@ def prepare(request: Request, clock: Clock, data: Dataset | Listing | None = Non
         if not request.config.model.backbone:
             logger.info("Loading %s. To use another, set model.backbone.", name)
         with clock.stopped():  # It may be a download.
-            return load_backbone(name, config.model.heads)
+            backbone = load_backbone(name, config.model.heads)
+        if not (folder.started or config.train.refit_of):
+            backbone.require_faithful()
+        return backbone
 
     with hosts.all_hosts_or_none():
         devices = Devices.choose(config.train.devices)

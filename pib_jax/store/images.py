@@ -18,6 +18,7 @@ from pib_jax.data.table import new_table
 from pib_jax.errors import UserError
 from pib_jax.storage import atomic_path, check_format
 from pib_jax.store.migrations.images import HELD_OUT, OlderImages
+from pib_jax.store.migrations.pixels import with_former_digests
 from pib_jax.store.result import Inputs
 
 FORMAT_VERSION = 1  # Of the columns, and of the fields of `Dataset` in the metadata.
@@ -70,7 +71,9 @@ class RunImages:
         def listing() -> Listing:
             return self._older.listing(known, source, how) or read()
 
-        return reopen.find(stored, source, how, listing, workers, growth, skips_unreadable)
+        return reopen.find(
+            stored, source, how, listing, workers, growth, skips_unreadable, with_former_digests
+        )
 
     def write(self, dataset: Dataset, train_split: str, earlier: np.ndarray) -> None:
         """`earlier` are the digests that the starting weights have seen."""

@@ -2,6 +2,7 @@
 
 import csv
 import shutil
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +10,10 @@ import pytest
 import toys
 import viewers
 from data import shots
+from data.pictures import table_of
 from PIL import Image
 
+from pib_jax.analysis.suspects import judge
 from pib_jax.main import main
 
 
@@ -58,6 +61,29 @@ def test_its_files_serve_as_groups_and_are_replaced(audited, vit, capsys):
     assert "form 60 group(s)" in report and "strongly disputes 1 label(s)" in report
     assert "None were found" in (audited / "out/report.html").read_text()
     assert main(deep(audited / "photos", vit, audited / "out")) == 0
+
+
+def test_a_small_and_hard_class_does_not_fill_the_list():
+    """Class 2 lies almost on class 0, which is large. Ten images of class 1 are labelled 0."""
+    truth, rng = np.repeat([0, 1, 2], [800, 100, 60]), np.random.default_rng(0)
+    features = rng.normal(size=(960, 16)) + np.diag([0, 4, 0.7] + [0] * 13)[truth]
+    labels = np.where((truth == 1) & (np.arange(960) % 10 == 0), 0, truth)
+    verdicts = judge(features.astype(np.float32), table_of(labels, range(960)))
+    top = np.argsort(-verdicts.doubt)[:30]
+    assert (labels != truth)[top].sum() >= 9 and (labels[top] == 2).sum() <= 5
+    assert (verdicts.suggested[labels != truth] == 1).sum() >= 9
+
+
+def test_many_classes_take_little_memory(monkeypatch):
+    monkeypatch.setattr("pib_jax.analysis.suspects._LOGITS", 100_000)
+    labels, rng = np.arange(5000) % 500, np.random.default_rng(0)
+    features = 3 * rng.normal(size=(500, 16))[labels] + rng.normal(size=(5000, 16))
+    table, features = table_of(labels, range(5000)), features.astype(np.float32)
+    judge(features[:1000], table[:1000])  # Its imports.
+    tracemalloc.start()
+    verdicts, peak = judge(features, table), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (verdicts.suggested == labels).mean() > 0.99 and peak < 4 * 5000 * 500
 
 
 @pytest.mark.heavy

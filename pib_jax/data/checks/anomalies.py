@@ -35,17 +35,14 @@ def about_pixels(table: np.ndarray, reading: Reading) -> None:
     if reading.pixel_range and (white := deep & (table["darkest"] == 255)).any():
         remark(f"{some(white)} lie wholly above data.pixel_range, and decode white.")
     if reading.pixel_range and not deep.any() and not reading.optional:
-        remark("data.pixel_range changes nothing, since no image is grey with more than 8 bits.")
+        remark("data.pixel_range changes nothing, since no image has more than 8 bits.")
     if (dark := ~deep & (table["brightest"] < _DARK)).mean() > 0.5:
-        remark(
-            f"{some(dark)} are nearly black. Scale them to fill 8 bits: data.pixel_range applies "
-            "only to grey of more bits, since Pillow keeps 8 of each colour."
-        )
+        remark(f"{some(dark)} are nearly black. If they came from a deeper sensor, keep its bits.")
     if (pages := table["dropped"] == b"pages").any():
         remark(f"{some(pages)} have further pages or frames, which are dropped.")
     if (bands := table["dropped"] == b"bands").any():
         remark(
-            f"{some(bands)} have further bands, which are dropped or taken for transparency. "
+            f"{some(bands)} have further bands, and only what a viewer shows is used. "
             "Save the three that matter as RGB."
         )
     sides = np.sort([table["width"], table["height"]], axis=0)

@@ -11,7 +11,7 @@ from pib_jax.data import cache
 from pib_jax.data.cache import digest
 from pib_jax.data.checks import similarity
 from pib_jax.data.dataset import Dataset, InRange, Listing, StoredSource
-from pib_jax.data.images import ImageError, as_image
+from pib_jax.data.images import ImageError, as_image, unconverted
 from pib_jax.data.pool import map_ahead, one_thread_each
 from pib_jax.data.table import FACTS, with_columns
 
@@ -104,14 +104,14 @@ def _measure(source: StoredSource, index: int, sketch: bool = False) -> tuple[An
     """The facts that follow the stamp."""
     stored = source.stored(index)
     image = as_image(stored)
-    pixels = digest(b"%d %d " % image.size + digest(image.tobytes()))
+    pixels = digest(b"%d %d " % image.size + digest(unconverted(image).tobytes()))
     # JPEG libraries differ in the last bit of a pixel, so a JPEG is known by its bytes. Any other
-    # image is known by its pixels, whichever lossless form holds them.
+    # image is known by its pixels before any colour profile, whichever lossless form holds them.
     content = digest(stored) if isinstance(stored, bytes) and stored[:2] == b"\xff\xd8" else pixels
     about, small = image.info, image.reduce(max(1, min(image.size) // similarity.SIDE))
     values = np.asarray(small)
     return (
-        *(content, pixels, image.width, image.height),
+        *(content, pixels, *np.multiply(image.size, about.get("shrunk_by", 1))),
         *(about.get("format", ""), about.get("dropped", ""), about.get("deep_values", (0, 0))),
         *(values.min(), values.max()),
         *(similarity.sketch(image) if sketch else ()),

@@ -17,7 +17,7 @@ from pib_jax.errors import UserError
 def with_given_groups(listing: Listing) -> Listing:
     """Applies `data.group`, and judges a column that was taken for the group unasked."""
     given, column, table = listing.reading.group, listing.group_name, listing.table
-    if not (inventory := listing.inventory):
+    if not listing.is_own:
         listing.reading.refuse_unused(listing.name, "group")
     elif given not in ("", NONE) and not called([column], given):
         if not given.lower().endswith(".csv"):
@@ -25,7 +25,7 @@ def with_given_groups(listing: Listing) -> Listing:
         # The file adds to the column, and does not replace it.
         joined = clusters(len(table), table["given_group"], _from_file(listing))
         return listing.with_given_groups(joined, column or f"group in {Path(given).name}")
-    elif column and not given:
+    elif column and not given and (inventory := listing.inventory):
         keys = [group or row for row, group in enumerate(table["given_group"])]
         if called([column], "group") and most_groups(table["label"].tolist(), keys) == 1:
             inventory.layout.append(f"no groups in {column!r}, which only follows the labels")
