@@ -24,7 +24,7 @@ def write_trees(root):
 
 
 def reopened(run, source, listing, edition):
-    """With the files that a run without a table kept, for a split that deals out every other row."""
+    """With the files that a run without a table kept, for a split of every other row."""
     listing, _ = scan_listing(listing, 0)
     paths = listing.relative_paths(listing.table)
     places = {path: ("train", "test")[n % 2] for n, path in enumerate(paths)}

@@ -155,9 +155,9 @@ def test_a_link_upwards_is_not_followed(check, root):
     assert labelled(root, "all") == EVERY_BIRD
 
 
-def test_the_advice_on_dark_sensor_data_mends_it(check):
+def test_the_range_of_dark_sensor_data_is_found(check):
     report = check("ten_bits")
-    assert "nearly black" in report and "data.pixel_range=0,1023" in report
+    assert "Black is 0, and white is 1023." in report and FINE in report
     assert FINE in check(None, "--pixel_range=0,1023")
     assert "decode white" in check(None, "--pixel_range=-2,-1")
 
