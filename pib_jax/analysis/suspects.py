@@ -67,9 +67,6 @@ def _discriminant(
     within = features - centre - means[labels]
     covariance = within.T @ within / len(within)
     ridge = _SHRINKAGE * (covariance.diagonal().mean() or features.var()) + 1e-12
-    kernel = (
-        np.linalg.solve(covariance + ridge * np.eye(len(covariance)), means.T)
-        / len(covariance) ** 0.5
-    )
+    kernel = np.linalg.solve(covariance + ridge * np.eye(len(covariance)), means.T)
     bias = -np.einsum("cd,dc->c", means / 2 + centre, kernel)
     return kernel.astype(np.float32), np.where(sizes > 0, bias, -1e4)
