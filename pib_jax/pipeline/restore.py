@@ -18,6 +18,7 @@ from pib_jax.config.presets import AS_PROBE
 from pib_jax.data import catalog
 from pib_jax.data.balance import is_benchmark
 from pib_jax.data.dataset import Dataset, Listing, Source, Subset
+from pib_jax.data.reopen import Growth
 from pib_jax.engine.devices import Devices
 from pib_jax.engine.loading import Loading
 from pib_jax.engine.model import Engine
@@ -108,10 +109,10 @@ class TrainedRun:
                 raise UserError(
                     f"{error} If the run's data has moved, give its new place as --data or --root."
                 ) from None
-            return recall_data(config, self.folder, self.given)
+            return recall_data(config, self.folder, self.given, Growth.ANY)
         if not (listing or classes) and (self.folder.images.split().by_name or config.data.folds):
             with contextlib.suppress(UserError):  # Then these are other images.
-                dataset = recall_data(config, self.folder)
+                dataset = recall_data(config, self.folder, growth=Growth.UNSPLIT)
                 logger.info("%s is the run's own data, so its saved split applies.", other)
                 return dataset
         return open_data(config, listing, classes or self.classes)

@@ -18,7 +18,7 @@ from pib_jax.store.checkpoints import named
 from pib_jax.store.headline import OF_VALIDATION, Headline, unscored
 from pib_jax.store.migrations import RUN_FORMAT
 from pib_jax.store.result import Inputs, ModelRecord, OtherTest, ProbeComparison, Result
-from pib_jax.store.weights import digest
+from pib_jax.store.seals import digest
 from pib_jax.structs import Tree
 from pib_jax.targets import Criterion
 from pib_jax.targets.classification import ClassScores

@@ -12,7 +12,7 @@ from typing import Any
 from pib_jax.config.keys import KEYS, check_setting
 from pib_jax.config.presets import Settings
 from pib_jax.errors import UserError, unknown_choice
-from pib_jax.storage import local_path, read_json, require_utf8, write_json
+from pib_jax.storage import local_path, read_json, require_plain_path, write_json
 from pib_jax.store.migrations import SUITE_FORMAT, migrate
 from pib_jax.store.result import Result, val_score
 from pib_jax.store.run_folder import RunFolder
@@ -121,7 +121,7 @@ class SuiteFolder:
         return self._read().get("bundled", {}) if self.started else {}
 
     def save(self, plan: Plan, given: Settings, bundled: dict[str, Settings] | None = None) -> None:
-        require_utf8(self.path)
+        require_plain_path(self.path)
         executor = {name: given[name] for name in _EXECUTOR_KEYS if name in given}
         record = {"plan": dataclasses.asdict(plan), "executor": executor, "bundled": bundled or {}}
         write_json(self._record, {"format_version": SUITE_FORMAT, **record})

@@ -14,6 +14,7 @@ import pib_jax
 from pib_jax.config.files import read_config
 from pib_jax.main import main
 from pib_jax.pipeline.request import run_config
+from pib_jax.store.run_folder import RunFolder
 
 SHARED = toys.ROOT.parent / "shared"
 
@@ -194,9 +195,11 @@ def test_a_start_that_does_not_fit_is_refused(finished_run, toy_settings, tmp_pa
 
 def test_the_command_takes_the_old_runs_method_unless_a_flag_names_one(finished_run, tmp_path):
     old = shutil.copytree(finished_run, tmp_path / "old")
-    config = json.loads((old / "config.json").read_text())
-    config["method"], config["model"]["peft"], config["model"]["prompts"] = "lora", ["lora"], "none"
-    (old / "config.json").write_text(json.dumps(config))
+    folder, lora = (
+        RunFolder(old),
+        {"method": "lora", "model.peft": ("lora",), "model.prompts": "none"},
+    )
+    folder.record(folder.settings() | lora, folder.inputs())
 
     def model(*flags):
         config = run_config(

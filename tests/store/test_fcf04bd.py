@@ -16,6 +16,7 @@ import toys
 import pib_jax
 from pib_jax.config.files import Command
 from pib_jax.main import main
+from pib_jax.pipeline.data import describe_data, open_data
 from pib_jax.pipeline.request import open_request
 from pib_jax.suite.folder import SuiteFolder
 from pib_jax.suite.planning import make_plan
@@ -91,7 +92,9 @@ def test_a_run_of_the_first_tuned_recipe_is_found_and_keeps_it(stored, monkeypat
     monkeypatch.chdir(stored)
     fresh = open_request(Command(TUNED), None)
     (run,) = shutil.copytree(stored / "tuned", stored / "runs").glob("digits-*")
-    shutil.copy(stored / "run" / "inputs.json", run)
+    digits, inputs = open_data(fresh.config), json.loads((stored / "run/inputs.json").read_text())
+    inputs |= {"classes": digits.classes, "data": describe_data(digits)}
+    (run / "inputs.json").write_text(json.dumps(inputs))
     found = open_request(Command(TUNED), None)
     assert found.folder.path.name == run.name != fresh.folder.path.name
     assert (found.config.train.centre_head, fresh.config.train.centre_head) == (False, True)
