@@ -23,7 +23,8 @@ from pib_jax.data.readers.arrays import IN_MEMORY, label_name, same_groups, sour
 from pib_jax.data.readers.text import class_number
 from pib_jax.data.reading import NONE
 from pib_jax.engine import gpus
-from pib_jax.engine.devices import Devices, refuse_fork
+from pib_jax.engine.devices import Devices
+from pib_jax.engine.forks import refuse_fork
 from pib_jax.errors import UserError, unknown_choice
 from pib_jax.evaluation.explanation import Explanation
 from pib_jax.evaluation.inference import Classified, path_of, refuse_unreadable

@@ -18,7 +18,7 @@ run, image = sys.argv[1], np.zeros((16, 16, 3), np.uint8)
 def in_a_child(*calls):
     sys.stdout.flush()
     if not os.fork():
-        faulthandler.dump_traceback_later(60, exit=True)
+        faulthandler.dump_traceback_later(40, exit=True)
         for call in calls:
             try:
                 print(call())

@@ -1,8 +1,6 @@
 """The devices of a run: choosing them, and moving arrays to and from them."""
 
 import dataclasses
-import functools
-import os
 import platform
 import re
 from collections.abc import Callable
@@ -11,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from pib_jax.engine.forks import refuse_fork
 from pib_jax.engine.runtime import cpu_info
 from pib_jax.errors import UserError
 from pib_jax.structs import Tree
@@ -18,21 +17,6 @@ from pib_jax.structs import Tree
 AXIS = "devices"
 
 _AMD_WITH_BFLOAT16 = re.compile(r"gfx(908|90a|9[4-9]|1[1-9]\d\d)")  # From CDNA and RDNA 3 on.
-
-
-@functools.cache
-def _first_process() -> int:
-    return os.getpid()
-
-
-def refuse_fork() -> None:
-    """JAX's threads do not survive a fork, and the child would wait for them for ever."""
-    if _first_process() != os.getpid():
-        raise UserError(
-            "This process was forked from one that had loaded a model, and JAX cannot compute in "
-            "it. Call pib_jax.load only in the workers (in gunicorn, leave out --preload), or "
-            "start them with multiprocessing's 'spawn'."
-        )
 
 
 @dataclasses.dataclass(frozen=True)

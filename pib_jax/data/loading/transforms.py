@@ -80,7 +80,7 @@ class Transform:
     def describe(self) -> dict[str, Any]:
         """What `evaluate` does, for someone who must do the same elsewhere."""
         return {
-            "decode": "8-bit RGB, EXIF orientation applied, transparency on white",
+            "decode": "8-bit sRGB, EXIF orientation and ICC profile applied, transparency on white",
             "pixel_range": list(self.pixel_range) or None,
             **self.input.describe(self.crops),
         }
