@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from pib_jax.data.balance import is_benchmark
 from pib_jax.data.dataset import Dataset, Listing, Source
 from pib_jax.data.readers.text import ClassMatcher, class_number
 from pib_jax.errors import UserError
 from pib_jax.evaluation import operating_point, threshold_text
-from pib_jax.evaluation.headline import headline_of
+from pib_jax.evaluation.headline import headline_of, measure_on
 from pib_jax.evaluation.leaks import Leaks
 from pib_jax.pipeline.restore import TrainedRun
 from pib_jax.store.headline import Measure
@@ -159,7 +158,7 @@ def compare(
     pair = scores[0], scores[1]
     source = unseen.splits["test"]
     balanced = any(run.result["headline"]["measure"] != "accuracy" for run in runs)
-    measure: Measure = "balanced_accuracy" if balanced and not is_benchmark(dataset) else "accuracy"
+    measure = measure_on(dataset, "balanced_accuracy" if balanced else "accuracy")
     about = left_out, measure, dataset.cautions
     return Comparison(runs, dataset.name, classes, known, source, pair, *about)
 

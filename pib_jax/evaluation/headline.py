@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from pib_jax.data.balance import is_unbalanced
+from pib_jax.data.balance import is_benchmark, is_unbalanced
 from pib_jax.data.dataset import Dataset
 from pib_jax.evaluation.leaks import Leaks
 from pib_jax.store.headline import SPLIT_NAMES, Headline, Measure, about_chance, unscored
@@ -14,6 +14,11 @@ from pib_jax.targets.classification import ClassScores
 
 def measure_of(dataset: Dataset) -> Measure:
     return "balanced_accuracy" if is_unbalanced(dataset) else "accuracy"
+
+
+def measure_on(other: Dataset, own: Measure) -> Measure:
+    """For other data than a model's own, whose labels decide nothing."""
+    return "accuracy" if is_benchmark(other) else own
 
 
 def headline_of(

@@ -20,6 +20,7 @@ from pib_jax.targets import rates
 
 _PROBE_ALONE = " For that probe as a model, add --config.train.probe_only=True in a new --workdir."
 _NAMED_CLASSES = 5
+_NEXT_LINE = "\n" + " " * 12
 
 
 def headline_text(result: Result) -> str:
@@ -28,7 +29,8 @@ def headline_text(result: Result) -> str:
         return describe_headline(result["headline"], result["classes"])
     text = "No score of its own, since it learnt from all of the images."
     if "headline" not in source:
-        return f"{text} See the run that it repeats."
+        score = _accuracy(source["test_accuracy"], source["test_images"])
+        return f"{text} Of the run that it repeats, the plain test accuracy: {score}."
     theirs = describe_headline(source["headline"], result["classes"])
     return f"{text} Of the run that it repeats: {theirs[0].lower()}{theirs[1:]}"
 
@@ -85,7 +87,7 @@ def summarise(result: Result, workdir: Path) -> str:
     leaky = {one["split"]: ", leaks included" for one in result.get("overlaps", [])}
     rows = {
         "Score": headline_text(result),
-        "Caution": f"\n{'':<12}".join(cautions_of(result)),
+        "Caution": _NEXT_LINE.join(cautions_of(result)),
         "Run": f"{result['method']}, {result['recipe']} recipe, seed {result['seed']}",
         "Data": f"{data['name']} ({'official' if data['official'] else 'unofficial'} split), "
         f"{len(result['classes'])} classes",
@@ -98,11 +100,7 @@ def summarise(result: Result, workdir: Path) -> str:
         "Test": _accuracy(result["test_accuracy"], tested)
         + leaky.get("test", "") * bool(tested)
         + spread,
-        "Also": "; ".join(
-            f"{_accuracy(test['accuracy'], test['images'])} in {name}, "
-            f"among its {test['classes']} classes"
-            for name, test in result.get("other_tests", {}).items()
-        ),
+        "Also": _NEXT_LINE.join(_other_tests(result)),
         "Probe": _verdict(result, probe) if (probe := _beside_probe(result)) else "",
         "Refit": _refit(result),
         "Foreign": threshold_text.of_limit(limit) if (limit := thresholds["foreign"]) else "",
@@ -155,15 +153,6 @@ def calibration_warning(error: float, uncalibrated: float) -> list[str]:
     ]
 
 
-def seen_warnings(result: Result) -> list[str]:
-    return [
-        f"{test['seen']:,} of the {test['images']:,} images of {name} are training or validation "
-        "images, so that score is too high."
-        for name, test in result.get("other_tests", {}).items()
-        if test["seen"]
-    ]
-
-
 def overlap_warnings(overlaps: Sequence[Overlap], scored: str | None) -> list[str]:
     """Of the splits other than the one whose headline is shown."""
     return [
@@ -181,7 +170,13 @@ def _warnings(result: Result) -> Iterator[str]:
     error, uncalibrated = headline["calibration_error"], headline["uncalibrated_error"]
     if error is not None and uncalibrated is not None:
         yield from calibration_warning(error, uncalibrated)
-    yield from seen_warnings(result)
+
+
+def _other_tests(result: Result) -> Iterator[str]:
+    for name, test in result.get("other_tests", {}).items():
+        text = describe_headline(test["headline"] | {"classes": None}, (), name)
+        yield f"{text} The model chose among its {test['classes']} classes."
+        yield from test["headline"]["cautions"]
 
 
 def _validation(result: Result, leaks: str) -> str:

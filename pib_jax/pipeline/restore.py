@@ -16,7 +16,6 @@ from pib_jax.config.build import nest
 from pib_jax.config.keys import check_setting
 from pib_jax.config.presets import AS_PROBE
 from pib_jax.data import catalog
-from pib_jax.data.balance import is_benchmark
 from pib_jax.data.dataset import Dataset, Listing, Source, Subset
 from pib_jax.data.reopen import Growth
 from pib_jax.engine.devices import Devices
@@ -25,7 +24,7 @@ from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError
 from pib_jax.evaluation import leaks, operating_point, summary
 from pib_jax.evaluation.explanation import Pictures, training_pictures
-from pib_jax.evaluation.headline import headline_of, measure_of
+from pib_jax.evaluation.headline import headline_of, measure_of, measure_on
 from pib_jax.evaluation.inference import Predictor
 from pib_jax.models.backbone import load_backbone
 from pib_jax.pipeline import assemble
@@ -140,20 +139,21 @@ class TrainedRun:
         if page:
             outputs.check_file(page)
         scores, classes = self.predictor.score(dataset, split), self.classes
-        extras: dict[str, Any] = {}
-        if scores.foreign is not None:
-            extras["foreign"] = rates.rate(scores.foreign, None, scores.groups)
         if present_only:
             classes = tuple(classes[label] for label in np.unique(scores.labels))
             scores = scores.among_present()
-        elif point := self.predictor.thresholds["operating_point"]:
-            labels = self.predictor.decide(probabilities(scores.logits, scores.temperature))
+        headline, counted = self.headline(dataset, split, scores, classes)
+        clean = scores.among(counted) if counted.any() else scores
+        extras: dict[str, Any] = {}
+        if clean.foreign is not None:
+            extras["foreign"] = rates.rate(clean.foreign, None, clean.groups)
+        if not present_only and (point := self.predictor.thresholds["operating_point"]):
+            labels = self.predictor.decide(probabilities(clean.logits, clean.temperature))
             target = operating_point.Positives.of(point, classes)
-            extras["operating_point"] = operating_point.cost(scores, target, labels)
-        headline, _ = self._headline(dataset, split, scores, classes)
+            extras["operating_point"] = operating_point.cost(clean, target, labels)
         if headline["left_out"]:
             logger.warning(
-                "%d of these %d images are not new to the model, so only the headline is fair.",
+                "%d of these %d images are not new to the model, so `accuracy` is too high.",
                 *(headline["left_out"], len(scores.labels)),
             )
         if page:
@@ -174,15 +174,12 @@ class TrainedRun:
         """`classes` are those of the scores, if they are not all of the model's."""
         from pib_jax.evaluation.score_page import write_score_page
 
-        own, source, classes = (
-            self.has_split_of(dataset),
-            dataset.splits[split],
-            classes or self.classes,
-        )
+        own, source = self.has_split_of(dataset), dataset.splits[split]
+        classes = classes or self.classes
         title, notes = summary.page_text(self.result, dataset.name, split, own)
         if own:
             notes += summary.overlap_warnings(self.result.get("overlaps", []), split)
-        headline, counted = self._headline(dataset, split, scores, classes)
+        headline, counted = self.headline(dataset, split, scores, classes)
         if counted.any():
             scores, source = scores.among(counted), Subset(source, np.flatnonzero(counted))
         model = self.predictor, self.pictures(dataset if own else None)
@@ -199,7 +196,7 @@ class TrainedRun:
         same = dataset.fingerprint == self.result["data"]["fingerprint"]
         return same and "refit_of" not in self.result
 
-    def _headline(
+    def headline(
         self, dataset: Dataset, split: str, scores: ClassScores, classes: Sequence[str]
     ) -> tuple[Headline, np.ndarray]:
         """And the images that it counts."""
@@ -212,9 +209,8 @@ class TrainedRun:
             found = leaks.in_own_split(dataset, split, trained, before)
         else:
             found = leaks.in_other_data(dataset, split, seen)
-        measure = self.result["headline"]["measure"]
-        if own or is_benchmark(dataset):
-            measure = measure_of(dataset)
+        stored = self.result["headline"]["measure"]
+        measure = measure_of(dataset) if own else measure_on(dataset, stored)
         headline = headline_of(scores, classes, split, measure, found)
         headline["model_classes"] = len(self.classes)
         headline["cautions"] += [*[OF_VALIDATION] * (own and split == "val"), *dataset.cautions]

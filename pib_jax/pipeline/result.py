@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from pib_jax.data.balance import is_unbalanced
 from pib_jax.engine import machine
 from pib_jax.engine.model import Engine
 from pib_jax.evaluation import leaks
-from pib_jax.evaluation.headline import headline_of, measure_of
+from pib_jax.evaluation.headline import headline_of, measure_of, measure_on
 from pib_jax.models.classifier import count_parameters
 from pib_jax.pipeline.candidates import Candidate
 from pib_jax.pipeline.clock import Clock
@@ -184,8 +185,12 @@ def _compare(
 def _score_other_tests(setup: Setup, winner: Candidate) -> dict[str, OtherTest]:
     tests = {}
     for name, dataset in setup.other_tests.items():
-        scores = winner.model.score(dataset, "test", "Test").among_present()
+        scores = winner.model.score(dataset, "test", "Test")
+        present = [dataset.classes[label] for label in np.unique(scores.labels)]
+        scores, measure = scores.among_present(), measure_on(dataset, measure_of(setup.dataset))
+        found = leaks.in_other_data(dataset, "test", setup.folder.images.seen())
         tests[name] = OtherTest(
+            headline=headline_of(scores, present, "test", measure, found),
             accuracy=scores.accuracy,
             interval=scores.summary()["interval"],
             images=len(scores.labels),

@@ -91,7 +91,8 @@ class Hardware(TypedDict):
 class OtherTest(TypedDict):
     """A score on one of `data.other_tests`, where the model chooses among that set's classes."""
 
-    accuracy: float
+    headline: Headline
+    accuracy: float  # On all of its images, as are the rest.
     interval: list[float]
     images: int
     classes: int

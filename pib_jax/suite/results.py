@@ -11,7 +11,6 @@ from pib_jax.config.keys import KEYS
 from pib_jax.config.presets import Settings
 from pib_jax.data.benchmarks.tasks import VTAB_GROUPS
 from pib_jax.errors import UserError
-from pib_jax.evaluation.summary import seen_warnings
 from pib_jax.pages.names import shown_paths
 from pib_jax.store.headline import Headline
 from pib_jax.store.result import DataRecord, Result
@@ -63,12 +62,8 @@ class Results:
     def scores(self, row: str, column: Column, other_test: str = "") -> dict[int, float]:
         """By seed, for a task or a mean. A mean needs every seed of each of its tasks."""
         if row in self.plan.tasks:
-            runs = self.finished(Cell(row, column))
-            if other_test:
-                found = ((t.seed, r.get("other_tests", {}).get(other_test)) for t, r in runs)
-                return {seed: test["accuracy"] for seed, test in found if test}
-            values = ((trial.seed, result["headline"]["value"]) for trial, result in runs)
-            return {seed: value for seed, value in values if value is not None}
+            found = _headlines(self.finished(Cell(row, column)), other_test)
+            return {trial.seed: one["value"] for trial, one in found if one["value"] is not None}
         tasks = {task: self.scores(task, column, other_test) for task in self.plan.tasks}
         whole = {task: got for task, got in tasks.items() if len(got) == len(self.plan.seeds)}
         by_seed = {
@@ -77,18 +72,18 @@ class Results:
         }
         return {seed: value for seed, value in by_seed.items() if value is not None}
 
-    @functools.cached_property
-    def headlines(self) -> dict[str, list[Headline]]:
+    def headlines(self, other_test: str = "") -> dict[str, list[Headline]]:
         """Of each task's final runs."""
         found: dict[str, list[Headline]] = {task: [] for task in self.plan.tasks}
-        for trial, result in self.finished():
-            found[trial.cell.task].append(result["headline"])
+        for trial, headline in _headlines(self.finished(), other_test):
+            found[trial.cell.task].append(headline)
         return found
 
-    def measure(self, row: str = "") -> str:
+    def measure(self, row: str = "", other_test: str = "") -> str:
         """The name of what `scores` gives for a task, for a mean, or for all of them."""
         groups = self.means.get(row, [[row] if row else [*self.plan.tasks]])
-        return measures.name_of(h for tasks in groups for t in tasks for h in self.headlines[t])
+        found = self.headlines(other_test)
+        return measures.name_of(one for tasks in groups for task in tasks for one in found[task])
 
     def search_measure(self) -> str:
         """The name of what ranks a search's runs."""
@@ -97,8 +92,8 @@ class Results:
             return "accuracy"
         return measures.name_of(result["headline"] for result in found)
 
-    def describe_measures(self) -> str:
-        return measures.describe(self.headlines)
+    def describe_measures(self, other_test: str = "") -> str:
+        return measures.describe(self.headlines(other_test))
 
     def without_paths(self, text: str) -> str:
         """With a short name for each absolute path among the runs' settings."""
@@ -215,20 +210,18 @@ class Results:
                 if lost:
                     stages = " and ".join(dict.fromkeys(o.trial.stage for o in lost))
                     notes.append(f"{place}: {len(lost)} {stages} run(s) {status}.")
-        seen = (note for _, result in self.finished() for note in seen_warnings(result))
-        return [*map(self.without_paths, (*self._cautions(), *notes, *dict.fromkeys(seen)))]
+        cautions = (note for test in ("", *self.other_tests) for note in self._cautions(test))
+        return [*map(self.without_paths, (*cautions, *notes))]
 
-    def _cautions(self) -> Iterator[str]:
+    def _cautions(self, other_test: str) -> Iterator[str]:
         """One that all of a task's methods have is given once."""
-        for task in self.plan.tasks:
-            columns: dict[str, dict[str, None]] = {}
-            finished = [trial for trial, _ in self.finished() if trial.cell.task == task]
-            for trial, headline in zip(finished, self.headlines[task], strict=True):
-                for caution in headline["cautions"]:
-                    columns.setdefault(caution, {})[trial.cell.column.name] = None
-            for caution, some in columns.items():
-                which = [*some] * (len(some) < len(self.plan.columns))
-                yield f"{', '.join([task, *which])}: {caution}"
+        columns: dict[tuple[str, str], dict[str, None]] = {}
+        for trial, headline in _headlines(self.finished(), other_test):
+            for caution in headline["cautions"]:
+                columns.setdefault((trial.cell.task, caution), {})[trial.cell.column.name] = None
+        for (task, caution), some in columns.items():
+            place = ", ".join([task, *[*some] * (len(some) < len(self.plan.columns))])
+            yield f"{place}{f', on {other_test}' * bool(other_test)}: {caution}"
 
     def _edges(self, cell: Cell) -> str:
         found = []
@@ -240,6 +233,16 @@ class Results:
                 end = "lowest" if value == values[0] else "highest"
                 found.append(f"{key}={show(value)} is the {end}")
         return "; ".join(found)
+
+
+def _headlines(
+    runs: Iterable[tuple[Trial, Result]], other_test: str
+) -> Iterator[tuple[Trial, Headline]]:
+    for trial, result in runs:
+        if not other_test:
+            yield trial, result["headline"]
+        elif test := result.get("other_tests", {}).get(other_test):
+            yield trial, test["headline"]
 
 
 def _trained(settings: Settings) -> list[str]:

@@ -62,8 +62,10 @@ def main_tables(results: Results) -> list[Table]:
         Table(f"{split} {results.measure()}, %", caption, whole, [*sections(accuracies), footer])
     ]
     for name in results.other_tests:
-        caption = f"The same runs, each choosing among the classes that this set has. {setting}"
-        tables.append(Table(f"Accuracy on {name}, %", caption, header, sections(spreads, name)))
+        about = f"{results.describe_measures(name)} {setting}".lstrip()
+        caption = f"The same runs, each choosing among the classes that this set has. {about}"
+        title = f"{results.measure('', name).capitalize()} on {name}, %"
+        tables.append(Table(title, caption, header, sections(spreads, name)))
     if rivals := [column for column in columns if column.method != results.baseline]:
         tables.append(
             Table(

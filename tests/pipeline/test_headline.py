@@ -12,9 +12,13 @@ from sklearn.metrics import balanced_accuracy_score
 
 import pib_jax
 from pib_jax.config.build import nest
-from pib_jax.evaluation.summary import headline_text
+from pib_jax.config.files import Command
+from pib_jax.evaluation.summary import headline_text, summarise
 from pib_jax.main import main
 from pib_jax.pipeline import assemble
+from pib_jax.pipeline.data import open_data
+from pib_jax.pipeline.request import open_request
+from pib_jax.pipeline.run import train
 from pib_jax.store.migrations import migrate
 from pib_jax.store.run_folder import RunFolder
 
@@ -98,12 +102,17 @@ def test_the_same_measure_selects_and_meets_the_probe(leaky, toy_settings, tmp_p
     assert result["val_score"] == pytest.approx(balanced(model, clean["val"]))
     best = max(rows, key=lambda row: (row["val_score"], -row["val_score_loss"]))
     assert (result["selected_epoch"], result["val_score"]) == (best["epoch"], best["val_score"])
-    probe = fit(toy_settings, model.workdir.with_name("photos"), tmp_path, probe_only=True)
+    probe = fit(
+        toy_settings, model.workdir.with_name("photos"), tmp_path / "probe", probe_only=True
+    )
     assert result["probe"]["score"] == pytest.approx(balanced(probe, clean["test"]))
     assert f"balanced accuracy on those test images is {result['probe']['score']:.2f}%" in repr(
         model
     )
-    leads = probe.compare(model)["headline"]
+    leads = probe.compare(model, output=tmp_path / "both")["headline"]
+    for file in ("comparison.html", "changes.csv"):
+        assert str(tmp_path.parent) not in (tmp_path / "both" / file).read_text()
+    assert "</h1>\n<p>The balanced accuracy" in (tmp_path / "both/comparison.html").read_text()
     assert [leads[when]["value"] for when in ("before", "after")] == pytest.approx(
         [result["probe"]["score"], result["headline"]["value"]]
     )
@@ -147,6 +156,9 @@ def test_a_stored_result_gets_the_best_headline_that_it_allows(leaky):
     for table in (path, path.parent / "elsewhere" / path.name):
         expected = "balanced_accuracy", result["test_balanced_accuracy"], 41
         assert headline(table, overlaps=[]) == expected
+    other = {"accuracy": 50.0, "interval": [40, 60], "images": 90, "classes": 2, "seen": 3}
+    (test,) = migrate("result", path, old | {"other_tests": {"x": other}})["other_tests"].values()
+    assert test["headline"]["value"] == 50 and "3 test image(s)" in test["headline"]["cautions"][0]
     official = result["data"] | {"official": True}
     assert headline(data=official) == ("accuracy", result["test_accuracy"], 41)
 
@@ -168,6 +180,22 @@ def test_a_test_split_that_is_the_validation_split_counts_with_a_caution(toy_set
     model = fit(toy_settings, tmp_path / "photos", tmp_path / "run", probe_only=True)
     assert model.result["headline"]["value"] == model.result["val_accuracy"]
     assert "among the validation images, which flatters the score" in repr(model)
+
+
+def test_what_the_data_says_of_itself_stands_beside_the_score(toy_settings, tmp_path):
+    """With no held-out images, as when declared groups are too few."""
+    write(tmp_path / "photos", dict.fromkeys("abc", 6), 0)
+    settings = toy_settings | {"data.source": tmp_path / "photos", "train.probe_only": True}
+    for held_out in (0, 0.2):
+        given = settings | {"data.val_fraction": held_out, "data.test_fraction": 0}
+        request = open_request(Command(given | {"train.report": True}), tmp_path / str(held_out))
+        about = {"cautions": ("Two cameras are too few.",), "grouping": "Each camera is a group."}
+        result = train(request, dataclasses.replace(open_data(request.config), **about)).result
+        shown = [summarise(result, request.folder.path)]
+        assert shown[0].startswith("Score       Accuracy" if held_out else "Score       No score")
+        shown += [page.read_text() for page in request.folder.path.glob("report.html")]
+        assert len(shown) == 1 + bool(held_out) and result["grouping"] == about["grouping"]
+        assert all(about["cautions"][0] in text and about["grouping"] in text for text in shown)
 
 
 def test_a_long_tail_says_which_classes_it_covers(toy_settings, tmp_path):

@@ -129,9 +129,6 @@ def test_another_backbone_of_the_same_shape_is_refused(finished_run, tmp_path, r
 @pytest.mark.parametrize(
     ("file", "old", "new", "message"),
     [
-        ("config.json", '"prompt_length": 3', '"prompt_length": 2', "shape (3, 16)"),
-        ("config.json", '"routing": true', '"routing": false', "gates"),
-        ("config.json", '"peft": []', '"peft": ["bias"]', "it has nothing"),
         ("result.json", '"format_version": 3', '"format_version": 99', "Upgrade pib_jax"),
         ("checkpoints/9/progress/metadata", '"history"', "", "damaged"),
     ],
@@ -142,6 +139,19 @@ def test_a_run_that_does_not_add_up_is_refused(
     path = shutil.copytree(finished_run, tmp_path / "run") / file
     path.write_text(path.read_text().replace(old, new))
     assert message in refused("evaluate", tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("model.prompt_length", 2, "shape (3, 16)"),
+        ("loss.routing", False, "gates"),
+        ("model.peft", ("bias",), "it has nothing"),
+    ],
+)
+def test_weights_that_do_not_fit_the_settings_are_refused(own_run, refused, key, value, message):
+    (folder := RunFolder(own_run)).record(folder.settings() | {key: value}, folder.inputs())
+    assert message in refused("evaluate", own_run)
 
 
 def test_test_labels_choose_nothing(finished_run, toy_settings, own_data, tmp_path):

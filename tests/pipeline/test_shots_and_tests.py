@@ -78,5 +78,9 @@ def test_a_suite_checks_its_other_test_sets_at_once_and_marks_seen_images(
     assert "does not exist" in refused(*command, "--dry_run", "--config.data.other_tests=typo")
     shutil.copy(f"{toy_settings['data.source']}/images/train800_2.png", two_classes / "blue")
     assert main([*command, "--config.data.other_tests=shifted/colours0"]) == 0
-    warning = f"% 1 of the 136 images of {two_classes} are training or validation images"
-    assert warning in (tmp_path / "suite" / "paper.tex").read_text()
+    paper = (tmp_path / "suite" / "paper.tex").read_text()
+    assert "1 test image(s) are among the model's training" in paper and str(tmp_path) not in paper
+    (run,) = (tmp_path / "suite").glob("runs/*/*/final*")
+    (test,) = toys.result(run)["other_tests"].values()
+    assert (test["images"], test["headline"]["images"]) == (136, 135)
+    assert f"| {test['headline']['value']:.2f} |" in (tmp_path / "suite" / "table.md").read_text()

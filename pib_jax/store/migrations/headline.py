@@ -38,6 +38,8 @@ def result_v2(path: Path, record: Record) -> Record:
     try:
         headline = _headline(record, _labels(path.with_name("images.parquet")))
         record = {**record, "headline": headline, "val_score": record["val_accuracy"]}
+        if tests := record.get("other_tests"):
+            record["other_tests"] = {name: _other_test(test) for name, test in tests.items()}
         if probe := record["probe"]:
             record["probe"] = probe | _probe(probe, record)
     except (KeyError, IndexError, TypeError, ValueError, AttributeError):
@@ -107,6 +109,19 @@ def _labels(table: Path) -> dict[str, np.ndarray]:
     except (OSError, pa.ArrowException, KeyError):
         return {}
     return {"train": labels[base == "train"], **{s: labels[splits == s] for s in ("val", "test")}}
+
+
+def _other_test(test: Record) -> Record:
+    """The score without the images that the run had seen was not stored."""
+    headline = unscored("accuracy", test["classes"])
+    headline.update({"split": "test", "classes": None, "interval": test["interval"]})
+    headline["value"] = headline["value_on_all"] = test["accuracy"]
+    headline["images"] = headline["groups"] = test["images"]
+    if seen := test["seen"]:
+        headline["cautions"] = [
+            f"{seen:,} test image(s) are training or validation images, which flatters the score."
+        ]
+    return test | {"headline": headline}
 
 
 def _probe(probe: Record, result: Record) -> Record:
