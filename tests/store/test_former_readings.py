@@ -2,6 +2,8 @@
 
 import json
 
+import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from data.pictures import write_classes
 from PIL import Image
@@ -11,6 +13,8 @@ from pib_jax.data.checks.scan import scan_listing
 from pib_jax.data.dataset import Dataset
 from pib_jax.data.readers.rows import Row, listing_of, numbered_listing
 from pib_jax.data.reading import Reading
+from pib_jax.pipeline.data import describe_data
+from pib_jax.store.images import RunImages
 from pib_jax.store.migrations.images import OlderImages
 
 CLASSES = ["Oak", "ash", "oak", "unlabeled"]
@@ -58,3 +62,22 @@ def test_a_table_keeps_its_masks_and_repeats_and_ignores_a_column_of_few_groups(
     (file := root / "a.csv").write_text(f"path,label,patient_id\n{lines}")
     now = reopened(tmp_path, file, listing_of(rows, "manifest", root), edition)
     assert len(now.table) == 21 and len(set(now.table["group"])) == 20
+
+
+def test_a_run_with_a_table_keeps_every_row_when_another_file_is_added(tmp_path):
+    rows = write_trees(root := tmp_path / "trees")
+    lines = "".join(f"{row.path},{row.label}\n" for row in rows)
+    (root / "a.csv").write_text(f"path,label\n{lines}")
+    literal = catalog.read_listing(
+        str(root), reading=Reading(exclude=("!*",), label_column="label")
+    )
+    then = catalog.open_dataset(str(root), listing=literal)
+    (run := RunImages(tmp_path)).write(then, "train", np.array([], "S16"))
+    table = pq.read_table(run.path)
+    about = json.loads(table.schema.metadata[b"pib_jax"])
+    del about["dataset"]["files"]["groups"]
+    pq.write_table(table.replace_schema_metadata({"pib_jax": json.dumps(about)}), run.path)
+    (root / "README.md").touch()
+    known = {"classes": list(then.classes), "data": describe_data(then)}
+    now = run.open(known, root, Reading(label_column="label"), pytest.fail, 0)
+    assert now.fingerprint == then.fingerprint and len(now.table) == 20

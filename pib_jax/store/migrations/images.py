@@ -6,12 +6,14 @@ and no `held_out_images.npy`, and knew neither groups nor near-copies.
 
 import collections
 import dataclasses
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Literal, TypedDict
 
 import msgspec
 import numpy as np
+import pyarrow.parquet as pq
 
 from pib_jax.data import reopen
 from pib_jax.data.checks import groups
@@ -55,8 +57,13 @@ class OlderImages:
 
     def listing(self, known: Inputs, source: Path, how: Reading) -> Listing | None:
         """As the run's own release read its data, if today's readers might not."""
-        if (self._run / "images.parquet").exists() and not self._seen.exists():
-            return None
+        if (table := self._run / "images.parquet").exists() and not self._seen.exists():
+            # Until the groups had a digest, a manifest's every row was used. The images of class
+            # folders are found by their paths.
+            files = json.loads(pq.read_schema(table).metadata[b"pib_jax"])["dataset"]["files"]
+            if known["data"]["variant"] != "manifest" or not files or "groups" in files:
+                return None
+            return readers_v1.read(source, known, (), how, first=False)
         return readers_v1.read(source, known, self.split().by_name, how, self._is_first())
 
     def rebuild(
