@@ -16,8 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--int8_tolerance",
         default=INT8_TOLERANCE,
-        metavar="POINTS",
-        help="the loss to accept (default: %(default)g)",
+        metavar="PERCENT",
+        help="how many answers int8 may change (default: %(default)g)",
     )
     add("--backbone", metavar="PATH", help="the run's backbone, if it has moved")
 
@@ -42,6 +42,6 @@ def run(args: argparse.Namespace) -> None:
         print(f"Probabilities are within {errors} of the run's float32 ones.")
     if "int8" in card:
         print(describe_int8(card))
-    if card["thresholds"]["operating_point"] and "stablehlo" in formats:
-        print("The ONNX output `label` applies the operating point; model.stablehlo does not.")
+    if card["thresholds"]["operating_point"]:
+        print("The output `label` decides: it applies the operating point.")
     print("The files hold {name}, whose licence is {licence}.".format(**card["backbone"]))

@@ -1,4 +1,4 @@
-"""Repeat a run on all of its images, and keep its calibration."""
+"""Repeat a run on all of its images."""
 
 import argparse
 from pathlib import Path

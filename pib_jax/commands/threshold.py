@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--of", metavar="CLASS", help="the class to catch")
     add("--all_but", metavar="CLASS", help="catch every class but this")
     add("--confidence", default="0.9", help="the chance that the recall holds (default: 0.9)")
+    add("--force", action="store_true", help="keep a point that is hardly better than guessing")
     add("--clear", action="store_true", help="go back to naming the likeliest class")
     add("--foreign", metavar="SHARE", help="the most real images to mark foreign, such as 0.05")
     add("--data", metavar="PATH", help="the run's data, if it has moved")
@@ -23,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from pib_jax.evaluation.threshold_text import in_full
+    from pib_jax.pipeline import rules
     from pib_jax.store.run_folder import RunFolder
 
     (folder := RunFolder(args.run)).require_finished()
@@ -30,6 +32,7 @@ def run(args: argparse.Namespace) -> None:
     if args.clear or {args.recall, args.of, args.all_but, args.foreign} != {None}:
         from pib_jax.pipeline.thresholds import ThresholdRequest, set_thresholds
 
-        request = ThresholdRequest(*wanted)
+        request = ThresholdRequest(*wanted, args.force)
         set_thresholds(options.open_run(args.run, args), request, args.data)
-    print(json.dumps(folder.thresholds()) if args.json else in_full(folder.thresholds()))
+    _, thresholds = rules.stored(folder, folder.result()["model"]["sha256"])
+    print(json.dumps(thresholds) if args.json else in_full(thresholds))

@@ -20,8 +20,7 @@ def trade_off(
         return [html.tag("p", "These images are all of one class, so there is no curve.")]
     rules = {"The likeliest class": scores.predicted}  # Each one's labels.
     if point:
-        chances = probabilities(scores.logits, scores.temperature)
-        rules["Operating point"] = operating_point.decide(chances, point, classes)
+        rules["Operating point"] = operating_point.labels_at(scores, point, classes)
     across, down = min(len(targets), _ACROSS), -(-len(targets) // _ACROSS)
     with figures.new_figure(2.2 * across + 0.3, 2.1 * down + 0.3) as figure:
         for number, target in enumerate(targets):

@@ -1,6 +1,7 @@
 """Tells an image that is unlike the training images: far from them in features, or blank."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -10,43 +11,35 @@ from pib_jax.data.dataset import Dataset, Source, Subset
 from pib_jax.data.shots import ranked_in_class
 from pib_jax.engine.loading import Loading
 from pib_jax.engine.model import Engine, Predictions
+from pib_jax.evaluation import centres, limits
 from pib_jax.evaluation.probe import head_logits
-from pib_jax.store.thresholds import FeatureBank, ForeignLimit
+from pib_jax.store import seals
+from pib_jax.store.checkpoints import named
+from pib_jax.store.thresholds import FeatureBank, ForeignLimit, Summary
 from pib_jax.structs import Batch, Tree
-from pib_jax.targets import Target, rates
+from pib_jax.targets import Target
 
-USUAL_SHARE, CONFIDENCE = 0.05, 0.9
-NEIGHBOURS = 3  # With one, a single stray training image would vouch for all that are like it.
+PLAIN = 1.0  # The contrast below which a frame is blank, for a run that kept no features.
 _CONTRAST_SIDE = 32  # Contrast is measured on about this many rows and columns.
 _CONTRAST_UNIT = 1e-3  # It travels through the devices as a whole number of these.
 _KNOWN_BATCH = 1024  # Bounds the table of distances to the bank.
-_SLACK = 1e-4  # So that rounding does not mark the image that set the limit.
 
 
 @dataclasses.dataclass(frozen=True)
 class Detector:
-    bank: FeatureBank
+    summary: Summary
     limit: float
+    least_contrast: float
 
-    def __call__(self, features: np.ndarray, contrasts: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Each image's distance, and whether it is foreign."""
-        far = distances(self.bank, features)
-        return far, ~(far <= self.limit) | (contrasts < self.bank.least_contrast)
-
-
-def unit(features: np.ndarray) -> np.ndarray:
-    return features / np.maximum(np.linalg.norm(features, axis=-1, keepdims=True), 1e-12)
-
-
-def distances(bank: FeatureBank, features: np.ndarray) -> np.ndarray:
-    """The mean cosine distance to the nearest training images (Sun et al., 2022)."""
-    count = min(NEIGHBOURS, len(bank.labels))
-    return 1 - np.partition(unit(features) @ bank.columns, -count)[:, -count:].mean(axis=1)
+    def __call__(self, features: Any, contrasts: Any) -> tuple[Any, Any]:
+        """Each image's distance, and whether it is foreign. It takes NumPy's or JAX's arrays."""
+        far = centres.distances(self.summary, features)
+        return far, ~(far <= self.limit) | (contrasts < self.least_contrast)
 
 
 def nearest(bank: FeatureBank, features: np.ndarray, count: int) -> list[tuple[int, float]]:
     """For one image, rows of the bank and their cosine distances."""
-    far = np.maximum(1 - unit(features) @ bank.columns, 0)
+    far = np.maximum(1 - centres.unit(features) @ bank.columns, 0)
     return [(int(row), float(far[row])) for row in np.argsort(far, kind="stable")[:count]]
 
 
@@ -54,13 +47,13 @@ def contrast_step(size: int) -> int:
     return max(size // _CONTRAST_SIDE, 1)
 
 
-def contrast(pixels: np.ndarray) -> np.ndarray:
+def contrast(pixels: Any) -> Any:
     """The standard deviation of each image's most varied channel.
 
     Features alone miss a blank frame if some class is nearly blank, as open water is.
     """
     step = contrast_step(pixels.shape[-2])
-    return np.asarray(pixels[..., ::step, ::step, :]).std(axis=(-3, -2)).max(axis=-1)
+    return pixels[..., ::step, ::step, :].std(axis=(-3, -2)).max(axis=-1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +68,11 @@ class Viewer:
     # By split, what `view_all` gave for a model that differs from this one in its head at most.
     known: Mapping[str, Predictions] = dataclasses.field(default_factory=dict)
 
+    @functools.cached_property
+    def digest(self) -> str:
+        """Of its weights."""
+        return seals.digest(named(self.trainable))
+
     def view_all(
         self, dataset: Dataset, split: str, label: str, rows: np.ndarray | None = None
     ) -> Predictions:
@@ -86,29 +84,28 @@ class Viewer:
         order, rank = ranked_in_class(source.labels, contents)
         rows = np.sort(order[np.argsort(rank, kind="stable")[:most]])
         viewed = self._view(dataset, split, "Feature bank", rows)
-        seen = [(unit(features).astype(np.float16), c) for _, features, c in viewed]
+        seen = [(centres.unit(features).astype(np.float16), c) for _, features, c in viewed]
         features, contrasts = map(np.concatenate, zip(*seen, strict=True))
         names = np.array([source.name(row) for row in rows.tolist()])
-        least = float(np.quantile(contrasts, 0.01, method="lower")) / 2
-        return FeatureBank(features, source.labels[rows], names, contents[rows], least)
+        least = float(np.quantile(contrasts, 0.02, method="higher")) / 2
+        columns = features, source.labels[rows], names, contents[rows]
+        bank = FeatureBank(*columns, least, self.digest)
+        return centres.summarised(bank, _groups(dataset, bank.contents))
 
-    def choose_limit(self, bank: FeatureBank, dataset: Dataset, share: float) -> ForeignLimit:
-        """On the validation images. Too few of them give the distance of the farthest."""
-        groups, viewed = dataset.groups("val"), self._view(dataset, "val", "Calibration")
-        far = np.concatenate([distances(bank, features) for _, features, _ in viewed])
-        if groups is not None:  # Kin of training images are nearer than new images will be.
-            apart = ~np.isin(groups, np.asarray(dataset.groups("train")))
-            far, groups = (far[apart], groups[apart]) if apart.any() else (far, groups)
-        allowed = rates.allowed_misses(len(far), share, CONFIDENCE, groups)
-        misses, size = max(allowed, 0), rates.effective_size(len(far), groups)
-        return ForeignLimit(
-            distance=float(np.sort(far)[-1 - misses]) + _SLACK,
-            share=share,
-            val_images=size,
-            promised=allowed >= 0,
-            expected_share=(misses * size / len(far) + 1) / (size + 1),
-            marked=None,
-        )
+    def choose_limit(
+        self, bank: FeatureBank, dataset: Dataset, unseen: np.ndarray | None, share: float
+    ) -> ForeignLimit | None:
+        """`unseen` marks the validation images that count, and is None for a refit."""
+        val, tuned = None, self.engine.model.adapts_backbone
+        if not bank.summary or (tuned and unseen is None):
+            return None
+        if unseen is not None:
+            groups, seen = dataset.groups("val"), self.view_all(dataset, "val", "Calibration")
+            far = centres.distances(bank.summary, seen.features)
+            far[seen.labels < bank.least_contrast] = far.max()  # They are marked at any limit.
+            val = limits.Sample(far[unseen], None if groups is None else groups[unseen])
+        training = limits.of_training(bank, _groups(dataset, bank.contents))
+        return limits.choose(val, training, share, tuned, bank.weights)
 
     def score(
         self, dataset: Dataset, split: str, label: str, detector: Detector | None = None
@@ -136,6 +133,14 @@ class Viewer:
         batches = _with_contrast(self.loading.batches(source, label, self.keep))
         for seen in self.engine.predict(self.trainable, batches):
             yield seen._replace(labels=seen.labels * _CONTRAST_UNIT)
+
+
+def _groups(dataset: Dataset, contents: np.ndarray) -> np.ndarray:
+    """Of the images with these digests."""
+    if not dataset.is_own:
+        return np.arange(len(contents))
+    known = dict(dataset.table[["digest", "group"]].tolist())
+    return np.array([known[content] for content in contents.tolist()])
 
 
 def _with_contrast(batches: Iterable[Batch]) -> Iterator[Batch]:

@@ -29,8 +29,8 @@ class Classified(NamedTuple):
     probabilities: np.ndarray  # Calibrated.
     features: np.ndarray
     label: int  # At the operating point, if there is one.
-    distance: float | None  # This and the next are None without a limit for foreign images.
-    foreign: bool | None
+    distance: float | None = None  # This and the next need a limit for foreign images.
+    foreign: bool | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +49,14 @@ class Predictor:
 
     @property
     def detector(self) -> foreign.Detector | None:
-        limit = self.thresholds["foreign"]
-        return foreign.Detector(self.bank, limit["distance"]) if self.bank and limit else None
+        limit, bank = self.thresholds["foreign"], self.bank
+        if not (bank and bank.summary and limit and limit["distance"]):
+            return None
+        return foreign.Detector(bank.summary, limit["distance"], bank.least_contrast)
+
+    @property
+    def least_contrast(self) -> float:
+        return self.bank.least_contrast if self.bank else foreign.PLAIN
 
     @property
     def viewer(self) -> foreign.Viewer:
@@ -59,12 +65,21 @@ class Predictor:
     def decide(self, chances: np.ndarray) -> np.ndarray:
         return operating_point.decide(chances, self.thresholds["operating_point"], self.classes)
 
+    def judge(self, chances: Any, features: Any, contrasts: Any) -> dict[str, Any]:
+        """`label`, and with a limit `foreign` and `distance`. It takes NumPy's or JAX's arrays."""
+        found, caught = {}, contrasts < self.least_contrast
+        if detector := self.detector:
+            far, caught = detector(features, contrasts)
+            found = {"foreign": caught, "distance": far}
+        point = self.thresholds["operating_point"]
+        return {"label": operating_point.decide(chances, point, self.classes, caught), **found}
+
     def score(self, dataset: Dataset, split: str) -> Any:
         return self.viewer.score(dataset, split, "Scoring", self.detector).at(self.temperature)
 
     def classify(self, images: Images, on_unreadable: OnUnreadable) -> Iterator[Classified]:
         """Each readable image, in order."""
-        loading, detector, contrasts = self.loading, self.detector, np.zeros(len(images))
+        loading, contrasts = self.loading, np.zeros(len(images))
         # Powers of two keep the number of compiled shapes small, whatever a server is sent.
         fitting = 1 << max(len(images) - 1, 0).bit_length()
         size = self.engine.devices.round_up(min(loading.batch_size, fitting))
@@ -87,11 +102,9 @@ class Predictor:
         batches = _batches(readable(), size)
         for logits, features, numbers in self.engine.predict(self.trainable, batches):
             chances = self.target.calibrated(logits, self.temperature)
-            marks = [[None] * len(logits)] * 2
-            if detector:
-                marks = [column.tolist() for column in detector(features, contrasts[numbers])]
-            labels = self.decide(chances).tolist()
-            yield from map(Classified, numbers, chances, features, labels, *marks)
+            found = self.judge(chances, features, contrasts[numbers])
+            columns = (found[name].tolist() for name in Classified._fields if name in found)
+            yield from map(Classified, numbers, chances, features, *columns)
 
     def explain(
         self,

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pib_jax.errors import UserError
 from pib_jax.store.thresholds import LARGEST_LOG_ODDS, Cost, OperatingPoint
 from pib_jax.targets import rates
-from pib_jax.targets.classification import ClassScores
+from pib_jax.targets.classification import ClassScores, probabilities
 
 USUAL_CONFIDENCE = 0.9
+_LEAST_LEAD = 10  # In points, of the recall over the false alarms. Guessing has none.
 _WIDE_GAP = 1.0  # In log odds. A threshold goes to the middle of a wider gap between classes.
 _SLACK = 1e-3  # In log odds, so that rounding does not lose the image that set the threshold.
 
@@ -39,14 +40,25 @@ class Positives(NamedTuple):
         return "anything but " * self.all_but + repr(classes[self.label])
 
 
-def decide(chances: np.ndarray, point: OperatingPoint | None, classes: Sequence[str]) -> np.ndarray:
-    """Each image's label: the point's class if it reaches its odds, or else the likeliest other."""
+def decide(
+    chances: Any, point: OperatingPoint | None, classes: Sequence[str], foreign: Any = None
+) -> Any:
+    """Each image's label: the point's class if it reaches its odds, or else the likeliest other.
+
+    An image that is marked `foreign` is always caught. It takes NumPy's or JAX's arrays.
+    """
     if point is None:
         return chances.argmax(axis=1)
-    label = Positives.of(point, classes).label
-    others = np.where(np.arange(len(classes)) == label, -1, chances)
+    label, where = Positives.of(point, classes).label, chances.__array_namespace__().where
+    others = where(np.arange(len(classes)) == label, -1, chances)
     reached = chances[:, label] >= math.exp(point["log_odds"]) * others.clip(0).sum(axis=1)
-    return np.where(reached, label, others.argmax(axis=1))
+    if foreign is not None:
+        reached = where(foreign, not point["all_but"], reached)
+    return where(reached, label, others.argmax(axis=1))
+
+
+def labels_at(scores: ClassScores, point: OperatingPoint, classes: Sequence[str]) -> np.ndarray:
+    return decide(probabilities(scores.logits, scores.temperature), point, classes, scores.foreign)
 
 
 def check_enough(
@@ -82,6 +94,27 @@ def choose(val: ClassScores, target: Positives, misses: int) -> float:
     if len(below) and least - below.max() > _WIDE_GAP:  # More recall, and no more false alarms.
         least = (least + below.max()) / 2
     return float(np.clip(-least if target.all_but else least, -LARGEST_LOG_ODDS, LARGEST_LOG_ODDS))
+
+
+def check_useful(on_val: Cost) -> None:
+    recall, alarms = on_val["recall"], on_val["false_alarms"]
+    if not (recall and alarms):
+        why = "Every validation image is one to catch, so nothing tells the false alarms"
+    elif recall["percent"] - alarms["percent"] < _LEAST_LEAD:
+        why = (
+            f"To catch {recall['percent']:.0f}% on the validation images takes "
+            f"{alarms['percent']:.0f}% false alarms, which is hardly better than guessing"
+        )
+    else:
+        return
+    raise UserError(
+        f"{why}. Nothing was changed. Ask for a lower recall, or train on more images; or insist "
+        "with --force (force=True in Python)."
+    )
+
+
+def cost_at(scores: ClassScores, point: OperatingPoint, classes: Sequence[str]) -> Cost:
+    return cost(scores, Positives.of(point, classes), labels_at(scores, point, classes))
 
 
 def cost(scores: ClassScores, target: Positives, labels: np.ndarray) -> Cost:

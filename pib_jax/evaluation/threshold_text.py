@@ -2,19 +2,21 @@
 
 import math
 
-from pib_jax.store.thresholds import Cost, ForeignLimit, OperatingPoint, Thresholds
+from pib_jax.store.thresholds import CONFIDENCE, Cost, ForeignLimit, OperatingPoint, Thresholds
 from pib_jax.targets import rates
 
 COLUMNS = ("Recall", "False alarms", "Precision", "Accuracy")
 
 
 def of_limit(limit: ForeignLimit) -> str:
-    text = f"The limit should mark about {limit['expected_share']:.1%} of this task's own images"
+    text = (
+        f"With {CONFIDENCE:.0%} confidence, the limit marks at most {100 * limit['at_most']:g}% "
+        "of this task's own images"
+    )
+    if limit["at_most"] > limit["share"]:
+        text += f", which is the least that {limit['val_images']:,} independent images can promise"
     if marked := limit["marked"]:
-        text += f", and marks {rates.show(marked)} of the test images"
-    if not limit["promised"]:
-        count, share = limit["val_images"], 100 * limit["share"]
-        text += f". {count:,} validation image(s) are too few to keep that under {share:g}%"
+        text += f". It marks {rates.show(marked)} of the test images"
     return text + "."
 
 
@@ -27,9 +29,9 @@ def of_point(point: OperatingPoint) -> str:
     shown = f"1 - {rest:.2g}" if rest < 0.001 else f"{chance:.3g}"
     return (
         f"To catch {100 * point['recall']:g}% of {target_of(point)}, an image gets the label "
-        f"{point['name']!r} exactly when its probability is at least {shown}. That was chosen on "
+        f"{point['name']!r} when its probability is at least {shown}. That was chosen on "
         f"{point['val_images']:,} such validation images, with {100 * point['confidence']:g}% "
-        "confidence."
+        "confidence. A foreign or blank image is always caught."
     )
 
 

@@ -20,15 +20,14 @@ from pib_jax.config.presets import AS_PROBE
 from pib_jax.config.values import Key
 from pib_jax.data.dataset import Dataset
 from pib_jax.errors import RunError, UserError
-from pib_jax.evaluation import foreign
-from pib_jax.export import request
-from pib_jax.export.fold import CannotFoldError, Folded, fold
+from pib_jax.evaluation import centres
+from pib_jax.export import request, stablehlo
+from pib_jax.export.description import describe
+from pib_jax.export.fold import CannotFoldError, Folded, fold, outputs_of
 from pib_jax.export.model_card import model_card
 from pib_jax.export.request import FILES, INT8_FILE, PAGES
-from pib_jax.models.published import BACKBONES
 from pib_jax.pipeline.restore import TrainedRun
 from pib_jax.storage import scratch_folder, write_json, write_text
-from pib_jax.store.result import method_of
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +46,7 @@ def export(
 ) -> dict[str, Any]:
     """Returns the content of `model.json`. `data` and `tolerance` are for the check of int8."""
     tolerance = Key(0.0, "", least=0, most=100).check("int8_tolerance", tolerance)
+    card = describe(run)
     original, as_onnx = _in_float32(run), bool({"onnx", "onnx_int8"} & set(formats))
     if sum(leaf.nbytes for leaf in jax.tree.leaves(original.params)) > _LARGEST_FILE:
         raise UserError("This backbone is over the 2 GB that one ONNX or StableHLO file can hold.")
@@ -61,9 +61,8 @@ def export(
         logger.warning("%s", lack)
     images = _test_images()
     pixels = np.stack([run.loading.transform.evaluate(image) for image in images])
-    expected, features = jax.device_get(jax.jit(_outputs, static_argnums=0)(*original, pixels))
+    expected, features = jax.device_get(jax.jit(outputs_of, static_argnums=0)(*original, pixels))
 
-    card = _card(run)
     with scratch_folder(output, FILES + PAGES) as scratch:
         if as_onnx:
             card |= _write_onnx(run, folded, scratch, card, pixels, expected, features)
@@ -73,7 +72,9 @@ def export(
             (scratch / "model.onnx").unlink()
             card["parity"] = {}
         if "stablehlo" in formats:
-            card["parity"]["stablehlo"] = _write_stablehlo(folded, scratch, pixels, expected)
+            logger.info("Writing and checking model.stablehlo.")
+            got = stablehlo.write(folded, run.predictor, scratch / "model.stablehlo", pixels)
+            card["parity"]["stablehlo"] = _check_parity("stablehlo", got, expected)
         images[0].save(scratch / "reference.png")
         np.save(scratch / "reference_input.npy", pixels[:1])
         np.save(scratch / "reference_output.npy", expected[:1])
@@ -101,12 +102,6 @@ def _in_float32(run: TrainedRun) -> Folded:
     return Folded(model.in_float32(), backbone.params_for(model.input), trainable)
 
 
-def _outputs(model: Any, params: Any, trainable: Any, pixels: Any) -> tuple[jax.Array, jax.Array]:
-    """The probabilities and the features."""
-    output = model.apply(params, trainable, pixels, pooled_only=True)
-    return jax.nn.softmax(output.logits), output.features
-
-
 def _write_onnx(
     run: TrainedRun, folded: Folded, folder: Path, card: dict[str, Any], *cases: np.ndarray
 ) -> dict[str, Any]:
@@ -130,7 +125,7 @@ def _write_onnx(
     error = _check_parity("onnx", got["probabilities"], chances)
     gaps = [np.abs(got["embedding"] - features).max() / np.abs(features).max()]
     if detector := run.predictor.detector:
-        gaps.append(np.abs(got["distance"] - foreign.distances(detector.bank, features)).max())
+        gaps.append(np.abs(got["distance"] - centres.distances(detector.summary, features)).max())
     if not np.max(gaps) <= _FEATURE_TOLERANCE:
         raise _mismatch("onnx", "features", np.max(gaps))
     return {"parity": {"onnx": error}, "outputs": names, "web_runtime": request.WEB_RUNTIME}
@@ -158,18 +153,6 @@ def standalone_script() -> str:
     return inlined(Path(__file__).with_name("classify.py").read_text(encoding="utf-8"))
 
 
-def _write_stablehlo(folded: Folded, folder: Path, pixels: Any, expected: np.ndarray) -> float:
-    logger.info("Writing and checking model.stablehlo.")
-    # The model's code needs a known batch size, and under vmap it sees one image.
-    function = jax.jit(jax.vmap(lambda image: _outputs(*folded, image[None])[0][0]))
-    (batch,) = jax.export.symbolic_shape("batch")
-    shape = jax.ShapeDtypeStruct((batch, *folded.model.input.shape), np.uint8)
-    exported = jax.export.export(function, platforms=("cpu", "cuda", "tpu"))(shape)
-    (path := folder / "model.stablehlo").write_bytes(exported.serialize())
-    got = jax.export.deserialize(bytearray(path.read_bytes())).call(pixels)
-    return _check_parity("stablehlo", got, expected)
-
-
 def _check_parity(kind: str, got: np.ndarray, expected: np.ndarray) -> float:
     """The largest difference in a probability."""
     error = float(np.abs(got - expected).max())
@@ -194,30 +177,6 @@ def _test_images() -> list[Image.Image]:
         smooth = np.asarray(cloud.resize((400, 300), Image.Resampling.BILINEAR))
         images.append(Image.fromarray(smooth + (np.arange(400) % 3 == 0)[:, None] * np.uint8(55)))
     return images
-
-
-def _card(run: TrainedRun) -> dict[str, Any]:
-    result, input = run.result, run.engine.model.input
-    name = result["backbone"]["name"]
-    local = name not in BACKBONES and Path(name).is_absolute()
-    pixels, chances = ["batch", *input.shape], ["batch", len(run.classes)]
-    scores = ("test_accuracy", "test_interval", "test_images", "val_accuracy")
-    return {
-        "format_version": request.EXPORT_FORMAT,
-        "classes": list(run.classes),
-        "image_size": input.size,
-        "input": {"name": "image", "dtype": "uint8", "shape": pixels, "order": "RGB"},
-        "output": {"name": "probabilities", "dtype": "float32", "shape": chances},
-        "preprocessing": run.loading.transform.describe(),
-        "backbone": {**result["backbone"], "name": Path(name).name if local else name},
-        "method": method_of(result),
-        "temperature": run.temperature,
-        "scores": {key: value for key, value in result.items() if key in scores},
-        "thresholds": {**run.predictor.thresholds}
-        | ({} if run.predictor.detector else {"foreign": None}),
-        "parity": {},
-        "versions": {"pib_jax": pib_jax.__version__, "jax": jax.__version__},
-    }
 
 
 def _write_trained(run: TrainedRun, card: dict[str, Any], path: Path) -> None:

@@ -65,6 +65,12 @@ class CannotFoldError(UserError):
         super().__init__(f"{part} cannot be written as ONNX. Export with --formats=stablehlo.")
 
 
+def outputs_of(model: Classifier, params: Tree, trainable: Tree, pixels: Any) -> tuple[Any, Any]:
+    """The probabilities and the features."""
+    output = model.apply(params, trainable, pixels, pooled_only=True)
+    return jax.nn.softmax(output.logits), output.features
+
+
 def fused(layers: Tree) -> Tree:
     """A block's query, key and value layers as one."""
     return {k: np.concatenate([layers[n][k] for n in QKV], axis=-1) for k in ("kernel", "bias")}

@@ -43,12 +43,6 @@ class Graph:
     def mean(self, x: Value, axis: int = 1) -> Value:
         return self.op("ReduceMean", x, axes=[axis], keepdims=0)
 
-    def largest(self, x: Value, count: int) -> Value:
-        """The largest values along the last axis."""
-        name = self.op("TopK", x, [count])
-        self._nodes[-1].output.append(f"{name}_places")
-        return name
-
     def dense(self, x: Value, layer: Tree) -> Value:
         y = self.op("MatMul", x, layer["kernel"])
         return self.op("Add", y, layer["bias"]) if "bias" in layer else y
@@ -81,8 +75,7 @@ class Graph:
 
     def _constant(self, value: Any) -> Value:
         array, name = np.asarray(value), f"constant_{len(self._constants)}"
-        if array.dtype != np.float16:
-            array = array.astype(np.int64 if array.dtype.kind in "iu" else np.float32, copy=False)
+        array = array.astype(np.int64 if array.dtype.kind in "iu" else np.float32, copy=False)
         self._constants.append(onnx.numpy_helper.from_array(array, name))
         return name
 

@@ -1,5 +1,6 @@
 """The int8 form of an ONNX model, and its check against the float one."""
 
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -41,7 +42,7 @@ def sample(run: TrainedRun, dataset: Dataset) -> Sample:
 
 
 def write(exact: Path, small: Path) -> None:
-    """The blocks' matrices become integers. The patch embedding and the head stay as they are.
+    """The blocks' matrices become integers. The patch embedding, the head and the mark do not.
 
     Seven bits keep the sums from saturating on a processor without VNNI, and cost little.
     """
@@ -49,9 +50,8 @@ def write(exact: Path, small: Path) -> None:
 
     model = onnx.load(exact)
     constants = {one.name for one in model.graph.initializer}
-    products = [
-        n.name for n in model.graph.node if n.op_type == "MatMul" and n.input[1] in constants
-    ]
+    nodes = itertools.takewhile(lambda n: "probabilities" not in n.output, model.graph.node)
+    products = [n.name for n in nodes if n.op_type == "MatMul" and n.input[1] in constants]
     with muted("root"):
         quantize_dynamic(
             model,
@@ -60,41 +60,45 @@ def write(exact: Path, small: Path) -> None:
             per_channel=True,
             reduce_range=True,
             weight_type=QuantType.QInt8,
-            nodes_to_exclude=[products[0], products[-1]],
+            nodes_to_quantize=products[1:-1],
         )
 
 
 def check(
     run: TrainedRun, exact: Path, small: Path, images: Sample, tolerance: float
 ) -> dict[str, Any]:
-    """Refuses a loss of more than `tolerance` points in any measure, and returns the figures."""
+    """Refuses if over `tolerance` percent of the answers change. Returns the figures."""
     labels, (before, after) = images.source.labels, _answers(run, images.source, exact, small)
-    measures = {"accuracy": [one["label"] == labels for one in (before, after)]}
-    if point := run.predictor.thresholds["operating_point"]:
+    point, both = run.predictor.thresholds["operating_point"], (before, after)
+    moved = before["label"] != after["label"]
+    changes = {"labels": moved}  # Whether each image's answer has changed, by kind of answer.
+    measures = {"accuracy": [one["label"] == labels for one in both]}
+    if point:
+        changes["likeliest_classes"] = np.not_equal(*(o["probabilities"].argmax(1) for o in both))
         target = Positives.of(point, run.classes)
-        caught = [target.among(one["label"])[target.among(labels)] for one in (before, after)]
-        measures |= {"recall": caught} if len(caught[0]) else {}
+        if (wanted := target.among(labels)).any():  # They may be too few to show among all.
+            was, now = measures["recall"] = [target.among(one["label"])[wanted] for one in both]
+            changes["catches"] = was & ~now
     if "foreign" in before:
-        measures["not_foreign"] = [~one["foreign"] for one in (before, after)]
+        changes["foreign_marks"] = before["foreign"] != after["foreign"]
+        measures["not_foreign"] = [~one["foreign"] for one in both]
     figures: dict[str, Any] = {"images": len(labels), "held_out": images.held_out}
-    figures["changed_labels"] = int((before["label"] != after["label"]).sum())
+    for name, changed in changes.items():
+        figures[f"changed_{name}"] = count = int(changed.sum())
+        if count > max(tolerance * len(changed) / 100, _EXCUSED * (tolerance > 0)):
+            raise RunError(
+                f"In int8, {count:,} of {len(changed):,} {name.replace('_', ' ')} change, so "
+                f"nothing was exported. Use --formats=onnx, or allow more than {tolerance:g}% "
+                "with --int8_tolerance."
+            )
     for name, (was, now) in measures.items():
         figures[name] = {"float": 100 * float(was.mean()), "int8": 100 * float(now.mean())}
-        allowed = max(tolerance * len(was) / 100, _EXCUSED * (tolerance > 0))
-        if int(was.sum()) - int(now.sum()) > allowed:
-            what = name + " at the operating point" * bool(point)
-            what = "share not marked foreign" if name == "not_foreign" else what
-            raise RunError(
-                f"In int8, the {what} falls from {was.mean():.1%} to {now.mean():.1%} on "
-                f"{len(was):,} images, so nothing was exported. Use --formats=onnx, or allow more "
-                f"than {tolerance:g} points with --int8_tolerance."
-            )
     return figures
 
 
 def _answers(run: TrainedRun, source: Source, *files: Path) -> Iterator[dict[str, np.ndarray]]:
     """One image at a time: in int8, the images of a batch share their rounding."""
-    names = ["label", *["foreign"] * bool(run.predictor.detector)]
+    names = ["probabilities", "label", *["foreign"] * bool(run.predictor.detector)]
     for file in files:
         session, rows = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"]), []
         for index in tqdm(range(len(source)), file.name, unit="image", leave=False, disable=None):

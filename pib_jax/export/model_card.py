@@ -11,6 +11,7 @@ from pib_jax.export.request import WEB_RUNTIME
 from pib_jax.models.published import BACKBONES
 from pib_jax.pages.text import markdown
 from pib_jax.pipeline.restore import TrainedRun
+from pib_jax.store.headline import SPLIT_NAMES
 from pib_jax.store.result import first_blocks
 
 _LISTED_CLASSES = 100
@@ -25,7 +26,7 @@ def model_card(run: TrainedRun, card: dict[str, Any], files: Collection[str]) ->
     size = card["image_size"]
     images = result["data"]["images"].get(run.settings["data.train_split"])
     parts = [
-        f"---\n{_metadata(run, card, data).to_yaml()}\n---",
+        f"---\n{_metadata(card, data).to_yaml()}\n---",
         f"# Image classifier: {markdown(data)}",
         f"This model gives an image one of {len(classes):,} labels: {names}"
         f"{' and more' * (len(classes) > _LISTED_CLASSES)}. It is {markdown(backbone['name'])}"
@@ -40,18 +41,17 @@ def model_card(run: TrainedRun, card: dict[str, Any], files: Collection[str]) ->
         "The scores hold for new images only as far as those are like the training images. The "
         "model names one class for each image, even if none fits."
         + " `foreign` marks blank frames and other kinds of picture, but can miss a new class of "
-        "the same kind. For that mark, the ONNX files hold features of the training images."
-        * ("foreign" in card.get("outputs", ())),
+        "the same kind." * _marks(card),
     ]
     return "\n\n".join(parts) + "\n"
 
 
-def _metadata(run: TrainedRun, card: dict[str, Any], data: str) -> ModelCardData:
+def _metadata(card: dict[str, Any], data: str) -> ModelCardData:
     licence, row = card["backbone"]["licence"].lower(), BACKBONES.get(card["backbone"]["name"])
-    scores = None
-    if (accuracy := run.result["test_accuracy"]) is not None:
-        task = "image-classification", "imagefolder", data
-        scores = [EvalResult(*task, "accuracy", round(accuracy / 100, 4), dataset_split="test")]
+    scores, headline = None, card["headline"]
+    if headline["value"] is not None and headline["split"] == "test":
+        task, value = ("image-classification", "imagefolder", data), headline["value"] / 100
+        scores = [EvalResult(*task, headline["measure"], round(value, 4), dataset_split="test")]
     return ModelCardData(
         base_model=row.hub.partition("@")[0] if row and row.hub else None,
         eval_results=scores,
@@ -64,25 +64,23 @@ def _metadata(run: TrainedRun, card: dict[str, Any], data: str) -> ModelCardData
 
 
 def _scores(run: TrainedRun, card: dict[str, Any]) -> list[str]:
-    result, limit = run.result, card["thresholds"]["foreign"]
-    lines = ["It has not been scored on test images."]
-    if bounds := result["test_interval"]:
-        lines[0] = (
-            f"Its likeliest class is right for {result['test_accuracy']:.1f}% of "
-            f"{result['test_images']:,} test images (95% interval {bounds[0]:.1f} to "
-            f"{bounds[1]:.1f}). The balanced accuracy is {result['test_balanced_accuracy']:.1f}%."
-        )
-    if source := result.get("refit_of"):
-        lines[0] = "It learnt from all of its images. These figures are of the run that it repeats."
-        if (accuracy := source["test_accuracy"]) is not None:
-            lines[0] += f" That scored {accuracy:.1f}% on {source['test_images']:,} images."
-    if "outputs" not in card:  # StableHLO gives only the probabilities.
-        return lines
-    if point := card["thresholds"]["operating_point"]:
-        cost = f"On the {point['split']} images: {threshold_text.of_cost(point['cost'])}."
+    limit, point = card["thresholds"]["foreign"], card["thresholds"]["operating_point"]
+    lines = [markdown(card["headline"]["text"]), *map(markdown, card["headline"]["cautions"])]
+    if "refit_of" in run.result:
+        lines.append("Its probabilities are not calibrated, since no images were held out.")
+    if point:
+        split = SPLIT_NAMES[point["split"]]
+        cost = f"On the {split} images: {threshold_text.of_cost(point['cost'])}."
         lines.append(f"{markdown(threshold_text.of_point(point))} {cost}")
-    lines += [f"It marks foreign images. {threshold_text.of_limit(limit)}"] if limit else []
+    if limit and _marks(card):
+        lines.append(f"It marks foreign images. {threshold_text.of_limit(limit)}")
     return lines + ([describe_int8(card)] if "int8" in card else [])
+
+
+def _marks(card: dict[str, Any]) -> bool:
+    """Without an operating point, StableHLO gives only the probabilities."""
+    thresholds = card["thresholds"]
+    return bool(thresholds["foreign"] and ("outputs" in card or thresholds["operating_point"]))
 
 
 def _use(card: dict[str, Any], files: Collection[str]) -> list[str]:
@@ -98,9 +96,10 @@ def _use(card: dict[str, Any], files: Collection[str]) -> list[str]:
             "python3 -m http.server --bind 127.0.0.1\n```",
         ]
     if "model.stablehlo" in files:
-        lines.append(
-            f"`model.stablehlo` is for `jax.export`. It turns {given}, into probabilities."
-        )
+        into = "a dict of outputs" if card["thresholds"]["operating_point"] else "probabilities"
+        lines.append(f"`model.stablehlo` is for `jax.export`. It turns {given}, into {into}.")
+    if card["thresholds"]["operating_point"]:
+        lines.append("Go by the output `label`: the largest probability is often another class.")
     return lines
 
 

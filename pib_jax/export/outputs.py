@@ -1,48 +1,62 @@
-"""The ONNX graph's outputs after `probabilities`. They follow `evaluation/inference.py`."""
+"""The ONNX graph's outputs after `probabilities`. They follow `Predictor.judge`."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import onnx
 
-from pib_jax.evaluation import foreign
+from pib_jax.evaluation import centres, foreign
 from pib_jax.evaluation.inference import Predictor
 from pib_jax.evaluation.operating_point import Positives
 from pib_jax.export.graph import Graph, Value
 from pib_jax.inputs import InputSpec
+from pib_jax.store.thresholds import OperatingPoint
 
 _FLOAT = onnx.TensorProto.FLOAT
 
 
 def add(graph: Graph, image: Value, chances: Value, features: Value, predictor: Predictor) -> None:
-    graph.output(graph.op("Identity", _label(graph, chances, predictor), name="label"), np.int64)
-    if detector := predictor.detector:
+    point, detector = predictor.thresholds["operating_point"], predictor.detector
+    if point or detector:
+        contrast = _contrast(graph, image, predictor.engine.model.input)
+        caught = graph.op("Less", contrast, predictor.least_contrast)
+    if detector:
         distance = graph.op("Identity", _distance(graph, features, detector), name="distance")
         far = graph.op("Not", graph.op("LessOrEqual", distance, detector.limit))
-        contrast = _contrast(graph, image, predictor.engine.model.input)
-        blank = graph.op("Less", contrast, detector.bank.least_contrast)
-        graph.output(graph.op("Or", far, blank, name="foreign"), np.bool_)
+        caught = graph.op("Or", far, caught, name="foreign")
+    if point:
+        label = _label(graph, chances, caught, point, predictor.classes)
+    else:
+        label = graph.op("ArgMax", chances, axis=1, keepdims=0)
+    graph.output(graph.op("Identity", label, name="label"), np.int64)
+    if detector:
+        graph.output(caught, np.bool_)
         graph.output(distance, np.float32)
 
 
-def _label(graph: Graph, chances: Value, predictor: Predictor) -> Value:
-    if not (point := predictor.thresholds["operating_point"]):
-        return graph.op("ArgMax", chances, axis=1, keepdims=0)
-    label = Positives.of(point, predictor.classes).label
-    own = np.float32(np.arange(len(predictor.classes)) == label)
+def _label(
+    graph: Graph, chances: Value, caught: Value, point: OperatingPoint, classes: Sequence[str]
+) -> Value:
+    label = Positives.of(point, classes).label
+    own = np.float32(np.arange(len(classes)) == label)
     others = graph.op("Mul", chances, 1 - own)
     rest = graph.op("ReduceSum", others, [1], keepdims=0)
     needed = graph.op("Mul", rest, math.exp(point["log_odds"]))
     rival = graph.op("ArgMax", graph.op("Sub", others, own), axis=1, keepdims=0)
     wins = graph.op("GreaterOrEqual", graph.take(chances, label), needed)
-    return graph.op("Where", wins, label, rival)
+    usual = graph.op("Where", wins, label, rival)
+    return graph.op("Where", caught, rival if point["all_but"] else label, usual)
 
 
 def _distance(graph: Graph, features: Value, detector: foreign.Detector) -> Value:
-    bank = graph.op("Cast", detector.bank.features.T, to=_FLOAT)
-    alike = graph.op("MatMul", graph.op("LpNormalization", features, axis=1), bank)
-    nearest = graph.largest(alike, min(foreign.NEIGHBOURS, len(detector.bank.labels)))
-    return graph.op("Sub", 1.0, graph.mean(nearest))
+    towards, offsets = centres.linear_part(detector.summary)
+    rows = graph.op("LpNormalization", features, axis=1)
+    along = graph.op("MatMul", rows, detector.summary.axes)
+    along = graph.op("ReduceSumSquare", along, axes=[1], keepdims=0)
+    own = graph.op("Sub", 0.5, graph.op("Mul", along, centres.DISCOUNT / 2))
+    each = graph.op("Sub", offsets, graph.op("MatMul", rows, towards))
+    return graph.op("Add", own, graph.op("ReduceMin", each, axes=[1], keepdims=0))
 
 
 def _contrast(graph: Graph, image: Value, input: InputSpec) -> Value:

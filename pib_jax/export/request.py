@@ -7,11 +7,11 @@ from pathlib import Path
 from pib_jax import outputs
 from pib_jax.errors import UserError, unknown_choice
 
-EXPORT_FORMAT = 1
+EXPORT_FORMAT = 2
 """Of model.json and of the files that it describes."""
 
 WEB_RUNTIME = "onnxruntime-web@1.31.1"
-INT8_FILE, INT8_TOLERANCE = "model.int8.onnx", 2.0  # In points.
+INT8_FILE, INT8_TOLERANCE = "model.int8.onnx", 2.0  # In percent of the answers.
 
 _ONNX = "onnx", "onnxruntime"
 _PACKAGES = {"onnx": _ONNX, "onnx_int8": _ONNX, "stablehlo": ("flatbuffers",)}

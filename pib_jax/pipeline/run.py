@@ -7,9 +7,9 @@ from typing import Any
 from pib_jax.config.build import flatten
 from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.engine import hosts, machine
-from pib_jax.evaluation import foreign
+from pib_jax.evaluation import limits
 from pib_jax.evaluation.inference import Predictor
-from pib_jax.pipeline import candidates
+from pib_jax.pipeline import candidates, rules
 from pib_jax.pipeline.candidates import Candidate
 from pib_jax.pipeline.clock import Clock
 from pib_jax.pipeline.data import require_unchanged
@@ -17,7 +17,9 @@ from pib_jax.pipeline.prepare import Setup, prepare
 from pib_jax.pipeline.request import Request
 from pib_jax.pipeline.restore import TrainedRun, restore
 from pib_jax.pipeline.result import method_name, result_of
+from pib_jax.pipeline.thresholds import new_to_model
 from pib_jax.store import tracking
+from pib_jax.store.thresholds import LEAST_GROUPS, FeatureBank, Thresholds
 from pib_jax.targets import rates
 
 logger = logging.getLogger(__name__)
@@ -75,19 +77,31 @@ def _callbacks(
 
 
 def _calibrate(setup: Setup, winner: Candidate) -> Predictor:
-    """The temperature and the limit for foreign images. A refit has those of its source."""
+    """The temperature and the limit for foreign images, if enough images are new to the model."""
     config, dataset, model = setup.config, setup.dataset, winner.model
-    temperature, bank, thresholds = 1.0, None, setup.folder.thresholds()
+    temperature, unseen, (bank, thresholds) = 1.0, None, _kept_rules(setup, model.digest)
+    if val := winner.validation:
+        val = val.among(unseen := new_to_model(dataset, "val", setup.folder))
+        if rates.effective_size(len(val.labels), val.groups) >= LEAST_GROUPS:
+            temperature = val.best_temperature()
     if config.train.feature_bank:
         bank = model.build_bank(dataset, config.data.train_split, config.train.feature_bank)
-    if winner.validation:
-        temperature = winner.validation.best_temperature()
-        if bank:
-            thresholds["foreign"] = model.choose_limit(bank, dataset, foreign.USUAL_SHARE)
-    elif "refit_of" in setup.inputs:
-        temperature = setup.inputs["refit_of"]["temperature"]
+        if val or "refit_of" in setup.inputs:
+            share = limit["share"] if (limit := thresholds["foreign"]) else limits.USUAL_SHARE
+            thresholds["foreign"] = model.choose_limit(bank, dataset, unseen, share)
     parts = model.target, model.engine, model.loading, model.trainable
     return Predictor(*parts, temperature, bank, thresholds)
+
+
+def _kept_rules(setup: Setup, weights: str) -> tuple[FeatureBank | None, Thresholds]:
+    """What `pib threshold` set before the run lost its result, if the weights are the same."""
+    folder = setup.folder
+    if rules.are_for_others(thresholds := folder.thresholds(), weights):
+        logger.warning("The weights have changed, so the stored thresholds no longer hold.")
+        return None, Thresholds(foreign=None, operating_point=None)
+    if setup.config.train.feature_bank or not thresholds["foreign"]:
+        return None, thresholds
+    return rules.stored(folder, weights)
 
 
 def _score(setup: Setup, winner: Candidate, predictor: Predictor) -> Any:
@@ -97,14 +111,17 @@ def _score(setup: Setup, winner: Candidate, predictor: Predictor) -> Any:
         logger.info("Scoring %d test images.", len(setup.dataset.splits["test"]))
         scores = winner.model.score(setup.dataset, "test", "Test", predictor.detector)
         if (limit := predictor.thresholds["foreign"]) and scores.foreign is not None:
-            limit["marked"] = rates.rate(scores.foreign, None, scores.groups)
+            unseen = new_to_model(setup.dataset, "test", setup.folder)
+            limit["marked"] = rates.rate(scores.foreign, unseen, scores.groups)
     return scores and scores.at(predictor.temperature)
 
 
 def _store(setup: Setup, run: TrainedRun, scores: Any, clock: Clock) -> None:
     folder, predictor = setup.folder, run.predictor
     folder.metrics.touch()
-    if predictor.bank or any(predictor.thresholds.values()):
+    if not predictor.bank:  # Any that is there was made for other weights.
+        (folder.path / "features.npz").unlink(missing_ok=True)
+    if predictor.bank or (folder.path / "thresholds.json").exists():
         folder.save_thresholds(predictor.thresholds, predictor.bank)
     if run.result["probe"]:
         folder.write("probe.json", run.result["probe"])

@@ -1,21 +1,25 @@
 """Sets a finished run's operating point and its limit for foreign images."""
 
+import contextlib
 import dataclasses
 import logging
+
+import numpy as np
 
 from pib_jax.config.keys import KEYS
 from pib_jax.config.values import Key
 from pib_jax.data.dataset import Dataset
-from pib_jax.data.folds import pooled
 from pib_jax.data.readers.text import class_number
 from pib_jax.errors import UserError
-from pib_jax.evaluation import operating_point
+from pib_jax.evaluation import leaks, operating_point
 from pib_jax.evaluation.operating_point import Positives
-from pib_jax.pipeline.restore import TrainedRun, restore
+from pib_jax.pipeline import rules
+from pib_jax.pipeline.restore import TrainedRun
 from pib_jax.storage import check_writable
-from pib_jax.store.thresholds import OperatingPoint, Thresholds
+from pib_jax.store.run_folder import RunFolder
+from pib_jax.store.thresholds import LEAST_GROUPS, OperatingPoint
 from pib_jax.targets import rates
-from pib_jax.targets.classification import ClassScores, probabilities
+from pib_jax.targets.classification import ClassScores
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +36,7 @@ class ThresholdRequest:
     confidence: float = operating_point.USUAL_CONFIDENCE
     foreign: float | None = None
     clear: bool = False
+    force: bool = False
 
     def __post_init__(self) -> None:
         for name in ("recall", "confidence", "foreign"):
@@ -50,91 +55,134 @@ class ThresholdRequest:
 def set_thresholds(
     run: TrainedRun, request: ThresholdRequest, data: str | None = None
 ) -> TrainedRun:
-    """`data` is the run's own, if it has moved.
-
-    A refit has learnt from its held-out images, so the run that it repeats chooses for it.
-    """
-    check_writable(run.folder.path)
-    target, judge = request.target(run.classes) if request.recall else None, run
-    if (refit := run.result.get("refit_of")) and (request.foreign or target):
-        judge = _source_of(run, refit["run"])
-    thresholds = run.predictor.thresholds.copy()
-    if request.clear:
-        thresholds["operating_point"] = None
-    dataset = test = None
-    if request.foreign or target:
-        if judge.result["val_accuracy"] is None:
-            raise UserError(f"{judge.folder.path} has no validation images to set a threshold on.")
-        dataset = judge.dataset(data)
-        if dataset.fingerprint != judge.result["data"]["fingerprint"]:
-            raise UserError(f"{data} is not the data that {judge.folder.path} was trained on.")
-        judge, test = _choose(judge, dataset, request, target, thresholds)
-    bank = judge.predictor.bank if not refit else run.predictor.bank
-    if refit and dataset and request.foreign and not bank:
-        bank = run.predictor.viewer.build_bank(pooled(dataset), "train", _bank_size(run))
-    run.folder.save_thresholds(thresholds, None if bank is run.predictor.bank else bank)
-    run = run.with_predictor(bank=bank, thresholds=thresholds)
-    if not refit and (page := run.folder.path / "report.html").is_file():
-        if dataset and test:
-            run.write_page(page, dataset, _judged_on(run, dataset), test)
+    """Changes only what is asked, in what is stored now. `data` is the run's, if it has moved."""
+    folder = run.folder
+    if not (request.recall or request.foreign or request.clear):
+        return _as_stored(run)
+    check_writable(folder.path)
+    _check_possible(run, request)
+    with contextlib.ExitStack() as cleanup:
+        folder.lock()
+        cleanup.callback(folder.unlock)
+        run = _as_stored(run)
+        if request.clear:
+            run = _with(run, operating_point=None)
+        dataset = scores = None
+        if request.foreign or request.recall:
+            dataset = run.dataset(data)
+            if dataset.fingerprint != run.result["data"]["fingerprint"]:
+                raise UserError(f"{data} is not the data that {folder.path} was trained on.")
+            run, scores = _choose(run, dataset, request)
+        folder.save_thresholds(run.predictor.thresholds, run.predictor.bank)
+    if "refit_of" not in run.result and (page := folder.path / "report.html").is_file():
+        if dataset and scores:
+            run.write_page(page, dataset, _judged_on(run, dataset), scores)
         else:
             logger.warning("%s still shows the old point. `pib evaluate --report` renews it.", page)
     return run
 
 
-def _source_of(refit: TrainedRun, path: str) -> TrainedRun:
-    """Another run may have been trained in its place since."""
-    source = restore(path, {"model.backbone": refit.settings["model.backbone"]})
-    marks = [(r.classes, r.temperature, r.result["data"]["fingerprint"]) for r in (source, refit)]
-    if marks[0] != marks[1]:
-        raise UserError(f"{path} no longer holds the run that {refit.folder.path} repeats.")
-    return dataclasses.replace(source, given=refit.given)
+def new_to_model(dataset: Dataset, split: str, folder: RunFolder) -> np.ndarray:
+    """Which held-out images count. Kin of training images fare better than new ones will."""
+    before = leaks.seen_before(dataset, folder.images.seen())
+    return leaks.in_own_split(dataset, split, "train", before).counted
+
+
+def _as_stored(run: TrainedRun) -> TrainedRun:
+    """Another command may have changed the folder since the run was opened."""
+    weights = run.predictor.viewer.digest
+    if run.folder.result()["model"]["sha256"] not in (None, weights):
+        raise UserError(f"{run.folder.path} now holds another model. Load it again.")
+    bank, thresholds = rules.stored(run.folder, weights)
+    return run.with_predictor(bank=bank, thresholds=thresholds)
+
+
+def _check_possible(run: TrainedRun, request: ThresholdRequest) -> None:
+    path = run.folder.path
+    if "refit_of" not in run.result:
+        if (request.recall or request.foreign) and run.result["val_accuracy"] is None:
+            raise UserError(f"{path} has no validation images to set a threshold on.")
+    elif request.recall or (request.foreign and run.engine.model.adapts_backbone):
+        raise UserError(
+            f"{path} is a refit: it has learnt from all of its images, so none is left to set a "
+            "threshold on, and another run's would not hold for its weights. Set it on the run "
+            "that it repeats, and ship that."
+        )
+
+
+def _with(run: TrainedRun, **thresholds: object) -> TrainedRun:
+    return run.with_predictor(thresholds={**run.predictor.thresholds, **thresholds})
 
 
 def _judged_on(run: TrainedRun, dataset: Dataset) -> str:
     return "test" if "test" in dataset.splits and run.settings["train.test"] else "val"
 
 
-def _bank_size(run: TrainedRun) -> int:
-    return int(run.settings["train.feature_bank"] or KEYS["train.feature_bank"].default)
-
-
 def _choose(
-    run: TrainedRun,
-    dataset: Dataset,
-    request: ThresholdRequest,
-    target: Positives | None,
-    into: Thresholds,
-) -> tuple[TrainedRun, ClassScores]:
+    run: TrainedRun, dataset: Dataset, request: ThresholdRequest
+) -> tuple[TrainedRun, ClassScores | None]:
     """On the validation images. The test images then only report what it costs."""
-    split, misses = _judged_on(run, dataset), 0
-    if target and request.recall:
-        val = dataset.splits["val"].labels, dataset.groups("val")
-        promise = request.recall, request.confidence
-        misses = operating_point.check_enough(*val, target, *promise, run.classes)
-    if request.foreign:
-        viewer = run.predictor.viewer
-        bank = run.predictor.bank or viewer.build_bank(dataset, "train", _bank_size(run))
-        into["foreign"] = viewer.choose_limit(bank, dataset, request.foreign)
-        run = run.with_predictor(bank=bank, thresholds=into)
-    scores = run.predictor.score(dataset, split)
-    if request.foreign and into["foreign"] and scores.foreign is not None and split == "test":
-        into["foreign"]["marked"] = rates.rate(scores.foreign, None, scores.groups)
-    if target and request.recall:
-        held_out = scores if split == "val" else run.predictor.score(dataset, "val")
-        plain = operating_point.cost(scores, target, scores.predicted)
-        into["operating_point"] = point = OperatingPoint(
-            name=run.classes[target.label],
-            all_but=target.all_but,
-            recall=request.recall,
-            confidence=request.confidence,
-            log_odds=operating_point.choose(held_out, target, misses),
-            val_images=int(target.among(held_out.labels).sum()),
-            split=split,
-            cost=plain,
-            plain=plain,
+    if "refit_of" in run.result:
+        return _with_limit(run, dataset, None, request), None
+    unseen, split, misses = new_to_model(dataset, "val", run.folder), _judged_on(run, dataset), 0
+    if request.recall:  # Too few are refused before any long work.
+        labels, groups = dataset.splits["val"].labels[unseen], dataset.groups("val")
+        asked = request.target(run.classes), request.recall, request.confidence, run.classes
+        groups = None if groups is None else groups[unseen]
+        misses = operating_point.check_enough(labels, groups, *asked)
+    run, val = _with_limit(run, dataset, unseen, request), None
+    if request.recall:
+        val = run.predictor.score(dataset, "val")
+        run = _with(run, operating_point=_new_point(run, val.among(unseen), request, misses))
+    scores = val if val and split == "val" else run.predictor.score(dataset, split)
+    fair = scores.among(new_to_model(dataset, split, run.folder))
+    limit, point = run.predictor.thresholds["foreign"], run.predictor.thresholds["operating_point"]
+    if limit and fair.foreign is not None and split == "test":
+        limit["marked"] = rates.rate(fair.foreign, None, fair.groups)
+    if point:  # Its cost also depends on the limit.
+        point["split"], point["cost"] = split, operating_point.cost_at(fair, point, run.classes)
+        point["plain"] = operating_point.cost(
+            fair, Positives.of(point, run.classes), fair.predicted
         )
-        chances = probabilities(scores.logits, scores.temperature)
-        labels = operating_point.decide(chances, point, run.classes)
-        point["cost"] = operating_point.cost(scores, target, labels)
     return run, scores
+
+
+def _with_limit(
+    run: TrainedRun, dataset: Dataset, unseen: np.ndarray | None, request: ThresholdRequest
+) -> TrainedRun:
+    if not request.foreign:
+        return run
+    viewer, bank = run.predictor.viewer, run.predictor.bank
+    most = run.settings["train.feature_bank"] or KEYS["train.feature_bank"].default
+    if not (bank and bank.summary):
+        bank = viewer.build_bank(dataset, "train", most)
+    if not (limit := viewer.choose_limit(bank, dataset, unseen, request.foreign)):
+        raise UserError(
+            f"A limit for foreign images takes {LEAST_GROUPS} training images and as many "
+            "validation images that are new to the model, where a group counts as one. Train with "
+            "more, or a larger data.val_fraction."
+        )
+    return _with(run.with_predictor(bank=bank), foreign=limit)
+
+
+def _new_point(
+    run: TrainedRun, val: ClassScores, request: ThresholdRequest, misses: int
+) -> OperatingPoint:
+    assert request.recall
+    target = request.target(run.classes)
+    plain = operating_point.cost(val, target, val.predicted)
+    point = OperatingPoint(
+        name=run.classes[target.label],
+        all_but=target.all_but,
+        recall=request.recall,
+        confidence=request.confidence,
+        log_odds=operating_point.choose(val, target, misses),
+        val_images=int(target.among(val.labels).sum()),
+        split="val",
+        cost=plain,
+        plain=plain,
+        weights=run.predictor.viewer.digest,
+    )
+    if not request.force:
+        operating_point.check_useful(operating_point.cost_at(val, point, run.classes))
+    return point

@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
+import math
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Annotated, TypedDict
+from typing import Annotated, NamedTuple, NotRequired, TypedDict
 
 import msgspec
 import numpy as np
@@ -13,8 +14,19 @@ import numpy as np
 from pib_jax.errors import UserError
 from pib_jax.storage import atomic_path, check_format
 
-BANK_FORMAT = 1
+BANK_FORMAT = 2
 LARGEST_LOG_ODDS = 80.0  # Larger odds overflow float32.
+LEAST_GROUPS = 10  # Of held-out images. Fewer set no temperature and no limit.
+CONFIDENCE = 0.9  # That a limit for foreign images keeps its promise.
+SET_AGAIN = "Delete it, and set them again with `pib threshold`."
+MAKE_ANEW = "Copy it again; or delete it, and make it anew with `pib threshold RUN --foreign=0.05`."
+_COLUMNS = ("features", "labels", "names", "contents")
+_OF_DAMAGE = ValueError, KeyError, EOFError, TypeError, RuntimeError, zipfile.BadZipFile, zlib.error
+
+
+def promised_share(share: float, groups: int) -> float:
+    """The share that was asked for, or the least that so many held-out groups can promise."""
+    return max(share, math.ceil(1000 * (1 - (1 - CONFIDENCE) ** (1 / groups))) / 1000)
 
 
 class Rate(TypedDict):
@@ -26,12 +38,14 @@ class Rate(TypedDict):
 
 
 class ForeignLimit(TypedDict):
-    distance: float  # An image that is farther from the training images is foreign.
-    share: float  # Of the task's own images, the most that it was asked to mark.
-    val_images: int  # That set it. A group counts as one.
-    promised: bool  # Whether they were enough for that share.
-    expected_share: float
+    # An image that is farther from the training images is foreign. None until it is fitted again.
+    distance: Annotated[float, msgspec.Meta(gt=0)] | None
+    share: float  # Of the task's own images, the most that it was asked to mark,
+    at_most: float  # and the most that it is promised to.
+    val_images: int  # The held-out images behind that promise. A group counts as one.
     marked: Rate | None  # Of the test images.
+    weights: str | None  # The digest of those that it was made for.
+    former_distance: NotRequired[float | None]  # See `migrations/thresholds.py`.
 
 
 class Cost(TypedDict):
@@ -54,11 +68,19 @@ class OperatingPoint(TypedDict):
     split: str  # Of the next two.
     cost: Cost
     plain: Cost  # Of always naming the likeliest class.
+    weights: str | None  # The digest of those that it was made for.
 
 
 class Thresholds(TypedDict):
     foreign: ForeignLimit | None
     operating_point: OperatingPoint | None
+
+
+class Summary(NamedTuple):
+    """Of many images' features. Unlike a `FeatureBank`, it may be passed on."""
+
+    centres: np.ndarray  # float32 [centres, D].
+    axes: np.ndarray  # float32 [D, k], orthonormal; or one column of zeros.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +92,8 @@ class FeatureBank:
     names: np.ndarray
     contents: np.ndarray  # A digest of each image.
     least_contrast: float  # A flatter image is blank.
+    weights: str | None = None  # The digest of those that gave the features.
+    summary: Summary | None = None
 
     @functools.cached_property
     def columns(self) -> np.ndarray:
@@ -77,8 +101,10 @@ class FeatureBank:
         return np.ascontiguousarray(self.features.T, np.float32)
 
     def save(self, path: Path) -> None:
+        arrays = {name: getattr(self, name) for name in (*_COLUMNS, "least_contrast")}
+        arrays |= {"weights": self.weights or ""} | (self.summary._asdict() if self.summary else {})
         with atomic_path(path) as scratch, scratch.open("wb") as file:
-            np.savez_compressed(file, format_version=BANK_FORMAT, **dataclasses.asdict(self))
+            np.savez_compressed(file, format_version=BANK_FORMAT, **arrays)
 
     @classmethod
     def load(cls, path: Path) -> "FeatureBank | None":
@@ -87,10 +113,12 @@ class FeatureBank:
         try:
             with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
                 check_format(path, {"format_version": stored["format_version"].item()}, BANK_FORMAT)
-                arrays = (stored[name] for name in ("features", "labels", "names", "contents"))
-                return cls(*arrays, least_contrast=float(stored["least_contrast"]))  # type: ignore[misc]
-        except (ValueError, KeyError, EOFError, TypeError, zipfile.BadZipFile, zlib.error):
-            raise UserError(
-                f"{path} is damaged. Copy it again; or delete it, and make it anew with "
-                "`pib threshold RUN --foreign=0.05`."
-            ) from None
+                summary = stored.keys() & Summary._fields
+                return cls(
+                    **{name: stored[name] for name in _COLUMNS},
+                    least_contrast=float(stored["least_contrast"]),
+                    weights=str(stored.get("weights", "")) or None,
+                    summary=Summary(stored["centres"], stored["axes"]) if summary else None,
+                )
+        except _OF_DAMAGE:
+            raise UserError(f"{path} is damaged. {MAKE_ANEW}") from None

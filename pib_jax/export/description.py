@@ -1,0 +1,68 @@
+"""What `model.json` says of a run."""
+
+from typing import Any
+
+import jax
+
+import pib_jax
+from pib_jax.errors import UserError
+from pib_jax.evaluation import summary
+from pib_jax.export.request import EXPORT_FORMAT
+from pib_jax.pages import names
+from pib_jax.pipeline.restore import TrainedRun
+from pib_jax.store.result import method_of
+from pib_jax.store.weights import FIT_AGAIN
+
+_SCORES = ("test_accuracy", "test_interval", "test_images", "val_accuracy")
+_ROUNDING = 2  # In points, and in images: what another machine's arithmetic may change.
+_UNCHECKED = (
+    "The run stored no digest of its weights, and could not be scored again, so nothing shows "
+    "that these files still reach this score."
+)
+
+
+def describe(run: TrainedRun) -> dict[str, Any]:
+    result, input, predictor = run.result, run.engine.model.input, run.predictor
+    cautions = [*summary.cautions_of(result), *[_UNCHECKED] * (not _earns_its_score(run))]
+    output = {"name": "probabilities", "dtype": "float32", "shape": ["batch", len(run.classes)]}
+    if predictor.thresholds["operating_point"]:
+        output = {"name": "label", "dtype": "int64", "shape": ["batch"]}
+    pixels = ["batch", *input.shape]
+    return {
+        "format_version": EXPORT_FORMAT,
+        "headline": {"text": summary.headline_text(result), **result["headline"]}
+        | {"cautions": list(map(names.without_folders, cautions))},
+        "classes": list(run.classes),
+        "image_size": input.size,
+        "input": {"name": "image", "dtype": "uint8", "shape": pixels, "order": "RGB"},
+        "output": output,
+        "preprocessing": run.loading.transform.describe(),
+        "backbone": {**result["backbone"], "name": names.shown(result["backbone"]["name"])},
+        "method": method_of(result),
+        "temperature": run.temperature,
+        "scores": {key: value for key, value in result.items() if key in _SCORES},
+        "thresholds": {**predictor.thresholds} | ({} if predictor.detector else {"foreign": None}),
+        "parity": {},
+        "versions": {"pib_jax": pib_jax.__version__, "jax": jax.__version__},
+    }
+
+
+def _earns_its_score(run: TrainedRun) -> bool:
+    """Weights without a digest are scored again. False if that cannot be done."""
+    result = run.result
+    split = "test" if result["val_accuracy"] is None else "val"
+    claimed = result["test_accuracy"] if split == "test" else result["val_accuracy"]
+    if result["model"]["sha256"] or claimed is None:
+        return True
+    try:
+        dataset = run.dataset()
+    except UserError:
+        return False
+    scores = run.predictor.viewer.score(dataset, split, "Checking the weights")
+    if abs(scores.accuracy - claimed) > _ROUNDING * max(1, 100 / len(scores.labels)):
+        raise UserError(
+            f"{run.folder.path / result['model']['file']} is damaged: the model scores "
+            f"{scores.accuracy:.1f}% on its {split} images, where it scored {claimed:.1f}%. "
+            f"{FIT_AGAIN}"
+        )
+    return True
