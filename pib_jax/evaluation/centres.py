@@ -40,22 +40,22 @@ def linear_part(summary: Summary) -> tuple[np.ndarray, np.ndarray]:
 
 def summarised(bank: FeatureBank, groups: np.ndarray) -> FeatureBank:
     """A mean of too few images would be a record of them, so they get no summary."""
-    if len(np.unique(bank.features, axis=0)) < LEAST_IMAGES:
+    if len(_distinct(bank.features)) < LEAST_IMAGES:
         return bank
-    return dataclasses.replace(bank, summary=summarise(bank.features, bank.labels, groups))
+    with one_thread_each():
+        return dataclasses.replace(bank, summary=summarise(bank.features, bank.labels, groups))
 
 
 def summarise(features: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> Summary:
     """Copies count once. Small classes share one centre, or if that is small too, have none."""
-    rows = np.sort(np.unique(features, axis=0, return_index=True)[1])
+    rows = _distinct(features)
     features, labels, groups = features[rows].astype(np.float32), labels[rows], groups[rows]
     parts = np.where(_is_broad(labels, groups), labels, -1)
     kept = _is_broad(parts, groups)
     features, parts = (features[kept], parts[kept]) if kept.any() else (features, 0 * parts)
     names, parts = np.unique_inverse(parts)
     centres = np.stack([features[parts == part].mean(axis=0) for part in range(len(names))])
-    with one_thread_each():
-        return Summary(centres, _axes(unit(features - centres[parts])))
+    return Summary(centres, _axes(unit(features - centres[parts])))
 
 
 def held_out_distances(features: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
@@ -63,11 +63,16 @@ def held_out_distances(features: np.ndarray, labels: np.ndarray, groups: np.ndar
     _, first, numbers = np.unique(groups, return_index=True, return_inverse=True)
     turns = np.argsort(np.argsort(labels[first], kind="stable"))  # So that classes are spread.
     folds, far = turns[numbers] % _FOLDS, np.empty(len(labels))
-    for fold in np.unique(folds):
-        rest = folds != fold
-        summary = summarise(features[rest], labels[rest], groups[rest])
-        far[~rest] = distances(summary, features[~rest].astype(np.float32))
+    with one_thread_each():
+        for fold in np.unique(folds):
+            rest = folds != fold
+            summary = summarise(features[rest], labels[rest], groups[rest])
+            far[~rest] = distances(summary, features[~rest].astype(np.float32))
     return far
+
+
+def _distinct(features: np.ndarray) -> list[int]:
+    return sorted({row.tobytes(): number for number, row in enumerate(features)}.values())
 
 
 def _is_broad(parts: np.ndarray, groups: np.ndarray) -> np.ndarray:

@@ -69,7 +69,8 @@ def _limit(distance: float, share: float, size: int, weights: str | None) -> For
 def fitted_again(bank: FeatureBank, limit: ForeignLimit) -> tuple[FeatureBank, ForeignLimit | None]:
     """For a run that stored no summary, from its training images' features alone.
 
-    Its former limit tells how much farther than those the validation images lay.
+    Validation images set its former limit, on another distance. The training images give the
+    ratio of the two distances at that quantile.
     """
     if len(bank.labels) < centres.LEAST_IMAGES:
         return bank, None
@@ -77,13 +78,11 @@ def fitted_again(bank: FeatureBank, limit: ForeignLimit) -> tuple[FeatureBank, F
     bank, training = centres.summarised(bank, groups), of_training(bank, groups)
     if not (bank.summary and training.size):
         return bank, None
-    training = training._replace(groups=None)  # Bursts overstate how few groups there are.
-    distance, size = training.limit(limit["share"]), limit["val_images"]
-    if was := limit.get("former_distance"):
-        misses = max(rates.allowed_misses(size, limit["share"], CONFIDENCE, None), 0)
-        both = training.far, former.former_distances(bank.features, groups)
-        ours, theirs = np.quantile(both, 1 - (misses + 1) / (size + 1), axis=1)
-        distance = max(distance, float(was * ours / max(theirs, _SLACK)))
-    else:
-        size = int(groups.max()) + 1
-    return bank, _limit(distance, limit["share"], size, bank.weights)
+    share, size = limit["share"], limit["val_images"]
+    if not (was := limit.get("former_distance")):
+        distance = Sample(training.far, None).limit(share)  # The folds have kept bursts apart.
+        return bank, _limit(distance, share, int(groups.max()) + 1, bank.weights)
+    beyond = (max(rates.allowed_misses(size, share, CONFIDENCE, None), 0) + 1) / (size + 1)
+    both = training.far, former.former_distances(bank.features, groups)
+    ours, theirs = np.maximum(np.quantile(both, 1 - beyond, axis=1), _SLACK)
+    return bank, _limit(float(was * ours / theirs), share, size, bank.weights)

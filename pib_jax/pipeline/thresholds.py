@@ -84,7 +84,7 @@ def set_thresholds(
 
 def new_to_model(dataset: Dataset, split: str, folder: RunFolder) -> np.ndarray:
     """Which held-out images count. Kin of training images fare better than new ones will."""
-    before = leaks.seen_before(dataset, folder.images.seen())
+    before = leaks.seen_before(dataset, split, folder.images.seen())
     return leaks.in_own_split(dataset, split, "train", before).counted
 
 

@@ -9,7 +9,8 @@ import pytest
 import toys
 from PIL import Image
 from scipy import stats
-from sklearn.neighbors import NearestNeighbors
+from scipy.spatial.distance import cdist
+from sklearn.preprocessing import normalize
 
 import pib_jax
 from pib_jax.evaluation import foreign
@@ -22,19 +23,26 @@ BLANK = np.stack([np.full((16, 16, 3), shade, np.uint8) for shade in (0, 100, 25
 STRIPES = np.tile(np.uint8([[0], [255]]), (8, 16))
 
 
-def test_the_distance_and_its_limit_match_scikit_learn(finished_run, toy_settings):
+def test_the_distance_is_mahalanobis_and_the_limit_lies_beyond_the_validation_images(
+    finished_run, toy_settings
+):
     model, data = pib_jax.load(finished_run), toy_settings["data.source"]
-    train, val, test = (toys.listed(data, split)[0] for split in ("train800", "val200", "test"))
-    search = NearestNeighbors(n_neighbors=3, metric="cosine").fit(model.embed(train))
-    far, held_out = (search.kneighbors(model.embed(s))[0].mean(axis=1) for s in (test, val))
+    (train, labels), (val, _), (test, _) = (
+        toys.listed(data, split) for split in ("train800", "val200", "test")
+    )
+    known, axes = normalize(model.embed(train)), RunFolder(finished_run).bank().summary.axes
+    means = [known[labels == label].mean(axis=0) for label in range(3)]
+    precision = np.eye(len(axes)) - 0.8 * axes @ axes.T
+    far = cdist(normalize(model.embed(test)), means, "mahalanobis", VI=precision).min(axis=1)
     found, limit = model.classify(test), model.threshold()["foreign"]
-    np.testing.assert_allclose([one.distance for one in found], far, atol=1e-3)
-    assert limit["distance"] == pytest.approx(held_out.max(), abs=1e-3)
+    np.testing.assert_allclose([one.distance for one in found], far**2 / 2, atol=1e-3)
+    assert limit["distance"] > max(one.distance for one in model.classify(val))
     assert [one.foreign for one in found] == [one.distance > limit["distance"] for one in found]
     share = pytest.approx(100 * np.mean([one.foreign for one in found]))
     assert limit["marked"]["percent"] == share == model.evaluate()["foreign"]["percent"]
     assert [one.path for one in found] == list(map(str, test))
-    assert "13 validation image(s) are too few" in repr(model)
+    assert "at most 16.3% of this task's own images, which is the least that 13" in repr(model)
+    assert stats.beta.ppf(0.9, 1, 13) == pytest.approx(limit["at_most"], abs=1e-3)
 
 
 @pytest.mark.parametrize(("count", "copies"), [(45, 1), (200, 1), (100, 4)])
@@ -98,7 +106,7 @@ def test_a_released_run_says_what_it_lacks_and_can_gain_it(tmp_path, vit, toy_se
     assert pib_jax.load(run, backbone=vit).classify(image)[0].foreign is None
     data = f"--data={toy_settings['data.source']}"
     assert main(["threshold", str(run), "--foreign=0.3", moved, data]) == 0
-    assert "too few" not in capsys.readouterr().out
+    assert "at most 30% of this task's own images." in capsys.readouterr().out
     assert [one.foreign for one in pib_jax.load(run, backbone=vit).classify(BLANK)] == [True] * 3
 
 
@@ -118,14 +126,15 @@ def test_damaged_and_newer_files_are_refused(own_run, refused, toy_settings):
     for content in (whole[:-50], b"", b"text", whole[:200] + bytes(60) + whole[260:]):
         bank.write_bytes(content)
         assert "features.npz is damaged" in refused("predict", own_run, image)
-    np.savez(bank, format_version=2)
+    np.savez(bank, format_version=3)
     with pytest.raises(pib_jax.UserError, match="Upgrade"):
         FeatureBank.load(bank)
     bank.unlink()
     stored = json.loads((own_run / "thresholds.json").read_text())
-    stored["foreign"]["distance"] = "far"
-    (own_run / "thresholds.json").write_text(json.dumps(stored))
-    assert "thresholds.json is damaged" in refused("predict", own_run, image)
+    for distance in ("far", -1.0, float("nan")):
+        stored["foreign"]["distance"] = distance
+        (own_run / "thresholds.json").write_text(json.dumps(stored))
+        assert "thresholds.json is damaged" in refused("predict", own_run, image)
 
 
 @pytest.mark.heavy

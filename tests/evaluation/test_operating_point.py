@@ -1,5 +1,6 @@
 """A threshold that buys a recall: how it is chosen, what it costs, and who applies it."""
 
+import dataclasses
 import json
 
 import numpy as np
@@ -13,6 +14,7 @@ from pib_jax.evaluation import curves, operating_point
 from pib_jax.evaluation.operating_point import Positives
 from pib_jax.export import classify, int8
 from pib_jax.main import main
+from pib_jax.store.migrations import RUN_FORMAT
 from pib_jax.targets.classification import ClassScores, probabilities
 
 RED, NAMES = toys.CLASSES[0], ("a", "b", "c")
@@ -68,7 +70,9 @@ def test_predict_python_and_the_export_apply_it(
     point, model = json.loads(capsys.readouterr().out)["operating_point"], pib_jax.load(own_run)
     labels, chances = np.array(model.predict(paths)), model.predict_proba(paths)
     assert labels.tolist() != plain
-    assert np.array_equal(labels == RED, chances[:, 0] >= 1 / (1 + np.exp(-point["log_odds"])))
+    reached = chances[:, 0] >= 1 / (1 + np.exp(-point["log_odds"]))
+    marked = [one.foreign for one in model.classify(paths)]
+    assert np.array_equal(labels == RED, np.where(marked, flag == "of", reached))
     wanted, flagged = (truth == 0) == (flag == "of"), (labels == RED) == (flag == "of")
     cost = {name: rate["percent"] / 100 for name, rate in point["cost"].items()}
     assert cost == pytest.approx(
@@ -115,7 +119,7 @@ def test_bad_requests_change_nothing(own_run, refused, tmp_path):
 def test_an_edited_point_is_refused_and_a_new_run_does_not_inherit_one(
     own_run, toy_settings, tmp_path, refused, capsys
 ):
-    stored = {"format_version": 1, **pib_jax.load(own_run).threshold(0.7, all_but=RED)}
+    stored = {"format_version": RUN_FORMAT, **pib_jax.load(own_run).threshold(0.7, all_but=RED)}
     assert main(toys.flags(toy_settings | {"train.init_from": own_run}, tmp_path / "next")) == 0
     assert "operating point is not inherited" in capsys.readouterr().err
     assert pib_jax.load(tmp_path / "next").threshold()["operating_point"] is None
@@ -126,11 +130,10 @@ def test_an_edited_point_is_refused_and_a_new_run_does_not_inherit_one(
 
 
 def test_a_page_of_the_users_and_an_unscored_test_split_are_left_alone(own_run):
-    config = json.loads((own_run / "config.json").read_text())
-    config["train"]["test"] = False
-    (own_run / "config.json").write_text(json.dumps(config))
     (own_run / "report.html").write_text("my notes")
     model = pib_jax.load(own_run)
+    settings = {**model._run.settings, "train.test": False}
+    model._run = dataclasses.replace(model._run, settings=settings)
     assert model.threshold(0.7, all_but=RED)["operating_point"]["split"] == "val"
     assert (own_run / "report.html").read_text() == "my notes"
     assert len(int8.sample(model._run, model._run.dataset()).source) == 13

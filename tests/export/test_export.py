@@ -234,7 +234,7 @@ def test_the_files_of_an_export(finished_run, tmp_path):
     folder = model.export(tmp_path / "model")
     card = json.loads((folder / "model.json").read_text())
     assert (card["format_version"], card["classes"], card["image_size"]) == (
-        1,
+        2,
         list(toys.CLASSES),
         16,
     )

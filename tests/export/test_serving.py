@@ -63,7 +63,7 @@ def test_an_int8_model_that_loses_much_is_refused(own_run, tmp_path, monkeypatch
 
     (model := pib_jax.load(own_run)).threshold(0.7, all_but=toys.CLASSES[0])
     monkeypatch.setattr(int8, "write", coarsely)
-    with pytest.raises(pib_jax.RunError, match="the accuracy at the operating point falls from"):
+    with pytest.raises(pib_jax.RunError, match=r"In int8, \d+ of 216 labels change"):
         model.export(tmp_path / "model", ["onnx", "onnx_int8"])
     assert not list((tmp_path / "model").iterdir())
     model.export(tmp_path / "model", ["onnx_int8"], int8_tolerance=100)
@@ -79,6 +79,7 @@ def test_the_hubs_library_reads_the_card(finished_run, toy_settings, tmp_path):
     assert (card.data.license, card.data.pipeline_tag) == ("mit", "image-classification")
     (score,) = card.data.eval_results
     assert score.metric_value == pytest.approx(model.result["test_accuracy"] / 100, abs=1e-4)
+    assert card.text.split("## Scores")[1].split("\n")[2].startswith("Accuracy ")
     assert toy_settings["data.source"] not in card.content and "npm install" in card.text
     plain = ModelCard.load(model.export(tmp_path, ["stablehlo"]) / "README.md")
     assert "foreign" in card.text and "foreign" not in plain.text

@@ -20,18 +20,14 @@ def thresholds_v2(path: Path, record: Record) -> Record:
     """A refit had those of its source, which were made for other weights."""
     try:
         limit, point = record["foreign"], record["operating_point"]
-        if "refit_of" in read_json(path.with_name("inputs.json")):
-            return {**record, "foreign": _of_refit(path, limit), "operating_point": None}
+        if (train := read_json(path.with_name("config.json"))["train"]).get("refit_of"):
+            # Only a probe sees its training images as it will see new ones.
+            limit = _unfitted(limit, None) if limit and train.get("probe_only") else None
+            return {**record, "foreign": limit, "operating_point": None}
         limit = _unfitted(limit, limit["distance"]) if limit else None
         return {**record, "foreign": limit, "operating_point": point and point | {"weights": None}}
     except (KeyError, TypeError):
         return record  # The caller says that it is damaged.
-
-
-def _of_refit(path: Path, limit: Record | None) -> Record | None:
-    """Only a probe sees its training images as it will see new ones."""
-    probe = read_json(path.with_name("config.json"))["train"].get("probe_only")
-    return _unfitted(limit, None) if limit and probe else None
 
 
 def _unfitted(limit: Record, distance: float | None) -> Record | None:
