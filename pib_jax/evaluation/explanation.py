@@ -89,7 +89,7 @@ def _tile(image: Image.Image | None, name: str, *caption: str) -> str:
         return html.tag("figure", html.tag("figcaption", *lines, "This image is not at hand."))
     buffer = io.BytesIO()
     ImageOps.contain(image, (_THUMBNAIL,) * 2).save(buffer, "JPEG", quality=88)
-    return html.figure(buffer.getvalue(), name, *lines, kind="jpeg")
+    return html.figure(buffer.getvalue(), short_name(name), *lines, kind="jpeg")
 
 
 def gallery(source: Source, captions: Mapping[int, Sequence[str]]) -> str:

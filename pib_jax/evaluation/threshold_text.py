@@ -31,7 +31,8 @@ def of_point(point: OperatingPoint) -> str:
         f"To catch {100 * point['recall']:g}% of {target_of(point)}, an image gets the label "
         f"{point['name']!r} when its probability is at least {shown}. That was chosen on "
         f"{point['val_images']:,} such validation images, with {100 * point['confidence']:g}% "
-        "confidence. A foreign or blank image is always caught."
+        f"confidence. A foreign or blank image {'never' if point['all_but'] else 'always'} gets "
+        "that label."
     )
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import onnxruntime
 from PIL import Image
 
-from pib_jax.data.decoder import allow_large_images, decode_bytes
+from pib_jax.data.decoder import allow_large_images, decode_bytes, read_bytes
 from pib_jax.inputs import InputSpec
 from pib_jax.pages.cells import csv_line
 
@@ -24,7 +24,7 @@ FOLDER = Path(__file__).resolve().parent
 
 def read(path: str | Path, folder: str | Path = FOLDER) -> Image.Image:
     """An image as the model in `folder` wants it: upright, 8-bit RGB, on white."""
-    return decode_bytes(Path(path).read_bytes(), _pixel_range(Path(folder, "model.json")))
+    return decode_bytes(read_bytes(path), _pixel_range(Path(folder, "model.json")))
 
 
 @functools.cache

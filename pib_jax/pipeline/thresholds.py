@@ -135,16 +135,22 @@ def _choose(
         val = run.predictor.score(dataset, "val")
         run = _with(run, operating_point=_new_point(run, val.among(unseen), request, misses))
     scores = val if val and split == "val" else run.predictor.score(dataset, split)
-    fair = scores.among(new_to_model(dataset, split, run.folder))
-    limit, point = run.predictor.thresholds["foreign"], run.predictor.thresholds["operating_point"]
-    if limit and fair.foreign is not None and split == "test":
-        limit["marked"] = rates.rate(fair.foreign, None, fair.groups)
-    if point:  # Its cost also depends on the limit.
-        point["split"], point["cost"] = split, operating_point.cost_at(fair, point, run.classes)
-        point["plain"] = operating_point.cost(
-            fair, Positives.of(point, run.classes), fair.predicted
-        )
+    if (counted := new_to_model(dataset, split, run.folder)).any():
+        _note_costs(run, scores.among(counted), split)
+    else:
+        _note_costs(run, (val or run.predictor.score(dataset, "val")).among(unseen), "val")
     return run, scores
+
+
+def _note_costs(run: TrainedRun, scores: ClassScores, split: str) -> None:
+    """Of both thresholds, since a point's cost also depends on the limit."""
+    limit, point = run.predictor.thresholds["foreign"], run.predictor.thresholds["operating_point"]
+    if limit and scores.foreign is not None and split == "test":
+        limit["marked"] = rates.rate(scores.foreign, None, scores.groups)
+    if point:
+        target = Positives.of(point, run.classes)
+        point["split"], point["cost"] = split, operating_point.cost_at(scores, point, run.classes)
+        point["plain"] = operating_point.cost(scores, target, scores.predicted)
 
 
 def _with_limit(

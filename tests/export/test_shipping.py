@@ -111,7 +111,8 @@ def test_a_point_that_is_no_better_than_guessing_needs_insisting(
     lines = (f"{name} {(number + 1) % 3}\n" for number, name in enumerate(names))
     (own_data / "val200.txt").write_text("".join(lines))
     settings = toy_settings | {"data.source": own_data, "train.probe_only": True}
-    assert main(toys.flags(settings, run := tmp_path / "run")) == 0
+    run = tmp_path / "run"
+    assert main(toys.flags(settings, run)) == 0
     command = ["threshold", str(run), "--recall=0.7", f"--all_but={RED}"]
     assert "takes 100% false alarms" in refused(*command)
     assert pib_jax.load(run).threshold()["operating_point"] is None

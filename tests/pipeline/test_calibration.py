@@ -20,7 +20,8 @@ PROBE = {"train.probe_only": True}
 
 @pytest.fixture(scope="module")
 def probe_run(toy_settings, tmp_path_factory):
-    assert main(toys.flags(toy_settings | PROBE, run := tmp_path_factory.mktemp("probe"))) == 0
+    run = tmp_path_factory.mktemp("probe")
+    assert main(toys.flags(toy_settings | PROBE, run)) == 0
     return run
 
 
