@@ -48,6 +48,11 @@ class Table:
     def place(self) -> str:
         return self.at(self.top)
 
+    @property
+    def is_from_check(self) -> bool:
+        """Whether it has the columns of the `images.csv` that `pib check` writes."""
+        return self.header[:4] == ["path", "label", "split", "group"]
+
     def with_lines(self, lines: list[Line]) -> "Table":
         return dataclasses.replace(self, lines=lines)
 

@@ -122,6 +122,11 @@ def _manifest(
     names_image: Callable[[str], bool],
 ) -> Manifest:
     table = table.with_lines([line for line in table.lines if not _is_comment(line, direct)])
+    if table.is_from_check and "root" in table.header and table.lines:
+        # Its paths start from the data's folder, unless it has been moved there.
+        root = table.path.parent / table.lines[0].cell(table.header.index("root"))
+        if not any(direct.finds(line.cell(0)) for line in sample(table.lines)):
+            direct = PathFinder(Path(os.path.realpath(root)))
     with collecting_remarks():
         columns = _columns(table, reading, names_image, split)
     with collecting_remarks() as remarks:

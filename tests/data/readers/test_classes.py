@@ -89,6 +89,19 @@ def test_the_table_of_a_check_is_read_when_it_is_named(tmp_path):
     assert counts(listing) == {"unlabelled image(s) that images.csv lists": 1}
 
 
+def test_the_table_of_a_check_leads_to_its_data(tmp_path):
+    write_classes(tmp_path / "photos", {"cat": 1, "dog": 1})
+    rows = "".join(f"{pet}/0.png,{pet},train,0,../photos\n" for pet in ("cat", "dog"))
+    (tmp_path / "audit").mkdir()
+    for folder in ("audit", "photos"):
+        (file := tmp_path / folder / "images.csv").write_text(
+            f"path,label,split,group,root\n{rows}"
+        )
+        assert read(file).table["path"].tolist() == [
+            f"{tmp_path}/photos/{p}/0.png" for p in ("cat", "dog")
+        ]
+
+
 def test_our_own_output_is_neither_a_class_nor_a_table(tmp_path, finished_run):
     before = contents(read(images(tmp_path, "{bird}/{n}.png")), "all")
     for folder in (tmp_path, tmp_path / "crow/why"):
