@@ -15,7 +15,7 @@ from pib_jax.evaluation.leaks import Leaks
 from pib_jax.pipeline.restore import TrainedRun
 from pib_jax.store.headline import Measure
 from pib_jax.targets import rates
-from pib_jax.targets.classification import ClassScores, mcnemar, probabilities
+from pib_jax.targets.classification import ClassScores, mcnemar
 
 logger = logging.getLogger(__name__)
 
@@ -114,10 +114,7 @@ class Comparison:
             return None
         name = self.classes[class_number(point["name"], self.classes)]
         point = {**point, "name": name}
-        chances = probabilities(scores.logits, scores.temperature)
-        labels = operating_point.decide(chances, point, self.classes)
-        target = operating_point.Positives.of(point, self.classes)
-        cost = operating_point.cost(scores, target, labels)
+        cost = operating_point.cost_at(scores, point, self.classes)
         return {"target": threshold_text.target_of(point), "cost": cost}
 
     def _row(self, row: int, change: str) -> dict[str, Any]:

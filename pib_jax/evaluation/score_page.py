@@ -142,7 +142,7 @@ def _foreign(scores: ClassScores, model: Predictor) -> list[str]:
     if scores.foreign is None or not (limit := model.thresholds["foreign"]):
         return []
     lead = (
-        "An image is marked foreign if it is blank, or far from all training images. "
+        "An image is marked foreign if it is blank, or far from the training images. "
         + threshold_text.of_limit({**limit, "marked": None})
     )
     rows = (

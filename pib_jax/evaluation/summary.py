@@ -38,9 +38,8 @@ def headline_text(result: Result) -> str:
 def cautions_of(result: Result) -> list[str]:
     """The sentences that belong beside `headline_text`."""
     source = result.get("refit_of")
-    return (source["headline"] if source and "headline" in source else result["headline"])[
-        "cautions"
-    ]
+    scored = source if source and "headline" in source else result
+    return scored["headline"]["cautions"]
 
 
 def describe_headline(headline: Headline, classes: Sequence[str], data: str = "") -> str:
@@ -66,13 +65,13 @@ def describe_headline(headline: Headline, classes: Sequence[str], data: str = ""
 
 
 def coverage(headline: Headline, classes: Sequence[str]) -> str:
-    covered = headline["classes"] or []
-    if not (missing := sorted(set(classes) - set(covered), key=classes.index)):
-        return f"all {len(classes):,} classes"
-    names = ""
-    if min(len(covered), len(missing)) <= _NAMED_CLASSES:
-        names = ", ".join(covered) if len(covered) <= len(missing) else f"not {', '.join(missing)}"
-    return f"only {len(covered):,} of the {len(classes):,} classes" + f" ({names})" * bool(names)
+    covered, total = headline["classes"] or [], headline["model_classes"]
+    if len(covered) == total:
+        return f"all {total:,} classes"
+    text, missing = f"only {len(covered):,} of the {total:,} classes", set(classes) - set(covered)
+    if 0 < len(missing) < len(covered) and len(missing) <= _NAMED_CLASSES:
+        return f"{text} (not {', '.join(sorted(missing))})"
+    return text + f" ({', '.join(covered)})" * (len(covered) <= _NAMED_CLASSES)
 
 
 def summarise(result: Result, workdir: Path) -> str:
@@ -81,10 +80,6 @@ def summarise(result: Result, workdir: Path) -> str:
         f"{part} {size:,}" for part, size in result["parameters_by_partition"].items()
     )
     speed, thresholds = result["train_images_per_second"], RunFolder(workdir).thresholds()
-    tested, balanced = result["test_images"], result["test_balanced_accuracy"]
-    spread = _interval(result["test_interval"], result.get("test_groups", tested), tested)
-    spread += "" if balanced is None else f"; balanced {balanced:.2f}%"
-    leaky = {one["split"]: ", leaks included" for one in result.get("overlaps", [])}
     rows = {
         "Score": headline_text(result),
         "Caution": _NEXT_LINE.join(cautions_of(result)),
@@ -96,10 +91,8 @@ def summarise(result: Result, workdir: Path) -> str:
         f"(licence: {backbone['licence']})",
         "Trained": f"{result['trainable_parameters']:,} parameters ({parts})",
         "Kept": _kept(result),
-        "Validation": _validation(result, leaky.get("val", "")),
-        "Test": _accuracy(result["test_accuracy"], tested)
-        + leaky.get("test", "") * bool(tested)
-        + spread,
+        "Validation": _validation(result),
+        "Test": _test(result),
         "Also": _NEXT_LINE.join(_other_tests(result)),
         "Probe": _verdict(result, probe) if (probe := _beside_probe(result)) else "",
         "Refit": _refit(result),
@@ -179,12 +172,25 @@ def _other_tests(result: Result) -> Iterator[str]:
         yield from test["headline"]["cautions"]
 
 
-def _validation(result: Result, leaks: str) -> str:
-    text = _accuracy(result["val_accuracy"], result["data"]["images"].get("val", 0)) + leaks
+def _validation(result: Result) -> str:
+    images, leaked = result["data"]["images"].get("val", 0), _leaked(result, "val")
+    text = _accuracy(result["val_accuracy"], images) + ", leaks included" * bool(leaked)
     if (score := result["val_score"]) == result["val_accuracy"]:
         return text
-    name = measure_name(result["headline"]["measure"])
-    return f"{text}; selected on its {name}{' without them' * bool(leaks)}, {score:.2f}%"
+    name = measure_name(result["headline"]["measure"]) + " without them" * (0 < leaked < images)
+    return f"{text}; selected on its {name}, {score:.2f}%"
+
+
+def _test(result: Result) -> str:
+    text = _accuracy(result["test_accuracy"], images := result["test_images"])
+    if (balanced := result["test_balanced_accuracy"]) is None:
+        return text
+    spread = _interval(result["test_interval"], result.get("test_groups", images), images)
+    return f"{text}{', leaks included' * bool(_leaked(result, 'test'))}{spread}; balanced {balanced:.2f}%"
+
+
+def _leaked(result: Result, split: str) -> int:
+    return sum(one["images"] for one in result.get("overlaps", []) if one["split"] == split)
 
 
 def _refit(result: Result) -> str:
@@ -251,7 +257,7 @@ def _interval(interval: list[float] | None, groups: int, images: int) -> str:
     if not interval:
         return ""
     counting = f", counting {groups:,} groups" * (groups < images)
-    return " (95% interval {:.1f} to {:.1f}{})".format(*interval, counting)
+    return f" (95% interval {interval[0]:.1f} to {interval[1]:.1f}{counting})"
 
 
 def _accuracy(percent: float | None, images: int) -> str:

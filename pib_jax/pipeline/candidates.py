@@ -135,7 +135,7 @@ def _probe_rows(setup: Setup) -> np.ndarray:
 
 
 def _solve(setup: Setup, features: np.ndarray, labels: np.ndarray, val: Any) -> tuple[float, Tree]:
-    """The penalty sets the scale of the logits, so a refit chooses it on its source's split."""
+    """A refit has no validation images, so it chooses the penalty on its source's split."""
     target, balanced, criterion = setup.job.target, setup.job.balanced, setup.job.criterion
     if not (source := setup.inputs.get("refit_of")):
         return choose_probe(target, (features, labels), val, balanced, criterion)

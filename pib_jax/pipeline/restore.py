@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,17 +26,18 @@ from pib_jax.evaluation.explanation import Pictures, training_pictures
 from pib_jax.evaluation.headline import headline_of, measure_of, measure_on
 from pib_jax.evaluation.inference import Predictor
 from pib_jax.models.backbone import load_backbone
-from pib_jax.pipeline import assemble
+from pib_jax.pipeline import assemble, rules
 from pib_jax.pipeline.data import list_data, open_data, recall_data
 from pib_jax.pipeline.inherit import as_numbers
 from pib_jax.pipeline.model import build_engine, build_loading
-from pib_jax.store.checkpoints import fitted
+from pib_jax.store import seals
+from pib_jax.store.checkpoints import fitted, named
 from pib_jax.store.headline import OF_VALIDATION, Headline
 from pib_jax.store.result import Result
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.structs import Tree
 from pib_jax.targets import TARGETS, rates
-from pib_jax.targets.classification import ClassScores, probabilities
+from pib_jax.targets.classification import ClassScores
 from pib_jax.train.initial import blank_trainable
 
 logger = logging.getLogger(__name__)
@@ -84,11 +84,8 @@ class TrainedRun:
         """A sentence, if the run cannot mark foreign images."""
         if self.predictor.detector:
             return ""
-        what = "`foreign` mark" + " and no nearest training images" * (not self.predictor.bank)
-        if self.result["val_accuracy"] is None and "refit_of" not in self.result:
-            return f"This run gives no {what}, because it had no validation images."
-        remedy = shlex.join(["pib", "threshold", str(self.folder.path), "--foreign=0.05"])
-        return f"This run gives no {what}. To add that, without training: {remedy}"
+        tuned = self.engine.model.adapts_backbone
+        return rules.lacks(self.folder, self.result, self.predictor.bank, tuned)
 
     def dataset(
         self, other: str | None = None, listing: Listing | None = None, classes: Sequence[str] = ()
@@ -148,9 +145,7 @@ class TrainedRun:
         if clean.foreign is not None:
             extras["foreign"] = rates.rate(clean.foreign, None, clean.groups)
         if not present_only and (point := self.predictor.thresholds["operating_point"]):
-            labels = self.predictor.decide(probabilities(clean.logits, clean.temperature))
-            target = operating_point.Positives.of(point, classes)
-            extras["operating_point"] = operating_point.cost(clean, target, labels)
+            extras["operating_point"] = operating_point.cost_at(clean, point, classes)
         if headline["left_out"]:
             logger.warning(
                 "%d of these %d images are not new to the model, so `accuracy` is too high.",
@@ -250,14 +245,11 @@ def restore(path: Path | str, overrides: dict[str, Any] | None = None) -> Traine
     engine = build_engine(config, backbone, target.outputs, devices)
     start = assemble.build_start(config, assemble.build_step_spec(config, engine.model))
     blank, file = blank_trainable(engine.model, start), folder.path / result["model"]["file"]
-    model = (
-        target,
-        engine,
-        build_loading(config, devices),
-        fitted(folder.model_weights(), blank, file),
-    )
-    stored_rules = result["temperature"], folder.bank(), folder.thresholds()
-    return TrainedRun(folder, stored, result, Predictor(*model, *stored_rules))
+    weights = fitted(folder.model_weights(), blank, file)
+    stored_rules = rules.stored(folder, result["model"]["sha256"] or seals.digest(named(weights)))
+    model = target, engine, build_loading(config, devices), weights
+    predictor = Predictor(*model, rules.temperature(folder, result), *stored_rules)
+    return TrainedRun(folder, stored, result, predictor)
 
 
 def pick_split(dataset: Dataset, name: str) -> Source:

@@ -37,7 +37,6 @@ class Refit(TypedDict):
     test_images: int
     headline: NotRequired[Headline]  # A refit of an earlier release did not store it.
     candidate: str  # That won there.
-    temperature: float
     images: dict[str, int]  # By split.
 
 

@@ -181,10 +181,12 @@ def write_csvs(results: Results, folder: Path) -> None:
     plan, leading = results.plan, ["task", "method", "seed"]
     varied = [key for key in (*plan.sweep, *plan.searched_keys) if key != RATE]
 
+    def short(cell: object) -> object:
+        return results.without_paths(cell) if isinstance(cell, str) else cell
+
     def write(name: str, header: list[str], rows: Iterable[dict[str, object]]) -> None:
-        cells = [header, *([row.get(column) for column in header] for row in rows)]
-        short = [[results.without_paths(c) if isinstance(c, str) else c for c in r] for r in cells]
-        text.write_csv(folder / name, [*map(str, short[0])], short[1:])
+        cells = ([short(row.get(column)) for column in header] for row in rows)
+        text.write_csv(folder / name, [*map(results.without_paths, header)], cells)
 
     # The headline has columns of its own wherever `test_accuracy` alone would mislead.
     finals = [o for runs in results.finals.values() for o in runs if o.result]

@@ -80,8 +80,7 @@ def result_v1(path: Path, record: Record) -> Record:
         model["candidate"] = "start" if record.get("epochs") else "probe"
     record = {**record, "target": "classification", "model": model, "digests": {}}
     if isinstance(source := record.get("refit_of"), dict):
-        more = {"candidate": model["candidate"], "temperature": record.get("temperature")}
-        record["refit_of"] = {**source, **more, "images": {}}
+        record["refit_of"] = {**source, "candidate": model["candidate"], "images": {}}
     return record
 
 
