@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pib_jax.data.readers.delimited import Line, Table
+from pib_jax.data.readers.inventory import doubt
 from pib_jax.data.readers.rows import NO_VALUE
 from pib_jax.data.readers.text import bare_name, class_key, fold, split_name, whole_number
 from pib_jax.data.reading import FOLDERS, NONE, Reading, remark
@@ -199,9 +200,9 @@ def _split_column(table: Table, reading: Reading, taken: set[int | None], split:
     elif split == UNSPLIT:
         for other, name in enumerate(table.header):
             if other not in taken and _hints_at_splits(table, other):
-                remark(
-                    f"{table.path}: the column {name!r} may give the splits, and was not used. "
-                    f"Name it as data.split_column, or set that key to {NONE}."
+                doubt(
+                    f"{table.path}: the column {name!r} may give the splits. Name it as "
+                    f"data.split_column, or set that key to {NONE}."
                 )
     return column
 

@@ -57,6 +57,9 @@ def _above_images(tops: Tops, names_image: Callable[[str], bool]) -> Header:
                 above = [other for other in lines[:index] if not other.cells[0].startswith("# ")]
                 while above and _is_row(above[-1], images[0], lines[index:]):
                     line = above.pop()
+                # A row of units has nothing over the images, where the header has a name.
+                if len(above) > 1 and not above[-1].cell(images[0]):
+                    above = above[:-1] if len(above[-2].cells) >= len(line.cells) else above
                 if above:
                     found.append((delimiter, above[-1].number, above[-1].cells))
                 else:

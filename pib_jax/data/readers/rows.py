@@ -13,6 +13,7 @@ from pib_jax.data.cache import file_stamp
 from pib_jax.data.dataset import ArraySource, Listing
 from pib_jax.data.images import ImageError, ImageLike
 from pib_jax.data.readers.delimited import place_in
+from pib_jax.data.readers.inventory import doubt
 from pib_jax.data.readers.parquet import ImageColumn
 from pib_jax.data.readers.text import class_key, natural_order, whole_number
 from pib_jax.data.reading import remark
@@ -130,7 +131,7 @@ def _class_names(rows: Sequence[Row]) -> dict[str, str]:
     for label, _ in counts.most_common():
         refuse_long_label(first[label])
         gap = NO_VALUE.fullmatch(label) and not (signs and re.fullmatch(r"\W+", label))
-        # NA is how R and pandas write a gap, and also a fair name among other names.
+        # NA is how R and pandas write a gap, and also a fair name among other codes.
         if gap or (label.lower() == "na" and words == {label}):
             found = f" ({label!r})" if label else ""
             raise UserError(
@@ -144,8 +145,8 @@ def _class_names(rows: Sequence[Row]) -> dict[str, str]:
         names |= dict.fromkeys([usual, *others], name)
         for other in others if usual in words else ():
             remark(f"{first[other].place}: reading the label {other!r} as {usual!r}.")
-    if "NA" in names:
-        remark(f"{first['NA'].place}: reading NA as a class. If it marks a gap, remove the row.")
+    if "NA" in names and any(len(word) > 3 for word in words):
+        doubt(f"{first['NA'].place}: NA may mark a gap. Remove the row, or spell the class out.")
     if len(words) == 1 and len(spellings) > 2:
         (word,) = words
         remark(f"{first[word].place}: {word!r} is the only label that is not a number.")

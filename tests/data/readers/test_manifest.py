@@ -124,6 +124,7 @@ def test_the_split_column_is_found_by_name_or_by_content(folder, header):
         ("path,label\n\nimg/a.png,\n", "line 3.*no label"),
         ("path,label\nimg/a.png,#N/A\n", "line 2: the label is missing"),
         ("path,label\nimg/a.png,1\nimg/b c.png,NA\n", "line 3: the label is missing"),
+        ("path,label\nimg/a.png,wren\nimg/b c.png,NA\n", "line 3: NA may mark a gap"),
         ("path,label\n,cat\n", "line 2: the path is missing"),
         ("path,label\nimg/a.png,cat, tabby\n", "line 2: 3 cells"),
         ('path,label,note\nimg/a.png,cat,"5 inch\nimg/b c.png,dog,\n', "line 2.*not closed"),

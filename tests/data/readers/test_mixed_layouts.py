@@ -159,7 +159,11 @@ def test_a_column_that_marks_a_split(tmp_path, header, values, used, split):
     table(
         tmp_path / "a.csv", f"file,label,{header}", lambda n, bird, k: f"{n},{bird},{values[n > 5]}"
     )
-    assert (f"{header!r} may give the splits" in remarks(read(tmp_path))) != used
+    if used:
+        assert not remarks(read(tmp_path))
+    else:
+        assert f"{header!r} may give the splits" in refusal(tmp_path)
+        assert sizes(read(tmp_path, split_column="none")) == {"all": 30}
     if split:
         assert sizes(read(tmp_path, split_column=header)) == {"train": 24, split: 6}
 

@@ -197,6 +197,7 @@ TYPED = {
     "counts": "id,label\n" + lines("{n},{label}") + "\ncat,3\nred fox,3\n,6\nChecked in May 2024\n",
     "subtotals": "path,label\n" + lines("{path},{label}\nSubtotal,1"),
     "units": "path,label,weight\n,,kg\n" + lines("{path},{label},{n}"),
+    "units over ids": "id,label\n,-\n" + lines("{n},{label}"),
     "twice": "path,label\n" + 2 * lines("{path},{label}"),
 }
 
@@ -205,7 +206,7 @@ TYPED = {
 def test_a_table_as_it_was_typed(root, name):
     (root / "a.csv").write_text(TYPED[name])
     assert read(root) == RIGHT
-    skips = name in ("total", "counts", "subtotals", "units")
+    skips = name in ("total", "counts", "subtotals", "units", "units over ids")
     assert ("totals or notes" in "".join(listed(root).inventory.remarks)) == skips
 
 
