@@ -1,4 +1,4 @@
-"""Which labels are likely wrong, by confident learning (Northcutt et al., 2021)."""
+"""Which labels are likely wrong, by confident learning."""
 
 from typing import NamedTuple
 

@@ -154,8 +154,7 @@ class Listing(_Images):
     not_in_train: dict[str, str] = dataclasses.field(default_factory=dict)
     inventory: Inventory | None = None  # Of the user's own files.
     reading: Reading = dataclasses.field(default_factory=Reading)
-    # What the images of an inferred group share, with an example if there is one.
-    inferred: dict[str, str] = dataclasses.field(default_factory=dict)
+    inferred: tuple[str, ...] = ()  # What the images of the groups that nobody declared share.
 
     @property
     def is_own(self) -> bool:

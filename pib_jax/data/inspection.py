@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -59,19 +59,26 @@ def inspect_listing(
         if drawn := None if classes is not None else _missing_splits(found.table, rule):
             chosen[splits.divisible(found.table)] = _draw(found, drawn, earlier)
     if finds_range:
-        # The split needed a range already, but only the training images may set the last one.
-        bounds = sensor.find_range(found.table[chosen == "train"]) or found.reading.pixel_range
-        if bounds != found.reading.pixel_range:
-            again, scan = scan_in(bounds)
-            table = with_columns(again.table, **{k: found.table[k] for k in ("copy", "group")})
-            found = dataclasses.replace(again, table=table, inferred=found.inferred)
-        sensor.refuse_flat(found.table)
+        found = _in_training_range(found, chosen, scan_in)
     unreadable = {found.images.name(index): why for index, why in scan.errors.items()}
     found = dataclasses.replace(found, official=found.official and not unreadable)
     dataset = Dataset.of(found, chosen, drawn)
     cautions = (*(str(one) for one in remarks if isinstance(one, Caution)), *_conflicts(dataset))
     dataset = dataclasses.replace(dataset, grouping=_grouping(found), cautions=cautions)
     return Inspection(dataset, unreadable, found.inventory, remarks, scan.facts)
+
+
+def _in_training_range(
+    listing: Listing, chosen: np.ndarray, scan_in: Callable[..., tuple[Listing, Scan]]
+) -> Listing:
+    """The split needed a sensor's range already, but only the training images may set the last."""
+    bounds = sensor.find_range(listing.table[chosen == "train"])
+    if bounds and bounds != listing.reading.pixel_range:
+        again, _ = scan_in(bounds)
+        table = with_columns(again.table, **{k: listing.table[k] for k in ("copy", "group")})
+        listing = dataclasses.replace(again, table=table, inferred=listing.inferred)
+    sensor.refuse_flat(listing.table)
+    return listing
 
 
 def _grouped(listing: Listing, sketches: np.ndarray | None, workers: int) -> Listing:
@@ -81,9 +88,8 @@ def _grouped(listing: Listing, sketches: np.ndarray | None, workers: int) -> Lis
         likeness = groups.search(listing, sketches, workers)
         near = dict(zip(listing.table["digest"].tolist(), likeness["copy"].tolist(), strict=True))
     listing, told = groups.with_groups(listing, near), listing.reading.group
-    if (told and not told.lower().endswith(".csv")) or (
-        listing.group_name and not listing.inventory
-    ):
+    in_python = listing.group_name and not listing.inventory
+    if in_python or (told and not told.lower().endswith(".csv")):
         return listing
     return subjects.with_inferred_groups(listing, likeness)
 
@@ -93,8 +99,7 @@ def _grouping(listing: Listing) -> str:
     if not listing.is_own or (count := len(np.unique(table["group"]))) == len(table):
         return ""
     kinds = [f"their {listing.group_name}"] * bool(listing.group_name)
-    for name, example in listing.inferred.items():
-        kinds.append(f"their {name} (inferred{f', as in {example!r}' * bool(example)})")
+    kinds += [f"their {name} (inferred)" for name in listing.inferred]
     sizes = np.unique(table["copy"], return_counts=True)[1]
     if copies := int(sizes[sizes > 1].sum()):
         kinds.append(f"one picture ({copies:,} have a copy or a near-copy)")
@@ -145,12 +150,11 @@ def _draw(
     empty = [s for s, share in wanted.items() if share and len(set(pool["label"][drawn == s])) < 2]
     if empty and len(splits.classes_tested(pool)) < 2 <= len(splits.classes_tested(alone)):
         drawn[np.isin(drawn, empty)] = "train"
-        shared = f"share their {listing.group_name}, or " * bool(listing.group_name)
+        kind = f"share their {listing.group_name}, or " * bool(listing.group_name)
+        remedy = f" If those are no subjects, set data.group={NONE}." * bool(kind)
         caution(
             f"There is no {' or '.join(empty).replace('val', 'validation')} score. Images that "
-            f"{shared}are copies of one picture stay in one split, and they form only "
-            f"{len(np.unique(pool['group'])):,} group(s). Two classes need four groups each."
-            + f" If those are no subjects, set data.group={NONE}."
-            * bool(shared)
+            f"{kind}are copies of one picture stay in one split, and they form only "
+            f"{len(np.unique(pool['group'])):,} group(s). Two classes need four groups each.{remedy}"
         )
     return drawn

@@ -24,7 +24,6 @@ class Clue(NamedTuple):
     """Values that may stand for subjects. How much more it takes to believe that depends on it."""
 
     name: str  # What the images of a group share.
-    example: str
     keys: np.ndarray  # A number for each value; -1 without one.
     needs_classes: bool = False  # That its groups keep to their classes, or else look alike.
     needs_pixels: bool = False  # That its groups look alike.
@@ -35,31 +34,30 @@ def numbered(values: Iterable[str]) -> np.ndarray:
     return np.array([known.setdefault(value, len(known) - 1) for value in values], np.int64)
 
 
+def apart_by(column: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Keys that only rows with one value of `column` share."""
+    values, numbers = np.unique(column, return_inverse=True)
+    return np.where(keys < 0, -1, np.unique(keys * len(values) + numbers, return_inverse=True)[1])
+
+
 def clues_of(listing: Listing) -> Iterator[Clue]:
     """From the most direct evidence to the least."""
     table = listing.table
     for name, cells in listing.inventory.cells.items() if listing.inventory else ():
         values = [group_of_cell(cells.get(path, "")) for path in table["path"]]
         measured = not _ID.search(name) and all(map(_NUMBER.fullmatch, set(values) - {""}))
-        yield Clue(f"column {name!r}", "", numbered(values), needs_classes=measured)
+        yield Clue(f"column {name!r}", numbered(values), needs_classes=measured)
     paths = [path.replace(os.sep, "/").split("/") for path in listing.relative_paths(table)]
     for clue in (*_folders(paths), *_stems([_words(path[-1]) for path in paths])):
         yield clue
         # Each class may count its own subjects from 1, but so it would its cameras.
-        own = np.where(clue.keys < 0, -1, clue.keys * len(listing.classes) + table["label"])
-        yield clue._replace(keys=own, needs_pixels=True)
-
-
-def _clue(name: str, values: Sequence[str], **needs: bool) -> Clue:
-    keys = numbered(values)
-    repeated = (keys >= 0) & (np.bincount(keys + 1)[keys + 1] > 1)
-    return Clue(name, values[repeated.argmax()], keys, **needs)
+        yield clue._replace(keys=apart_by(table["label"], clue.keys), needs_pixels=True)
 
 
 def _folders(paths: Sequence[list[str]]) -> Iterator[Clue]:
     """Levels count from the image, so `train/cat/ana` and `cat/ana` agree."""
     for level in range(max(map(len, paths)), 1, -1):
-        yield _clue("folder", [path[-level] if len(path) >= level else "" for path in paths])
+        yield Clue("folder", numbered(path[-level] if len(path) >= level else "" for path in paths))
 
 
 def _words(file: str) -> list[str]:
@@ -81,14 +79,14 @@ def _stems(names: Sequence[list[str]]) -> Iterator[Clue]:
 
     for count in (*range(1, most), -1):
         stems = shared(["_".join(words[:count]) for words in names])
-        clue = _clue("name's stem", stems)
+        clue = Clue("name's stem", numbered(stems))
         # `oak_s_000410` is a kind of tree, with the number of a photo in some large collection.
         has_ids = 2 * sum(stem.replace("_", "").isalpha() for stem in stems) < sum(map(bool, stems))
         yield clue._replace(needs_pixels=not has_ids and _usual_step(clue.keys, last) > _SCATTERED)
     for place in (*range(1, most), -1):
         chosen = ("".join(words[place:][:1]) for words in names)
         ids = shared(["" if word.isalpha() else word for word in chosen])
-        yield _clue("name's number", ids, needs_classes=True)
+        yield Clue("name's number", numbered(ids), needs_classes=True)
 
 
 def _last_numbers(names: Sequence[list[str]]) -> np.ndarray:

@@ -14,7 +14,7 @@ from pib_jax.data.images import IMAGE_SUFFIXES
 from pib_jax.data.readers.inventory import HARMLESS, Inventory, counted
 from pib_jax.data.readers.tree import LITTER
 from pib_jax.data.splits import divisible
-from pib_jax.data.table import SPLITS, new_table
+from pib_jax.data.table import SPLITS, members, new_table
 from pib_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -177,6 +177,14 @@ def warn(found: Inspection, source: str, root: str) -> int:
     return len(lines) if found.dataset.is_own else 0
 
 
+def _usual_group(dataset: Dataset) -> str:
+    table = dataset.table[dataset.table["split"] != ""]
+    groups = sorted((rows for rows in members(table["group"]) if len(rows) > 1), key=len)
+    paths = dataset.relative_paths(table[groups[len(groups) // 2]])
+    more = f" and {len(paths) - 3:,} more" * (len(paths) > 3)
+    return f"The largest has {len(groups[-1]):,}. A usual one is {', '.join(paths[:3])}{more}."
+
+
 def _range(dataset: Dataset) -> str:
     bounds = dataset.pixel_range
     return f"Black is {bounds[0]:g}, and white is {bounds[1]:g}." if bounds else ""
@@ -198,7 +206,7 @@ def describe(found: Inspection, limit: int | None = 20, more: Sequence[str] = ()
         "Files:": _files(inventory) if inventory and inventory.layout else "",
         "Variant:": dataset.variant,
         "Splits:": origin,
-        "Groups:": dataset.grouping,
+        "Groups:": dataset.grouping and f"{dataset.grouping}\n{'':13}{_usual_group(dataset)}",
         "Pixels:": _range(dataset),
         "Fingerprint:": dataset.fingerprint,
         "Image sizes:": _sizes(table) if len(table) else "",

@@ -4,12 +4,12 @@ Inferred groups never cost a run its test score. Where they would, a caution say
 """
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from pib_jax.data.checks.bursts import SMALL
-from pib_jax.data.checks.clues import Clue, clues_of
+from pib_jax.data.checks.clues import Clue, apart_by, clues_of
 from pib_jax.data.checks.near_copies import joined
 from pib_jax.data.dataset import Listing
 from pib_jax.data.reading import caution
@@ -26,7 +26,7 @@ _BURST = "burst of similar photos"
 
 def with_inferred_groups(listing: Listing, likeness: np.ndarray | None) -> Listing:
     """Widens `group`, and adds what did so to `inferred`. `likeness` is of `groups.search`."""
-    table, names = listing.table, {}
+    table, names = listing.table, []
     nearest = None if likeness is None else likeness["nearest"]
     clues = [
         clue._replace(keys=_without_catch_alls(table, clue.keys)) for clue in clues_of(listing)
@@ -37,11 +37,14 @@ def with_inferred_groups(listing: Listing, likeness: np.ndarray | None) -> Listi
         if np.array_equal(group := _widened(table, clue.keys), table["group"]):
             continue
         if clue.name == _BURST or _are_subjects(table, clue, group, nearest):
-            group = _widened(table, _sparing_a_score(listing, table, clue))
-            if not np.array_equal(group, table["group"]):
+            if np.isin(("val", "test"), table["given_split"]).any():
+                keys = _sparing_a_given_split(table, clue, group)
+            else:
+                keys = _sparing_a_drawn_split(table, clue, group, listing.classes)
+            if not np.array_equal(group := _widened(table, keys), table["group"]):
                 table = with_columns(table, group=group)
-                names.setdefault(clue.name, clue.example)
-    return dataclasses.replace(listing, table=table, inferred=names)
+                names += [clue.name] * (clue.name not in names)
+    return dataclasses.replace(listing, table=table, inferred=tuple(names))
 
 
 def _bursts(table: np.ndarray, likeness: np.ndarray | None) -> Iterator[Clue]:
@@ -49,7 +52,7 @@ def _bursts(table: np.ndarray, likeness: np.ndarray | None) -> Iterator[Clue]:
     if likeness is not None:
         loose = _within_splits(table, likeness["loose"])
         for keys in (likeness["tight"], loose):
-            yield Clue(_BURST, "", _without_catch_alls(table, keys))
+            yield Clue(_BURST, _without_catch_alls(table, keys))
 
 
 def _widened(table: np.ndarray, keys: np.ndarray) -> np.ndarray:
@@ -59,9 +62,8 @@ def _widened(table: np.ndarray, keys: np.ndarray) -> np.ndarray:
 
 
 def _within_splits(table: np.ndarray, keys: np.ndarray) -> np.ndarray:
-    splits, numbers = np.unique(table["given_split"], return_inverse=True)
     repeated = table["given_split"] == "trainval"  # Such a list would join training and validation.
-    return np.where((keys < 0) | repeated, -1, keys * len(splits) + numbers)
+    return np.where(repeated, -1, apart_by(table["given_split"], keys))
 
 
 def _sizes(*columns: np.ndarray) -> np.ndarray:
@@ -111,32 +113,36 @@ def _are_subjects(
     return bool(many and (look_alike or (small and believed)))
 
 
-def _sparing_a_score(listing: Listing, table: np.ndarray, clue: Clue) -> np.ndarray:
-    """The clue's keys, less what would leave no images to test on."""
-    keys, given = clue.keys, table["given_split"]
-    widened = with_columns(table, group=_widened(table, keys))
-    if (held := given == ("test" if "test" in given else "val")).any() and "train" in given:
-        learnt = ~held & (given != "trainval")
-        before, after = (held & ~np.isin(t["group"], t["group"][learnt]) for t in (table, widened))
-        classes = [len(set(table["label"][clean])) for clean in (before, after)]
-        if after.sum() < _LEAST_CLEAN * before.sum() or classes[1] < min(2, classes[0]):
-            caution(
-                f"{held.sum() - after.sum():,} of the {held.sum():,} {given[held][0]} images share "
-                f"their {clue.name} with training images. If that means the same subject, the "
-                "score is too high; pool the images, and let pib_jax split them."
-            )
-            return _within_splits(table, keys)
-        return keys
-    labels, tested = table["label"], classes_tested(widened)
+def _sparing_a_given_split(table: np.ndarray, clue: Clue, group: np.ndarray) -> np.ndarray:
+    """The clue's keys, but apart by split if they would mark nearly all its images as leaks."""
+    given = table["given_split"]
+    held = given == (split := "test" if "test" in given else "val")
+    learnt = ~held & (given != "trainval")
+    before, after = (held & ~np.isin(one, one[learnt]) for one in (table["group"], group))
+    had, has = (len(set(table["label"][clean])) for clean in (before, after))
+    if after.sum() >= _LEAST_CLEAN * before.sum() and has >= min(2, had):
+        return clue.keys
+    caution(
+        f"{held.sum() - after.sum():,} of the {held.sum():,} {split} images share their "
+        f"{clue.name} with training images. If that means the same subject, the score is too high; "
+        "pool the images, and let pib_jax split them."
+    )
+    return _within_splits(table, clue.keys)
+
+
+def _sparing_a_drawn_split(
+    table: np.ndarray, clue: Clue, group: np.ndarray, classes: Sequence[str]
+) -> np.ndarray:
+    """The clue's keys, but none in the classes that a test split cannot do without."""
+    labels, tested = table["label"], classes_tested(with_columns(table, group=group))
     # A class that is mostly copies of one picture has no score to spare.
     copied = labels[2 * _sizes(table["copy"], labels) > _sizes(labels)]
     spared = np.setdiff1d(classes_tested(table), copied)
-    if len(tested) < 2 <= len(spared):
-        short = np.setdiff1d(spared, tested)
-        caution(
-            f"By their {clue.name}, the images of {listing.classes[short[0]]!r} show too few "
-            "subjects to hold any out. They were split all the same, so the score may be too high "
-            "for new subjects."
-        )
-        return np.where(np.isin(table["label"], short), -1, keys)
-    return keys
+    if len(tested) >= 2 or len(spared) < 2:
+        return clue.keys
+    short = np.setdiff1d(spared, tested)
+    caution(
+        f"By their {clue.name}, the images of {classes[short[0]]!r} show too few subjects to hold "
+        "any out. They were split all the same, so the score may be too high for new subjects."
+    )
+    return np.where(np.isin(labels, short), -1, clue.keys)

@@ -55,7 +55,7 @@ def _by_pattern(listing: Listing) -> list[str]:
 
 
 def _from_file(listing: Listing) -> list[str]:
-    """The `duplicates.csv` of `pib check --deep`."""
+    """Such as the `images.csv` or `duplicates.csv` of `pib check`."""
     if listing.reading.optional:
         return []
     path = Path(listing.reading.group).expanduser()
@@ -63,7 +63,9 @@ def _from_file(listing: Listing) -> list[str]:
         rows = csv.DictReader(io.StringIO(read_text(path)), restval="")
     if not {"path", "group"} <= set(rows.fieldnames or ()):
         raise UserError(f"data.group: {path} must start with the row path,group.")
-    known = {row["path"]: row["group"] for row in rows}
+    known = {
+        str(Path(listing.root or "", row["path"])): row["group"] for row in rows if row["group"]
+    }
     if unknown := known.keys() - set(listing.table["path"]):
         raise UserError(f"data.group: {path} lists {min(unknown)}, which is not in the data.")
     return [known.get(name, "") for name in listing.table["path"]]

@@ -136,10 +136,12 @@ def test_every_class_trains_though_its_groups_count_for_another():
 def test_a_file_of_groups_adds_to_the_column(bursts, tmp_path):
     table = write_table(tmp_path / "a.csv", bursts, "group", lambda scene, _: scene)
     more = tmp_path / "more.csv"
-    more.write_text(f"path,group\n{bursts}/a/0_0.png,1\n{bursts}/a/2_1.png,1\n")
+    more.write_text(f"path,group\n{bursts}/a/0_0.png,1\n{bursts}/a/2_1.png,1\nleft_out.png,\n")
     for source, count in ((table, 23), (bursts, 71)):
         given = read_listing(str(source), reading=Reading(group=str(more))).table["given_group"]
         assert len(set(given)) == count
+    more.write_text("path,group\na/0_0.png,1\nb/1_0.png,1\n")
+    assert "form 23 group(s)" in opened(bursts, group=str(more)).grouping
     for text, message in (("path,group\nx.png,1\n", "not in the data"), ("a,b\n", "path,group")):
         more.write_text(text)
         with pytest.raises(UserError, match=message):
