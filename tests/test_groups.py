@@ -46,6 +46,13 @@ def test_groups_stay_in_one_split_and_belong_to_the_run(subjects, settings, tmp_
             pib_jax.fit(paths, labels, groups=others, workdir=tmp_path, **settings)
 
 
+def test_a_pattern_finds_the_groups_in_given_paths(subjects, settings, tmp_path):
+    paths, labels, _ = subjects
+    model = pib_jax.fit(paths, labels, group=r"s(\d+)x\.png", workdir=tmp_path, **settings)
+    assert_no_subject_is_split(model)
+    assert model.evaluate(model.preprocess(paths), labels)["images"] == 120
+
+
 @pytest.mark.parametrize("routing", [False, True])
 def test_cross_validation_hands_the_estimator_its_groups(subjects, settings, routing):
     paths, labels, groups = subjects

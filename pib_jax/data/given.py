@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from PIL import Image
@@ -15,6 +15,10 @@ from pib_jax.data.readers.arrays import read_arrays, require_order
 from pib_jax.data.readers.tree import find_images
 from pib_jax.errors import UserError
 from pib_jax.storage import local_path
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Images: TypeAlias = ImageLike | Iterable[ImageLike]
+"""A path, a folder, a file's bytes, a PIL image or a uint8 array; many of those; or a batch."""
 
 # One array of pixels that is longer than this, for its width, is more likely rows of flat images.
 _MOST_ELONGATED = 4

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import hashlib
 import io
+from collections import Counter
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -21,12 +22,16 @@ _ROWS = 256
 
 
 def with_former_digests(listing: Listing, known: np.ndarray | None = None) -> Listing:
-    """Of a scanned listing. Given the digests that a run has `known`, it uses only those."""
+    """Of a scanned listing. Given the digests that a run has `known`, it only fills their gaps."""
     table, pixel_range = listing.table, listing.reading.pixel_range
-    differs = np.isin(table["dropped"], (b"alpha", b"bands")) | table["deep_values"].any(1)
-    differs |= table["width"].astype(int) * table["height"] > FULL_SIZE
+    differs = table["deep_values"].any(1) | (
+        table["width"].astype(int) * table["height"] > FULL_SIZE
+    )
     if known is not None:
+        if not (gaps := Counter(known.tolist()) - Counter(table["digest"].tolist())):
+            return listing
         differs &= ~np.isin(table["digest"], known)
+    differs |= np.isin(table["dropped"], (b"alpha", b"bands"))
     files = listing.images
     if isinstance(files, InRange):
         files = Subset(files.source, files.indices)
@@ -37,7 +42,7 @@ def with_former_digests(listing: Listing, known: np.ndarray | None = None) -> Li
             with contextlib.suppress(OSError):  # No earlier release read it, then.
                 digests[row] = _former_digest(stored, pixel_range)
     if known is not None:
-        digests = np.where(np.isin(digests, known), digests, table["digest"])
+        digests = np.where(np.isin(digests, list(gaps)), digests, table["digest"])
     return dataclasses.replace(listing, table=with_columns(table, digest=digests))
 
 

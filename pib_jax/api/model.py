@@ -1,52 +1,39 @@
-"""pib_jax from Python: `fit`, `load`, and the model that both return."""
+"""The model that `fit` and `load` return."""
 
 import copy
 import dataclasses
 import logging
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
-import flax.linen as nn
 import jax
 import numpy as np
 
-from pib_jax.config.build import flatten, full_name
-from pib_jax.config.files import Command
-from pib_jax.config.presets import Settings
+from pib_jax.api.runs import trained
 from pib_jax.config.values import Key
 from pib_jax.data.dataset import Dataset, Listing
-from pib_jax.data.given import each_image, given_path, require_paths, source_or_listing
-from pib_jax.data.images import ImageLike
-from pib_jax.data.readers.arrays import IN_MEMORY, label_name, same_groups, source_name
+from pib_jax.data.given import (
+    Images,
+    PathLike,
+    each_image,
+    given_path,
+    source_or_listing,
+)
+from pib_jax.data.readers.arrays import label_name
 from pib_jax.data.readers.text import class_number
-from pib_jax.data.reading import NONE
-from pib_jax.engine import gpus
-from pib_jax.engine.devices import Devices
 from pib_jax.engine.forks import refuse_fork
-from pib_jax.errors import UserError, unknown_choice
+from pib_jax.errors import unknown_choice
 from pib_jax.evaluation.explanation import Explanation
 from pib_jax.evaluation.inference import Classified, path_of, refuse_unreadable
 from pib_jax.evaluation.summary import summarise
 from pib_jax.export.request import INT8_TOLERANCE, check_request
-from pib_jax.models.backbone import load_backbone
-from pib_jax.pipeline.model import build_engine
-from pib_jax.pipeline.request import finished_result, open_request, run_config
 from pib_jax.pipeline.restore import TrainedRun, restore
-from pib_jax.pipeline.run import train
 from pib_jax.pipeline.thresholds import ThresholdRequest, set_thresholds
-from pib_jax.store.run_folder import RunFolder
-from pib_jax.store.tracking import Callback
 from pib_jax.structs import Output, Tree
-from pib_jax.train.initial import prompt_rng, random_prompts
 
 logger = logging.getLogger(__name__)
-
-
-PathLike: TypeAlias = str | os.PathLike[str]
-Images: TypeAlias = ImageLike | Iterable[ImageLike]
-"""A path, a folder, a file's bytes, a PIL image or a uint8 array; a list of those; or a batch."""
 
 
 class Prediction(NamedTuple):
@@ -161,8 +148,8 @@ class Model:
 
         if output is not None:
             compare_page.check_output(given_path(output))
-        other = later if isinstance(later, Model) else load(later)
-        comparison = compare(self._run, other._run, *source_or_listing(data, labels))
+        other = later._run if isinstance(later, Model) else restore(given_path(later).absolute())
+        comparison = compare(self._run, other, *source_or_listing(data, labels))
         record = comparison.record()
         if output is not None:
             compare_page.write(comparison, record, given_path(output))
@@ -172,7 +159,7 @@ class Model:
         """Repeats this run on all of its images, and keeps its calibration and thresholds."""
         backbone = self._run.settings["model.backbone"]
         given = {"train.refit_of": str(self.workdir), "model.backbone": backbone}
-        return _trained(given, workdir, self._run.given, None)
+        return Model(trained(given, workdir, self._run.given), self._run.given)
 
     def predict_proba(self, images: Images) -> np.ndarray:
         """Calibrated probabilities, [images, classes], in the order of `classes`."""
@@ -219,7 +206,7 @@ class Model:
         report: PathLike | None = None,
         present_classes: bool = False,
     ) -> dict[str, Any]:
-        """`accuracy`, its `interval`, `balanced_accuracy`, `recall` by class, and more.
+        """The `headline`, then `accuracy`, its `interval`, `recall` by class, and more.
 
         Scores the run's own data, the data at a path, or images with their labels. `report`
         names an HTML page to write. With `present_classes`, the model chooses only among the
@@ -284,102 +271,3 @@ class Model:
 
     def _classify(self, images: Images) -> Iterable[Classified]:
         return self._run.predictor.classify(each_image(images), refuse_unreadable)
-
-
-def fit(
-    data: PathLike | Images | tuple[Images, Sequence[Any]],
-    labels: Sequence[Any] | np.ndarray | None = None,
-    *,
-    groups: Sequence[Any] | np.ndarray | None = None,
-    workdir: PathLike | None = None,
-    callback: Callback | None = None,
-    **settings: Any,
-) -> Model:
-    """Trains a model, as `pib --config=folder:DATA` does. The same call again resumes it.
-
-    Args:
-        data: Anything that `data.source` takes; or images, with their `labels`.
-        labels: A name or number for each image.
-        groups: A value for each image, such as its patient. Images that share one stay in one
-            split. The setting `group` takes these too, or a column's name or a pattern.
-        workdir: By default a folder under `runs/`, named for the data and the settings.
-        callback: Is called after each epoch with its row of `metrics.jsonl`.
-        settings: Config keys, by the end of their name (`epochs=5`) or in full, as
-            `train={"epochs": 5}`.
-    """
-    if groups is not None and settings.get("group") is not None:
-        raise UserError("`group` and `groups` mean the same. Give one of them.")
-    groups = settings.pop("group", None) if groups is None else groups
-    if isinstance(groups, str | os.PathLike):
-        groups, settings["group"] = None, groups
-    source, listing = source_or_listing(data, labels, groups)
-    if listing is not None:
-        source = source_name(listing)
-    given = {full_name(name): value for name, value in flatten(settings).items()}
-    if listing is not None and given.get("data.group") not in (None, "", NONE):
-        require_paths(listing)
-    given = {"recipe": "tuned", **given, "data.source": source or ""}
-    return _trained(given, workdir, listing, callback)
-
-
-def _trained(
-    given: Settings, workdir: PathLike | None, listing: Listing | None, callback: Callback | None
-) -> Model:
-    request = open_request(Command(given), None if workdir is None else given_path(workdir))
-    if listing is not None and request.moved:
-        before = request.folder.settings()["data.source"]
-        if before.startswith(IN_MEMORY) and not same_groups(before, request.config.data.source):
-            raise request.folder.another_run("the groups of its images")
-    # The model must survive a change of directory.
-    request = dataclasses.replace(request, folder=RunFolder(request.folder.path.absolute()))
-    if finished_result(request, listing):
-        return Model(restore(request.folder.path), listing)
-    gpus.require_if_asked()
-    return Model(train(request, listing, callback), listing)
-
-
-def load(run: PathLike, *, backbone: PathLike | None = None, precision: str | None = None) -> Model:
-    """Opens a finished run. Models on the same backbone share one copy of its weights.
-
-    Args:
-        backbone: Where the run's backbone now lies, if it has moved.
-        precision: `float32`, `bfloat16` or `auto`; by default the run's setting.
-    """
-    overrides = {"model.backbone": backbone, "train.precision": precision}
-    return Model(restore(given_path(run).absolute(), flatten(overrides)))
-
-
-class Pretrained(NamedTuple):
-    """`module.apply(variables, normalise(pixels))` gives the features and each block's state."""
-
-    module: nn.Module
-    variables: Tree  # `params`, and any `prompts` and `peft` weights, in NumPy.
-    normalise: Callable[[Any], Any]  # For pixels from 0 to 255.
-
-
-def pretrained(backbone: PathLike, **settings: Any) -> Pretrained:
-    """A pretrained Flax module with fresh prompts, for a training loop of your own.
-
-    Args:
-        backbone: A short name, a Hub id or a path.
-        settings: Config keys, as for `fit`. Those that shape the model count, such as `method`,
-            `image_size`, `prompt_length`, `precision` and `seed`. The recipe is `paper`.
-    """
-    given = {full_name(name): value for name, value in flatten(settings).items()}
-    config = run_config(
-        {**given, "model.backbone": os.fspath(backbone), "data.source": "demo/digits"}
-    )
-    if set(config.auto) - {"train.rate_scale.head"} or config.model.prompt_init == "patches":
-        raise UserError("`pretrained` has no data to choose settings by or to draw patches from.")
-    devices, loaded = Devices.choose(1), load_backbone(config.model.backbone, config.model.heads)
-    loaded.require_faithful()
-    loaded = loaded.first(config.model.blocks)
-    model = build_engine(config, loaded, 2, devices).model
-    trainable = model.init(config.seed)
-    if slots := model.prompt_slots():
-        prompts = random_prompts(model, slots, config.model.prompt_init, prompt_rng(config.seed))
-        trainable = model.with_prompts(trainable, prompts, config.seed)
-    trainable.pop("pretrained", None)
-    params = loaded.params_for(model.input)
-    variables = jax.tree.map(np.array, model.variables(params, trainable))
-    return Pretrained(loaded.architecture.module(model.tuning), variables, model.normalise)
