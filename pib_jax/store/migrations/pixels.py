@@ -24,13 +24,12 @@ _ROWS = 256
 def with_former_digests(listing: Listing, known: np.ndarray | None = None) -> Listing:
     """Of a scanned listing. Given the digests that a run has `known`, it only fills their gaps."""
     table, pixel_range = listing.table, listing.reading.pixel_range
+    today = Counter(table["digest"].tolist())
+    if known is not None and not (gaps := Counter(known.tolist()) - today):
+        return listing
     differs = table["deep_values"].any(1) | (
         table["width"].astype(int) * table["height"] > FULL_SIZE
     )
-    if known is not None:
-        if not (gaps := Counter(known.tolist()) - Counter(table["digest"].tolist())):
-            return listing
-        differs &= ~np.isin(table["digest"], known)
     differs |= np.isin(table["dropped"], (b"alpha", b"bands"))
     files = listing.images
     if isinstance(files, InRange):
