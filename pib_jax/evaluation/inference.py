@@ -62,9 +62,6 @@ class Predictor:
     def viewer(self) -> foreign.Viewer:
         return foreign.Viewer(self.target, self.engine, self.loading, self.trainable)
 
-    def decide(self, chances: np.ndarray) -> np.ndarray:
-        return operating_point.decide(chances, self.thresholds["operating_point"], self.classes)
-
     def judge(self, chances: Any, features: Any, contrasts: Any) -> dict[str, Any]:
         """`label`, and with a limit `foreign` and `distance`. It takes NumPy's or JAX's arrays."""
         found, caught = {}, contrasts < self.least_contrast
