@@ -218,8 +218,10 @@ def _by_marks(folder: Path, sets: dict[tuple[str, str], str]) -> Iterator[str]:
 def _set_aside(path: Path, folder: Path) -> None:
     first = folder / KEPT / path.relative_to(folder)
     others = (first.with_stem(f"{first.stem}.{number}") for number in itertools.count(2))
-    if not first.parent.exists():
-        logger.warning("Files that may have been edited are moved to %s.", first.parent)
+    if not (folder / KEPT).exists():
+        logger.warning(
+            "Earlier output that may have been edited is moved to %s. Delete that folder once you "
+            "have what you need, and before you pass this one on.", folder / KEPT)
     first.parent.mkdir(parents=True, exist_ok=True)
     path.rename(next(one for one in itertools.chain([first], others) if not one.exists()))
 

@@ -66,9 +66,6 @@ def require_plain_path(folder: Path, read_only: bool = False) -> None:
     raise UserError(f"The path {shown} {fault}, so checkpoints cannot be kept there. {remedy}.")
 
 
-require_utf8 = require_plain_path
-
-
 def cache_dir(name: str) -> Path:
     """A folder under `$PIB_CACHE_DIR` (default `~/.cache/pib_jax`). It may not exist yet."""
     root = (

@@ -14,6 +14,7 @@ from pib_jax.analysis.layers import GROUP, SCORES, Measured
 from pib_jax.analysis.options import Options
 from pib_jax.pages import html, text
 from pib_jax.pages.figures import Chart
+from pib_jax.store.headline import measure_name
 
 _PAPERS = SCORES[:4]
 
@@ -60,9 +61,12 @@ def _compared(groups: list[Panel], options: Options, split: str) -> list[str]:
     rows = []
     for panel in groups:
         for series, runs in panel.series.items():
-            scored = all(run.subject.result["test_accuracy"] is not None for run in runs)
-            seeds = panel.by_seed(series, lambda f: f.subject.result["test_accuracy"] or 0)
-            accuracy = ", ".join(f"{value:.2f}" for value in seeds) if scored else "not scored"
+            heads = [run.subject.result["headline"] for run in runs]
+            scored = all(one["split"] == "test" and one["value"] is not None for one in heads)
+            seeds = panel.by_seed(series, lambda f: f.subject.result["headline"]["value"] or 0)
+            measures = " or ".join(sorted({measure_name(one["measure"]) for one in heads}))
+            values = ", ".join(f"{value:.2f}" for value in seeds)
+            accuracy = f"{values} ({measures})" if scored else "not scored"
             names = [run.subject.name for run in runs]
             listed = ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
             tasks = ", ".join(dict.fromkeys(run.subject.task for run in runs))
@@ -78,7 +82,7 @@ def _compared(groups: list[Panel], options: Options, split: str) -> list[str]:
     )
     if options.robustness_images:
         method += f" Robustness is scored on {min(options.robustness_images, counts[-1]):,} images."
-    header = ["Backbone", "Method", "Data", "Runs", "Test accuracy by seed, %"]
+    header = ["Backbone", "Method", "Data", "Runs", "Test score by seed, %"]
     return [html.table(header, rows, left=4), html.tag("p", method)]
 
 

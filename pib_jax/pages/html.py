@@ -9,7 +9,6 @@ from markupsafe import Markup
 
 from pib_jax import outputs
 from pib_jax.pages.cells import printable
-from pib_jax.pages.names import shown
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
@@ -65,7 +64,7 @@ def table(header: Sequence[str], *sections: Iterable[Sequence[str]], left: int =
 def figure(image: bytes, alt: str, *caption: str, kind: str = "png") -> Markup:
     """Embeds a PNG or JPEG file."""
     picture = Markup('<img src="data:image/{};base64,{}" alt="{}">').format(
-        kind, base64.b64encode(image).decode(), shown(alt)
+        kind, base64.b64encode(image).decode(), alt
     )
     return tag("figure", picture, tag("figcaption", *caption))
 

@@ -37,7 +37,6 @@ def describe_refit(source: RunFolder) -> Refit:
         test_images=result["test_images"],
         headline=result["headline"],
         candidate=result["model"]["candidate"],
-        temperature=result["temperature"],
         images=result["data"]["images"],
     )
 

@@ -11,9 +11,7 @@ from pib_jax.errors import UserError
 from pib_jax.storage import atomic_path
 from pib_jax.store import seals
 from pib_jax.store.migrations import RUN_FORMAT, migrate
-from pib_jax.store.seals import Named, digest
-
-__all__ = ["FIT_AGAIN", "Named", "digest", "load", "save"]
+from pib_jax.store.seals import Named
 
 FIT_AGAIN = "Copy it again; or delete it and result.json, and repeat the run's command."
 

@@ -234,7 +234,7 @@ def test_the_files_of_a_diagnosis(report):
 @pytest.mark.heavy
 def test_the_report_opens_offline_and_names_stay_text(report):
     with viewers.browse(report / "report.html") as page:
-        assert "/<script>" in page.inner_text("body") and "a_b & <i>c" in page.inner_text("body")
+        assert "<script>" in page.inner_text("td:nth-child(4)") and "a_b & <i>c" in page.inner_text("body")
         assert page.locator("figure").count() == 10 and page.locator("i").count() == 0
     assert "Separability" in viewers.compile_latex(report / "thirds.tex")
 
@@ -301,7 +301,7 @@ def test_what_cannot_be_diagnosed_is_refused(finished_run, tmp_path, refused):
     assert "has only 2" in refused("diagnose", run, output, "--layers=1,3")
     assert "name in --labels" in refused("diagnose", run, output, "--labels=vpt=VPT")
     (tmp_path / "layers.csv").write_text("mine")
-    assert "from no diagnosis" in refused("diagnose", run, f"--output={tmp_path}")
+    assert "did not write it" in refused("diagnose", run, f"--output={tmp_path}")
     (run / "result.json").unlink()
     assert "has not finished" in refused("diagnose", run, output)
     assert not (tmp_path / "out").exists() and Options().overrides()["train.precision"] == "float32"

@@ -100,15 +100,15 @@ def test_the_nearest_training_images_and_the_files(finished_run, toy_settings, t
         "explain", finished_run, broken, paths[1], f"--output={output}"
     )
     (row,) = csv.DictReader((output / "explanations.csv").read_text().splitlines())
-    assert row["path"] == row["nearest_1"] == str(train[7]) and row["explained"] == row["label"]
+    assert row["path"] == row["nearest_1"] == train[7].name and row["explained"] == row["label"]
     assert list((output / "heat_maps").iterdir()) == [output / row["heat_map"]]
     assert Image.open(output / row["heat_map"]).size == (448, 448)
 
     command = ("explain", finished_run, paths[0], f"--output={output}")
     assert "class" in refused(*command, "--label=purple")
     assert "up to 500" in refused(*command[:2], *[paths[0]] * 501, command[3])
-    (output / "explanations.html").unlink()
-    assert "of your own" in refused(*command)
+    (output / row["heat_map"]).write_bytes(b"with an arrow")
+    assert "001.png was edited" in refused(*command)
 
 
 def test_a_training_image_is_shown_only_if_it_is_still_the_same(toy_settings, own_data, tmp_path):
