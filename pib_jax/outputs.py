@@ -221,7 +221,9 @@ def _set_aside(path: Path, folder: Path) -> None:
     if not (folder / KEPT).exists():
         logger.warning(
             "Earlier output that may have been edited is moved to %s. Delete that folder once you "
-            "have what you need, and before you pass this one on.", folder / KEPT)
+            "have what you need, and before you pass this one on.",
+            folder / KEPT,
+        )
     first.parent.mkdir(parents=True, exist_ok=True)
     path.rename(next(one for one in itertools.chain([first], others) if not one.exists()))
 

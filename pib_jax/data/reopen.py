@@ -50,11 +50,11 @@ def source_files(source: Path, listing: Listing) -> SourceFiles | None:
     """What shows later whether a reader would be given the same files."""
     if not (inventory := listing.inventory):
         return None
-    base, group = source if source.is_dir() else source.parent, _group_file(listing.reading)
-    tables = *inventory.tables, *inventory.left_out.get(UNUSED_TABLES, ()), *filter(None, [group])
+    base = source if source.is_dir() else source.parent
+    tables = *inventory.tables, *inventory.left_out.get(UNUSED_TABLES, ())
     root, *labels = (os.path.relpath(path, base) for path in (str(listing.root), *tables))
-    digest = _digest_of_files(source, labels, listing.reading)
-    return SourceFiles(root, labels, digest, _digest_of_groups(listing))
+    groups = f"{_digest_of_groups(listing)} {_digest_of_group_file(listing.reading)}"
+    return SourceFiles(root, labels, _digest_of_files(source, labels, listing.reading), groups)
 
 
 def digest_of_listing(listing: Listing, workers: int) -> str:
@@ -65,18 +65,16 @@ def digest_of_listing(listing: Listing, workers: int) -> str:
     return cache.digest(repr(rows) + _digest_of_groups(listing)).hex()
 
 
-def _group_file(reading: Reading) -> str:
-    return (
-        reading.group
-        if Path(reading.group).is_absolute() and reading.group.lower().endswith(".csv")
-        else ""
-    )
+def _digest_of_group_file(reading: Reading) -> str:
+    """Empty if there is none, or it is gone."""
+    return _sha256(Path(reading.group)) if reading.group.lower().endswith(".csv") else ""
 
 
 def _digest_of_groups(listing: Listing) -> str:
     """Of the sets of images that share a given group or a cell, whatever those are called."""
     paths, cells = listing.table["path"], listing.inventory.cells if listing.inventory else {}
-    columns = [listing.table["given_group"], *([*map(one.get, paths)] for one in cells.values())]
+    columns = [listing.table["given_group"].tolist()]
+    columns += ([*map(one.get, paths)] for one in cells.values())
     names, sets = listing.relative_paths(listing.table), set()
     for column in columns:
         sharing = collections.defaultdict(set)
@@ -129,8 +127,8 @@ def find(
     # Otherwise another table of the same images, with other labels, would pass for the run's.
     trust_paths = untouched or by_folder or growth is Growth.ANY
     in_place = _by_paths(stored, source, reading, scan) if trust_paths else None
-    unwatched = skips_unreadable or (files and not files.groups and _group_file(reading))
-    if in_place and untouched and not (unwatched and growth is Growth.NONE):
+    regrouped = files and files.groups and not files.groups.endswith(_digest_of_group_file(reading))
+    if in_place and untouched and not ((skips_unreadable or regrouped) and growth is Growth.NONE):
         return in_place
     if in_place and growth is Growth.ANY:
         _check_beside(stored, read)
@@ -228,7 +226,7 @@ def _require_groups(dataset: Dataset, listing: Listing) -> None:
         if group != "" and path in kept
     )
     digest = dataset.files.groups if dataset.files else ""
-    if not (digest == _digest_of_groups(listing) if digest else same):
+    if not (digest.startswith(_digest_of_groups(listing)) if digest else same):
         raise DataChangedError("its groups have changed")
 
 

@@ -232,7 +232,7 @@ class RunFolder:
     def record(self, settings: Settings, inputs: RunInputs) -> None:
         """A new run, or the new places of a stored run's data and backbone."""
         known = self._known() if self.started else {}
-        about = {name: known[name] for name in ("run", "result", "parent") if name in known}
+        about = {name: known[name] for name in known.keys() & {"run", "result", "parent"}}
         if not self.started:
             about["run"] = seals.sealed(defining(settings) | _identity(inputs))["sha256"][:16]
             about["parent"] = _parent_weights(settings)

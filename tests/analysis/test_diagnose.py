@@ -234,7 +234,9 @@ def test_the_files_of_a_diagnosis(report):
 @pytest.mark.heavy
 def test_the_report_opens_offline_and_names_stay_text(report):
     with viewers.browse(report / "report.html") as page:
-        assert "<script>" in page.inner_text("td:nth-child(4)") and "a_b & <i>c" in page.inner_text("body")
+        assert "<script>" in page.inner_text("td:nth-child(4)") and "a_b & <i>c" in page.inner_text(
+            "body"
+        )
         assert page.locator("figure").count() == 10 and page.locator("i").count() == 0
     assert "Separability" in viewers.compile_latex(report / "thirds.tex")
 

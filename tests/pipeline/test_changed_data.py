@@ -76,6 +76,15 @@ def test_a_changed_file_of_groups_is_other_data(photos, tmp_path, inside):
         run.reopen()
 
 
+def test_moved_data_needs_its_file_of_groups_no_more(photos, tmp_path):
+    write_groups(file := tmp_path / "parts.csv", photos, 4, relative=False)
+    before = summary((run := Started(tmp_path / "run", photos, group=file)).dataset)
+    (moved := tmp_path / "elsewhere").mkdir()
+    assert summary(run.reopen(photos.rename(moved / "photos"))) == before
+    file.unlink()
+    assert summary(run.reopen(moved / "photos")) == before
+
+
 def test_a_repaired_image_is_a_new_one(photos, tmp_path):
     (photos / "a/cut.png").write_bytes(b"cut short")
     run = Started(tmp_path / "run", photos, skip_unreadable=True)
