@@ -68,7 +68,9 @@ def run(args: argparse.Namespace) -> None:
     else:
         found, more = inspect_listing(listing, rule, workers=args.workers, fresh=True), []
     if args.output:
-        write_csv(args.output / _IMAGES, report.IMAGE_COLUMNS, report.image_rows(found))
+        write_csv(
+            args.output / _IMAGES, report.IMAGE_COLUMNS, report.image_rows(found, args.output)
+        )
     print(report.describe(found, None if args.all else 20, more))
     if found.unreadable:
         raise UserError(

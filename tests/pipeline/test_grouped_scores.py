@@ -15,6 +15,7 @@ from PIL import Image
 from scipy import stats
 
 import pib_jax
+from pib_jax.data.catalog import open_dataset
 from pib_jax.main import main
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.targets import rates
@@ -89,9 +90,15 @@ def test_check_lists_the_images_as_a_run_would(toy_settings, tmp_path):
         *rows, left_out = csv.DictReader(file)
     names = ["path", "label", "split", "group"]
     stored = pq.read_table(tmp_path / "run/images.parquet", columns=names).to_pylist()
-    assert rows == [row | {"group": str(row["group"]), "left_out": ""} for row in stored]
+    assert rows == [
+        row | {"group": str(row["group"]), "left_out": "", "root": "."} for row in stored
+    ]
     assert (left_out["path"], left_out["label"]) == ("unlabelled/new.png", "")
     assert "unlabelled" in left_out["left_out"]
+    # It is a table that trains, from any folder, on the same split.
+    assert main(["check", str(photos), "--split-seed=3", f"--output={tmp_path / 'out'}"]) == 0
+    again = open_dataset(str(tmp_path / "out/images.csv"))
+    assert again.fingerprint == toys.result(tmp_path / "run")["data"]["fingerprint"]
 
 
 def test_a_run_with_too_few_groups_has_no_score_and_says_why(toy_settings, tmp_path, capsys):

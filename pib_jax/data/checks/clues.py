@@ -48,7 +48,8 @@ def clues_of(listing: Listing) -> Iterator[Clue]:
         measured = not _ID.search(name) and all(map(_NUMBER.fullmatch, set(values) - {""}))
         yield Clue(f"column {name!r}", numbered(values), needs_classes=measured)
     paths = [path.replace(os.sep, "/").split("/") for path in listing.relative_paths(table)]
-    for clue in (*_folders(paths), *_stems([_words(path[-1]) for path in paths])):
+    names = [_words(path[-1]) for path in paths]
+    for clue in (*_folders(paths), *_stems(names), *_numbers(names, table["given_split"])):
         yield clue
         # Each class may count its own subjects from 1, but so it would its cameras.
         yield clue._replace(keys=apart_by(table["label"], clue.keys), needs_pixels=True)
@@ -68,25 +69,35 @@ def _words(file: str) -> list[str]:
 
 
 def _stems(names: Sequence[list[str]]) -> Iterator[Clue]:
-    """The names' first words, all but their last, and then each later word with a number in it."""
-    most, last = min(_WORDS, max(map(len, names))), _last_numbers(names)
-    whole = numbered(map("_".join, names))
-
-    def shared(values: list[str]) -> list[str]:
-        """Equal names in two folders are only two counters that both start from 0."""
-        counts = collections.Counter(value for value, _ in set(zip(values, whole, strict=True)))
-        return [value if counts[value] > 1 else "" for value in values]
-
-    for count in (*range(1, most), -1):
-        stems = shared(["_".join(words[:count]) for words in names])
-        clue = Clue("name's stem", numbered(stems))
+    """The names' first words, and all but their last."""
+    last = _last_numbers(names)
+    for count in _places(names):
+        stems = _shared(["_".join(words[:count]) for words in names], names)
+        keys = numbered(stems)
         # `oak_s_000410` is a kind of tree, with the number of a photo in some large collection.
         has_ids = 2 * sum(stem.replace("_", "").isalpha() for stem in stems) < sum(map(bool, stems))
-        yield clue._replace(needs_pixels=not has_ids and _usual_step(clue.keys, last) > _SCATTERED)
-    for place in (*range(1, most), -1):
+        is_kind = not has_ids and _usual_step(keys, last) > _SCATTERED
+        yield Clue("name's stem", keys, needs_pixels=is_kind)
+
+
+def _numbers(names: Sequence[list[str]], splits: np.ndarray) -> Iterator[Clue]:
+    """Each later word with a digit in it. In `train_7` and `test_7`, that is only a counter."""
+    for place in _places(names):
         chosen = ("".join(words[place:][:1]) for words in names)
-        ids = shared(["" if word.isalpha() else word for word in chosen])
-        yield Clue("name's number", numbered(ids), needs_classes=True)
+        keys = numbered(_shared(["" if word.isalpha() else word for word in chosen], names))
+        if len(set(apart_by(splits, keys)[keys >= 0])) < (keys >= 0).sum():
+            yield Clue("name's number", keys, needs_classes=True)
+
+
+def _places(names: Sequence[list[str]]) -> list[int]:
+    return [*range(1, min(_WORDS, max(map(len, names)))), -1]
+
+
+def _shared(values: list[str], names: Sequence[list[str]]) -> list[str]:
+    """Those that different names have. Equal names in two folders are two counters from 0."""
+    pairs = set(zip(values, map(tuple, names), strict=True))
+    counts = collections.Counter(value for value, _ in pairs)
+    return [value if counts[value] > 1 else "" for value in values]
 
 
 def _last_numbers(names: Sequence[list[str]]) -> np.ndarray:

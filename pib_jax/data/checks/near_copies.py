@@ -119,8 +119,8 @@ def find(sketches: np.ndarray, source: Source, workers: int = 0) -> tuple[np.nda
     likely[:, :_PROPOSED] = cosines[:, :_PROPOSED] > _LEAST_LIKENESS
     for rank in range(cosines.shape[1]):
         rows = np.flatnonzero(likely[:, rank])
-        pairs = rows, nearest[rows, rank], zooms[rows, rank, None], turns[rows, rank]
-        search.confirm(zip(*(column.tolist() for column in pairs), strict=True))
+        columns = rows, nearest[rows, rank], zooms[rows, rank, None], turns[rows, rank]
+        search.confirm(zip(*(column.tolist() for column in columns), strict=True))
     numbers = search.numbers
     alone = np.flatnonzero(sketches["plain"] & (np.bincount(numbers)[numbers] == 1))
     for start in range(0, len(alone), REACH):

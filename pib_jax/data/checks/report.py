@@ -2,8 +2,10 @@
 
 import dataclasses
 import logging
+import os
 import shlex
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -19,7 +21,7 @@ from pib_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-IMAGE_COLUMNS = ("path", "label", "split", "group", "left_out")
+IMAGE_COLUMNS = ("path", "label", "split", "group", "left_out", "root")
 _UNREADABLE_SHOWN, _CLASSES_NAMED, _TABLES_NAMED, _REASONS_SHOWN = 50, 12, 10, 8
 
 
@@ -38,15 +40,10 @@ class Inspection:
         return [f"{name}: {why}" for name, why in self.errors.items()]
 
 
-def image_rows(found: Inspection) -> Iterator[dict[str, object]]:
-    """Those of `images.csv`: as in a run's table, and then each image that was left out."""
+def image_rows(found: Inspection, folder: Path) -> Iterator[dict[str, object]]:
+    """For `images.csv` in `folder`: as in a run's table, and then each image that was left out."""
     dataset = found.dataset
     table = dataset.table[dataset.table["split"] != ""]
-    cells = table[["label", "split", "group"]].tolist()
-    for path, (label, split, group) in zip(dataset.relative_paths(table), cells, strict=True):
-        yield dict(
-            zip(IMAGE_COLUMNS, (path, dataset.classes[label], split, group, ""), strict=True)
-        )
     reasons = found.inventory.left_out.items() if found.inventory else ()
     left_out = {
         path: why.replace("(s)", "")
@@ -54,9 +51,14 @@ def image_rows(found: Inspection) -> Iterator[dict[str, object]]:
         for path in files
         if why != LITTER and path.lower().endswith(IMAGE_SUFFIXES)
     } | found.errors
-    paths = dataset.relative_paths(new_table(list(left_out)))
-    for path, why in zip(paths, left_out.values(), strict=True):
-        yield dict.fromkeys(IMAGE_COLUMNS, "") | {"path": path, "left_out": why}
+    cells = [
+        (dataset.classes[k], *rest, "") for k, *rest in table[["label", "split", "group"]].tolist()
+    ]
+    cells += [("", "", "", why) for why in left_out.values()]
+    paths = dataset.relative_paths(np.concatenate([table, new_table(list(left_out))]))
+    root = os.path.relpath(dataset.root.resolve(), folder.resolve()) if dataset.root else ""
+    for path, row in zip(paths, cells, strict=True):
+        yield dict(zip(IMAGE_COLUMNS, (path, *row, root), strict=True))
 
 
 def _check_command(source: str, root: str) -> str:

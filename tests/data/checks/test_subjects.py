@@ -130,6 +130,13 @@ def test_inferred_groups_mark_a_leak_but_leave_a_given_split_its_score():
     assert remarks[0].startswith("36 of the 36 test images share their name's stem with training")
 
 
+def test_a_counter_that_starts_again_in_each_split_is_no_subject():
+    rows = [row | {"split": ("train", "val", "test")[row["shot"]]} for row in photos(each=3)]
+    with collecting_remarks() as remarks:
+        found = inferred(rows, "{split}_{id}.jpg", split=[row["split"] for row in rows])
+    assert len(set(found)) == len(rows) and not remarks
+
+
 def in_one_split(dataset, subject_of):
     pairs = {(subject_of(Path(path)), split) for path, split in dataset.table[["path", "split"]]}
     return len(pairs) == len(dict(pairs)) and len(set(dict(pairs).values())) == 3
