@@ -108,7 +108,7 @@ def _read_folder(root: Folder, reading: Reading) -> Listing:
             return _read_lists(files, root.path)
 
     found = FolderTables(root, reading)
-    inner = [f for f in root.folders if not says_no_label(f.name) or root.walk.keeps(str(f.path))]
+    inner = [folder for folder in root.folders if not _is_aside(folder)] or root.folders
     alone = len(root.folders) == 1 or not any(split_in_name(folder.name) for folder in inner)
     if not found.chosen and len(inner) == 1 and alone and _only_wraps(inner[0]):
         listing = _read_folder(inner[0], reading)
@@ -123,6 +123,13 @@ def _read_folder(root: Folder, reading: Reading) -> Listing:
         found.refuse_unless_classes(splits)
         listing = folders.read_folders(root, splits, reading.label_column == FOLDERS)
     return found.complete(listing)
+
+
+def _is_aside(folder: Folder) -> bool:
+    """Unlabelled images, or a folder such as `labels` that has no photos."""
+    if says_no_label(folder.name):
+        return not folder.walk.keeps(str(folder.path))
+    return names_no_class([folder.name]) and not folder.has_images()
 
 
 def _only_wraps(folder: Folder) -> bool:

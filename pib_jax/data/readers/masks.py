@@ -70,7 +70,7 @@ class _Search:
     def __init__(self, paths: Sequence[str]) -> None:
         self._top = os.path.dirname(os.path.commonprefix(list(paths)))  # noqa: RUF071
         self._look: Callable[[str], Look] = functools.cache(look_at)
-        self._marked: dict[tuple[str, str, str], list[_Name]] = collections.defaultdict(list)
+        self._marked: dict[tuple[str, ...], list[_Name]] = collections.defaultdict(list)
         self._plain: dict[str, list[_Name]] = collections.defaultdict(list)  # By folder.
         self._all: dict[str, list[_Name]] = collections.defaultdict(list)
         self._beside: dict[tuple[str, str], list[str]] = collections.defaultdict(list)
@@ -81,8 +81,9 @@ class _Search:
             name = _Name(path, folder, stem.casefold(), suffix.lower())
             self._all[folder].append(name)
             # Where a name says mask, the photos should be under the folder that holds that name.
-            if home := folder if _says_mask(stem) else marked_folder(folder):
-                self._marked[folder, name.suffix, home].append(name)
+            words = _mask_words(stem)
+            if home := folder if words else marked_folder(folder):
+                self._marked[folder, home, name.suffix, *words].append(name)
             else:
                 self._plain[folder].append(name)
                 for place in {folder, os.path.dirname(folder), _ANYWHERE}:
@@ -93,7 +94,7 @@ class _Search:
         return bool(self._marked or self._twins or self._parallel)
 
     def verdicts(self, paths: Sequence[str]) -> np.ndarray:
-        found = collections.defaultdict(lambda: _PHOTO)
+        found = dict.fromkeys(paths, _PHOTO)
         for path, verdict in (*self._judge_marked(), *self._judge_twins(), *self._judge_parallel()):
             found[path] = max(found[path], verdict)
         return np.array([found[path] for path in paths], np.uint8)
@@ -101,7 +102,7 @@ class _Search:
     def _marked_folder(self, folder: str) -> str:
         while len(folder) > len(self._top):
             folder, name = os.path.split(folder)
-            if _says_mask(name):
+            if _mask_words(name):
                 return folder or os.curdir
         return ""
 
@@ -115,7 +116,7 @@ class _Search:
         rest = [name for names in others for name in names]
         among_photos = any(flat.values()) and rest and not _mostly(self._is_flat, rest)
         for kind, names in self._marked.items():
-            folder, _, home = kind
+            folder, home, *_ = kind
             near = home == folder or self._in_a_class(home)
             paired = _mostly(functools.partial(self._has_photo, home if near else _ANYWHERE), names)
             if near and paired:
@@ -136,7 +137,7 @@ class _Search:
 
     def _find_twins(self) -> dict[tuple[str, str], list[tuple[str, str]]]:
         """Images with the name of another in their folder, by their suffix and any added word."""
-        kinds = collections.defaultdict(list)
+        kinds: dict[tuple[str, str], list[tuple[str, str]]] = collections.defaultdict(list)
         for names in self._all.values():
             stems = collections.defaultdict(list)
             for name in names:
@@ -190,8 +191,8 @@ class _Search:
                 yield from ((path, _UNSURE) for path, _ in pairs)
 
 
-def _says_mask(name: str) -> bool:
-    return any(map(_MASK_WORD.fullmatch, words_of(name)))
+def _mask_words(name: str) -> list[str]:
+    return list(filter(_MASK_WORD.fullmatch, words_of(name)))
 
 
 def _shortened(stem: str) -> list[str]:

@@ -61,6 +61,7 @@ def read(source, **keys):
         ("{kind}/{n}.png", "{kind}/{n}_mask.png"),
         ("{kind}/{n}.png", "{kind}/{n}_mask_1.png"),
         ("{kind}/{n}.jpg", "{kind}/{n}_mask.jpg"),
+        ("{kind}/label{n}.png", "{kind}/label{n}_mask.png"),
         ("{kind}/{n}.bmp", "{kind}/{n}_lesion.bmp"),
         ("{kind}/img_{n}.jpg", "{kind}/GT{n}.tif"),
         ("{kind}/images/{n}.png", "{kind}/labels/{n}.png"),
@@ -92,6 +93,12 @@ def test_masks_are_left_out_and_counted(tmp_path, photos, theirs):
 def test_photos_and_drawings_are_never_lost(tmp_path, series):
     written = set().union(*(write(tmp_path, *one) for one in series.items()))
     assert read(tmp_path) == (written, set())
+
+
+def test_a_note_among_the_masks_does_not_hide_the_classes(tmp_path):
+    both = write(tmp_path, "images/{kind}/{n}.jpg"), write(tmp_path, "masks/{n}.png", mask)
+    (tmp_path / "masks/README.md").touch()
+    assert read(tmp_path) == both and read_listing(str(tmp_path)).classes == ("dent", "rust")
 
 
 def test_each_twin_is_judged_by_itself(tmp_path):
