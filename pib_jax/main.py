@@ -4,13 +4,15 @@ It imports almost nothing until it can answer Ctrl-C.
 """
 
 import contextlib
+import functools
 import gc
 import io
 import logging
 import os
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from pib_jax.commands import interrupts
 from pib_jax.errors import RunError, UserError
@@ -25,6 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if argv is None:  # This is the program, and not a call from another.
             interrupts.install()
+            sys.unraisablehook = functools.partial(_unless_already_told, sys.unraisablehook)
         with _messages_on_stderr():
             from pib_jax.commands import parser
             from pib_jax.engine import runtime
@@ -78,6 +81,12 @@ def cli() -> None:
         except BrokenPipeError:  # Python would try again as it exits, and complain.
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     sys.exit(status)
+
+
+def _unless_already_told(report: Callable[[Any], object], unraisable: Any) -> None:
+    """When a save fails, each of TensorStore's other writes finds its event loop gone."""
+    if str(unraisable.exc_value) != "Event loop is closed":
+        report(unraisable)
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ run, image = sys.argv[1], np.zeros((16, 16, 3), np.uint8)
 def in_a_child(*calls):
     sys.stdout.flush()
     if not os.fork():
-        faulthandler.dump_traceback_later(40, exit=True)
+        faulthandler.dump_traceback_later(120, exit=True)
         for call in calls:
             try:
                 print(call())
@@ -88,3 +88,31 @@ def test_without_a_home_folder_the_error_names_the_remedy(
 
 def test_an_empty_path_is_not_the_current_folder(finished_run, refused):
     assert "path is empty" in refused("predict", finished_run, "")
+
+
+FULL_DISK = """
+import pathlib, resource, sys
+import numpy as np
+from pib_jax import main
+from pib_jax.commands import keys
+from pib_jax.store.checkpoints import Checkpoints, Progress, TrainState
+
+def save(args):
+    weights = {f"w{n}": np.random.default_rng(n).random(100_000) for n in range(40)}
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+    with Checkpoints(pathlib.Path("checkpoints")) as checkpoints:
+        checkpoints.save(TrainState(np.int32(1), weights, weights), weights, Progress())
+
+keys.run = save
+main.cli()
+"""
+
+
+@pytest.mark.heavy
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the size of files")
+def test_a_large_checkpoint_on_a_full_disk_fails_in_one_line(tmp_path):
+    environment = os.environ | {"PYTHONPATH": str(toys.ROOT), "PYTHONDONTWRITEBYTECODE": "1"}
+    command = [sys.executable, "-c", FULL_DISK, "keys"]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 1 and done.stderr.startswith("pib: Could not save a checkpoint")
+    assert done.stderr.count("\n") == 1

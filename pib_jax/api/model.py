@@ -127,11 +127,11 @@ class Model:
         confidence: float = 0.9,
         foreign: float | None = None,
         clear: bool = False,
+        force: bool = False,
     ) -> dict[str, Any]:
         """Sets and stores the thresholds, as `pib threshold` does, and returns them."""
-        request = ThresholdRequest(recall, of, all_but, confidence, foreign, clear)
-        if request.recall or request.foreign or clear:
-            self._run = set_thresholds(self._run, request)
+        request = ThresholdRequest(recall, of, all_but, confidence, foreign, clear, force)
+        self._run = set_thresholds(self._run, request)
         return copy.deepcopy(dict(self._run.predictor.thresholds))
 
     def compare(
@@ -156,7 +156,7 @@ class Model:
         return record
 
     def refit(self, workdir: PathLike) -> "Model":
-        """Repeats this run on all of its images, and keeps its calibration and thresholds."""
+        """Repeats this run on all of its images. The new model has no temperature or threshold."""
         backbone = self._run.settings["model.backbone"]
         given = {"train.refit_of": str(self.workdir), "model.backbone": backbone}
         return Model(trained(given, workdir, self._run.given), self._run.given)
@@ -245,7 +245,8 @@ class Model:
     ) -> Path:
         """Writes the model for serving without pib_jax, and returns the folder.
 
-        The format `onnx_int8` may lose `int8_tolerance` points on held-out images, or on `data`.
+        The format `onnx_int8` may change `int8_tolerance` percent of the answers on held-out
+        images, or on `data`.
         """
         from pib_jax.export.bundle import export
 

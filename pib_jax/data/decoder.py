@@ -26,6 +26,7 @@ MAX_PIXELS = 300_000_000
 """Half as much again as a 200-megapixel phone camera gives."""
 _MAX_BYTES = 2 << 30  # That many pixels take less, even in 16-bit colour without compression.
 _READ_UNSEEN = 32 << 20  # Bytes. A larger file must show by its header that it is an image.
+_BESIDE_PIXELS = 256 << 20  # Bytes. A phone may append a video to a photo.
 _ONE_LARGE_IMAGE = threading.Lock()  # However many threads decode.
 
 SIGNATURE = re.compile(
@@ -67,13 +68,22 @@ def read_bytes(path: str | os.PathLike[str]) -> bytes:
     """The bytes of an image file. A large file that is none is refused from its start."""
     with open(path, "rb") as file:  # noqa: PTH123
         if (size := os.fstat(file.fileno()).st_size) > _READ_UNSEEN:
-            start = file.read(64)
-            if size > _MAX_BYTES and SIGNATURE.match(start):
-                raise DecodeError(f"it takes {size / 1e9:.1f} GB, which is too much for one image")
-            with _causes(start):
-                _open(file)
+            _check_large(file, size)
             file.seek(0)
         return file.read()
+
+
+def _check_large(file: IO[bytes], size: int) -> None:
+    start, room = file.read(1 << 18), _MAX_BYTES
+    if size <= room or not SIGNATURE.match(start):
+        # A JPEG's header has a marker every 64 kB. Pillow would search all of the file for one.
+        ends = start.startswith(b"\xff\xd8") and b"\xff" not in start[1 << 17 :]
+        with _causes(start):
+            image = _open(io.BytesIO(start) if ends else file)
+            if not getattr(image, "is_animated", False):
+                room = min(room, _BESIDE_PIXELS + 16 * image.width * image.height)
+    if size > room:
+        raise DecodeError(f"it takes {size / 1e9:.1f} GB, which is too much for its picture")
 
 
 def decode_bytes(data: bytes, pixel_range: Sequence[float] = ()) -> Image.Image:
@@ -200,7 +210,8 @@ def _tiles(image: ImageFile.ImageFile) -> list[Any]:
 
 
 def _layout(tile: Any) -> str:
-    return str(tile.args[0] if isinstance(tile.args, tuple) and tile.args else tile.args)
+    args = tile[3]
+    return str(args[0] if isinstance(args, tuple) and args else args)
 
 
 def _low_bytes(image: ImageFile.ImageFile, twin: ImageFile.ImageFile) -> Image.Image:

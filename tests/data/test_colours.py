@@ -210,9 +210,12 @@ def test_a_very_large_image_is_the_same_picture_shrunk(monkeypatch, kind):
     ("start", "size", "cause"),
     [
         (b"", 3 << 30, "not a JPEG"),
+        (b"\xff\xd8\xff", 1 << 30, "damaged"),
+        (encoded(PICTURE, "JPEG"), 1 << 30, "1.1 GB"),
         (b"", 1 << 30, "not a JPEG"),
         (b"\xff\xd8\xff", 3 << 30, "3.2 GB"),
     ],
+    ids=["3 GB of zeros", "a false JPEG", "a padded JPEG", "1 GB of zeros", "3 GB as a JPEG"],
 )
 def test_a_huge_file_is_refused_from_its_start(tmp_path, start, size, cause):
     with (tmp_path / "a.jpg").open("wb") as file:
@@ -228,8 +231,11 @@ def test_a_huge_file_is_refused_from_its_start(tmp_path, start, size, cause):
 
 
 def test_a_large_file_that_is_an_image_is_read(tmp_path):
-    Image.new("RGB", (4000, 3000), (1, 2, 3)).save(tmp_path / "a.bmp")
-    assert decode(tmp_path / "a.bmp").getpixel((3999, 2999)) == (1, 2, 3)
+    for format in ("JPEG", "TIFF"):
+        with (tmp_path / format).open("wb") as file:
+            file.write(data := encoded(PICTURE, format))
+            file.truncate(40 << 20)
+        np.testing.assert_array_equal(decode(tmp_path / format), decode(data))
 
 
 @pytest.mark.heavy

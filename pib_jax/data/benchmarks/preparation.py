@@ -12,6 +12,7 @@ from pib_jax.data.inspection import inspect_listing
 from pib_jax.data.readers import packed, tfds
 from pib_jax.data.splits import SplitRule
 from pib_jax.errors import UserError, unknown_choice
+from pib_jax.storage import local_path
 
 logger = logging.getLogger(__name__)
 
@@ -115,7 +116,7 @@ def prepare(source: str, folder: Path, manual_dir: Path | None, copy_to: Path | 
     outcome = f"ready ({dataset.variant}; {len(dataset.classes)} classes; {counts})"
     if copy_to is None:
         return outcome
-    path = packed.packed_path(copy_to.expanduser().absolute(), source)
+    path = packed.packed_path(local_path(copy_to).absolute(), source)
     if _fingerprint(path) != dataset.fingerprint:
         packed.write_packed(dataset, path)
     return f"{outcome}, copied to {path} ({download.format_bytes(path.stat().st_size)})"
