@@ -186,7 +186,8 @@ def _test(result: Result) -> str:
     if (balanced := result["test_balanced_accuracy"]) is None:
         return text
     spread = _interval(result["test_interval"], result.get("test_groups", images), images)
-    return f"{text}{', leaks included' * bool(_leaked(result, 'test'))}{spread}; balanced {balanced:.2f}%"
+    text += ", leaks included" * bool(_leaked(result, "test"))
+    return f"{text}{spread}; balanced {balanced:.2f}%"
 
 
 def _leaked(result: Result, split: str) -> int:

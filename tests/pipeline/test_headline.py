@@ -93,7 +93,8 @@ def test_the_clean_balanced_score_leads_and_the_documented_fields_keep_their_mea
     assert repr(model).splitlines()[0].endswith(sentence)
     assert f"</h1>\n<p><strong>{sentence}" in page and str(photos.parents[1]) not in page
     assert "about those 32 images" in page
-    assert model.evaluate()["headline"] == pytest.approx(headline)
+    calibration = {name: pytest.approx(headline[name]) for name in headline if "calibrat" in name}
+    assert model.evaluate()["headline"] == headline | calibration
 
 
 def test_the_same_measure_selects_and_meets_the_probe(leaky, toy_settings, tmp_path):
@@ -217,8 +218,9 @@ def test_a_probe_as_the_parent_is_a_candidate(toy_settings, own_data, tmp_path, 
     for _ in range(2):  # Then again, with the parent gone.
         child = fit(toy_settings, own_data, tmp_path / "child", **how)
         assert "the linear probe that it started from" in repr(child)
-        chances = pib_jax.load(child.workdir).predict_proba(paths)
-        np.testing.assert_allclose(chances, parent.predict_proba(paths), atol=1e-5)
+        stored = pib_jax.load(child.workdir)
+        toys.assert_trees_close(stored.variables, parent.variables)
+        assert stored.predict(paths) == parent.predict(paths)
         shutil.rmtree(parent.workdir, ignore_errors=True)
         (child.workdir / "result.json").unlink()
 

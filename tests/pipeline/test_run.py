@@ -282,9 +282,7 @@ def test_predict(finished_run, toy_settings, tmp_path, refused):
     paths[2].write_bytes(paths[2].read_bytes()[:200])
     message = refused("predict", finished_run, tmp_path / "new", f"--output={output}")
     assert "1 of 5" in message and "d.png" in message and len(output.read_text().splitlines()) == 5
-    assert "other than predictions" in refused(
-        "predict", finished_run, paths[0], f"--output={paths[1]}"
-    )
+    assert "did not write it" in refused("predict", finished_run, paths[0], f"--output={paths[1]}")
     assert "no images" in refused("predict", finished_run, tmp_path / "out")
     assert "nowhere" in refused("predict", finished_run, tmp_path / "nowhere")
 

@@ -128,7 +128,7 @@ def test_a_survivor_that_diverges_gives_its_place_to_the_next(finished_run, tmp_
     plan, folder = make_plan({"data.source": "demo/digits"} | given), SuiteFolder(tmp_path)
     cell = plan.cells()[0]
     for score, trial in enumerate(plan.short_runs(cell)):
-        folder.run(trial).write("result.json", toys.result(finished_run) | {"val_accuracy": score})
+        folder.run(trial).write("result.json", toys.result(finished_run) | {"val_score": score})
     assert folder.pending(plan, cell) == plan.search(cell)[2:]
     folder.record_failure(plan.search(cell)[3], "", diverged=True)
     assert folder.pending(plan, cell) == plan.search(cell)[1:3]
@@ -212,7 +212,7 @@ def test_shots_and_other_test_sets_in_a_suite(toy_settings, tmp_path):
     settings = toy_settings | ONE | {"suite.learning_rates": 0.03, "suite.seeds": "0,1"}
     assert suite(settings | {"data.shots": 6, "data.other_tests": other}, tmp_path / "suite") == 0
     results = [toys.result(tmp_path / "suite" / row["run"]) for row in rows(tmp_path / "suite")]
-    assert [float(row[f"accuracy on {other}"]) for row in rows(tmp_path / "suite")] == [
+    assert [float(row["accuracy on other"]) for row in rows(tmp_path / "suite")] == [
         result["other_tests"][str(other)]["accuracy"] for result in results
     ]
     assert "Accuracy on " in (tmp_path / "suite" / "table.md").read_text(encoding="utf-8")
