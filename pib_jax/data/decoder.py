@@ -90,8 +90,8 @@ def decode_bytes(data: bytes, pixel_range: Sequence[float] = ()) -> Image.Image:
     """An image file as a viewer shows it: upright, 8-bit sRGB, on white.
 
     `pixel_range` gives black and white for values of more than 8 bits. The result's `info` tells
-    the `format`, what was `dropped`, the least and greatest of any `deep_values`, and the factor
-    that a very large image was `shrunk_by`.
+    the `format`, what was `dropped`, the least and greatest of any `deep_values`, and the
+    `full_size` of a very large image, which is shrunk.
     """
     if not data:
         raise DecodeError("the file is empty")
@@ -111,9 +111,11 @@ def as_shown(
 ) -> Image.Image:
     """A loaded image as a viewer shows it. The image itself stays as it is."""
     result = to_rgb(image, pixel_range, low)
-    if (turn := _TURNS.get(_orientation(image))) is not None:
-        result = result.transpose(turn)
+    if (orientation := _orientation(image)) in _TURNS:
+        result = result.transpose(_TURNS[orientation])
         result.info = {k: v for k, v in result.info.items() if not re.search("exif|xmp", str(k))}
+        if orientation >= 5 and "full_size" in result.info:
+            result.info["full_size"] = image.size[::-1]
     return in_srgb(result)
 
 

@@ -95,7 +95,8 @@ def items(images: Any) -> list[Any]:
         )
     if isinstance(images, list | tuple | np.ndarray):
         return list(map(_unbuffered, images))
-    found, stamps = [], {}
+    found = []
+    stamps: dict[Path, str | None] = {}
     for one in map(_unbuffered, images):
         if isinstance(one, str | os.PathLike):
             stamp = file_stamp(path := given_path(one))

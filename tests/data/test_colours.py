@@ -13,7 +13,7 @@ import pytest
 from data.pictures import encoded, noise
 from PIL import Image, ImageCms
 
-from pib_jax.data import colours
+from pib_jax.data import catalog, colours
 from pib_jax.data.images import ImageError, as_image, decode, snapshot, unconverted
 
 PICTURE = noise(0, 6, 4)
@@ -179,6 +179,15 @@ def test_deep_colour_tells_its_values_and_takes_a_range(tmp_path, kind):
         assert plain.info["deep_values"] == (TWELVE_BITS.min(), TWELVE_BITS.max())
 
 
+def test_a_colour_sensors_range_is_found(tmp_path):
+    rng = np.random.default_rng(0)
+    for number in range(24):
+        (folder := tmp_path / "ab"[number % 2]).mkdir(exist_ok=True)
+        (folder / f"{number}.png").write_bytes(png(rng.integers(0, 4096, (16, 16, 3))))
+    image, _ = catalog.open_dataset(str(tmp_path)).splits["train"][0]
+    assert 110 < np.mean(image) < 145
+
+
 def test_deep_grey_with_alpha_takes_a_range():
     (alpha := OPAQUE.copy())[0] = 0
     expected = np.where(alpha, TWELVE_BITS[..., 0] / 4095 * 255, 255)
@@ -203,7 +212,10 @@ def test_a_very_large_image_is_the_same_picture_shrunk(monkeypatch, kind):
     monkeypatch.setattr(colours, "_STRIP", 120)
     shrunk = decode(data, pixel_range=(0, 2295))
     np.testing.assert_array_equal(shrunk, whole.reduce(3))
-    assert shrunk.info == whole.info | {"shrunk_by": 3}
+    assert shrunk.info == whole.info | {"shrunk_by": 3, "full_size": (31, 20)}
+    (exif := Image.Exif())[274] = 6
+    turned = decode(encoded(image, exif=exif))
+    assert (turned.size, turned.info["full_size"]) == ((7, 11), (20, 31))
 
 
 @pytest.mark.parametrize(

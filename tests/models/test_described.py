@@ -102,6 +102,18 @@ def test_an_adapter_is_refused_for_a_new_model_and_changes_no_stored_one(tmp_pat
         load_backbone(str(tmp_path))
 
 
+def test_a_stored_run_keeps_its_answers_and_a_new_one_is_refused(
+    finished_run, toy_settings, tmp_path, refused
+):
+    folder = checkpoint(tmp_path / "vit")
+    (folder / "preprocessor_config.json").write_text(json.dumps(PREPROCESSORS[1]))
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    models = pib_jax.load(finished_run), pib_jax.load(finished_run, backbone=folder)
+    np.testing.assert_array_equal(*(model.predict_proba(PIXELS) for model in models))
+    command = toys.flags(toy_settings | {"model.backbone": str(folder)}, tmp_path / "run")
+    assert "holds an adapter" in refused(*command) and not (tmp_path / "run").exists()
+
+
 def test_releases_that_convert_differently_share_no_entry(tmp_path, monkeypatch, vit):
     monkeypatch.setenv("PIB_CACHE_DIR", str(tmp_path))
     files = convert.CheckpointFiles.at(vit)
