@@ -161,7 +161,7 @@ def _to_screen(profile: bytes | None, mode: str) -> ImageCms.ImageCmsTransform |
         return None
     if mode == "CMYK":
         return transform
-    levels = np.arange(0, 256, 15, np.uint8)
+    levels = np.arange(0, 256, 15, dtype=np.uint8)
     cube = np.stack(np.meshgrid(levels, levels, levels), -1).reshape(1, -1, 3)
     samples = Image.fromarray(cube).convert(mode)
     change = np.asarray(transform.point(samples), int) - np.asarray(samples.convert("RGB"))

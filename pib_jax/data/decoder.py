@@ -204,7 +204,7 @@ def _check_planes(image: Any) -> None:
 
 def _tiles(image: ImageFile.ImageFile) -> list[Any]:
     """How Pillow is about to read the pixels. Its own reader of a 16-bit PPM rounds them."""
-    deep_ppm = {"codec_name": "raw", "args": "RGB;16B"}
+    deep_ppm: dict[str, Any] = {"codec_name": "raw", "args": "RGB;16B"}
     return [
         tile._replace(**deep_ppm) if (tile[0], tile[3]) == ("ppm", ("RGB", 65535)) else tile
         for tile in image.tile
