@@ -96,6 +96,7 @@ def test_a_runs_damaged_files_are_named(finished_run, toy_settings, own_data, tm
     (run / "images.parquet").write_bytes((run / "images.parquet").read_bytes()[:150])
     (own_data / "val200.txt").unlink()
     assert "images.parquet is damaged" in refused("evaluate", run, f"--data={own_data}")
+    shutil.copy(finished_run / "images.parquet", run)
     result = toys.result(run)
     for key in ("classes", "temperature", "hardware"):
         (run / "result.json").write_text(json.dumps({k: result[k] for k in result.keys() - {key}}))
