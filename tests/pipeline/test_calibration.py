@@ -11,6 +11,7 @@ import toys
 import pib_jax
 from pib_jax.export.description import describe
 from pib_jax.main import main
+from pib_jax.pipeline.restore import restore
 from pib_jax.store.run_folder import RunFolder
 
 RED = toys.CLASSES[0]
@@ -154,7 +155,7 @@ def test_a_stored_refit_applies_nothing_that_it_borrowed(released):
 
 
 def test_weights_without_a_digest_must_earn_their_score_again(released, tmp_path):
-    run = pib_jax.load(released / "kept_probe")._run
+    run = restore(released / "kept_probe", {"data.source": str(tmp_path / "photos")})
     assert "no digest" not in str(describe(run))
     head = {name: 0 * array for name, array in run.trainable["head"].items()}
     with pytest.raises(pib_jax.UserError, match=r"probe\.safetensors is damaged: the model scores"):
