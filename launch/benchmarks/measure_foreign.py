@@ -25,7 +25,8 @@ def listed(folder: str, split: str, count: int) -> tuple[list[Path], list[int]]:
 
 
 def embed(own: str, other: str) -> dict[str, np.ndarray]:
-    paths, labels = (sum(x, []) for x in zip(*(listed(own, *n) for n in OWN.items()), strict=True))
+    parts = [listed(own, split, count) for split, count in OWN.items()]
+    paths, labels = ([x for part in column for x in part] for column in zip(*parts, strict=True))
     rng, found = np.random.default_rng(0), {"labels": np.array(labels)}
     shades = [(shade, noise) for noise in (0, 2, 5, 10) for shade in (0, 30, 100, 128, 200, 255)]
     frames = [np.uint8((shade + rng.normal(0, n, (64, 64, 3))).clip(0, 255)) for shade, n in shades]
