@@ -1,6 +1,5 @@
 """Finds the scored images that are not new to a model, since they would flatter its score."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -52,11 +51,6 @@ def in_own_split(dataset: Dataset, split: str, trained: str, inherited: np.ndarr
 def in_other_data(dataset: Dataset, split: str, seen: np.ndarray) -> Leaks:
     """`seen` are the digests of all that the model has trained or validated on."""
     return _gathered(dataset, split, {_SEEN: kin_of(dataset, split, seen)})
-
-
-def of_validation(dataset: Dataset, learnt: Sequence[int]) -> Leaks:
-    """`learnt` numbers the images that the starting weights have trained on."""
-    return in_own_split(dataset, "val", "train", np.isin(range(dataset.sizes["val"]), learnt))
 
 
 def seen_before(dataset: Dataset, split: str, seen: np.ndarray) -> np.ndarray:

@@ -127,7 +127,8 @@ def build_criterion(config: ConfigDict, dataset: Dataset, learnt: Sequence[int] 
         return Criterion()
     if "val" not in dataset.splits:
         return Criterion(is_unbalanced(dataset))
-    counted = leaks.of_validation(dataset, learnt).counted
+    inherited = np.isin(range(dataset.sizes["val"]), learnt)
+    counted = leaks.in_own_split(dataset, "val", "train", inherited).counted
     return Criterion(is_unbalanced(dataset), counted if 0 < counted.mean() < 1 else None)
 
 

@@ -11,7 +11,7 @@ from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.data.readers.text import ClassMatcher, whole_number
 from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError
-from pib_jax.evaluation.leaks import kin_of
+from pib_jax.evaluation import leaks
 from pib_jax.pipeline.assemble import build_criterion
 from pib_jax.store import weights as stored
 from pib_jax.store.checkpoints import named
@@ -42,10 +42,8 @@ def with_inherited_weights(
     """A run that has stored its starting weights needs the other run no more."""
     if not config.train.init_from or (config.train.probe_only and job.val is None):
         return job
-    begun = folder.path / (PARENT_FILE if config.train.probe_only else START_FILE)
-    if begun.is_file():
-        notes = stored.load(begun).get("parent")
-        parent = notes and Parent(*notes)
+    if (folder.path / (PARENT_FILE if config.train.probe_only else START_FILE)).is_file():
+        parent = _stored_parent(folder)
     elif config.train.probe_only and (folder.path / "probe.safetensors").is_file():
         return job
     else:
@@ -63,12 +61,26 @@ def with_inherited_weights(
     return dataclasses.replace(job, parent=parent, criterion=criterion)
 
 
+def own_leaks(folder: RunFolder, dataset: Dataset, split: str, trained: str) -> leaks.Leaks:
+    """In a split of a run's own data, once it has fitted its candidates."""
+    inherited = leaks.seen_before(dataset, split, folder.images.seen())
+    if split == "val" and (parent := _stored_parent(folder)):
+        inherited[parent.learnt] = True
+    return leaks.in_own_split(dataset, split, trained, inherited)
+
+
+def _stored_parent(folder: RunFolder) -> Parent | None:
+    files = [path for name in (PARENT_FILE, START_FILE) if (path := folder.path / name).is_file()]
+    notes = stored.load(files[0]).get("parent") if files else None
+    return Parent(*notes) if notes else None
+
+
 def _learnt(source: RunFolder, dataset: Dataset) -> list[int]:
     """Validating on the same images again is no leak."""
     if "val" not in dataset.splits:
         return []
     trained_on = np.setdiff1d(source.images.seen(), source.images.held_out()["content"])
-    return np.flatnonzero(kin_of(dataset, "val", trained_on)).tolist()
+    return np.flatnonzero(leaks.kin_of(dataset, "val", trained_on)).tolist()
 
 
 def _inherited_weights(

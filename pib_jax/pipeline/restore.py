@@ -28,7 +28,7 @@ from pib_jax.evaluation.inference import Predictor
 from pib_jax.models.backbone import load_backbone
 from pib_jax.pipeline import assemble, rules
 from pib_jax.pipeline.data import list_data, open_data, recall_data
-from pib_jax.pipeline.inherit import as_numbers
+from pib_jax.pipeline.inherit import as_numbers, own_leaks
 from pib_jax.pipeline.model import build_engine, build_loading
 from pib_jax.store import seals
 from pib_jax.store.checkpoints import fitted, named
@@ -195,15 +195,10 @@ class TrainedRun:
         self, dataset: Dataset, split: str, scores: ClassScores, classes: Sequence[str]
     ) -> tuple[Headline, np.ndarray]:
         """And the images that it counts."""
-        seen, own = self.folder.images.seen(), self.has_split_of(dataset)
-        if own:
-            trained, before = (
-                self.settings["data.train_split"],
-                leaks.seen_before(dataset, split, seen),
-            )
-            found = leaks.in_own_split(dataset, split, trained, before)
+        if own := self.has_split_of(dataset):
+            found = own_leaks(self.folder, dataset, split, self.settings["data.train_split"])
         else:
-            found = leaks.in_other_data(dataset, split, seen)
+            found = leaks.in_other_data(dataset, split, self.folder.images.seen())
         stored = self.result["headline"]["measure"]
         measure = measure_of(dataset) if own else measure_on(dataset, stored)
         headline = headline_of(scores, classes, split, measure, found)

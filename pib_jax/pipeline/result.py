@@ -14,6 +14,7 @@ from pib_jax.evaluation.headline import headline_of, measure_of, measure_on
 from pib_jax.models.classifier import count_parameters
 from pib_jax.pipeline.candidates import Candidate
 from pib_jax.pipeline.clock import Clock
+from pib_jax.pipeline.inherit import own_leaks
 from pib_jax.pipeline.prepare import Setup
 from pib_jax.store.checkpoints import named
 from pib_jax.store.headline import OF_VALIDATION, Headline, unscored
@@ -134,13 +135,9 @@ def _accuracy(candidate: Candidate) -> float | None:
 
 def _leaks(setup: Setup) -> dict[str, leaks.Leaks]:
     """Of each held-out split."""
-    dataset, parent, found = setup.dataset, setup.job.parent, {}
-    if setup.job.val is not None:
-        found["val"] = leaks.of_validation(dataset, parent.learnt if parent else ())
-    if "test" in dataset.splits:
-        before = leaks.seen_before(dataset, "test", setup.folder.images.seen())
-        found["test"] = leaks.in_own_split(dataset, "test", setup.config.data.train_split, before)
-    return found
+    dataset, trained = setup.dataset, setup.config.data.train_split
+    splits = ["val"] * (setup.job.val is not None) + ["test"] * ("test" in dataset.splits)
+    return {split: own_leaks(setup.folder, dataset, split, trained) for split in splits}
 
 
 def _headline(

@@ -225,6 +225,23 @@ def test_a_probe_as_the_parent_is_a_candidate(toy_settings, own_data, tmp_path, 
         (child.workdir / "result.json").unlink()
 
 
+def test_what_the_parent_trained_on_neither_selects_nor_scores(leaky, toy_settings, tmp_path):
+    parent, clean = leaky
+    write(tmp_path / "photos/train", dict.fromkeys("abc", 8), 10)
+    new = {}
+    for seed, split in enumerate(("val", "test"), 11):
+        new[split] = write(tmp_path / "photos" / split, dict.fromkeys("abc", 4), seed)
+        copy(clean["train"][seed::9], tmp_path / "photos" / split)
+    child = fit(toy_settings, tmp_path / "photos", tmp_path / "run", init_from=parent.workdir)
+    for split, score in (
+        ("val", child.result["val_score"]),
+        ("test", child.result["headline"]["value"]),
+    ):
+        headline = child.evaluate(split=split)["headline"]
+        assert (headline["images"], headline["left_out"]) == (12, 6)
+        assert score == headline["value"] == pytest.approx(accuracy(child, new[split]))
+
+
 def test_a_new_class_changes_none_of_the_parents_answers(toy_settings, tmp_path):
     """A probe of two classes gives the first a logit of zero, and the new class sorts before it."""
     paths = write(tmp_path / "photos", {"b": 30, "c": 30}, 0)
