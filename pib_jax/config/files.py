@@ -14,7 +14,7 @@ from pib_jax.config.build import flatten
 from pib_jax.config.keys import KEYS, SUITE_KEYS, check_setting
 from pib_jax.config.presets import Settings
 from pib_jax.errors import UserError, unknown_choice
-from pib_jax.storage import refuse_url
+from pib_jax.storage import local_path, refuse_url
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 BUNDLED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -41,7 +41,7 @@ def _blame(path: Path, error: Exception) -> UserError:
 def find_config(spec: str) -> Path:
     """The file of `FILE[:ARG]`, where FILE may be the bare name of a bundled config."""
     name = spec.partition(":")[0]
-    path = Path(name).expanduser()
+    path = local_path(name)
     if path.is_file():
         return path
     bundled = {file.stem: file for file in sorted(BUNDLED.glob("[a-z]*.py"))}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -61,7 +62,7 @@ def _exists(source: str) -> bool:
 
 
 def source_path(source: str) -> Path:
-    return Path(source).expanduser().absolute()
+    return Path(os.path.expanduser(source)).absolute()  # noqa: PTH111 (never raises)
 
 
 def open_dataset(

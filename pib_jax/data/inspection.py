@@ -155,6 +155,6 @@ def _draw(
         caution(
             f"There is no {' or '.join(empty).replace('val', 'validation')} score. Images that "
             f"{kind}are copies of one picture stay in one split, and they form only "
-            f"{len(np.unique(pool['group'])):,} group(s). Two classes need four groups each.{remedy}"
+            f"{len(set(pool['group'])):,} group(s). Two classes need four groups each.{remedy}"
         )
     return drawn

@@ -111,7 +111,7 @@ def _measure(source: StoredSource, index: int, sketch: bool = False) -> tuple[An
     about, small = image.info, image.reduce(max(1, min(image.size) // similarity.SIDE))
     values = np.asarray(small)
     return (
-        *(content, pixels, *np.multiply(image.size, about.get("shrunk_by", 1))),
+        *(content, pixels, *about.get("full_size", image.size)),
         *(about.get("format", ""), about.get("dropped", ""), about.get("deep_values", (0, 0))),
         *(values.min(), values.max()),
         *(similarity.sketch(image) if sketch else ()),

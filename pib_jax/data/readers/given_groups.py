@@ -12,6 +12,7 @@ from pib_jax.data.readers.columns import called, most_groups
 from pib_jax.data.readers.text import read_text
 from pib_jax.data.reading import NONE, collecting_remarks
 from pib_jax.errors import UserError
+from pib_jax.storage import local_path
 
 
 def with_given_groups(listing: Listing) -> Listing:
@@ -58,7 +59,7 @@ def _from_file(listing: Listing) -> list[str]:
     """Such as the `images.csv` or `duplicates.csv` of `pib check`."""
     if listing.reading.optional:
         return []
-    path = Path(listing.reading.group).expanduser()
+    path = local_path(listing.reading.group)
     with collecting_remarks():
         rows = csv.DictReader(io.StringIO(read_text(path)), restval="")
     if not {"path", "group"} <= set(rows.fieldnames or ()):
