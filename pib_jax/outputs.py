@@ -53,6 +53,8 @@ _STORED = {
     "metrics.jsonl checkpoints probe.json probe.safetensors start.safetensors features.npz "
     "parent.safetensors thresholds.json failure.json extensions tensorboard wandb",
 }
+_SIGNS = {RECORD, KEPT, *(name for name, _ in _SETS | _STORED)}
+_BELOW = "heat_maps", "figures"  # Their files are in the record of the folder above.
 
 
 class _State(enum.Enum):
@@ -142,30 +144,36 @@ def own_entries(folder: Path) -> set[str]:
 
     A table that stands alone, such as one of predictions, is the user's once it has been edited.
     """
-    own = _own_names(folder)
-    with contextlib.suppress(OSError), os.scandir(folder) as entries:
-        return {one.name for one in entries if _is_ours(one, own, _DEEPEST)}
-    return set()
+    entries, own = _listed(folder)
+    return {one.name for one in entries if one.name in own or _holds_only_ours(one, _DEEPEST)}
 
 
-def _is_ours(entry: os.DirEntry[str], own: set[str], depth: int) -> bool:
-    if entry.name in own:
-        return True
+def _holds_only_ours(entry: os.DirEntry[str], depth: int) -> bool:
     with contextlib.suppress(OSError):
         if depth and entry.is_dir():
-            inside = _own_names(Path(entry.path))
-            with os.scandir(entry.path) as found:
-                visible = (one for one in found if not one.name.startswith("."))
-                answers = (_is_ours(one, inside, depth - 1) for one in visible)
-                return next(answers, False) and all(answers)
+            entries, own = _listed(entry.path)
+            visible = [one for one in entries if not one.name.startswith(".")]
+            ours = (one.name in own or _holds_only_ours(one, depth - 1) for one in visible)
+            return bool(visible) and all(ours)
     return False
+
+
+def _listed(folder: str | Path) -> tuple[list[os.DirEntry[str]], set[str]]:
+    """A folder's entries, and the names that are ours. Most folders show no sign of any."""
+    try:
+        with os.scandir(folder) as found:
+            entries = list(found)
+    except OSError:
+        return [], set()
+    suspect = os.fspath(folder).endswith(_BELOW) or any(one.name in _SIGNS for one in entries)
+    return entries, _own_names(Path(folder)) if suspect else set()
 
 
 def _own_names(folder: Path) -> set[str]:
     folder = Path(os.path.normpath(folder.absolute()))
     own = {KEPT, *_by_marks(folder, _STORED)}
     patterns = " ".join(["*.html README.md", *_SETS.values()]).split()
-    for root in (folder, *[folder.parent] * (folder.name in ("heat_maps", "figures"))):
+    for root in (folder, *[folder.parent] * (folder.name in _BELOW)):
         for name, digests in _recorded(root).items():
             with contextlib.suppress(OSError):
                 here = (path := root / name).parent == folder and path.is_file()
