@@ -102,6 +102,13 @@ def test_an_adapter_is_refused_for_a_new_model_and_changes_no_stored_one(tmp_pat
         load_backbone(str(tmp_path))
 
 
+def test_an_adapter_on_the_hub_is_refused_by_name(tmp_path, monkeypatch):
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: tmp_path)
+    with pytest.raises(UserError, match="someone/lora holds an adapter"):
+        load_backbone("someone/lora")
+
+
 def test_a_stored_run_keeps_its_answers_and_a_new_one_is_refused(
     finished_run, toy_settings, tmp_path, refused
 ):

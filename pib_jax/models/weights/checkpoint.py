@@ -13,7 +13,7 @@ from pib_jax.errors import UserError
 from pib_jax.models.weights import torch_file
 from pib_jax.models.weights.locate import (
     ADAPTER_FILES,
-    CONFIG_FILES,
+    MODEL_CONFIGS,
     SUFFIXES,
     WEIGHT_FILES,
     about_adapter,
@@ -46,7 +46,7 @@ class CheckpointFiles:
             raise UserError(about_adapter(path.parent))
         config, preprocessor, processor = (
             read_json(file) if described and file.is_file() else {}
-            for file in (path.with_name(name) for name in CONFIG_FILES)
+            for file in (path.with_name(name) for name in MODEL_CONFIGS)
         )
         shards = (
             read_json(path).get("weight_map", {}).values() if path.suffix == ".json" else [path]

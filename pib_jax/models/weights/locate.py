@@ -13,8 +13,9 @@ from pib_jax.storage import cache_dir, local_path, read_json
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w.-]+))?")
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
-CONFIG_FILES = ("config.json", "preprocessor_config.json", "processor_config.json")
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+MODEL_CONFIGS = ("config.json", "preprocessor_config.json", "processor_config.json")
+CONFIG_FILES = (*MODEL_CONFIGS, ADAPTER_FILES[0])
 SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".tar", ".ckpt", ".npz")
 
 
@@ -94,7 +95,7 @@ def _download(hub_id: str, *weights: str, offline: bool = False) -> Path:
     """The folder with the repository's configs, and the files that match `weights`."""
     import huggingface_hub
 
-    (repo, _, revision), wanted = hub_id.partition("@"), [*CONFIG_FILES, ADAPTER_FILES[0], *weights]
+    (repo, _, revision), wanted = hub_id.partition("@"), [*CONFIG_FILES, *weights]
     folder = huggingface_hub.snapshot_download(
         repo, revision=revision or None, allow_patterns=wanted, local_files_only=offline
     )
