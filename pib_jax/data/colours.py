@@ -57,7 +57,7 @@ def to_rgb(
         result = Image.new("RGB", (-(-image.width // factor), -(-image.height // factor)))
         for box in _strips(image):
             result.paste(_flattened(part(box), opaque).reduce(factor), (0, box[1] // factor))
-        about.update(shrunk_by=factor, full_size=image.size)
+        about["full_size"] = image.size
     if result is not image or low:
         result.info = {k: v for k, v in image.info.items() if k != "transparency"} | about
     return result

@@ -212,7 +212,7 @@ def test_a_very_large_image_is_the_same_picture_shrunk(monkeypatch, kind):
     monkeypatch.setattr(colours, "_STRIP", 120)
     shrunk = decode(data, pixel_range=(0, 2295))
     np.testing.assert_array_equal(shrunk, whole.reduce(3))
-    assert shrunk.info == whole.info | {"shrunk_by": 3, "full_size": (31, 20)}
+    assert shrunk.info == whole.info | {"full_size": (31, 20)}
     (exif := Image.Exif())[274] = 6
     turned = decode(encoded(image, exif=exif))
     assert (turned.size, turned.info["full_size"]) == ((7, 11), (20, 31))
