@@ -11,6 +11,7 @@ import itertools
 import logging
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
@@ -224,16 +225,15 @@ def _by_marks(folder: Path, sets: dict[tuple[str, str], str]) -> Iterator[str]:
 
 
 def _set_aside(path: Path, folder: Path) -> None:
-    first = folder / KEPT / path.relative_to(folder)
+    kept, real = folder / KEPT, folder.resolve()
+    if (folder / "model.json").exists():  # An export is passed on whole, so nothing may stay in it.
+        kept = real.parent / KEPT / real.name
+    first = kept / path.relative_to(folder)
     others = (first.with_stem(f"{first.stem}.{number}") for number in itertools.count(2))
-    if not (folder / KEPT).exists():
-        logger.warning(
-            "Earlier output that may have been edited is moved to %s. Delete that folder once you "
-            "have what you need, and before you pass this one on.",
-            folder / KEPT,
-        )
+    if not kept.exists():
+        logger.warning("Earlier output that may have been edited is moved to %s.", kept)
     first.parent.mkdir(parents=True, exist_ok=True)
-    path.rename(next(one for one in itertools.chain([first], others) if not one.exists()))
+    shutil.move(path, next(one for one in itertools.chain([first], others) if not one.exists()))
 
 
 def _place(path: Path, folder: Path | None) -> tuple[Path, Path]:

@@ -151,3 +151,13 @@ def test_a_path_is_shown_without_the_machines_folders():
     message = "Cannot read '/home/ann/a.png' (vtab/dtd, 3/4): see https://x.org/a/b or /tmp/log."
     plain = "Cannot read 'a.png' (vtab/dtd, 3/4): see https://x.org/a/b or log."
     assert without_folders(message) == plain
+
+
+def test_nothing_of_an_earlier_export_stays_in_the_new_one(tmp_path):
+    (export := tmp_path / "model").mkdir()
+    (export / "model.json").write_text('{"pib_jax": "0.1.0"}')
+    (export / "model.onnx").write_text("With features of training images.")
+    for name in ("model.onnx", "model.json"):
+        outputs.write(export / name, "New.")
+    assert {path.name for path in export.glob("[!.]*")} == {"model.json", "model.onnx"}
+    assert (tmp_path / outputs.KEPT / "model/model.onnx").read_text().startswith("With features")

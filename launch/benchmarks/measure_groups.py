@@ -6,6 +6,7 @@ of each image's `path` and true `part`, it also gives the share of held-out imag
 
 import argparse
 import csv
+import logging
 from pathlib import Path
 
 import numpy as np
@@ -50,5 +51,6 @@ if __name__ == "__main__":
     parser.add_argument("--parts", type=Path)
     parser.add_argument("--image_size", type=int, default=112)
     args = parser.parse_args()
+    logging.disable(logging.WARNING)
     rows = csv.DictReader(args.parts.read_text().splitlines()) if args.parts else ()
     measure(args.source, {row["path"]: row["part"] for row in rows}, args.image_size)

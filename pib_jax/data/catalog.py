@@ -114,5 +114,6 @@ def read_listing(
         if source in BUILT_IN:
             return dataclasses.replace(BUILT_IN[source](), reading=reading)
         listing = local.read_task(source, tfds.data_dir(root), manual_dir)
+        listing.images.uses_profiles = False
         return dataclasses.replace(listing, reading=reading)
     return layouts.read_path(source_path(source), reading)

@@ -13,7 +13,7 @@ from PIL import Image
 
 from pib_jax.data import table as tables
 from pib_jax.data.cache import file_stamp
-from pib_jax.data.images import ImageLike, as_image, read_file
+from pib_jax.data.images import ImageLike, as_image, read_file, unconverted
 from pib_jax.data.readers.inventory import Inventory
 from pib_jax.data.reading import Reading
 from pib_jax.data.splits import SplitRule
@@ -36,6 +36,8 @@ class Source(Protocol):
 class StoredSource:
     """The base of the built-in sources, which can also hand out an image as it is stored."""
 
+    uses_profiles = True  # A benchmark's published scores are of its pixels without them.
+
     def __init__(self, labels: ArrayLike) -> None:
         self.labels = np.ascontiguousarray(labels, np.int32)
 
@@ -43,7 +45,8 @@ class StoredSource:
         return len(self.labels)
 
     def __getitem__(self, index: int) -> tuple[Image.Image, int]:
-        return as_image(self.stored(index), name=self.name(index)), int(self.labels[index])
+        image = as_image(self.stored(index), name=self.name(index))
+        return image if self.uses_profiles else unconverted(image), int(self.labels[index])
 
     def name(self, index: int) -> str:
         raise NotImplementedError
@@ -98,6 +101,7 @@ class Subset(StoredSource):
     def __init__(self, source: Source, indices: ArrayLike, labels: ArrayLike | None = None) -> None:
         self.source, self.indices = source, np.array(indices, np.int64)
         super().__init__(source.labels[self.indices] if labels is None else labels)
+        self.uses_profiles = not isinstance(source, StoredSource) or source.uses_profiles
 
     def name(self, index: int) -> str:
         return self.source.name(int(self.indices[index]))

@@ -123,6 +123,16 @@ def test_a_wide_gamut_profile_is_applied_once(tmp_path, format):
         np.testing.assert_array_equal(unconverted(as_image(given)), stored)
 
 
+def test_a_benchmark_ignores_profiles(tmp_path):
+    (task := tmp_path / "eurosat").mkdir()
+    for label in range(2):
+        (task / f"{label}.png").write_bytes(encoded(PICTURE, icc_profile=profile(2.2, ADOBE)))
+    (task / "train800.txt").write_text("0.png 0\n1.png 1\n")
+    for source, as_stored in (("vtab/eurosat", True), (str(task), False)):
+        image, _ = catalog.open_dataset(source, root=str(tmp_path)).splits["train"][0]
+        assert np.array_equal(image, PICTURE) == as_stored
+
+
 def test_a_grey_profile_is_applied_to_grey_only(tmp_path):
     data = encoded(PICTURE[..., 0], icc_profile=profile(1))
     for given in itertools.chain(
