@@ -79,7 +79,8 @@ def _learnt(source: RunFolder, dataset: Dataset) -> list[int]:
     """Validating on the same images again is no leak."""
     if "val" not in dataset.splits:
         return []
-    trained_on = np.setdiff1d(source.images.seen(), source.images.held_out()["content"])
+    held = source.images.held_out()
+    trained_on = np.setdiff1d(source.images.seen(), held["content"][held["split"] == b"val"])
     return np.flatnonzero(leaks.kin_of(dataset, "val", trained_on)).tolist()
 
 

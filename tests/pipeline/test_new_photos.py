@@ -167,7 +167,7 @@ def test_a_refit_learns_from_everything(weeks, tmp_path, capsys, refused):
 
     assert "no test split" in refused("evaluate", final)
     assert "every image" in refused("compare", source.workdir, final)
-    assert "no calibration" in refused("refit", final, f"--workdir={tmp_path / 'again'}")
+    assert "no validation images" in refused("refit", final, f"--workdir={tmp_path / 'again'}")
     by_hand = weeks[1] | {"train.refit_of": source.workdir, "seed": 5}
     assert "pib refit RUN" in refused(*toys.flags(by_hand, tmp_path / "again"))
     folder = model.export(tmp_path / "model", ["onnx_int8"], int8_tolerance=100)
