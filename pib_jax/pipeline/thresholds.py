@@ -11,9 +11,10 @@ from pib_jax.config.values import Key
 from pib_jax.data.dataset import Dataset
 from pib_jax.data.readers.text import class_number
 from pib_jax.errors import UserError
-from pib_jax.evaluation import leaks, operating_point
+from pib_jax.evaluation import operating_point
 from pib_jax.evaluation.operating_point import Positives
 from pib_jax.pipeline import rules
+from pib_jax.pipeline.inherit import own_leaks
 from pib_jax.pipeline.restore import TrainedRun
 from pib_jax.storage import check_writable
 from pib_jax.store.run_folder import RunFolder
@@ -84,8 +85,7 @@ def set_thresholds(
 
 def new_to_model(dataset: Dataset, split: str, folder: RunFolder) -> np.ndarray:
     """Which held-out images count. Kin of training images fare better than new ones will."""
-    before = leaks.seen_before(dataset, split, folder.images.seen())
-    return leaks.in_own_split(dataset, split, "train", before).counted
+    return own_leaks(folder, dataset, split, "train").counted
 
 
 def _as_stored(run: TrainedRun) -> TrainedRun:

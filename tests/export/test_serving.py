@@ -143,7 +143,8 @@ SEEN = """() => [...document.querySelectorAll("article canvas")].reverse().map(
 def test_the_page_gives_predicts_labels(toy_settings, tmp_path, require, table, augment, kind):
     runtime = require(os.environ.get("PIB_WEB_RUNTIME", "onnxruntime-web"))
     assert main(toys.flags(toy_settings | {"data.augment": augment}, tmp_path / "run")) == 0
-    (model := pib_jax.load(tmp_path / "run")).threshold(0.5, of=toys.CLASSES[0], confidence=0.5)
+    model = pib_jax.load(tmp_path / "run")  # It has hardly learnt, so both guards would object.
+    model.threshold(0.5, of=toys.CLASSES[0], confidence=0.5, force=True)
     paths, rng = toys.listed(toy_settings["data.source"], "test")[0][:20], np.random.default_rng(0)
     (exif := Image.Exif())[0x0112] = 6
     for name, shape in {"<b>wide.png": (37, 90), "tiny.png": (9, 7), "side.jpg": (50, 67)}.items():
@@ -153,7 +154,7 @@ def test_the_page_gives_predicts_labels(toy_settings, tmp_path, require, table, 
     Image.new("RGBA", (30, 30)).save(clear := tmp_path / "clear.png")
     rows, folder = (
         table("predict", tmp_path / "run", *paths, clear),
-        model.export(tmp_path / "model", kind),
+        model.export(tmp_path / "model", kind, int8_tolerance=10),
     )
     with served(folder) as page:
         page.get_by_text("npm install").wait_for()
