@@ -39,7 +39,10 @@ def pretrained(backbone: PathLike, **settings: Any) -> Pretrained:
     config = run_config(
         {**given, "model.backbone": os.fspath(backbone), "data.source": "demo/digits"}
     )
-    if set(config.auto) - {"train.rate_scale.head"} or config.model.prompt_init == "patches":
+    if set(config.auto) - {"train.rate_scale.head"} or config.model.prompt_init in (
+        "patches",
+        "blends",
+    ):
         raise UserError("`pretrained` has no data to choose settings by or to draw patches from.")
     devices, loaded = Devices.choose(1), load_backbone(config.model.backbone, config.model.heads)
     loaded.require_faithful()

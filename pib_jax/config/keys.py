@@ -157,8 +157,8 @@ KEYS: dict[str, Key] = {
     ),
     "model.prompt_init": Key(
         "normal",
-        "`patches` samples the task's own tokens at each layer",
-        ("normal", "xavier", "patches"),
+        "`patches` samples the task's own tokens at each layer, and `blends` means of alike ones",
+        ("normal", "xavier", "patches", "blends"),
     ),
     "model.prompt_spread": Key(
         0.0, "Shrinks deep `patches` prompts to at most this standard deviation; 0 is off", least=0

@@ -100,7 +100,7 @@ _TUNED: Settings = {
         *("train.select", "train.solve_head", "train.probe_only", "train.feature_bank"),
     ),
     "data.augment": "none",  # If the user leaves it out of `auto`.
-    "model.prompt_init": "patches",
+    "model.prompt_init": "blends",
     "model.prompt_spread": 0.1,
     **_LORA,
     **_ALL_SITES,

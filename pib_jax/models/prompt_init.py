@@ -10,6 +10,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from pib_jax.structs import Tree
 
 STANDARD_DEVIATION = 0.02
+_BLENDED_IMAGES = 10
 
 
 def normal(prompts: Tree, rng: np.random.Generator) -> Tree:
@@ -26,13 +27,28 @@ def xavier(prompts: Tree, rng: np.random.Generator, patch: int) -> Tree:
     return _fill(prompts, draw)
 
 
-def from_tokens(prompts: Tree, rng: np.random.Generator, tokens: list[np.ndarray]) -> Tree:
-    """Rows drawn from `tokens[block]`, the patch tokens [rows, D] that enter each block."""
+def from_tokens(
+    prompts: Tree, rng: np.random.Generator, tokens: list[np.ndarray], blend: bool = False
+) -> Tree:
+    """Rows drawn from `tokens[block]`, the patch tokens [images, patches, D] that enter it.
+
+    A drawn token outlives tuning, and would give its image away in an export. With `blend`, each
+    becomes the mean of the tokens that are most like it, one from each of several images.
+    """
 
     def draw(block: int, shape: tuple[int, ...]) -> np.ndarray:
-        return rng.choice(tokens[block], shape[0], replace=shape[0] > len(tokens[block]))
+        images = np.asarray(tokens[block], np.float32)
+        rows = images.reshape(-1, images.shape[-1])
+        drawn = rng.choice(rows, shape[0], replace=shape[0] > len(rows))
+        return np.stack([_blended(row, images) for row in drawn]) if blend else drawn
 
     return _fill(prompts, draw)
+
+
+def _blended(token: np.ndarray, images: np.ndarray) -> np.ndarray:
+    far = np.einsum("ipd,ipd->ip", images, images) - 2 * images @ token
+    nearest = np.argsort(far.min(axis=1), kind="stable")[:_BLENDED_IMAGES]
+    return images[nearest, far.argmin(axis=1)[nearest]].mean(axis=0)
 
 
 def shrunk(prompts: Tree, spread: float) -> Tree:

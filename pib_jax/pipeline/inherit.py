@@ -79,9 +79,7 @@ def _learnt(source: RunFolder, dataset: Dataset) -> list[int]:
     """Validating on the same images again is no leak."""
     if "val" not in dataset.splits:
         return []
-    held = source.images.held_out()
-    trained_on = np.setdiff1d(source.images.seen(), held["content"][held["split"] == b"val"])
-    return np.flatnonzero(leaks.kin_of(dataset, "val", trained_on)).tolist()
+    return np.flatnonzero(leaks.kin_of(dataset, "val", source.images.trained_on())).tolist()
 
 
 def _inherited_weights(

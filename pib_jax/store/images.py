@@ -48,6 +48,14 @@ class RunImages:
         """The `content` digest and `split` of each validation and test image, if they are known."""
         return self.split().held_out
 
+    def trained_on(self) -> np.ndarray:
+        """Those of `seen` that did more than validate."""
+        held = self.held_out()
+        only_val = held["content"][held["split"] == b"val"]
+        if self.path.is_file():
+            only_val = np.setdiff1d(only_val, self._read()[0].contents["train"])
+        return np.setdiff1d(self.seen(), only_val)
+
     def count_seen(self, digests: np.ndarray) -> int:
         return int(np.isin(digests, self.seen()).sum())
 

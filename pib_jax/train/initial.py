@@ -53,9 +53,9 @@ def initial_trainable(engine: Engine, loading: Loading, start: Start, train: Sou
     if "pretrained" in trainable:
         trainable["pretrained"] = engine.backbone.params_for(engine.model.input)
     if prompts := engine.model.prompt_slots():
-        tokens = _patch_tokens(engine, loading, train, rng) if start.prompts == "patches" else None
-        if tokens:
-            prompts = prompt_init.from_tokens(prompts, rng, tokens)
+        sampled = start.prompts in ("patches", "blends")
+        if tokens := sampled and _patch_tokens(engine, loading, train, rng):
+            prompts = prompt_init.from_tokens(prompts, rng, tokens, start.prompts == "blends")
             if start.prompt_spread:
                 prompts = prompt_init.shrunk(prompts, start.prompt_spread)
         else:
@@ -90,5 +90,4 @@ def _patch_tokens(
     if any(block is None for block in blocks):
         logger.warning("This architecture records no block inputs, so the prompts start at random.")
         return []
-    patches = [x[:, prefix_tokens(engine.model.architecture, x.shape[1]) :] for x in blocks]
-    return [x.reshape(-1, x.shape[-1]) for x in patches]
+    return [x[:, prefix_tokens(engine.model.architecture, x.shape[1]) :] for x in blocks]

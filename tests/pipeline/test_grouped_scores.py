@@ -137,4 +137,4 @@ def test_the_range_of_a_sensor_reaches_predictions_and_the_export(toy_settings, 
     script = model.export(tmp_path / "model", ["onnx"]) / "classify.py"
     output = subprocess.run([sys.executable, script, path], capture_output=True, text=True).stdout
     _, row = csv.reader(output.splitlines())
-    np.testing.assert_allclose(np.float32(row[3:-1]), expected, atol=1e-4)
+    np.testing.assert_allclose(np.float32(row[3:5]), expected, atol=1e-4)
