@@ -231,7 +231,9 @@ def test_what_the_parent_trained_on_neither_selects_nor_scores(leaky, toy_settin
     new = {}
     for seed, split in enumerate(("val", "test"), 11):
         new[split] = write(tmp_path / "photos" / split, dict.fromkeys("abc", 4), seed)
-        copy(clean["train"][seed::9], tmp_path / "photos" / split)
+        copy(
+            clean["train"][10 - seed :: -2][:6], tmp_path / "photos" / split
+        )  # Some also validated.
     child = fit(toy_settings, tmp_path / "photos", tmp_path / "run", init_from=parent.workdir)
     for split, score in (
         ("val", child.result["val_score"]),

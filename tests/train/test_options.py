@@ -214,8 +214,8 @@ def test_a_probe_as_the_model_sees_each_image_once(toy_settings, tmp_path, monke
     again = fit(settings, tmp_path / "again")
     for name in ("val_accuracy", "test_accuracy", "temperature"):
         assert once.result[name] == pytest.approx(again.result[name], rel=1e-3)
-    ours, theirs = (restore(tmp_path / name).predictor.detector for name in ("once", "again"))
-    assert ours.limit == pytest.approx(theirs.limit, abs=1e-4)
+    ours, theirs = (restore(tmp_path / name).predictor for name in ("once", "again"))
+    assert ours.detector.limit == pytest.approx(theirs.detector.limit, abs=1e-4)
     assert ours.bank.least_contrast == theirs.bank.least_contrast
     np.testing.assert_array_equal(ours.bank.names, theirs.bank.names)
     np.testing.assert_allclose(ours.bank.features, theirs.bank.features, atol=1e-3)

@@ -46,7 +46,7 @@ def look_at(path: str) -> Look:
     few = small.getcolors(min(_FEW_COLOURS, max(2, grey.width * grey.height // 8))) is not None
     grain = 0.0 if few else _grain(np.asarray(grey), _RINGING * has_ground)
     # Open water is as smooth, but it is neither black nor white anywhere.
-    stark = np.min(grey) < _NEARLY or np.max(grey) > 255 - _NEARLY
+    stark = (levels := np.asarray(grey)).min() < _NEARLY or levels.max() > 255 - _NEARLY
     drawn = stark and (has_ground or not np.ptp(colours, axis=2).any())
     flat = few or bool(drawn and grain <= _MOST_GRAIN)
     thumbnail = np.asarray(grey.resize((_THUMBNAIL, _THUMBNAIL), Image.Resampling.BOX))

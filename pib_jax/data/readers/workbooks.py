@@ -1,6 +1,7 @@
 """The sheets of an Excel or OpenDocument workbook, as lines of text."""
 
 from pathlib import Path
+from typing import Any
 
 import python_calamine as calamine
 
@@ -38,9 +39,9 @@ def read_sheets(path: Path) -> dict[str, list[Line]]:
 
 def _lines(book: calamine.CalamineWorkbook, name: str, merges: bool) -> list[Line]:
     sheet = book.get_sheet_by_name(name, load_merged_cells=merges)
-    rows = sheet.to_python(skip_empty_area=False, preserve_errors=True)
+    rows: list[list[Any]] = sheet.to_python(skip_empty_area=False, preserve_errors=True)
     # A cell that is merged downwards speaks for each of its rows.
-    for (top, left), (bottom, _) in sheet.merged_cell_ranges if merges else ():
+    for (top, left), (bottom, _) in (sheet.merged_cell_ranges or ()) if merges else ():
         for row in rows[top + 1 : bottom + 1]:
             row[left : left + 1] = rows[top][left : left + 1]
     margin = sheet.start[1] if sheet.start else 0
