@@ -53,9 +53,9 @@ def test_the_advice_on_the_probe_gives_the_quoted_score(toy_settings, tmp_path, 
     settings = toy_settings | {"train.probe": True, "train.learning_rate": 0}
     assert main(toys.flags(settings, tmp_path / "tuned")) == 0
     summary = capsys.readouterr().out
-    quoted, advice = re.search(
-        r"which scores ([\d.]+)%.* ((--config\.)?\S+=\w+)", summary
-    ).groups()[:2]
+    quoted, advice = re.search(r"images is ([\d.]+)%.* ((--config\.)?\S+=\w+)", summary).groups()[
+        :2
+    ]
     flag = advice if advice.startswith("--") else f"--config.{advice}"
     assert main([*toys.flags(settings, tmp_path / "probe"), flag]) == 0
     assert f"{toys.result(tmp_path / 'probe')['test_accuracy']:.2f}" == quoted
