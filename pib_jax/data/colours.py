@@ -6,7 +6,7 @@ An export carries a copy of this file's code, so it imports nothing from pib_jax
 import functools
 import io
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ FULL_SIZE = 1 << 26
 """An image of more pixels is shrunk, a strip at a time, so that it is never in memory twice."""
 
 _STRIP = 1 << 22  # Pixels.
+_STRAY = 8  # In spans of the other values.
 _SAME_COLOUR = 2  # Of 255. The many profiles of sRGB differ by their rounding.
 _BITS_PER_SAMPLE, _PHOTOMETRIC, _SAMPLES, _EXTRA_SAMPLES = 258, 262, 277, 338  # TIFF tags.
 _Box = tuple[int, int, int, int]
@@ -123,15 +124,27 @@ def _eight_bits(
 
     top = 1 if image.mode == "F" else 4095 if _tags(image).get(_BITS_PER_SAMPLE) == (12,) else 65535
     black, white = pixel_range or (0, top)
-    extremes = np.array([(one.min(), one.max()) for one in map(values, _strips(image))], float)
-    least, most = float(extremes.min()), float(extremes.max())
+    ends = np.array([(one.min(), one.max()) for one in map(values, _strips(image))], float)
+    least, most = float(ends.min()), float(ends.max())
     if math.isnan(least):
         raise DecodeError("some of its values are NaN")
+    extremes = _without_strays(map(values, _strips(image)), least, most)
     if not pixel_range and (least < 0 or most > top):
         cause = f"its values run from {least:g} to {most:g}, outside 0 to {top}"
-        raise DecodeError(f"{cause}; give black and white as data.pixel_range", (least, most))
+        raise DecodeError(f"{cause}; give black and white as data.pixel_range", extremes)
     # Over the whole range, the high bytes of a colour are its eight bits.
-    return functools.partial(_part, image) if low and not pixel_range else scaled, (least, most)
+    return functools.partial(_part, image) if low and not pixel_range else scaled, extremes
+
+
+def _without_strays(strips: Iterable[np.ndarray], least: float, most: float) -> tuple[float, float]:
+    """A stuck pixel, or the value that means "no data", lies far from all the others."""
+    inner = (one[(one > least) & (one < most)] for one in strips)
+    ends = [float(end) for one in inner if one.size for end in (one.min(), one.max())]
+    if len(set(ends)) < 2:
+        return least, most
+    low, high = min(ends), max(ends)
+    reach = _STRAY * (high - low)
+    return low if least < low - reach else least, high if most > high + reach else most
 
 
 def in_srgb(image: Image.Image) -> Image.Image:

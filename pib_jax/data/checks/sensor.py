@@ -14,7 +14,9 @@ def deep(facts: np.ndarray) -> np.ndarray:
 
 def find_range(facts: np.ndarray) -> tuple[float, ...]:
     """Empty if these images need none."""
-    values = facts["deep_values"][deep(facts)].astype(float)
+    values = facts["deep_values"][deep(facts) & np.isfinite(facts["deep_values"]).all(1)].astype(
+        float
+    )
     if not len(values) or (least := values.min()) == (most := values.max()):
         return ()
     if least < 0 or most - least < most / 4:  # Such as temperatures.

@@ -16,10 +16,10 @@ def about_shortcuts(table: np.ndarray, classes: Sequence[str]) -> None:
     rows = rows[np.argsort(rows["digest"], kind="stable")]  # No order of the classes breaks a tie.
     width, height = rows["width"], rows["height"]
     formats = np.unique(np.char.replace(rows["format"], b"MPO", b"JPEG"), return_inverse=True)[1]
-    by_size = [(width, 1.0 * width * height), (width, width / height)]
+    by_size = [(width, 1.0 * width * height), (width, width / height), (width,), (height,)]
     told = {
         "file format": _told(rows["label"], [formats]),
-        "image size": np.union1d(*(_told(rows["label"], keys) for keys in by_size)),
+        "image size": np.concatenate([_told(rows["label"], keys) for keys in by_size]),
     }
     if not any(map(len, told.values())):
         told = {"file format and image size": _told(rows["label"], [*by_size[0], formats])}

@@ -29,9 +29,11 @@ def with_inferred_groups(listing: Listing, likeness: np.ndarray | None) -> Listi
     table, names = listing.table, []
     nearest = None if likeness is None else likeness["nearest"]
     clues = [
-        clue._replace(keys=_without_catch_alls(table, clue.keys)) for clue in clues_of(listing)
+        one._replace(keys=keys)
+        for clue in clues_of(listing)
+        for one in _readings(table, clue)
+        if _repeats(table, keys := _without_catch_alls(table, one.keys)) >= min(_LEAST_GROUPS)
     ]
-    clues = [clue for clue in clues if _repeats(table, clue.keys) >= min(_LEAST_GROUPS)]
     clues.sort(key=lambda clue: not _keeps_to_classes(table, clue.keys))
     for clue in (*clues, *_bursts(table, likeness)):
         if np.array_equal(group := _widened(table, clue.keys), table["group"]):
@@ -45,6 +47,19 @@ def with_inferred_groups(listing: Listing, likeness: np.ndarray | None) -> Listi
                 table = with_columns(table, group=group)
                 names += [clue.name] * (clue.name not in names)
     return dataclasses.replace(listing, table=table, inferred=tuple(names))
+
+
+def _readings(table: np.ndarray, clue: Clue) -> Iterator[Clue]:
+    """Each class may count its own subjects from 1, but so it would its cameras. A few subjects
+    are likelier if the classes have different numbers of them, or each has few photos."""
+    if not 1 < len(values := np.unique(clue.keys)) < len(table):
+        return
+    yield clue
+    if clue.counted:
+        own, sizes = apart_by(table["label"], clue.keys), _sizes(clue.keys, table["label"])
+        ragged = len(np.unique(own)) < 0.8 * len(values) * len(np.unique(table["label"]))
+        likely = clue.says_subject or ragged or np.median(sizes) <= len(values)
+        yield clue._replace(keys=own, needs_pixels=not likely)
 
 
 def _bursts(table: np.ndarray, likeness: np.ndarray | None) -> Iterator[Clue]:
@@ -106,9 +121,10 @@ def _are_subjects(
     if nearest is not None:
         judged = (keys >= 0) & (_sizes(keys) > 1)
         look_alike = (keys[nearest] == keys)[judged].mean() > (1 + share[judged].mean()) / 2
-    usual, crossing = np.median(in_class), int(not in_classes)
+    usual, crossing = np.median(in_class), int(not (in_classes or clue.says_subject))
     many = _repeats(table, keys) >= _LEAST_GROUPS[crossing] and usual >= _LEAST_IN_CLASS
     small = np.median(_sizes(group)) <= SMALL or usual >= _LEAST_LARGE[crossing]
+    small |= clue.says_subject
     believed = not clue.needs_pixels and (in_classes or not clue.needs_classes)
     return bool(many and (look_alike or (small and believed)))
 

@@ -79,3 +79,21 @@ def test_a_given_range_that_is_far_too_wide_is_remarked_on(tmp_path, caplog):
 def test_other_data_is_read_in_the_range_of_its_model(tmp_path):
     source = write(tmp_path, lambda grey, _: (grey * 4).astype(np.uint16))
     assert open_dataset(source, classes=("a", "b")).pixel_range == ()
+
+
+@pytest.mark.parametrize(
+    ("kind", "offset", "stray", "expected"),
+    [
+        (np.uint16, 0, 65535, (0, 1023)),
+        (np.uint16, 29_024, 0, (29_024, 30_048)),
+        (np.float32, 0, -9999, (0, 1023)),
+        (np.float32, 0, np.inf, (0, 1023)),
+    ],
+)
+def test_a_stuck_pixel_or_a_border_without_data_does_not_set_it(
+    tmp_path, kind, offset, stray, expected
+):
+    def values(grey, _):
+        return np.pad(grey * 4 + offset, (0, 1), constant_values=stray).astype(kind)
+
+    assert open_dataset(write(tmp_path, values)).pixel_range == expected

@@ -28,6 +28,7 @@ def test_each_fact_is_named_with_the_classes_that_it_tells():
     said = cautions(labels, width=sides + 300 * odd, height=sides + 300 * odd)
     assert said.startswith("The image size alone can predict the label ('c').")
     assert "('c')" in cautions(labels, width=sides, height=np.where(odd, sides // 2, sides))
+    assert "('c')" in cautions(labels, width=np.where(odd, 300, sides), height=sides[::-1])
     both = cautions(labels, np.where(labels % 2, "PNG", "JPEG"), 64 + labels // 2)
     assert "format and image size alone can predict the label ('a', 'b', 'c' and 1 more)" in both
 

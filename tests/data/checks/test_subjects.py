@@ -75,6 +75,10 @@ def same_sets(found, expected):
         ("{label}/{label}{person}_{n}.jpg", {}, "id"),
         ("{n}.jpg", {"camera": "{camera}", "seq_id": "{label}{own}", "shot": "{shot}"}, "id"),
         ("{n}.jpg", {"animal": "{id}"}, "id"),
+        ("{label}/{label}{own}S({shot}).jpg", {}, "id"),
+        ("{label}/2024_05_01_hall_a_line_2_part{id}_shot_{shot}_raw.jpg", {}, "id"),
+        ("{label}/{n:04d}_{label}{person}.jpg", {}, "id"),
+        ("{label}/{label}{person}_{n}0.jpg", {}, "id"),  # Every tenth frame.
         # One person is in every class.
         ("{label}/{person}/{shot}.jpg", {}, "own"),
         ("{label}/{person}_{shot}.jpg", {}, "own"),
@@ -83,6 +87,9 @@ def same_sets(found, expected):
         # None of these is a subject.
         ("{n}.jpg", {"camera": "cam{camera}", "site": "{label}"}, "n"),
         ("{n}.jpg", {"age": "{own}", "note": "n/a"}, "n"),
+        ("{n}.jpg", {"camera": "c{own}"}, "n"),
+        ("{label}/exp{own}_num_{lot}.jpg", {}, "n"),
+        ("{label}/e{camera}_{lot}.jpg", {}, "n"),
         ("{label}/Imgs/{n}.jpg", {}, "n"),
         ("{label}/camera{camera}/{n}.jpg", {}, "n"),
         ("{label}/exp{shot}_num_{lot}.jpg", {}, "n"),
@@ -98,13 +105,26 @@ def test_what_is_a_subject(path, columns, subject):
     assert same_sets(inferred(rows, path, **columns), [row[subject] for row in rows])
 
 
+@pytest.mark.parametrize(
+    ("path", "each", "columns"),
+    [
+        ("{label}/{own:03d}/{shot}.jpg", 5, {}),
+        ("{label}/video{own}/{shot}.jpg", 40, {}),
+        ("{n}.jpg", 9, {"seq_id": "{own}"}),
+    ],
+)
+def test_each_class_may_count_its_few_subjects_from_one(path, each, columns):
+    rows = photos(6, each)
+    assert same_sets(inferred(rows, path, **columns), [row["id"] for row in rows])
+
+
 def test_a_second_clue_cannot_join_everything():
     rows = photos(each=12)
     found = inferred(rows, "{label}/{id}/{shot}.jpg", day="day{shot}")
     assert same_sets(found, [row["id"] for row in rows])
 
 
-@pytest.mark.parametrize("path", ["{label}/kind{id}/{n}.jpg", "{label}/video{own}/{shot}.jpg"])
+@pytest.mark.parametrize("path", ["{label}/kind{id}/{n}.jpg", "{label}/{own}/{shot}.jpg"])
 def test_a_few_large_folders_are_subjects_only_if_their_pixels_say_so(path):
     rows = photos(subjects=5, each=40)
     numbers = np.arange(len(rows))
