@@ -17,6 +17,7 @@ from pib_jax.models.backbone import load_backbone
 from pib_jax.registry import CUSTOM_BACKBONES
 
 
+@pytest.mark.heavy
 def test_the_documented_file_trains_resumes_and_evaluates(toy_settings, tmp_path):
     page = (toys.ROOT / "docs" / "extending.md").read_text(encoding="utf-8")
     (file := tmp_path / "mine.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1])

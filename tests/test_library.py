@@ -37,6 +37,7 @@ def test_load_says_nothing_and_changes_nothing(finished_run):
     quietly(f"pib_jax.load({str(finished_run)!r})")
 
 
+@pytest.mark.heavy
 def test_fit_on_tfds_data_says_nothing_and_changes_nothing(vit, tmp_path):
     kinds = import_tfds().features
     rows = [{"image": picture(n), "label": n % 2} for n in range(40)]

@@ -121,6 +121,7 @@ def test_a_failed_version_check_is_named_in_one_line(toy_settings, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.heavy
 def test_the_plugin_without_a_card_costs_one_line(toy_settings, tmp_path):
     path = stand_ins.programs(tmp_path / "bin", nvidia_smi="exit 9")
     env = stand_ins.broken_cuda(tmp_path / "site") | {"PATH": path}

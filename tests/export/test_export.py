@@ -194,6 +194,7 @@ def lean_python(tmp_path_factory):
 
 
 @pytest.mark.parametrize("backbone", ["vit", "swin"])
+@pytest.mark.heavy
 def test_the_script_gives_predicts_answers_without_jax(
     toy_settings, photos, lean_python, tmp_path, request, capsys, backbone
 ):

@@ -101,6 +101,7 @@ def test_paces_noise_is_normal_per_channel_and_shared_by_an_images_tokens(block,
     np.testing.assert_allclose(np.cov(noise[:, 0].T), sigma**2 * np.eye(5), atol=0.08 * sigma**2)
 
 
+@pytest.mark.heavy
 def test_paces_step_is_two_noisy_passes_of_a_textbook_vit(toy_settings):
     """A method that only listens reports the key of each site, from which the noise follows."""
     heard = []
@@ -171,6 +172,7 @@ def test_a_bundled_method_imports_only_public_names_and_has_its_keys_defaults(na
     assert own == dataclasses.asdict(PARTS[name]())
 
 
+@pytest.mark.heavy
 def test_added_as_a_users_own_they_give_the_same_losses_on_any_devices(toy_settings):
     """All three at once, with PIB's regularisers."""
     extend.add_prompt_transform("fourier", vfpt.FourierPrompts)

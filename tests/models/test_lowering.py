@@ -94,6 +94,7 @@ def test_every_method(vit, platform, method):
 
 @on_both
 @pytest.mark.parametrize("kind", ["vit", "swin"])
+@pytest.mark.heavy
 def test_remat_with_noise_and_odd_shallow_prompts(request, platform, kind):
     settings = {"train.remat": True, "model.drop_path": 0.1, "model.prompt_dropout": 0.1}
     for prompts in ("deep", "shallow"):

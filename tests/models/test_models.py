@@ -104,6 +104,7 @@ def test_the_last_block_can_be_cut_to_its_class_token(vit):
 
 @pytest.mark.parametrize("kind", ["vit", "swin"])
 @pytest.mark.parametrize("prompts", ["deep", "shallow"])
+@pytest.mark.heavy
 def test_jvp_goes_through_a_model_with_the_reference_kernels(request, kind, prompts):
     """Its derivative along a direction is what the fast kernels' gradient says."""
     lengths = (2, 1) if kind == "vit" else (2, 1, 3)
@@ -189,6 +190,7 @@ def test_a_large_key_bias_costs_bfloat16_no_digits(tmp_path, tuning):
 
 
 @pytest.mark.parametrize("kind", ["vit", "swin"])
+@pytest.mark.heavy
 def test_peft_starts_as_the_identity_with_the_parameters_of_its_formula(request, kind):
     folder = request.getfixturevalue(kind)
     widths = [WIDTH] * 2 if kind == "vit" else [8, 8, 16]

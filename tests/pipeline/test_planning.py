@@ -94,6 +94,7 @@ def test_a_time_that_cannot_be_kept_is_told_once_and_first(open_run, tmp_path, c
     assert 0 < toys.result(tmp_path)["counted_seconds"] < 600
 
 
+@pytest.mark.heavy
 def test_a_stored_plan_outlives_the_machine_and_the_defaults(open_run, tmp_path, monkeypatch):
     """The stopped run resumes, and the whole one's config repeats it."""
     monkeypatch.chdir(tmp_path)

@@ -140,6 +140,7 @@ def test_two_hosts_crop_on_their_devices_and_save_when_they_diverge(toy_settings
     assert two[0]["task_loss"] == pytest.approx(one[0]["task_loss"], rel=1e-2)
 
 
+@pytest.mark.heavy
 def test_two_hosts_save_and_stop_when_one_is_told_to(settings, unbroken, tmp_path):
     (file := tmp_path / "stop.py").write_text(toys.signal_at_step("SIGTERM", 7))
     command = flags(settings | {"train.devices": 0}, tmp_path / "run")

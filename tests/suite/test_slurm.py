@@ -110,6 +110,7 @@ def test_a_job_that_finds_no_gpu_stops_and_the_suite_says_why(
     assert not list(tmp_path.glob("suite/runs/*/*/*/config.json"))
 
 
+@pytest.mark.heavy
 def test_a_job_asks_for_memory_and_inherits_no_allocation(
     cluster, toy_settings, tmp_path, monkeypatch, capsys
 ):

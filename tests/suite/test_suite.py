@@ -224,6 +224,7 @@ def test_all_runs_of_a_task_get_the_first_ones_automatic_choices(settings, tmp_p
     assert [toys.result(tmp_path / row["run"])["epochs"] for row in rows(tmp_path)] == [7] * 4
 
 
+@pytest.mark.heavy
 def test_each_backbone_of_a_suite_gets_its_own_head_rate(settings, tmp_path):
     weights = toys.vit_weights()
     weights["norm.weight"] *= 99
@@ -339,6 +340,7 @@ def test_a_study_runs_end_to_end(settings, tmp_path, study, columns):
 
 
 @pytest.mark.parametrize("benchmark", ["vtab", "fgvc", "hta"])
+@pytest.mark.heavy
 def test_a_benchmarks_config_runs_end_to_end(settings, swin, tmp_path, benchmark):
     short = {"suite.seeds": 0, "suite.methods": "vpt", "train.epochs": 1}
     short |= {"model.backbone": swin} if benchmark == "hta" else {}
