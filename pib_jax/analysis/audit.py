@@ -40,7 +40,7 @@ def audit(
         listing = dataclasses.replace(listing, inventory=Inventory())
     embed = Embedder(backbone, image_size, workers)
     found = inspect_listing(listing, rule, workers=workers, fresh=True)
-    if reason := report.why_untrainable(found.dataset):
+    if reason := report.why_untrainable(found):
         raise UserError(f"{listing.name} {reason}")
     dataset = found.dataset
     before = table = dataset.table[dataset.table["split"] != ""]

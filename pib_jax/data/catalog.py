@@ -93,7 +93,7 @@ def open_dataset(
         report.refuse_unreadable(found, source, root)
     if not found.dataset.splits:
         raise UserError(f"{source} has no readable image.")
-    if classes is None and (reason := report.why_untrainable(found.dataset)):
+    if classes is None and (reason := report.why_untrainable(found)):
         raise UserError(f"{source} {reason}")
     warnings = report.warn(found, source, root)
     skipped = [f"{len(found.unreadable):,} unreadable image(s) were skipped."] * bool(

@@ -65,7 +65,9 @@ def inspect_listing(
     dataset = Dataset.of(found, chosen, drawn)
     cautions = (*(str(one) for one in remarks if isinstance(one, Caution)), *_conflicts(dataset))
     dataset = dataclasses.replace(dataset, grouping=_grouping(found), cautions=cautions)
-    return Inspection(dataset, unreadable, found.inventory, remarks, scan.facts)
+    guessed = listing.variant == "manifest" and not given.label_column
+    doubt = anomalies.why_no_classes(found.table, found.classes) if guessed else ""
+    return Inspection(dataset, unreadable, found.inventory, remarks, scan.facts, doubt)
 
 
 def _in_training_range(

@@ -99,7 +99,9 @@ def test_ctrl_c_in_the_first_seconds(toy_settings, tmp_path, seconds):
 def test_the_next_command_clears_what_a_killed_one_left(
     finished_run, toy_settings, tmp_path, command
 ):
-    kill = "import numpy, os, pib_jax.outputs as o\no.put = numpy.save = lambda *_, **__: os._exit(9)"
+    kill = (
+        "import numpy, os, pib_jax.outputs as o\no.put = numpy.save = lambda *_, **__: os._exit(9)"
+    )
     arguments = {
         "export": [f"--output={tmp_path / 'out'}", "--formats=onnx"],
         "predict": [

@@ -53,17 +53,21 @@ def about_pixels(table: np.ndarray, reading: Reading) -> None:
         )
 
 
-def about_labels(table: np.ndarray, classes: Sequence[str]) -> None:
+def why_no_classes(table: np.ndarray, classes: Sequence[str]) -> str:
+    """A sentence, if the labels seem to be of another kind."""
     if listed := _list_among(classes):
-        remark(
-            f"Labels such as {listed!r} look like several labels per image, which is not "
-            "supported. Each combination is a class of its own."
+        return (
+            f"Labels such as {listed!r} look like several labels per image, which is not supported."
         )
     if _are_measurements(classes, len(table)):
-        remark(
+        return (
             f"Labels such as {classes[0]} and {classes[-1]} look like measurements, and regression "
-            "is not supported. Each value is a class of its own, so sort them into a few ranges."
+            "is not supported."
         )
+    return ""
+
+
+def about_labels(table: np.ndarray, classes: Sequence[str]) -> None:
     tested = table["label"][table["given_split"] == "test"]
     if "train" in table["given_split"] and len(tested) >= 10 and len(set(tested)) == 1:
         caution(

@@ -34,6 +34,8 @@ class Inspection:
     inventory: Inventory | None
     remarks: list[str]
     sketches: np.ndarray  # By `record`, if near-copies were looked for.
+    # Why a table's labels may be no classes. Folders, or a column that was named, say that they are.
+    doubt: str = ""
 
     @property
     def unreadable(self) -> list[str]:
@@ -103,8 +105,14 @@ def refuse_unreadable(found: Inspection, source: str, root: str) -> None:
         raise UserError("\n".join(lines))
 
 
-def why_untrainable(dataset: Dataset) -> str | None:
+def why_untrainable(found: Inspection) -> str | None:
     """The rest of a sentence about the data set, if no model can be trained on it."""
+    dataset = found.dataset
+    if found.doubt:
+        return (
+            f"may have no classes. {found.doubt} If each value is a class of its own, name the "
+            "column as data.label_column."
+        )
     if "train" not in dataset.rows:
         return "has no training images. Add a train split, or leave the images unsplit."
     present = np.flatnonzero(_counts(dataset, "train"))
@@ -229,7 +237,7 @@ def describe(found: Inspection, limit: int | None = 20, more: Sequence[str] = ()
     for title, (items, shown) in problems.items():
         if items:
             lines += ["", f"{title}: {len(items):,}", *_indented(items, shown)]
-    if reason := why_untrainable(dataset):
+    if reason := why_untrainable(found):
         lines += ["", f"This data set {reason}"]
     elif not any(items for items, _ in problems.values()):
         lines += ["", "No problems found."]

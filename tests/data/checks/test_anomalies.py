@@ -8,8 +8,9 @@ from PIL import Image
 from pib_jax.data.catalog import open_dataset, read_listing
 from pib_jax.data.checks import anomalies
 from pib_jax.data.images import decode
-from pib_jax.data.reading import Reading, collecting_remarks
+from pib_jax.data.reading import Reading
 from pib_jax.data.table import new_table
+from pib_jax.errors import UserError
 
 
 def pages(path, pixels):
@@ -70,10 +71,18 @@ TAGS = ["a", "b", "a b c", "b c", "a c", "c b a", "c a"]
     ],
 )
 def test_labels(classes, images, warning):
-    with collecting_remarks() as remarks:
-        table = new_table([""] * images, label=np.arange(images) % len(classes))
-        anomalies.about_labels(table, classes)
-    assert [warning in remark for remark in remarks] == [True] * bool(warning)
+    why = anomalies.why_no_classes(new_table([""] * images), classes)
+    assert warning in why and bool(why) == bool(warning)
+
+
+def test_a_table_of_lists_does_not_train_until_its_column_is_named(tmp_path):
+    write_classes(tmp_path, {"images": 6})
+    rows = (f"images/{n}.png,{('rust', 'scab', 'rust|scab')[n % 3]}\n" for n in range(6))
+    (source := tmp_path / "a.csv").write_text("path,label\n" + "".join(rows))
+    with pytest.raises(UserError, match=r"several labels per image.*data\.label_column"):
+        open_dataset(str(source))
+    listing = read_listing(str(source), reading=Reading(label_column="label"))
+    assert len(open_dataset(str(source), listing=listing).classes) == 3
 
 
 def test_one_label_for_every_test_image(tmp_path, caplog):
