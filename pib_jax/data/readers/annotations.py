@@ -7,6 +7,7 @@ from typing import Any
 from defusedxml import ElementTree
 
 from pib_jax.data.readers.delimited import Line, Table, as_text
+from pib_jax.data.readers.text import split_in_name
 from pib_jax.errors import UserError
 
 
@@ -39,7 +40,7 @@ def read_coco(path: Path, coco: dict[str, Any]) -> Table:
 
 
 def read_cvat(path: Path) -> Table:
-    """An image's labels are those of its tags; in a file without any, those of its shapes."""
+    """An image's labels are those of its tags; and of its shapes, if some image has only those."""
     try:
         root = ElementTree.parse(path).getroot()
     except OSError as error:
@@ -48,14 +49,21 @@ def read_cvat(path: Path) -> Table:
         raise UserError(f"{path} is not plain, valid XML ({error}). Export it again.") from None
     if root.tag != "annotations" or root.find("image[@name]") is None:
         raise NoImagesError(f'{path} lists no images. Of XML files, "CVAT for images" is read.')
-    marks = "*[@label]" if root.find("image/tag") is None else "tag"
-    images = [
-        (image.get("name"), [mark.get("label") for mark in image.findall(marks)], image.attrib)
-        for image in root.findall("image")
-    ]
+    images = root.findall("image[@name]")
+    tagged = all(image.find("tag") is not None for image in root.findall("image/*[@label]/.."))
+    subsets = {image.get("subset", "default") for image in images}
+    splits = {subset: split_in_name(subset) for subset in subsets}
     # CVAT calls the subset `default` unless someone has named it.
-    split = all(about.get("subset", "default") != "default" for *_, about in images)
-    return _table(path, [(*row, {"subset": a["subset"]} if split else {}) for *row, a in images])
+    if has_splits := any(splits.values()):
+        splits["default"] = None if "train" in splits.values() else "train"
+
+    def row(image: Any) -> tuple[Any, ...]:
+        labels = [mark.get("label") for mark in image.findall("tag" if tagged else "*[@label]")]
+        subset = image.get("subset", "default")
+        split = {"split": splits[subset] or subset} if has_splits else {}
+        return image.get("name"), labels, split | {"CVAT subset": subset}
+
+    return _table(path, list(map(row, images)))
 
 
 def _table(path: Path, images: Sequence[tuple[Any, ...]]) -> Table:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -34,6 +35,8 @@ GROUP_NAMES = re.compile(
     r"(group|patient|subject|person|participant|specimen)(id|no|number)?"
     r"|(case|study|lesion|slide|part|video|sequence|session)(id|no|number)|serial(no|number)?"
 )
+# These may also name a motif, a kind of product or a whole campaign, of which there are few.
+_VAGUE_GROUPS = re.compile(r"subject|person|(study|sequence|session)\w+|part(no|number)")
 # Of several, the first of these is taken, or else a column whose groups hold its groups whole.
 _GROUP_ORDER = ("group", "patient", "subject", "person", "participant", "specimen", "case", "study")
 LEAST_GROUPS = 4
@@ -92,7 +95,8 @@ def find_columns(
         return None
     # A class may be called `target` or `person`, and that gives its column of marks no role.
     marks = [] if reading.label_column else _marks(table, path)
-    header = ["" if column in marks else name for column, name in enumerate(table.header)]
+    aside = {*marks, *_legend(table, path)}
+    header = ["" if column in aside else name for column, name in enumerate(table.header)]
     rest = dataclasses.replace(table, header=header)
     label = _one(rest, "label", reading)
     splits = _split_column(rest, reading, {path, label}, split)
@@ -116,6 +120,18 @@ def _marks(table: Table, path: int) -> list[int]:
     lines = sample(table.lines)
     single = sum(sum(bool(truth(line.cell(c))) for c in found) == 1 for line in lines)
     return found if len(found) > 2 and single >= max(0.9 * len(lines), 2 * len(found)) else []
+
+
+def _legend(table: Table, path: int) -> list[int]:
+    """A short list of classes, beyond an empty column to the right of the table."""
+    width = len(table.header)
+    gaps = (i for i in range(path, width) if not table.header[i] and _values(table, i) == {""})
+    return [
+        column
+        for column in range(next(gaps, width), width)
+        if bare_name(table.header[column]) in " ".join(_HEADERS["label"]).split()
+        and not any(line.cell(column) for line in table.lines[len(table.lines) // 2 :])
+    ]
 
 
 def _is_binary(table: Table, column: int) -> bool:
@@ -168,7 +184,11 @@ def _values(table: Table, column: int) -> set[str]:
 
 
 def _are_one_hot(table: Table, columns: list[int]) -> bool:
-    """A 0 or a 1 in most cells of every column, and a 1 in most rows."""
+    """A 0 or a 1 in most cells of every column, and a 1 in most rows; or one tick in each row."""
+    rows = (tuple(is_marked(line.cell(column)) for column in columns) for line in table.lines)
+    ticks = list(itertools.takewhile(lambda row: None not in row and row.count(True) == 1, rows))
+    if len(ticks) == len(table.lines) and len(set(ticks)) == len(columns) > 1:
+        return True
     others = (sum(truth(line.cell(column)) is None for line in table.lines) for column in columns)
     if len(columns) < 2 or any(2 * count >= len(table.lines) for count in others):
         return False
@@ -179,6 +199,11 @@ def _are_one_hot(table: Table, columns: list[int]) -> bool:
 def truth(cell: str) -> bool | None:
     number = whole_number(cell)
     return _TRUTH.get(fold(cell) if number is None else str(number))
+
+
+def is_marked(cell: str) -> bool | None:
+    """In a class's column."""
+    return bool(cell) if fold(cell) in ("", "x", "✓", "✔") else truth(cell)
 
 
 def _split_column(table: Table, reading: Reading, taken: set[int | None], split: str) -> int | None:
@@ -245,6 +270,15 @@ def most_groups(labels: Sequence[object], groups: Sequence[object]) -> int:
     return max(collections.Counter(label for label, _ in pairs).values())
 
 
+def _declares_groups(header: str, cells: list[str], labels: list[str]) -> bool:
+    """Any other column is only a clue, from which groups may be inferred."""
+    if all(fold(cell) in _TRUTH and not cell.isdecimal() for cell in set(cells) - {""}):
+        return False
+    keys = [cell or row for row, cell in enumerate(cells)]
+    vague = _VAGUE_GROUPS.fullmatch(bare_name(header))
+    return not vague or most_groups(labels, keys) >= LEAST_GROUPS
+
+
 def _group_column(
     table: Table, reading: Reading, taken: set[int | None], label: int | None
 ) -> int | None:
@@ -258,6 +292,7 @@ def _group_column(
     found = [i for i in found if not _is_binary(table, i) or label is not None]  # A class's marks.
     cells = {i: [group_of_cell(line.cell(i)) for line in table.lines] for i in found}
     labels = [line.cell(label) for line in table.lines]
+    found = [i for i in found if _declares_groups(table.header[i], cells[i], labels)]
     few = {i for i in found if most_groups(labels, cells[i]) < LEAST_GROUPS}
 
     def rank(column: int) -> list[bool]:

@@ -5,7 +5,7 @@ import dataclasses
 import io
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,8 @@ from pib_jax.errors import UserError
 _DELIMITERS = ",;\t|"
 SPACES = ("  ", " ")
 """The delimiters of aligned columns: two spaces or more, and any number."""
+_QUOTED = re.compile("['\u2018“„«](.+)['\u2019”“»]")
+_AS_TEXT = re.compile(r"""="(.*)"|'(\d+|\s*[=+\-@\uff1d\uff0b\uff0d\uff20].*)""", re.DOTALL)
 TITLE_ROWS = 50  # How far down the header may be.
 
 
@@ -93,7 +95,7 @@ def lines_of(path: Path, text: str, delimiter: str, *, checked: bool = True) -> 
             if checked and reader.line_num > start + 1:
                 spanned = physical[start : reader.line_num]
                 list(csv.reader(spanned, delimiter=delimiter, skipinitialspace=True, strict=True))
-            if (line := Line.of(start + 1, (_unwrap(cell.strip()) for cell in row))).cells:
+            if (line := Line.of(start + 1, _unwrapped([cell.strip() for cell in row]))).cells:
                 yield line
             start = reader.line_num
     except csv.Error:
@@ -115,6 +117,22 @@ def top_lines(
     }
 
 
-def _unwrap(cell: str) -> str:
-    """`="007"` is how exports keep a spreadsheet from reading text as a number."""
-    return cell[2:-1] if cell.startswith('="') and cell.endswith('"') else cell
+def resplit(path: Path, line: Line, width: int, names_image: Callable[[str], bool]) -> Line:
+    """A row that was typed with another delimiter, or into one cell."""
+    if len(line.cells) == 1 < width and not names_image(line.cells[0]):
+        for row, *_ in filter(None, top_lines(path, line.cells[0]).values()):
+            if 1 < len(row.cells) <= width and any(map(names_image, row.cells)):
+                return Line(line.number, row.cells)
+    return line
+
+
+def unquoted(name: str) -> str:
+    """Without the single or curly quotes around it."""
+    return match[1] if (match := _QUOTED.fullmatch(name)) else name
+
+
+def _unwrapped(cells: list[str]) -> Iterator[str]:
+    """`="007"` and `'007` keep a spreadsheet from reading text as a number or a formula."""
+    quotes = bool(cells) and unquoted(cells[0]) != cells[0]
+    for cell in map(unquoted, cells) if quotes else cells:
+        yield match[2] or match[1] if (match := _AS_TEXT.fullmatch(cell)) else cell

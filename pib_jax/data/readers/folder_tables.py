@@ -1,12 +1,13 @@
 """Which of a folder's tables give its labels or its groups, and why each other one does not."""
 
+import contextlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pib_jax.data.dataset import Listing
-from pib_jax.data.readers import folders, tables, text
+from pib_jax.data.readers import folders, places, tables, text
 from pib_jax.data.readers.annotations import NoImagesError
 from pib_jax.data.readers.inventory import TABLE_SUFFIXES, UNLABELLED_TABLES, UNUSED_TABLES, doubt
 from pib_jax.data.readers.manifest import LabelsError, Manifest, by_split, open_manifests
@@ -17,11 +18,9 @@ from pib_jax.data.reading import FOLDERS, Reading, remark
 from pib_jax.data.table import UNSPLIT
 from pib_jax.errors import UserError
 
+_MOST_TEXTS = 20  # More are notes, or one for each image.
 _DEEPEST_TABLE = 2  # As in default/train/0000.parquet.
 _FOLDERS_INSTEAD = f"If the folders are the classes, set data.label_column={FOLDERS}."
-_PLACE = re.compile(
-    r"(site|cam|camera|line|station|session|day|lot|run|batch|set|folder|upload)[a-z]?\d*|\d{6,}"
-)
 _SHARD = re.compile(r"(.*?)\d+(?:-of-(\d+).*)?")
 
 
@@ -36,7 +35,11 @@ class FolderTables:
         self._unrelated: list[UserError] = []  # Of tables that name no images.
         self._opened: list[Manifest] = []  # Every table that names images.
         if reading.label_column != FOLDERS:
-            self.chosen = self._choose([root]) or self._choose(list(_table_folders(root)))
+            self.chosen = (
+                self._choose(_tables_in([root]))
+                or self._choose(_tables_in(_table_folders(root)))
+                or self._choose(_texts_with_headers(root, reading))
+            )
         if self.chosen:
             self._add_class_folders()
 
@@ -48,8 +51,16 @@ class FolderTables:
         if (told or len(names) < 2) and (problems := [*self._problems.values(), *self._unrelated]):
             raise problems[0]
         storage = self._unreadable and any(text.names_no_class([name]) for name in names)
-        if self._problems and (storage or _are_places(names)):
+        if self._problems and (storage or places.are_places(names)):
             raise UserError(f"{next(iter(self._problems.values()))} {_FOLDERS_INSTEAD}")
+        for one in self._opened:
+            if one.table.path in self._problems and places.may_label(one, main):
+                raise UserError(f"{self._problems[one.table.path]} {_FOLDERS_INSTEAD}")
+        if self.reading.label_column != FOLDERS and (note := places.unread_annotation(main)):
+            raise UserError(
+                f"The folders {', '.join(names[:5])} look like parts of the data, and files such "
+                f"as {note} are not read. Add a table of paths and labels. {_FOLDERS_INSTEAD}"
+            )
 
     def complete(self, listing: Listing) -> Listing:
         """Adds the groups from a table of their own, and says why other tables were not used."""
@@ -85,7 +96,7 @@ class FolderTables:
             for split, folder in splits.items()
             if split not in (UNSPLIT, *covered) and len(folder.folders) > 1
             for child in folders.class_folders(folder).values()
-            for path in child.images()
+            for path in folders.class_images(child)
         ]
         if UNSPLIT in covered and any(row.split == "train" for row in rows):
             return
@@ -106,16 +117,15 @@ class FolderTables:
         names = [folder.name for folder in self.root.folders if folder.has_images()]
         header = "label" if one.columns.label is None else one.table.header[one.columns.label]
         vague = text.bare_name(header).startswith(("category", "target"))
-        storage = _are_places(names) or any(text.names_no_class([name]) for name in names)
+        storage = places.are_places(names) or any(text.names_no_class([name]) for name in names)
         if vague and len(names) > 1 and not storage:
             doubt(
                 f"The labels may be {header!r} in {one.table.path}, or the folders "
                 f"{', '.join(names[:5])}. Set data.label_column to that column, or to {FOLDERS}."
             )
 
-    def _choose(self, places: Sequence[Folder]) -> list[Manifest]:
-        paths = (Path(f) for place in places for f in place.files)
-        opened = (m for p in paths if p.suffix.lower() in TABLE_SUFFIXES for m in self._open(p))
+    def _choose(self, paths: Iterable[Path]) -> list[Manifest]:
+        opened = (manifest for path in paths for manifest in self._open(path))
         chosen = [manifest for same in by_split(opened) for manifest in self._one_of(same)]
         if chosen and not self.reading.label_column and self._folders_say_the_same(chosen):
             return []
@@ -182,18 +192,13 @@ class FolderTables:
         ):
             return False
         rows = [row for manifest in chosen for row in manifest.labelled_rows]
-        prefix = f"{self.root.path}{os.sep}"
-        agree = [
-            text.class_key(row.label)
-            in map(text.class_key, Path(row.path.removeprefix(prefix)).parts[:-1])
-            for row in rows
-        ]
+        splits = folders.split_folders(self.root)
+        tops = [f"{folder.path}{os.sep}" for folder in splits.values()]
+        agree = [text.class_key(row.label) in _folder_below(tops, row.path) for row in rows]
         names = {text.class_key(folder.name) for folder in self.root.folders}
         if not any(agree) and not names & {text.class_key(row.label) for row in rows}:
             return False
-        if any(
-            one.columns.split is not None for one in chosen
-        ) and UNSPLIT in folders.split_folders(self.root):
+        if UNSPLIT in splits and any(one.columns.split is not None for one in chosen):
             return False
         for one in chosen:
             self._reasons[str(one.table.path)] = (
@@ -218,9 +223,24 @@ def _are_shards(paths: list[Path]) -> bool:
     return True
 
 
-def _are_places(names: list[str]) -> bool:
-    """Whether folders say where or when photos were taken. Beside a table, those are no classes."""
-    return text.names_no_class(names) or all(_PLACE.fullmatch(text.bare_name(n)) for n in names)
+def _folder_below(tops: list[str], path: str) -> list[str]:
+    """The class that the folders would give an image, if any."""
+    below = (path.removeprefix(top).partition(os.sep) for top in tops if path.startswith(top))
+    return [text.class_key(name) for name, _, rest in below if rest]
+
+
+def _tables_in(found: Iterable[Folder]) -> Iterator[Path]:
+    files = (Path(path) for folder in found for path in folder.files)
+    return (path for path in files if path.suffix.lower() in TABLE_SUFFIXES)
+
+
+def _texts_with_headers(root: Folder, reading: Reading) -> Iterator[Path]:
+    """A spreadsheet saves "Text" and "Unicode Text" as .txt."""
+    texts = [Path(path) for path in root.files if path.lower().endswith(".txt")]
+    for path in texts if len(texts) <= _MOST_TEXTS else ():
+        with contextlib.suppress(UserError):
+            if tables.has_header(path, reading):
+                yield path
 
 
 def _table_folders(folder: Folder, depth: int = 1) -> Iterator[Folder]:

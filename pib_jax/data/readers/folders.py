@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+from collections.abc import Iterator
 
 from pib_jax.data.dataset import Listing
 from pib_jax.data.readers import text
@@ -71,7 +72,7 @@ def read_folders(root: Folder, splits: dict[str, Folder], confirmed: bool) -> Li
         Row(path, names[name], split, folders[name].path, None)
         for split, folders in found.items()
         for name in text.natural_order(folders)
-        for path in folders[name].images()
+        for path in class_images(folders[name])
     ]
     places = {row.label: str(row.file) for row in reversed(rows)}
     if not places:
@@ -128,6 +129,19 @@ def class_folders(parent: Folder) -> dict[str, Folder]:
             )
     blank = without_label(folders, lambda name: parent.walk.keeps(str(folders[name].path)))
     return {name: folder for name, folder in folders.items() if name not in blank}
+
+
+def class_images(folder: Folder) -> list[str]:
+    """Without those in a folder such as `oak/unlabelled`, unless the class has no others."""
+
+    def labelled(parent: Folder) -> Iterator[str]:
+        for entry in parent.contents[0]:
+            if not isinstance(entry, Folder):
+                yield from [entry] * (entry in parent.loose_images)
+            elif not says_no_label(entry.name) or entry.walk.keeps(str(entry.path)):
+                yield from labelled(entry)
+
+    return list(labelled(folder)) or list(folder.images())
 
 
 def refuse_dangling_links(folder: Folder) -> None:

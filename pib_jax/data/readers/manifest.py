@@ -9,13 +9,15 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from pib_jax.data.readers.annotations import NoImagesError
-from pib_jax.data.readers.columns import Columns, find_columns, named, sample
+from pib_jax.data.readers.columns import Columns, find_columns, named, sample, split_of_cell
 from pib_jax.data.readers.delimited import Line, Table, place_in
+from pib_jax.data.readers.headers import has_image_suffix
 from pib_jax.data.readers.paths import ImageIndex, PathFinder, path_parts
 from pib_jax.data.readers.rows import Row
 from pib_jax.data.readers.table_rows import NO_LABEL, read_row, without_totals
 from pib_jax.data.readers.tables import read_tables
-from pib_jax.data.readers.text import split_name, tidy
+from pib_jax.data.readers.text import fold, split_in_name, tidy
+from pib_jax.data.readers.unlabelled import says_no_label
 from pib_jax.data.reading import Reading, collecting_remarks
 from pib_jax.data.table import UNSPLIT
 from pib_jax.errors import UserError
@@ -89,7 +91,7 @@ def open_manifests(path: Path, split: str, index: ImageIndex, reading: Reading) 
 
     found, unrelated = [], []
     for table in (tables := read_tables(path, reading, names_image)):
-        own = split_name(table.sheet) if len(tables) > 1 else None
+        own = split_in_name(table.sheet) if len(tables) > 1 else None
         try:
             found.append(_manifest(table, own or split, direct, index, reading, names_image))
         except NoImagesError as error:
@@ -100,7 +102,30 @@ def open_manifests(path: Path, split: str, index: ImageIndex, reading: Reading) 
             raise
     if not found:
         raise unrelated[0]
+    _refuse_lost_sheets(found, reading)
     return [one for one in found if one.columns.labelled] or found
+
+
+def _refuse_lost_sheets(sheets: list[Manifest], reading: Reading) -> None:
+    """A sheet may go unused if it repeats images, or lists some that are meant to have no label."""
+    used = [one for same in by_split(m for m in sheets if m.columns.labelled) for one in same]
+    if not used and len(sheets) > 1 and all(len(one.table.header) == 1 for one in sheets):
+        raise UserError(
+            f"{sheets[0].table.path} has only lists of images. If each sheet is a class, give each "
+            "a column `label` with the class's name."
+        )
+    listed = {row.path for one in used for row in one.rows}
+    for one in sheets if used else ():
+        new = [row.path not in listed for row in one.rows]
+        if one.columns.labelled and any(new):
+            raise LabelsError(
+                f"{one.table.at(0)} has no split, and other sheets have. Put train, val or test in "
+                "its name, or hide it."
+            )
+        withheld = one.split == "test" or says_no_label(one.table.sheet)
+        if new and all(new) and len(one.table.header) > 1 and not withheld:
+            lacks = one.table.lacks(reading.label_column, "names the labels")
+            raise LabelsError(f"{lacks} Give it the other sheets' header, or hide it.")
 
 
 def by_split(manifests: Iterable[Manifest]) -> list[list[Manifest]]:
@@ -121,12 +146,12 @@ def _manifest(
     reading: Reading,
     names_image: Callable[[str], bool],
 ) -> Manifest:
-    table = table.with_lines([line for line in table.lines if not _is_comment(line, direct)])
     if table.is_from_check and "root" in table.header and table.lines:
         # Its paths start from the data's folder, unless it has been moved there.
         root = table.path.parent / table.lines[0].cell(table.header.index("root"))
         if not any(direct.finds(line.cell(0)) for line in sample(table.lines)):
             direct = PathFinder(Path(os.path.realpath(root)))
+    table = table.with_lines([line for line in table.lines if not _is_comment(line, direct)])
     with collecting_remarks():
         columns = _columns(table, reading, names_image, split)
     with collecting_remarks() as remarks:
@@ -135,7 +160,8 @@ def _manifest(
         columns, lines = _columns(table, reading, names_image, split), table.lines
         search = _search(table, columns, split, direct, index)
         try:
-            rows = [read_row(table, columns, n, split, search or direct) for n in range(len(lines))]
+            find = search or (lambda line: direct(line.cell(columns.path)))
+            rows = [read_row(table, columns, n, split, find) for n in range(len(lines))]
         except UserError as error:
             counts = all(line.cell(columns.path).isdecimal() for line in lines)
             if counts and not (columns.labelled or named(table.header, "path", reading)):
@@ -159,12 +185,13 @@ def _columns(
 
 
 def _is_comment(line: Line, find: PathFinder) -> bool:
-    return line.cell(0).startswith("# ") and not find.finds(line.cell(0))
+    start = "#" if len(line.cells) == 1 and not has_image_suffix(line.cell(0)) else "# "
+    return line.cell(0).startswith(start) and not find.finds(line.cell(0))
 
 
 def _search(
     table: Table, columns: Columns, split: str, direct: PathFinder, index: ImageIndex
-) -> Callable[[str], str] | None:
+) -> Callable[[Line], str] | None:
     """Only for a table whose paths mostly lead nowhere. In any other, a file that is missing must
     not be replaced by its namesake from another folder."""
     tried = [line.cell(columns.path) for line in sample(table.lines)]
@@ -176,12 +203,20 @@ def _search(
     folders = [path_parts(cell)[:-1] for line in table.lines if (cell := line.cell(columns.path))]
     shared = len(os.path.commonprefix(folders))  # noqa: RUF071
 
-    def find(written: str) -> str:
+    def find(line: Line) -> str:
+        written = line.cell(columns.path)
         paths = index.matches(written, len(path_parts(written)) - 1 - shared)
         if len(paths) > 1:
             paths = [path for path in paths if path not in index.masks] or paths
+        if len(paths) > 1:  # Another cell of the row may name the folder.
+            roles = (columns.path, columns.label, *columns.one_hot)
+            cells = {fold(cell) for i, cell in enumerate(line.cells) if cell and i not in roles}
+            paths = [path for path in paths if cells & index.folders_of(path)] or paths
         if len(paths) > 1:  # A table without a split labels the training images.
-            own = "train" if split == UNSPLIT else split
+            own: str | None = "train" if split == UNSPLIT else split
+            if columns.split is not None:
+                header = Line(0, table.header).cell(columns.split)
+                own = split_of_cell(header, line.cell(columns.split))
             paths = [path for path in paths if index.split_of(path) == own] or paths
         if len(paths) > 1:
             raise UserError(

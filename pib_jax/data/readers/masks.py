@@ -1,10 +1,11 @@
 """Finds the masks among images. Their names make them suspects, and their pixels decide."""
 
 # This runs once per image, where strings are several times quicker than pathlib.
-# ruff: noqa: PTH119, PTH120, PTH122
+# ruff: noqa: PTH118, PTH119, PTH120, PTH122
 
 import collections
 import functools
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -27,8 +28,9 @@ _MASK_WORD = re.compile(
     r"(\w*mask|seg|segm|segmentation|label|annotation|annot|gt|truth|groundtruth|trimap|matte)s?"
 )
 _TOKENS = re.compile(r"[^\W_]+")
+_NUMBERS, _LETTERS = re.compile(r"\d+"), re.compile(r"[^\W\d_]+")
 _ANYWHERE = "\0"
-_SAMPLE, _LEAST_SERIES = 9, 3
+_SAMPLE, _LEAST_SERIES, _MOST_TWINS = 9, 3, 8
 _PHOTO, _UNSURE, _MASK = range(3)
 Item = TypeVar("Item")
 Verdicts = Iterator[tuple[str, int]]
@@ -54,13 +56,21 @@ class _Name(NamedTuple):
     suffix: str
 
 
+class _Series(NamedTuple):
+    """What sets some images' names apart from those of their twins."""
+
+    suffix: str
+    words: str
+    loose: bool  # Whether the names only have a part in common, and neither holds the other.
+
+
 def find_masks(files: Iterable[str], walk: Walk) -> Masks:
     """Decodes only the suspects and their photos, and remembers the outcome."""
     paths = [path for path in dict.fromkeys(files) if path.lower().endswith(IMAGE_SUFFIXES)]
     search = _Search(paths)
     if not search.has_suspects():
         return Masks(frozenset(), frozenset())
-    key = "\n".join(["masks", *(cache.file_stamp(path) or path for path in paths)])
+    key = "\n".join(["masks 2", *(cache.file_stamp(path) or path for path in paths)])
     verdicts = cache.cached(key, lambda: search.verdicts(paths)).tolist()
     pairs = [(p, v) for p, v in zip(paths, verdicts, strict=True) if v and not walk.keeps(p)]
     return Masks(*(frozenset(p for p, v in pairs if v == kind) for kind in (_MASK, _UNSURE)))
@@ -81,7 +91,7 @@ class _Search:
             name = _Name(path, folder, stem.casefold(), suffix.lower())
             self._all[folder].append(name)
             # Where a name says mask, the photos should be under the folder that holds that name.
-            words = _mask_words(stem)
+            words = mask_words(stem)
             if home := folder if words else marked_folder(folder):
                 self._marked[folder, home, name.suffix, *words].append(name)
             else:
@@ -102,7 +112,7 @@ class _Search:
     def _marked_folder(self, folder: str) -> str:
         while len(folder) > len(self._top):
             folder, name = os.path.split(folder)
-            if _mask_words(name):
+            if mask_words(name):
                 return folder or os.curdir
         return ""
 
@@ -135,40 +145,47 @@ class _Search:
         stems = (name.stem, *_shortened(name.stem), *beginnings)
         return any((home, stem) in self._beside for stem in stems)
 
-    def _find_twins(self) -> dict[tuple[str, str], list[tuple[str, str]]]:
-        """Images with the name of another in their folder, by their suffix and any added word."""
-        kinds: dict[tuple[str, str], list[tuple[str, str]]] = collections.defaultdict(list)
+    def _find_twins(self) -> dict[_Series, dict[str, list[str]]]:
+        """For each image, those of its folder with the same name, but for a word or the suffix."""
+        found: dict[_Series, dict[str, list[str]]] = collections.defaultdict(dict)
         for names in self._all.values():
-            stems = collections.defaultdict(list)
+            alike = collections.defaultdict(list)
             for name in names:
-                stems[name.stem].append(name)
-            for name in names:
-                for stem in (name.stem, *_shortened(name.stem)):
-                    word = re.sub(r"[\W\d_]", "", name.stem.replace(stem, "", 1))
-                    others = [o for o in stems.get(stem, ()) if word or o.suffix != name.suffix]
-                    kinds[name.suffix, word] += ((name.path, other.path) for other in others)
+                for key in _keys(name.stem):
+                    alike[key].append(name)
+            for key, same in alike.items():
+                many = len(same) > _MOST_TWINS
+                others = [name for name in same if name.stem == key] if many else same
+                for name, other in itertools.product(same, others):
+                    if name is not other and (series := _series(name, other)):
+                        found[series].setdefault(name.path, []).append(other.path)
         return {
-            k: pairs for k, pairs in kinds.items() if len(pairs) >= (_LEAST_SERIES if k[1] else 1)
+            series: twins
+            for series, twins in found.items()
+            if len(twins) >= (_LEAST_SERIES if series.words or series.loose else 1)
         }
 
     def _judge_twins(self) -> Verdicts:
-        def masks(pair: tuple[str, str]) -> bool:
-            return (own := self._look(pair[0])).flat and own.could_mask(self._look(pair[1]))
-
-        def masks_a_photo(pair: tuple[str, str]) -> bool:
-            return masks(pair) and not self._look(pair[1]).flat
-
-        for (_, word), pairs in self._twins.items():
-            if word and not _mostly(masks, pairs):
+        for series, twins in self._twins.items():
+            judge, items = functools.partial(self._judge_twin, series), list(twins.items())
+            if (series.words or series.loose) and not _mostly(judge, items):
                 continue
-            sure = list(map_ahead(masks_a_photo, pairs, 0))
-            # Where most are masks, so is the black one of a black photo.
-            usual = 2 * sum(sure) > len(sure)
-            for pair, is_sure in zip(pairs, sure, strict=True):
-                if is_sure or (usual and self._look(pair[0]).flat):
-                    yield pair[0], _MASK
-                elif masks(pair):
-                    yield pair[0], _UNSURE
+            verdicts = list(map_ahead(judge, items, 0))
+            # Where most are masks, so are the blurred one and the black one of a black photo.
+            usual = 2 * verdicts.count(_MASK) > len(verdicts)
+            for path, verdict in zip(twins, verdicts, strict=True):
+                own = self._look(path)
+                like_them = own.flat or (own.has_ground and not own.is_pale)
+                yield path, _MASK if usual and like_them else verdict
+
+    def _judge_twin(self, series: _Series, twins: tuple[str, list[str]]) -> int:
+        own = self._look(twins[0])
+        others = list(filter(own.could_mask, map(self._look, twins[1]))) if own.flat else []
+        if not others:
+            return _PHOTO
+        # sketch_1.png beside photo_1.jpg may well be a sketch.
+        unsure = all(other.flat for other in others) or (series.loose and own.is_pale)
+        return _UNSURE if unsure else _MASK
 
     def _find_parallel_folders(self) -> list[list[tuple[str, str]]]:
         """Folders of any name whose every image has just one namesake in the folders around it.
@@ -178,12 +195,22 @@ class _Search:
         found = []
         for folder, names in self._plain.items():
             parent = os.path.dirname(folder)
-            twins = [self._beside[parent, name.stem] for name in names]
-            if len(names) >= _LEAST_SERIES and all(len(both) == 2 for both in twins):
-                pairs = [(n.path, b[b[0] == n.path]) for n, b in zip(names, twins, strict=True)]
-                if self._in_a_class(parent) or len({os.path.dirname(p) for _, p in pairs}) > 1:
-                    found.append(pairs)
+            # Such as oak, for oak_maps.
+            kin = (os.path.join(parent, short) for short in _shortened(os.path.basename(folder)))
+            place = next(filter(self._plain.__contains__, kin), parent)
+            twins = list(itertools.takewhile(bool, (self._namesake(place, n) for n in names)))
+            spread = place != parent or len(set(map(os.path.dirname, twins))) > 1
+            if len(twins) == len(names) >= _LEAST_SERIES and (spread or self._in_a_class(parent)):
+                found.append([(name.path, twin) for name, twin in zip(names, twins, strict=True)])
         return found
+
+    def _namesake(self, place: str, name: _Name) -> str:
+        """The only image in another folder of that place with this name, but for a word."""
+        for stem in (name.stem, *_shortened(name.stem)):
+            paths = self._beside.get((place, stem), ())
+            if others := [path for path in paths if os.path.dirname(path) != name.folder]:
+                return others[0] if len(others) == 1 else ""
+        return ""
 
     def _judge_parallel(self) -> Verdicts:
         for pairs in self._parallel:
@@ -191,7 +218,7 @@ class _Search:
                 yield from ((path, _UNSURE) for path, _ in pairs)
 
 
-def _mask_words(name: str) -> list[str]:
+def mask_words(name: str) -> list[str]:
     return list(filter(_MASK_WORD.fullmatch, words_of(name)))
 
 
@@ -201,7 +228,21 @@ def _shortened(stem: str) -> list[str]:
     return [stem[: words[-2].end()], stem[words[1].start() :]] if len(words) > 1 else []
 
 
-def _mostly(test: Callable[[Item], bool], items: Sequence[Item]) -> bool:
+def _keys(stem: str) -> set[str]:
+    """What a name may have in common with its twin's. A mask may add a number of its own."""
+    numbers = _NUMBERS.findall(stem)
+    return {stem, *_shortened(stem), " ".join(numbers), " ".join(numbers[:-1])} - {""}
+
+
+def _series(name: _Name, other: _Name) -> _Series | None:
+    own, theirs = (set(_LETTERS.findall(one.stem)) for one in (name, other))
+    loose = other.stem not in (name.stem, *_shortened(name.stem))
+    if own == theirs and (loose or name.suffix == other.suffix):
+        return None
+    return _Series(name.suffix, " ".join(sorted(own - theirs)), loose)
+
+
+def _mostly(test: Callable[[Item], object], items: Sequence[Item]) -> bool:
     """Judged by a few from all over the sequence."""
     picks = np.unique(np.linspace(0, len(items) - 1, _SAMPLE).round().astype(int))
-    return 2 * sum(test(items[pick]) for pick in picks) > len(picks)
+    return 2 * sum(bool(test(items[pick])) for pick in picks) > len(picks)

@@ -135,8 +135,15 @@ class ImageIndex:
 
     def split_of(self, path: str) -> str | None:
         """The split that the folders between the root and this image are named for."""
-        folders = path.removeprefix(f"{self.folder.path}{os.sep}").split(os.sep)[:-1]  # noqa: PTH206
-        return next(filter(None, map(split_in_name, folders)), None)
+        return next(filter(None, map(split_in_name, self._route(path))), None)
+
+    def folders_of(self, path: str) -> set[str]:
+        """The folded names of those folders, and the path that they make."""
+        route = list(map(fold, self._route(path)))
+        return {*route, "/".join(route), "\\".join(route)}
+
+    def _route(self, path: str) -> list[str]:
+        return path.removeprefix(f"{self.folder.path}{os.sep}").split(os.sep)[:-1]  # noqa: PTH206
 
 
 def path_parts(written: str) -> list[str]:

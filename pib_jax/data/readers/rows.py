@@ -12,7 +12,7 @@ import numpy as np
 from pib_jax.data.cache import file_stamp
 from pib_jax.data.dataset import ArraySource, Listing
 from pib_jax.data.images import ImageError, ImageLike
-from pib_jax.data.readers.delimited import place_in
+from pib_jax.data.readers.delimited import place_in, unquoted
 from pib_jax.data.readers.inventory import doubt
 from pib_jax.data.readers.parquet import ImageColumn
 from pib_jax.data.readers.text import class_key, natural_order, whole_number
@@ -128,7 +128,7 @@ def _class_names(rows: Sequence[Row]) -> dict[str, str]:
     spellings = collections.defaultdict(list)
     # Among other signs, such as +, a dash is a name too.
     signs = any(re.fullmatch(r"\W+|\\\w+", w) and not NO_VALUE.fullmatch(w) for w in words)
-    for label, _ in counts.most_common():
+    for label in sorted(counts, key=lambda label: (unquoted(label) != label, -counts[label])):
         refuse_long_label(first[label])
         gap = NO_VALUE.fullmatch(label) and not (signs and re.fullmatch(r"\W+", label))
         # NA is how R and pandas write a gap, and also a fair name among other codes.

@@ -9,7 +9,7 @@ from pib_jax.data.dataset import Listing
 from pib_jax.data.readers.columns import named
 from pib_jax.data.readers.inventory import UNLABELLED_TABLES, Inventory, doubt
 from pib_jax.data.readers.manifest import Manifest
-from pib_jax.data.readers.masks import MASKS, find_masks
+from pib_jax.data.readers.masks import MASKS, find_masks, mask_words
 from pib_jax.data.readers.paths import ImageIndex
 from pib_jax.data.readers.rows import NO_VALUE, Row, listing_of
 from pib_jax.data.readers.table_rows import NO_LABEL
@@ -141,6 +141,9 @@ def _without_unlabelled(rows: list[Row], walk: Walk, inventory: Inventory) -> li
 def _without_masks(rows: list[Row], walk: Walk, inventory: Inventory) -> list[Row]:
     """A table that was made by listing a folder has its masks too."""
     masks = find_masks((row.path for row in rows), walk)
-    masks.question(row.path for row in rows)
+    # Plain images with a label of their own may be a class.
+    labels = {row.label for row in rows if row.path not in masks.sure}
+    own = (row.path for row in rows if row.label not in labels and not mask_words(row.label))
+    masks._replace(unsure=masks.unsure.union(own)).question(row.path for row in rows)
     inventory.reasons |= dict.fromkeys(masks.sure, MASKS)
     return [row for row in rows if row.path not in masks.sure]

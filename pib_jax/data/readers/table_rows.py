@@ -1,54 +1,61 @@
 """From a table's lines to rows of an image and its label."""
 
+import collections
 import itertools
 import re
 from collections.abc import Callable
 from pathlib import Path
 
-from pib_jax.data.readers.columns import Columns, group_of_cell, split_of_cell, truth
+from pib_jax.data.images import IMAGE_SUFFIXES
+from pib_jax.data.readers.columns import Columns, group_of_cell, is_marked, split_of_cell
 from pib_jax.data.readers.delimited import SPACES, Line, Table
-from pib_jax.data.readers.headers import has_image_suffix
 from pib_jax.data.readers.inventory import doubt
 from pib_jax.data.readers.rows import Row
-from pib_jax.data.readers.text import bare_name, tidy, why_illegible
+from pib_jax.data.readers.text import bare_name, split_name, tidy, why_illegible
 from pib_jax.data.reading import remark
 from pib_jax.errors import UserError
 
 NO_LABEL = "\0"
 """The label of a row that is meant to have none."""
 _MOST_NOTES = 50
+_SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
+_FILE = re.compile(rf"({_SUFFIX})$|^\S+({_SUFFIX})\b", re.IGNORECASE)
 _TOTAL = re.compile(r"(\w+ )?((sub-?)?totals?|sum|count)\b\D*", re.IGNORECASE)
 
 
 def without_totals(
     table: Table, columns: Columns, names_image: Callable[[str], bool]
 ) -> list[Line]:
-    """Without sums, and notes at the head or foot. A row whose image is only missing stays."""
+    """Without sums, headings, and notes at the head or foot. A missing image's row stays."""
     lines = table.lines
 
     def is_no_file(line: Line) -> bool:
         cell = line.cell(columns.path)
-        return not has_image_suffix(cell) and not names_image(cell)
+        return not (_FILE.search(cell) or names_image(cell))
 
     if columns.path in table.pictures or all(map(is_no_file, lines)):
         return lines
     head, foot = (len(list(itertools.takewhile(is_no_file, way))) for way in (lines, lines[::-1]))
-    body = lines[head : len(lines) - foot]
-    labels = {line.cell(columns.label) for line in body} - {""}
+    width = min(2, len(table.header))
+    body = [line for line in lines[head : len(lines) - foot] if len(line.cells) >= width]
+    labels = collections.Counter(filter(None, (line.cell(columns.label) for line in body)))
     forms = {_form(line.cell(columns.path)) for line in body}
 
     def is_note(line: Line) -> bool:
         name, label = line.cell(columns.path), line.cell(columns.label)
-        if not name:
-            return not re.search(r"[^\W\d]", label) and label not in labels
-        return label not in labels and _form(name) not in forms
+        if (name and _form(name) in forms) or (len(line.cells) == 1 and split_name(name)):
+            return False
+        if label in labels:  # Only with the class's count.
+            return str(labels[label]) in line.cells[(columns.label or 0) + 1 :]
+        return bool(name) or not re.search(r"[^\W\d]", label)
 
     kept: list[Line] = []
     dropped: list[Line] = []
     for n, line in enumerate(lines):
         total = _TOTAL.fullmatch(next(filter(None, line.cells), "")) and is_no_file(line)
         outer = not head <= n < len(lines) - foot and head + foot <= _MOST_NOTES
-        (dropped if total or (outer and is_note(line)) else kept).append(line)
+        heading = len(line.cells) < width and line.cell(columns.path) and is_no_file(line)
+        (dropped if total or ((outer or heading) and is_note(line)) else kept).append(line)
     if dropped:
         shown = " ".join(dropped[0].cells).strip()[:40]
         remark(
@@ -63,7 +70,9 @@ def _form(name: str) -> str:
     return re.sub(r"[0-9a-f]*\d[0-9a-f]*", "0", name.casefold())
 
 
-def read_row(table: Table, columns: Columns, n: int, split: str, find: Callable[[str], str]) -> Row:
+def read_row(
+    table: Table, columns: Columns, n: int, split: str, find: Callable[[Line], str]
+) -> Row:
     line, header = table.lines[n], table.header
     place = table.at(line.number) if line.number else f"{table.path}, row {n + 1}"
     if table.delimiter:
@@ -79,7 +88,7 @@ def read_row(table: Table, columns: Columns, n: int, split: str, find: Callable[
             raise UserError(f"{place}: the split is {value!r}. Write train, val or test.")
         split = named_split
     embedded = header[columns.path] if columns.path in table.pictures else ""
-    path, group = written if embedded else find(written), group_of_cell(line.cell(columns.group))
+    path, group = written if embedded else find(line), group_of_cell(line.cell(columns.group))
     if table.guessed:  # A path that leads to a file was read rightly.
         unproven = "" if written.isascii() or Path(path).is_file() else written
         if problem := why_illegible(label) or why_illegible(unproven):
@@ -88,8 +97,8 @@ def read_row(table: Table, columns: Columns, n: int, split: str, find: Callable[
 
 
 def _check_width(table: Table, line: Line, width: int, place: str) -> None:
-    """Between spaces, an empty cell would move those after it."""
-    if len(line.cells) > width or (table.delimiter in SPACES and len(line.cells) < width):
+    """Between spaces, an empty cell would move those after it. A note may stand beyond a gap."""
+    if line.cell(width) or (table.delimiter in SPACES and len(line.cells) < width):
         raise UserError(
             f"{place}: {len(line.cells)} cells, where the first row has {len(table.header)}. Name "
             f"every column, and put a value that contains {table.delimiter!r} in double quotes."
@@ -106,12 +115,12 @@ def _has_gaps(table: Table, columns: Columns) -> bool:
 def _marked_label(table: Table, columns: Columns, line: Line, place: str) -> str:
     header = table.header
     for column in columns.one_hot:
-        if truth(line.cell(column)) is None:
+        if is_marked(line.cell(column)) is None:
             raise UserError(
                 f"{place}: {header[column]!r} is {line.cell(column)!r}. If each column is a class, "
                 "write 0 or 1; if not, name the one with the labels as data.label_column."
             )
-    marked = [tidy(header[column]) for column in columns.one_hot if truth(line.cell(column))]
+    marked = [tidy(header[column]) for column in columns.one_hot if is_marked(line.cell(column))]
     if len(marked) > 1:
         raise UserError(
             f"{place}: both {marked[0]!r} and {marked[1]!r} are marked, and several labels per "

@@ -16,6 +16,7 @@ from pib_jax.data.readers.delimited import (
     as_text,
     lines_of,
     place_in,
+    resplit,
     top_lines,
 )
 from pib_jax.data.readers.parquet import read_parquet
@@ -24,6 +25,8 @@ from pib_jax.data.reading import Reading
 from pib_jax.errors import UserError
 
 _MOST_COLUMNS = 10_000
+# A spreadsheet that took a whole row for one cell saves it in quotes.
+_ONE_CELL = re.compile(r'"(?=.*[,;\t])(?:[^"]|"")*"')
 
 
 def is_json_table(path: Path) -> bool:
@@ -55,14 +58,16 @@ def read_tables(path: Path, reading: Reading, names_image: Callable[[str], bool]
         raise UserError(f"{path} is empty.")
     if suffix in (".json", ".jsonl"):
         return [_json_table(path, text, guessed)]
+    if all(_ONE_CELL.fullmatch(line) for line in text.split("\n") if line):
+        text = re.sub(r'(?m)^"|"$', "", text).replace('""', '"')
     tops = top_lines(path, text)
     delimiter, top, header = headers.find_header(tops, reading, names_image)
     # Spaces part columns only where nothing else does, since names may hold them.
     if len(header) < 2 and not any(names_image(line.cells[0]) for line in tops[delimiter]):
         spaced = headers.find_header(top_lines(path, text, SPACES), reading, names_image)
         delimiter, top, header = spaced
-    lines = _below(header, top, lines_of(path, text, delimiter))
-    return [Table(path, header, lines, top, delimiter, guessed=guessed)]
+    rows = (resplit(path, row, len(header), names_image) for row in lines_of(path, text, delimiter))
+    return [Table(path, header, _below(header, top, rows), top, delimiter, guessed=guessed)]
 
 
 def _below(header: list[str], top: int, lines: Iterable[Line]) -> list[Line]:

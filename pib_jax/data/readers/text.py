@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import chardet
 
+from pib_jax.data.readers.delimited import unquoted
 from pib_jax.data.readers.inventory import doubt
 from pib_jax.errors import UserError, unknown_choice
 
@@ -173,7 +174,7 @@ def distinct_names(names: Sequence[str]) -> tuple[str, ...]:
 
 def class_key(name: str) -> str:
     """Equal for labels that read the same. Case counts in symbols, such as `A` and `\\Pi`."""
-    name = tidy(name)
+    name = unquoted(tidy(name))
     if (number := whole_number(name)) is not None:
         return str(number)
     return name if len(name) < 3 or "\\" in name else name.casefold()

@@ -11,6 +11,7 @@ from pib_jax.data.catalog import read_listing
 from pib_jax.data.readers.text import natural_order
 from pib_jax.data.reading import Reading
 from pib_jax.errors import UserError
+from pib_jax.pages.cells import csv_line
 
 
 def read(root, **keys):
@@ -23,7 +24,16 @@ def counts(listing):
 
 @pytest.mark.parametrize(
     "name",
-    ["no_label", "_unlabeled", "Unsorted 2", "to-be-labelled", "uncategorised_photos", "TODO"],
+    [
+        "no_label",
+        "_unlabeled",
+        "Unsorted 2",
+        "to-be-labelled",
+        "uncategorised_photos",
+        "TODO",
+        "unlabelled_batch2",
+        "raw_unlabeled",
+    ],
 )
 @pytest.mark.parametrize("top", ["", "train/"])
 def test_a_folder_of_unlabelled_images_is_left_out(tmp_path, name, top):
@@ -39,11 +49,20 @@ def test_the_classes_may_lie_in_a_folder_beside_the_unlabelled(tmp_path):
     assert listing.classes == ("cat", "dog") and sum(counts(listing).values()) == 3
 
 
-def test_a_missing_label_may_be_a_defect(tmp_path):
-    write_classes(tmp_path, {"good": 1, "torn_label": 1, "no_label": 1})
-    with pytest.raises(UserError, match="Beside 'torn_label', 'no_label' may be a class"):
+@pytest.mark.parametrize(
+    "names", [("no_label", "torn_label"), ("missing_label", "missing_cap"), ("unsorted_waste",)]
+)
+def test_a_name_that_may_be_a_class_must_be_confirmed(tmp_path, names):
+    write_classes(tmp_path, dict.fromkeys(("good", *names), 1))
+    with pytest.raises(UserError, match=f"'{names[0]}' may be a class"):
         read(tmp_path)
-    assert read(tmp_path, exclude=("!*",)).classes == ("good", "no_label", "torn_label")
+    assert set(read(tmp_path, exclude=("!*",)).classes) == {"good", *names}
+
+
+def test_unlabelled_images_within_a_class_are_left_out_unless_it_has_no_others(tmp_path):
+    listing = read(write_classes(tmp_path, {"cat": 1, "cat/unlabeled": 3, "dog/unsorted": 2}))
+    assert len(listing.table) == 3 and counts(listing) == {"unlabelled image(s) in cat/": 3}
+    assert len(read(tmp_path, exclude=("!*",)).table) == 6
 
 
 def test_folders_that_differ_in_case_are_one_class(tmp_path):
@@ -100,6 +119,17 @@ def test_the_table_of_a_check_leads_to_its_data(tmp_path):
         assert read(file).table["path"].tolist() == [
             f"{tmp_path}/photos/{p}/0.png" for p in ("cat", "dog")
         ]
+
+
+def test_the_table_of_a_check_keeps_names_that_look_like_formulas_or_comments(tmp_path):
+    names = ("# a", "+", "-", "-1", "=b")
+    write_classes(tmp_path / "photos", dict.fromkeys(names, 1))
+    rows = [(f"{name}/0.png", name, "train", 0, "photos") for name in names]
+    header = ("path", "label", "split", "group", "root")
+    (tmp_path / "images.csv").write_text("".join(map(csv_line, [header, *rows])))
+    assert contents(read(tmp_path / "images.csv"), "train") == [
+        (f"photos/{path}", name) for path, name, *_ in rows
+    ]
 
 
 def test_our_own_output_is_neither_a_class_nor_a_table(tmp_path, finished_run):

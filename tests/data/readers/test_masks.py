@@ -5,7 +5,7 @@ import tarfile
 import pytest
 import toys
 from data.pictures import noise
-from PIL import Image, ImageDraw, ImageFilter
+from PIL import Image, ImageDraw, ImageFilter, ImageOps
 
 from pib_jax.data.catalog import read_listing
 from pib_jax.data.readers import masks
@@ -64,6 +64,11 @@ def read(source, **keys):
         ("{kind}/label{n}.png", "{kind}/label{n}_mask.png"),
         ("{kind}/{n}.bmp", "{kind}/{n}_lesion.bmp"),
         ("{kind}/img_{n}.jpg", "{kind}/GT{n}.tif"),
+        ("{kind}/img_{n}.jpg", "{kind}/lbl_{n}.png"),
+        ("{kind}/{n}_img.png", "{kind}/{n}_ann.png"),
+        ("{kind}/{n}.jpg", "{kind}/{n}m.png"),
+        ("{kind}/{n}.jpg", "{kind}/{n}_defect_map.png"),
+        ("{kind}/{n}_scan.jpg", "{kind}/{n}_manual1.gif"),
         ("{kind}/images/{n}.png", "{kind}/labels/{n}.png"),
         ("{kind}/{n}.png", "masks/{n}.png"),
         ("label_{kind}/{n}.jpg", "label_{kind}/{n}.png"),
@@ -95,6 +100,39 @@ def test_photos_and_drawings_are_never_lost(tmp_path, series):
     assert read(tmp_path) == (written, set())
 
 
+def regions(n):
+    return Image.fromarray(noise(n, 6, 5) // 2 + 60).resize(SIZE, Image.Resampling.NEAREST)
+
+
+def colour_map(n):
+    soft = blob(n).filter(ImageFilter.GaussianBlur(1))
+    return ImageOps.colorize(soft, (68, 1, 84), (253, 231, 37))
+
+
+def speckled(n):
+    """The first two are too rough to be known by themselves."""
+    return Image.composite(photo(n), blob(n, 0, "RGB"), blob(n)) if n < 2 else mask(n)
+
+
+@pytest.mark.parametrize(
+    "make", [regions, colour_map, speckled, lambda n: mask(n).resize((32, 32))]
+)
+def test_masks_of_any_colours_or_size(tmp_path, make):
+    both = write(tmp_path, "{kind}/{n}.jpg"), write(tmp_path, "{kind}/{n}.png", make)
+    assert read(tmp_path) == both
+
+
+def test_plain_images_that_only_share_a_number_may_be_a_class(tmp_path):
+    write(tmp_path, "a/x/photo_{n}.jpg"), write(tmp_path, "a/x/sketch_{n}.png", drawing)
+    write(tmp_path, "b/photo_{n}.png"), write(tmp_path, "b/disc_{n}.png", blob)
+    rows = "".join(f"{kind}_{n}.png,{kind}\n" for kind in ("photo", "disc") for n in range(8))
+    (tmp_path / "b/labels.csv").write_text(f"image,label\n{rows}")
+    for source in ("a", "b/labels.csv"):
+        with pytest.raises(UserError, match="may be masks"):
+            read(tmp_path / source)
+        assert len(read(tmp_path / source, exclude=("!*",))[0]) == 16
+
+
 def test_a_note_among_the_masks_does_not_hide_the_classes(tmp_path):
     both = write(tmp_path, "images/{kind}/{n}.jpg"), write(tmp_path, "masks/{n}.png", mask)
     (tmp_path / "masks/README.md").touch()
@@ -114,6 +152,8 @@ def test_each_twin_is_judged_by_itself(tmp_path):
     [
         ("{kind}/{n}_label.jpg", other_photo),
         ("{kind}/maps/{n}.png", mask),
+        ("{kind}/maps/{n}_a.png", mask),
+        ("{kind}_maps/{n}.png", mask),
         ("outlines/{n}.png", mask),
         ("white_label/w{n}.png", drawing),
     ],

@@ -81,6 +81,42 @@ def test_a_vague_column_that_overrules_class_folders_must_be_confirmed(tmp_path)
     assert not remarks(read(tmp_path, label_column="category"))
 
 
+@pytest.mark.parametrize("place", ["p{n}/{bird}/0.png", "site_{k}/{bird}/{n}.png"])
+def test_a_table_is_read_if_its_labels_name_folders_below_the_top(tmp_path, place):
+    table(images(tmp_path, place) / "a.csv", "path,label", place + ",{bird}")
+    assert read(tmp_path).classes == BIRDS
+
+
+@pytest.mark.parametrize(
+    ("folder", "header", "cells", "stops"),
+    [
+        ("{bird}", "Befund", lambda n: "ab"[n % 2], True),
+        ("clinic_{k}", "age,Diagnosis", lambda n: f"{n},{'ab'[n % 2]}", True),
+        ("{bird}", "age,sex", lambda n: f"{n},{'fm'[n % 2]}", False),
+        ("{bird}", "Camera", lambda n: ("left", "right")[n % 2], False),
+        ("{bird}", "rig", lambda n: f"r{n % 2}", False),
+        ("{bird}", "ring", lambda n: n // 2, False),
+    ],
+)
+def test_a_column_that_may_hold_the_labels_stops_the_run(tmp_path, folder, header, cells, stops):
+    images(tmp_path, folder + "/{n}.png")
+    table(tmp_path / "a.csv", f"image,{header}", lambda n, **_: f"{n}.png,{cells(n)}")
+    if stops:
+        assert "data.label_column=folders" in refusal(tmp_path)
+        assert read(tmp_path, label_column=header.split(",")[-1]).classes == ("a", "b")
+    else:
+        assert read(tmp_path).classes == BIRDS
+
+
+def test_batches_with_an_annotation_file_for_each_image_are_no_classes(tmp_path):
+    for path in list(images(tmp_path, "batch_{k}/x{n}.png").glob("*/*")):
+        path.with_suffix(".xml").write_text("<annotation/>")
+    for k in range(3):
+        (tmp_path / f"batch_{k}").rename(tmp_path / f"batch_{'abc'[k]}")
+    assert "x0.xml are not read" in refusal(tmp_path)
+    assert len(read(tmp_path, label_column="folders").classes) == 3
+
+
 def test_unrelated_tables_do_not_disturb_class_folders(tmp_path):
     images(tmp_path, *(bird + "/{n}.png" for bird in BIRDS))
     table(tmp_path / "log.csv", "epoch,loss", "{n},0.5")
@@ -114,6 +150,43 @@ def test_the_group_is_chosen_by_its_values(tmp_path, header, cells, chosen):
     images(tmp_path, "{n}.png")
     table(tmp_path / "a.csv", f"file,label,{header}", lambda n, bird, k: f"{n},{bird},{cells(n)}")
     assert read(tmp_path).group_name == chosen
+
+
+@pytest.mark.parametrize(
+    ("header", "values", "declared"),
+    [
+        ("patient", ("yes", "no"), False),
+        ("subject", ("indoor", "outdoor"), False),
+        ("part_number", ("A-1", "B-2"), False),
+        ("session_id", "12", False),
+        ("session_id", "1234", True),
+        ("subject_id", "01", True),
+        ("patient", "AB", True),
+    ],
+)
+def test_a_vague_header_with_few_values_declares_no_groups(tmp_path, header, values, declared):
+    def row(n, bird, k):
+        return f"{n},{bird},{values[n % len(values)]}"
+
+    table(images(tmp_path, "{n}.png") / "a.csv", f"file,label,{header}", row)
+    listing = read(tmp_path)
+    assert (listing.group_name == header) == declared == (header not in listing.inventory.cells)
+    assert read(tmp_path, group=header).group_name == header
+
+
+@pytest.mark.parametrize(
+    ("header", "cells"), [("folder", ("north", "south")), ("is_valid", ("False", "True"))]
+)
+def test_a_row_tells_which_of_two_namesakes_it_means(tmp_path, header, cells):
+    places = ("north", "south") if header == "folder" else ("train", "val")
+    images(tmp_path, *(place + "/{n}.png" for place in places))
+    table(
+        tmp_path / "a.csv",
+        f"{header},file,label",
+        lambda n, bird, k: f"{cells[n % 2]},{n}.png,{bird}",
+    )
+    wanted = [f"{tmp_path}/{places[n % 2]}/{n}.png" for n in range(30)]
+    assert read(tmp_path).table["path"].tolist() == wanted
 
 
 def test_columns_without_a_role_are_kept_from_every_table(tmp_path):

@@ -55,6 +55,8 @@ BOOKS = {
     "notes": {"About": [["Taken", datetime.date(2024, 5, 1)]], "Empty": [], "a": [HEADER, *RIGHT]},
     "parts": {"May": [HEADER, *RIGHT[:2]], "June": [HEADER[::-1], *(r[::-1] for r in RIGHT[2:])]},
     "hidden": {"a": [HEADER, *RIGHT], "old": [HEADER, (RIGHT[0][0], "dog")], "hidden": "old"},
+    "legend": {"a": [("image", "class", None, "label"), (*RIGHT[0], None, "cat"), *RIGHT[1:]]},
+    "to do": {"a": [HEADER, *RIGHT], "Unlabelled": [("image", "taken"), ("new.png", "May")]},
     "merged": {"a": [HEADER, *RIGHT], "merge": "B2:B4"},
 }
 
@@ -76,8 +78,10 @@ def test_an_opendocument_spreadsheet(root):
     assert read(root) == RIGHT
 
 
-def test_sheets_may_be_splits(root):
-    book = workbook(root / "a.xlsx", Train=[HEADER, *RIGHT[:4]], Test=[HEADER, *RIGHT[4:]])
+@pytest.mark.parametrize(("train", "test"), [("Train", "Test"), ("Training set", "Test images")])
+def test_sheets_may_be_splits(root, train, test):
+    sheets = {"All": RIGHT, train: RIGHT[:4], test: RIGHT[4:]}
+    book = workbook(root / "a.xlsx", **{name: [HEADER, *rows] for name, rows in sheets.items()})
     assert read(book, "train") == RIGHT[:4] and read(root, "test") == RIGHT[4:]
 
 
@@ -101,6 +105,9 @@ def test_cells_read_as_the_sheet_shows_them(root):
         ({"a": [HEADER, *RIGHT], "b": [HEADER, (RIGHT[0][0], "dog")]}, "'b', row 2.*'a', row 2"),
         ({"a": [("image", "Befund"), *RIGHT]}, "'image', 'Befund'.*data.label_column"),
         ({"a": []}, "is empty"),
+        ({"train": [HEADER, *RIGHT[:4]], "May": [HEADER, *RIGHT[4:]]}, "'May' has no split"),
+        ({"a": [HEADER, *RIGHT[:4]], "b": [("image", "Art"), *RIGHT[4:]]}, "other sheets' header"),
+        ({"cat": [["image"], RIGHT[0][:1]], "fox": [["image"], RIGHT[3][:1]]}, "each sheet is a"),
     ],
 )
 def test_a_workbook_that_cannot_be_used_never_leaves_the_sites_as_classes(root, sheets, message):
@@ -164,9 +171,31 @@ def test_an_export_of_a_labelling_tool(root, name):
         read(root)
 
 
-def test_cvats_subsets_are_splits(root):
-    (root / "a.xml").write_text(cvat({p: [label] for p, label in RIGHT}, more=" subset='Train'"))
-    assert read(root, "train") == RIGHT
+@pytest.mark.parametrize(
+    ("subsets", "splits"),
+    [
+        (("Train", "Test"), ("train", "test")),
+        (("default", "Test"), ("train", "test")),
+        (("week1", "week2"), ("all", "all")),
+    ],
+)
+def test_cvats_subsets_are_folders_and_may_be_splits(tmp_path, subsets, splits):
+    paths = [tmp_path / f"images/{subset}/0.png" for subset in subsets]
+    for path in paths:
+        write_image(path)
+    first, second = (cvat({"0.png": ["cat"]}, more=f" subset='{subset}'") for subset in subsets)
+    (tmp_path / "a.xml").write_text((first + second).replace("</annotations><annotations>", ""))
+    wanted = list(zip(map(str, paths), splits, strict=True))
+    assert listed(tmp_path).table[["path", "given_split"]].tolist() == wanted
+
+
+def test_cvats_shapes_count_where_some_image_has_no_tag(root):
+    text = cvat({path: [label] for path, label in RIGHT}).replace("tag label='c", "box label='c")
+    (root / "a.xml").write_text(text)
+    assert read(root) == RIGHT
+    (root / "a.xml").write_text(text.replace("<box", "<tag label='blurry'/><box", 1))
+    with pytest.raises(UserError, match="Several labels"):
+        read(root)
 
 
 @pytest.mark.parametrize(
@@ -198,6 +227,17 @@ TYPED = {
     "subtotals": "path,label\n" + lines("{path},{label}\nSubtotal,1"),
     "units": "path,label,weight\n,,kg\n" + lines("{path},{label},{n}"),
     "units over ids": "id,label\n,-\n" + lines("{n},{label}"),
+    "class counts": "path,label\n" + lines("{path},{label}") + ",cat,3\n,red fox,3\n",
+    "headings": "path,label\n" + lines("Batch {n},\n{path},{label}"),
+    "comments": "path,label\n" + lines("#checked\n{path},{label}"),
+    "side notes": "path,label\n" + lines("{path},{label},,blurry"),
+    "other delimiter": "path,label\n" + lines("{path},{label}").replace(",r", "\tr"),
+    "one cell": '"path,label"\n' + lines('"{path},""{label}"""'),
+    "single quotes": "'path','label'\n" + lines("'{path}','{label}'"),
+    "curly quotes": "path,label\n" + lines("{path},{label}").replace("cat", "“cat”", 2),
+    "apostrophes": "id,label\n" + lines("'{n:04d},{label}"),
+    "ticks": "path,cat,red fox\n"
+    + lines("{path},{label}").replace("cat", "x,").replace("red fox", ",1"),
     "twice": "path,label\n" + 2 * lines("{path},{label}"),
 }
 
@@ -206,8 +246,29 @@ TYPED = {
 def test_a_table_as_it_was_typed(root, name):
     (root / "a.csv").write_text(TYPED[name])
     assert read(root) == RIGHT
-    skips = name in ("total", "counts", "subtotals", "units", "units over ids")
+    skips = name in (
+        "total",
+        "counts",
+        "subtotals",
+        "units",
+        "units over ids",
+        "class counts",
+        "headings",
+    )
     assert ("totals or notes" in "".join(listed(root).inventory.remarks)) == skips
+
+
+def test_a_spreadsheets_unicode_text(root):
+    (root / "labels.txt").write_text("path\tlabel\n" + lines("{path}\t{label}"), "utf-16")
+    (root / "notes.txt").write_bytes(b"a\0\1")
+    assert read(root) == RIGHT
+
+
+@pytest.mark.parametrize("more", ["site_a/0008.png cat\n", "Test\n" + lines("{path},{label}")])
+def test_neither_a_mistyped_row_nor_a_splits_heading_is_a_note(root, more):
+    (root / "a.csv").write_text("path,label\n" + lines("{path},{label}") + more)
+    with pytest.raises(UserError, match="line 8: the row has no label"):
+        read(root)
 
 
 def test_one_of_several_aligned_columns_is_chosen_by_its_number(root):
