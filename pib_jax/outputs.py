@@ -28,11 +28,13 @@ HEAT_MAPS, FIGURES = "heat_maps/[0-9][0-9][0-9].png", "figures/[0-9]*-*.[cp][dns
 _LOCK = ".pib_jax.lock"
 _DEEPEST = 4  # Levels of folders that hold nothing but outputs.
 
+# The header of `pib check`'s table, however a spreadsheet has saved it again.
+_CHECKED = rb"\W*path\W+label\W+split\W+group\W+left_out\W+root\b"
 # A file may have no record, as after `cp folder/* elsewhere`. It is then known by its start, or by
 # the file that it goes with: that one's name and a mark in it lead to the others.
 _START = re.compile(
     rb".{,80}" + GENERATOR.encode() + rb"|(\xef\xbb\xbf)?path,label,confidence\b"
-    rb'|\{\s*"format_version": \d+,\s*"(machine|forecast)"',
+    rb'|\{\s*"format_version": \d+,\s*"(machine|forecast)"|' + _CHECKED,
     re.DOTALL,
 )
 _SETS = {
@@ -144,6 +146,7 @@ def own_entries(folder: Path) -> set[str]:
     """The names in `folder` that are pib_jax's output: files, and folders with nothing else.
 
     A table that stands alone, such as one of predictions, is the user's once it has been edited.
+    That of `pib check` stays ours, or else it would hide every image that came after it.
     """
     entries, own = _listed(folder)
     return {one.name for one in entries if one.name in own or _holds_only_ours(one, _DEEPEST)}
@@ -167,7 +170,15 @@ def _listed(folder: str | Path) -> tuple[list[os.DirEntry[str]], set[str]]:
     except OSError:
         return [], set()
     suspect = os.fspath(folder).endswith(_BELOW) or any(one.name in _SIGNS for one in entries)
-    return entries, _own_names(Path(folder)) if suspect else set()
+    own = _own_names(Path(folder)) if suspect else set()
+    return entries, own | {one.name for one in entries if _is_from_check(one)}
+
+
+def _is_from_check(entry: os.DirEntry[str]) -> bool:
+    if entry.name.startswith("images") and entry.name.endswith(".csv") and entry.is_file():
+        with contextlib.suppress(OSError), Path(entry.path).open("rb") as file:
+            return bool(re.match(_CHECKED, file.read(200).replace(b"\0", b"")))  # Also UTF-16.
+    return False
 
 
 def _own_names(folder: Path) -> set[str]:

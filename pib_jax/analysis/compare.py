@@ -139,7 +139,7 @@ def compare(
     if first.settings["data.pixel_range"] != second.settings["data.pixel_range"]:
         raise UserError("These runs differ in data.pixel_range, so they cannot share images.")
     dataset = second.dataset(data, listing, classes)
-    seen = [run.folder.images.seen() for run in runs]
+    seen, cautions = zip(*(run.seen_in(dataset) for run in runs), strict=True)
     for run, digests in zip(runs, seen, strict=True):
         if not len(digests):
             logger.warning("%s has no record of the images that it learnt from.", run.folder.path)
@@ -156,7 +156,7 @@ def compare(
     source = unseen.splits["test"]
     balanced = any(run.result["headline"]["measure"] != "accuracy" for run in runs)
     measure = measure_on(dataset, "balanced_accuracy" if balanced else "accuracy")
-    about = left_out, measure, dataset.cautions
+    about = left_out, measure, (*dataset.cautions, *(cautions[0] or cautions[1]))
     return Comparison(runs, dataset.name, classes, known, source, pair, *about)
 
 

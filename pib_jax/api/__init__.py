@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pib_jax.api.model import Model
+from pib_jax.api.model import Model, Prediction
 from pib_jax.api.own_loop import pretrained
 from pib_jax.api.runs import named_in_full, trained
 from pib_jax.config.build import flatten
@@ -17,7 +17,7 @@ from pib_jax.errors import UserError
 from pib_jax.pipeline.restore import restore
 from pib_jax.store.tracking import Callback
 
-__all__ = ["Model", "fit", "load", "pretrained"]
+__all__ = ["Model", "Prediction", "fit", "load", "pretrained"]
 
 
 def fit(

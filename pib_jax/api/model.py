@@ -213,7 +213,7 @@ class Model:
         classes that the images have.
         """
         page = None if report is None else given_path(report)
-        dataset = self._run.dataset(*source_or_listing(data, labels))
+        dataset = self._run.dataset_to_score(*source_or_listing(data, labels), split)
         return self._run.evaluate(dataset, split, page, present_classes)
 
     def diagnose(self, output: PathLike, *others: "Model | PathLike", **options: Any) -> Path:

@@ -63,7 +63,13 @@ def refuse_unreadable(errors: Sequence[Exception], files: int) -> None:
         raise UserError(f"{len(errors)} of {files} files have no row:{listing}")
 
 
-def open_run(path: Path, args: argparse.Namespace, cache: bool = True, **more: Any) -> "TrainedRun":
+def open_run(
+    path: Path,
+    args: argparse.Namespace,
+    cache: bool = True,
+    sets_thresholds: bool = False,
+    **more: Any,
+) -> "TrainedRun":
     """A finished run on this machine's devices, as the flags of `add_restore` ask.
 
     JAX is imported only here, so check all that you can before.
@@ -74,4 +80,4 @@ def open_run(path: Path, args: argparse.Namespace, cache: bool = True, **more: A
 
     given = {"model.backbone": args.backbone, "train.precision": vars(args).get("precision")}
     given = {name: value for name, value in (given | more).items() if value}
-    return restore(path, given | reading_settings(args))
+    return restore(path, given | reading_settings(args), sets_thresholds)

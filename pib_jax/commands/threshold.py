@@ -33,6 +33,8 @@ def run(args: argparse.Namespace) -> None:
         from pib_jax.pipeline.thresholds import ThresholdRequest, set_thresholds
 
         request = ThresholdRequest(*wanted, args.force)
-        set_thresholds(options.open_run(args.run, args), request, args.data)
+        set_thresholds(options.open_run(args.run, args, sets_thresholds=True), request, args.data)
+    else:
+        rules.require_present(folder)
     _, thresholds = rules.stored(folder, folder.result()["model"]["sha256"])
     print(json.dumps(thresholds) if args.json else in_full(thresholds))

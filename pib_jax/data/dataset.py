@@ -178,6 +178,7 @@ class SourceFiles:
     label_files: list[str]
     digest: str  # Of the names of all files, what the label files hold, and the columns asked for.
     groups: str = ""  # A digest of which images share a group or a cell. Empty if it was not taken.
+    unlisted: dict[str, int] | None = None  # By folder, how many images its tables left out.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

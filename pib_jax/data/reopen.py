@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import enum
 import hashlib
+import itertools
 import logging
 import os
 from collections.abc import Callable, Sequence
@@ -14,10 +15,12 @@ import numpy as np
 from pib_jax.data import cache
 from pib_jax.data.checks.scan import scan_listing
 from pib_jax.data.dataset import Dataset, Listing, SourceFiles
+from pib_jax.data.images import IMAGE_SUFFIXES
 from pib_jax.data.readers.inventory import UNUSED_TABLES
 from pib_jax.data.readers.rows import TableImages
 from pib_jax.data.readers.text import class_key
 from pib_jax.data.readers.tree import Folder, Walk
+from pib_jax.data.readers.unlabelled import says_no_label
 from pib_jax.data.reading import COLUMN_KEYS, Reading
 from pib_jax.data.splits import divisible
 from pib_jax.data.table import FACTS, new_table, with_columns
@@ -54,7 +57,20 @@ def source_files(source: Path, listing: Listing) -> SourceFiles | None:
     tables = *inventory.tables, *inventory.left_out.get(UNUSED_TABLES, ())
     root, *labels = (os.path.relpath(path, base) for path in (str(listing.root), *tables))
     groups = f"{_digest_of_groups(listing)} {_digest_of_group_file(listing.reading)}"
-    return SourceFiles(root, labels, _digest_of_files(source, labels, listing.reading), groups)
+    unlisted = {folder: len(images) for folder, images in _unlisted(listing).items()}
+    digest = _digest_of_files(source, labels, listing.reading)
+    return SourceFiles(root, labels, digest, groups, unlisted if source.is_dir() else None)
+
+
+def _unlisted(listing: Listing) -> dict[str, list[str]]:
+    """By folder, the images that no table lists, unless the folder says that they have no label."""
+    found = collections.defaultdict(list)
+    if listing.inventory and listing.variant != "folders":
+        for path in itertools.chain(*listing.inventory.losses().values()):
+            folder = Path(path.removeprefix(f"{listing.root}{os.sep}")).parent
+            if path.lower().endswith(IMAGE_SUFFIXES) and not any(map(says_no_label, folder.parts)):
+                found[ascii(folder.as_posix())].append(path)
+    return found
 
 
 def digest_of_listing(listing: Listing, workers: int) -> str:
@@ -144,6 +160,7 @@ def find(
     growth.admit(listing.relative_paths(listing.table[is_added]))
     if growth is Growth.NONE:
         _require_groups(dataset, listed)
+        _require_listed(stored, listed)
     return dataset
 
 
@@ -153,13 +170,20 @@ def _by_paths(
     """None unless each image is in its place, and as it was."""
     if not stored.files:
         return None
-    root = (source if source.is_dir() else source.parent) / stored.files.root
-    paths = [str(root / path) for path in stored.table["path"]]
-    table = new_table(paths, column=stored.table["column"])
-    about = stored.name, stored.classes, stored.variant, TableImages(table), table, root
-    listing = scan(Listing(*about, reading=reading))
+    listing = scan(at_stored_paths(stored, source, reading))
     same = np.array_equal(listing.table["digest"], stored.table["digest"])
     return _located(stored, listing, listing.table) if same else None
+
+
+def at_stored_paths(stored: Dataset, source: Path, reading: Reading) -> Listing:
+    """Whatever now lies where the table has its images."""
+    root = Path()
+    if stored.files:
+        root = (source if source.is_dir() else source.parent) / stored.files.root
+    paths = [str(root / path) for path in stored.table["path"]]
+    table = new_table(paths, column=stored.table["column"], label=stored.table["label"])
+    about = stored.name, stored.classes, stored.variant, TableImages(table), table, root
+    return Listing(*about, reading=reading)
 
 
 def _check_beside(stored: Dataset, read: Callable[[], Listing]) -> None:
@@ -228,6 +252,19 @@ def _require_groups(dataset: Dataset, listing: Listing) -> None:
     digest = dataset.files.groups if dataset.files else ""
     if not (digest.startswith(_digest_of_groups(listing)) if digest else same):
         raise DataChangedError("its groups have changed")
+
+
+def _require_listed(stored: Dataset, listing: Listing) -> None:
+    """A new run would leave these images out too, so this is no `DataChangedError`."""
+    if not stored.files or (before := stored.files.unlisted) is None:
+        return
+    for folder, images in _unlisted(listing).items():
+        if (count := len(images) - before.get(folder, 0)) > 0:
+            raise UserError(
+                f"Since this run began, {Path(images[0]).parent} has gained {count:,} image(s) "
+                "that no table lists. List them, or leave them out with data.exclude, and "
+                "train in a new --workdir; or move them elsewhere."
+            )
 
 
 def _located(stored: Dataset, listing: Listing, rows: np.ndarray) -> Dataset:

@@ -108,8 +108,8 @@ def check_useful(on_val: Cost) -> None:
     else:
         return
     raise UserError(
-        f"{why}. Nothing was changed. Ask for a lower recall, or train on more images; or insist "
-        "with --force (force=True in Python)."
+        f"{why}. Nothing was changed. Ask for a lower recall or foreign share, or train on more "
+        "images; or insist with --force (force=True in Python)."
     )
 
 

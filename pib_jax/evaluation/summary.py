@@ -29,8 +29,7 @@ def headline_text(result: Result) -> str:
         return describe_headline(result["headline"], result["classes"])
     text = "No score of its own, since it learnt from all of the images."
     if "headline" not in source:
-        score = _accuracy(source["test_accuracy"], source["test_images"])
-        return f"{text} Of the run that it repeats, the plain test accuracy: {score}."
+        return text
     theirs = describe_headline(source["headline"], result["classes"])
     return f"{text} Of the run that it repeats: {theirs[0].lower()}{theirs[1:]}"
 
@@ -38,8 +37,13 @@ def headline_text(result: Result) -> str:
 def cautions_of(result: Result) -> list[str]:
     """The sentences that belong beside `headline_text`."""
     source = result.get("refit_of")
-    scored = source if source and "headline" in source else result
-    return scored["headline"]["cautions"]
+    if not source or "headline" in source:
+        return (source or result)["headline"]["cautions"]
+    return [
+        "Of the run that it repeats, it kept only the plain test accuracy "
+        f"({_accuracy(source['test_accuracy'], source['test_images'])}), which counts any copies "
+        "of training images, and hides small classes. `pib evaluate` on that run gives its score."
+    ]
 
 
 def describe_headline(headline: Headline, classes: Sequence[str], data: str = "") -> str:
@@ -167,7 +171,8 @@ def _warnings(result: Result) -> Iterator[str]:
 
 def _other_tests(result: Result) -> Iterator[str]:
     for name, test in result.get("other_tests", {}).items():
-        text = describe_headline(test["headline"] | {"classes": None}, (), name)
+        headline = test["headline"] | {"model_classes": len(result["classes"])}
+        text = describe_headline(headline, result["classes"], name)
         yield f"{text} The model chose among its {test['classes']} classes."
         yield from test["headline"]["cautions"]
 

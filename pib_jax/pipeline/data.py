@@ -25,6 +25,7 @@ from pib_jax.data.shots import with_shots
 from pib_jax.data.splits import EarlierSplit, held_out_share
 from pib_jax.data.table import in_splits
 from pib_jax.errors import UserError
+from pib_jax.pipeline.seen import seen_in
 from pib_jax.store.result import DataRecord
 from pib_jax.store.run_folder import RunFolder
 
@@ -92,6 +93,12 @@ def open_data(
         listing=listing,
         earlier=_earlier_split(config) if own else None,
     )
+    if own and config.train.init_from:
+        cautions = (
+            *dataset.cautions,
+            *seen_in(dataset, RunFolder(config.train.init_from)).cautions,
+        )
+        dataset = dataclasses.replace(dataset, cautions=cautions)
     return _resampled(dataset, config) if own else dataset
 
 
@@ -189,7 +196,7 @@ def store_images(folder: RunFolder, dataset: Dataset, settings: Settings) -> Non
     if not (folder.started and folder.images.path.exists()):
         source = settings["train.init_from"]
         inherits = source and not folder.started
-        earlier = RunFolder(source).images.seen() if inherits else np.array([], "S16")
+        earlier = seen_in(dataset, RunFolder(source)).digests if inherits else np.array([], "S16")
         folder.images.write(dataset, settings["data.train_split"], earlier)
 
 

@@ -13,6 +13,7 @@ from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError
 from pib_jax.evaluation import leaks
 from pib_jax.pipeline.assemble import build_criterion
+from pib_jax.pipeline.seen import seen_in
 from pib_jax.store import weights as stored
 from pib_jax.store.checkpoints import named
 from pib_jax.store.result import PARENT_FILE, START_FILE
@@ -79,7 +80,8 @@ def _learnt(source: RunFolder, dataset: Dataset) -> list[int]:
     """Validating on the same images again is no leak."""
     if "val" not in dataset.splits:
         return []
-    return np.flatnonzero(leaks.kin_of(dataset, "val", source.images.trained_on())).tolist()
+    trained = seen_in(dataset, source, source.images.trained_on()).digests
+    return np.flatnonzero(leaks.kin_of(dataset, "val", trained)).tolist()
 
 
 def _inherited_weights(

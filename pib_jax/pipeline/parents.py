@@ -44,6 +44,7 @@ def describe_refit(source: RunFolder) -> Refit:
 def _inherited(source: RunFolder, given: Settings) -> Settings:
     """Those that shape the model."""
     source.require_finished()
+    source.require_intact(source.result())
     old = source.settings()
     shaping = [name for name in old if name.startswith("peft.") or name in _SHAPING_KEYS]
     if given.get("method", old["method"]) == old["method"]:
@@ -55,10 +56,17 @@ def _repeated(source: RunFolder) -> Settings:
     """The source's own, and as many epochs as it kept."""
     source.require_finished()
     result, old = source.result(), source.settings()
+    source.require_intact(result)
     if result["val_accuracy"] is None:
         raise UserError(f"{source.path} had no validation images, so it has no choices to repeat.")
     if old["data.shots"]:
         raise UserError(f"{source.path} has data.shots, so its score would not speak for a refit.")
+    inherits = old["train.init_from"] and old["model.head_init"] != "probe"
+    if inherits and result["model"]["candidate"] == "start":
+        raise UserError(
+            f"{source.path} kept the model that it started from, since no epoch beat that, so a "
+            "refit would learn nothing. Ship that run itself, or train without train.init_from."
+        )
     settings = old | {"auto": (), "data.folds": 0, "train.select": "last", "train.probe": False}
     settings["train.devices"] = KEYS["train.devices"].default
     images = result["data"]["images"]  # As many passes over more images take more steps.

@@ -15,7 +15,7 @@ from pib_jax.engine.devices import Devices
 from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError
 from pib_jax.models.backbone import Backbone, load_backbone
-from pib_jax.pipeline import assemble, facts, parents
+from pib_jax.pipeline import assemble, facts, parents, stale
 from pib_jax.pipeline.clock import Clock
 from pib_jax.pipeline.data import (
     describe_data,
@@ -97,6 +97,7 @@ def prepare(request: Request, clock: Clock, data: Dataset | Listing | None = Non
         assemble.check_early(used, devices)
         target = assemble.target_of(dataset)
         backbone = load(config.model.backbone).first(config.model.blocks)
+        stale.local_fingerprint(config)  # While it is loaded, for when the command is repeated.
         model = build_model(used, backbone, target.outputs, devices)
     engine = place(model, backbone, devices, config.train.batch_size, hosts.true_on_all_hosts)
     with hosts.all_hosts_or_none():

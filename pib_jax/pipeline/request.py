@@ -28,7 +28,7 @@ from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.data.reopen import DataChangedError, digest_of_listing
 from pib_jax.errors import UserError
 from pib_jax.models.weights import locate
-from pib_jax.pipeline import parents
+from pib_jax.pipeline import parents, rules, stale
 from pib_jax.pipeline.data import list_data, other_tests, reading_of, recall_data
 from pib_jax.storage import local_path
 from pib_jax.store.result import Result
@@ -126,11 +126,14 @@ def finished_result(request: Request, data: Dataset | Listing | None = None) -> 
     folder.require_intact(result)
     if result["model"]["file"] != folder.checkpoints.name:  # Those take JAX to read.
         folder.model_weights()
+    rules.require_present(folder)
+    stale.require_same_backbone(config, folder, result)
     folder.warn_of_edited_extensions(result)
     if data is None and preparation.missing([source], config.data.root):
         logger.warning("%s is not here, so whether it has changed was not checked.", source)
     else:
         recall_data(config, folder, data)
+    stale.require_same_other_tests(config, folder, result)
     return result
 
 

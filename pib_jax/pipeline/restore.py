@@ -30,6 +30,7 @@ from pib_jax.pipeline import assemble, rules
 from pib_jax.pipeline.data import list_data, open_data, recall_data
 from pib_jax.pipeline.inherit import as_numbers, own_leaks
 from pib_jax.pipeline.model import build_engine, build_loading
+from pib_jax.pipeline.seen import Seen, seen_in
 from pib_jax.store import seals
 from pib_jax.store.checkpoints import fitted, named
 from pib_jax.store.headline import OF_VALIDATION, Headline
@@ -88,11 +89,16 @@ class TrainedRun:
         return rules.lacks(self.folder, self.result, self.predictor.bank, tuned)
 
     def dataset(
-        self, other: str | None = None, listing: Listing | None = None, classes: Sequence[str] = ()
+        self,
+        other: str | None = None,
+        listing: Listing | None = None,
+        classes: Sequence[str] = (),
+        growth: Growth = Growth.UNSPLIT,
     ) -> Dataset:
         """The run's own data, wherever it now lies; or other data, labelled with its classes.
 
         `classes` may add more after the run's own. With them, `other` is read whole.
+        `growth` is what `other` may have gained, and still be the run's own data.
         """
         config = nest({**self.settings, **({} if other is None else {"data.source": other})})
         if listing is None and "imported_from" in self.result:
@@ -108,10 +114,17 @@ class TrainedRun:
             return recall_data(config, self.folder, self.given, Growth.ANY)
         if not (listing or classes) and (self.folder.images.split().by_name or config.data.folds):
             with contextlib.suppress(UserError):  # Then these are other images.
-                dataset = recall_data(config, self.folder, growth=Growth.UNSPLIT)
+                dataset = recall_data(config, self.folder, growth=growth)
                 logger.info("%s is the run's own data, so its saved split applies.", other)
                 return dataset
         return open_data(config, listing, classes or self.classes)
+
+    def dataset_to_score(self, other: str | None, listing: Listing | None, split: str) -> Dataset:
+        """Images that `other` has gained since the run are test images, like its own."""
+        if split != "test":
+            return self.dataset(other, listing)
+        whole = self.classes if other and "refit_of" in self.result else ()  # It kept no split.
+        return self.dataset(other, listing, whole, Growth.NONE)
 
     def _by_number(self, config: ConfigDict) -> Listing:
         """The data, with an imported model's numbers for its classes."""
@@ -191,29 +204,42 @@ class TrainedRun:
         same = dataset.fingerprint == self.result["data"]["fingerprint"]
         return same and "refit_of" not in self.result
 
+    def seen_in(self, dataset: Dataset) -> Seen:
+        return seen_in(dataset, self.folder, own=self.dataset() if self.given else None)
+
     def headline(
         self, dataset: Dataset, split: str, scores: ClassScores, classes: Sequence[str]
     ) -> tuple[Headline, np.ndarray]:
         """And the images that it counts."""
+        cautions: list[str] = []
         if own := self.has_split_of(dataset):
             found = own_leaks(self.folder, dataset, split, self.settings["data.train_split"])
         else:
-            found = leaks.in_other_data(dataset, split, self.folder.images.seen())
+            seen, cautions = self.seen_in(dataset)
+            found = leaks.in_other_data(dataset, split, seen)
         stored = self.result["headline"]["measure"]
         measure = measure_of(dataset) if own else measure_on(dataset, stored)
         headline = headline_of(scores, classes, split, measure, found)
         headline["model_classes"] = len(self.classes)
-        headline["cautions"] += [*[OF_VALIDATION] * (own and split == "val"), *dataset.cautions]
+        cautions += [OF_VALIDATION] * (own and split == "val")
+        headline["cautions"] += [*cautions, *dataset.cautions]
         return headline, found.counted
 
 
-def restore(path: Path | str, overrides: dict[str, Any] | None = None) -> TrainedRun:
-    """`overrides` are config keys, for a backbone or data that moved, or another precision."""
+def restore(
+    path: Path | str, overrides: dict[str, Any] | None = None, sets_thresholds: bool = False
+) -> TrainedRun:
+    """`overrides` are config keys, for a backbone or data that moved, or another precision.
+
+    Only a caller that `sets_thresholds` may open a run that has lost its own.
+    """
     folder = RunFolder(path)
     folder.require_finished()
     changes = {name: check_setting(name, value) for name, value in (overrides or {}).items()}
     stored, result = folder.settings() | changes, folder.result()
     folder.require_intact(result)
+    if not sets_thresholds:
+        rules.require_present(folder)
     probe = result["model"]["candidate"] == "probe"
     config = nest(stored | _FOR_INFERENCE | (AS_PROBE if probe else {}) | changes)
     folder.warn_of_edited_extensions(result)

@@ -16,6 +16,7 @@ from pib_jax.pipeline.candidates import Candidate
 from pib_jax.pipeline.clock import Clock
 from pib_jax.pipeline.inherit import own_leaks
 from pib_jax.pipeline.prepare import Setup
+from pib_jax.pipeline.seen import seen_in
 from pib_jax.store.checkpoints import named
 from pib_jax.store.headline import OF_VALIDATION, Headline, unscored
 from pib_jax.store.migrations import RUN_FORMAT
@@ -185,9 +186,12 @@ def _score_other_tests(setup: Setup, winner: Candidate) -> dict[str, OtherTest]:
         scores = winner.model.score(dataset, "test", "Test")
         present = [dataset.classes[label] for label in np.unique(scores.labels)]
         scores, measure = scores.among_present(), measure_on(dataset, measure_of(setup.dataset))
-        found = leaks.in_other_data(dataset, "test", setup.folder.images.seen())
+        seen = seen_in(dataset, setup.folder, own=setup.dataset)
+        found = leaks.in_other_data(dataset, "test", seen.digests)
+        headline = headline_of(scores, present, "test", measure, found)
+        headline["cautions"] += [*seen.cautions, *dataset.cautions]
         tests[name] = OtherTest(
-            headline=headline_of(scores, present, "test", measure, found),
+            headline=headline,
             accuracy=scores.accuracy,
             interval=scores.summary()["interval"],
             images=len(scores.labels),

@@ -41,6 +41,20 @@ def stored(folder: RunFolder, weights: str | None) -> tuple[FeatureBank | None, 
     return bank, thresholds
 
 
+def require_present(folder: RunFolder) -> None:
+    """Without either file, the run would label some images otherwise."""
+    if folder.lost_thresholds:
+        raise UserError(
+            f"{folder.path / 'thresholds.json'} is missing, with any operating point in it. Copy "
+            "the whole run folder, or set them again with `pib threshold RUN --foreign=0.05`."
+        )
+    if all(folder.thresholds().values()) and not (path := folder.path / "features.npz").is_file():
+        raise UserError(
+            f"{path} is missing, and the operating point needs it. Copy the whole run folder, or "
+            "make it anew with `pib threshold RUN --foreign=0.05`."
+        )
+
+
 def are_for_others(thresholds: Thresholds, weights: str | None) -> bool:
     both = thresholds["foreign"], thresholds["operating_point"]
     return any(_is_for_other(one["weights"], weights) for one in both if one)

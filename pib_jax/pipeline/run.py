@@ -96,10 +96,12 @@ def _calibrate(setup: Setup, winner: Candidate) -> Predictor:
 def _kept_rules(setup: Setup, weights: str) -> tuple[FeatureBank | None, Thresholds]:
     """What `pib threshold` set before the run lost its result, if the weights are the same."""
     folder = setup.folder
+    if folder.lost_thresholds:
+        logger.warning("thresholds.json is missing. Ask again for any operating point.")
     if rules.are_for_others(thresholds := folder.thresholds(), weights):
         logger.warning("The weights have changed, so the stored thresholds no longer hold.")
         return None, Thresholds(foreign=None, operating_point=None)
-    if setup.config.train.feature_bank or not thresholds["foreign"]:
+    if setup.config.train.feature_bank or not any(thresholds.values()):
         return None, thresholds
     return rules.stored(folder, weights)
 
@@ -121,7 +123,7 @@ def _store(setup: Setup, run: TrainedRun, scores: Any, clock: Clock) -> None:
     folder.metrics.touch()
     if not predictor.bank:  # Any that is there was made for other weights.
         (folder.path / "features.npz").unlink(missing_ok=True)
-    if predictor.bank or (folder.path / "thresholds.json").exists():
+    if predictor.bank or folder.lost_thresholds or (folder.path / "thresholds.json").exists():
         folder.save_thresholds(predictor.thresholds, predictor.bank)
     if run.result["probe"]:
         folder.write("probe.json", run.result["probe"])

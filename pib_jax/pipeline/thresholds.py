@@ -6,12 +6,13 @@ import logging
 
 import numpy as np
 
+from pib_jax import outputs
 from pib_jax.config.keys import KEYS
 from pib_jax.config.values import Key
 from pib_jax.data.dataset import Dataset
 from pib_jax.data.readers.text import class_number
 from pib_jax.errors import UserError
-from pib_jax.evaluation import operating_point
+from pib_jax.evaluation import limits, operating_point
 from pib_jax.evaluation.operating_point import Positives
 from pib_jax.pipeline import rules
 from pib_jax.pipeline.inherit import own_leaks
@@ -70,17 +71,25 @@ def set_thresholds(
             run = _with(run, operating_point=None)
         dataset = scores = None
         if request.foreign or request.recall:
-            dataset = run.dataset(data)
-            if dataset.fingerprint != run.result["data"]["fingerprint"]:
-                raise UserError(f"{data} is not the data that {folder.path} was trained on.")
+            dataset = _own_data(run, data)
             run, scores = _choose(run, dataset, request)
         folder.save_thresholds(run.predictor.thresholds, run.predictor.bank)
     if "refit_of" not in run.result and (page := folder.path / "report.html").is_file():
-        if dataset and scores:
-            run.write_page(page, dataset, _judged_on(run, dataset), scores)
+        try:
+            dataset = dataset or _own_data(run, data)
+        except UserError as error:
+            outputs.remove(folder.path, page.name)
+            logger.warning("%s showed the old point, and cannot be made again. %s", page, error)
         else:
-            logger.warning("%s still shows the old point. `pib evaluate --report` renews it.", page)
+            split = _judged_on(run, dataset)
+            run.write_page(page, dataset, split, scores or run.predictor.score(dataset, split))
     return run
+
+
+def _own_data(run: TrainedRun, place: str | None) -> Dataset:
+    if (dataset := run.dataset(place)).fingerprint != run.result["data"]["fingerprint"]:
+        raise UserError(f"{place} is not the data that {run.folder.path} was trained on.")
+    return dataset
 
 
 def new_to_model(dataset: Dataset, split: str, folder: RunFolder) -> np.ndarray:
@@ -134,6 +143,9 @@ def _choose(
     if request.recall:
         val = run.predictor.score(dataset, "val")
         run = _with(run, operating_point=_new_point(run, val.among(unseen), request, misses))
+    if (point := run.predictor.thresholds["operating_point"]) and not request.force:
+        val = val or run.predictor.score(dataset, "val")  # A new limit changes its false alarms.
+        operating_point.check_useful(operating_point.cost_at(val.among(unseen), point, run.classes))
     scores = val if val and split == "val" else run.predictor.score(dataset, split)
     if (counted := new_to_model(dataset, split, run.folder)).any():
         _note_costs(run, scores.among(counted), split)
@@ -156,13 +168,16 @@ def _note_costs(run: TrainedRun, scores: ClassScores, split: str) -> None:
 def _with_limit(
     run: TrainedRun, dataset: Dataset, unseen: np.ndarray | None, request: ThresholdRequest
 ) -> TrainedRun:
-    if not request.foreign:
+    """A point must catch foreign and blank images, so a run that cannot tell them learns to."""
+    if not request.foreign and run.predictor.detector:
         return run
+    before = run.predictor.thresholds["foreign"]
+    share = request.foreign or (before["share"] if before else limits.USUAL_SHARE)
     viewer, bank = run.predictor.viewer, run.predictor.bank
     most = run.settings["train.feature_bank"] or KEYS["train.feature_bank"].default
     if not (bank and bank.summary):
         bank = viewer.build_bank(dataset, "train", most)
-    if not (limit := viewer.choose_limit(bank, dataset, unseen, request.foreign)):
+    if not (limit := viewer.choose_limit(bank, dataset, unseen, share)) and request.foreign:
         raise UserError(
             f"A limit for foreign images takes {LEAST_GROUPS} training images and as many "
             "validation images that are new to the model, where a group counts as one. Train with "
@@ -177,7 +192,7 @@ def _new_point(
     assert request.recall
     target = request.target(run.classes)
     plain = operating_point.cost(val, target, val.predicted)
-    point = OperatingPoint(
+    return OperatingPoint(
         name=run.classes[target.label],
         all_but=target.all_but,
         recall=request.recall,
@@ -189,6 +204,3 @@ def _new_point(
         plain=plain,
         weights=run.predictor.viewer.digest,
     )
-    if not request.force:
-        operating_point.check_useful(operating_point.cost_at(val, point, run.classes))
-    return point

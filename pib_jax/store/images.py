@@ -11,6 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pib_jax.data import reopen
+from pib_jax.data.balance import is_benchmark
+from pib_jax.data.checks.scan import scan_listing
 from pib_jax.data.dataset import ArraySource, Dataset, Listing
 from pib_jax.data.reading import Reading
 from pib_jax.data.splits import EarlierSplit, divisible
@@ -40,6 +42,10 @@ class RunImages:
         seen = np.union1d(_seen(dataset), inherited)
         return EarlierSplit(seen, np.array(held_out, HELD_OUT), dict(drawn))
 
+    def exist(self) -> bool:
+        """Whether the run has any record of its images."""
+        return self.path.is_file() or bool(len(self.seen()))
+
     def seen(self) -> np.ndarray:
         """Digests of the images that the run, or one that it started from, learnt from."""
         return self.split().seen
@@ -58,6 +64,19 @@ class RunImages:
 
     def count_seen(self, digests: np.ndarray) -> int:
         return int(np.isin(digests, self.seen()).sum())
+
+    def are_own(self) -> bool:
+        """Whether they are no benchmark's, as far as is known."""
+        return not (self.path.is_file() and is_benchmark(self._read()[0]))
+
+    def in_place(self, source: Path, workers: int) -> Dataset | None:
+        """The files that still lie where the run had them, whether or not they have changed."""
+        if not self.path.is_file():
+            return None
+        stored, _ = self._read()
+        listing = reopen.at_stored_paths(stored, source, Reading(pixel_range=stored.pixel_range))
+        listing = with_former_digests(scan_listing(listing, workers)[0], stored.table["digest"])
+        return Dataset.of(listing, np.full(len(listing.table), "train"), None)
 
     def open(
         self,

@@ -176,6 +176,10 @@ class RunFolder:
         """Checks the files against each other. The weights are checked when they are read."""
         known = self._known()
         digests = known.get("digests", {}) | (result["digests"] if result else {})
+        missing = ["inputs.json"] * (self.started and not known)
+        missing += [self.images.path.name] * (bool(digests) and not self.images.exist())
+        for name in missing:
+            raise UserError(f"{self.path / name} is missing. Copy the whole run folder.")
         for name, digest in self.digests().items():
             if digests.get(name, digest) != digest:
                 raise UserError(f"{self.path / name} is damaged or edited. Copy it again.")
@@ -184,6 +188,12 @@ class RunFolder:
                 f"result.json and inputs.json in {self.path} differ in the classes, the data or "
                 "the backbone, so one is damaged or is another run's. Copy the run again."
             )
+
+    @property
+    def lost_thresholds(self) -> bool:
+        """Features are only ever saved with thresholds."""
+        had = (self.path / "features.npz").is_file() or "has_thresholds" in self._known()
+        return had and not (self.path / "thresholds.json").is_file()
 
     def thresholds(self) -> Thresholds:
         if not (self.path / "thresholds.json").is_file():
@@ -203,6 +213,8 @@ class RunFolder:
         if bank:
             bank.save(self.path / "features.npz")
         self.write("thresholds.json", thresholds)
+        if "sha256" in (known := self._known()) and "has_thresholds" not in known:
+            self.write("inputs.json", known | {"has_thresholds": True})
 
     def require_finished(self) -> None:
         if not self.started:
@@ -232,7 +244,8 @@ class RunFolder:
     def record(self, settings: Settings, inputs: RunInputs) -> None:
         """A new run, or the new places of a stored run's data and backbone."""
         known = self._known() if self.started else {}
-        about = {name: known[name] for name in known.keys() & {"run", "result", "parent"}}
+        kept = known.keys() & {"run", "result", "parent", "has_thresholds"}
+        about = {name: known[name] for name in kept}
         if not self.started:
             about["run"] = seals.sealed(defining(settings) | _identity(inputs))["sha256"][:16]
             about["parent"] = _parent_weights(settings)

@@ -200,7 +200,8 @@ def write_csvs(results: Results, folder: Path) -> None:
         "variant",
         "run",
     ]
-    header += [f"accuracy on {name}" for name in results.other_tests]
+    for name in results.other_tests:
+        header += [f"{column} on {name}" for column in (*measures.COLUMNS, "accuracy")]
     write("results.csv", header, (_record(results, o) for o in finals))
 
     rows = [_record(results, o) for runs in results.searches.values() for o in runs]
@@ -226,7 +227,9 @@ def _record(results: Results, outcome: Outcome) -> dict[str, object]:
     if result := outcome.result:
         row |= {key: result.get(key) for key in _COPIED} | {"variant": result["data"]["variant"]}
         row |= measures.cells(result["headline"]) | {"val_score": result["val_score"]}
-        row |= {f"accuracy on {n}": t["accuracy"] for n, t in result.get("other_tests", {}).items()}
+        for name, test in result.get("other_tests", {}).items():
+            cells = measures.cells(test["headline"]) | {"accuracy": test["accuracy"]}
+            row |= {f"{column} on {name}": value for column, value in cells.items()}
     row |= {"task": cell.task, "method": cell.column.method, "seed": trial.seed}
     row |= {"protocol": results.plan.protocol, "run": trial.path.as_posix(), "stage": trial.stage}
     return row | {"status": outcome.status, "chosen": trial.choice == results.winner(cell)}
