@@ -237,7 +237,8 @@ def assert_resumed_to(resumed, whole):
 
 
 def assert_same_but_for_the_seed(first, second):
-    from pib_jax.store.run_folder import RunFolder, defining
+    from pib_jax.store.run_folder import RunFolder
+    from pib_jax.store.settings import defining
 
     ours, theirs = (defining(RunFolder(run).settings()) for run in (first, second))
     assert {name for name in ours if ours[name] != theirs[name]} == {"seed"}

@@ -12,7 +12,8 @@ from pib_jax.data.benchmarks.tasks import VTAB_GROUPS
 from pib_jax.errors import UserError, unknown_choice
 from pib_jax.pages.names import shown, shown_paths
 from pib_jax.store.result import Result, first_blocks, method_of
-from pib_jax.store.run_folder import LOCATIONS, RunFolder, defining
+from pib_jax.store.run_folder import RunFolder
+from pib_jax.store.settings import LOCATIONS, defining
 
 # They change neither the model nor what it learns, or the panels show them already.
 _UNLABELLED = {*LOCATIONS, "seed", "method", "recipe", "data.image_size", "train.minutes"}

@@ -4,7 +4,8 @@ from pib_jax.config.keys import KEYS
 from pib_jax.config.presets import Settings
 from pib_jax.errors import UserError
 from pib_jax.store.result import Refit
-from pib_jax.store.run_folder import LOCATIONS, RunFolder, defining
+from pib_jax.store.run_folder import RunFolder
+from pib_jax.store.settings import LOCATIONS, defining
 
 _SHAPING_KEYS = (
     *("data.image_size", "model.backbone", "model.heads", "model.pixel_mean", "model.pixel_std"),

@@ -28,8 +28,10 @@ from pib_jax.pipeline.inherit import with_inherited_weights
 from pib_jax.pipeline.model import build_model, place
 from pib_jax.pipeline.request import Request
 from pib_jax.plan.cost import MOST_READING
+from pib_jax.store import extensions
 from pib_jax.store.result import BackboneRecord, Inputs, RunInputs
-from pib_jax.store.run_folder import LOCATIONS, RunFolder, defining
+from pib_jax.store.run_folder import RunFolder
+from pib_jax.store.settings import LOCATIONS, defining
 from pib_jax.train.loop import Job
 
 logger = logging.getLogger(__name__)
@@ -152,11 +154,11 @@ def _claim(request: Request, settings: Settings, inputs: Inputs, dataset: Datase
         _require_same_run(folder, settings, inputs)
         inputs["extensions"] = folder.inputs().get("extensions", {})
     else:
-        inputs["extensions"] = folder.copy_extensions(settings)
+        inputs["extensions"] = extensions.keep_copies(folder.path, settings)
     store_images(folder, dataset, settings)
     if request.moved or not folder.started:
         folder.record(settings, RunInputs(**inputs, given=request.given, bundled=request.bundled))
-    folder.warn_of_edited_extensions(inputs)
+    extensions.warn_if_edited(folder.path, inputs)
     return inputs
 
 

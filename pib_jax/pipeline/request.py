@@ -31,8 +31,10 @@ from pib_jax.models.weights import locate
 from pib_jax.pipeline import parents, rules, stale
 from pib_jax.pipeline.data import list_data, other_tests, reading_of, recall_data
 from pib_jax.storage import local_path
+from pib_jax.store import extensions
 from pib_jax.store.result import Result
-from pib_jax.store.run_folder import LOCATIONS, RunFolder, defining, stored_settings
+from pib_jax.store.run_folder import RunFolder
+from pib_jax.store.settings import LOCATIONS, defining, stored_settings
 
 logger = logging.getLogger(__name__)
 
@@ -128,7 +130,7 @@ def finished_result(request: Request, data: Dataset | Listing | None = None) -> 
         folder.model_weights()
     rules.require_present(folder)
     stale.require_same_backbone(config, folder, result)
-    folder.warn_of_edited_extensions(result)
+    extensions.warn_if_edited(folder.path, result)
     if data is None and preparation.missing([source], config.data.root):
         logger.warning("%s is not here, so whether it has changed was not checked.", source)
     else:

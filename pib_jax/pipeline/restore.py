@@ -31,7 +31,7 @@ from pib_jax.pipeline.data import list_data, open_data, recall_data
 from pib_jax.pipeline.inherit import as_numbers, own_leaks
 from pib_jax.pipeline.model import build_engine, build_loading
 from pib_jax.pipeline.seen import Seen, seen_in
-from pib_jax.store import seals
+from pib_jax.store import extensions, seals
 from pib_jax.store.checkpoints import fitted, named
 from pib_jax.store.headline import OF_VALIDATION, Headline
 from pib_jax.store.result import Result
@@ -242,7 +242,7 @@ def restore(
         rules.require_present(folder)
     probe = result["model"]["candidate"] == "probe"
     config = nest(stored | _FOR_INFERENCE | (AS_PROBE if probe else {}) | changes)
-    folder.warn_of_edited_extensions(result)
+    extensions.warn_if_edited(folder.path, result)
     # A copy of the weights without its preprocessor file must not change the pixels' scaling.
     for name in ("pixel_mean", "pixel_std"):
         config.model[name] = tuple(result["backbone"][name])

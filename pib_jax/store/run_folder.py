@@ -1,10 +1,6 @@
 """A run's folder: its lock, and the files that say which run it is. Imports no JAX."""
 
-import dataclasses
 import hashlib
-import json
-import logging
-import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,14 +9,10 @@ from typing import Any, TypeVar
 import filelock
 import numpy as np
 
-from pib_jax.config.build import flatten, nest
-from pib_jax.config.extensions import SOURCES, sources_of
-from pib_jax.config.keys import KEYS
-from pib_jax.config.presets import METHODS, Settings, own_keys
+from pib_jax.config.build import nest
+from pib_jax.config.presets import Settings
 from pib_jax.errors import UserError
-from pib_jax.models.published import BACKBONES
 from pib_jax.storage import (
-    atomic_path,
     local_path,
     moved_along,
     read_json,
@@ -31,16 +23,12 @@ from pib_jax.storage import (
 from pib_jax.store import seals, weights
 from pib_jax.store.images import RunImages
 from pib_jax.store.migrations import RUN_FORMAT, migrate
-from pib_jax.store.result import PARENT_FILE, START_FILE, ExtensionRecord, Inputs, Result, RunInputs
+from pib_jax.store.result import PARENT_FILE, START_FILE, Result, RunInputs
+from pib_jax.store.settings import PATHS, defining, stored_settings, what_is_learnt
 from pib_jax.store.thresholds import FeatureBank, Thresholds
-
-logger = logging.getLogger(__name__)
 
 Record = TypeVar("Record")
 
-# These say where something lies. It may move, as long as its fingerprint stays.
-LOCATIONS = ("data.source", "data.root", "model.backbone")
-_PATHS = (*LOCATIONS, "data.group", "train.init_from", "train.refit_of")
 _REMEDY = "Copy it again, or train in a new --workdir."
 _SEALED = ("inputs.json", "thresholds.json")
 _DIGESTED = ("images.parquet",)
@@ -49,17 +37,6 @@ _OUTPUTS = (
     *("checkpoints", "probe.json", "probe.safetensors", START_FILE, PARENT_FILE),
     *("features.npz", "thresholds.json"),
 )
-
-
-def defining(settings: Settings) -> Settings:
-    """The settings that make a run what it is."""
-    return {name: value for name, value in settings.items() if not KEYS[name].free}
-
-
-def _what_is_learnt(settings: Settings) -> Settings:
-    """The defining settings as JSON has them, without those that say where something lies."""
-    learnt = {name: value for name, value in defining(settings).items() if name not in _PATHS}
-    return dict(json.loads(json.dumps(learnt)))
 
 
 def _identity(record: Mapping[str, Any]) -> dict[str, Any]:
@@ -78,24 +55,6 @@ def _parent_weights(settings: Settings) -> str | None:
     return (
         RunFolder(path).result()["model"]["sha256"] if path and RunFolder(path).finished else None
     )
-
-
-def stored_settings(path: Path) -> Settings:
-    """Of a run's config.json. Limits that came later do not apply."""
-    stored = flatten(migrate("config", path, read_json(path)))
-    settings = {}
-    for name, key in KEYS.items():
-        if isinstance(stored.get(name), float) or key.free:
-            key = dataclasses.replace(key, least=-math.inf, most=math.inf)
-        try:
-            settings[name] = key.check(name, stored.get(name, key.default))
-        except UserError as error:
-            inputs = path.with_name("inputs.json")
-            parts = read_json(inputs).get("extensions", {}) if inputs.is_file() else {}
-            if name not in own_keys(parts):
-                raise UserError(f"{path}: {error}") from None
-            settings[name] = key.default  # The value is for the user's part, not ours of that name.
-    return settings
 
 
 class RunFolder:
@@ -126,7 +85,7 @@ class RunFolder:
         """What has moved together with the run is named in its new place."""
         path = self.path / "config.json"
         settings = stored_settings(path)
-        known, now = self._known(), _what_is_learnt(settings)
+        known, now = self._known(), what_is_learnt(settings)
         for name, value in known.get("settings", {}).items():
             if now.get(name, value) != value:
                 raise UserError(
@@ -135,7 +94,7 @@ class RunFolder:
                 )
         # A refit that did not note its place usually lay beside its source.
         place = known.get("place") or Path(settings["train.refit_of"]).parent / self.path.name
-        return settings | {name: moved_along(settings[name], place, self.path) for name in _PATHS}
+        return settings | {name: moved_along(settings[name], place, self.path) for name in PATHS}
 
     def inputs(self) -> RunInputs:
         return self._read("inputs", RunInputs, _REMEDY)
@@ -250,36 +209,8 @@ class RunFolder:
             about["run"] = seals.sealed(defining(settings) | _identity(inputs))["sha256"][:16]
             about["parent"] = _parent_weights(settings)
         about |= {"place": os.path.normpath(self.path.absolute()), "digests": self.digests()}
-        self.write("inputs.json", {**inputs, **about, "settings": _what_is_learnt(settings)})
+        self.write("inputs.json", {**inputs, **about, "settings": what_is_learnt(settings)})
         self.write("config.json", nest(settings).to_dict())  # Last: it marks the run as started.
-
-    def copy_extensions(self, settings: Settings) -> dict[str, ExtensionRecord]:
-        records = {}
-        for name, source in sources_of(settings).items():
-            copy = f"extensions/{source.sha256[:8]}/{source.path.name}"
-            with atomic_path(self.path / copy) as scratch:
-                scratch.write_bytes(source.content)
-            records[name] = ExtensionRecord(copy=copy, sha256=source.sha256)
-        return records
-
-    def warn_of_edited_extensions(self, inputs: Inputs) -> None:
-        """Only a warning, since an edit may well leave the run's own part of the file alone."""
-        edited = {
-            SOURCES[name].path: self.path / record["copy"]
-            for name, record in inputs.get("extensions", {}).items()
-            if name in SOURCES and SOURCES[name].sha256 != record["sha256"]
-        }
-        for name in (inputs.get("extensions", {}).keys() - SOURCES.keys()) & {*METHODS, *BACKBONES}:
-            copy = self.path / inputs["extensions"][name]["copy"]
-            logger.warning(
-                "This run has a %s of its own, not ours. Give --extension=%s.", name, copy
-            )
-        for path, copy in edited.items():
-            logger.warning(
-                "%s differs from the file that this run was trained with, so its scores may differ "
-                "too. The run's own copy is %s. To train with the new code, use a new --workdir.",
-                *(path, copy),
-            )
 
     def lock(self) -> None:
         if self._lock is not None:

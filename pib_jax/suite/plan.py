@@ -16,7 +16,7 @@ from pib_jax.config.keys import KEYS, SUITE_KEYS
 from pib_jax.config.presets import Presets, Settings, presets_to_store
 from pib_jax.data.benchmarks.tasks import TASKS
 from pib_jax.pipeline.request import run_config
-from pib_jax.store.run_folder import LOCATIONS
+from pib_jax.store.settings import LOCATIONS
 from pib_jax.suite import names as usual_names
 
 RATE = "train.learning_rate"

@@ -11,7 +11,7 @@ from pib_jax.data import catalog
 from pib_jax.data.benchmarks.tasks import BENCHMARKS, TASKS
 from pib_jax.errors import UserError, unknown_choice
 from pib_jax.pipeline.request import run_config
-from pib_jax.store.run_folder import LOCATIONS
+from pib_jax.store.settings import LOCATIONS
 from pib_jax.suite.plan import RATE, Plan, grid_from, in_order, size_of
 
 _MOST_RUNS = 100_000  # The largest bundled suite has under 2,000.

@@ -14,7 +14,8 @@ from pib_jax.errors import UserError
 from pib_jax.models.published import BACKBONES
 from pib_jax.pipeline.request import Request
 from pib_jax.storage import local_path, scratch_folder
-from pib_jax.store.run_folder import RunFolder, defining
+from pib_jax.store.run_folder import RunFolder
+from pib_jax.store.settings import defining
 
 
 def identity(settings: Settings) -> str:
