@@ -205,7 +205,12 @@ class TrainedRun:
         return same and "refit_of" not in self.result
 
     def seen_in(self, dataset: Dataset) -> Seen:
-        return seen_in(dataset, self.folder, own=self.dataset() if self.given else None)
+        """Images in memory, and files that no table names, are found by opening its data."""
+        own, in_files = None, self.result["data"]["variant"] in ("folders", "manifest")
+        if self.given or (in_files and not self.folder.images.path.is_file()):
+            with contextlib.suppress(UserError):
+                own = self.dataset()
+        return seen_in(dataset, self.folder, own=own)
 
     def headline(
         self, dataset: Dataset, split: str, scores: ClassScores, classes: Sequence[str]

@@ -117,6 +117,15 @@ def test_edited_training_photos_are_not_new(project, tmp_path):
     assert model.compare(model, other)["left_out"] == 6
 
 
+def test_edited_photos_are_not_new_to_a_run_on_images_in_memory(probe, tmp_path):
+    settings = {name: value for name, value in probe[1].items() if name != "data.source"}
+    images = [Image.open(path).copy() for path in sorted(probe[0].glob("photos/*/*.png"))]
+    model = pib_jax.fit(images, ["a"] * 40 + ["b"] * 40, workdir=tmp_path / "run", **settings)
+    smaller = [image.resize((48, 48)) for image in images]
+    headline = model.evaluate(smaller, ["a"] * 40 + ["b"] * 40)["headline"]
+    assert headline["images"] == model.result["test_images"]
+
+
 def test_a_score_says_when_only_exact_copies_could_be_found(alone):
     other = write_edited(alone, alone / "other")
     shutil.rmtree(alone / "photos")
