@@ -1,5 +1,6 @@
 """Few-shot training, and further test sets."""
 
+import csv
 import shutil
 
 import numpy as np
@@ -84,3 +85,6 @@ def test_a_suite_checks_its_other_test_sets_at_once_and_marks_seen_images(
     (test,) = toys.result(run)["other_tests"].values()
     assert (test["images"], test["headline"]["images"]) == (136, 135)
     assert f"| {test['headline']['value']:.2f} |" in (tmp_path / "suite" / "table.md").read_text()
+    (row,) = csv.DictReader((tmp_path / "suite/results.csv").read_text("utf-8-sig").splitlines())
+    (score,) = (float(cell) for name, cell in row.items() if name.startswith("score on "))
+    assert score == pytest.approx(test["headline"]["value"], abs=0.005)
