@@ -12,6 +12,7 @@ from pib_jax.data.table import UNSPLIT, members
 from pib_jax.errors import UserError
 
 _KEPT = 2  # Groups that a class keeps for training.
+_OUTSIZED = 8  # In usual groups of its class.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +78,9 @@ def stratify(table: np.ndarray, rule: SplitRule) -> np.ndarray:
     splits = np.full(len(table), "train")
     for ranked in by_class.values():
         left = [group for _, group in sorted(ranked)]
+        # A found group that dwarfs the others would be most of a split, which then says little.
+        most = _OUTSIZED * np.median([len(group) for group in left])
+        left.sort(key=lambda group: len(group) <= most or table["given_group"][group[0]] != "")
         for split, fraction in (("val", rule.val_fraction), ("test", rule.test_fraction)):
             wanted = max(1, round(fraction * len(ranked))) if fraction else 0
             for _ in range(min(wanted, len(left) - _KEPT)):

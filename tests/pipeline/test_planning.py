@@ -23,7 +23,8 @@ from pib_jax.pipeline import machine
 from pib_jax.pipeline.model import build_engine, build_loading
 from pib_jax.pipeline.request import run_config
 from pib_jax.plan.planner import LEAST_STEPS
-from pib_jax.store.run_folder import RunFolder, defining
+from pib_jax.store.run_folder import RunFolder
+from pib_jax.store.settings import defining
 
 S = "dinov2_s14"
 COSTLY = """

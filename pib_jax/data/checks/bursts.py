@@ -1,7 +1,7 @@
 """Clusters of photos that show one thing, such as a part under several lights.
 
-A test of one pair at a time misses many of a burst's photos, and each miss is a leak. So where
-photos are very alike without being copies, all that resemble them on average stay with them.
+A test of one pair at a time misses many of a burst's photos, and each miss is a leak. So photos
+that are very alike stay together. In a class where most are, so do those that resemble them.
 """
 
 import numpy as np
@@ -13,13 +13,13 @@ _VERY_ALIKE, _ALIKE = 0.75, 0.3
 _RIDGE = 2.0
 SMALL = 30
 """Images in a group that needs no further proof of being one subject."""
-_FEW = 0.02  # A set in which no more photos have such a twin does not come in bursts.
+_FEW = 0.02  # If no more photos have a twin that is not their copy, the copies say it all.
 _LARGEST = 5  # In usual bursts.
 _PAIRS = 10_000  # At a time, which bounds the memory.
 
 
 def find(
-    sketches: np.ndarray, copies: np.ndarray, nearest: np.ndarray
+    sketches: np.ndarray, labels: np.ndarray, copies: np.ndarray, nearest: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each image's tight cluster and its loose one, from the results of `near_copies.find`."""
     alone, (vectors,) = np.arange(len(copies)), whitened(sketches["spectra"], _RIDGE)
@@ -28,9 +28,12 @@ def find(
     cosines = _products(vectors, pairs)
     missed = pairs[(cosines > _VERY_ALIKE) & (np.ptp(copies[pairs], axis=1) > 0)]
     tight = average_linkage(vectors, alone, pairs[cosines > _VERY_ALIKE], _VERY_ALIKE)
-    if len(np.unique(missed)) <= _FEW * len(vectors):
+    twinned = np.bincount(tight)[tight] > 1
+    in_bursts = 2 * np.bincount(labels, twinned) >= np.bincount(labels)
+    if len(np.unique(missed)) <= _FEW * len(vectors) or not in_bursts[labels].any():
         return tight, tight
-    loose = average_linkage(vectors, tight, pairs[cosines > _ALIKE], _ALIKE)
+    wanted = (cosines > _ALIKE) & in_bursts[labels[pairs[:, 0]]] & (np.ptp(labels[pairs], 1) == 0)
+    loose = average_linkage(vectors, tight, pairs[wanted], _ALIKE)
     sizes, is_burst = np.bincount(loose)[loose], np.isin(loose, loose[tight != alone])
     # A cluster far larger than the others is a kind of thing, and no single one.
     is_burst &= sizes <= max(SMALL, _LARGEST * np.median(sizes[is_burst]))

@@ -37,7 +37,7 @@ def search(listing: Listing, sketches: np.ndarray, workers: int) -> np.ndarray:
         if len(rows) > 1:
             copy, nearest = near_copies.find(own, listing.source(rows), workers)
             found["copy"], found["nearest"] = copy, nearest[:, 0]
-            found["tight"], found["loose"] = bursts.find(own, copy, nearest)
+            found["tight"], found["loose"] = bursts.find(own, rows["label"], copy, nearest)
         return found
 
     content = cache.digest(rows["digest"].tobytes() + rows["label"].tobytes())

@@ -34,8 +34,7 @@ class Inspection:
     inventory: Inventory | None
     remarks: list[str]
     sketches: np.ndarray  # By `record`, if near-copies were looked for.
-    # Why a table's labels may be no classes. Folders, or a column that was named, say that they are.
-    doubt: str = ""
+    doubt: str = ""  # Why a table's labels may be no classes, unless the user named their column.
 
     @property
     def unreadable(self) -> list[str]:

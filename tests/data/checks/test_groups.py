@@ -18,6 +18,7 @@ from pib_jax.data.checks.groups import clusters
 from pib_jax.data.folds import deal, with_fold
 from pib_jax.data.reading import Reading
 from pib_jax.data.splits import SplitRule, stratify
+from pib_jax.data.table import with_columns
 from pib_jax.errors import UserError
 
 SPLITS = ("train", "val", "test")
@@ -125,6 +126,13 @@ def test_a_few_declared_groups_are_never_split(bursts, tmp_path, header, count, 
 def test_a_column_named_group_that_only_follows_the_labels_is_none(bursts, tmp_path):
     table = write_table(tmp_path / "a.csv", bursts, "group", lambda scene, _: int(scene) % 2 + 5)
     assert scenes_apart(dataset := opened(table)) and not dataset.cautions
+
+
+def test_a_found_group_that_dwarfs_the_others_trains():
+    table = table_of([0] * 50, [*range(20), *[20] * 30])
+    declared = with_columns(table, given_group=table["group"])
+    for rows, places in ((table, {"train"}), (declared, set(SPLITS))):
+        assert {stratify(rows, SplitRule(seed, 0.3, 0.3))[-1] for seed in range(20)} == places
 
 
 def test_every_class_trains_though_its_groups_count_for_another():
