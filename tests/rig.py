@@ -10,8 +10,9 @@ from pib_jax.pipeline import assemble
 from pib_jax.pipeline.data import open_data
 from pib_jax.pipeline.model import build_engine
 from pib_jax.pipeline.request import run_config
+from pib_jax.train import stacks
 from pib_jax.train.initial import initial_trainable
-from pib_jax.train.step import initial_state, make_train_step
+from pib_jax.train.step import initial_state, make_train_step, send_constants, send_state
 
 
 class Rig:
@@ -35,8 +36,12 @@ class Rig:
             self.start["peft"] = jax.tree.map(
                 lambda x: np.float32(rng.normal(0, 0.2, x.shape)), self.start["peft"]
             )
-        self.state = devices.replicate(initial_state(job.spec, job.hyper, self.start))
-        self.step, self.hyper = make_train_step(job.spec, devices), devices.place(job.hyper)
+        state = initial_state(job.spec, job.hyper, self.start)
+        self.state = send_state(job.spec, job.hyper, state, devices)
+        self.step, self.constants = (
+            make_train_step(job.spec, devices),
+            send_constants(engine, job.hyper),
+        )
 
     def batches(self, count):
         return list(self.job.feed.batches(self.start, 0, count))
@@ -44,7 +49,7 @@ class Rig:
     def run(self, batches):
         reports = []
         for batch in batches:
-            self.state, report = self.step(self.state, self.job.engine.frozen, self.hyper, batch)
+            self.state, report = self.step(self.state, self.constants, batch)
             reports.append(report)
         return reports
 
@@ -52,9 +57,9 @@ class Rig:
         return [float(first_copy(report).totals[name]) for report in self.run(batches)]
 
     def trainable(self):
-        return first_copy(self.state).trainable
+        return stacks.plain(first_copy(self.state).trainable)
 
     def lowered(self, platform):
-        arguments = self.state, self.job.engine.frozen, self.hyper, self.batches(1)[0]
-        traced = jax.jit(self.step).trace(*arguments)
+        arguments = self.state, self.constants, self.batches(1)[0]
+        traced = self.step.trace(*arguments)
         return traced.lower(lowering_platforms=(platform,)).as_text()

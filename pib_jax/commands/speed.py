@@ -60,8 +60,7 @@ def run(args: argparse.Namespace) -> None:
         Case(kind, args.method, args.backbone, *sizes, length, args.precision, args.attention)
         for kind, length in plan
     ]
-    runtime.choose_cpu_kernels()
-    runtime.choose_gpu_kernels()
+    runtime.set_xla_flags()
     if args.agreement:
         return _agreement(dataclasses.replace(cases[0], kind="train"), args.data)
     return _forecast(args, cases) if args.target else _measure(args, cases, rounds)

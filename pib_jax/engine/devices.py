@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from pib_jax.engine.forks import refuse_fork
-from pib_jax.engine.runtime import cpu_info
+from pib_jax.engine.runtime import compiler_options, cpu_info
 from pib_jax.errors import UserError
 from pib_jax.structs import Tree
 
@@ -78,9 +78,28 @@ class Devices:
         """The nearest size, upward, that the devices can share."""
         return -(-batch_size // self.count) * self.count
 
-    def pmap(self, function: Callable[..., Any], **options: Any) -> Any:
-        devices = self.local if jax.process_count() == 1 else None
-        return jax.pmap(function, AXIS, devices=devices, **options)
+    def pmap(
+        self,
+        function: Callable[..., Any],
+        in_axes: tuple[int | None, ...] = (0,),
+        out_axes: int | None = 0,
+        donated: tuple[int, ...] = (),
+    ) -> Any:
+        """On one host it is called through `jit`, which cannot join the arrays of several.
+
+        That spares pmap's Python code for each argument, and takes options for the compiler.
+        """
+        axes: Any = {"in_axes": in_axes, "out_axes": out_axes}
+        if jax.process_count() > 1:
+            return jax.pmap(function, AXIS, **axes, donate_argnums=donated)
+        shardings = {0: self._sharding(AXIS), None: self._sharding()}
+        return jax.jit(
+            jax.pmap(function, AXIS, devices=self.local, **axes),
+            in_shardings=tuple(shardings[axis] for axis in in_axes),
+            out_shardings=shardings[out_axes],
+            donate_argnums=donated,
+            compiler_options=compiler_options(),
+        )
 
     def connect(self) -> None:
         """Opens the links between hosts while they are in step.
@@ -116,5 +135,4 @@ class Devices:
 
 def first_copy(tree: Tree) -> Tree:
     """NumPy arrays of a result that is the same on every device. They outlive a donation."""
-    shards = jax.tree.map(lambda leaf: leaf.addressable_shards[0].data, tree)
-    return jax.tree.map(lambda shard: np.array(shard[0]), jax.device_get(shards))
+    return jax.tree.map(lambda leaf: np.array(np.asarray(leaf.addressable_data(0))[0]), tree)

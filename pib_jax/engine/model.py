@@ -38,13 +38,18 @@ class Engine:
     devices: Devices
 
     @property
+    def params(self) -> Tree:
+        """The frozen weights in NumPy, for this size of image."""
+        return self.backbone.params_for(self.model.input)
+
+    @property
     def frozen(self) -> Tree:
         """Placed once for all models on this backbone: matrices in the products' dtype."""
         placed, dtype = _PLACED.setdefault(self.backbone, {}), self.model.tuning.dtype
         if (key := (self.model.input, dtype, self.devices)) not in placed:
-            params = self.backbone.params_for(self.model.input)
             params = jax.tree.map_with_path(
-                lambda path, x: x.astype(dtype, copy=False) if _is_multiplied(path) else x, params
+                lambda path, x: x.astype(dtype, copy=False) if _is_multiplied(path) else x,
+                self.params,
             )
             placed[key] = self.devices.place(params)
         return placed[key]

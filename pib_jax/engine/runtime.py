@@ -13,6 +13,7 @@ from typing import Any
 from pib_jax.errors import UserError
 from pib_jax.storage import cache_dir
 
+_TRITON = "xla_gpu_enable_triton_gemm"
 _DAMAGED_ENTRY = re.compile(r"Error reading persistent compilation cache entry for '(\w+)")
 
 
@@ -44,31 +45,39 @@ def cpu_info() -> dict[str, str]:
     return {}
 
 
-def choose_cpu_kernels() -> None:
-    """With AVX2 and no AVX-512, Eigen multiplies large matrices faster than XLA's default, YNNPACK.
-
-    Without YNNPACK's sums, Swin's narrow norms are faster too. Other CPUs keep the default, which
-    is where their bfloat16 instructions are used. Those that have them lose no clock speed to
-    512-bit vectors, which then take about 4% off a step.
-    """
+def _best_options() -> dict[str, Any]:
+    """XLA's options that suit this machine, where they differ from its defaults."""
+    # cuBLAS adds biases, GELU and the residual within a product, which the step is shaped for.
+    # XLA's own products (Triton's) would also be timed one by one in every first compilation.
+    options: dict[str, Any] = {_TRITON: False}
     features = cpu_info().get("flags", "").split()
+    # With AVX2 and no AVX-512, Eigen's products and sums are faster than YNNPACK's. Other CPUs keep
+    # the default, which is where their bfloat16 instructions are used.
     if "avx2" in features and "avx512f" not in features:
-        _add_xla_flag("xla_cpu_experimental_ynn_fusion_type", "")
-    if "avx512_bf16" in features:
-        _add_xla_flag("xla_cpu_prefer_vector_width", "512")
+        options["xla_cpu_experimental_ynn_fusion_type"] = ""
+    if "avx512_bf16" in features:  # These lose no clock speed to the widest vectors.
+        options["xla_cpu_prefer_vector_width"] = 512
+    return options
 
 
-def choose_gpu_kernels() -> None:
-    """cuBLAS adds biases, GELU and the residual within a product, which the step is shaped for.
+def compiler_options() -> dict[str, Any]:
+    """For a step, so that the Python calls get the same one as `pib`. `XLA_FLAGS` overrules."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    return {name: value for name, value in _best_options().items() if name not in flags}
 
-    XLA's own products (Triton's) would also be timed one by one in every first compilation.
-    """
-    _add_xla_flag("xla_gpu_enable_triton_gemm", "false")
+
+def set_xla_flags() -> None:
+    """The same options for all that this process and its children compile, on every host."""
+    for name, value in _best_options().items():
+        _add_xla_flag(name, str(value).lower())
 
 
 def triton_is_off() -> bool:
-    """Whether every matrix product on an NVIDIA card goes to cuBLAS."""
-    return "--xla_gpu_enable_triton_gemm=false" in os.environ.get("XLA_FLAGS", "").split()
+    """Whether every matrix product of a step on an NVIDIA card goes to cuBLAS."""
+    import jax
+
+    by_option = _TRITON in compiler_options() and jax.process_count() == 1
+    return by_option or f"--{_TRITON}=false" in os.environ.get("XLA_FLAGS", "").split()
 
 
 def _add_xla_flag(name: str, value: str) -> None:
@@ -83,8 +92,7 @@ def prepare_process(
     """Call before JAX first touches a device."""
     if deterministic:
         _add_xla_flag("xla_gpu_deterministic_ops", "true")
-    choose_cpu_kernels()
-    choose_gpu_kernels()
+    set_xla_flags()
     import jax
 
     if cpu_only:  # Leaves the GPUs to the processes that this one starts.

@@ -21,8 +21,9 @@ from pib_jax.pipeline.model import build_engine, build_loading
 from pib_jax.pipeline.request import run_config
 from pib_jax.speed.cases import CLASSES, Case
 from pib_jax.structs import Batch
+from pib_jax.train import stacks
 from pib_jax.train.initial import initial_trainable
-from pib_jax.train.step import initial_state, make_train_step
+from pib_jax.train.step import initial_state, make_train_step, send_constants, send_state
 
 
 def _backbone(case: Case, heads: int) -> Backbone:
@@ -69,8 +70,8 @@ class Ours:
         kernel = np.random.default_rng(0).normal(0, 0.02, trainable["head"]["kernel"].shape)
         trainable["head"]["kernel"] = kernel.astype(np.float32)  # Zeros would pass no gradient.
         hyper = assemble.build_hyper(config, spec, 1000)._replace(ramp_steps=np.int32(0))
-        self._state = devices.replicate(initial_state(spec, hyper, trainable))
-        self._hyper, self._trainable = devices.place((hyper, trainable))
+        self._state = send_state(spec, hyper, initial_state(spec, hyper, trainable), devices)
+        self._constants, self._trainable = send_constants(engine, hyper), devices.place(trainable)
         self.report: Any = None
 
     def call(self) -> tuple[Any, tuple[Any, ...]]:
@@ -79,7 +80,7 @@ class Ours:
         frozen, batch = self.engine.frozen, devices.split(self._batch)
         if self._case.kind == "eval":
             return make_eval_step(model, devices), (frozen, self._trainable, batch)
-        return make_train_step(self.spec, devices), (self._state, frozen, self._hyper, batch)
+        return make_train_step(self.spec, devices), (self._state, self._constants, batch)
 
     def run(self, steps: int) -> None:
         with explain_out_of_memory():
@@ -92,7 +93,7 @@ class Ours:
             jax.block_until_ready(self.report)
 
     def state(self) -> Any:
-        return first_copy(self._state)
+        return stacks.plain(first_copy(self._state))
 
     def choices(self) -> dict[str, str]:
         return {"precision": self.engine.precision, "attention": self.engine.attention}

@@ -28,21 +28,32 @@ def make_finish(devices: Devices, input: InputSpec, side: int) -> Any:
 
 @functools.cache
 def make_draw(devices: Devices) -> Any:
-    """`(plan, rows, labels) -> batch`. The rows, images or features, and labels are placed."""
+    """`(plans, rows, labels) -> batches`. The rows, images or features, and labels are placed.
 
-    def draw(plan: Plan, rows: jax.Array, labels: jax.Array) -> Batch:
-        rows = rows[plan.indices]
-        if rows.ndim == 4:
-            rows = _turn_and_flip(rows, plan.turns, plan.flips)
-        return Batch(rows, labels[plan.indices], jnp.ones_like(plan.flips))
+    `plans` is from `joined`, and split. Drawing several batches in one call spares the host.
+    """
+
+    def draw(plans: Int[Array, "B steps 3"], rows: jax.Array, labels: jax.Array) -> list[Batch]:
+        def one(plan: Int[Array, "B 3"]) -> Batch:
+            indices, turns, flips = plan.T
+            chosen = rows[indices]
+            if rows.ndim == 4:
+                chosen = _turn_and_flip(chosen, turns, flips == 1)
+            return Batch(chosen, labels[indices], jnp.ones(len(plan), bool))
+
+        return list(map(Batch, *map(jnp.unstack, jax.vmap(one, in_axes=1)(plans))))
 
     return _on_each(devices, draw, placed=2)
 
 
-def _on_each(devices: Devices, function: Callable[..., Batch], placed: int = 0) -> Any:
+def joined(plans: list[Plan]) -> np.ndarray:
+    return np.array(plans, np.int32).transpose(2, 0, 1)
+
+
+def _on_each(devices: Devices, function: Callable[..., Tree], placed: int = 0) -> Any:
     """Like `pmap`, but within this host: hosts may differ in their shapes and in their routes."""
 
-    def on_device(share: Tree, *whole: jax.Array) -> Batch:
+    def on_device(share: Tree, *whole: jax.Array) -> Tree:
         batch = function(jax.tree.map(lambda leaf: leaf[0], share), *whole)
         return jax.tree.map(lambda leaf: leaf[None], batch)
 

@@ -51,7 +51,7 @@ def initial_trainable(engine: Engine, loading: Loading, start: Start, train: Sou
     trainable = blank_trainable(engine.model, start)
     rng = prompt_rng(start.seed)
     if "pretrained" in trainable:
-        trainable["pretrained"] = engine.backbone.params_for(engine.model.input)
+        trainable["pretrained"] = engine.params
     if prompts := engine.model.prompt_slots():
         sampled = start.prompts in ("patches", "blends")
         if tokens := sampled and _patch_tokens(engine, loading, train, rng):

@@ -28,12 +28,12 @@ from pib_jax.store.run_folder import RunFolder
 from pib_jax.store.tracking import Callback
 from pib_jax.structs import Batch, TrainState, Tree
 from pib_jax.targets import Criterion, Scores, Target
-from pib_jax.train import metrics
+from pib_jax.train import metrics, stacks
 from pib_jax.train.feed import TrainFeed, validation_batches
 from pib_jax.train.initial import Parent, Start, blank_trainable, initial_trainable
 from pib_jax.train.optimiser import Hyper
 from pib_jax.train.saving import Saver, Snapshot
-from pib_jax.train.step import StepSpec, initial_state, make_train_step
+from pib_jax.train.step import StepSpec, initial_state, make_train_step, send_constants, send_state
 
 logger = logging.getLogger(__name__)
 
@@ -213,10 +213,8 @@ class _Stepper:
     def __init__(self, job: Job, state: TrainState, progress: Progress, bar: tqdm) -> None:
         devices = job.engine.devices
         self.step, self.compiled_at = int(state.step), 0.0
-        self._state, self._constants = (
-            devices.replicate(state),
-            (job.engine.frozen, devices.place(job.hyper)),
-        )
+        self._state = send_state(job.spec, job.hyper, state, devices)
+        self._constants = send_constants(job.engine, job.hyper)
         self._train_step, self._copy = make_train_step(job.spec, devices), _make_copy(devices)
         self._ahead = 0 if devices.platform == "cpu" else _STEPS_AHEAD
         self._progress, self._bar, self._batch_size = progress, bar, job.loading.batch_size
@@ -225,12 +223,11 @@ class _Stepper:
         self._clock: tuple[float, int] | None = None  # The time and step at which timing began.
         self._means = None
         if steps := self.step - job.last_step(len(progress.history)):
-            totals = {name: np.float64(total) for name, total in progress.epoch_totals.items()}
-            self._means = metrics.StepMeans(totals, np.float64(steps))  # type: ignore[call-arg]
+            self._means = metrics.StepMeans.of(progress.epoch_totals, float(steps))
 
     def take(self, batch: Batch) -> None:
         self._clock = self._clock or (time.perf_counter(), self.step)
-        self._state, report = self._train_step(self._state, *self._constants, batch)
+        self._state, report = self._train_step(self._state, self._constants, batch)
         self.step, self._finished = self.step + 1, None
         self._pending.append(report)
         if not self.compiled_at:  # The first step also compiles, so it is not timed.
@@ -265,21 +262,20 @@ class _Stepper:
 
     def _report_is_due(self) -> bool:
         # Hosts read at a fixed lag, so that all have dispatched the same steps if one diverges.
-        early = self._pending and jax.process_count() == 1 and self._pending[0].count.is_ready()
+        early = self._pending and jax.process_count() == 1 and self._pending[0].sums.is_ready()
         return bool(early) or len(self._pending) > self._ahead
 
     def _collect(self) -> None:
         report = first_copy(self._pending.popleft())
         metrics.check_finite(report, self.step - len(self._pending))
         self._bar.update()
-        report = jax.tree.map(np.float64, report)
         self._means = report if self._means is None else self._means.merge(report)
 
 
 @functools.cache
 def _make_copy(devices: Devices) -> Any:
-    """From a replicated state to a placed one, with no trip through the host."""
-    return devices.pmap(lambda state: jax.tree.map(jax.numpy.copy, state), out_axes=None)
+    """From the step's state to a plain and placed one, with no trip through the host."""
+    return devices.pmap(lambda x: jax.tree.map(jax.numpy.copy, stacks.plain(x)), out_axes=None)
 
 
 def _row(

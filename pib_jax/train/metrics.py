@@ -1,9 +1,11 @@
 """What a step reports, as clu metrics that add up over an epoch."""
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import flax.struct
-import jax
+import jax.numpy as jnp
 import numpy as np
 from clu import metrics
 
@@ -27,27 +29,44 @@ LOGGED = frozenset(
 
 @flax.struct.dataclass
 class StepMeans(metrics.Metric):
-    """The mean over steps of named values. Unlike clu's Average, it keeps a value's layer axis."""
+    """The mean over steps of named values. Unlike clu's Average, it keeps a value's layer axis.
 
-    totals: dict[str, Any]
-    count: Any
+    All lie in one vector, since each array that comes back from a device costs the host time.
+    """
+
+    sums: Any  # The number of steps, and then the totals.
+    shapes: tuple[tuple[str, tuple[int, ...]], ...] = flax.struct.field(pytree_node=False)
 
     @classmethod
     def from_model_output(cls, /, **values: Any) -> "StepMeans":  # type: ignore[override]
-        return cls(values, np.int32(1))  # type: ignore[call-arg]
+        return cls.of(values, np.float32(1), jnp.hstack)
+
+    @classmethod
+    def of(cls, totals: Mapping[str, Any], steps: Any, join: Any = np.hstack) -> "StepMeans":
+        """Each total is a number, or has one for each layer."""
+        names = sorted(totals)
+        sums = join([steps, *(totals[name] for name in names)])
+        return cls(sums, tuple((n, np.shape(totals[n])) for n in names))  # type: ignore[call-arg]
+
+    @property
+    def totals(self) -> dict[str, Any]:
+        ends = np.cumsum([math.prod(shape) for _, shape in self.shapes])
+        parts = zip(self.shapes, np.split(self.sums[1:], ends[:-1]), strict=True)
+        return {name: total.reshape(shape) for (name, shape), total in parts}
 
     def merge(self, other: "StepMeans") -> "StepMeans":
-        return jax.tree.map(lambda mine, theirs: mine + theirs, self, other)
+        return StepMeans(np.float64(self.sums) + other.sums, self.shapes)  # type: ignore[call-arg]
 
     def compute(self) -> dict[str, Any]:  # type: ignore[override]
-        return {name: (total / self.count).tolist() for name, total in self.totals.items()}
+        steps = np.float64(self.sums[0])
+        return {name: (total / steps).tolist() for name, total in self.totals.items()}
 
 
 def check_finite(report: StepMeans, step: int) -> None:
     """Raises if any value of this step, counted from 1, is not finite."""
-    bad = [name for name, value in report.totals.items() if not np.isfinite(value).all()]
-    if not bad:
+    if np.isfinite(report.sums).all():
         return
+    bad = [name for name, value in report.totals.items() if not np.isfinite(value).all()]
     layered = [name for name in bad if name not in _WATCHED and report.totals[name].ndim]
     if "task_loss" not in bad and layered:
         layer = int(np.argmin(np.isfinite(report.totals[layered[0]]))) + 1

@@ -5,6 +5,8 @@ low-rank update uses all of its rank from the first steps.
 """
 
 import collections
+import functools
+import itertools
 from typing import Any
 
 import jax
@@ -17,9 +19,11 @@ from pib_jax.structs import Tree
 _ITERATIONS, _QUINTIC = 5, (3.4445, -4.775, 2.0315)
 _ENTRY_SIZE = 0.2  # Of an update, as in AdamW's usual one (Liu et al., 2025). So the rates agree.
 
+_times = functools.partial(jnp.matmul, precision="highest")
+
 
 def muon(rate: Any, momentum: Any, weight_decay: Any) -> optax.GradientTransformation:
-    """For the matrices of a tree. Its other arrays get AdamW."""
+    """For a tree of stacked arrays. Those that are no stacks of matrices get AdamW."""
     rules = {
         "matrix": optax.chain(
             optax.trace(momentum, nesterov=True),
@@ -30,31 +34,36 @@ def muon(rate: Any, momentum: Any, weight_decay: Any) -> optax.GradientTransform
         "other": optax.adamw(rate, weight_decay=weight_decay),
     }
     return optax.partition(
-        rules, lambda tree: jax.tree.map(lambda x: "matrix" if x.ndim == 2 else "other", tree)
+        rules, lambda tree: jax.tree.map(lambda x: "matrix" if x.ndim == 3 else "other", tree)
     )
 
 
 def _even_out(updates: Tree) -> Tree:
-    """Matrices of one shape go together. `optax.contrib.muon` would compile a loop for each."""
-    leaves, structure = jax.tree.flatten(updates)
-    by_shape = collections.defaultdict(list)
-    for index, leaf in enumerate(leaves):
-        by_shape[min(leaf.shape), max(leaf.shape)].append(index)
-    for shape, members in by_shape.items():
-        wide = jnp.stack([leaves[i] if leaves[i].shape == shape else leaves[i].T for i in members])
-        evened = _ENTRY_SIZE * shape[1] ** 0.5 * _newton_schulz(wide)
-        for index, matrix in zip(members, evened, strict=True):
-            leaves[index] = matrix if leaves[index].shape == shape else matrix.T
-    return jax.tree.unflatten(structure, leaves)
+    """Matrices whose short sides are equal, as all of a LoRA's are, share one iteration."""
+    stacks, structure = jax.tree.flatten(updates)
+    wide = [x.mT if x.shape[1] > x.shape[2] else x for x in stacks]
+    by_side = collections.defaultdict(list)
+    for index, x in enumerate(wide):
+        by_side[x.shape[1]].append(index)
+    for members in by_side.values():
+        factors = _newton_schulz(jnp.concatenate([_times(wide[i], wide[i].mT) for i in members]))
+        ends = list(itertools.accumulate(len(wide[i]) for i in members))
+        for i, factor in zip(members, jnp.split(factors, ends[:-1]), strict=True):
+            evened = _ENTRY_SIZE * wide[i].shape[2] ** 0.5 * _times(factor, wide[i])
+            stacks[i] = evened if stacks[i].shape == evened.shape else evened.mT
+    return jax.tree.unflatten(structure, stacks)
 
 
-def _newton_schulz(wide: Float[Array, "K R D"]) -> Float[Array, "K R D"]:
-    """Keeps each matrix's singular vectors, and brings its singular values near to 1."""
+def _newton_schulz(gram: Float[Array, "K R R"]) -> Float[Array, "K R R"]:
+    """From `x @ x.mT`, the factor that brings the singular values of `factor @ x` near to 1.
+
+    Each iteration multiplies x by a polynomial of its Gram matrix, so none needs x itself.
+    """
     first, third, fifth = _QUINTIC
-
-    def iterate(_: int, x: Array) -> Array:
-        gram = x @ x.mT
-        return first * x + (third * gram + fifth * gram @ gram) @ x
-
-    unit = wide / (jnp.linalg.norm(wide, axis=(1, 2), keepdims=True) + 1e-12)
-    return jax.lax.fori_loop(0, _ITERATIONS, iterate, unit)
+    identity = jnp.eye(gram.shape[1])
+    size = jnp.trace(gram, axis1=1, axis2=2)[:, None, None] + 1e-24
+    gram, factor = gram / size, identity * jax.lax.rsqrt(size)
+    for _ in range(_ITERATIONS):
+        step = first * identity + third * gram + fifth * _times(gram, gram)
+        gram, factor = _times(step, _times(step, gram)), _times(step, factor)
+    return factor

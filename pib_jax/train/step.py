@@ -12,13 +12,15 @@ import numpy as np
 import optax
 
 from pib_jax.engine.devices import AXIS, Devices
+from pib_jax.engine.model import Engine
 from pib_jax.losses import Losses, objective
 from pib_jax.models.classifier import Classifier
 from pib_jax.structs import Batch, ForwardPass, Output, TrainState, Tree
 from pib_jax.targets import Target
-from pib_jax.train import crops, optimiser
+from pib_jax.train import crops, optimiser, stacks
 from pib_jax.train.metrics import StepMeans
 from pib_jax.train.optimiser import Hyper
+from pib_jax.train.stacks import Stacks
 
 _FIRST_PASS_SALT = 2**30  # Far above the numbers that the blocks fold into the same keys.
 _SHIFT_SALT = _FIRST_PASS_SALT - 1
@@ -98,22 +100,24 @@ def batch_losses(
 
 @functools.lru_cache(maxsize=8)
 def make_train_step(spec: StepSpec, devices: Devices) -> Any:
-    """`(state, frozen, hyper, batch) -> (state, report)`.
+    """`(state, constants, batch) -> (state, report)`.
 
-    `state` is replicated and donated, `frozen` and `hyper` are placed, and `batch` is split.
+    `state` is from `send_state`, and is donated. `batch` is split over the devices.
     """
 
     def train_step(
-        state: TrainState, frozen: Tree, hyper: Hyper, batch: Batch
+        state: TrainState, constants: Stacks, batch: Batch
     ) -> tuple[TrainState, StepMeans]:
+        frozen, hyper = constants.plain()
+
         def total(trainable: Tree) -> tuple[jax.Array, tuple[Losses, Output]]:
             arguments = spec, frozen, trainable, hyper, state.step, batch
             losses, output = batch_losses(*arguments)
             own = spec.gate_loss(*arguments, losses.raw) if spec.gate_loss else 0.0
             return losses.total + own, (losses, output)
 
-        gradients, (losses, output) = jax.grad(total, has_aux=True)(state.trainable)
-        gradients = jax.lax.pmean(gradients, AXIS)
+        gradients, (losses, output) = jax.grad(total, has_aux=True)(stacks.plain(state.trainable))
+        gradients = jax.lax.pmean(stacks.stacked(gradients, jnp.stack), AXIS)
         rate = optimiser.learning_rate(hyper, state.step)
         rule = optimiser.make_optimiser(spec.optimiser, hyper, rate)
         if spec.centre_head:
@@ -134,11 +138,33 @@ def make_train_step(spec: StepSpec, devices: Devices) -> Any:
         )
         return TrainState(state.step + 1, trainable, opt_state), report
 
-    return devices.pmap(train_step, in_axes=(0, None, None, 0), donate_argnums=0)
+    return devices.pmap(train_step, in_axes=(0, None, 0), donated=(0,))
 
 
 def initial_state(spec: StepSpec, hyper: Hyper, trainable: Tree) -> TrainState:
-    """In NumPy. Both optimisers start from zeros, so nothing is compiled for it."""
-    shapes = jax.eval_shape(optimiser.make_optimiser(spec.optimiser, hyper, 0.0).init, trainable)
+    """In NumPy, as a checkpoint holds it. Every optimiser starts from zeros."""
+    shapes = _stacked_shapes(spec, hyper, trainable).opt_state
     opt_state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
-    return TrainState(np.int32(0), trainable, opt_state)
+    return TrainState(np.int32(0), trainable, stacks.plain(opt_state))
+
+
+def send_state(spec: StepSpec, hyper: Hyper, state: TrainState, devices: Devices) -> TrainState:
+    """Stacked and replicated, as the step takes it. `stacks.plain` undoes the stacking."""
+    like = _stacked_shapes(spec, hyper, state.trainable)
+    return devices.replicate(stacks.stacked_like(like, state, np.stack))
+
+
+def send_constants(engine: Engine, hyper: Hyper) -> Stacks:
+    """The frozen weights and the settings. The matrices are those that the engine has placed."""
+    layout = Stacks.of((engine.params, hyper), np.stack, most_axes=1)
+    matrices = [leaf for leaf in jax.tree.leaves(engine.frozen) if leaf.ndim > 1]
+    return dataclasses.replace(layout, arrays=engine.devices.place(layout.arrays), others=matrices)
+
+
+def _stacked_shapes(spec: StepSpec, hyper: Hyper, trainable: Tree) -> TrainState:
+    def begin(trainable: Tree) -> TrainState:
+        weights = stacks.stacked(trainable, jnp.stack)
+        rule = optimiser.make_optimiser(spec.optimiser, hyper, 0.0)
+        return TrainState(0, weights, rule.init(weights))
+
+    return jax.eval_shape(begin, trainable)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 import toys
 
@@ -25,8 +26,13 @@ HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 def test_each_kind_of_cpu_gets_flags_that_xla_knows(monkeypatch, features, given, expected):
     monkeypatch.setattr(runtime, "cpu_info", lambda: {"flags": features})
     monkeypatch.setenv("XLA_FLAGS", given)
-    runtime.choose_cpu_kernels()
-    assert os.environ["XLA_FLAGS"] == expected
+    options = runtime.compiler_options()
+    assert jax.jit(lambda x: x + 1, compiler_options=options)(1) == 2
+    assert len(options) == 1 + bool(expected and not given)
+    runtime.set_xla_flags()
+    flags = {*os.environ["XLA_FLAGS"].split()}
+    assert flags == {*expected.split(), "--xla_gpu_enable_triton_gemm=false"}
+    assert not runtime.compiler_options()
     if expected and not given:  # XLA aborts on a flag that it does not know.
         subprocess.run([sys.executable, "-c", "import jax; jax.devices()"], check=True)
 

@@ -44,7 +44,7 @@ on_both = pytest.mark.parametrize("platform", DEVICES)
 
 def lower(platform, step, arguments):
     with assumed_cudnn():
-        return jax.jit(step).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
+        return step.trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
 
 
 def fused_calls(text):
@@ -156,7 +156,12 @@ def test_float32_asks_for_exact_products(vit, platform):
 
 @pytest.mark.parametrize(
     ("platform", "triton", "left_to_cublas"),
-    [("cuda", "=false", True), ("cuda", "=true", False), ("tpu", "=false", False)],
+    [
+        ("cuda", "", True),
+        ("cuda", "=false", True),
+        ("cuda", "=true", False),
+        ("tpu", "=false", False),
+    ],
 )
 def test_only_cublas_gets_a_bias_and_gelu_in_bfloat16(
     vit, monkeypatch, platform, triton, left_to_cublas
@@ -164,10 +169,10 @@ def test_only_cublas_gets_a_bias_and_gelu_in_bfloat16(
     def layer(x, kernel, bias):
         return kernels.activate(kernels.dense(x, Linear(kernel, bias), x.dtype), "exact")
 
-    monkeypatch.setenv("XLA_FLAGS", f"--xla_gpu_enable_triton_gemm{triton}")
+    monkeypatch.setenv("XLA_FLAGS", triton and f"--xla_gpu_enable_triton_gemm{triton}")
     kernels = build(platform, vit).engine.model.tuning.kernels
     matrix = jax.ShapeDtypeStruct((8, 8), jax.numpy.bfloat16)
-    text = lower(platform, layer, (matrix, matrix, np.zeros(8, np.float32)))
+    text = lower(platform, jax.jit(layer), (matrix, matrix, np.zeros(8, np.float32)))
     dtypes = set(re.findall(r"stablehlo\.(?:add|tanh) .*8x8x(\w+)>", text))
     assert dtypes == {"bf16" if left_to_cublas else "f32"}
 
@@ -183,7 +188,7 @@ def test_augmentation_on_the_device(platform):
     )
     assert "-> (tensor<2x2x16x16x3xui8>" in text
     bank = devices.place((np.zeros((4, 16, 16, 3), np.uint8), labels))
-    plan = devices.split(Plan(labels, labels, labels > 1))
+    plan = devices.split(crops.joined([Plan(labels, labels, labels > 1)]))
     assert "-> (tensor<2x2x16x16x3xui8>" in lower(platform, crops.make_draw(devices), (plan, *bank))
 
 

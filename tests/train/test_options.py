@@ -18,12 +18,12 @@ from pib_jax.evaluation.foreign import Viewer
 from pib_jax.main import main
 from pib_jax.pipeline.request import run_config
 from pib_jax.pipeline.restore import restore
-from pib_jax.train import crops
+from pib_jax.train import crops, stacks
 from pib_jax.train.muon import muon
 
 
 def test_muon_matches_that_of_optax():
-    rng, shapes = np.random.default_rng(0), [(12, 3), (3, 12), (3, 20), (12, 3), (5,)]
+    rng, shapes = np.random.default_rng(0), [(12, 3), (3, 12), (3, 20), (12, 3), (6, 6), (5,)]
 
     def draw():
         return [rng.normal(size=shape).astype(np.float32) for shape in shapes]
@@ -32,15 +32,31 @@ def test_muon_matches_that_of_optax():
     theirs = optax.contrib.muon(0.1, beta=0.0, weight_decay=0.01, consistent_rms=0.2)
     theirs = optax.chain(optax.trace(0.9, nesterov=True), theirs)
 
-    def after(rule, part):
-        now, state = weights[part], rule.init(weights[part])
+    def after(rule, part, form=list):
+        now = form(weights[part])
+        state, update = rule.init(now), jax.jit(rule.update)
         for one in gradients:
-            updates, state = jax.jit(rule.update)(one[part], state, now)
+            updates, state = update(form(one[part]), state, now)
             now = optax.apply_updates(now, updates)
-        return now
+        return stacks.plain(now)
 
-    expected = after(theirs, slice(4)) + after(optax.adamw(0.1, weight_decay=0.01), slice(4, 5))
-    toys.assert_trees_close(after(muon(0.1, 0.9, 0.01), slice(5)), expected, atol=1e-5)
+    expected = after(theirs, slice(5)) + after(optax.adamw(0.1, weight_decay=0.01), slice(5, 6))
+    ours = after(muon(0.1, 0.9, 0.01), slice(6), lambda tree: stacks.Stacks.of(tree, np.stack))
+    toys.assert_trees_close(ours, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("size", [1e-7, 1.0, 1e7])
+def test_muon_evens_out_a_gradient_of_very_unequal_directions(size):
+    """The iteration acts on each singular value alone, so float64 gives the answer."""
+    rng, values = np.random.default_rng(0), np.array([1, 0.3, 0.03, 3e-3, 1e-3, 1e-4, 1e-6, 0])
+    left, right = (np.linalg.qr(rng.normal(size=(side, 8)))[0] for side in (8, 400))
+    gradient, rule = [np.float32(size * left * values @ right.T)[None]], muon(1.0, 0.0, 0.0)
+    (found,), _ = jax.jit(rule.update)(gradient, rule.init(gradient), gradient)
+    values /= np.linalg.norm(values)
+    for _ in range(5):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    expected = -0.2 * 400**0.5 * left * values @ right.T
+    assert np.linalg.norm(found[0] - expected) < 0.01 * np.linalg.norm(expected)
 
 
 def test_a_shift_is_a_crop_of_the_image_with_its_edges_repeated():

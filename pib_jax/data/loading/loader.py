@@ -123,12 +123,11 @@ class TrainLoader(_Loader):
 
     def plan(self, step: int) -> Plan:
         """How to make a step's batch from the `resident` pixels."""
-        drawn = [(0, False)] * len(self._positions)
+        drawn = np.zeros(len(self._positions), np.int32)
         if self.transform.augment != "none":
-            generators = map(np.random.default_rng, self._seeds(step))
-            drawn = [self.transform.draw_symmetry(rng) for rng in generators]
-        turns, flips = np.array(drawn, np.int32).T
-        return Plan(self._indices(step), turns.copy(), flips.astype(bool))
+            # A generator's first `integers(8)`, at half the cost of making one.
+            drawn[:] = [np.random.PCG64(one).random_raw() >> 29 & 7 for one in self._seeds(step)]
+        return Plan(self._indices(step), *self.transform.symmetry(drawn))
 
     def resident(self) -> np.ndarray | None:
         """All images in one uint8 array, if they fit the cache and none is cropped."""

@@ -52,7 +52,7 @@ class Transform:
 
     def cut(self, pixels: np.ndarray, rng: np.random.Generator) -> Cut:
         """Only `rrc` leaves a patch that is not of the final size."""
-        turns, flip = self.draw_symmetry(rng)
+        turns, flip = self.symmetry(int(rng.integers(8)))
         (height, width, _), (rows, columns, _) = pixels.shape, self.input.shape
         if self.augment == "crop":
             wide, high = self.input.covering(width, height)
@@ -72,10 +72,9 @@ class Transform:
             pixels = self.input.stretch(Image.fromarray(pixels))
         return np.rot90(pixels, turns)[:, :: -1 if flip else 1]
 
-    def draw_symmetry(self, rng: np.random.Generator) -> tuple[int, bool]:
-        """Quarter turns, then whether to mirror: the first thing that `cut` draws."""
-        turns, flip = divmod(int(rng.integers(8)), 2)
-        return turns if self.augment == "d4" else 0, bool(flip) and self.augment != "none"
+    def symmetry(self, drawn: Any) -> tuple[Any, Any]:
+        """Quarter turns and whether to mirror, from the number below 8 that `cut` draws first."""
+        return drawn // 2 * (self.augment == "d4"), (drawn % 2 == 1) & (self.augment != "none")
 
     def describe(self) -> dict[str, Any]:
         """What `evaluate` does, for someone who must do the same elsewhere."""
