@@ -19,6 +19,9 @@ fi
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 coordinator=$first_node:$((20000 + SLURM_JOB_ID % 10000))
 
+# Some versions of Slurm do not pass this from sbatch to srun, and a task would get one core.
+[ -z "${SLURM_CPUS_PER_TASK:-}" ] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
+
 # srun tells each task its number and how many there are, hence the inner shell. Out here, some
 # clusters leave SLURM_NTASKS unset.
 srun --kill-on-bad-exit=1 \

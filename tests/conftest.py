@@ -25,6 +25,7 @@ if version("jaxlib").startswith("0.10."):
     # XLA's older code generator compiles in under half the time. jaxlib 0.12 refuses the flag.
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 runtime.set_xla_flags()  # As the program does, so that its runs equal ours to the last bit.
+os.environ["OMP_NUM_THREADS"] = "1"  # Beside another worker, PyTorch's threads wait for each other.
 os.environ["NO_GCE_CHECK"] = "true"
 # A shell's background job ignores Ctrl-C, and so would every process that a test starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)

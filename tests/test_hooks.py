@@ -275,6 +275,7 @@ def test_wandb_gets_the_epochs_and_the_score_offline(toy_settings, tmp_path):
         toys.launch(toys.flags(toy_settings | {"train.wandb": "toys"}, tmp_path / "run"), env=env)
     )
     (file,) = tmp_path.glob("run/wandb/offline-run-*/*.wandb")
+    assert file.stem == "run-" + (tmp_path / "run/wandb/id.txt").read_text()
     data = file.read_bytes()
     for row in toys.history(tmp_path / "run"):
         item = wandb_internal_pb2.HistoryItem(value_json=repr(row["task_loss"]))

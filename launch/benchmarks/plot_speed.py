@@ -12,6 +12,7 @@ from pib_jax.pages import figures
 if __name__ == "__main__":
     cases = json.loads(Path(sys.argv[1]).read_text())["cases"]
     cases = [case for case in cases if case["kind"] == "train" and "peers" in case]
+    cases = [case for case in cases if case["recipe"] == "paper"]
     lines = {"pib_jax": cases}
     lines |= {f"PyTorch, {form}": [c["peers"][form] for c in cases] for form in cases[0]["peers"]}
     lengths = [case["prompt_length"] for case in cases]

@@ -64,4 +64,4 @@ def load(run: PathLike, *, backbone: PathLike | None = None, precision: str | No
         precision: `float32`, `bfloat16` or `auto`; by default the run's setting.
     """
     overrides = {"model.backbone": backbone, "train.precision": precision}
-    return Model(restore(given_path(run).absolute(), flatten(overrides)))
+    return Model(restore(given_path(run).absolute(), flatten(overrides), one_device=True))

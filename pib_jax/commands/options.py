@@ -80,4 +80,4 @@ def open_run(
 
     given = {"model.backbone": args.backbone, "train.precision": vars(args).get("precision")}
     given = {name: value for name, value in (given | more).items() if value}
-    return restore(path, given | reading_settings(args), sets_thresholds)
+    return restore(path, given | reading_settings(args), sets_thresholds, args.command == "predict")

@@ -4,7 +4,9 @@ import argparse
 import dataclasses
 import importlib.metadata
 import importlib.util
+import itertools
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from pib_jax.errors import RunError, UserError
 from pib_jax.models.published import BACKBONES
 from pib_jax.pages.names import shown
 from pib_jax.speed.cards import CARDS
-from pib_jax.speed.cases import SPEED_FORMAT, Case
+from pib_jax.speed.cases import SPEED_FORMAT, STANDARD, Case
 from pib_jax.storage import json_text
 
 logger = logging.getLogger(__name__)
@@ -27,12 +29,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--peer", action="store_true", help="add the PyTorch baseline (needs the `peer` extra)")
     add("--no_compile", action="store_true", help="do not also try it under torch.compile")
     add("--output", type=Path, metavar="FILE.json", help="also save the figures")
-    add("--backbone", default="vit_b16_in21k", help="a short name (random weights) or a path")
-    add("--method", default="pib_routed", choices=METHODS)
-    add("--image_size", default="224")
-    add("--batch_size", help="default: 8, or 64 with --target")
-    add("--train_prompts", default="10,50,200", help="prompt lengths to time training at")
-    add("--eval_prompts", default="50", help="the same for evaluation; either may be empty")
+    add("--recipe", choices=STANDARD, help="default: both; or paper, beside any of the next five")
+    add("--backbone", help="a short name (random weights) or a path")
+    add("--method", choices=METHODS, help="default: pib_routed")
+    add("--image_size")
+    add("--train_prompts", help="prompt lengths to time training at, such as 10,50,200")
+    add("--eval_prompts", help="the same for evaluation; either may be empty")
+    add("--batch_size", help="default: 8 or 16, or 64 with --target")
     add("--precision", default="auto", choices=KEYS["train.precision"].choices)
     add("--attention", default="auto", choices=KEYS["train.attention"].choices)
     add("--rounds", default="4", help="timed turns of each contender")
@@ -45,25 +48,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from pib_jax.engine import runtime
 
-    lengths = Key((), "", item=int, least=1, most=KEYS["model.prompt_length"].most)
-    plan = [
-        (kind, length)
-        for kind, given in (("train", args.train_prompts), ("eval", args.eval_prompts))
-        for length in lengths.check(f"--{kind}_prompts", given)
-    ]
+    cases = list(_cases(args))
     rounds = Key(0, "", least=1, most=10_000).check("--rounds", args.rounds)
-    batch_size = (64 if args.target else 8) if args.batch_size is None else args.batch_size
-    image_size = check_setting("data.image_size", args.image_size)
-    sizes = image_size, check_setting("train.batch_size", batch_size)
-    _check(args, plan)
-    cases = [
-        Case(kind, args.method, args.backbone, *sizes, length, args.precision, args.attention)
-        for kind, length in plan
-    ]
+    _check(args, cases)
     runtime.set_xla_flags()
     if args.agreement:
         return _agreement(dataclasses.replace(cases[0], kind="train"), args.data)
     return _forecast(args, cases) if args.target else _measure(args, cases, rounds)
+
+
+def _cases(args: argparse.Namespace) -> Iterator[Case]:
+    chosen = args.backbone, args.method, args.image_size, args.train_prompts, args.eval_prompts
+    usual = [*STANDARD] if set(chosen) == {None} else ["paper"]
+    lengths = Key((), "", item=int, least=1, most=KEYS["model.prompt_length"].most)
+
+    def given(flag: str, default: Any) -> Any:
+        return default if getattr(args, flag) is None else getattr(args, flag)
+
+    for recipe in [args.recipe] if args.recipe else usual:
+        standard = STANDARD[recipe]
+        models = standard.models[-1:] if args.backbone else standard.models
+        for (backbone, side, batch), kind in itertools.product(models, ("train", "eval")):
+            side = check_setting("data.image_size", given("image_size", side))
+            batch = check_setting(
+                "train.batch_size", given("batch_size", 64 if args.target else batch)
+            )
+            model = given("method", "pib_routed"), given("backbone", backbone), side, batch
+            flag = f"{kind}_prompts"
+            for length in lengths.check(f"--{flag}", given(flag, getattr(standard, flag))):
+                yield Case(kind, *model, length, args.precision, args.attention, recipe)
 
 
 def _measure(args: argparse.Namespace, cases: list[Case], rounds: int) -> None:
@@ -72,14 +85,14 @@ def _measure(args: argparse.Namespace, cases: list[Case], rounds: int) -> None:
     with workers.Worker() as worker:
         machine = worker.call(workers.measure_machine, args.precision)
     peers = ("eager", "compiled")[: 1 if args.no_compile else 2] if args.peer else ()
-    trained = sorted(case.prompt_length for case in cases if case.kind == "train")
+    routed = [c for c in cases if (c.kind, c.method, c.recipe) == ("train", "pib_routed", "paper")]
+    routed.sort(key=lambda case: case.prompt_length)
     report: dict[str, Any] = {"format_version": SPEED_FORMAT, "machine": machine}
     report |= {"cases": [], "regulariser_cost": None}
     for case in cases:
-        logger.info("Timing %s with %d prompts.", case.kind, case.prompt_length)
+        logger.info("Timing %s.", case.title)
         group = [dataclasses.replace(case, precision=machine["precision"])]
-        routed = case.kind == "train" and case.method == "pib_routed"
-        if routed and case.prompt_length == trained[len(trained) // 2]:
+        if routed and case is routed[len(routed) // 2]:
             group.append(dataclasses.replace(group[0], method="vpt"))
         rows = measure.measure_group(group, machine, peers, rounds)
         if len(rows) > 1:
@@ -100,8 +113,8 @@ def _save(report: dict[str, Any], output: Path | None) -> None:
         outputs.write(output, json_text(report | {"cases": cases}))
 
 
-def _check(args: argparse.Namespace, plan: list[tuple[str, int]]) -> None:
-    if not plan:
+def _check(args: argparse.Namespace, cases: list[Case]) -> None:
+    if not cases:
         raise UserError("There is nothing to time: --train_prompts and --eval_prompts are empty.")
     if args.target and (args.peer or args.agreement):
         raise UserError("--target runs nothing, so it goes with neither --peer nor --agreement.")
@@ -113,9 +126,10 @@ def _check(args: argparse.Namespace, plan: list[tuple[str, int]]) -> None:
         outputs.check(args.hlo, "train-*.txt", "eval-*.txt")
     if args.output:
         outputs.check_file(args.output)
-    if args.peer and not all(map(importlib.util.find_spec, ("torch", "timm"))):
-        raise UserError('--peer needs PyTorch and timm. In the checkout: pip install ".[peer]"')
-    if args.peer and args.method != "pib_routed":
+    needed = ["torch", "timm", *["peft"] * any(case.recipe == "tuned" for case in cases)]
+    if args.peer and (absent := [name for name in needed if not importlib.util.find_spec(name)]):
+        raise UserError(f'--peer needs {absent[0]}. In the checkout: pip install ".[peer]"')
+    if args.peer and cases[0].method != "pib_routed":
         raise UserError("The PyTorch baseline implements pib_routed only. Leave out --method.")
 
 
@@ -127,7 +141,7 @@ def _forecast(args: argparse.Namespace, cases: list[Case]) -> None:
     report |= {"target": card.name, "jax": importlib.metadata.version("jax")}
     target.require_compiler()
     for case in cases:
-        logger.info("Compiling %s with %d prompts.", case.kind, case.prompt_length)
+        logger.info("Compiling %s.", case.title)
         report["cases"].append(forecast.forecast(case, card, args.hlo))
         _save(report, args.output)
     print(forecast.format_forecast(report, card))

@@ -23,7 +23,7 @@ from pib_jax.storage import cache_dir, read_json, write_json
 
 logger = logging.getLogger(__name__)
 
-VERDICT_FORMAT = 1
+VERDICT_FORMAT = 2
 LIMIT = 0.05
 """Of an array's error, relative to its norm. Rounding to bfloat16 alone gives about 0.01."""
 
@@ -109,20 +109,24 @@ def measure_errors(shape: Shape, device: Any, attention: str = "cudnn") -> dict[
 
     def results(kernels: Kernels, weights: jax.Array, *qkv: jax.Array) -> list[jax.Array]:
         def mix(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-            return kernels.attend(query, ((key, value),))
+            return kernels.attend(query, ((key, value),), keys=shape.keys)
 
         trained, pull_back = jax.vjp(mix, *qkv)  # Training and inference are different kernels.
         return [mix(*qkv), trained, *pull_back(weights)]
 
     @jax.jit
     def errors(seed: jax.Array) -> jax.Array:
-        lengths = shape.queries, shape.queries, shape.keys, shape.keys
+        # As in a block, the padding is a part of the keys, and so its gradient must be zero.
+        lengths = shape.queries, shape.queries, *[shape.keys + -shape.keys % 8] * 2
         weights, query, key, value = (
             jax.random.normal(part, (shape.images, length, *shape[3:]), jnp.bfloat16)
             for part, length in zip(jax.random.split(jax.random.key(seed), 4), lengths, strict=True)
         )
-        # This lowers every real logit by 8. The padding's is 0, so a wrong mask will show.
-        query, key = query.at[..., 0].set(4), key.at[..., 0].set(-2 * shape.head_width**0.5)
+        # This lowers every real logit by 8. The padding's stay, so a wrong mask will show.
+        query, key = (
+            query.at[..., 0].set(4),
+            key.at[:, : shape.keys, :, 0].set(-2 * shape.head_width**0.5),
+        )
         inputs = [x.astype(jnp.float32) for x in (weights, query, key, value)]
         fused = results(Kernels(jnp.bfloat16, attention=attention), *inputs)
         pairs = zip(fused, results(REFERENCE, *inputs), strict=True)

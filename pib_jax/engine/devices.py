@@ -1,6 +1,9 @@
 """The devices of a run: choosing them, and moving arrays to and from them."""
 
 import dataclasses
+import functools
+import math
+import os
 import platform
 import re
 from collections.abc import Callable
@@ -16,6 +19,7 @@ from pib_jax.structs import Tree
 
 AXIS = "devices"
 
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 _AMD_WITH_BFLOAT16 = re.compile(r"gfx(908|90a|9[4-9]|1[1-9]\d\d)")  # From CDNA and RDNA 3 on.
 
 
@@ -34,6 +38,18 @@ class Devices:
         if 0 < count < len(local) and jax.process_count() > 1:
             raise UserError("Across hosts, every device takes part. Leave train.devices at 0.")
         return cls(tuple(local[: count or None]))
+
+    @classmethod
+    def for_inference(cls, one: bool) -> "Devices":
+        """If this starts JAX, it takes a card's memory as it is needed, not most of it at once."""
+        unset = _PREALLOCATE not in os.environ
+        os.environ.setdefault(_PREALLOCATE, "false")
+        try:
+            refuse_fork()
+            return cls.choose(int(one and jax.process_count() == 1))
+        finally:
+            if unset:
+                del os.environ[_PREALLOCATE]
 
     @property
     def count(self) -> int:
@@ -54,6 +70,11 @@ class Devices:
         if self.platform != "cpu":
             return str(self.local[0].device_kind)
         return cpu_info().get("model name") or platform.processor() or platform.machine()
+
+    @property
+    def memory(self) -> float:
+        """The bytes that JAX may use on each. A CPU names no limit."""
+        return float((self.local[0].memory_stats() or {}).get("bytes_limit", math.inf))
 
     @property
     def fast_bfloat16(self) -> bool:
@@ -93,8 +114,10 @@ class Devices:
         if jax.process_count() > 1:
             return jax.pmap(function, AXIS, **axes, donate_argnums=donated)
         shardings = {0: self._sharding(AXIS), None: self._sharding()}
+        mapped = jax.pmap(function, AXIS, devices=self.local, **axes)
+        # Given `mapped` itself, jit would take over its `lower`, which knows nothing of these.
         return jax.jit(
-            jax.pmap(function, AXIS, devices=self.local, **axes),
+            functools.wraps(function)(lambda *arguments: mapped(*arguments)),
             in_shardings=tuple(shardings[axis] for axis in in_axes),
             out_shardings=shardings[out_axes],
             donate_argnums=donated,

@@ -16,6 +16,9 @@ from pib_jax.engine.hosts import is_primary
 from pib_jax.structs import Batch
 
 _DEVICE_SHARE = 1 / 8  # Of a device's memory, for each split that stays on it.
+STEP_SHARE = (
+    0.95 - 2 * _DEVICE_SHARE
+)  # What that leaves for a step, beside the batches on their way.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,8 +51,7 @@ class Loading:
     def keeps_on_device(self, images: int) -> bool:
         """Whether each device should, and can, hold this many images."""
         needed = images * math.prod(self.transform.input.shape)
-        memory = (self.devices.local[0].memory_stats() or {}).get("bytes_limit", math.inf)
-        has_room = needed <= memory * _DEVICE_SHARE and fits(needed, self.cache_bytes)
+        has_room = needed <= self.devices.memory * _DEVICE_SHARE and fits(needed, self.cache_bytes)
         return self.on_device and has_room
 
     def eval_loader(self, source: Source, keep: bool = False) -> EvalLoader:

@@ -50,11 +50,13 @@ def _best_options() -> dict[str, Any]:
     # cuBLAS adds biases, GELU and the residual within a product, which the step is shaped for.
     # XLA's own products (Triton's) would also be timed one by one in every first compilation.
     options: dict[str, Any] = {_TRITON: False}
+    # Products that share an operand would be joined, at the price of copying the other operands.
+    options["xla_gpu_dot_merger_threshold_mb"] = 0
+    # A product of a slice would be wrapped in a fusion, where no forecast can see its arithmetic.
+    options["xla_gpu_enable_dynamic_slice_fusion"] = False
     features = cpu_info().get("flags", "").split()
-    # With AVX2 and no AVX-512, Eigen's products and sums are faster than YNNPACK's. Other CPUs keep
-    # the default, which is where their bfloat16 instructions are used.
-    if "avx2" in features and "avx512f" not in features:
-        options["xla_cpu_experimental_ynn_fusion_type"] = ""
+    if "avx2" in features and "avx512f" not in features:  # YNNPACK's sums are slower there.
+        options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
     if "avx512_bf16" in features:  # These lose no clock speed to the widest vectors.
         options["xla_cpu_prefer_vector_width"] = 512
     return options

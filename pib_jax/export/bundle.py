@@ -19,6 +19,7 @@ from pib_jax.config.build import nest
 from pib_jax.config.presets import AS_PROBE
 from pib_jax.config.values import Key
 from pib_jax.data.dataset import Dataset
+from pib_jax.data.loading.patches import pillow_chooses_order
 from pib_jax.errors import RunError, UserError
 from pib_jax.evaluation import centres
 from pib_jax.export import request, stablehlo
@@ -118,7 +119,9 @@ def _write_onnx(
     onnx.save(model, path := folder / "model.onnx")
     onnx.checker.check_model(path, full_check=True)
     (folder / "classify.py").write_text(standalone_script(), encoding="utf-8")
-    shutil.copyfile(Path(__file__).with_name("index.html"), folder / "index.html")
+    page = Path(__file__).with_name("index.html").read_text("utf-8")
+    page = page.replace("ORDER = false", f"ORDER = {json.dumps(pillow_chooses_order())}")
+    (folder / "index.html").write_text(page, encoding="utf-8")
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     names = [one.name for one in session.get_outputs()]
     got = dict(zip(names, session.run(None, {onnx_model.INPUT: pixels}), strict=True))

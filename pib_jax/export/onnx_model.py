@@ -37,7 +37,7 @@ def build(folded: Folded, predictor: Predictor | None = None) -> onnx.ModelProto
     embedding = builder.op("Identity", features, name="embedding")
     builder.output(embedding, np.float32, len(head["kernel"]))
     if predictor:
-        outputs.add(builder, INPUT, chances, features, predictor)
+        outputs.add(builder, builder.pixels, chances, features, predictor)
     producer = {"producer_name": "pib_jax", "producer_version": pib_jax.__version__}
     return builder.model(INPUT, model.input.shape, **producer)
 
@@ -48,14 +48,16 @@ class _Builder(Graph):
     def __init__(self, folded: Folded) -> None:
         super().__init__()
         self._folded, self._params, self._tuning = folded, folded.params, folded.model.tuning
-        self._input, self._batch = folded.model.input, self.op("Shape", INPUT, end=1)
+        self.pixels = self.op("Cast", INPUT, to=onnx.TensorProto.FLOAT)  # TensorRT reads no uint8.
+        self._input, self._batch = folded.model.input, self.op("Shape", self.pixels, end=1)
 
     def patches(self) -> Value:
         model = self._folded.model
         patch, std = model.architecture.patch, np.array(model.pixel_std)
         rows, columns = model.input.grid(patch)
-        x = self.op("Cast", INPUT, to=onnx.TensorProto.FLOAT)
-        x = self.transpose(self.reshape(x, 0, rows, patch, columns, 3 * patch), 0, 1, 3, 2, 4)
+        x = self.transpose(
+            self.reshape(self.pixels, 0, rows, patch, columns, 3 * patch), 0, 1, 3, 2, 4
+        )
         # Scaling whole patches is far quicker than scaling rows of three values.
         scale, shift = (
             np.tile(np.broadcast_to(value, 3), patch**2)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import onnx
 
 from pib_jax.evaluation import centres, foreign
 from pib_jax.evaluation.inference import Predictor
@@ -12,8 +11,6 @@ from pib_jax.evaluation.operating_point import Positives
 from pib_jax.export.graph import Graph, Value
 from pib_jax.inputs import InputSpec
 from pib_jax.store.thresholds import OperatingPoint
-
-_FLOAT = onnx.TensorProto.FLOAT
 
 
 def add(graph: Graph, image: Value, chances: Value, features: Value, predictor: Predictor) -> None:
@@ -62,7 +59,7 @@ def _distance(graph: Graph, features: Value, detector: foreign.Detector) -> Valu
 def _contrast(graph: Graph, image: Value, input: InputSpec) -> Value:
     step = foreign.contrast_step(input.shape[1])
     sampled = graph.op("Slice", image, [0, 0], input.shape[:2], [1, 2], [step, step])
-    values = graph.transpose(graph.reshape(graph.op("Cast", sampled, to=_FLOAT), 0, -1, 3), 0, 2, 1)
+    values = graph.transpose(graph.reshape(sampled, 0, -1, 3), 0, 2, 1)
     centred = graph.op("Sub", values, graph.op("ReduceMean", values, axes=[2]))
     spread = graph.op("Sqrt", graph.mean(graph.op("Mul", centred, centred), axis=2))
     return graph.op("ReduceMax", spread, axes=[1], keepdims=0)

@@ -105,11 +105,11 @@ def _projection(sites: Sites, heads: int, width: int, key_bias: bool) -> Callabl
             query, key, value = jnp.split(sites.adapt("qkv", rows, qkv + jnp.hstack(biases)), 3, -1)
             query = query.reshape(tokens.shape)[:, :queries]
             outputs = [query, key if key_bias else key - biases[1], value]
+        elif tokens is context and queries is None:
+            outputs = kernels.dense_each(rows, layers, out)
         else:
-            own, *others = kernels.apart(rows)
-            asking = (own.reshape(tokens.shape) if tokens is context else tokens)[:, :queries]
-            inputs = zip([asking.reshape(-1, width), *others], layers, strict=True)
-            outputs = [kernels.dense(x, layer, out) for x, layer in inputs]
+            query = kernels.dense(tokens[:, :queries].reshape(-1, width), layers[0], out)
+            outputs = [query, *kernels.dense_each(rows, layers[1:], out)]
         return [x.reshape(len(tokens), -1, heads, width // heads).astype(out) for x in outputs]
 
     return project

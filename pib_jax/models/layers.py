@@ -54,7 +54,7 @@ class Sites:
 
     def methods(self, site: str) -> list[tuple[str, Peft]]:
         """Those that are applied to the site's output."""
-        return [] if self._merged_lora(site) else self.tuning.peft_at(site)
+        return [] if self._lone_lora(site) else self.tuning.peft_at(site)
 
     def adapt(self, site: str, x: Array, y: Array) -> Array:
         """Passes a site's output `y` through its methods, in float32."""
@@ -83,7 +83,7 @@ class Sites:
     def weights(self, site: str, inputs: int, outputs: int, *names: str) -> list[Linear]:
         """The layers whose outputs, side by side, are the site's."""
         layers = [LinearWeights(name=name)(inputs, outputs) for name in names or [site]]
-        if factors := self._merged_lora(site):
+        if factors := self._lone_lora(site):
             pairs = zip(layers, jnp.split(factors[1], len(layers), axis=1), strict=True)
             return [layer._replace(down=factors[0], up=up) for layer, up in pairs]
         return layers
@@ -93,12 +93,12 @@ class Sites:
         out = jnp.float32 if self.methods(site) else out
         return self.adapt(site, x, self.tuning.kernels.dense(x, layer, out))
 
-    def _merged_lora(self, site: str) -> tuple[Array, Array] | None:
-        """A site's lone LoRA can go into its matrix, which is smaller than its output."""
+    def _lone_lora(self, site: str) -> tuple[Array, Array] | None:
+        """A LoRA that has a site to itself is left to the kernels, as a part of the layer."""
         methods = self.tuning.peft_at(site)
         # A subclass may compute something else.
         alone = site in DENSE_SITES and [type(method) for _, method in methods] == [LoRA]
-        if not (alone and self.tuning.kernels.fuse_into_matmul) or self.module.is_initializing():
+        if not alone or self.module.is_initializing():
             return None
         name, lora = methods[0]
         weights: Tree = self.module.get_variable("peft", f"{site}_{name}")

@@ -13,12 +13,14 @@ class BlockOperations(NamedTuple):
     mlp: float  # With any layer between this block and the one before.
     attention: float
     values: float = 0  # Tokens times width: the size of the block's output.
+    weights: float = 0  # In its matrices.
 
     @classmethod
     def of(cls, tokens: int, keys: int, width: int, mlp_width: int) -> "BlockOperations":
         """`keys` is how many each token attends to."""
         values = tokens * width
-        return cls(2 * values * width, 4 * values * mlp_width, 4 * values * keys, values)
+        weights = 4 * width**2 + 2 * width * mlp_width
+        return cls(2 * values * width, 4 * values * mlp_width, 4 * values * keys, values, weights)
 
     @property
     def dense(self) -> float:

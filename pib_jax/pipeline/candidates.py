@@ -1,5 +1,6 @@
 """The models that a run fits, and the one rule that selects among them."""
 
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ from pib_jax.train.initial import blank_trainable, initial_trainable
 logger = logging.getLogger(__name__)
 
 _SURE = 0.05  # The p-value below which a lead settles the matter.
+_PROBE_FILE = "probe.safetensors"
 _TITLES = {"probe": "the linear probe", "start": "the starting model", "tuned": "the tuned model"}
 
 
@@ -54,7 +56,8 @@ def fit_all(setup: Setup, callbacks: Sequence[Callback]) -> dict[str, Candidate]
     if train.probe_only:
         return found | {"probe": _probe(setup)}
     if train.probe and job.engine.model.adapts_backbone and setup.scored_split:
-        found["probe"] = dataclasses.replace(_probe(setup), competes=train.keep_probe)
+        with loop.compiling(job) if _can_compile_ahead(setup) else contextlib.nullcontext():
+            found["probe"] = dataclasses.replace(_probe(setup), competes=train.keep_probe)
     start = None
     if train.init_from or setup.config.model.head_init == "probe":  # Then it is a model already.
         found["start"] = start = _start(setup)
@@ -99,13 +102,20 @@ def leads_by_luck(leader: Scores, other: Scores) -> bool:
     return other.calibrated_loss < leader.calibrated_loss and other.against(leader).p_value >= _SURE
 
 
+def _can_compile_ahead(setup: Setup) -> bool:
+    """Whether the probe has yet to be fitted, and the step's arguments are already known."""
+    stored_probe = (setup.folder.path / _PROBE_FILE).is_file()
+    alone = setup.job.engine.devices.shard == (0, 1)
+    return alone and not stored_probe and setup.config.loss.normalization != "fixed"
+
+
 def _probe(setup: Setup) -> Candidate:
     """A linear probe on the untouched backbone. Its features also serve its scores and its bank."""
     job, dataset, split = setup.job, setup.dataset, setup.config.data.train_split
     bare, blank = job.engine.bare()
     model = Viewer(job.target, bare, job.loading, blank, setup.keeps_images)
     known = {} if job.val is None else {"val": model.view_all(dataset, "val", "Linear probe")}
-    path = setup.folder.path / "probe.safetensors"
+    path = setup.folder.path / _PROBE_FILE
     if hosts.true_on_all_hosts(path.is_file()):
         record = stored.load(path)
         c, weights = record["c"], fitted(record["arrays"], blank, path)

@@ -10,7 +10,6 @@ from ml_collections import ConfigDict
 from pib_jax.config.build import flatten, nest, open_keys, updated, with_defaults
 from pib_jax.config.keys import KEYS
 from pib_jax.config.presets import AS_PROBE, Settings
-from pib_jax.data.balance import is_unbalanced
 from pib_jax.data.dataset import Dataset
 from pib_jax.engine.devices import Devices
 from pib_jax.engine.loading import Loading
@@ -44,7 +43,7 @@ def choose(
 ) -> Settings:
     """A value for each open key. This uses no collective, so one host can do it alone."""
     counts = np.bincount(dataset.splits["train"].labels, minlength=len(dataset.classes))
-    task = Task(dataset.sizes, tuple(counts.tolist()), dataset.mean_pixels, is_unbalanced(dataset))
+    task = Task(dataset.sizes, tuple(counts.tolist()), dataset.mean_pixels)
     facts = task, machine_for(config, devices), possible_backbones(config)
     made = plan(flatten(config), *facts, _Survey(config, dataset, devices, load))
     shares = split_shares(dataset)

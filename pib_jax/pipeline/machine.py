@@ -20,6 +20,7 @@ from ml_collections import ConfigDict
 
 from pib_jax.data.pool import worker_count
 from pib_jax.engine.devices import Devices
+from pib_jax.engine.loading import STEP_SHARE
 from pib_jax.errors import UserError
 from pib_jax.plan.cost import Machine
 from pib_jax.storage import cache_dir, read_json, write_json
@@ -34,22 +35,27 @@ _SURE_CORES = 4  # The MLP keeps at least so many busy, if they are free.
 
 def machine_for(config: ConfigDict, devices: Devices, measured: bool = False) -> Machine:
     """At a nominal speed, unless `measured` or `train.use_clock` asks for its own."""
+    machine = nominal_machine(config, devices)
+    if not (measured or config.train.use_clock):
+        return machine
+    rate = speed(devices, half=machine.value_bytes == 2)
+    return machine._replace(rate=rate * (devices.count if machine.accelerated else 1))
+
+
+def nominal_machine(config: ConfigDict, devices: Devices) -> Machine:
     precision, on_cpu = config.train.precision, devices.platform == "cpu"
     half = precision == "bfloat16" or (precision == "auto" and devices.fast_bfloat16)
-    nominal = devices.count * (30e12 if devices.fast_bfloat16 else 3e12)
+    rate = devices.count * (30e12 if devices.fast_bfloat16 else 3e12)
     if on_cpu:
-        nominal = worker_count(0) * (75e9 if devices.fast_bfloat16 else 50e9)
-    machine = Machine(
-        rate=nominal,
+        rate = worker_count(0) * (75e9 if devices.fast_bfloat16 else 50e9)
+    return Machine(
+        rate=rate,
         devices=devices.count,
         accelerated=not on_cpu,
         decoders=worker_count(0, 1 if on_cpu else len(devices.local)),
-        memory=(devices.local[0].memory_stats() or {}).get("bytes_limit", math.inf),
+        memory=STEP_SHARE * devices.memory,
         value_bytes=2 if half else 4,
     )
-    if not (measured or config.train.use_clock):
-        return machine
-    return machine._replace(rate=speed(devices, half) * (1 if on_cpu else devices.count))
 
 
 def speed(devices: Devices, half: bool) -> float:

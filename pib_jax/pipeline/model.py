@@ -16,14 +16,16 @@ from pib_jax.engine.model import Engine
 from pib_jax.engine.runtime import triton_is_off
 from pib_jax.errors import UserError
 from pib_jax.inputs import InputSpec
-from pib_jax.models.backbone import Backbone
+from pib_jax.models.backbone import Backbone, BackboneSpec
 from pib_jax.models.classifier import Classifier
 from pib_jax.models.kernels import Kernels
 from pib_jax.models.kernels.attention import cudnn_takes
 from pib_jax.models.peft import Peft
 from pib_jax.models.prompt_transform import PromptTransform
-from pib_jax.models.tuning import Architecture, Tuning
+from pib_jax.models.tuning import Tuning
 from pib_jax.models.vit import ViTSpec
+from pib_jax.pipeline.machine import nominal_machine
+from pib_jax.plan import cost
 from pib_jax.registry import PEFT, PROMPT_TRANSFORMS
 
 logger = logging.getLogger(__name__)
@@ -65,6 +67,7 @@ def build_model(
     config: ConfigDict, backbone: Backbone, classes: int, devices: Devices
 ) -> Classifier:
     settings, architecture = config.model, backbone.architecture
+    architecture.check_image_size(config.data.image_size)
     tuning = Tuning(
         prompt_lengths=_prompt_lengths(config, architecture.depth),
         shallow_length=settings.prompt_length if settings.prompts == "shallow" else 0,
@@ -74,11 +77,9 @@ def build_model(
         mean_token=settings.mean_token,
         prompt_transform=prompt_transform(config),
         train_backbone=settings.train_backbone,
-        kernels=choose_kernels(config, architecture, devices),
+        kernels=choose_kernels(config, backbone.spec, devices),
     )
-    # Both raise for a setting that this architecture cannot take.
-    architecture.module(tuning)
-    architecture.check_image_size(config.data.image_size)
+    architecture.module(tuning)  # It raises for a setting that it cannot take.
     pixels = backbone.pixel_statistics(settings.pixel_mean, settings.pixel_std)
     return Classifier(architecture, tuning, classes, input_spec(config), *pixels)
 
@@ -87,8 +88,8 @@ def input_spec(config: ConfigDict) -> InputSpec:
     return InputSpec(config.data.image_size)
 
 
-def choose_kernels(config: ConfigDict, architecture: Architecture, devices: Devices) -> Kernels:
-    train, on_cpu = config.train, devices.platform == "cpu"
+def choose_kernels(config: ConfigDict, backbone: BackboneSpec, devices: Devices) -> Kernels:
+    train, architecture, on_cpu = config.train, backbone.architecture, devices.platform == "cpu"
     rehearsal = on_cpu and train.layout == "gpu"
     accelerated = rehearsal or (not on_cpu and train.layout != "cpu")
     fast = rehearsal or devices.fast_bfloat16
@@ -107,7 +108,7 @@ def choose_kernels(config: ConfigDict, architecture: Architecture, devices: Devi
         keep_attention=train.batch_size <= chunk,  # Memory is no concern then.
         fuse_into_matmul=half and accelerated,
         cublas_epilogues=tensor_cores and not rehearsal and triton_is_off(),
-        remat=train.remat,
+        remat=cost.recomputes(config, backbone, nominal_machine(config, devices)),
         chunk=chunk,
     )
 

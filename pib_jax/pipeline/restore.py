@@ -44,7 +44,7 @@ from pib_jax.train.initial import blank_trainable
 logger = logging.getLogger(__name__)
 
 # The loss terms may include a user's own, whose file inference should not need.
-_FOR_INFERENCE = {"train.devices": 0, "train.remat": False, "loss.terms": ()}
+_FOR_INFERENCE = {"train.remat": False, "loss.terms": ()}
 NO_DATA = "imported:"  # How the `data.source` of an imported run begins, if its task is unknown.
 
 
@@ -232,11 +232,15 @@ class TrainedRun:
 
 
 def restore(
-    path: Path | str, overrides: dict[str, Any] | None = None, sets_thresholds: bool = False
+    path: Path | str,
+    overrides: dict[str, Any] | None = None,
+    sets_thresholds: bool = False,
+    one_device: bool = False,
 ) -> TrainedRun:
     """`overrides` are config keys, for a backbone or data that moved, or another precision.
 
-    Only a caller that `sets_thresholds` may open a run that has lost its own.
+    Only a caller that `sets_thresholds` may open a run that has lost its own. A model that serves
+    wants `one_device`, and leaves a machine's other cards alone.
     """
     folder = RunFolder(path)
     folder.require_finished()
@@ -264,7 +268,7 @@ def restore(
             f"fingerprint is {backbone.fingerprint}, not {result['backbone']['fingerprint']}. "
             "Pass the right one as --backbone."
         )
-    devices = Devices.choose(config.train.devices)
+    devices = Devices.for_inference(one_device)
     if result["target"] not in TARGETS:
         raise UserError(f"{folder.path} has the target {result['target']!r}. Upgrade pib_jax.")
     target = TARGETS[result["target"]](tuple(result["classes"]))

@@ -16,18 +16,20 @@ Config = Mapping[str, Any]
 
 # Seconds on a core of an AMD EPYC (Zen 5). The host's speed varies far less than a device's.
 _STARTING, _PROBE_STARTING = 30.0, 12.0  # Imports, loading the weights, solving heads, the report.
-_COMPILING_BLOCK = 1.6  # The training step and the forward passes, from an empty cache.
+_COMPILING_BLOCK = 1.1  # The training step and the forward passes, from an empty cache.
 _STEP_BLOCK = 0.0025  # On a CPU, what a block takes in each step whatever the batch: its update.
-_DISPATCH = 0.007  # For each step. An accelerator can work meanwhile.
+_DISPATCH = 0.002  # For each step. An accelerator can work meanwhile.
 _OPENING, _DECODING = 3e-4, 1e-8  # For each image, and for each of its pixels.
 MOST_READING = 0.25  # Of `train.minutes`. The first check of a large data set may take far longer.
 
 _FORWARD_GAIN = 1.2  # How much faster a CPU's operations go without a backward pass.
 _PROMPTS_GAIN = 1.2  # And in a step without LoRA's thin matrices.
 _CACHED_BYTES = 2**31  # Training images that take more are decoded again in each epoch.
-# What the backward pass keeps for each value of a block's output. From the step of DINOv2-B at
-# 224 px and batch 64, compiled for an H100: 6,547 MB in bfloat16 and 12,299 MB in float32.
+# What the backward pass keeps for each value of a block's output, from steps compiled for cards.
 _KEPT_VALUES = 22
+_MATRIX_INPUTS = 2  # More of them, where the matrices train.
+_FROZEN_BYTES = 4  # For a weight. In bfloat16 there is a second copy, with LoRA's update in it.
+_TRAINED_BYTES = 32  # For one that trains: itself, its gradient, two moments, and a copy to save.
 
 
 class Machine(NamedTuple):
@@ -139,6 +141,8 @@ def working_seconds(
     each = operations(config, backbone)
     training = work.trained * each.training / machine.rate
     training /= 1 if config["model.peft"] or machine.accelerated else _PROMPTS_GAIN
+    if recomputes(config, backbone, machine):
+        training += work.trained * each.evaluation / machine.rate
     cached = 3 * sizes.train * config["data.image_size"] ** 2 <= _CACHED_BYTES
     feeding = (sizes.train if cached else work.trained) * decoding
     each_step = _DISPATCH if machine.accelerated else _STEP_BLOCK * len(each.blocks)
@@ -150,12 +154,20 @@ def _decoding_seconds(pixels: float, machine: Machine) -> float:
     return (_OPENING + _DECODING * pixels) / machine.decoders
 
 
-def memory(config: Config, backbone: BackboneSpec, machine: Machine) -> float:
+def memory(config: Config, backbone: BackboneSpec, machine: Machine, remat: bool) -> float:
     """The bytes that a training step needs on each device."""
-    each = operations(config, backbone)
+    each, trained = operations(config, backbone), config["model.train_backbone"]
     outputs = [block.values for block in each.blocks]
-    kept = _KEPT_VALUES * sum(outputs)
-    if config["train.remat"]:
-        kept = _KEPT_VALUES * max(outputs) + 2 * sum(outputs)
+    per_value = _KEPT_VALUES + _MATRIX_INPUTS * trained
+    kept = per_value * max(outputs) + 2 * sum(outputs) if remat else per_value * sum(outputs)
     images = config["train.batch_size"] / machine.devices * step_workload(config).trained
-    return machine.value_bytes * kept * images
+    weights = sum(block.weights for block in each.blocks)
+    return (
+        machine.value_bytes * kept * images + (_FROZEN_BYTES + _TRAINED_BYTES * trained) * weights
+    )
+
+
+def recomputes(config: Config, backbone: BackboneSpec, machine: Machine) -> bool:
+    """Whether each block runs again in the backward pass: if asked to, or if memory needs it."""
+    cramped = adapts_backbone(config) and memory(config, backbone, machine, False) > machine.memory
+    return bool(config["train.remat"] or cramped)

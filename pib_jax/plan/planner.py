@@ -38,7 +38,6 @@ class Task(NamedTuple):
     splits: Mapping[str, int]
     class_sizes: tuple[int, ...]  # In the training split.
     pixels: float  # Of a stored image, on average.
-    unbalanced: bool = False  # Whether balanced accuracy leads.
 
 
 class Survey(Protocol):
@@ -154,7 +153,7 @@ class _Planner:
             own = self._with_steps(settings, self._given_steps(settings))
             in_time = self.seconds(wanted) <= self.allowed
             in_time &= self.length_is_open or self.seconds(own) <= _OVERTIME * self.allowed
-            if in_time and self._fits_memory(settings):
+            if in_time and self._fits_memory(settings, remat=True):
                 break
         if not self.length_is_open:
             return own | self.given
@@ -183,21 +182,22 @@ class _Planner:
     def _settings(self, model: ModelSize) -> Settings:
         """All but the length, and what the survey decides."""
         counts, sizes = [size for size in self.task.class_sizes if size], self.sizes
-        # Balance costs plain accuracy, so there it takes a class that swamps the rest.
+        # Balanced batches see less of the large classes, so it takes one that swamps the rest.
         swamped = max(counts) > 2 / 3 * sum(counts) and max(counts) >= 3 * min(counts) + 20
-        rewarded = self.task.unbalanced and self.given["train.select_by"] == "headline"
         # From a model, even a small split chooses, since tuning may never beat its start.
         from_model = self.given.get("model.head_init") == "probe" or self.given["train.init_from"]
         chooses = sizes.val >= _RELIABLE_VALIDATION or from_model
         settings: Settings = {name: KEYS[name].default for name in self.given["auto"]} | {
             **model.settings(),
             "data.augment": "none",
-            "data.balanced": rewarded or swamped,
+            "data.balanced": swamped,
             "train.batch_size": self._batch_size(),
             "train.select": "best" if chooses and sizes.val else "last",
             **self.given,
         }
-        while "train.batch_size" not in self.given and not self._fits_memory(settings):
+        while "train.batch_size" not in self.given and not self._fits_memory(
+            settings, settings["train.remat"]
+        ):
             half = self._shared(settings["train.batch_size"] // 2)
             if not _LEAST_BATCH <= half < settings["train.batch_size"]:
                 break
@@ -247,9 +247,9 @@ class _Planner:
         each = cost.forward_seconds(self._costed(settings), backbone, self.machine)
         return int(_SIDE_SHARE * self.allowed / each)
 
-    def _fits_memory(self, settings: Settings) -> bool:
-        backbone = self.backbones[settings["model.backbone"]]
-        return cost.memory(self._costed(settings), backbone, self.machine) <= self.machine.memory
+    def _fits_memory(self, settings: Settings, remat: bool) -> bool:
+        config, backbone = self._costed(settings), self.backbones[settings["model.backbone"]]
+        return cost.memory(config, backbone, self.machine, remat) <= self.machine.memory
 
     def _costed(self, settings: Settings) -> Settings:
         """Without `train.use_clock` every method counts as LoRA, so all get the same plan."""

@@ -1,6 +1,8 @@
 """What is timed. Imports neither JAX nor PyTorch."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -8,6 +10,20 @@ from pib_jax.inputs import InputSpec
 
 SPEED_FORMAT = 1
 CLASSES = 100
+
+
+class Standard(NamedTuple):
+    """What is timed of a recipe, unless flags say otherwise."""
+
+    models: tuple[tuple[str, int, int], ...]  # Each a backbone, an image size and a batch size.
+    train_prompts: str
+    eval_prompts: str
+
+
+STANDARD = {
+    "paper": Standard((("vit_b16_in21k", 224, 8),), "10,50,200", "50"),
+    "tuned": Standard((("dinov2_s14", 112, 16), ("dinov2_b14", 224, 8)), "10", "10"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +36,19 @@ class Case:
     prompt_length: int
     precision: str
     attention: str = "auto"
+    recipe: str = "paper"
+
+    @property
+    def title(self) -> str:
+        return (
+            f"{self.kind} {self.method}, {self.recipe} recipe, {self.prompt_length} prompts: "
+            f"{self.backbone} at {self.image_size} px, batch {self.batch_size}"
+        )
+
+    @classmethod
+    def of(cls, row: Mapping[str, Any]) -> "Case":
+        """From a report."""
+        return cls(**{field.name: row[field.name] for field in dataclasses.fields(cls)})
 
     def batch(self) -> tuple[np.ndarray, np.ndarray]:
         """Random pixels, and labels in pairs as in a balanced batch."""

@@ -11,6 +11,9 @@ from pib_jax.speed.cards import Card
 from pib_jax.speed.cases import Case
 from pib_jax.speed.ours import Ours
 
+LIKELY = (1.1, 2.0)
+"""A step's real time, over the model's. docs/performance.md has the public runs that span this."""
+
 
 def forecast(case: Case, card: Card, hlo: Path | None) -> dict[str, Any]:
     """Compiles the case's step, and saves its optimised HLO in the folder `hlo`."""
@@ -19,7 +22,8 @@ def forecast(case: Case, card: Card, hlo: Path | None) -> dict[str, Any]:
     seconds = time.perf_counter() - began
     text, memory = compiled.as_text(), compiled.memory_analysis()
     if hlo:
-        outputs.write(hlo / f"{case.kind}-{case.method}-{case.prompt_length}.txt", text)
+        model = f"-{Path(case.backbone).name}" * (case.recipe != "paper")
+        outputs.write(hlo / f"{case.kind}-{case.method}-{case.prompt_length}{model}.txt", text)
     kernels = list(roofline.kernels(text, card))
     parts = {
         part: 1e3 * sum(kernel.seconds for kernel in kernels if kernel.part == part)
@@ -32,30 +36,34 @@ def forecast(case: Case, card: Card, hlo: Path | None) -> dict[str, Any]:
         "forecast": True,
         "images_per_second": 1e3 * case.batch_size / sum(parts.values()),
         "milliseconds": sum(parts.values()),
+        "likely_milliseconds": [share * sum(parts.values()) for share in LIKELY],
         "milliseconds_by_part": parts,
         "kernels": len(kernels),
         "gigabytes_moved": sum(kernel.bytes for kernel in kernels) / 1e9,
+        "remat": case.kind == "train" and ours.engine.model.tuning.kernels.remat,
         "memory_mb": (held + memory.temp_size_in_bytes) >> 20,
         "compile_seconds": seconds,
     }
 
 
 def format_forecast(report: dict[str, Any], card: Card) -> str:
-    rows, capacity = report["cases"], card.description["device_memory_size"] >> 20
+    rows, pool = report["cases"], card.pool >> 20
     lines = [
         f"Forecast for one {card.name}, from the steps that jax {report['jax']} compiled for it. "
-        "Nothing was measured.",
-        f"{rows[0]['backbone']}, {rows[0]['image_size']} px, batch {rows[0]['batch_size']}, "
-        f"{rows[0]['precision']}, {rows[0]['attention']} attention",
+        "Nothing was measured."
     ]
     for row in rows:
         parts = ", ".join(f"{part} {ms:.1f}" for part, ms in row["milliseconds_by_part"].items())
+        quick, slow = row["likely_milliseconds"]
+        least, most = (1e3 * row["batch_size"] / ms for ms in (slow, quick))
         lines += [
-            f"\n{row['kind']} {row['method']}, {row['prompt_length']} prompts",
-            f"  forecast {row['milliseconds']:.1f} ms a step ({parts}), "
-            f"{row['images_per_second']:,.0f} images/s",
-            f"  {row['gigabytes_moved']:.1f} GB moved by {row['kernels']} kernels; "
-            f"needs {row['memory_mb']:,} MB of memory"
-            + (f", more than the card's {capacity:,}" if row["memory_mb"] > capacity else ""),
+            f"\n{Case.of(row).title}",
+            f"  likely {quick:.1f} to {slow:.1f} ms a step: {least:,.0f} to {most:,.0f} images/s",
+            f"  at best {row['milliseconds']:.1f} ms ({parts}), in {row['precision']} with "
+            f"{row['attention']} attention" + ", recomputing each block" * row["remat"],
+            f"  {row['gigabytes_moved']:.1f} GB moved by {row['kernels']} kernels; needs "
+            f"{row['memory_mb']:,} MB, "
+            + ("more than" if row["memory_mb"] > pool else "of")
+            + f" the {pool:,} that JAX takes on this card",
         ]
     return "\n".join(lines)

@@ -91,14 +91,14 @@ def format_report(report: dict[str, Any]) -> str:
     lines = [
         f"{machine['hardware']['device']}, {machine['precision']}, "
         f"jax {machine['versions']['jax']}; matrix rate {machine['matrix_gflops']:,.0f} GFLOP/s",
-        f"{rows[0]['backbone']}, {rows[0]['image_size']} px, batch {rows[0]['batch_size']}; "
-        "images per second as median (slowest to fastest turn)",
+        "Images per second, as median (slowest to fastest turn)",
     ]
     for row in rows:
         share = row["share_of_matrix_rate"]
-        lines.append(f"\n{row['kind']} {row['method']}, {row['prompt_length']} prompts")
+        lines.append(f"\n{Case.of(row).title}")
         lines.append(_line("pib_jax", row) + (f"  {share:.0%} of the matrix rate" if share else ""))
-        lines.extend(_line(f"PyTorch, {form}", peer) for form, peer in row.get("peers", {}).items())
+        rival = "peft" if row["recipe"] == "tuned" else "PyTorch"
+        lines.extend(_line(f"{rival}, {form}", peer) for form, peer in row.get("peers", {}).items())
         if "peers" in row:
             ratio = row["images_per_second"] / row["peer_images_per_second"]
             lines.append(f"  {ratio:.2f} times the speed of the faster PyTorch form")

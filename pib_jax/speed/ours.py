@@ -25,6 +25,9 @@ from pib_jax.train import stacks
 from pib_jax.train.initial import initial_trainable
 from pib_jax.train.step import initial_state, make_train_step, send_constants, send_state
 
+# Most runs shift their images in the step. The prompts' starting values change no speed.
+_AS_PLANNED = {"auto": (), "data.shift": 0.08, "model.prompt_init": "normal"}
+
 
 def _backbone(case: Case, heads: int) -> Backbone:
     """Speed does not depend on the weights' values, so a short name needs no download."""
@@ -45,6 +48,7 @@ class Ours:
     ) -> None:
         config = run_config(
             {
+                **({"recipe": "tuned", **_AS_PLANNED} if case.recipe == "tuned" else {}),
                 "method": case.method,
                 "data.source": "demo/digits",
                 "data.image_size": case.image_size,

@@ -1,4 +1,4 @@
-"""The PyTorch baseline: timm's ViT with concatenated prompts, and the same objective."""
+"""The PyTorch baselines on timm's ViT: routed PIB with concatenated prompts, and peft's LoRA."""
 
 from typing import Any
 
@@ -7,11 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pib_jax.config.keys import KEYS
 from pib_jax.engine.runtime import peak_host_memory_mb
 from pib_jax.errors import UserError
 from pib_jax.speed.cases import CLASSES, Case
 
 EPS = 1e-8
+_LORA_LAYERS = r"blocks\.\d+\.(attn\.(qkv|proj)|mlp\.fc[12])"
 
 
 class PromptedViT(nn.Module):
@@ -24,13 +26,42 @@ class PromptedViT(nn.Module):
         self.gates = nn.Parameter(torch.zeros(depth))
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, list[Tensor]]:
-        images = pixels.permute(0, 3, 1, 2).float() / 127.5 - 1
-        x = self.backbone._pos_embed(self.backbone.patch_embed(images))
+        x = self.backbone._pos_embed(self.backbone.patch_embed(_scaled(pixels)))
         count, layers = x.shape[1], []
         for block, prompts in zip(self.backbone.blocks, self.prompts, strict=True):
             x = block(torch.cat([x, prompts.expand(len(x), -1, -1)], dim=1))[:, :count]
             layers.append(x)
         return self.head(self.backbone.norm(x[:, 0])), layers
+
+    def loss(self, logits: Tensor, layers: list[Tensor], labels: Tensor) -> Tensor:
+        return routed_loss(logits, layers, labels, self.gates)
+
+
+class LoraViT(nn.Module):
+    """LoRA where the `tuned` recipe has it. With no prompts or regularisers, it does less work."""
+
+    def __init__(self, backbone: Any, classes: int, merged: bool) -> None:
+        import peft
+
+        super().__init__()
+        sites = peft.LoraConfig(r=KEYS["peft.lora.rank"].default, target_modules=_LORA_LAYERS)
+        self.head, lora = (
+            nn.Linear(backbone.embed_dim, classes),
+            peft.get_peft_model(backbone, sites),
+        )
+        self.backbone = lora.merge_and_unload() if merged else lora
+        for layer in self.backbone.modules():  # Or each input goes to float32 and back in autocast.
+            layer.cast_input_dtype_enabled = False
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, list[Tensor]]:
+        return self.head(self.backbone(_scaled(pixels))), []
+
+    def loss(self, logits: Tensor, layers: list[Tensor], labels: Tensor) -> Tensor:
+        return functional.cross_entropy(logits.float(), labels)
+
+
+def _scaled(pixels: Tensor) -> Tensor:
+    return pixels.permute(0, 3, 1, 2).float() / 127.5 - 1
 
 
 def _compression(tokens: Tensor) -> Tensor:
@@ -85,11 +116,16 @@ class Peer:
             raise UserError("JAX has a GPU, and this PyTorch does not. Install a CUDA build of it.")
         self._case, self._device = case, torch.device("cuda" if on_gpu else "cpu")
         self._half = case.precision == "bfloat16"
-        self._model = PromptedViT(build_vit(vit, case.image_size), case.prompt_length, CLASSES)
+        backbone = build_vit(vit, case.image_size)
+        self._model: PromptedViT | LoraViT = (
+            LoraViT(backbone, CLASSES, merged=case.kind == "eval")
+            if case.recipe == "tuned"
+            else PromptedViT(backbone, case.prompt_length, CLASSES)
+        )
         self._model.to(self._device)
         if self._half:  # Autocast would convert the frozen matrices again at every step.
             for layer in self._model.backbone.modules():
-                if isinstance(layer, nn.Linear | nn.Conv2d):
+                if isinstance(layer, nn.Linear | nn.Conv2d) and not layer.weight.requires_grad:
                     layer.to(torch.bfloat16)
         trained = [weight for weight in self._model.parameters() if weight.requires_grad]
         self._optimiser = torch.optim.AdamW(trained, 1e-3, weight_decay=1e-4, fused=True)
@@ -102,7 +138,7 @@ class Peer:
             logits, layers = self._model(pixels)
         if self._case.kind == "eval":
             return logits
-        return routed_loss(logits, layers, labels, self._model.gates)
+        return self._model.loss(logits, layers, labels)
 
     def run(self, steps: int) -> None:
         for _ in range(steps):

@@ -1,6 +1,7 @@
 """Compiles the real steps for a card that is not here."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib.metadata
 import os
@@ -14,7 +15,7 @@ from jax.experimental import topologies
 
 from pib_jax.engine.devices import Devices
 from pib_jax.errors import UserError
-from pib_jax.speed.cards import Card
+from pib_jax.speed.cards import H100, Card
 from pib_jax.structs import Tree
 
 _CUDNN = {"major": 9, "minor": 22}
@@ -24,10 +25,16 @@ _COMPILER_OPTIONS = {"xla_gpu_autotune_level": "0", "xla_gpu_enable_triton_gemm"
 _ANY_CUDA_KERNEL = "cu_threefry2x32_ffi"
 
 
+@dataclasses.dataclass(frozen=True)
 class AbsentDevices(Devices):
     """Devices that can only compile. What is put on them keeps its shape, and has no values."""
 
+    pool: int = H100.pool
     present = False
+
+    @property
+    def memory(self) -> float:
+        return self.pool
 
     def _put(self, tree: Tree, sharding: jax.NamedSharding) -> Tree:
         return jax.tree.map(
@@ -64,7 +71,7 @@ def absent_devices(card: Card, count: int = 1) -> AbsentDevices:
     found = topologies.get_topology_desc(
         card.name, "cuda", target_config=_text_proto(target), topology=f"1x1x{count}"
     )
-    return AbsentDevices(tuple(found.devices))
+    return AbsentDevices(tuple(found.devices), card.pool)
 
 
 def _text_proto(fields: Mapping[str, Any]) -> str:

@@ -1,8 +1,8 @@
 """Who else hears of a run's epochs: the user's callbacks, and Weights & Biases."""
 
 import contextlib
-import hashlib
 import importlib.util
+import secrets
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -27,12 +27,15 @@ def wandb_callback(settings: Mapping[str, Any], folder: RunFolder) -> Iterator[C
     """A resumed run goes on under the same id. The scores follow when the block has ended."""
     import wandb
 
-    started = folder.path.resolve(), (folder.path / "config.json").read_bytes()
+    # W&B refuses the id of a run that was deleted there, so a folder made anew gets another.
+    if not (kept := folder.path / "wandb" / "id.txt").exists():
+        kept.parent.mkdir(exist_ok=True)
+        kept.write_text(secrets.token_hex(8), "ascii")
     try:
         run = wandb.init(
             project=settings["train.wandb"],
             name=folder.path.name,
-            id=hashlib.sha256(repr(started).encode()).hexdigest()[:16],
+            id=kept.read_text("ascii"),
             resume="allow",
             group=f"{settings['data.source']} {settings['method']}"[-128:],
             config=dict(settings),
@@ -41,7 +44,8 @@ def wandb_callback(settings: Mapping[str, Any], folder: RunFolder) -> Iterator[C
         )
     except wandb.Error as error:
         raise UserError(
-            f"Weights & Biases: {error} Without a login, set WANDB_MODE=offline."
+            f"Weights & Biases: {error} Without a login, set WANDB_MODE=offline. "
+            f"If the run was deleted there, delete {kept}."
         ) from None
     with run:
         yield lambda row: run.log(scalars(row), step=row["epoch"])

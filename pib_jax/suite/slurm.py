@@ -107,6 +107,8 @@ def submit(
     import submitit
 
     cluster = submitit.SlurmExecutor(logs, max_num_timeout=_TIMEOUTS)
+    if cores := _flags(chosen).get("cpus_per_task"):  # In some versions, srun does not inherit it.
+        chosen = chosen | {"srun_args": [f"--cpus-per-task={cores}", *chosen.get("srun_args", ())]}
     cluster.update_parameters(array_parallelism=at_once, **chosen)
     kept = {name: value for name, value in os.environ.items() if name.startswith(_KEPT_VARIABLES)}
     try:

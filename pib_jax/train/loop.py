@@ -1,6 +1,7 @@
 """The training loop: epochs of steps, validation, selection and checkpoints."""
 
 import collections
+import concurrent.futures
 import contextlib
 import dataclasses
 import functools
@@ -101,6 +102,22 @@ def fit(
             trainer.run(checkpoints, log)
             selected, validation = trainer.selected, trainer.validation
     return Outcome(jax.tree.map(np.array, selected), progress, int(state.step), validation)
+
+
+@contextlib.contextmanager
+def compiling(job: Job) -> Iterator[None]:
+    """Has XLA compile the step during other work. JAX keeps the result for the first call."""
+    devices, size = job.engine.devices, job.loading.batch_size
+    blank = initial_state(job.spec, job.hyper, blank_trainable(job.engine.model, job.start))
+    pixels = np.zeros((size, *job.engine.model.input.shape), np.uint8)
+    lowered = make_train_step(job.spec, devices).lower(
+        send_state(job.spec, job.hyper, blank, devices),
+        send_constants(job.engine, job.hyper),
+        devices.split(Batch(pixels, np.zeros(size, np.int32), np.ones(size, bool))),
+    )
+    with concurrent.futures.ThreadPoolExecutor(1) as compiler:
+        compiler.submit(lowered.compile)  # Any error comes again with that call.
+        yield
 
 
 def with_solved_head(job: Job, weights: Tree, c: float, batches: Iterable[Batch]) -> Tree:

@@ -45,6 +45,7 @@ FAULTS = {
     "output is off by": unmasked,
     "key gradient is not finite": with_key_gradient(lambda g: g.at[0, 0, 0, 0].set(jnp.inf)),
     "key gradient is off by": with_key_gradient(lambda grad: grad.at[:, 197:].set(0)),
+    "key gradient is not finite for": with_key_gradient(lambda g: g.at[:, 247:].set(jnp.nan)),
 }
 
 
@@ -90,7 +91,7 @@ def test_a_verdict_holds_for_its_shapes_until_it_is_deleted(cudnn, tmp_path):
     cudnn(failing)
     assert not cudnn_is_right(SHAPES, device)
     (stored,) = (tmp_path / "cache" / "attention").iterdir()
-    assert json.loads(stored.read_text())["format_version"] == 1
+    assert json.loads(stored.read_text())["format_version"] == 2
     cudnn(right)
     assert not cudnn_is_right(SHAPES, device)
     assert cudnn_is_right((Shape(2, 6, 9, 2, 8),), device)

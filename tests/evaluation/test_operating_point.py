@@ -140,7 +140,7 @@ def test_a_page_of_the_users_and_an_unscored_test_split_are_left_alone(own_run):
 
 
 @pytest.mark.heavy
-def test_the_report_gains_the_operating_point(own_run, caplog):
+def test_the_report_gains_the_operating_point(own_run):
     model = pib_jax.load(own_run)
     model.evaluate(report=own_run / "report.html")
     cost = model.threshold(0.7, all_but=RED)["operating_point"]["cost"]
@@ -150,4 +150,4 @@ def test_the_report_gains_the_operating_point(own_run, caplog):
         assert f"{cost['false_alarms']['percent']:.1f}%" in row
         assert "Images unlike the training images" in page.inner_text("body")
     model.threshold(clear=True)
-    assert "still shows the old point" in caplog.text
+    assert "Operating point" not in (own_run / "report.html").read_text("utf-8")

@@ -147,7 +147,13 @@ def test_the_page_gives_predicts_labels(toy_settings, tmp_path, require, table, 
     model.threshold(0.5, of=toys.CLASSES[0], confidence=0.5, force=True)
     paths, rng = toys.listed(toy_settings["data.source"], "test")[0][:20], np.random.default_rng(0)
     (exif := Image.Exif())[0x0112] = 6
-    for name, shape in {"<b>wide.png": (37, 90), "tiny.png": (9, 7), "side.jpg": (50, 67)}.items():
+    shapes = {
+        "<b>wide.png": (37, 90),
+        "tiny.png": (9, 7),
+        "side.jpg": (50, 67),
+        "tall.png": (99, 23),
+    }
+    for name, shape in shapes.items():
         image = Image.fromarray(rng.integers(0, 256, (*shape, 3), np.uint8))
         image.save(tmp_path / name, **{"exif": exif} if "jpg" in name else {})
         paths.append(tmp_path / name)

@@ -28,6 +28,11 @@ def shipped(finished_run, tmp_path_factory):
     return model, model.export(top / "model", ["onnx", "onnx_int8", "stablehlo"], int8_tolerance=9)
 
 
+def test_the_graph_only_casts_its_uint8_input_as_tensorrt_requires(shipped):
+    nodes = onnx.load(shipped[1] / "model.onnx").graph.node
+    assert [node.op_type for node in nodes if "image" in node.input] == ["Cast"]
+
+
 def test_no_foreign_image_passes_as_good_by_any_route(shipped, toy_settings):
     model, folder = shipped
     own = model.preprocess(toys.listed(toy_settings["data.source"], "test")[0][:60])

@@ -17,7 +17,7 @@ def test_the_demo_scores_96_and_leaves_a_page(tmp_path):
     train("--config=demo", f"--workdir={tmp_path}")
     result = toys.result(tmp_path)
     assert result["test_accuracy"] >= 96 and result["recipe"] == "tuned"
-    assert f"Accuracy {result['test_accuracy']:.1f}%" in (tmp_path / "report.html").read_text(
+    assert f"Accuracy {result['test_accuracy']:.2f}%" in (tmp_path / "report.html").read_text(
         "utf-8"
     )
 

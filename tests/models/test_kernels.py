@@ -57,6 +57,17 @@ def test_dense(kernels, weights):
     assert_matches_reference(kernels, call, x, Linear(*layer[:weights]), scale)
 
 
+@every_form
+@pytest.mark.parametrize("rank", [2, 17])
+def test_layers_that_share_the_first_half_of_their_update(kernels, rank):
+    def call(kernels, x, down, *layers):
+        shared = [Linear(kernel, None, down, up) for kernel, up in layers]
+        return jnp.hstack(kernels.dense_each(x, shared, kernels.activation_dtype))
+
+    x, down, *rest = normal((9, 6), (6, rank), (6, 5), (rank, 5), (6, 3), (rank, 3))
+    assert_matches_reference(kernels, call, x, down, rest[:2], rest[2:])
+
+
 def test_a_frozen_dense_layer_keeps_no_input():
     x, kernel = normal((9, 6), (6, 5))
     _, pull_back = jax.vjp(lambda x: Kernels().matmul(x, kernel), x)
@@ -118,7 +129,6 @@ def test_the_reference_attention_is_jaxs_own(sets):
 @pytest.mark.parametrize("kernels", [FORMS["float32, as on a GPU"], GPU])
 def test_the_barriers_change_nothing(kernels):
     def call(kernels, x):
-        first, second, third = kernels.apart(kernels.materialise(x))
-        return kernels.first_token(first + second * third)
+        return kernels.first_token(x * kernels.materialise(x))
 
     assert_matches_reference(kernels, call, *normal((3, 4, 8)))

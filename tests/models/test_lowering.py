@@ -123,6 +123,13 @@ def test_the_keys_that_turn_cudnn_off(vit, settings):
     check_training("cuda", build("cuda", vit, settings), fused=False)
 
 
+@pytest.mark.parametrize(("pool", "recomputes"), [(2**30, False), (2**14, True)])
+def test_a_card_without_room_recomputes_in_any_recipe(vit, pool, recomputes):
+    devices = AssumedCards(AssumedCards.choose(1).local, pool)
+    ours = Ours(Case("train", "vpt", str(vit), 16, 8, 3, "auto"), devices=devices)
+    assert ours.engine.model.tuning.kernels.remat == recomputes
+
+
 def test_heads_that_cudnn_cannot_take_use_xla(tmp_path):
     narrow_heads = toys.write_checkpoint(tmp_path, toys.vit_weights(), num_heads=4)
     check_training("cuda", build("cuda", narrow_heads), fused=False)

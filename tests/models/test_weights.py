@@ -1,9 +1,11 @@
 """Finding and reading checkpoints, with nothing but NumPy to write them."""
 
+import http.server
 import json
 import os
 import pickle
 import shlex
+import threading
 import zipfile
 
 import ml_dtypes
@@ -142,6 +144,33 @@ def test_a_name_off_the_hub_gives_the_command_and_then_finds_the_file(tmp_path, 
     (tmp_path / "my cache" / "downloads").mkdir(parents=True)
     (tmp_path / target).touch()
     assert str(locate.locate("moco_v3_b16")) == target
+
+
+def test_a_gated_model_says_how_to_get_access(tmp_path, toy_settings):
+    class GatedHub(http.server.BaseHTTPRequestHandler):
+        """Like the Hub, it lists a gated model's files and refuses to send them."""
+
+        def do_GET(self):
+            files = [{"type": "file", "path": "config.json", "size": 2, "oid": "0" * 40}]
+            about = {"id": "a/b", "sha": "1" * 40, "siblings": [{"rfilename": "config.json"}]}
+            body = json.dumps(files if "/tree/" in self.path else about).encode()
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+        def do_HEAD(self):
+            self.send_response(401)
+            self.send_header("X-Error-Code", "GatedRepo")
+            self.end_headers()
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), GatedHub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
+        flags = toys.flags(toy_settings | {"model.backbone": "a/b"}, tmp_path / "run")
+        _, errors = toys.finish(toys.launch(flags, env=hub | {"HF_HUB_OFFLINE": "0"}), 2)
+        server.shutdown()
+    assert "a/b is a gated model" in errors and "hf auth login" in errors
 
 
 def test_no_network_is_a_user_error_with_a_remedy(tmp_path, toy_settings):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import toys
 import viewers
+from PIL import Image
 from sklearn import metrics
 
 import pib_jax
@@ -91,14 +92,18 @@ def test_a_tilde_in_a_flag_is_the_home_folder(skewed, tmp_path, monkeypatch):
 
 @pytest.mark.heavy
 def test_the_score_page_shows_the_worst_mistakes(skewed, tmp_path, refused):
-    swapped = shutil.copytree(skewed / "photos" / "007", tmp_path / "photos" / "<script>").parent
-    shutil.copytree(skewed / "photos" / "$x^$", swapped / "$x^$")
+    swapped, rng = tmp_path / "photos", np.random.default_rng(1)
+    for looks, label in (("007", "<script>"), ("$x^$", "$x^$")):
+        (swapped / label).mkdir(parents=True)
+        for path in (skewed / "photos" / looks).iterdir():  # New photos, in the same colours.
+            pixels = rng.permutation(np.asarray(Image.open(path)).reshape(-1, 3))
+            Image.fromarray(pixels.reshape(16, 16, 3)).save(swapped / label / path.name)
     arguments = ["evaluate", str(skewed / "run"), f"--data={swapped}"]
     assert main([*arguments, f"--report={tmp_path / 'score.html'}"]) == 0
     with viewers.browse(tmp_path / "score.html") as page:
         assert page.locator(".gallery img").count() == 20 + 8 * 4  # A map and three neighbours.
         assert "Labelled <script>" in page.inner_text(".gallery")
-        assert "Accuracy 20.0% on 25 images" in page.inner_text("body")
+        assert "Balanced accuracy 50.00% on 25 test images" in page.inner_text("body")
     with viewers.browse(skewed / "run" / "report.html") as page:
         assert "a linear probe" in page.inner_text("body")
     assert "did not write it" in refused(*arguments, f"--report={skewed / 'run' / 'result.json'}")

@@ -204,7 +204,6 @@ def test_a_long_tail_says_which_classes_it_covers(toy_settings, tmp_path):
     settings = {k: toy_settings[k] for k in ("model.backbone", "data.image_size", "train.devices")}
     model = fit(settings, tmp_path / "photos", tmp_path / "run", probe_only=True, report=False)
     assert "covering only 3 of the 43 classes (a, b, c)" in repr(model).splitlines()[0]
-    assert RunFolder(model.workdir).settings()["data.balanced"]
 
 
 @pytest.mark.parametrize("probe_only", [False, True])

@@ -106,9 +106,10 @@ def test_two_hosts_train_and_resume_with_one_devices_losses(toy_settings, tmp_pa
     record = result(run)
     assert (record["devices"], record["test_images"], record["hardware"]["hosts"]) == (4, 203, 2)
     assert 0 < record["resumed_from_step"] < 18
-    shared, alone = (restore(path).predictor.detector for path in (run, tmp_path / "one"))
-    assert shared.bank.least_contrast == alone.bank.least_contrast > 0
-    assert shared.limit == pytest.approx(alone.limit, rel=0.05) and (run / "report.html").exists()
+    shared, alone = (restore(path).predictor for path in (run, tmp_path / "one"))
+    assert shared.least_contrast == alone.least_contrast > 0
+    assert shared.detector.limit == pytest.approx(alone.detector.limit, rel=0.05)
+    assert (run / "report.html").exists()
     assert main(["evaluate", str(run)]) == 0
 
 

@@ -123,21 +123,21 @@ def test_a_known_task_with_no_time_to_tune_gets_a_probe_on_larger_images():
     assert planned(10, **{"train.probe_only": True})[0].data.image_size == 224
 
 
-def test_a_small_card_gets_a_batch_that_fits():
-    """The step of the large card's plan was compiled to need 6,547 MB, and 12,299 in float32."""
+def test_a_small_card_gets_a_batch_that_fits_or_else_recomputes():
+    """The figures are the MB that `pib speed --target` compiled DINOv2-B's step to need."""
     roomy, _ = planned(10, CARD, images=20_000)
     spec = possible_backbones(roomy)[B]
-    for width, needed in ((2, 6547), (4, 12_299)):
-        estimate = cost.memory(roomy, spec, CARD._replace(value_bytes=width)) / 2**20
-        assert estimate == pytest.approx(needed, rel=0.05)
+    for width, batch, needed in ((2, 64, 6827), (2, 32, 3588), (2, 16, 1924), (4, 32, 5871)):
+        config = flatten(roomy) | {"train.batch_size": batch}
+        estimate = cost.memory(config, spec, CARD._replace(value_bytes=width), False) / 2**20
+        assert 0.97 < estimate / needed < 1.15
     small = CARD._replace(memory=6144 * 2**20)
-    assert (roomy.train.batch_size, planned(10, small, images=20_000)[0].train.batch_size) == (
-        64,
-        32,
-    )
+    halved, _ = planned(10, small, images=20_000)
+    assert (roomy.train.batch_size, halved.train.batch_size) == (64, 32)
+    assert cost.recomputes(roomy, spec, small) and not cost.recomputes(halved, spec, small)
     fixed = {"images": 20_000, "train.batch_size": 64}
-    assert planned(10, small, **fixed)[0].model.backbone == S
-    assert planned(10, small, **fixed | {"train.remat": True})[0].model.backbone == B
+    assert planned(10, small, **fixed)[0].model.backbone == B
+    assert planned(10, small._replace(memory=2**30), **fixed)[0].model.backbone == S
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,7 @@ def test_a_head_with_few_steps_for_each_class_is_solved(images, classes, setting
 @pytest.mark.parametrize(
     ("counts", "balanced"), [((50, 45), False), ((200, 20, 0), True), ((100, 90, 80, 10), False)]
 )
-def test_under_plain_accuracy_only_a_class_that_swamps_the_rest_brings_balance(counts, balanced):
+def test_only_a_class_that_swamps_the_rest_brings_balance(counts, balanced):
     assert planned(10, counts=counts)[0].data.balanced == balanced
 
 

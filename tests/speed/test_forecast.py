@@ -10,10 +10,11 @@ import pytest
 import toys
 
 from pib_jax.engine import gpus
+from pib_jax.engine.loading import STEP_SHARE
 from pib_jax.errors import RunError
 from pib_jax.main import main
 from pib_jax.speed import roofline
-from pib_jax.speed.cards import H100
+from pib_jax.speed.cards import CARDS, H100
 
 GEMM = {
     "dot_dimension_numbers": {"lhs_contracting_dimensions": ["1"]},
@@ -87,6 +88,33 @@ def test_vit_b_compiles_for_an_h100_within_its_time(
         "kernels"
     ](hlo)
     assert train["milliseconds"] == pytest.approx(1e3 * sum(k.seconds for k in reference), rel=0.03)
+
+
+DEFAULT_RUN = """
+import sys
+from pib_jax.config.build import flatten
+from pib_jax.pipeline import facts, machine, request
+from pib_jax.plan import planner
+from pib_jax.speed import cards, cases, forecast, target
+from pib_jax.suite.estimate import _Assumed
+
+target.require_compiler()
+card = cards.CARDS[sys.argv[1]]
+config = request.run_config({"recipe": "tuned", "data.source": "demo/digits", "train.minutes": 999})
+task = planner.Task({"train": 20_000, "val": 1500}, (2000,) * 10, 1e5)
+known = machine.nominal_machine(config, target.absent_devices(card)), facts.possible_backbones(config)
+plan = planner.plan(flatten(config), task, *known, _Assumed()).choices
+model = plan["model.backbone"], plan["data.image_size"], plan["train.batch_size"]
+row = forecast.forecast(cases.Case("train", "pib_routed", *model, 10, "auto", "auto", "tuned"), card, None)
+print(*model, row["remat"], row["memory_mb"], row["milliseconds"])
+"""  # noqa: E501
+
+
+@pytest.mark.heavy
+def test_the_default_run_compiles_within_an_8_gb_card(cuda_python):
+    *plan, memory_mb, _ = cuda_python("-c", DEFAULT_RUN, "rtx4060").split()
+    assert plan == ["dinov2_b14", "224", "32", "False"]
+    assert 2000 < int(memory_mb) < STEP_SHARE * (CARDS["rtx4060"].pool >> 20)
 
 
 TWO_CARDS = """

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+from collections import Counter
 
 import jax
 import pytest
@@ -11,6 +12,7 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 
 from pib_jax import losses
+from pib_jax.commands import parser, speed
 from pib_jax.inputs import InputSpec
 from pib_jax.main import main
 from pib_jax.models.backbone import load_backbone, spec_of
@@ -45,6 +47,41 @@ def test_speed_beside_pytorch(vit, tmp_path):
     assert main([*tiny(vit), "--peer", "--no_compile", *cases]) == 0
     (case,) = json.loads((tmp_path / "speed.json").read_text())["cases"]
     assert case["peer_images_per_second"] == case["peers"]["eager"]["images_per_second"] > 0
+
+
+@pytest.mark.heavy
+def test_the_default_recipe_beside_peft(vit, tmp_path, capsys):
+    flags = ["--peer", "--no_compile", "--recipe=tuned", f"--output={tmp_path / 'speed.json'}"]
+    assert main([*tiny(vit), *flags, "--eval_prompts="]) == 0
+    (case,) = json.loads((tmp_path / "speed.json").read_text())["cases"]
+    assert (case["recipe"], case["prompt_length"]) == ("tuned", 10)
+    assert case["peer_images_per_second"] > 0 and "peft, eager" in capsys.readouterr().out
+
+
+@pytest.mark.heavy
+def test_pefts_lora_trains_as_many_weights_as_ours_and_is_merged_to_evaluate(vit):
+    from pib_jax.speed.peer import Peer
+
+    case = Case("train", "pib_routed", str(vit), 16, 4, 10, "float32", recipe="tuned")
+    ours, shape = Ours(case).state().trainable["peft"], vars(spec_of(str(vit)).architecture)
+    for kind, expected in (("train", sum(x.size for x in jax.tree.leaves(ours))), ("eval", 0)):
+        (peer := Peer(dataclasses.replace(case, kind=kind), shape, False, False)).run(1)
+        weights = peer._model.backbone.named_parameters()
+        assert sum(x.numel() for name, x in weights if "lora" in name) == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ([], {"vit_b16_in21k 224 8": 4, "dinov2_s14 112 16": 2, "dinov2_b14 224 8": 2}),
+        (["--train_prompts=5", "--batch_size=2"], {"vit_b16_in21k 224 2": 2}),
+        (["--recipe=tuned", "--target=t4"], {"dinov2_s14 112 64": 2, "dinov2_b14 224 64": 2}),
+        (["--recipe=tuned", "--backbone=mae_b16", "--eval_prompts="], {"mae_b16 224 8": 1}),
+    ],
+)
+def test_which_cases_the_flags_ask_for(flags, expected):
+    cases = speed._cases(parser.parse(["speed", *flags]))
+    assert Counter(f"{c.backbone} {c.image_size} {c.batch_size}" for c in cases) == expected
 
 
 def test_bfloat16_agrees_with_float32(vit, capsys):

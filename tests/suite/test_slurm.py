@@ -1,6 +1,7 @@
 """Suites and runs under Slurm, whose programs are shell scripts here. submitit is the real one."""
 
 import os
+import re
 import shlex
 import signal
 import socket
@@ -121,7 +122,8 @@ def test_a_job_asks_for_memory_and_inherits_no_allocation(
         monkeypatch.setenv(name, value)
     assert main(suite(toy_settings, tmp_path)) == 0
     assert "leave their GPUs idle" in capsys.readouterr().err  # Under JAX_PLATFORMS=cpu.
-    assert "#SBATCH --mem=32768\n" in (folder / "script").read_text()
+    assert "#SBATCH --mem=32768\n" in (script := (folder / "script").read_text())
+    assert re.search(r"^srun .* --cpus-per-task=8 ", script, re.M)
     names = {line.partition("=")[0] for line in (folder / "env").read_text().splitlines()}
     assert names & (outer | own).keys() == own.keys()
     assert (outer | own).items() <= os.environ.items()
@@ -192,6 +194,9 @@ def test_the_script_counts_its_processes_without_slurm_ntasks(tmp_path):
     assert [shlex.split(line) for line in run().stdout.splitlines()] == [
         [*common, "--processes=2", f"--process_id={number}"] for number in (0, 1)
     ]
+    stand_ins.programs(tmp_path / ".venv/bin", python='echo "$SRUN_CPUS_PER_TASK"')
+    job["SLURM_CPUS_PER_TASK"] = "12"
+    assert run().stdout.split() == ["12", "12"]
 
 
 def test_sigterm_ends_a_run_across_hosts(toy_settings, tmp_path):

@@ -1,6 +1,7 @@
 """The pmapped step: what it changes, what it compiles, and what it copies."""
 
 import re
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from toys import assert_trees_close
 
 from pib_jax.data.benchmarks.tasks import BENCHMARKS
 from pib_jax.engine.devices import first_copy
+from pib_jax.main import main
 from pib_jax.pipeline.data import open_data
 from pib_jax.pipeline.request import run_config
 from pib_jax.structs import Batch
@@ -62,6 +64,34 @@ def test_one_compilation_serves_every_step_and_trial_with_no_copies(half, compil
         for rig in rigs:
             rig.run(batches)
     assert len(compilations) == 1
+
+
+@pytest.mark.parametrize("resident", ["on", "off"])
+def test_the_step_compiles_once_and_beside_the_probe(toy_settings, tmp_path, resident):
+    threads = []
+
+    def listen(event, _, fun_name="", **__):
+        if event.endswith("backend_compile_duration") and "train_step" in fun_name:
+            threads.append(threading.current_thread())
+
+    make_train_step.cache_clear()
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        settings = toy_settings | {"train.probe": True, "data.resident": resident}
+        assert main(toys.flags(settings, tmp_path)) == 0
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert len(threads) == 1 and threads[0] is not threading.main_thread()
+
+
+def test_a_step_takes_and_gives_few_arrays_however_many_blocks(toy_settings, tmp_path):
+    deep = toys.write_checkpoint(tmp_path, toys.vit_weights(depth=12))
+    rig = Rig(toy_settings | {"recipe": "tuned", "model.backbone": str(deep)})
+    arguments = rig.state, rig.constants, rig.batches(1)[0]
+    matrices = 12 * 6 + 2  # With the patches' and the positions'.
+    assert len(jax.tree.leaves(arguments)) < matrices + 45
+    assert len(jax.tree.leaves(rig.step.eval_shape(*arguments))) < 35
+    assert_trees_close(rig.trainable(), rig.start, rtol=0)
 
 
 def test_bfloat16_follows_float32_and_survives_constant_images(half):

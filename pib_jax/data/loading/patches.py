@@ -44,7 +44,7 @@ def pack(
     starts = (areas.cumsum(axis=1) - areas).ravel()
     # Pillow clips between its two passes, so their order shows.
     lost = heights - transform.input.shape[0]
-    tall = (lost > 0) & (lost > 2 * (widths - transform.input.shape[1])) & _pillow_chooses_order()
+    tall = (lost > 0) & (lost > 2 * (widths - transform.input.shape[1])) & pillow_chooses_order()
     table = np.stack([starts, heights, widths, tall, turns, flips, labels], axis=1, dtype=np.int32)
     rows, used = areas.shape[1], areas.sum(axis=1)
     side, length = 0, rows * transform.input.pixels
@@ -62,7 +62,7 @@ def pack(
 
 
 @functools.cache
-def _pillow_chooses_order() -> bool:
+def pillow_chooses_order() -> bool:
     """Pillow 13 starts with the height if that shrinks far more. Older ones never do."""
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (12, 6), np.uint8))
     width_first, square = image.resize((8, 12), Image.Resampling.BICUBIC), InputSpec(8)

@@ -4,6 +4,7 @@ Each fast kernel lies beside its reference: plain float32 JAX, which `jax.jvp` a
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -35,9 +36,17 @@ class Kernels:
     reference: bool = False
 
     def dense(self, x: Array, layer: Linear, out: Any = jnp.float32) -> Array:
+        return self.dense_each(x, [layer], out)[0]
+
+    def dense_each(self, x: Array, layers: Sequence[Linear], out: Any) -> list[Array]:
+        """Layers of one site, which share their input and LoRA's `down`."""
         if self.reference:
-            return dense.reference(x, layer)
-        return dense.fast(x, layer, self.dtype, out, self.cublas_epilogues)
+            return [dense.reference(x, layer) for layer in layers]
+        if layers[0].down is None:
+            return [dense.fast(x, one, self.dtype, out, self.cublas_epilogues) for one in layers]
+        if self.fuse_into_matmul:
+            return dense.with_update_merged(x, layers, self.dtype, out, self.cublas_epilogues)
+        return dense.with_update_beside(x, layers, self.dtype, out)
 
     def matmul(self, x: Array, kernel: Array) -> Array:
         return self.dense(x, Linear(kernel))
@@ -77,9 +86,6 @@ class Kernels:
 
     def materialise(self, x: Array) -> Array:
         return x if self.reference else barriers.materialise(x, self.activation_dtype)
-
-    def apart(self, x: Array) -> tuple[Array, Array, Array]:
-        return barriers.apart(x) if self.fuse_into_matmul and not self.reference else (x, x, x)
 
     def first_token(self, x: Array) -> Array:
         return x[:, 0] if self.reference else barriers.first_token(x)

@@ -23,18 +23,6 @@ materialise.defvjp(
 )
 
 
-@jax.custom_vjp
-def apart(x: Array) -> tuple[Array, Array, Array]:
-    """`x` three times, for the query, key and value, as what XLA takes for different arrays.
-
-    On a GPU it would join three products of one input, and then copy the result apart for cuDNN.
-    """
-    return jax.lax.optimization_barrier((x, x, x))
-
-
-apart.defvjp(lambda x: (apart(x), None), lambda _, grads: (grads[0] + grads[1] + grads[2],))
-
-
 @jax.custom_jvp
 def first_token(x: Float[Array, "B N D"]) -> Float[Array, "B D"]:
     """`x[:, 0]`. A slice's gradient is a pad, which stops XLA from vectorising what it joins."""

@@ -5,11 +5,14 @@ product runs in float32. The rules here round the cotangent first.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
+
+_MOST_SUMMED_RANK = 16  # Above it, LoRA's update is a matrix product.
 
 
 class Linear(NamedTuple):
@@ -43,17 +46,37 @@ def reference(x: Float[Array, "... I"], layer: Linear) -> Float[Array, "... O"]:
     return y if layer.down is None else y + matmul(matmul(x, layer.down), layer.up)
 
 
-def fast(
-    x: Float[Array, "... I"], layer: Linear, dtype: Any, out: Any, in_cublas: bool
-) -> Float[Array, "... O"]:
+def fast(x: Float[Array, "... I"], layer: Linear, dtype: Any, out: Any, in_cublas: bool) -> Array:
     """Multiplied in `dtype`. The backward pass keeps `x` only for weights that are trained."""
-    kernel, bias, down, up = layer
-    if down is not None:
-        kernel += jax.lax.stop_gradient(product("ik,ko->io", down, up, dtype))
     # The bias must be added before the product is rounded, since the two often nearly cancel.
-    summed = out if bias is None or in_cublas else jnp.float32
-    y = _dense(x, kernel, bias, _Dtypes(x.dtype, kernel.dtype, dtype, summed, out))
-    return y if down is None else _with_low_rank_gradients(y, x.astype(dtype), down, up)
+    summed = out if layer.bias is None or in_cublas else jnp.float32
+    dtypes = _Dtypes(x.dtype, layer.kernel.dtype, dtype, summed, out)
+    return _dense(x, layer.kernel, layer.bias, dtypes)
+
+
+def with_update_beside(x: Array, layers: Sequence[Linear], dtype: Any, out: Any) -> list[Array]:
+    """Layers that share one `down`. The update is added to each output, in float32."""
+    wide = functools.partial(fast, dtype=dtype, out=jnp.float32, in_cublas=False)
+    low = wide(x, Linear(layers[0].down))
+    return [(wide(x, layer) + wide(low, Linear(layer.up))).astype(out) for layer in layers]
+
+
+def with_update_merged(
+    x: Array, layers: Sequence[Linear], dtype: Any, out: Any, in_cublas: bool
+) -> list[Array]:
+    """The same, with the update added to each matrix."""
+    outputs = [fast(x, Linear(_merged(one), one.bias), dtype, out, in_cublas) for one in layers]
+    ups = [layer.up for layer in layers]
+    return _with_low_rank_gradients(outputs, x.astype(dtype), layers[0].down, ups)
+
+
+def _merged(layer: Linear) -> Array:
+    """`kernel + down @ up`, with the update as a constant."""
+    down, up = jax.lax.stop_gradient((layer.down, layer.up))
+    if len(up) > _MOST_SUMMED_RANK:
+        return layer.kernel + jnp.matmul(down, up, precision="highest")
+    # XLA makes this one pass over the matrix. A product would store it twice more, in float32.
+    return layer.kernel + (down[:, :, None] * up).sum(axis=1)
 
 
 class _Dtypes(NamedTuple):
@@ -93,17 +116,20 @@ _dense.defvjp(_dense_forward, _dense_backward, symbolic_zeros=True)
 
 
 @jax.custom_vjp
-def _with_low_rank_gradients(y: Array, x: Array, down: Array, up: Array) -> Array:
-    """`y`, whose kernel held `down @ up` as a constant. This gives the two their gradients."""
-    return y
+def _with_low_rank_gradients(ys: list[Array], x: Array, down: Array, ups: list[Array]) -> Any:
+    """`ys`, whose kernels held `down @ up` as a constant. This gives the two their gradients."""
+    return ys
 
 
-def _low_rank_backward(saved: tuple[Array, ...], grad: Array) -> tuple[Array | None, ...]:
-    x, down, up = saved
+def _low_rank_backward(saved: tuple[Any, ...], grads: list[Array]) -> tuple[Any, ...]:
+    x, down, ups = saved
     low = product("ri,ik->rk", x, down, x.dtype, x.dtype)
-    pull = product("ro,ko->rk", grad, up, x.dtype, x.dtype)
-    grad_down = product("ri,rk->ik", x, pull, x.dtype)
-    return grad, None, grad_down, product("rk,ro->ko", low, grad, x.dtype)
+    pairs = zip(grads, ups, strict=True)
+    pull = functools.reduce(
+        jnp.add, (product("ro,ko->rk", *pair, x.dtype, x.dtype) for pair in pairs)
+    )
+    grad_ups = [product("rk,ro->ko", low, grad, x.dtype) for grad in grads]
+    return grads, None, product("ri,rk->ik", x, pull, x.dtype), grad_ups
 
 
 _with_low_rank_gradients.defvjp(lambda y, *saved: (y, saved), _low_rank_backward)

@@ -82,6 +82,13 @@ def _from_hub(hub_id: str, remedy: str, download: bool) -> Path:
     except Exception as error:  # The client's errors share no base across its versions.
         if cached:
             return cached
+        from huggingface_hub.errors import GatedRepoError
+
+        if isinstance(error, GatedRepoError):
+            raise UserError(
+                f"{repo} is a gated model. Ask for access at https://huggingface.co/{repo}, and "
+                "then log in with `hf auth login`, or set HF_TOKEN."
+            ) from None
         cause = (str(error) or repr(error)).splitlines()[0][:160]
         raise UserError(
             f"Cannot download {repo} from the Hugging Face Hub ({cause}). {remedy}"
