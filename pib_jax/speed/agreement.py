@@ -56,14 +56,14 @@ def compare(case: Case, source: Source) -> Iterator[Agreement]:
     chosen = BalancedSampler(source.labels, case.batch_size, seed=0)(0)
     pixels = np.stack([InputSpec(case.image_size).stretch(source[int(i)][0]) for i in chosen])
     images = pixels, source.labels[chosen].astype(np.int32) % CLASSES
-    plain = _one_step(case, "float32", {}, images)
-    default = _one_step(case, "bfloat16", {}, images)
+    plain = one_step(case, "float32", {}, images)
+    default = one_step(case, "bfloat16", {}, images)
     forms = {f"bfloat16 against float32, with {default.attention} attention": default}
     if Devices.choose(1).platform == "cpu":
-        rehearsal = _one_step(case, "bfloat16", {"train.layout": "gpu"}, images)
+        rehearsal = one_step(case, "bfloat16", {"train.layout": "gpu"}, images)
         forms["The same in a GPU's layout"] = rehearsal
     elif default.attention == "cudnn":
-        fallback = _one_step(case, "bfloat16", {"train.attention": "xla"}, images)
+        fallback = one_step(case, "bfloat16", {"train.attention": "xla"}, images)
         forms["The same without cuDNN"] = fallback
     rows = [_beside(plain, step, name) for name, step in forms.items()]
     yield from rows
@@ -71,18 +71,18 @@ def compare(case: Case, source: Source) -> Iterator[Agreement]:
         nudge = np.random.default_rng(0).choice([-1, 0, 1], pixels.shape, p=[0.05, 0.9, 0.05])
         nudged = np.clip(pixels + nudge, 0, 255).astype(np.uint8), images[1]
         name = "As a control, float32 with a tenth of the pixel values moved by 1 in 255"
-        yield _beside(plain, _one_step(case, "float32", {}, nudged), name)
+        yield _beside(plain, one_step(case, "float32", {}, nudged), name)
 
 
 def _beside(plain: _Step, step: _Step, name: str) -> Agreement:
     errors = {term: _error(step.terms[term], true) for term, true in plain.terms.items()}
     worst = max(errors, key=lambda term: errors[term])
-    whole = _cosine(np.concatenate(step.gradient), np.concatenate(plain.gradient))
-    blocks = np.min([*map(_cosine, step.gradient, plain.gradient)])
+    whole = cosine(np.concatenate(step.gradient), np.concatenate(plain.gradient))
+    blocks = np.min([*map(cosine, step.gradient, plain.gradient)])
     return Agreement(name, worst, errors[worst], whole, float(blocks))
 
 
-def _one_step(
+def one_step(
     case: Case, precision: str, settings: dict[str, Any], images: tuple[np.ndarray, np.ndarray]
 ) -> _Step:
     """Under plain SGD, the first update is a multiple of the gradient."""
@@ -112,5 +112,5 @@ def _error(found: np.ndarray, true: np.ndarray) -> float:
     return float(np.nan_to_num(error, nan=np.inf))
 
 
-def _cosine(found: np.ndarray, true: np.ndarray) -> float:
+def cosine(found: np.ndarray, true: np.ndarray) -> float:
     return float(found @ true / (np.linalg.norm(found) * np.linalg.norm(true)))

@@ -126,7 +126,7 @@ def find(sketches: np.ndarray, source: Source, workers: int = 0) -> tuple[np.nda
     for start in range(0, len(alone), REACH):
         some = alone[start : start + REACH]
         pairs = _plain_pairs(sketches["colour"][some], sketches["shading"][some])
-        numbers = joined(numbers, ((some[first], some[second]) for first, second in pairs))
+        numbers = joined(numbers, ((int(some[one]), int(some[other])) for one, other in pairs))
     return numbers, nearest
 
 
