@@ -104,7 +104,7 @@ def test_every_form_of_an_image_gives_the_textbook_models_answer(finished_run, t
 def test_models_share_one_backbone(finished_run, toy_settings, tmp_path):
     first = pib_jax.load(finished_run)._run.engine
     settings = {"backbone": toy_settings["model.backbone"], "precision": "float32", **SETTINGS}
-    settings["devices"] = 0  # All of them, as `load` takes.
+    settings["devices"] = 1  # As `load` takes.
     second = pib_jax.fit(*colours(40), method="linear", workdir=tmp_path, **settings)._run.engine
     assert first.backbone is second.backbone and first.frozen is second.frozen
 

@@ -331,7 +331,9 @@ KEYS: dict[str, Key] = {
         ("auto", "cpu", "gpu"),
         free=True,
     ),
-    "train.remat": Key(False, "Recomputes activations to save memory", free=True),
+    "train.remat": Key(
+        False, "Recomputes activations even where they seem to fit in memory", free=True
+    ),
     "train.deterministic": Key(False, "Asks a GPU for repeatable, slower kernels", free=True),
 }
 

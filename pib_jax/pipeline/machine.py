@@ -38,7 +38,7 @@ def machine_for(config: ConfigDict, devices: Devices, measured: bool = False) ->
     machine = nominal_machine(config, devices)
     if not (measured or config.train.use_clock):
         return machine
-    rate = speed(devices, half=machine.value_bytes == 2)
+    rate = speed(devices, machine.value_bytes == 2)
     return machine._replace(rate=rate * (devices.count if machine.accelerated else 1))
 
 

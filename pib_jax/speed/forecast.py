@@ -11,7 +11,7 @@ from pib_jax.speed.cards import Card
 from pib_jax.speed.cases import Case
 from pib_jax.speed.ours import Ours
 
-LIKELY = (1.1, 2.0)
+LIKELY = (1.2, 2.5)
 """A step's real time, over the model's. docs/performance.md has the public runs that span this."""
 
 

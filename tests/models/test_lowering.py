@@ -1,6 +1,5 @@
 """The real steps, traced and lowered for CUDA and TPU with JAX's own checks, on no such device."""
 
-import itertools
 import re
 
 import jax
@@ -219,12 +218,15 @@ def bundled_columns():
 
 @pytest.mark.heavy
 def test_every_column_of_every_bundled_config(tmp_path):
-    """With a narrow backbone of the real depth. Columns that share a step are lowered once."""
+    """With a narrow backbone of the real depth. Columns that share a step are lowered once.
+
+    Only CUDA has rules about shapes, and a TPU gets each method and backbone above.
+    """
     deep, seen = toys.write_checkpoint(tmp_path, toys.vit_weights(depth=12)), set()
     small = {"data.image_size": 16, "train.batch_size": 8, "train.precision": "auto"}
-    for config, platform in itertools.product(bundled_columns(), DEVICES):
-        ours = build(platform, deep, flatten(config) | small | {"auto": ()})
+    for config in bundled_columns():
+        ours = build("cuda", deep, flatten(config) | small | {"auto": ()})
         if ours.spec not in seen:
             seen.add(ours.spec)
-            assert (FORWARD in lower(platform, *ours.call())) == (platform == "cuda"), config
-    assert len(seen) > 50
+            assert FORWARD in lower("cuda", *ours.call()), config
+    assert len(seen) > 25

@@ -66,16 +66,22 @@ def test_a_probe_on_some_images_takes_each_class_and_is_fitted_once(
     assert json.loads((tmp_path / "probe.json").read_text()).items() >= first["probe"].items()
 
 
+def test_the_refit_of_a_kept_probe_start_solves_its_head_and_tunes_nothing(toy_settings, tmp_path):
+    still = toy_settings | {"model.head_init": "probe", "train.learning_rate": 0.0}
+    model = fit(still, tmp_path / "run")
+    assert model.result["model"]["candidate"] == "start"
+    refit = model.refit(tmp_path / "refit")
+    assert refit.result["epochs"] == 0 and not (refit.workdir / "checkpoints").exists()
+    assert (refit.variables["head"]["kernel"] != model.variables["head"]["kernel"]).any()
+
+
 def test_a_run_keeps_its_start_and_needs_its_parent_no_more(own_run, toy_settings, tmp_path):
-    paths, _ = toys.listed(toy_settings["data.source"], "val200")
     expected = pib_jax.load(own_run).variables["head"]["kernel"]
     still = toy_settings | {"train.init_from": own_run, "train.learning_rate": 0.0}
     model = fit(still, tmp_path / "next")
     assert model.result["model"]["candidate"] == "start" and "epoch 0" in repr(model)
-    refit = model.refit(tmp_path / "refit")
-    assert refit.result["epochs"] == 0 and not (refit.workdir / "checkpoints").exists()
-    toys.assert_trees_close(refit.variables, model.variables)
-    assert refit.predict(paths) == model.predict(paths)
+    with pytest.raises(pib_jax.UserError, match="a refit would learn nothing"):
+        model.refit(tmp_path / "refit")
     shutil.rmtree(own_run)
     (model.workdir / "result.json").unlink()
     np.testing.assert_array_equal(fit(still, model.workdir).variables["head"]["kernel"], expected)
