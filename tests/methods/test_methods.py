@@ -14,6 +14,7 @@ from rig import Rig
 
 from pib_jax import extend
 from pib_jax.config.keys import KEYS
+from pib_jax.engine.devices import first_copy
 from pib_jax.inputs import InputSpec
 from pib_jax.main import main
 from pib_jax.methods import adapter_plus, pace, vfpt
@@ -126,7 +127,7 @@ def test_paces_step_is_two_noisy_passes_of_a_textbook_vit(toy_settings):
         heard.clear()
         rig = Rig(settings, random_head=True, random_peft=True)
         (batch,) = rig.batches(1)
-        (report,) = jax.device_get(rig.run([batch]))
+        (report,) = first_copy(rig.run([batch]))
         jax.effects_barrier()
         return rig, batch, report
 
