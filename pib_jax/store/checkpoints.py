@@ -6,6 +6,7 @@ the three can never disagree. The one before it is deleted only when it is compl
 
 import contextlib
 import dataclasses
+import shutil
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -46,8 +47,12 @@ class Checkpoints:
         options = (
             ocp.CheckpointManagerOptions(read_only=True, create=False, save_interval_steps=0)
             if read_only
-            else ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True)
+            else ocp.CheckpointManagerOptions(max_to_keep=1)
         )
+        # Orbax would do this in a thread that it never waits for, which fails if we stop early.
+        if not read_only and jax.process_index() == 0:
+            for unfinished in self._directory.glob("*.orbax-checkpoint-tmp*"):
+                shutil.rmtree(unfinished, ignore_errors=True)
         with contextlib.ExitStack() as opened:
             opened.enter_context(muted())
             self._manager = ocp.CheckpointManager(self._directory, options=options)

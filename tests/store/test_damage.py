@@ -136,3 +136,12 @@ def test_other_odd_paths_keep_their_checkpoints(tmp_path):
 def test_a_run_that_was_moved_under_a_backslash_says_so(own_run, tmp_path):
     with pytest.raises(UserError, match="Move the run"):
         pib_jax.load(own_run.rename(tmp_path / "a\\b"))
+
+
+def test_a_save_that_was_killed_is_cleared_at_once_but_not_by_a_reader(own_run):
+    (unfinished := own_run / "checkpoints" / "12.orbax-checkpoint-tmp" / "arrays").mkdir(
+        parents=True
+    )
+    for read_only in (True, False):
+        with Checkpoints(own_run / "checkpoints", read_only) as checkpoints:
+            assert unfinished.parent.exists() == read_only and not checkpoints.empty
