@@ -20,10 +20,13 @@ def is_unbalanced(dataset: Dataset) -> bool:
 
 def uneven(class_sizes: ArrayLike) -> bool:
     """The largest class is at least twice the smallest, and an even draw does not explain it."""
+    sizes = np.asarray(class_sizes)[np.flatnonzero(class_sizes)]
+    return bool(len(sizes) and sizes.max() >= 2 * sizes.min() and not even_but_for_chance(sizes))
+
+
+def even_but_for_chance(sizes: np.ndarray) -> bool:
+    """Whether a draw from equally common classes could give these sizes, by a chi-squared test."""
     from scipy import special
 
-    sizes = np.asarray(class_sizes)[np.flatnonzero(class_sizes)]
-    if not len(sizes) or sizes.max() < 2 * sizes.min():
-        return False
     chi_squared = len(sizes) * sizes.var() / sizes.mean()
-    return bool(special.chdtrc(len(sizes) - 1, chi_squared) < 0.05)
+    return bool(special.chdtrc(len(sizes) - 1, chi_squared) >= 0.05)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from pib_jax.data.balance import even_but_for_chance
 from pib_jax.data.pool import one_thread_each
 from pib_jax.structs import Tree
 from pib_jax.targets import rates
@@ -187,15 +188,19 @@ class Classification(Target[ClassScores]):
         return ClassScores(logits, labels, groups=groups)
 
     def fit_head(self, features: np.ndarray, labels: np.ndarray, c: float, balanced: bool) -> Tree:
-        """Logistic regression on standardised features. `balanced` weighs the classes equally."""
+        """Logistic regression on standardised features. `balanced` weighs the classes equally.
+
+        So they are where their sizes differ only by chance, which the head should not learn.
+        """
         from sklearn.exceptions import ConvergenceWarning
         from sklearn.linear_model import LogisticRegression
 
         kernel = np.zeros((features.shape[1], self.outputs), np.float32)
         bias = np.full(self.outputs, _ABSENT_BIAS, np.float32)
-        present = np.unique(labels)
+        present, sizes = np.unique(labels, return_counts=True)
         bias[present] = 0
         if len(present) > 1:
+            balanced = balanced or even_but_for_chance(sizes)
             mean, spread = features.mean(axis=0), features.std(axis=0)
             spread = np.maximum(
                 spread, 0.1 * spread.mean() + 1e-12

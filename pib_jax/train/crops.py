@@ -46,8 +46,8 @@ def make_draw(devices: Devices) -> Any:
     return _on_each(devices, draw, placed=2)
 
 
-def joined(plans: list[Plan]) -> np.ndarray:
-    return np.array(plans, np.int32).transpose(2, 0, 1)
+def joined(plan: Plan) -> np.ndarray:
+    return np.array(plan, np.int32).T
 
 
 def _on_each(devices: Devices, function: Callable[..., Tree], placed: int = 0) -> Any:

@@ -16,7 +16,7 @@ from pib_jax.engine.model import Engine
 from pib_jax.structs import Batch, Tree
 from pib_jax.train import crops
 
-_DRAWN_AT_ONCE = 8  # Batches, from rows that lie on the devices.
+_DRAWN_AT_ONCE = 16  # Batches, from rows that lie on the devices.
 _PACKERS = 4  # Threads that each copy a batch's patches together and send them to the devices.
 
 
@@ -82,8 +82,8 @@ class TrainFeed:
         if bank is not None:
             draw, bank = crops.make_draw(devices), devices.place((bank, self.source.labels))
             for first in range(start, stop, _DRAWN_AT_ONCE):
-                plans = [self._loader.plan(first + n) for n in range(_DRAWN_AT_ONCE)]
-                yield from draw(devices.split(crops.joined(plans)), *bank)[: stop - first]
+                plan = self._loader.plan(range(first, first + _DRAWN_AT_ONCE))
+                yield from draw(devices.split(crops.joined(plan)), *bank)[: stop - first]
         elif loading.on_device:
             yield from self._finished_on_device(start, stop)
         else:

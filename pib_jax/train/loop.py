@@ -1,6 +1,5 @@
 """The training loop: epochs of steps, validation, selection and checkpoints."""
 
-import collections
 import concurrent.futures
 import contextlib
 import dataclasses
@@ -38,9 +37,9 @@ from pib_jax.train.step import StepSpec, initial_state, make_train_step, send_co
 
 logger = logging.getLogger(__name__)
 
-# How far the host may run ahead of an accelerator. A CPU's own steps gain nothing from a queue,
-# and a stop would have to wait for it.
-_STEPS_AHEAD = 8
+# An accelerator is sent steps in bursts, and has a few in hand while the host reads their reports.
+# A CPU's own steps gain nothing from a queue, and a stop would have to wait for it.
+_BURST, _IN_HAND = 8, 3
 _C_PER_CLASS = 0.002  # A solved head's inverse L2 weight. A few large classes want more penalty.
 
 
@@ -225,7 +224,7 @@ def _polling(batches: Iterable[Batch], saver: Saver) -> Iterator[Batch]:
 
 
 class _Stepper:
-    """Dispatches steps without waiting for them, and adds up each report once it is ready."""
+    """Dispatches steps without waiting for them, and adds up their reports a few steps later."""
 
     def __init__(self, job: Job, state: TrainState, progress: Progress, bar: tqdm) -> None:
         devices = job.engine.devices
@@ -233,9 +232,9 @@ class _Stepper:
         self._state = send_state(job.spec, job.hyper, state, devices)
         self._constants = send_constants(job.engine, job.hyper)
         self._train_step, self._copy = make_train_step(job.spec, devices), _make_copy(devices)
-        self._ahead = 0 if devices.platform == "cpu" else _STEPS_AHEAD
+        self._burst, self._in_hand = (_BURST, _IN_HAND) if job.loading.on_device else (1, 0)
         self._progress, self._bar, self._batch_size = progress, bar, job.loading.batch_size
-        self._pending: collections.deque[metrics.StepMeans] = collections.deque()
+        self._pending: list[metrics.StepMeans] = []
         self._finished: TrainState | None = None
         self._clock: tuple[float, int] | None = None  # The time and step at which timing began.
         self._means = None
@@ -252,14 +251,13 @@ class _Stepper:
             self._bar.unpause()
             logger.info("Training has started.")
             self.finish()
-        while self._report_is_due():
-            self._collect()
+        if len(self._pending) == self._burst + self._in_hand:
+            self._collect(self._burst)
 
     def finish(self) -> TrainState:
         """Waits for the devices. Returns the state, in a copy that later steps leave alone."""
         self._finished = self._finished or self._copy(self._state)
-        while self._pending:
-            self._collect()
+        self._collect(len(self._pending))
         if self._clock:
             self._progress.timed_seconds += time.perf_counter() - self._clock[0]
             self._progress.timed_images += (self.step - self._clock[1]) * self._batch_size
@@ -277,16 +275,16 @@ class _Stepper:
         assert means
         return means.compute()
 
-    def _report_is_due(self) -> bool:
-        # Hosts read at a fixed lag, so that all have dispatched the same steps if one diverges.
-        early = self._pending and jax.process_count() == 1 and self._pending[0].sums.is_ready()
-        return bool(early) or len(self._pending) > self._ahead
-
-    def _collect(self) -> None:
-        report = first_copy(self._pending.popleft())
-        metrics.check_finite(report, self.step - len(self._pending))
-        self._bar.update()
-        self._means = report if self._means is None else self._means.merge(report)
+    def _collect(self, count: int) -> None:
+        """All hosts do this at the same steps, so all have dispatched the same if one diverges."""
+        if not count:
+            return
+        first = self.step - len(self._pending) + 1
+        due, self._pending = self._pending[:count], self._pending[count:]
+        rows = np.array(first_copy([report.sums for report in due]), np.float64)
+        total = metrics.checked_total(due[0], rows, first)
+        self._means = total if self._means is None else self._means.merge(total)
+        self._bar.update(count)
 
 
 @functools.cache

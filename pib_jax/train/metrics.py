@@ -1,5 +1,6 @@
 """What a step reports, as clu metrics that add up over an epoch."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -62,16 +63,20 @@ class StepMeans(metrics.Metric):
         return {name: (total / steps).tolist() for name, total in self.totals.items()}
 
 
-def check_finite(report: StepMeans, step: int) -> None:
-    """Raises if any value of this step, counted from 1, is not finite."""
-    if np.isfinite(report.sums).all():
-        return
+def checked_total(like: StepMeans, rows: np.ndarray, first_step: int) -> StepMeans:
+    """Of steps whose sums are these rows. It raises if one is not finite. Steps count from 1."""
+    for row in np.flatnonzero(~np.isfinite(rows).all(axis=1)).tolist():
+        raise _fault(dataclasses.replace(like, sums=rows[row]), first_step + row)
+    return dataclasses.replace(like, sums=rows.sum(axis=0))
+
+
+def _fault(report: StepMeans, step: int) -> DivergedError:
     bad = [name for name, value in report.totals.items() if not np.isfinite(value).all()]
     layered = [name for name in bad if name not in _WATCHED and report.totals[name].ndim]
     if "task_loss" not in bad and layered:
         layer = int(np.argmin(np.isfinite(report.totals[layered[0]]))) + 1
-        raise diverged(step, f"{layered[0]} in prompted layer {layer}")
-    raise diverged(step, next((_WATCHED[name] for name in _WATCHED if name in bad), bad[0]))
+        return diverged(step, f"{layered[0]} in prompted layer {layer}")
+    return diverged(step, next((_WATCHED[name] for name in _WATCHED if name in bad), bad[0]))
 
 
 def diverged(step: int, term: str) -> DivergedError:

@@ -151,3 +151,10 @@ def test_the_probes_penalty_goes_by_the_criterion():
     sets = (train, LABELS), (val, LABELS)
     chosen = [choose_probe(target, *sets, True, Criterion(b))[0] for b in (False, True)]
     assert chosen == expected and expected[0] != expected[1]
+
+
+@pytest.mark.parametrize(("sizes", "expected"), [((8, 12), 0.5), ((80, 120), 0.6)])
+def test_a_probe_learns_the_classes_shares_only_beyond_chance(sizes, expected):
+    blind = np.zeros((sum(sizes), 1), np.float32)
+    head = Classification(("a", "b")).fit_head(blind, np.repeat([0, 1], sizes), 0.1, False)
+    assert 1 / (1 + np.exp(-np.diff(head["bias"]))) == pytest.approx(expected, abs=0.01)

@@ -194,7 +194,7 @@ def test_augmentation_on_the_device(platform):
     )
     assert "-> (tensor<2x2x16x16x3xui8>" in text
     bank = devices.place((np.zeros((4, 16, 16, 3), np.uint8), labels))
-    plan = devices.split(crops.joined([Plan(labels, labels, labels > 1)]))
+    plan = devices.split(crops.joined(Plan(labels[None], labels[None], labels[None] > 1)))
     assert "-> (tensor<2x2x16x16x3xui8>" in lower(platform, crops.make_draw(devices), (plan, *bank))
 
 

@@ -253,7 +253,7 @@ def test_divergence_names_the_first_term_to_go():
     values = {"train_loss": np.nan, "task_loss": 1.0, "compression": [1.0, np.inf]}
     report = metrics.StepMeans.from_model_output(**{k: np.array(v) for k, v in values.items()})
     with pytest.raises(DivergedError, match="step 7: compression in prompted layer 2"):
-        metrics.check_finite(report, 7)
+        metrics.checked_total(report, np.array([np.ones(5), report.sums, report.sums]), 6)
 
 
 def test_running_out_of_memory_points_to_remat():

@@ -156,7 +156,7 @@ def test_the_device_functions_lower_without_collectives(platform):
         texts[augment] = lowered(
             crops.make_finish(devices, InputSpec(224), side), devices.split(packed)
         )
-    plan = devices.split(crops.joined([Plan(np.arange(4), np.arange(4), np.ones(4, bool))]))
+    plan = devices.split(crops.joined(Plan(*np.ones((3, 1, 4), int))))
     bank = devices.place((np.zeros((9, 224, 224, 3), np.uint8), np.arange(9)))
     texts["draw"] = lowered(crops.make_draw(devices), plan, *bank)
     for name, text in texts.items():

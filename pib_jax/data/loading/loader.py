@@ -11,7 +11,7 @@ import numpy as np
 from pib_jax.data.dataset import Source
 from pib_jax.data.loading import patches
 from pib_jax.data.loading.cache import BASE_BYTES, PixelCache, fits, shared_cache
-from pib_jax.data.loading.sampler import BalancedSampler, ShuffledSampler, image_seeds
+from pib_jax.data.loading.sampler import BalancedSampler, ShuffledSampler, first_draws, image_seeds
 from pib_jax.data.loading.transforms import Cut, Transform
 from pib_jax.data.pool import map_ahead
 from pib_jax.errors import UserError
@@ -24,11 +24,11 @@ Filled = TypeVar("Filled", bound=tuple[Any, ...])
 
 
 class Plan(NamedTuple):
-    """Image i is `np.rot90(pixels[indices[i]], turns[i])`, then mirrored if `flips[i]`."""
+    """An image is `np.rot90(pixels[index], turns)`, and is then mirrored where `flips`."""
 
-    indices: np.ndarray  # int32 [B]
-    turns: np.ndarray  # int32 [B]
-    flips: np.ndarray  # bool [B]
+    indices: np.ndarray  # int32 [steps, B]
+    turns: np.ndarray  # int32 [steps, B]
+    flips: np.ndarray  # bool [steps, B]
 
 
 @dataclasses.dataclass(eq=False)
@@ -121,13 +121,12 @@ class TrainLoader(_Loader):
 
         return self._fill_ahead(map(begin, steps))
 
-    def plan(self, step: int) -> Plan:
-        """How to make a step's batch from the `resident` pixels."""
-        drawn = np.zeros(len(self._positions), np.int32)
+    def plan(self, steps: range) -> Plan:
+        """How to make these steps' batches from the `resident` pixels."""
+        drawn = np.zeros((len(steps), len(self._positions)), np.int32)
         if self.transform.augment != "none":
-            # A generator's first `integers(8)`, at half the cost of making one.
-            drawn[:] = [np.random.PCG64(one).random_raw() >> 29 & 7 for one in self._seeds(step)]
-        return Plan(self._indices(step), *self.transform.symmetry(drawn))
+            drawn = first_draws(self.seed, steps, self._positions)
+        return Plan(np.stack([*map(self._indices, steps)]), *self.transform.symmetry(drawn))
 
     def resident(self) -> np.ndarray | None:
         """All images in one uint8 array, if they fit the cache and none is cropped."""

@@ -11,10 +11,25 @@ _SHUFFLE, _BALANCE, _AUGMENT = range(3)
 # The constants of SeedSequence's two hashes. The first has been used 24 times before a position.
 _ABSORB = np.array([0x43B0D7E5 * 0x931E8875**n % 2**32 for n in range(24, 29)], np.uint32)
 _EMIT = np.array([0x8B51F9DD * 0x58F38DED**n % 2**32 for n in range(9)], np.uint32)
+_PCG_FACTOR = 0x2360ED051FC65DA44385DF649FCCF645
 
 
 def image_seeds(seed: int, step: int, positions: Sequence[int]) -> list[ISeedSequence]:
-    """For each position, the seed of `_rng(seed, _AUGMENT, step, position)`, which augments it.
+    """For each position, the seed of `_rng(seed, _AUGMENT, step, position)`, which augments it."""
+    return list(map(_Hashed, _seed_words(seed, [step], positions)[0]))
+
+
+def first_draws(seed: int, steps: Sequence[int], positions: Sequence[int]) -> np.ndarray:
+    """[steps, positions]: the first `integers(8)` of those generators, without making them."""
+    high, low, stream_high, stream_low = _seed_words(seed, steps, positions).astype(object).T
+    stream = (stream_high << 64 | stream_low) << 1 | 1
+    state = ((stream + (high << 64 | low)) * _PCG_FACTOR + stream) * _PCG_FACTOR + stream
+    folded, rotation = (state >> 64 ^ state) & 2**64 - 1, state >> 122 & 63
+    return ((folded << 64 | folded) >> rotation + 29 & 7).astype(np.int32).T
+
+
+def _seed_words(seed: int, steps: Sequence[int], positions: Sequence[int]) -> np.ndarray:
+    """uint64 [steps, positions, 4].
 
     A SeedSequence per image would take most of the time that one process has for an image. So
     this does the last round of its hash, where the position enters, for all positions at once.
@@ -23,11 +38,11 @@ def image_seeds(seed: int, step: int, positions: Sequence[int]) -> list[ISeedSeq
     def fold(words: np.ndarray) -> np.ndarray:
         return words ^ (words >> 16)
 
-    pool = np.random.SeedSequence(seed % 2**64, spawn_key=(_AUGMENT, step)).pool
+    pool = np.array([[_sequence(seed, _AUGMENT, step).pool] for step in steps])
     hashed = fold((np.array(positions, np.uint32)[:, None] ^ _ABSORB[:-1]) * _ABSORB[1:])
-    pools = fold(pool * np.uint32(0xCA01F9DD) - hashed * np.uint32(0x4973F715))  # [B, 4]
-    words = fold((np.tile(pools, 2) ^ _EMIT[:-1]) * _EMIT[1:]).astype(np.uint64)  # [B, 8]
-    return list(map(_Hashed, words[:, ::2] | words[:, 1::2] << 32))
+    pools = fold(pool * np.uint32(0xCA01F9DD) - hashed * np.uint32(0x4973F715))
+    words = fold((np.tile(pools, 2) ^ _EMIT[:-1]) * _EMIT[1:]).astype(np.uint64)
+    return words[..., ::2] | words[..., 1::2] << 32
 
 
 class _Hashed(ISeedSequence):
@@ -40,8 +55,12 @@ class _Hashed(ISeedSequence):
         return self._words
 
 
+def _sequence(seed: int, *stream: int) -> np.random.SeedSequence:
+    return np.random.SeedSequence(seed % 2**64, spawn_key=stream)
+
+
 def _rng(seed: int, *stream: int) -> np.random.Generator:
-    return np.random.default_rng(np.random.SeedSequence(seed % 2**64, spawn_key=stream))
+    return np.random.default_rng(_sequence(seed, *stream))
 
 
 class ShuffledSampler:

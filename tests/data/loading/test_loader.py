@@ -8,7 +8,7 @@ from data.pictures import noise
 
 from pib_jax.data.dataset import ArraySource, Subset
 from pib_jax.data.images import ImageError
-from pib_jax.data.loading.loader import EvalLoader, TrainLoader
+from pib_jax.data.loading.loader import EvalLoader, Plan, TrainLoader
 from pib_jax.data.loading.transforms import Transform
 from pib_jax.errors import UserError
 from pib_jax.inputs import InputSpec
@@ -56,7 +56,7 @@ def test_a_plan_over_resident_pixels_gives_the_streamed_batch(augment):
     resident = loader(augment, shard=(1, 2))
     pixels = resident.resident()
     for step, batch in enumerate(loader(augment, shard=(1, 2), cache_bytes=0).batches(0, 3)):
-        plan = resident.plan(step)
+        plan = Plan(*(field[step] for field in resident.plan(range(3))))
         made = [np.rot90(pixels[i], k)[:, :: -1 if f else 1] for i, k, f in zip(*plan, strict=True)]
         np.testing.assert_array_equal(made, batch.image)
         np.testing.assert_array_equal(plan.indices % 5, batch.label)
@@ -105,7 +105,8 @@ def test_a_shard_decodes_only_its_share():
     half = loader(shard=(1, 2))
     list(half.batches(0, 1))
     assert (
-        sorted(half.source.reads) == sorted(half.plan(0).indices) and len(half.source.reads) == 10
+        sorted(half.source.reads) == sorted(half.plan(range(1)).indices[0])
+        and len(half.source.reads) == 10
     )
 
 

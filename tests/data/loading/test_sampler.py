@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pib_jax.data.loading.sampler import BalancedSampler, ShuffledSampler, image_seeds
+from pib_jax.data.loading.sampler import BalancedSampler, ShuffledSampler, first_draws, image_seeds
 
 SEEDS = st.integers(-5, 2**40)
 
@@ -12,6 +12,8 @@ def test_image_seeds_are_numpys_own(seed, step, positions):
     for position, ours in zip(positions, image_seeds(seed, step, positions), strict=True):
         numpys = np.random.SeedSequence(seed % 2**64, spawn_key=(2, step, position))
         assert np.random.PCG64(ours).state == np.random.PCG64(numpys).state
+        drawn = first_draws(seed, [0, step], positions)[1, positions.index(position)]
+        assert drawn == np.random.default_rng(numpys).integers(8)
 
 
 @given(st.integers(1, 90), st.integers(1, 40), SEEDS, st.integers(0, 1000))
