@@ -1,4 +1,4 @@
-"""Adds a loss, a PEFT method, a kind of prompt, a backbone or a method from a file of your own.
+"""Adds a loss, a PEFT method, a kind of prompt, a head, a training rule or a backbone of your own.
 
 Call these at the top of a config file, or of a file given as `--extension=FILE`.
 Your part takes the place of a built-in one of its name.
@@ -16,7 +16,12 @@ from jaxtyping import Array
 from pib_jax.config.extensions import OWN_NAMES, SOURCES, SourceFile
 from pib_jax.config.files import run_file
 from pib_jax.config.keys import KEYS, check_setting
-from pib_jax.config.presets import METHODS, with_transformed_prompts, without_prompts
+from pib_jax.config.presets import (
+    METHODS,
+    beside_prompts,
+    with_transformed_prompts,
+    without_prompts,
+)
 from pib_jax.config.values import Key
 from pib_jax.errors import UserError, unknown_choice
 from pib_jax.losses.terms import Regulariser
@@ -27,26 +32,39 @@ from pib_jax.models.published import BACKBONES
 from pib_jax.models.swin import SwinSpec
 from pib_jax.models.tuning import Tuning
 from pib_jax.models.vit import ViTSpec
-from pib_jax.registry import CUSTOM_BACKBONES, OUTPUT_LOSSES, PEFT, PROMPT_TRANSFORMS, REGULARISERS
+from pib_jax.registry import (
+    CUSTOM_BACKBONES,
+    HEADS,
+    OUTPUT_LOSSES,
+    PEFT,
+    PROMPT_TRANSFORMS,
+    REGULARISERS,
+    RULES,
+)
 from pib_jax.store.tracking import CALLBACKS, Callback
-from pib_jax.structs import Context, ForwardPass, LayerState
+from pib_jax.structs import Batch, Context, ForwardPass, GateStep, LayerState
 from pib_jax.train.metrics import LOGGED
+from pib_jax.train.rules import HOOKS
 
 __all__ = [
     "Backbone",
+    "Batch",
     "Context",
     "ForwardPass",
+    "GateStep",
     "LayerState",
     "SwinSpec",
     "Tuning",
     "ViTSpec",
     "add_backbone",
     "add_callback",
+    "add_head",
     "add_loss",
     "add_method",
     "add_peft",
     "add_prompt_transform",
     "add_regulariser",
+    "add_rule",
     "load",
     "random_backbone",
 ]
@@ -102,9 +120,8 @@ def add_peft(name: str, kind: type) -> None:
     for site in default.sites:
         if site not in SITES:
             raise unknown_choice("site", site, SITES)
-    _add_fields(name, default)
-    PROMPT_TRANSFORMS.pop(name, None)
-    PEFT[name], METHODS[name] = kind, without_prompts(name)
+    _add_kind(PEFT, name, kind)
+    METHODS[name] = (beside_prompts if "prompts" in default.sites else without_prompts)(name)
 
 
 def add_prompt_transform(name: str, kind: type) -> None:
@@ -114,9 +131,33 @@ def add_prompt_transform(name: str, kind: type) -> None:
     an [M, D] for each prompted block, into weights; `apply(weights)` gives such a list back.
     """
     _register(name)
-    _add_fields(name, _with_defaults(kind))
-    PEFT.pop(name, None)
-    PROMPT_TRANSFORMS[name], METHODS[name] = kind, with_transformed_prompts(name)
+    _add_kind(PROMPT_TRANSFORMS, name, kind)
+    METHODS[name] = with_transformed_prompts(name)
+
+
+def add_head(name: str, kind: type) -> None:
+    """Makes `name` a value of `model.head_type`.
+
+    `kind` is a frozen dataclass with `init(key, features, outputs)`, which gives its weights, and
+    `apply(weights, features)`, which gives one image's logits.
+    """
+    _register(name)
+    _add_kind(HEADS, name, kind)
+
+
+def add_rule(name: str, kind: type) -> None:
+    """Makes `name` a value of `train.rules`.
+
+    `kind` is a frozen dataclass. Each of its public methods takes over one part of training:
+    `change_batch`, `task_loss`, `optimiser`, `schedule`, `average`, `start_prompts`, `gate_loss`
+    or `divisors`.
+    """
+    _register(name)
+    methods = [m for m in dir(kind) if callable(getattr(kind, m)) and not m.startswith("_")]
+    for method in methods or ["none"]:
+        if method not in HOOKS:  # A misspelt one would silently do nothing.
+            raise unknown_choice(f"method of {kind.__name__}", method, HOOKS)
+    _add_kind(RULES, name, kind)
 
 
 def add_backbone(name: str, build: Callable[[], Backbone]) -> None:
@@ -149,6 +190,15 @@ def _with_defaults(kind: type) -> Any:
     if not dataclasses.is_dataclass(kind) or kind.__hash__ is None:
         raise UserError(f"Declare {kind.__name__} with @dataclasses.dataclass(frozen=True).")
     return kind()
+
+
+def _add_kind(table: dict[str, Any], name: str, kind: type) -> None:
+    """A name has one set of keys, so it is of one kind."""
+    _add_fields(name, _with_defaults(kind))
+    for other in (PEFT, PROMPT_TRANSFORMS, HEADS, RULES):
+        if other is not table:
+            other.pop(name, None)
+    table[name] = kind
 
 
 def _add_fields(name: str, default: Any) -> None:

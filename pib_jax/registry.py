@@ -17,6 +17,8 @@ class Registry(dict[str, Any]):
 
 PEFT = Registry("PEFT method")  # `Peft` classes, in the order in which they apply at a site.
 PROMPT_TRANSFORMS = Registry("model.prompt_transform")  # `PromptTransform` classes.
+HEADS = Registry("model.head_type")  # `Head` classes.
+RULES = Registry("training rule")  # Classes with some of `train.rules.HOOKS`.
 REGULARISERS = Registry("regulariser")  # `Regulariser` records.
 OUTPUT_LOSSES = Registry("loss term")  # From a `ForwardPass` to a value for each image.
 CUSTOM_BACKBONES = Registry("model.backbone")  # Functions that return a `Backbone`.

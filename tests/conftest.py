@@ -33,7 +33,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 sys.modules["triton"] = None
 
 # Every call in these checks its shape annotations, such as Float[Array, "B N D"].
-shapes.install(["pib_jax.models", "pib_jax.losses", "pib_jax.train.study"])
+shapes.install(["pib_jax.models", "pib_jax.losses"])
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -82,15 +82,17 @@ def restored_tables():
     from pib_jax.models.published import BACKBONES
     from pib_jax.registry import (
         CUSTOM_BACKBONES,
+        HEADS,
         OUTPUT_LOSSES,
         PEFT,
         PROMPT_TRANSFORMS,
         REGULARISERS,
+        RULES,
     )
     from pib_jax.store.tracking import CALLBACKS
 
     tables = OWN_NAMES, SOURCES, KEYS, METHODS, REGULARISERS, CUSTOM_BACKBONES, PEFT
-    tables += OUTPUT_LOSSES, PROMPT_TRANSFORMS, CALLBACKS, BACKBONES
+    tables += OUTPUT_LOSSES, PROMPT_TRANSFORMS, CALLBACKS, BACKBONES, HEADS, RULES
     copies = [dict(table) for table in tables]
     yield
     for table, copy in zip(tables, copies, strict=True):

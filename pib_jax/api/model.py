@@ -29,6 +29,7 @@ from pib_jax.evaluation.explanation import Explanation
 from pib_jax.evaluation.inference import Classified, path_of, refuse_unreadable
 from pib_jax.evaluation.summary import summarise
 from pib_jax.export.request import INT8_TOLERANCE, check_request
+from pib_jax.models.kernels import REFERENCE
 from pib_jax.pipeline.restore import TrainedRun, restore
 from pib_jax.pipeline.thresholds import ThresholdRequest, set_thresholds
 from pib_jax.structs import Output, Tree
@@ -169,8 +170,7 @@ class Model:
     def embed(self, images: Images) -> np.ndarray:
         """The features that the head reads, [images, width]."""
         rows = [row.features for row in self._classify(images)]
-        width = len(self._run.trainable["head"]["kernel"])
-        return np.array(rows, np.float32).reshape(len(rows), width)
+        return np.array(rows, np.float32).reshape(len(rows), self._run.engine.model.feature_width)
 
     @property
     def variables(self) -> Tree:
@@ -181,14 +181,14 @@ class Model:
         return jax.tree.map(np.array, variables | {"head": self._run.trainable["head"]})
 
     def apply(self, variables: Tree, pixels: Any, rng_keys: Any = None) -> Output:
-        """A pure float32 function, for `jax.jit` and `jax.grad`. The logits are not calibrated.
+        """A pure float32 function, for any JAX transformation. The logits are not calibrated.
 
         Args:
             pixels: [images, size, size, 3] from 0 to 255, as `preprocess` gives them.
             rng_keys: A random key for each image, to switch on the noise of training.
         """
         refuse_fork()
-        model = self._run.engine.model.in_float32()
+        model = self._run.engine.model.using(REFERENCE)
         tuning = dataclasses.replace(model.tuning, prompt_transform=None)
         plain = dataclasses.replace(model, tuning=tuning)
         return plain.apply(variables["params"], variables, pixels, rng_keys)

@@ -13,6 +13,7 @@ from pib_jax.data.given import PathLike
 from pib_jax.engine.devices import Devices
 from pib_jax.errors import UserError
 from pib_jax.models.backbone import load_backbone
+from pib_jax.models.kernels import Kernels
 from pib_jax.pipeline.model import build_engine
 from pib_jax.pipeline.request import run_config
 from pib_jax.structs import Tree
@@ -27,11 +28,13 @@ class Pretrained(NamedTuple):
     normalise: Callable[[Any], Any]  # For pixels from 0 to 255.
 
 
-def pretrained(backbone: PathLike, **settings: Any) -> Pretrained:
+def pretrained(backbone: PathLike, *, fast_kernels: bool = False, **settings: Any) -> Pretrained:
     """A pretrained Flax module with fresh prompts, for a training loop of your own.
 
     Args:
         backbone: A short name, a Hub id or a path.
+        fast_kernels: Takes the kernels that `fit` trains with. They have no forward mode, so
+            `jax.jvp` fails on them.
         settings: Config keys, as for `fit`. Those that shape the model count, such as `method`,
             `image_size`, `prompt_length`, `precision` and `seed`. The recipe is `paper`.
     """
@@ -39,15 +42,16 @@ def pretrained(backbone: PathLike, **settings: Any) -> Pretrained:
     config = run_config(
         {**given, "model.backbone": os.fspath(backbone), "data.source": "demo/digits"}
     )
-    if set(config.auto) - {"train.rate_scale.head"} or config.model.prompt_init in (
-        "patches",
-        "blends",
-    ):
-        raise UserError("`pretrained` has no data to choose settings by or to draw patches from.")
+    from_data = config.model.prompt_init in ("patches", "blends") or config.train.rules
+    if from_data or set(config.auto) - {"train.rate_scale.head"}:
+        raise UserError("`pretrained` has no data to choose settings by, or to start prompts from.")
     devices, loaded = Devices.choose(1), load_backbone(config.model.backbone, config.model.heads)
     loaded.require_faithful()
     loaded = loaded.first(config.model.blocks)
     model = build_engine(config, loaded, 2, devices).model
+    if not fast_kernels:
+        chosen = model.tuning.kernels
+        model = model.using(Kernels(chosen.dtype, remat=chosen.remat, reference=True))
     trainable = model.init(config.seed)
     if slots := model.prompt_slots():
         prompts = random_prompts(model, slots, config.model.prompt_init, prompt_rng(config.seed))

@@ -18,6 +18,11 @@ from pib_jax.errors import UserError, unknown_choice
 
 SETTLES = {"train.epochs": "train.steps", "data.augment": "data.shift"}
 """Whoever sets the first key gets just that, so the second is not chosen for them either."""
+_FOR_A_LINEAR_HEAD = {
+    "train.centre_head": False,
+    "train.solve_head": False,
+    "model.head_init": "zero",
+}
 
 
 def default_config() -> ConfigDict:
@@ -128,6 +133,12 @@ def _reconcile(settings: Settings, given: Settings, method: Settings) -> None:
     taken |= {SETTLES[name] for name in taken & SETTLES.keys() if settings[name] != "auto"}
     if settings["recipe"] == "paper" and _is_the_papers_setting(settings):
         taken.add("train.rate_scale.head")
+    if settings["model.head_type"]:
+        for name, off in _FOR_A_LINEAR_HEAD.items():
+            if name in taken and settings[name] != off:
+                raise UserError(f"{name} needs the linear head. Leave it or model.head_type unset.")
+        settings |= _FOR_A_LINEAR_HEAD
+        taken |= _FOR_A_LINEAR_HEAD.keys()
     settings["auto"] = tuple(name for name in settings["auto"] if name not in taken)
     if settings["data.augment"] == "auto":
         settings["auto"] = tuple(dict.fromkeys([*settings["auto"], "data.augment"]))
@@ -147,7 +158,7 @@ def _reconcile(settings: Settings, given: Settings, method: Settings) -> None:
     for name in ("model.pixel_mean", "model.pixel_std"):
         if len(settings[name]) not in (0, 1, 3):
             raise UserError(f"{name} takes one value or three, not {len(settings[name])}.")
-    for name in ("model.prompt_layers", "model.peft", "loss.terms"):
+    for name in ("model.prompt_layers", "model.peft", "loss.terms", "train.rules"):
         if len(set(settings[name])) < len(settings[name]):
             raise UserError(f"{name} names something twice: {settings[name]}.")
     if list(settings["model.prompt_layers"]) != sorted(settings["model.prompt_layers"]):

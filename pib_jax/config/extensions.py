@@ -27,4 +27,5 @@ def sources_of(settings: Mapping[str, Any]) -> dict[str, SourceFile]:
     """Those that a run with these settings uses."""
     names = [settings["method"], settings["model.backbone"], settings["model.prompt_transform"]]
     names += [*settings["loss.terms"], *settings["model.peft"]]
+    names += [settings["model.head_type"], *settings["train.rules"]]
     return {name: SOURCES[name] for name in names if name in SOURCES}

@@ -168,10 +168,11 @@ KEYS: dict[str, Key] = {
         0.0, "Drop-path in the last frozen block; it rises from 0 in the first"
     ),
     "model.head_init": Key("zero", "`probe` starts from a linear probe", ("zero", "probe")),
+    "model.head_type": Key("", "A head of your own, in place of the linear one"),
     "model.mean_token": Key(False, "The head also reads the mean patch token (ViT only)"),
     "model.peft": Key(
         (),
-        "Any of `bias`, `lora`, `adapter`, `ssf`, `adapter_plus` and `pace`, trained as well",
+        "PEFT methods that train as well, such as `lora`, `dora`, `adapter` or `ssf`",
         item=str,
     ),
     "model.prompt_transform": Key(
@@ -200,6 +201,15 @@ KEYS: dict[str, Key] = {
     "peft.pace.sigma": Key(
         1.2, "The standard deviation of PACE's noise in the first block", least=0
     ),
+    "peft.dora.dora_rank": Key(8, "Rank of DoRA's update", least=1, most=_MOST_CHANNELS),
+    "peft.dora.dora_scale": Key(1.0, "Multiplies the update (alpha / rank)"),
+    "peft.dora.dora_sites": Key(("qkv",), "The layers that get it", ("qkv", "proj", "fc1", "fc2")),
+    "peft.convpass.channels": Key(8, "Width of Convpass's bypass", least=1, most=_MOST_CHANNELS),
+    "peft.convpass.bypass_scale": Key(1.0, "Multiplies the bypass's output"),
+    "peft.convpass.bypass_dropout": _rate(0.1, "Dropout within the bypass"),
+    "peft.fact.fact_rank": Key(16, "Rank of FacT's factors", least=1, most=_MOST_CHANNELS),
+    "peft.fact.fact_scale": Key(1.0, "Multiplies FacT's updates"),
+    "peft.fact.fact_dropout": _rate(0.1, "Dropout between FacT's cores and its last factor"),
     "loss.terms": Key(("compression", "sufficiency", "path"), "The terms beside cross-entropy"),
     "loss.routing": Key(True, "Trains a gate per layer between compression and sufficiency"),
     "loss.strength": Key(1.0, "Multiplies every term's weight", least=0),
@@ -226,6 +236,9 @@ KEYS: dict[str, Key] = {
         "", "A finished run to start from; its split is kept, and classes match by name"
     ),
     "train.refit_of": Key("", "The run that `pib refit` repeats on all of its images"),
+    "train.rules": Key(
+        (), "Training rules of your own, such as a mixup, an optimiser or an average", item=str
+    ),
     "train.epochs": Key(100, "Passes over the training images", least=1, most=1_000_000),
     "train.steps": Key(
         0,

@@ -16,6 +16,10 @@ def without_prompts(*peft: str) -> Settings:
     return {**_TASK_LOSS_ONLY, "model.prompts": "none", "model.peft": peft}
 
 
+def beside_prompts(*peft: str) -> Settings:
+    return {**_TASK_LOSS_ONLY, "model.peft": peft}
+
+
 def with_transformed_prompts(name: str) -> Settings:
     return {**_TASK_LOSS_ONLY, "model.prompt_transform": name}
 
@@ -27,13 +31,14 @@ METHODS: dict[str, Settings] = {
     "vpt_shallow": {**_TASK_LOSS_ONLY, "model.prompts": "shallow", "model.peft": ()},
     "linear": without_prompts(),
     **{name: without_prompts(name) for name in ("bias", "lora", "adapter", "ssf")},
+    **{name: without_prompts(name) for name in ("dora", "convpass", "fact")},
     "full": without_prompts() | {"model.train_backbone": True},
     "adapter_plus": without_prompts("adapter_plus") | {"model.drop_path": 0.1},
     "vfpt": with_transformed_prompts("vfpt"),
     "pace": without_prompts("pace") | {"loss.terms": ("pace",)},
 }
 
-AS_PROBE = METHODS["linear"] | {"model.train_backbone": False}
+AS_PROBE = METHODS["linear"] | {"model.train_backbone": False, "model.head_type": ""}
 """Over any run's settings, these describe its linear probe."""
 
 

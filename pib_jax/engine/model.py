@@ -65,7 +65,7 @@ class Engine:
     def bare(self) -> tuple["Engine", Tree]:
         """The backbone without prompts or PEFT weights, and a blank head for it."""
         tuning = Tuning(mean_token=self.model.tuning.mean_token, kernels=self.model.tuning.kernels)
-        model = dataclasses.replace(self.model, tuning=tuning)
+        model = dataclasses.replace(self.model, tuning=tuning, head=None)
         return dataclasses.replace(self, model=model), model.init(0)
 
     def predict(self, trainable: Tree, batches: Iterable[Batch]) -> Iterator[Predictions]:

@@ -1,5 +1,6 @@
 """Writes an export, and puts it in place only if it gives the run's own probabilities."""
 
+import dataclasses
 import json
 import logging
 import re
@@ -27,6 +28,7 @@ from pib_jax.export.description import describe
 from pib_jax.export.fold import CannotFoldError, Folded, fold, outputs_of
 from pib_jax.export.model_card import model_card
 from pib_jax.export.request import FILES, INT8_FILE, PAGES
+from pib_jax.models.classifier import Head
 from pib_jax.pipeline.restore import TrainedRun
 from pib_jax.storage import scratch_folder, write_json, write_text
 
@@ -98,9 +100,25 @@ def _put_in_place(scratch: Path, output: Path) -> None:
 def _in_float32(run: TrainedRun) -> Folded:
     """The run's model as it was trained, with the temperature inside its head."""
     model, backbone = run.engine.model, run.engine.backbone
-    head = jax.tree.map(lambda x: x / np.float32(run.temperature), run.trainable["head"])
+    head, temperature = run.trainable["head"], np.float32(run.temperature)
+    if model.head:
+        model = dataclasses.replace(model, head=_Tempered(model.head, temperature))
+    else:
+        head = jax.tree.map(lambda weights: weights / temperature, head)
     trainable = {**run.trainable, "head": head}
     return Folded(model.in_float32(), backbone.params_for(model.input), trainable)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tempered:
+    head: Head
+    temperature: np.float32
+
+    def init(self, key: jax.Array, features: int, outputs: int) -> Any:
+        return self.head.init(key, features, outputs)
+
+    def apply(self, weights: Any, features: jax.Array) -> jax.Array:
+        return self.head.apply(weights, features) / self.temperature
 
 
 def _write_onnx(

@@ -16,10 +16,14 @@ Value: TypeAlias = str
 
 
 class Graph:
-    def __init__(self) -> None:
+    def __init__(self, image: Value) -> None:
+        """`image` names its one input."""
         self._nodes: list[onnx.NodeProto] = []
         self._constants: list[onnx.TensorProto] = []
         self._outputs: list[onnx.ValueInfoProto] = []
+        self._image = image
+        self.pixels = self.op("Cast", image, to=onnx.TensorProto.FLOAT)  # TensorRT reads no uint8.
+        self._batch = self.op("Shape", self.pixels, end=1)
 
     def op(self, kind: str, *inputs: Any, name: str = "", **attributes: Any) -> Value:
         names = [one if isinstance(one, str) else self._constant(one) for one in inputs]
@@ -42,6 +46,11 @@ class Graph:
 
     def mean(self, x: Value, axis: int = 1) -> Value:
         return self.op("ReduceMean", x, axes=[axis], keepdims=0)
+
+    def for_each_image(self, constant: np.ndarray) -> Value:
+        """With an axis for the batch before it."""
+        shape = self.op("Concat", self._batch, np.array(constant.shape, int), axis=0)
+        return self.op("Expand", constant, shape)
 
     def dense(self, x: Value, layer: Tree) -> Value:
         y = self.op("MatMul", x, layer["kernel"])
@@ -66,9 +75,9 @@ class Graph:
         """Makes a named value the next output. Its shape is given without the batch."""
         self._outputs.append(_declare(x, dtype, shape))
 
-    def model(self, image: Value, shape: Sequence[int], **fields: Any) -> onnx.ModelProto:
-        """With one input, a batch of uint8 images of this shape."""
-        ends = [_declare(image, np.uint8, shape)], self._outputs
+    def model(self, shape: Sequence[int], **fields: Any) -> onnx.ModelProto:
+        """Its input is a batch of uint8 images of this shape."""
+        ends = [_declare(self._image, np.uint8, shape)], self._outputs
         graph = onnx.helper.make_graph(self._nodes, "classifier", *ends, self._constants)
         opsets = [onnx.helper.make_opsetid("", OPSET)]
         return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, **fields)

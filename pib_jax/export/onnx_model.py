@@ -3,8 +3,9 @@
 It is built with the `onnx` package itself, since jax2onnx 0.13 does not import beside jax 0.12.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,43 +14,50 @@ import onnx
 import pib_jax
 from pib_jax.evaluation.inference import Predictor
 from pib_jax.export import outputs, traced
-from pib_jax.export.fold import CannotFoldError, Folded, fused
+from pib_jax.export.fold import CannotFoldError, Folded, layer_at
 from pib_jax.export.graph import Graph, Value
 from pib_jax.models.attention import QKV, AttentionShape
-from pib_jax.models.block import BlockShape
+from pib_jax.models.block import BRANCHES, BlockShape
 from pib_jax.models.positions import Rotary
 from pib_jax.models.swin import SwinSpec
-from pib_jax.models.vit import ViTSpec
+from pib_jax.models.vit import ViTSpec, reads_first_token
 from pib_jax.models.windows import Windows
-from pib_jax.structs import Tree
+from pib_jax.structs import Tokens, Tree
 
 INPUT = "image"
 
 
 def build(folded: Folded, predictor: Predictor | None = None) -> onnx.ModelProto:
     """`predictor` has the thresholds behind the label and the mark of a foreign image."""
-    model, builder, head = folded.model, _Builder(folded), folded.trainable["head"]
+    model, builder = folded.model, _Builder(folded)
     spec: Any = model.architecture
     patches = builder.patches()
     features = (builder.swin if isinstance(spec, SwinSpec) else builder.vit)(patches, spec)
-    chances = builder.op("Softmax", builder.dense(features, head), name="probabilities")
+    chances = builder.op("Softmax", builder.head(features), name="probabilities")
     builder.output(chances, np.float32, model.classes)
     embedding = builder.op("Identity", features, name="embedding")
-    builder.output(embedding, np.float32, len(head["kernel"]))
+    builder.output(embedding, np.float32, model.feature_width)
     if predictor:
         outputs.add(builder, builder.pixels, chances, features, predictor)
     producer = {"producer_name": "pib_jax", "producer_version": pib_jax.__version__}
-    return builder.model(INPUT, model.input.shape, **producer)
+    return builder.model(model.input.shape, **producer)
 
 
 class _Builder(Graph):
     """Follows `models/vit.py`, `swin.py` and `block.py`; export checks the result against them."""
 
     def __init__(self, folded: Folded) -> None:
-        super().__init__()
+        super().__init__(INPUT)
         self._folded, self._params, self._tuning = folded, folded.params, folded.model.tuning
-        self.pixels = self.op("Cast", INPUT, to=onnx.TensorProto.FLOAT)  # TensorRT reads no uint8.
-        self._input, self._batch = folded.model.input, self.op("Shape", self.pixels, end=1)
+        self._input = folded.model.input
+        self._first_only = False  # Whether only the class token is left.
+
+    def head(self, features: Value) -> Value:
+        model, weights = self._folded.model, self._folded.trainable["head"]
+        if not model.head:
+            return self.dense(features, weights)
+        logits = functools.partial(model.head.apply, weights)
+        return self._traced("The head", "", logits, [features], [(model.feature_width,)])
 
     def patches(self) -> Value:
         model = self._folded.model
@@ -69,9 +77,9 @@ class _Builder(Graph):
     def vit(self, patches: Value, spec: ViTSpec) -> Value:
         params, count = self._params, math.prod(self._input.grid(spec.patch)) + spec.prefix_tokens
         x = self._with_shallow_prompts(self._embed(patches, spec))
-        first_is_enough = spec.class_token and not self._tuning.mean_token
+        last = spec.depth - 1 if reads_first_token(spec, self._tuning) else None
         for index in range(spec.depth):
-            shape = spec.block_shape(self._input.size, index == spec.depth - 1 and first_is_enough)
+            shape = spec.block_shape(self._input.size, self._tuning.shallow_length, index == last)
             x = self._block(x, index, shape)
         x = self._norm_site("", "norm", self.cut(x, 0, count), params["norm"], spec.eps)
         features = self.take(x, 0) if spec.class_token else self._pool(x, params["pool"], shape)
@@ -105,7 +113,7 @@ class _Builder(Graph):
         if spec.registers:
             prefix = np.concatenate([prefix, params["registers"]])
         if len(prefix):
-            x = self.op("Concat", self._per_image(prefix), x, axis=1)
+            x = self.op("Concat", self.for_each_image(prefix), x, axis=1)
         return self.norm(x, params["embedding_norm"], spec.eps) if spec.embedding_norm else x
 
     def _pool(self, tokens: Value, layers: Tree, shape: BlockShape) -> Value:
@@ -122,12 +130,17 @@ class _Builder(Graph):
 
     def _adapt(self, scope: str, site: str, x: Value, y: Value, widths: Sequence[int]) -> Value:
         """Applies the PEFT methods that could not be folded into the site's layer."""
-        for name, edit in self._folded.edits(scope, site).items():
-            try:
-                y = traced.on_rows(self, edit, (x, y), widths)
-            except traced.NoOnnxFormError as error:
-                raise CannotFoldError(f"{name}, which uses JAX's {error} at {site},") from None
+        tokens = Tokens(1) if self._first_only else self._folded.tokens(scope, site)
+        shapes = [(tokens.total, width) for width in widths]
+        for name, edit in self._folded.edits(scope, site, tokens).items():
+            y = self._traced(name, f" at {site}", edit, (x, y), shapes)
         return y
+
+    def _traced(self, name: str, where: str, function: Callable[..., Any], *inputs: Any) -> Value:
+        try:
+            return traced.per_image(self, function, *inputs)
+        except traced.NoOnnxFormError as error:
+            raise CannotFoldError(f"{name}, which uses JAX's {error}{where},") from None
 
     def _dense_site(self, scope: str, site: str, x: Value, layer: Tree) -> Value:
         return self._adapt(scope, site, x, self.dense(x, layer), layer["kernel"].shape)
@@ -135,14 +148,9 @@ class _Builder(Graph):
     def _norm_site(self, scope: str, site: str, x: Value, layer: Tree, eps: float) -> Value:
         return self._adapt(scope, site, x, self.norm(x, layer, eps), layer["bias"].shape * 2)
 
-    def _per_image(self, constant: np.ndarray, *copies: int) -> Value:
-        """With an axis for the batch before it, and then one for each of `copies`."""
-        shape = self.op("Concat", self._batch, (*copies, *constant.shape), axis=0)
-        return self.op("Expand", constant, shape)
-
     def _with_shallow_prompts(self, x: Value) -> Value:
         prompts = self._folded.trainable.get("prompts", {}).get("tokens")
-        return x if prompts is None else self.op("Concat", x, self._per_image(prompts), axis=1)
+        return x if prompts is None else self.op("Concat", x, self.for_each_image(prompts), axis=1)
 
     def _merge(self, x: Value, scope: str, grid: int, eps: float) -> Value:
         """`grid` is the side after merging."""
@@ -159,19 +167,20 @@ class _Builder(Graph):
         layers = self._params[scope]
         widths = layers["proj"]["kernel"].shape
 
-        def branch(number: int, name: str, x: Value, mlp_input: Value = "") -> Value:
+        def branch(name: str, normed: Value, x: Value) -> Value:
             """A branch's last layer. LayerScale goes into its weights, unless PEFT lies between."""
-            layer, scale = layers[name], layers.get(f"scale{number}")
-            sites = (name, "mlp") if mlp_input else (name,)
-            if scale is not None and not any(self._folded.edits(scope, site) for site in sites):
+            site, number = BRANCHES[name]
+            layer, scale = layers[site], layers.get(f"scale{number}")
+            if scale is not None and not self._tuning.peft_at(site, name):
                 layer, scale = {key: value * scale for key, value in layer.items()}, None
-            y = self._dense_site(scope, name, x, layer)
-            y = self._adapt(scope, "mlp", mlp_input, y, widths) if mlp_input else y
+            y = self._adapt(scope, name, normed, self._dense_site(scope, site, x, layer), widths)
             return y if scale is None else self.op("Mul", y, scale)
 
         normed = self._norm_site(scope, "norm1", x, layers["norm1"], shape.eps)
-        mixed = self._attention(normed, index, shape.attention, shape.eps)
-        x = self.op("Add", self.cut(x, 0, 1) if class_only else x, branch(1, "proj", mixed))
+        mixed = self._attention(normed, self._prompts(x, index, shape), index, shape.attention)
+        if class_only:
+            x, normed, self._first_only = self.cut(x, 0, 1), self.cut(normed, 0, 1), True
+        x = self.op("Add", x, branch("attention", normed, mixed))
         normed = self._norm_site(scope, "norm2", x, layers["norm2"], shape.eps)
         hidden = self._dense_site(scope, "fc1", normed, layers["fc1"])
         if shape.gated:
@@ -179,7 +188,7 @@ class _Builder(Graph):
             hidden = self.op("Mul", self.activate(gate, shape.activation), value)
         else:
             hidden = self.activate(hidden, shape.activation)
-        x = self.op("Add", x, branch(2, "fc2", hidden, normed))
+        x = self.op("Add", x, branch("mlp", normed, hidden))
         return self._adapt(scope, "stream", x, x, widths)
 
     def _split(self, x: Value, parts: int, width: int) -> list[Value]:
@@ -188,8 +197,8 @@ class _Builder(Graph):
     def _project(self, tokens: Value, scope: str, class_only: bool, scale: float) -> list[Value]:
         """The queries, times `scale`, and the keys and values."""
         layers = self._params[scope]
-        if self._folded.edits(scope, "qkv"):
-            qkv = self._dense_site(scope, "qkv", tokens, fused(layers))
+        if self._tuning.peft_at("qkv"):
+            qkv = self._dense_site(scope, "qkv", tokens, layer_at(layers, "qkv"))
             query, key, value = self._split(qkv, 3, len(layers["query"]["bias"]))
             query = self.cut(query, 0, 1) if class_only else query
             return [self.op("Mul", query, scale), key, value]
@@ -205,32 +214,47 @@ class _Builder(Graph):
         turned = self.op("Mul", across, signs * np.sin(angles))
         return self.op("Add", self.op("Mul", x, np.cos(angles)), turned)
 
-    def _attention(self, tokens: Value, index: int, shape: AttentionShape, eps: float) -> Value:
+    def _prompts(self, entering: Value, index: int, shape: BlockShape) -> list[Value]:
+        """The keys [B, H, E, M] and values [B, H, M, E] of any deep prompts of a block."""
+        if not (length := self._tuning.prompt_length(index)):
+            return []
+        width = len(self._params[f"block{index}"]["query"]["bias"])
+
+        def arranged(tokens: Any, part: int, order: tuple[int, ...]) -> Any:
+            both = self._folded.prompt_keys_and_values(index, shape.eps, tokens)
+            return both.reshape(length, 2, shape.attention.heads, -1)[:, part].transpose(order)
+
+        names = " or ".join(name for name, _ in self._tuning.peft_at("prompts", "norm1", "qkv"))
+        inputs = [entering], [(shape.tokens.total, width)]
+        return [
+            self._traced(
+                names, " on prompts", functools.partial(arranged, part=n, order=to), *inputs
+            )
+            for n, to in enumerate([(1, 2, 0), (1, 0, 2)])
+        ]
+
+    def _attention(
+        self, tokens: Value, prompts: list[Value], index: int, shape: AttentionShape
+    ) -> Value:
         """In Swin, an axis of windows follows the batch's."""
         layers, windows = self._params[f"block{index}"], shape.windows
         width = len(layers["query"]["bias"])
         head, lead = width // shape.heads, (0, 1) if windows else (0,)
         keep, (rows, heads, last) = [0] * (len(lead) + 1), range(len(lead), len(lead) + 3)
+        projected = self._project(tokens, f"block{index}", shape.class_only, head**-0.5)
         if windows:
-            tokens = self.take(tokens, windows.members())
-
-        def joined(x: Value, prompts: np.ndarray, axis: int) -> Value:
-            copies = [windows.count] if windows else []
-            return self.op("Concat", x, self._per_image(prompts, *copies), axis=axis)
-
-        query, key, value = (
-            self.reshape(x, *keep, shape.heads, head)
-            for x in self._project(tokens, f"block{index}", shape.class_only, head**-0.5)
-        )
+            projected = [self.take(x, windows.members()) for x in projected]
+            copies = 1, windows.count, 1, 1, 1
+            prompts = [self.op("Expand", self.op("Unsqueeze", x, [1]), copies) for x in prompts]
+        query, key, value = (self.reshape(x, *keep, shape.heads, head) for x in projected)
         if shape.rotary:
             query = query if shape.class_only else self._rotate(query, shape.rotary, head)
             key = self._rotate(key, shape.rotary, head)
         query, value = (self.transpose(x, *lead, heads, rows, last) for x in (query, value))
         key = self.transpose(key, *lead, heads, last, rows)
-        if prompts := self._folded.prompt_keys_and_values(index, eps):
-            keys, values = (x.reshape(-1, shape.heads, head) for x in prompts)
-            key = joined(key, keys.transpose(1, 2, 0), -1)
-            value = joined(value, values.transpose(1, 0, 2), -2)
+        if prompts:
+            key = self.op("Concat", key, prompts[0], axis=-1)
+            value = self.op("Concat", value, prompts[1], axis=-2)
         logits = self.op("MatMul", query, key)
         if windows:
             bias, extra = windows.bias(layers["position_bias"]), self._tuning.prompt_length(index)

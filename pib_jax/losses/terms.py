@@ -118,9 +118,17 @@ def cross_entropy(
     logits: Float[Array, "B C"], labels: Int[Array, "B"], smoothing: ArrayLike = 0.0
 ) -> Float[Array, ""]:
     """Mean cross-entropy against (1 − smoothing) × one-hot + smoothing / C."""
-    classes = logits.shape[-1]
-    targets = jax.nn.one_hot(labels, classes) * (1 - smoothing) + smoothing / classes
-    return -(targets * jax.nn.log_softmax(logits.astype(jnp.float32))).sum(axis=-1).mean()
+    return cross_entropies(logits, soft_targets(labels, logits.shape[-1], smoothing)).mean()
+
+
+def soft_targets(
+    labels: Int[Array, "B"], classes: int, smoothing: ArrayLike
+) -> Float[Array, "B C"]:
+    return jax.nn.one_hot(labels, classes) * (1 - smoothing) + smoothing / classes
+
+
+def cross_entropies(logits: Float[Array, "B C"], targets: Float[Array, "B C"]) -> Float[Array, "B"]:
+    return -(targets * jax.nn.log_softmax(logits.astype(jnp.float32))).sum(axis=-1)
 
 
 class Regulariser(NamedTuple):

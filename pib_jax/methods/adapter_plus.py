@@ -18,6 +18,7 @@ class AdapterPlus:
     bottleneck: int = 8
     drop_rate: float = 0.1  # The chance that an image skips an adapter in a training step.
     sites = ("stream",)
+    tokenwise = True
 
     def init(self, key: jax.Array, inputs: int, outputs: int) -> dict[str, jax.Array]:
         down, up = jax.random.split(key)

@@ -19,6 +19,7 @@ class NoisyLoRA:
     lora_rank: int = 4
     sigma: float = 1.2
     sites = ("qkv", "proj", "fc1", "fc2")
+    tokenwise = True
 
     def init(self, key: jax.Array, inputs: int, outputs: int) -> dict[str, jax.Array]:
         return {

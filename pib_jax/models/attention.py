@@ -60,7 +60,7 @@ def self_attention(
         keys, prompts = context.shape[1], None
         context = by_row(kernels.materialise)(in_eights(context))
 
-    query, key, value = project(tokens, context, 1 if shape.class_only else None)
+    query, key, value = project(sites, tokens, context, 1 if shape.class_only else None)
     if shape.rotary:
         query, key = shape.rotary(query), shape.rotary(key)
     if not joined:
@@ -76,7 +76,7 @@ def self_attention(
         query, key, value = map(windows.split, (query, key, value))
 
     parts = [[query[:, :keys], key, value]]
-    parts += [] if prompts is None else [project(prompts, prompts, None)]
+    parts += [] if prompts is None else [project(sites.of_prompts(prompts), prompts, prompts, None)]
     if recording:
         seen = [functools.reduce(append, x).astype(jnp.float32) for x in zip(*parts, strict=True)]
         block.sow("intermediates", "attention", AttentionInputs(seen[0], seen[1], bias))
@@ -94,15 +94,16 @@ def _projection(sites: Sites, heads: int, width: int, key_bias: bool) -> Callabl
     out. DINOv2-B's reaches 80, which would leave bfloat16 no digits for the key itself.
     """
     kernels, layers = sites.tuning.kernels, sites.weights("qkv", width, width, *QKV)
-    biases, out = [layer.bias for layer in layers], kernels.activation_dtype
+    whole, biases, out = [*layers], [layer.bias for layer in layers], kernels.activation_dtype
     layers[1] = layers[1] if key_bias else layers[1]._replace(bias=None)
 
-    def project(tokens: Array, context: Array, queries: int | None) -> list[Array]:
+    def project(sites: Sites, tokens: Array, context: Array, queries: int | None) -> list[Array]:
         """Queries for the first so many tokens, and keys and values for all of the context."""
         rows = context.reshape(-1, width)
         if sites.methods("qkv"):  # They see the three layers as one, with all its biases.
             qkv = jnp.concatenate([kernels.dense(rows, x._replace(bias=None)) for x in layers], -1)
-            query, key, value = jnp.split(sites.adapt("qkv", rows, qkv + jnp.hstack(biases)), 3, -1)
+            qkv = sites.adapt("qkv", rows, qkv + jnp.hstack(biases), whole)
+            query, key, value = jnp.split(qkv, 3, -1)
             query = query.reshape(tokens.shape)[:, :queries]
             outputs = [query, key if key_bias else key - biases[1], value]
         elif tokens is context and queries is None:

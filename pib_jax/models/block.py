@@ -11,15 +11,18 @@ from jaxtyping import Array, Float
 
 from pib_jax.models.attention import AttentionShape, self_attention
 from pib_jax.models.kernels.attention import append
-from pib_jax.models.layers import Place, Sites, drop, prompt_slot
+from pib_jax.models.layers import Norm, Place, Sites, drop, prompt_slot
 from pib_jax.models.peft import draws_noise
 from pib_jax.models.tuning import Tuning
+from pib_jax.structs import Tokens
 
 _SALTS = 3  # A block draws three masks: for its prompts, and for each branch.
+BRANCHES = {"attention": ("proj", 1), "mlp": ("fc2", 2)}  # The last layer, and its number.
 
 
 @dataclasses.dataclass(frozen=True)
 class BlockShape:
+    tokens: Tokens
     attention: AttentionShape
     mlp_width: int
     eps: float
@@ -44,16 +47,20 @@ class Block(nn.Module):
         self, x: Float[Array, "B N D"], place: Place, drop_path: Any
     ) -> Float[Array, "B N_or_1 D"]:
         shape, kernels, width = self.shape, self.tuning.kernels, x.shape[-1]
-        sites = Sites(self, self.tuning, place)
+        sites = Sites(self, self.tuning, place, shape.tokens, shape.attention.padding)
         self.sow("intermediates", "input", x[:, : x.shape[1] - shape.attention.padding])
 
-        norm1 = sites.norm("norm1", shape.eps)
-        prompts = norm1(self._prompts(width, place)) if self.prompt_length else None
-        mixed = self_attention(sites, shape.attention, norm1(x), prompts)
-        x = x[:, : mixed.shape[1]].reshape(-1, width)  # A row per token from here on.
-        x = self._add_branch(sites, x, "proj", mixed.reshape(-1, width), drop_path)
+        norm1, prompts = Norm(shape.eps, kernels, name="norm1"), None
+        if self.prompt_length:
+            prompts = self._prompts(sites, x)
+            prompts = sites.of_prompts(prompts).normed("norm1", norm1, prompts)
+        normed = sites.normed("norm1", norm1, x)
+        mixed = self_attention(sites, shape.attention, normed, prompts)
+        # A row per token from here on.
+        x, normed, rows = (y[:, : mixed.shape[1]].reshape(-1, width) for y in (x, normed, mixed))
+        x = self._add_branch(sites, x, "attention", normed, rows, drop_path)
 
-        normed = sites.norm("norm2", shape.eps)(x)
+        normed = sites.normed("norm2", Norm(shape.eps, kernels, name="norm2"), x)
         (fc1,) = sites.weights("fc1", width, shape.mlp_width * (1 + shape.gated))
         hidden = sites.dense("fc1", normed, fc1, kernels.activation_dtype)
         if shape.gated:
@@ -61,13 +68,15 @@ class Block(nn.Module):
             hidden = kernels.activate(gate, shape.activation) * value
         else:
             hidden = kernels.activate(hidden, shape.activation)
-        x = self._add_branch(sites, x, "fc2", hidden, drop_path, mlp_input=normed)
+        x = self._add_branch(sites, x, "mlp", normed, hidden, drop_path)
         return sites.adapt("stream", x, x).reshape(mixed.shape)
 
-    def _prompts(self, width: int, place: Place) -> Array:
-        """One set for the batch, or one for each image where noise will make them differ."""
-        tuning, shape = self.tuning, (self.prompt_length, width)
+    def _prompts(self, sites: Sites, x: Array) -> Array:
+        """One set for the batch, or one for each image where they will differ."""
+        tuning, place, shape = self.tuning, sites.place, (self.prompt_length, x.shape[-1])
         prompts = prompt_slot(self, *shape)[None]
+        if sites.methods("prompts"):
+            prompts = sites.adapt("prompts", x, jnp.broadcast_to(prompts, (len(x), *shape)))
         if place.keys is None:
             return prompts
         if tuning.prompt_dropout:
@@ -77,19 +86,18 @@ class Block(nn.Module):
         return prompts
 
     def _add_branch(
-        self, sites: Sites, stream: Array, site: str, x: Array, rate: Any, mlp_input: Any = None
+        self, sites: Sites, stream: Array, branch: str, normed: Array, x: Array, rate: Any
     ) -> Array:
         """A branch's last layer, its LayerScale and drop-path, and the residual connection."""
         kernels, place, width = self.tuning.kernels, sites.place, stream.shape[-1]
-        number, scale = 1 if mlp_input is None else 2, None
+        (site, number), scale = BRANCHES[branch], None
         (layer,) = sites.weights(site, x.shape[-1], width)
         if self.shape.layer_scale:
             scale = self.param(f"scale{number}", nn.initializers.ones, (width,))
-            adapted = sites.methods(site) or (mlp_input is not None and sites.methods("mlp"))
+            adapted = sites.methods(site) or sites.methods(branch)
             if kernels.fuse_into_matmul and not adapted:  # Then cuBLAS also adds the stream.
                 layer, scale = layer.scaled(scale), None
-        update = sites.dense(site, x, layer)
-        update = update if mlp_input is None else sites.adapt("mlp", mlp_input, update)
+        update = sites.adapt(branch, normed, sites.dense(site, x, layer))
         update = update if scale is None else update * scale
         if place.keys is not None and self.tuning.drop_path:
             by_image, salt = update.reshape(len(place.keys), -1), _SALTS * place.block + number

@@ -1,9 +1,9 @@
-"""A backbone with pixel scaling before it and a linear head after it."""
+"""A backbone with pixel scaling before it and a head after it."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,16 @@ from pib_jax.structs import Output, Tree
 
 BACKBONE_COLLECTIONS = ("prompts", "peft")
 BELOW_HEAD = (*BACKBONE_COLLECTIONS, "pretrained")
-_PROMPT_SALT = 1  # Keeps a prompt transform's key apart from the PEFT methods'.
+_PROMPT_SALT, _HEAD_SALT = 1, 2  # These keep their keys apart from the PEFT methods'.
+
+
+class Head(Protocol):
+    """A hashable description of a head. Its fields are the config's `peft.NAME.*` keys."""
+
+    def init(self, key: Array, features: int, outputs: int) -> Tree: ...
+
+    def apply(self, weights: Tree, features: Array) -> Array:
+        """One image's logits."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +44,7 @@ class Classifier:
     input: InputSpec
     pixel_mean: tuple[float, ...]
     pixel_std: tuple[float, ...]
+    head: Head | None = None  # In place of the linear one.
 
     def apply(
         self,
@@ -102,6 +112,10 @@ class Classifier:
         return {"params": trainable.get("pretrained", frozen), **own}
 
     @property
+    def feature_width(self) -> int:
+        return int(_shapes(dataclasses.replace(self, head=None))["head"]["kernel"].shape[0])
+
+    @property
     def built_in(self) -> bool:
         """Another architecture may train weights and draw noise whatever `tuning` says."""
         return type(self.architecture) in (ViTSpec, SwinSpec)
@@ -124,6 +138,9 @@ class Classifier:
 
     def _head(self, trainable: Tree, features: Float[Array, "B D"]) -> Float[Array, "B C"]:
         head = trainable["head"]
+        if self.head:
+            with jax.default_matmul_precision("highest"):
+                return jax.vmap(self.head.apply, in_axes=(None, 0))(head, features)
         return jnp.matmul(features, head["kernel"], precision="highest") + head["bias"]
 
 
@@ -156,6 +173,8 @@ def _fresh(model: Classifier) -> Any:
         (features, _), variables = module.init_with_output(jax.random.key(seed), images)
         shape = (features.shape[-1], model.classes)
         head = {"kernel": jnp.zeros(shape), "bias": jnp.zeros(model.classes)}
+        if model.head:
+            head = model.head.init(jax.random.fold_in(jax.random.key(seed), _HEAD_SALT), *shape)
         kept = {name: variables[name] for name in BACKBONE_COLLECTIONS if name in variables}
         if "prompts" in kept:
             kept["prompts"] = jax.tree.map(jnp.zeros_like, kept["prompts"])

@@ -9,21 +9,30 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from pib_jax.methods.adapter_plus import AdapterPlus
+from pib_jax.methods.convpass import Convpass
+from pib_jax.methods.dora import DoRA
+from pib_jax.methods.fact import FacT
 from pib_jax.methods.pace import NoisyLoRA
 from pib_jax.registry import PEFT
 from pib_jax.structs import Context, Tree
 
 DENSE_SITES = ("qkv", "proj", "fc1", "fc2")
 BLOCK_SITES = ("norm1", "norm2", *DENSE_SITES)
-SITES = (*BLOCK_SITES, "mlp", "stream", "patch_embed", "norm", "patch_proj", "merge_norm")
-"""`mlp` spans fc1 and fc2, and `stream` is the residual stream as it leaves a block.
+SPANS = ("attention", "mlp", "stream", "prompts")
+"""The sites that are no layer's output.
 
-Only Swin has `patch_proj` (before its first norm) and `merge_norm`.
+`attention` spans qkv and proj, `mlp` spans fc1 and fc2, and `stream` is the residual stream as it
+leaves a block. `prompts` goes from the tokens that enter a block to its deep prompts.
 """
+SITES = (*BLOCK_SITES, *SPANS, "patch_embed", "norm", "patch_proj", "merge_norm")
+"""Only Swin has `patch_proj` (before its first norm) and `merge_norm`."""
 
 
 class Peft(Protocol):
-    """A hashable description of one method; its fields are the config's `peft.NAME.*` keys."""
+    """A hashable description of one method; its fields are the config's `peft.NAME.*` keys.
+
+    It may also have `init_shared(key, width)`, `draws_noise` and `tokenwise`.
+    """
 
     @property
     def sites(self) -> tuple[str, ...]: ...
@@ -32,7 +41,16 @@ class Peft(Protocol):
         """The float32 weights for one site, given its input and output widths."""
 
     def apply(self, weights: Tree, x: Array, y: Array, dtype: Any) -> Array:
-        """The site's new output, given its input `x` and output `y`."""
+        """The site's new output for one image, given its input `x` and output `y`."""
+
+
+def is_tokenwise(method: Peft) -> bool:
+    """Whether it says that it treats each token alone, so that it can take any rows at once."""
+    return getattr(method, "tokenwise", False) and "prompts" not in method.sites
+
+
+def shared_slot(name: str, width: int) -> str:
+    return f"shared{width}_{name}"
 
 
 def _takes_context(method: Peft) -> bool:
@@ -57,7 +75,8 @@ def _fan_in_uniform(key: Array, inputs: int, outputs: int) -> Array:
 class Bias:
     """BitFit: an offset to every bias of the backbone."""
 
-    sites = tuple(site for site in SITES if site not in ("mlp", "stream"))
+    sites = tuple(site for site in SITES if site not in SPANS)
+    tokenwise = True
 
     def init(self, key: Array, inputs: int, outputs: int) -> Tree:
         return {"shift": jnp.zeros(outputs)}
@@ -71,6 +90,7 @@ class ScaleShift:
     """SSF: a scale and shift per channel."""
 
     sites = (*BLOCK_SITES, "patch_embed", "norm")
+    tokenwise = True
 
     def init(self, key: Array, inputs: int, outputs: int) -> Tree:
         return {"scale": jnp.ones(outputs), "shift": jnp.zeros(outputs)}
@@ -86,7 +106,7 @@ class LoRA:
     rank: int
     scale: float
     sites: tuple[str, ...]
-    draws_noise = False
+    tokenwise, draws_noise = True, False
 
     def init(self, key: Array, inputs: int, outputs: int) -> Tree:
         down = _fan_in_uniform(key, inputs, self.rank)
@@ -103,7 +123,7 @@ class Adapter:
     width: int
     scale: float
     sites = ("mlp",)
-    draws_noise = False
+    tokenwise, draws_noise = True, False
 
     def init(self, key: Array, inputs: int, outputs: int) -> Tree:
         return {
@@ -121,3 +141,4 @@ class Adapter:
 # Methods that share a site apply in this order, so SSF does not rescale LoRA's update.
 PEFT.update(bias=Bias, ssf=ScaleShift, lora=LoRA, adapter=Adapter)
 PEFT.update(pace=NoisyLoRA, adapter_plus=AdapterPlus)
+PEFT.update(dora=DoRA, convpass=Convpass, fact=FacT)

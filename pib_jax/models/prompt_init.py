@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -28,21 +29,21 @@ def xavier(prompts: Tree, rng: np.random.Generator, patch: int) -> Tree:
 
 
 def from_tokens(
-    prompts: Tree, rng: np.random.Generator, tokens: list[np.ndarray], blend: bool = False
+    prompts: Tree, rng: np.random.Generator, tokens: list[np.ndarray], start: Callable[..., Any]
 ) -> Tree:
-    """Rows drawn from `tokens[block]`, the patch tokens [images, patches, D] that enter it.
+    """From `tokens[block]`, the patch tokens [images, patches, D] that enter each block."""
+    return _fill(prompts, lambda block, shape: start(np.float32(tokens[block]), shape[0], rng))
+
+
+def drawn(images: np.ndarray, length: int, rng: np.random.Generator, blend: bool) -> np.ndarray:
+    """Some of the images' tokens.
 
     A drawn token outlives tuning, and would give its image away in an export. With `blend`, each
     becomes the mean of the tokens that are most like it, one from each of several images.
     """
-
-    def draw(block: int, shape: tuple[int, ...]) -> np.ndarray:
-        images = np.asarray(tokens[block], np.float32)
-        rows = images.reshape(-1, images.shape[-1])
-        drawn = rng.choice(rows, shape[0], replace=shape[0] > len(rows))
-        return np.stack([_blended(row, images) for row in drawn]) if blend else drawn
-
-    return _fill(prompts, draw)
+    rows = images.reshape(-1, images.shape[-1])
+    chosen = rng.choice(rows, length, replace=length > len(rows))
+    return np.stack([_blended(row, images) for row in chosen]) if blend else chosen
 
 
 def _blended(token: np.ndarray, images: np.ndarray) -> np.ndarray:

@@ -9,11 +9,20 @@ from jaxtyping import Array, Float
 from pib_jax.errors import UserError
 from pib_jax.models.attention import AttentionShape
 from pib_jax.models.block import BlockShape, append_shallow_prompts, run_block
-from pib_jax.models.layers import LinearWeights, Norm, Place, Sites, embed_patches, patchify
+from pib_jax.models.layers import (
+    LinearWeights,
+    Norm,
+    Place,
+    Sites,
+    embed_patches,
+    patches_of,
+    patchify,
+    shared_weights,
+)
 from pib_jax.models.operations import BlockOperations, Operations
 from pib_jax.models.tuning import Tuning
 from pib_jax.models.windows import Windows
-from pib_jax.structs import LayerState, Tree
+from pib_jax.structs import LayerState, Tokens, Tree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +76,10 @@ class SwinSpec:
         grids = (size // self.patch >> stage for stage in range(len(self.depths)))
         return all(g <= w or g % w == 0 for g, w in zip(grids, self.windows, strict=True))
 
+    def tokens(self, size: int, shallow: int = 0, stage: int = 0) -> Tokens:
+        side = size // self.patch >> stage
+        return Tokens(side**2 + shallow, 0, (side, side))
+
     def block_shape(self, stage: int, place: int, size: int, shallow: int) -> BlockShape:
         """The shape of a stage's block number `place`; every second one shifts its windows."""
         grid, trained = size // self.patch >> stage, self.windows[stage]
@@ -74,7 +87,9 @@ class SwinSpec:
         windows = Windows(grid, min(grid, trained), shift, trained, shallow)
         mlp_width = round((self.width << stage) * self.mlp_ratio)
         attention = AttentionShape(self.heads[stage], windows)
-        return BlockShape(attention, mlp_width, self.eps, self.gelu)
+        return BlockShape(
+            self.tokens(size, shallow, stage), attention, mlp_width, self.eps, self.gelu
+        )
 
 
 class Merge(nn.Module):
@@ -85,15 +100,15 @@ class Merge(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "B N D"], grid: int, place: Place
+        self, x: Float[Array, "B N D"], after: Tokens, place: Place
     ) -> Float[Array, "B n 2*D"]:
-        (batch, _, width), kernels = x.shape, self.tuning.kernels
+        (batch, _, width), kernels, grid = x.shape, self.tuning.kernels, 2 * after.grid[0]
         cells = x[:, : grid**2].reshape(batch, grid // 2, 2, grid // 2, 2, width)
         cells = cells.transpose(0, 1, 3, 4, 2, 5).reshape(batch, -1, 4 * width)  # Rows vary first.
         if self.tuning.shallow_length:  # As in VPT, a shallow prompt fills a cell by itself.
             cells = jnp.concatenate([cells, jnp.tile(x[:, grid**2 :], 4)], axis=1)
         normed = Norm(self.eps, kernels, name="norm")(cells)
-        cells = Sites(self, self.tuning, place).adapt("merge_norm", cells, normed)
+        cells = Sites(self, self.tuning, place, after).adapt("merge_norm", cells, normed)
         return kernels.dense(cells, LinearWeights(name="reduction")(4 * width, 2 * width, False))
 
 
@@ -110,7 +125,10 @@ class Swin(nn.Module):
     ) -> tuple[Float[Array, "B D"], tuple[LayerState, ...]]:
         spec, tuning, size = self.spec, self.tuning, images.shape[1]
         patches, kernels = patchify(images, spec.patch), tuning.kernels
-        sites = Sites(self, tuning, place := Place(0, spec.depth, rng_keys))
+        stages = range(len(spec.depths))
+        shared = [shared_weights(self, tuning, spec.width << stage) for stage in stages]
+        place = Place(0, spec.depth, rng_keys, shared[0])
+        sites = Sites(self, tuning, place, spec.tokens(size))
         x = sites.adapt("patch_proj", patches, embed_patches(patches, spec.width, kernels))
         x = sites.adapt("patch_embed", patches, Norm(spec.eps, kernels, name="patch_norm")(x))
         x = append_shallow_prompts(self, tuning, x, rng_keys, spec.depth)
@@ -119,14 +137,14 @@ class Swin(nn.Module):
         for stage, blocks in enumerate(spec.depths):
             grid = size // spec.patch >> stage
             for number in range(blocks):
-                place = place._replace(block=len(layers))
-                if stage and not number:
-                    x = Merge(spec.eps, tuning, name=f"merge{stage}")(x, 2 * grid, place)
+                place = place._replace(block=len(layers), shared=shared[stage])
                 shape = spec.block_shape(stage, number, size, tuning.shallow_length)
+                if stage and not number:
+                    x = Merge(spec.eps, tuning, name=f"merge{stage}")(x, shape.tokens, place)
                 x = run_block(self, shape, tuning, place, x)
                 tokens = x[:, : grid**2]
                 layers.append(LayerState(tokens, tokens.mean(axis=1)))
 
-        x = layers[-1].tokens
-        x = Sites(self, tuning, place).adapt("norm", x, Norm(spec.eps, kernels, name="norm")(x))
+        x, sites = layers[-1].tokens, Sites(self, tuning, place, patches_of(shape.tokens))
+        x = sites.adapt("norm", x, Norm(spec.eps, kernels, name="norm")(x))
         return x.mean(axis=1), tuple(layers)

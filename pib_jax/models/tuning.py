@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import flax.linen as nn
 
 from pib_jax.models.kernels import Kernels
-from pib_jax.models.peft import Peft
+from pib_jax.models.peft import Peft, is_tokenwise
 from pib_jax.models.prompt_transform import PromptTransform
 from pib_jax.structs import Tree
 
@@ -33,6 +33,11 @@ class Tuning:
         """Whether these settings train anything below the head."""
         prompted = any(self.prompt_lengths) or self.shallow_length
         return bool(prompted or self.peft or self.train_backbone)
+
+    @property
+    def tokenwise(self) -> bool:
+        """Whether only attention lets tokens meet, so that a token can be left out after it."""
+        return all(is_tokenwise(method) for _, method in self.peft)
 
     def prompt_length(self, block: int) -> int:
         return self.prompt_lengths[block] if self.prompt_lengths else 0

@@ -11,11 +11,20 @@ from pib_jax.errors import UserError
 from pib_jax.models.attention import QKV, AttentionShape
 from pib_jax.models.block import BlockShape, append_shallow_prompts, run_block
 from pib_jax.models.kernels import REFERENCE, Kernels
-from pib_jax.models.layers import LinearWeights, Norm, Place, Sites, embed_patches, patchify
+from pib_jax.models.layers import (
+    LinearWeights,
+    Norm,
+    Place,
+    Sites,
+    embed_patches,
+    patches_of,
+    patchify,
+    shared_weights,
+)
 from pib_jax.models.operations import BlockOperations, Operations
 from pib_jax.models.positions import Rotary, resize_positions
 from pib_jax.models.tuning import Tuning
-from pib_jax.structs import LayerState, Tree
+from pib_jax.structs import LayerState, Tokens, Tree
 
 _token_init = nn.initializers.normal(0.02)
 
@@ -50,12 +59,19 @@ class ViTSpec:
     def module(self, tuning: Tuning) -> nn.Module:
         return ViT(self, tuning)
 
-    def block_shape(self, size: int, class_only: bool = False, padding: int = 0) -> BlockShape:
+    def tokens(self, size: int, shallow: int = 0) -> Tokens:
+        side = size // self.patch
+        return Tokens(self.prefix_tokens + side**2 + shallow, self.prefix_tokens, (side, side))
+
+    def block_shape(
+        self, size: int, shallow: int = 0, class_only: bool = False, padding: int = 0
+    ) -> BlockShape:
         rotary = Rotary(size // self.patch, self.prefix_tokens, self.rotary_base)
         rotary_or_none = rotary if self.rotary_base else None
         attention = AttentionShape(self.heads, None, rotary_or_none, class_only, padding)
         form = self.gelu if self.activation == "gelu" else self.activation
-        return BlockShape(attention, self.mlp_width, self.eps, form, self.layer_scale, self.gated)
+        sizes = self.tokens(size, shallow), attention, self.mlp_width
+        return BlockShape(*sizes, self.eps, form, self.layer_scale, self.gated)
 
     def check_image_size(self, size: int) -> None:
         if size % self.patch:
@@ -93,24 +109,27 @@ class ViT(nn.Module):
         pooled_only: bool = False,
     ) -> tuple[Float[Array, "B D"], tuple[LayerState, ...]]:
         spec, tuning, kernels = self.spec, self.tuning, self.tuning.kernels
-        x = self._embed(images, Sites(self, tuning, Place(0, spec.depth, rng_keys)))
+        place = Place(0, spec.depth, rng_keys, shared_weights(self, tuning, spec.width))
+        real = spec.tokens(size := images.shape[1])
+        x = self._embed(images, Sites(self, tuning, place, patches_of(real)))
         count = x.shape[1]
         x = append_shallow_prompts(self, tuning, x, rng_keys, spec.depth)
         # cuDNN wants an even number of queries. One row more here spares a copy in every block.
         padding = x.shape[1] % 2 if kernels.pads else 0
         x = jnp.pad(x, ((0, 0), (0, padding), (0, 0))) if padding else x
 
-        layers, first_is_enough = [], spec.class_token and not tuning.mean_token
+        layers, first_is_enough = [], reads_first_token(spec, tuning)
         for index in range(spec.depth):
             class_only = pooled_only and index == spec.depth - 1 and first_is_enough
-            shape = spec.block_shape(images.shape[1], class_only, padding)
-            x = run_block(self, shape, tuning, place := Place(index, spec.depth, rng_keys), x)
+            shape = spec.block_shape(size, tuning.shallow_length, class_only, padding)
+            x = run_block(self, shape, tuning, place := place._replace(block=index), x)
             tokens = kernels.materialise(x)[:, :count]
             pooled = kernels.first_token(x) if spec.class_token else tokens.mean(axis=1)
             layers.append(LayerState(tokens, pooled))
 
         x = layers[-1].pooled[:, None] if first_is_enough else x[:, :count]
-        x = Sites(self, tuning, place).adapt("norm", x, Norm(spec.eps, kernels, name="norm")(x))
+        normed = Norm(spec.eps, kernels, name="norm")(x)
+        x = Sites(self, tuning, place, real).adapt("norm", x, normed)
         features = x[:, 0] if spec.class_token else AttentionPool(shape, kernels, name="pool")(x)
         if tuning.mean_token:
             features = jnp.concatenate([features, x[:, spec.prefix_tokens :].mean(axis=1)], axis=-1)
@@ -158,6 +177,11 @@ class AttentionPool(nn.Module):
         x = dense("proj", mixed.reshape(-1, width))
         hidden = dense("fc1", Norm(shape.eps, kernels, name="norm")(x), shape.mlp_width)
         return x + dense("fc2", kernels.activate(hidden, shape.activation))
+
+
+def reads_first_token(spec: ViTSpec, tuning: Tuning) -> bool:
+    """Whether the features need nothing of the last block but its class token."""
+    return spec.class_token and not tuning.mean_token and tuning.tokenwise
 
 
 def prefix_tokens(architecture: object, tokens: int) -> int:

@@ -17,17 +17,20 @@ from pib_jax.errors import UserError, unknown_choice
 from pib_jax.evaluation import leaks
 from pib_jax.losses import Coefficients, depth_schedule
 from pib_jax.losses.terms import OUTPUT_LOSSES, REGULARISERS
+from pib_jax.methods.study import GATE_RULES, GATED, FixedNormaliser
 from pib_jax.models.backbone import Backbone
 from pib_jax.models.classifier import Classifier
 from pib_jax.pipeline.facts import possible_backbones
 from pib_jax.pipeline.model import (
     build_loading,
     build_model,
+    own_head,
     peft_methods,
     prompt_transform,
     prompted_layers,
 )
 from pib_jax.plan import cost
+from pib_jax.registry import RULES
 from pib_jax.store.tracking import check_wandb
 from pib_jax.targets import Criterion, Target
 from pib_jax.targets.classification import Classification
@@ -35,8 +38,8 @@ from pib_jax.train.feed import TrainFeed
 from pib_jax.train.initial import Start
 from pib_jax.train.loop import Job, Schedule
 from pib_jax.train.optimiser import Hyper, layer_rates
+from pib_jax.train.rules import Rules
 from pib_jax.train.step import StepSpec, needs_whole_last_block
-from pib_jax.train.study import GATE_LOSSES, GATED
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +53,8 @@ def check_early(config: ConfigDict, devices: Devices) -> None:
     check_wandb(config.train.wandb)
     peft_methods(config)
     prompt_transform(config)
+    own_head(config)
+    build_rules(config)
     for name in config.loss.terms:
         if name not in (known := [*REGULARISERS, "path", *OUTPUT_LOSSES]):
             raise unknown_choice("loss term", name, known)
@@ -99,7 +104,7 @@ def build_job(config: ConfigDict, engine: Engine, dataset: Dataset) -> Job:
     loading = build_loading(config, engine.devices)
     spec = build_step_spec(config, engine.model, type(target))
     source, balanced = dataset.splits[split], config.data.balanced
-    needs_pixels = bool(spec.output_losses or config.data.shift)
+    needs_pixels = bool(spec.output_losses or config.data.shift or spec.rules.change_batch)
     feed = TrainFeed(engine, loading, source, config.seed, balanced, needs_pixels)
     if (steps := cost.steps(config, len(source))) > _MOST_STEPS:
         raise UserError(
@@ -138,7 +143,18 @@ def build_start(config: ConfigDict, spec: StepSpec) -> Start:
         gate_logits=(config.loss.gate_init,) * len(spec.layers) if config.loss.routing else None,
         prompts=config.model.prompt_init,
         prompt_spread=config.model.prompt_spread if config.model.prompts == "deep" else 0.0,
+        start_prompts=spec.rules.start_prompts,
     )
+
+
+def build_rules(config: ConfigDict) -> Rules:
+    """The user's, and those that `loss.gate_rule` and `loss.normalization` stand for."""
+    rules = {name: RULES[name](**config.peft.get(name, {})) for name in config.train.rules}
+    if kind := GATE_RULES.get(_gate_rule(config)):
+        rules["loss.gate_rule"] = kind()
+    if config.loss.normalization == "fixed":
+        rules["loss.normalization"] = FixedNormaliser()
+    return Rules(tuple(rules.items()))
 
 
 def build_step_spec(
@@ -162,7 +178,7 @@ def build_step_spec(
         normalise=config.loss.normalization == "mean",
         optimiser=config.train.optimizer,
         whole_last_block=needs_whole_last_block(depth, layers, (*terms, *monitor)),
-        gate_loss=GATE_LOSSES[_gate_rule(config)],
+        rules=build_rules(config),
         centre_head=config.train.centre_head and config.train.batch_size >= _LEAST_CENTRED_BATCH,
         output_losses=tuple((n, OUTPUT_LOSSES[n]) for n in config.loss.terms if n not in terms),
     )

@@ -19,7 +19,7 @@ from pib_jax.store.result import PARENT_FILE, START_FILE
 from pib_jax.store.tracking import Callback
 from pib_jax.structs import Tree
 from pib_jax.targets import Criterion, Scores
-from pib_jax.train import loop, study
+from pib_jax.train import loop, untuned
 from pib_jax.train.initial import blank_trainable, initial_trainable
 
 logger = logging.getLogger(__name__)
@@ -106,7 +106,7 @@ def _can_compile_ahead(setup: Setup) -> bool:
     """Whether the probe has yet to be fitted, and the step's arguments are already known."""
     stored_probe = (setup.folder.path / _PROBE_FILE).is_file()
     alone = setup.job.engine.devices.shard == (0, 1)
-    return alone and not stored_probe and setup.config.loss.normalization != "fixed"
+    return alone and not stored_probe and not setup.job.spec.rules.divisors
 
 
 def _probe(setup: Setup) -> Candidate:
@@ -199,8 +199,8 @@ def _start(setup: Setup) -> Candidate:
 
 def _tuned(setup: Setup, callbacks: Sequence[Callback], start: Tree | None) -> Candidate:
     job = setup.job
-    if job.spec.terms and setup.config.loss.normalization == "fixed":
-        divisors = study.fixed_divisors(job.spec, job.hyper, job.engine, job.feed)
+    if job.spec.terms and job.spec.rules.divisors:
+        divisors = untuned.divisors(job.spec, job.hyper, job.engine, job.feed)
         job = dataclasses.replace(job, hyper=job.hyper._replace(divisors=divisors))
     outcome = loop.fit(job, setup.folder, callbacks, start)
     model = Viewer(job.target, job.engine, job.loading, outcome.selected, setup.keeps_images)

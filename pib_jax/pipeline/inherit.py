@@ -110,7 +110,15 @@ def _inherited_weights(
     known = [*map(ClassMatcher(result["classes"]), names)]
     lacks = [label for label, old in enumerate(known) if old is None]
     matched = len(known) - len(lacks)
-    for name in ("head-kernel", "head-bias"):
+    is_linear = not (engine.model.head or source.settings()["model.head_type"])
+    is_linear |= not engine.model.head and result["model"]["candidate"] == "probe"
+    same = known == [*range(len(result["classes"]))] and result["model"]["candidate"] != "probe"
+    if not (is_linear or same):
+        raise UserError(
+            f"train.init_from: with model.head_type, {source.path} must have kept the same head, "
+            "for the same classes."
+        )
+    for name in ("head-kernel", "head-bias") * is_linear:
         # A new class starts at the mean logit, so that it changes none of the old answers.
         mean = bool(matched) * weights[name].mean(axis=-1, keepdims=True)
         columns = np.concatenate([weights[name], mean], axis=-1)

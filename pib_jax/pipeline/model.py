@@ -17,7 +17,7 @@ from pib_jax.engine.runtime import triton_is_off
 from pib_jax.errors import UserError
 from pib_jax.inputs import InputSpec
 from pib_jax.models.backbone import Backbone, BackboneSpec
-from pib_jax.models.classifier import Classifier
+from pib_jax.models.classifier import Classifier, Head
 from pib_jax.models.kernels import Kernels
 from pib_jax.models.kernels.attention import cudnn_takes
 from pib_jax.models.peft import Peft
@@ -26,7 +26,7 @@ from pib_jax.models.tuning import Tuning
 from pib_jax.models.vit import ViTSpec
 from pib_jax.pipeline.machine import nominal_machine
 from pib_jax.plan import cost
-from pib_jax.registry import PEFT, PROMPT_TRANSFORMS
+from pib_jax.registry import HEADS, PEFT, PROMPT_TRANSFORMS
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ def build_model(
     )
     architecture.module(tuning)  # It raises for a setting that it cannot take.
     pixels = backbone.pixel_statistics(settings.pixel_mean, settings.pixel_std)
-    return Classifier(architecture, tuning, classes, input_spec(config), *pixels)
+    return Classifier(architecture, tuning, classes, input_spec(config), *pixels, own_head(config))
 
 
 def input_spec(config: ConfigDict) -> InputSpec:
@@ -147,7 +147,17 @@ def _prompt_lengths(config: ConfigDict, depth: int) -> tuple[int, ...]:
 
 def peft_methods(config: ConfigDict) -> tuple[tuple[str, Peft], ...]:
     chosen = {name: PEFT[name](**config.peft.get(name, {})) for name in config.model.peft}
+    for name, method in chosen.items():
+        if {*method.sites} == {"prompts"} and config.model.prompts != "deep":
+            raise UserError(
+                f"{name} changes deep prompts, and model.prompts={config.model.prompts}."
+            )
     return tuple((name, chosen[name]) for name in PEFT if name in chosen)
+
+
+def own_head(config: ConfigDict) -> Head | None:
+    name = config.model.head_type
+    return HEADS[name](**config.peft.get(name, {})) if name else None
 
 
 def prompt_transform(config: ConfigDict) -> PromptTransform | None:

@@ -10,7 +10,7 @@ from pib_jax.store.settings import LOCATIONS, defining
 _SHAPING_KEYS = (
     *("data.image_size", "model.backbone", "model.heads", "model.pixel_mean", "model.pixel_std"),
     *("model.prompt_length", "model.prompt_lengths", "model.prompt_layers", "model.prompt_depth"),
-    *("model.blocks", "model.mean_token", "data.pixel_range"),
+    *("model.blocks", "model.mean_token", "model.head_type", "data.pixel_range"),
 )
 _METHOD_KEYS = ("model.prompts", "model.peft", "model.prompt_transform", "model.train_backbone")
 

@@ -43,8 +43,8 @@ from pib_jax.train.initial import blank_trainable
 
 logger = logging.getLogger(__name__)
 
-# The loss terms may include a user's own, whose file inference should not need.
-_FOR_INFERENCE = {"train.remat": False, "loss.terms": ()}
+# The loss terms and the rules may include a user's own, whose file inference should not need.
+_FOR_INFERENCE = {"train.remat": False, "loss.terms": (), "train.rules": ()}
 NO_DATA = "imported:"  # How the `data.source` of an imported run begins, if its task is unknown.
 
 

@@ -1,8 +1,9 @@
 """The starting values of what trains."""
 
+import functools
 import logging
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -29,6 +30,7 @@ class Start(NamedTuple):
     prompts: str  # A value of `model.prompt_init`.
     prompt_spread: float
     inherited: Mapping[str, np.ndarray] = {}  # From another run, by their names in a checkpoint.
+    start_prompts: Any = None  # A rule's, in place of `prompts`.
 
 
 class Parent(NamedTuple):
@@ -53,9 +55,10 @@ def initial_trainable(engine: Engine, loading: Loading, start: Start, train: Sou
     if "pretrained" in trainable:
         trainable["pretrained"] = engine.params
     if prompts := engine.model.prompt_slots():
-        sampled = start.prompts in ("patches", "blends")
+        sampled = start.start_prompts or start.prompts in ("patches", "blends")
         if tokens := sampled and _patch_tokens(engine, loading, train, rng):
-            prompts = prompt_init.from_tokens(prompts, rng, tokens, start.prompts == "blends")
+            drawn = functools.partial(prompt_init.drawn, blend=start.prompts == "blends")
+            prompts = prompt_init.from_tokens(prompts, rng, tokens, start.start_prompts or drawn)
             if start.prompt_spread:
                 prompts = prompt_init.shrunk(prompts, start.prompt_spread)
         else:

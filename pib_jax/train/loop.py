@@ -33,7 +33,14 @@ from pib_jax.train.feed import TrainFeed, validation_batches
 from pib_jax.train.initial import Parent, Start, blank_trainable, initial_trainable
 from pib_jax.train.optimiser import Hyper
 from pib_jax.train.saving import Saver, Snapshot
-from pib_jax.train.step import StepSpec, initial_state, make_train_step, send_constants, send_state
+from pib_jax.train.step import (
+    StepSpec,
+    initial_state,
+    make_train_step,
+    model_weights,
+    send_constants,
+    send_state,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -178,7 +185,7 @@ class _Trainer:
                     saver.hold_signals()  # Before the first step there was nothing to save.
                     saver.poll()
                 scored = epoch > epochs - job.schedule.validated_epochs
-                weights = stepper.finish().trainable
+                weights = model_weights(job.spec, stepper.finish())
                 if epoch == epochs and job.schedule.solve_head:
                     # In a short run the head lags behind the features, most with many classes.
                     images = _polling(

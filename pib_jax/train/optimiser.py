@@ -1,7 +1,7 @@
 """The optimiser and its schedules. Every number may be traced, so none causes a recompilation."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from pib_jax.losses import Coefficients
 from pib_jax.structs import Tree
+from pib_jax.train import stacks
 from pib_jax.train.muon import muon
 
 PARTITIONS = ("prompts", "peft", "head", "gates")
@@ -35,8 +36,10 @@ class Hyper(NamedTuple):
     shift: Any = None  # The most pixels that a training image moves by, where any do.
 
 
-def learning_rate(hyper: Hyper, step: Array) -> Array:
-    """Linear warm-up, whose first step already moves, then a cosine down to 0."""
+def learning_rate(hyper: Hyper, step: Array, schedule: Any = None) -> Array:
+    """A rule's schedule; or linear warm-up, whose first step already moves, then a cosine to 0."""
+    if schedule:
+        return hyper.learning_rate * schedule(step, hyper.total_steps)
     after = (step - hyper.warmup_steps) / jnp.maximum(hyper.total_steps - hyper.warmup_steps, 1)
     rising = (step + 1) / jnp.maximum(hyper.warmup_steps, 1)
     share = jnp.where(step < hyper.warmup_steps, rising, (1 + jnp.cos(jnp.pi * after)) / 2)
@@ -47,10 +50,15 @@ def ramp(hyper: Hyper, step: Array) -> Array:
     return jnp.where(step < hyper.ramp_steps, step / jnp.maximum(hyper.ramp_steps, 1), 1.0)
 
 
-def make_optimiser(name: str, hyper: Hyper, rate: Any) -> optax.GradientTransformation:
-    """One transformation per partition of the trainable tree. A frozen backbone is in none."""
+def make_optimiser(name: Any, hyper: Hyper, rate: Any) -> optax.GradientTransformation:
+    """One transformation per partition of the trainable tree. A frozen backbone is in none.
+
+    `name` is a value of `train.optimizer`, or a rule's `optimiser`.
+    """
 
     def update_rule(rate: Any) -> optax.GradientTransformation:
+        if callable(name):
+            return name(rate, hyper.weight_decay)
         if name == "sgd":
             decay = optax.add_decayed_weights(hyper.weight_decay)
             return optax.chain(decay, optax.sgd(rate, hyper.momentum))
@@ -62,10 +70,35 @@ def make_optimiser(name: str, hyper: Hyper, rate: Any) -> optax.GradientTransfor
     if hyper.layer_rates is not None:  # Only then, since checkpoints hold a state for each rule.
         rule = update_rule(rate * hyper.rate_scale["pretrained"])
         rules["pretrained"] = optax.chain(rule, _scale_layers(hyper.layer_rates))
-    return optax.chain(
+    whole = optax.chain(
         optax.clip_by_global_norm(hyper.clip_norm),
         optax.partition(rules, lambda trainable: {part: part for part in trainable}),
     )
+    return _on_plain_trees(whole) if callable(name) else whole
+
+
+def _on_plain_trees(rule: optax.GradientTransformation) -> optax.GradientTransformation:
+    """An optimiser may go by each array's shape or norm, so it must not meet stacks."""
+
+    def update(gradients: Tree, state: Tree, weights: Tree = None) -> tuple[Tree, Tree]:
+        updates, state = rule.update(stacks.plain(gradients), state, stacks.plain(weights))
+        return stacks.stacked_like(gradients, updates, jnp.stack), state
+
+    return optax.GradientTransformation(lambda weights: rule.init(stacks.plain(weights)), update)
+
+
+def averaged(
+    rule: optax.GradientTransformation, average: Callable[..., Tree], step: Any
+) -> optax.GradientTransformation:
+    """Also keeps an `average` of the weights, which starts as the weights do."""
+
+    def update(gradients: Tree, state: Tree, weights: Tree = None) -> tuple[Tree, Tree]:
+        updates, inner = rule.update(gradients, state["rule"], weights)
+        both = stacks.plain((state["average"], optax.apply_updates(weights, updates)))
+        mean = stacks.stacked_like(weights, average(*both, step), jnp.stack)
+        return updates, {"rule": inner, "average": mean}
+
+    return optax.GradientTransformation(lambda w: {"rule": rule.init(w), "average": w}, update)
 
 
 def _scale_layers(shares: Mapping[str, Any]) -> optax.GradientTransformation:

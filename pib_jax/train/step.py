@@ -15,15 +15,16 @@ from pib_jax.engine.devices import AXIS, Devices
 from pib_jax.engine.model import Engine
 from pib_jax.losses import Losses, objective
 from pib_jax.models.classifier import Classifier
-from pib_jax.structs import Batch, ForwardPass, Output, TrainState, Tree
+from pib_jax.structs import Batch, ForwardPass, GateStep, Output, TrainState, Tree
 from pib_jax.targets import Target
 from pib_jax.train import crops, optimiser, stacks
 from pib_jax.train.metrics import StepMeans
 from pib_jax.train.optimiser import Hyper
+from pib_jax.train.rules import Rules
 from pib_jax.train.stacks import Stacks
 
 _FIRST_PASS_SALT = 2**30  # Far above the numbers that the blocks fold into the same keys.
-_SHIFT_SALT = _FIRST_PASS_SALT - 1
+_SHIFT_SALT, _TASK_SALT = _FIRST_PASS_SALT - 1, _FIRST_PASS_SALT - 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,9 +39,7 @@ class StepSpec:
     normalise: bool
     optimiser: str
     whole_last_block: bool  # False computes only its class token.
-    # A loss that trains the gates in place of the objective. It gets the arguments of
-    # `batch_losses`, and then the raw terms that these gave.
-    gate_loss: Callable[..., Any] | None = None
+    rules: Rules = Rules()  # noqa: RUF009 (it is frozen)
     centre_head: bool = False
     output_losses: tuple[tuple[str, Callable[[ForwardPass], Any]], ...] = ()  # By name.
 
@@ -59,9 +58,13 @@ def batch_losses(
     if hyper.shift is not None:
         keys = jax.vmap(jax.random.fold_in, in_axes=(0, None))(rng_keys, _SHIFT_SALT)
         batch = batch._replace(image=crops.shifted(batch.image, keys, hyper.shift))
+    task_loss = spec.target.loss
+    if spec.rules.change_the_task:
+        task_key = jax.random.fold_in(key, _TASK_SALT)
+        batch, task_loss = spec.rules.task(task_key, batch, places, spec.model.classes, hyper)
     output = spec.model.apply(frozen, trainable, batch.image, rng_keys, not spec.whole_last_block)
     gate_logits = trainable.get("gates")
-    if spec.gate_loss:
+    if spec.rules.gate_loss:
         gate_logits = jax.lax.stop_gradient(gate_logits)
     losses = objective(
         output.logits,
@@ -75,7 +78,7 @@ def batch_losses(
         normalise=spec.normalise,
         divisors=hyper.divisors,
         axis_name=AXIS,
-        task_loss=spec.target.loss,
+        task_loss=task_loss,
         gram_dtype=spec.model.tuning.dtype,
     )
     passes = itertools.count(_FIRST_PASS_SALT)
@@ -98,6 +101,35 @@ def batch_losses(
     return losses, output._replace(layers=())
 
 
+def _gate_loss(
+    spec: StepSpec, frozen: Tree, trainable: Tree, hyper: Hyper, step: Any, batch: Batch, raw: Tree
+) -> Any:
+    if not (spec.rules.gate_loss and "gates" in trainable):
+        return 0.0
+
+    def losses_of(weights: Tree, images: Batch) -> Losses:
+        return batch_losses(spec, frozen, weights, hyper, step, images)[0]
+
+    divisors = hyper.divisors or (None if spec.normalise else dict.fromkeys(raw, 1.0))
+    terms = hyper.coefficients.weights, divisors
+    mean = functools.partial(jax.lax.pmean, axis_name=AXIS)
+    return spec.rules.gate_loss(GateStep(trainable, batch, raw, losses_of, *terms, mean))
+
+
+def _update_rule(
+    spec: StepSpec, hyper: Hyper, rate: Any, step: Any, mean_feature: Any = None
+) -> optax.GradientTransformation:
+    rule = optimiser.make_optimiser(spec.rules.optimiser or spec.optimiser, hyper, rate)
+    if mean_feature is not None:
+        rule = optimiser.centred(rule, mean_feature)
+    return optimiser.averaged(rule, spec.rules.average, step) if spec.rules.average else rule
+
+
+def model_weights(spec: StepSpec, state: TrainState) -> Tree:
+    """Those that are validated and kept."""
+    return state.opt_state["average"] if spec.rules.average else state.trainable
+
+
 @functools.lru_cache(maxsize=8)
 def make_train_step(spec: StepSpec, devices: Devices) -> Any:
     """`(state, constants, batch) -> (state, report)`.
@@ -111,17 +143,15 @@ def make_train_step(spec: StepSpec, devices: Devices) -> Any:
         frozen, hyper = constants.plain()
 
         def total(trainable: Tree) -> tuple[jax.Array, tuple[Losses, Output]]:
-            arguments = spec, frozen, trainable, hyper, state.step, batch
-            losses, output = batch_losses(*arguments)
-            own = spec.gate_loss(*arguments, losses.raw) if spec.gate_loss else 0.0
+            losses, output = batch_losses(spec, frozen, trainable, hyper, state.step, batch)
+            own = _gate_loss(spec, frozen, trainable, hyper, state.step, batch, losses.raw)
             return losses.total + own, (losses, output)
 
         gradients, (losses, output) = jax.grad(total, has_aux=True)(stacks.plain(state.trainable))
         gradients = jax.lax.pmean(stacks.stacked(gradients, jnp.stack), AXIS)
-        rate = optimiser.learning_rate(hyper, state.step)
-        rule = optimiser.make_optimiser(spec.optimiser, hyper, rate)
-        if spec.centre_head:
-            rule = optimiser.centred(rule, jax.lax.pmean(output.features.mean(axis=0), AXIS))
+        rate = optimiser.learning_rate(hyper, state.step, spec.rules.schedule)
+        mean = jax.lax.pmean(output.features.mean(axis=0), AXIS) if spec.centre_head else None
+        rule = _update_rule(spec, hyper, rate, state.step, mean)
         updates, opt_state = rule.update(gradients, state.opt_state, state.trainable)
         trainable = optax.apply_updates(state.trainable, updates)
         metric = jax.lax.pmean(spec.target.batch_metric(output.logits, batch.label), AXIS)
@@ -142,15 +172,19 @@ def make_train_step(spec: StepSpec, devices: Devices) -> Any:
 
 
 def initial_state(spec: StepSpec, hyper: Hyper, trainable: Tree) -> TrainState:
-    """In NumPy, as a checkpoint holds it. Every optimiser starts from zeros."""
-    shapes = _stacked_shapes(spec, hyper, trainable).opt_state
-    opt_state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+    """In NumPy, as a checkpoint holds it."""
+    begin = functools.partial(_stacked_start, spec, hyper)
+    if spec.rules.optimiser or spec.rules.average:
+        opt_state = jax.device_get(jax.jit(begin)(trainable).opt_state)
+    else:  # Our own optimisers start from zeros, which spares a compilation.
+        shapes = jax.eval_shape(begin, trainable).opt_state
+        opt_state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
     return TrainState(np.int32(0), trainable, stacks.plain(opt_state))
 
 
 def send_state(spec: StepSpec, hyper: Hyper, state: TrainState, devices: Devices) -> TrainState:
     """Stacked and replicated, as the step takes it. `stacks.plain` undoes the stacking."""
-    like = _stacked_shapes(spec, hyper, state.trainable)
+    like = jax.eval_shape(functools.partial(_stacked_start, spec, hyper), state.trainable)
     return devices.replicate(stacks.stacked_like(like, state, np.stack))
 
 
@@ -161,10 +195,6 @@ def send_constants(engine: Engine, hyper: Hyper) -> Stacks:
     return dataclasses.replace(layout, arrays=engine.devices.place(layout.arrays), others=matrices)
 
 
-def _stacked_shapes(spec: StepSpec, hyper: Hyper, trainable: Tree) -> TrainState:
-    def begin(trainable: Tree) -> TrainState:
-        weights = stacks.stacked(trainable, jnp.stack)
-        rule = optimiser.make_optimiser(spec.optimiser, hyper, 0.0)
-        return TrainState(0, weights, rule.init(weights))
-
-    return jax.eval_shape(begin, trainable)
+def _stacked_start(spec: StepSpec, hyper: Hyper, trainable: Tree) -> TrainState:
+    weights = stacks.stacked(trainable, jnp.stack)
+    return TrainState(0, weights, _update_rule(spec, hyper, 0.0, 0).init(weights))

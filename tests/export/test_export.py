@@ -29,9 +29,11 @@ from pib_jax.export import classify, onnx_model
 from pib_jax.export.fold import CannotFoldError, Folded, fold
 from pib_jax.inputs import InputSpec
 from pib_jax.main import main
+from pib_jax.methods.convpass import Convpass
+from pib_jax.methods.dora import DoRA
 from pib_jax.models.backbone import random_backbone
 from pib_jax.models.classifier import Classifier
-from pib_jax.models.peft import SITES, ScaleShift
+from pib_jax.models.peft import SITES, LoRA, ScaleShift
 from pib_jax.models.tuning import Tuning
 from pib_jax.pipeline.model import build_engine, peft_methods
 from pib_jax.pipeline.request import run_config
@@ -68,7 +70,7 @@ def assert_onnx_matches(original):
         ),
         EVERYTHING | {"model.prompt_layers": 2},
         {"method": "full"},
-        {"method": "vfpt", "model.peft": "pace,adapter_plus"},
+        {"method": "vfpt", "model.peft": "pace,adapter_plus,dora,fact"},
     ],
     ids=lambda settings: settings.get("method", "everything"),
 )
@@ -106,9 +108,9 @@ class Own:
 
 @dataclasses.dataclass(frozen=True)
 class Everywhere:
-    """Not linear, at every site, and with each operation that ONNX can be written from."""
+    """Not linear, at every site, and with each operation on one token that ONNX can take."""
 
-    sites = SITES
+    sites, tokenwise = tuple(site for site in SITES if site != "prompts"), True
 
     def init(self, key, inputs, outputs):
         return {"down": jnp.zeros((4, inputs)), "up": jnp.zeros((4, outputs))}
@@ -137,13 +139,49 @@ def test_a_method_that_is_not_linear_at_any_site(tmp_path, spec):
 
 @dataclasses.dataclass(frozen=True)
 class AcrossTokens(Own):
+    """With each operation that moves or mixes an image's tokens."""
+
+    sites = SITES
+
+    def apply(self, weights, x, y, dtype, context):
+        weighed = jax.nn.softmax(x @ x.T / 50) @ x
+        first, rest = jnp.split(y, [1], axis=1)
+        mixed = jnp.concatenate([rest[:, ::2], rest[:, 1::2], first, jnp.ones((len(y), 1))], 1)
+        mixed = jnp.pad(mixed[1:, 1:], ((1, 0), (0, 0))) + weighed.max() - x[0].min() * y[-1]
+        place = (jnp.arange(len(y)) < context.patches.stop)[:, None] * (1 + context.grid[0])
+        return y + jnp.tanh(weights["gain"] * jnp.where(place > 0, mixed, y) * (1 + place) / 9) / 9
+
+
+@dataclasses.dataclass(frozen=True)
+class OnPatches(Own):
+    """Linear, but not what any matrix does to each token."""
+
+    def apply(self, weights, x, y, dtype, context):
+        return y + weights["gain"] * y[context.patches].sum(axis=0) / 9
+
+
+@pytest.mark.parametrize("spec", [VIT, SWIN], ids=["vit", "swin"])
+def test_methods_that_mix_an_images_tokens(spec):
+    peft = ("across", AcrossTokens(False)), ("convpass", Convpass(2))
+    model = model_with(spec, peft=peft, prompt_lengths=(2,) * spec.depth)
+    assert_onnx_matches(with_random_weights(model))
+    peft = (
+        ("lora", LoRA(2, 1, ("proj",))),
+        ("dora", DoRA(2, 1, ("proj",))),
+        ("own", OnPatches(True)),
+    )
+    assert_onnx_matches(with_random_weights(model_with(spec, peft=peft, shallow_length=2)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Sorting(Own):
     def apply(self, weights, x, y, dtype):
-        return jnp.tanh(y) + y.sum(axis=0)
+        return jnp.sort(y)
 
 
 def test_an_operation_that_onnx_cannot_take_is_named():
-    folded = fold(*with_random_weights(model_with(peft=(("own", AcrossTokens(False)),))))
-    with pytest.raises(CannotFoldError, match="own, which uses JAX's reduce_sum at proj"):
+    folded = fold(*with_random_weights(model_with(peft=(("own", Sorting(False)),))))
+    with pytest.raises(CannotFoldError, match="own, which uses JAX's sort at proj"):
         onnx_model.build(folded)
 
 
@@ -152,7 +190,7 @@ def test_folded_methods_add_no_node():
         graph = onnx_model.build(fold(*with_random_weights(model_with(**tuning)))).graph
         return [node.op_type for node in graph.node]
 
-    config = run_config({"data.source": "demo/digits", "model.peft": "bias,ssf,lora"})
+    config = run_config({"data.source": "demo/digits", "model.peft": "bias,ssf,lora,dora,fact"})
     assert kinds(peft=peft_methods(config)) == kinds()
     assert kinds(prompt_lengths=(50, 50)).count("MatMul") == kinds().count("MatMul")
 

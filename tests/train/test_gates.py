@@ -10,11 +10,11 @@ import pytest
 import toys
 from rig import Rig
 
-from pib_jax.engine.devices import AXIS
 from pib_jax.losses import Coefficients, Losses, objective
 from pib_jax.main import main
-from pib_jax.structs import Batch
-from pib_jax.train import study
+from pib_jax.methods import study
+from pib_jax.structs import Batch, GateStep
+from pib_jax.train import untuned
 
 
 def descend(loss, logits):
@@ -48,7 +48,10 @@ def test_published_gates_switch_off_the_larger_penalty(layers):
 
 def test_relative_gates_settle_between_the_ends():
     raw = {"compression": jnp.array([1.0, 2, 3]), "sufficiency": jnp.array([300.0, 200, 100])}
-    found = descend(lambda a: study.relative_loss(a, raw), jnp.zeros(3))
+    rule = study.RelativeGates()
+    found = descend(
+        lambda a: rule.gate_loss(GateStep({"gates": a}, None, raw, *[None] * 4)), jnp.zeros(3)
+    )
     np.testing.assert_allclose(found, [0.25, 0.5, 0.75], atol=1e-3)
 
 
@@ -74,14 +77,12 @@ def test_held_out_gates_follow_the_gradient_through_a_real_step():
         moved = start["prompts"] - 1e-4 * jax.grad(penalty)(start["prompts"])
         return losses_of({"prompts": moved}, Batch(*(x[1::2] for x in batch))).task
 
-    def ours(_):
-        return jax.grad(study.held_out_loss)(start, batch, losses_of, weights, divisors)
+    def ours(trainable):
+        step = GateStep(trainable, batch, None, losses_of, weights, divisors, lambda same: same)
+        return study.HeldOutGates().gate_loss(step)
 
-    found, exact = (
-        jax.vmap(ours, axis_name=AXIS)(jnp.zeros(1)),
-        jax.grad(after_a_step)(start["gates"]),
-    )
-    ours_unit, exact_unit = (g / np.linalg.norm(g) for g in (found["gates"][0], exact))
+    found, exact = jax.grad(ours)(start), jax.grad(after_a_step)(start["gates"])
+    ours_unit, exact_unit = (g / np.linalg.norm(g) for g in (found["gates"], exact))
     np.testing.assert_allclose(ours_unit, exact_unit, atol=5e-3)
     assert not found["prompts"].any()
 
@@ -110,7 +111,7 @@ def test_fixed_divisors_let_a_penalty_fade(layers):
 
 
 def test_fixed_divisors_are_the_bare_backbones_means(toy_settings):
-    job = Rig(toy_settings).job
+    job = Rig(toy_settings | {"loss.normalization": "fixed"}).job
     bare, head = job.engine.bare()
     raws = []
     for batch in job.feed.batches(head, 0, 4):
@@ -118,7 +119,7 @@ def test_fixed_divisors_are_the_bare_backbones_means(toy_settings):
         output = jax.jit(bare.model.apply)(bare.frozen, head, pixels)
         raws.append(objective(output.logits, labels, output.layers, Coefficients.create(2)).raw)
     spec = dataclasses.replace(job.spec, terms=("path",))
-    for name, found in study.fixed_divisors(spec, job.hyper, job.engine, job.feed).items():
+    for name, found in untuned.divisors(spec, job.hyper, job.engine, job.feed).items():
         assert found == pytest.approx(np.mean([raw[name] for raw in raws]), rel=1e-4)
 
 

@@ -1,6 +1,6 @@
 """The arithmetic of a block. `Kernels` is the one interface through which a model computes.
 
-Each fast kernel lies beside its reference: plain float32 JAX, which `jax.jvp` also takes.
+Each fast kernel lies beside its reference: plain JAX, which `jax.jvp` also takes.
 """
 
 import dataclasses
@@ -41,7 +41,7 @@ class Kernels:
     def dense_each(self, x: Array, layers: Sequence[Linear], out: Any) -> list[Array]:
         """Layers of one site, which share their input and LoRA's `down`."""
         if self.reference:
-            return [dense.reference(x, layer) for layer in layers]
+            return [dense.reference(x, layer, self.dtype) for layer in layers]
         if layers[0].down is None:
             return [dense.fast(x, one, self.dtype, out, self.cublas_epilogues) for one in layers]
         if self.fuse_into_matmul:
@@ -70,7 +70,7 @@ class Kernels:
     ) -> Float[Array, "G N H E"]:
         """Softmax attention over all parts' keys, or over the first `keys` of a padded part."""
         if self.reference:
-            return attention.reference(query, parts, bias, keys)
+            return attention.reference(query, parts, bias, keys, self.dtype)
         if self.pads and bias is None and query.shape[1] > 1:
             mixed = attention.padded(query, parts, keys, self.dtype, self.attention == "cudnn")
         else:

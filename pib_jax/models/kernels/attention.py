@@ -33,8 +33,10 @@ def _joined(parts: Parts) -> list[Array]:
     return [functools.reduce(append, arrays) for arrays in zip(*parts, strict=True)]
 
 
-def reference_logits(query: Array, key: Array, bias: Array | None) -> Float[Array, "G H N K"]:
-    logits = product("gnhe,gkhe->ghnk", query, key, jnp.float32) / query.shape[-1] ** 0.5
+def reference_logits(
+    query: Array, key: Array, bias: Array | None, dtype: Any = jnp.float32
+) -> Float[Array, "G H N K"]:
+    logits = product("gnhe,gkhe->ghnk", query, key, dtype) / query.shape[-1] ** 0.5
     if bias is None:
         return logits
     rows, columns = logits.shape[2] - bias.shape[2], logits.shape[3] - bias.shape[3]
@@ -42,10 +44,12 @@ def reference_logits(query: Array, key: Array, bias: Array | None) -> Float[Arra
     return (logits.reshape(-1, *bias.shape) + bias).reshape(logits.shape)
 
 
-def reference(query: Array, parts: Parts, bias: Array | None, keys: int | None) -> Array:
+def reference(
+    query: Array, parts: Parts, bias: Array | None, keys: int | None, dtype: Any
+) -> Array:
     key, value = (x[:, :keys] for x in _joined(parts))
-    weights = jax.nn.softmax(reference_logits(query, key, bias))
-    return product("ghnk,gkhe->gnhe", weights, value, jnp.float32)
+    weights = jax.nn.softmax(reference_logits(query, key, bias, dtype))
+    return product("ghnk,gkhe->gnhe", weights, value, dtype)
 
 
 def cudnn_takes(head_width: int) -> bool:

@@ -40,8 +40,8 @@ def product(equation: str, left: Array, right: Array, dtype: Any, out: Any = jnp
     )
 
 
-def reference(x: Float[Array, "... I"], layer: Linear) -> Float[Array, "... O"]:
-    matmul = functools.partial(jnp.matmul, precision="highest")
+def reference(x: Float[Array, "... I"], layer: Linear, dtype: Any) -> Float[Array, "... O"]:
+    matmul = functools.partial(product, "...i,io->...o", dtype=dtype)
     y = matmul(x, layer.kernel) if layer.bias is None else matmul(x, layer.kernel) + layer.bias
     return y if layer.down is None else y + matmul(matmul(x, layer.down), layer.up)
 
