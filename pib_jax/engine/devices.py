@@ -85,6 +85,11 @@ class Devices:
         return self.platform == "tpu" or self.has_cudnn_attention or bool(amd)
 
     @property
+    def has_amx(self) -> bool:
+        """Intel's matrix units, beside which a CPU's time goes on moving activations."""
+        return self.platform == "cpu" and "amx_bf16" in cpu_info().get("flags", "").split()
+
+    @property
     def has_cudnn_attention(self) -> bool:
         """True from NVIDIA's Ampere on, which also brought bf16."""
         major = self._capability.split(".")[0]

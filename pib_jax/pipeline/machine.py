@@ -27,8 +27,9 @@ from pib_jax.storage import cache_dir, read_json, write_json
 
 logger = logging.getLogger(__name__)
 
-_METHOD = 1  # Raise it with any change to the measurement.
+_METHOD = 2  # Raise it with any change to the measurement.
 _STEP_SHARE = 0.5  # A whole step's usual rate, as a share of the MLP's best.
+_AMX_STEP_SHARE = 0.35  # Its products are so quick that the rest of a step weighs more.
 _SECONDS, _CALLS = 3.0, 16
 _SURE_CORES = 4  # The MLP keeps at least so many busy, if they are free.
 
@@ -106,4 +107,5 @@ def measure(devices: Devices, half: bool) -> float:
         # Other processes add to the wall time, but hardly to this one's processor time.
         cores, work = joblib.cpu_count(), min(busy)
         seconds = work / np.clip(work / seconds, min(cores, _SURE_CORES), cores)
-    return float(_STEP_SHARE * 16 * rows * width**2 / seconds)
+    share = _AMX_STEP_SHARE if half and devices.has_amx else _STEP_SHARE
+    return float(share * 16 * rows * width**2 / seconds)

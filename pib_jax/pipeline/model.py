@@ -101,12 +101,16 @@ def choose_kernels(config: ConfigDict, backbone: BackboneSpec, devices: Devices)
         wanted = train.attention == "auto" and not (train.deterministic or rehearsal)
         fits = cudnn_takes(architecture.width // architecture.heads)
         attention = "cudnn" if wanted and fits else "padded"
+    # With AMX too, LoRA's passes over the activations cost more than one over the matrices.
+    on_amx = half and devices.has_amx and train.layout == "auto" and "lora" in config.model.peft
+    fused = on_amx or (half and accelerated)
     return Kernels(
         dtype=jnp.bfloat16 if half else jnp.float32,
-        activation_dtype=jnp.bfloat16 if half and accelerated else jnp.float32,
+        activation_dtype=jnp.bfloat16 if fused else jnp.float32,
         attention=attention,
         keep_attention=train.batch_size <= chunk,  # Memory is no concern then.
-        fuse_into_matmul=half and accelerated,
+        fuse_into_matmul=fused,
+        store_merged=on_amx,
         cublas_epilogues=tensor_cores and not rehearsal and triton_is_off(),
         remat=cost.recomputes(config, backbone, nominal_machine(config, devices)),
         chunk=chunk,

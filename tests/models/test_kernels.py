@@ -18,6 +18,7 @@ FORMS = {
     "float32, as on a GPU": Kernels(attention="padded", fuse_into_matmul=True),
     "bfloat16": Kernels(HALF),
     "bfloat16, kept": Kernels(HALF, keep_attention=True),
+    "AMX": Kernels(HALF, HALF, fuse_into_matmul=True, store_merged=True),
     "GPU": GPU,
     "GPU with cuBLAS": dataclasses.replace(GPU, cublas_epilogues=True),
 }

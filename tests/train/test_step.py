@@ -289,3 +289,17 @@ def test_a_batch_of_one_still_moves_the_head(toy_settings):
     rig = Rig(toy_settings | settings)
     rig.run(rig.batches(1))
     assert np.abs(rig.trainable()["head"]["kernel"]).max() > 1e-4
+
+
+def test_with_amx_lora_joins_its_matrices_and_the_gradient_stays(toy_settings, monkeypatch):
+    def run(flags):
+        monkeypatch.setattr("pib_jax.engine.devices.cpu_info", lambda: {"flags": flags})
+        settings = {"model.peft": "lora", "train.precision": "auto", "train.optimizer": "sgd"}
+        rig = Rig(toy_settings | settings, random_head=True, random_peft=True)
+        rig.run(rig.batches(1))
+        moves = jax.tree.map(np.subtract, rig.trainable()["peft"], rig.start["peft"])
+        return rig.job.engine.model.tuning.kernels, np.concatenate(jax.tree.leaves(moves), None)
+
+    (plain, exact), (on_amx, rounded) = run("avx2"), run("avx512_bf16 amx_bf16")
+    assert on_amx.store_merged and on_amx.fuse_into_matmul and not plain.fuse_into_matmul
+    assert np.linalg.norm(rounded - exact) < 0.05 * np.linalg.norm(exact)

@@ -28,6 +28,8 @@ class Kernels:
     # Moves LoRA and LayerScale into the matrix beside them, and gives GELU its tanh form, which is
     # within 0.0005 of the exact one. It suits accelerators, whose time goes on moving activations.
     fuse_into_matmul: bool = False
+    # Stores each sum of a matrix and its update. A CPU would compute it within the product, slowly.
+    store_merged: bool = False
     # cuBLAS applies a bias or GELU in float32 before it rounds a product, but XLA hands them over
     # only if they are written in bfloat16. Any other kernel would take that literally.
     cublas_epilogues: bool = False
@@ -45,7 +47,8 @@ class Kernels:
         if layers[0].down is None:
             return [dense.fast(x, one, self.dtype, out, self.cublas_epilogues) for one in layers]
         if self.fuse_into_matmul:
-            return dense.with_update_merged(x, layers, self.dtype, out, self.cublas_epilogues)
+            choices = self.cublas_epilogues, self.store_merged
+            return dense.with_update_merged(x, layers, self.dtype, out, *choices)
         return dense.with_update_beside(x, layers, self.dtype, out)
 
     def matmul(self, x: Array, kernel: Array) -> Array:

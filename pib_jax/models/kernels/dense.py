@@ -62,17 +62,21 @@ def with_update_beside(x: Array, layers: Sequence[Linear], dtype: Any, out: Any)
 
 
 def with_update_merged(
-    x: Array, layers: Sequence[Linear], dtype: Any, out: Any, in_cublas: bool
+    x: Array, layers: Sequence[Linear], dtype: Any, out: Any, in_cublas: bool, stored: bool
 ) -> list[Array]:
     """The same, with the update added to each matrix."""
-    outputs = [fast(x, Linear(_merged(one), one.bias), dtype, out, in_cublas) for one in layers]
+    merged = (Linear(_merged(one, stored), one.bias) for one in layers)
+    outputs = [fast(x, layer, dtype, out, in_cublas) for layer in merged]
     ups = [layer.up for layer in layers]
     return _with_low_rank_gradients(outputs, x.astype(dtype), layers[0].down, ups)
 
 
-def _merged(layer: Linear) -> Array:
+def _merged(layer: Linear, stored: bool) -> Array:
     """`kernel + down @ up`, with the update as a constant."""
     down, up = jax.lax.stop_gradient((layer.down, layer.up))
+    if stored:
+        update = jax.lax.optimization_barrier(jnp.matmul(down, up, precision="highest"))
+        return jax.lax.optimization_barrier((layer.kernel + update).astype(layer.kernel.dtype))
     if len(up) > _MOST_SUMMED_RANK:
         return layer.kernel + jnp.matmul(down, up, precision="highest")
     # XLA makes this one pass over the matrix. A product would store it twice more, in float32.
