@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from pib_jax.api import Model, fit, load, pretrained
     from pib_jax.estimator import Classifier
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = ["Classifier", "Model", "RunError", "UserError", "fit", "load", "pretrained"]
 
 

@@ -123,6 +123,7 @@ def test_the_architecture_page_names_files_that_exist():
 
 
 def test_the_suite_examples_make_plans(desk, capsys):
+    Path("appendix.csv").write_text(*blocks("docs/suites.md", "csv"))
     lines = "".join(blocks("docs/suites.md", "(?:sh|console)") + blocks("README.md", "sh"))
     for line in lines.replace("\\\n", "").splitlines():
         if line.startswith("pib suite"):

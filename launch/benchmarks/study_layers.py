@@ -89,7 +89,7 @@ def fill(page: str, layers: Runs, robustness: Runs) -> str:
     lines.append(["---", *["---:"] * 4])
     for score, third in CLAIMED:
         means = {
-            run: float(thirds(curve[None])[0, THIRDS.index(third)])
+            run: float(thirds(curve[None], score)[0, THIRDS.index(third)])
             for run, curve in curves(layers, score).items()
         }
         lines.append(compare(f"{TITLES[score]} ({third} third)", means))

@@ -32,6 +32,15 @@ _LOSSES = {
 _BY_LAYER = {"gate": "Gate", "compression": "Raw compression", "sufficiency": "Raw sufficiency"}
 _BARE_STYLE = {"color": figures.GREY, "linestyle": "--"}
 
+RELATIVE = (
+    "Over several tasks, separability and path score are relative: each task's is divided by its "
+    "bare backbone's mean over the blocks, and the mean over the tasks is geometric."
+)
+
+
+def title_of(panel: Panel, score: str) -> str:
+    return TITLES[score] + ", relative" * panel.is_relative(score)
+
 
 def layer_curves(panel: Panel) -> Chart:
     return _against_depth(
@@ -63,10 +72,11 @@ def _against_depth(panel: Panel, scores: list[str], name: str, title: str, capti
         grid = figure.subplots(len(scores) // across, across)
         for axes, score in zip(grid.flat, scores, strict=True):
             rows += _score_by_block(axes, panel, score)
-            axes.set(title=TITLES[score], xlabel="Block")
+            axes.set(title=title_of(panel, score), xlabel="Block")
         _legend(figure, panel, bare=True)
         if np.isnan(panel.curves("trajectory")[BARE]).any() and "trajectory" in scores:
             caption += " Trajectory is undefined for blocks of another width than the last."
+        caption += f" {RELATIVE}" * any(map(panel.is_relative, scores))
         return Chart(figure, name, title, caption, "score series layer mean low high", rows)
 
 
@@ -84,15 +94,21 @@ def overview(groups: list[Panel]) -> Chart:
             column[-1].set_xlabel("Block")
         _legend(figure, *groups, bare=True)
         caption = "Each row has scales of its own, so compare the lines within a plot."
+        caption += f" {RELATIVE}" * any(len(panel.tasks) > 1 for panel in groups)
         header = "panel score series layer mean low high"
         return Chart(figure, "overview", "The paper's four scores", caption, header, rows)
 
 
+def name_of(panel: Panel, score: str) -> str:
+    """In a CSV file."""
+    return "relative_" * panel.is_relative(score) + score
+
+
 def _score_by_block(axes: Any, panel: Panel, score: str) -> list[Any]:
-    curves, rows = panel.curves(score), list[Any]()
+    curves, rows, name = panel.curves(score), list[Any](), name_of(panel, score)
     blocks = np.arange(1, curves[BARE].shape[1] + 1)
     for series, values in curves.items():
-        rows += [(score, series, *row) for row in _band(axes, panel, series, blocks, values)]
+        rows += [(name, series, *row) for row in _band(axes, panel, series, blocks, values)]
     axes.set_xlim(0.6, len(blocks) + 0.4)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     return rows

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
+from scipy import stats
 
 from pib_jax.analysis.layers import Measured
 from pib_jax.analysis.subjects import History, Subject
@@ -12,6 +13,8 @@ from pib_jax.store.result import method_of
 
 BARE = "bare backbone"
 THIRDS = ("early", "middle", "late")
+_OF_THE_TASK = ("separability", "path_score")  # Their scale follows a task's classes.
+_AGAINST_THE_LAST = ("trajectory", "cka")  # In the last block they are 1, whatever was learnt.
 
 Item = TypeVar("Item")
 
@@ -61,20 +64,39 @@ class Panel:
         base = subjects[series].baseline or (plain or list(subjects))[0]
         return base if base in subjects and len(subjects) > 1 else BARE
 
-    def by_seed(self, series: str, value: Callable[[Finding], Any]) -> np.ndarray:
+    def seeds(self, series: str) -> list[int]:
+        """None for the bare backbone."""
+        return sorted({finding.subject.seed for finding in self.series.get(series, ())})
+
+    def by_seed(
+        self, series: str, value: Callable[[Finding], Any], mean: Callable[..., Any] = np.mean
+    ) -> np.ndarray:
         """[seeds, ...]: each seed's mean over the tasks."""
-        seeds = grouped(self.series[series], lambda finding: finding.subject.seed)
-        return np.array([np.mean([value(f) for f in runs], axis=0) for runs in seeds.values()])
+        runs = grouped(self.series[series], lambda finding: finding.subject.seed)
+        return np.array([mean([value(f) for f in runs[s]], axis=0) for s in self.seeds(series)])
+
+    def is_relative(self, score: str) -> bool:
+        """Whether each task's score is divided by its bare backbone's mean over the blocks."""
+        return score in _OF_THE_TASK and len(self.tasks) > 1
 
     def curves(self, score: str) -> dict[str, np.ndarray]:
         """[seeds, blocks] for each series, and then for the bare backbone."""
-        curves = {s: self.by_seed(s, lambda f: f.measured.scores[score]) for s in self.series}
-        bare = {finding.subject.task: finding.bare.scores[score] for finding in self.findings}
-        return curves | {BARE: np.mean(list(bare.values()), axis=0)[None]}
+        relative = self.is_relative(score)
+        mean = stats.gmean if relative else np.mean
+
+        def scaled(finding: Finding, measured: Measured) -> np.ndarray:
+            return measured.scores[score] / (finding.bare.scores[score].mean() if relative else 1)
+
+        curves = {s: self.by_seed(s, lambda f: scaled(f, f.measured), mean) for s in self.series}
+        bare = {finding.subject.task: scaled(finding, finding.bare) for finding in self.findings}
+        return curves | {BARE: mean(list(bare.values()), axis=0)[None]}
+
+    def thirds_by_seed(self, score: str) -> dict[str, np.ndarray]:
+        """[seeds, 3] for each of those curves."""
+        return {name: thirds(curves, score) for name, curves in self.curves(score).items()}
 
     def thirds(self, score: str) -> dict[str, np.ndarray]:
-        """Each of those curves' mean over the seeds and each third of the blocks."""
-        return {name: thirds(curves).mean(axis=0) for name, curves in self.curves(score).items()}
+        return {name: seeds.mean(axis=0) for name, seeds in self.thirds_by_seed(score).items()}
 
     @property
     def first_task(self) -> dict[str, list[Finding]]:
@@ -101,9 +123,11 @@ def whole_backbones(groups: list[Panel]) -> list[Panel]:
     ]
 
 
-def thirds(curves: np.ndarray) -> np.ndarray:
+def thirds(curves: np.ndarray, score: str = "") -> np.ndarray:
     """[seeds, 3]: the mean over each third of the blocks; NaN where a block's is undefined."""
     depth = curves.shape[1]
     which = (3 * (2 * np.arange(depth) + 1)) // (2 * depth)
+    if score in _AGAINST_THE_LAST:
+        which[-1] = -1
     parts = (curves[:, which == third] for third in range(3))
     return np.stack([p.mean(axis=1) if p.size else np.full(len(p), np.nan) for p in parts], axis=1)

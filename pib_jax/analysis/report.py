@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from pib_jax import outputs
-from pib_jax.analysis import charts, maps
-from pib_jax.analysis.findings import THIRDS, Finding, Panel, panels, thirds, whole_backbones
+from pib_jax.analysis import charts, differences, maps
+from pib_jax.analysis.findings import BARE, THIRDS, Finding, Panel, panels, whole_backbones
 from pib_jax.analysis.layers import GROUP, SCORES, Measured
 from pib_jax.analysis.options import Options
 from pib_jax.pages import html, text
@@ -23,7 +23,8 @@ def write(findings: list[Finding], output: Path, options: Options, split: str) -
     groups = panels(findings)
     wholes = whole_backbones(groups)
     parts: list[str] = [html.tag("h2", "What was compared"), *_compared(groups, options, split)]
-    parts += [html.tag("h2", "The main differences"), *(p for g in groups for p in _differences(g))]
+    parts += [html.tag("h2", "The main differences"), html.tag("p", differences.METHOD)]
+    parts += (part for panel in groups for part in _differences(panel))
     drawn: list[Chart] = []
 
     def section(title: str, number: int, figures: Iterable[Chart]) -> None:
@@ -80,6 +81,9 @@ def _compared(groups: list[Panel], options: Options, split: str) -> list[str]:
         "the mean over seeds, and its band their range. Where a panel has several tasks, each "
         "seed is first averaged over them. The bare backbone has nothing trained."
     )
+    method += f" {charts.RELATIVE}" * any(
+        len(p.tasks) > 1 for p in groups + whole_backbones(groups)
+    )
     if options.robustness_images:
         method += f" Robustness is scored on {min(options.robustness_images, counts[-1]):,} images."
     header = ["Backbone", "Method", "Data", "Runs", "Test score by seed, %"]
@@ -88,33 +92,24 @@ def _compared(groups: list[Panel], options: Options, split: str) -> list[str]:
 
 def _differences(panel: Panel) -> Iterator[str]:
     """Each series against the baseline, or a lone series against the bare backbone."""
-    late = {
-        f"{title}, late third": {s: thirds(c)[:, 2] for s, c in panel.curves(score).items()}
-        for score, title in charts.TITLES.items()
-    }
-    if damage := [key for key in panel.findings[0].robustness if key[0] != "clean"]:
-        late["Accuracy on damaged images, %"] = {
-            series: panel.by_seed(series, lambda f: np.mean([f.robustness[k] for k in damage]))
-            for series in panel.series
-        }
+    scores = differences.summaries(panel)
     for series in panel.series:
         if (base := panel.baseline(series)) == series:
             continue
+        paired = panel.seeds(series) == panel.seeds(base)
         rows = [
-            [name, *_gap(by[series], by[base])]
-            for name, by in late.items()
+            [name, *_gap(by[series], by[base], paired, base == BARE)]
+            for name, by in scores.items()
             if base in by and not np.isnan(by[series]).any()
         ]
         yield html.tag("h3", f"{series} against {base} ({panel.name})")
-        yield html.table(["Score", series, base, "Relative change", "Ranges of the seeds"], rows)
+        yield html.table(["Score", series, base, "Difference", "95% interval"], rows)
 
 
-def _gap(ours: np.ndarray, base: np.ndarray) -> list[str]:
-    """Both means, the relative change, and whether the ranges of the seeds meet."""
-    change = f"{ours.mean() / base.mean() - 1:+.1%}" if base.mean() else ""
-    apart = ours.min() > base.max() or ours.max() < base.min()
-    ranges = "one seed" if min(len(ours), len(base)) < 2 else "apart" if apart else "overlap"
-    return [_number(ours.mean()), _number(base.mean()), change, ranges]
+def _gap(ours: np.ndarray, base: np.ndarray, paired: bool, exact: bool) -> list[str]:
+    ends = differences.interval(ours, base, paired, exact)
+    shown = " to ".join(map(_number, ends)) if ends else "needs three seeds"
+    return [*map(_number, (ours.mean(), base.mean(), ours.mean() - base.mean())), shown]
 
 
 def _number(value: float) -> str:
@@ -127,10 +122,14 @@ def _thirds_table(panel: Panel) -> str:
     """A section of rows for each score."""
     sections = [
         [
-            ["" if place else title, panel.label(series), *map(_number, means)]
+            [
+                "" if place else charts.title_of(panel, score),
+                panel.label(series),
+                *map(_number, means),
+            ]
             for place, (series, means) in enumerate(panel.thirds(score).items())
         ]
-        for score, title in charts.TITLES.items()
+        for score in charts.TITLES
     ]
     return html.table(["Score", "Method", *map(str.capitalize, THIRDS)], *sections, left=2)
 
@@ -145,18 +144,19 @@ def _write_runs(findings: list[Finding], output: Path) -> None:
         run = found.subject
         layers += blocks(run.name, found.measured, run.series, run.seed, run.panel, run.task)
         bare[run.panel, run.task] = blocks(run.panel, found.bare, run.task)
-        damaged += [(run.name, *key, accuracy) for key, accuracy in found.robustness.items()]
+        for key, accuracy in found.robustness.items():
+            damaged.append((run.name, *key, accuracy, differences.share_kept(found, accuracy)))
     header = ["run", "layer", *SCORES, "method", "seed", "panel", "task", "images"]
     text.write_csv(output / "layers.csv", header, layers)
     header = ["panel", "layer", *SCORES, "task", "images"]
     text.write_csv(output / "reference.csv", header, itertools.chain(*bare.values()))
-    header = ["run", "corruption", "strength", "accuracy"]
+    header = ["run", "corruption", "strength", "accuracy", "share_of_clean"]
     text.write_csv(output / "robustness.csv", header, damaged)
 
 
 def _write_thirds(groups: list[Panel], output: Path) -> None:
     rows = (
-        (panel.name, series, score, *means)
+        (panel.name, series, charts.name_of(panel, score), *means)
         for panel in groups
         for score in SCORES
         for series, means in panel.thirds(score).items()
@@ -177,6 +177,10 @@ def _thirds_for_a_paper(groups: list[Panel]) -> list[str]:
         sections.append(rows)
     spans = [("", 2), *((charts.TITLES[score], len(THIRDS)) for score in _PAPERS)]
     header = ["Setting", "Method", *[third.capitalize() for third in THIRDS] * len(_PAPERS)]
-    caption = "Layer diagnostics, as means over each third of the blocks."
+    caption = (
+        "Layer diagnostics, as means over each third of the blocks. The late trajectory leaves "
+        "out the last block, whose cosine with itself is 1."
+    )
+    caption += f" {charts.RELATIVE}" * any(len(panel.tasks) > 1 for panel in groups)
     table = text.latex_float(caption, "diagnostics", spans, header, sections, left=2)
     return [r"% Needs \usepackage{booktabs,graphicx}.", *table]

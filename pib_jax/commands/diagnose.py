@@ -56,21 +56,23 @@ def _final_runs(paths: list[Path]) -> list[tuple[Path, str, str, str]]:
     from pib_jax.suite.folder import SuiteFolder
     from pib_jax.suite.results import Results
 
-    found = []
+    found, protocols = [], set()
     for folder in map(SuiteFolder, paths):
         results = Results(folder, plan := folder.plan())
+        protocols.add((plan.protocol, plan.keeps_last))
         for task in plan.tasks:
             done = [run for cell in plan.cells([task]) for run in results.finished(cell)]
             if len(done) < len(plan.columns) * len(plan.seeds):
                 logger.warning("Leaving out %s, where some final runs have no result.", task)
                 continue
             found += [(folder, trial, result, results.baseline) for trial, result in done]
-    # Suites on other backbones or tasks share their series. Otherwise the folder tells them apart.
+    # Suites on other backbones or tasks share their series, under one protocol. Otherwise the
+    # folder tells them apart.
     places = [
         (r["backbone"]["fingerprint"], r["image_size"], t.cell, t.seed) for _, t, r, _ in found
     ]
     names = dict(zip((SuiteFolder(path).path for path in paths), shown_paths(paths), strict=True))
-    clash, runs = len(set(places)) < len(places), []
+    clash, runs = len(set(places)) < len(places) or len(protocols) > 1, []
     for folder, trial, _, baseline in found:
         columns = trial.cell.column, trial.cell.column._replace(method=baseline)
         name, base = (f"{names[folder.path]}: " * clash + column.name for column in columns)

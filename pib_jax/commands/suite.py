@@ -37,6 +37,7 @@ def run(args: argparse.Namespace) -> None:
     from pib_jax.data.benchmarks import preparation
     from pib_jax.engine import gpus, runtime
     from pib_jax.pipeline.data import other_tests
+    from pib_jax.suite import sameness
     from pib_jax.suite.executors import Assignment, Executor
     from pib_jax.suite.folder import SuiteFolder
     from pib_jax.suite.planning import make_plan, presentation
@@ -64,6 +65,8 @@ def run(args: argparse.Namespace) -> None:
         others = other_tests(plan.settings.get("data.other_tests", ()), task)
         for source in (task, *others.values()):
             catalog.locate(source, plan.settings.get("data.root", ""))
+    sameness.require_same_code(folder, plan)
+    sameness.require_same_pixels(folder, plan, cells)
     if args.dry_run:
         from pib_jax.suite.estimate import dry_run
 

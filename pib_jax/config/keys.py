@@ -361,17 +361,23 @@ GRID_KEYS = ("suite.learning_rates", "suite.search")
 
 
 def _arm_key(name: str) -> Key:
-    """An arm may have a grid of its own."""
-    return SUITE_KEYS[name] if name in GRID_KEYS else run_key(name)
+    """An arm may have a grid and a table of its own."""
+    return SUITE_KEYS[name] if name in (*GRID_KEYS, "suite.by_task") else run_key(name)
 
 
 SUITE_KEYS: dict[str, Key] = {
     "suite.tasks": Key(
         (), "The tasks, each as `data.source` takes it; by default `data.source` itself", item=str
     ),
-    "suite.methods": Key(("vpt", "pib_routed"), "Methods, or names from `suite.arms`"),
+    "suite.methods": Key(
+        ("vpt", "pib_routed"), "Methods, `vpt_published`, or names from `suite.arms`"
+    ),
     "suite.seeds": Key((0, 1, 2), "The seeds of the final runs", least=0, below=2**31),
-    "suite.protocol": Key("paper", "How the final runs train", ("paper", "vtab")),
+    "suite.protocol": Key(
+        "auto",
+        "How the final runs train; `auto` is `vtab` on VTAB-1k, and `paper` elsewhere",
+        ("auto", "paper", "vtab"),
+    ),
     "suite.learning_rates": Key(
         (0.001, 0.003, 0.01),
         "The learning rates to search; empty keeps `train.learning_rate`",
@@ -386,6 +392,7 @@ SUITE_KEYS: dict[str, Key] = {
         (), "Other suites, or folders of them, to copy finished runs from", item=str
     ),
     "suite.arms": Arms("", "Named sets of settings, to compare like methods", key_of=_arm_key),
+    "suite.by_task": Key("", "A table with a row for each task, and a column for each setting"),
     "suite.sweep": Grid("", "One key whose values are all reported, as `KEY=1,2`", key_of=run_key),
     "suite.baseline": Key("", "The method to subtract; by default `vpt`, or the first"),
     "suite.names": TableKey(

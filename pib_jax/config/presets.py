@@ -93,6 +93,41 @@ _RELEASE_VTAB = {
     "smallnorb_ele": _tuned_by_authors(200, "sgd", 0.125, 1e-3, 1.0),
 }
 
+# From github.com/KMnP/vpt, at 4410440. Its rates are for a batch of 256, and it has 64.
+_VPT: Settings = {
+    "data.augment": "crop",
+    "data.balanced": False,
+    "model.pixel_mean": (0.485, 0.456, 0.406),
+    "model.pixel_std": (0.229, 0.224, 0.225),
+    "model.prompt_init": "xavier",
+    "model.prompt_dropout": 0.1,
+    "train.optimizer": "sgd",
+    "train.learning_rate": 0.25,
+}
+_VPT_RATES = tuple(rate / 4 for rate in (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50))
+# As github.com/visinf/adapter_plus has them, at 191c4ab.
+_VTAB_LENGTHS = 10, 10, 10, 1, 1, 50, 5, 100, 100, 10, 1, 100, 200, 100, 100, 100, 100, 200, 200
+_VPT_LENGTHS = {
+    **dict(zip((f"vtab/{task}" for task in _RELEASE_VTAB), _VTAB_LENGTHS, strict=True)),
+    **{"fgvc/cub": 10, "fgvc/nabirds": 50, "fgvc/flowers": 5, "fgvc/dogs": 100, "fgvc/cars": 200},
+}
+
+
+def _as_in_vpt(task: str) -> Settings:
+    augment = {"data.augment": "none"} if task.startswith("vtab/") else {}
+    return _VPT | augment | {"model.prompt_length": _VPT_LENGTHS[task]}
+
+
+BASELINES: dict[str, Settings] = {
+    "vpt_published": {
+        "method": "vpt",
+        "recipe": "vpt",
+        "suite.learning_rates": _VPT_RATES,
+        "suite.search": {"train.weight_decay": (0.0, 1e-4, 1e-3, 1e-2)},
+    }
+}
+"""Arms that any suite may name: a method with its authors' recipe and search."""
+
 
 _PAPER: Settings = {"auto": ("train.rate_scale.head",)}
 
@@ -132,6 +167,7 @@ RECIPES: dict[str, dict[str, Settings]] = {
         **{f"vtab/{task}": settings for task, settings in _RELEASE_VTAB.items()},
     },
     "tuned": {"": _TUNED},
+    "vpt": {"": _VPT, **{task: _as_in_vpt(task) for task in _VPT_LENGTHS}},
 }
 """What differs from the keys' defaults: for a task, for a benchmark, and under "" for all else."""
 

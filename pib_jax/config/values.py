@@ -26,6 +26,7 @@ _PATH_KEYS = (
     "train.refit_of",
     "suite.tasks",
     "suite.reuse",
+    "suite.by_task",
 )
 
 

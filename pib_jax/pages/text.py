@@ -89,10 +89,12 @@ def latex_float(
     header: Sequence[str],
     sections: Sequence[Sequence[Sequence[str]]],
     left: int = 1,
+    notes: str = "",
 ) -> list[str]:
     """A table for a paper, shrunk to the page's width if need be. It needs booktabs and graphicx.
 
     `spans` are titles over runs of columns, and their widths. `header` and the cells are LaTeX.
+    `notes` end the caption, in smaller type.
     """
     first, rules = 1, ""
     for title, width in spans:
@@ -100,9 +102,10 @@ def latex_float(
         first += width
     titles = (rf"\multicolumn{{{width}}}{{c}}{{{latex(title)}}}" for title, width in spans)
     above = [" & ".join(titles) + r" \\", rules] if rules else []
+    small = rf" {{\footnotesize {latex(notes)}}}" * bool(notes.strip())
     return [
         r"\begin{table*}\centering\small\setlength{\tabcolsep}{3pt}",
-        rf"\caption{{{latex(caption)}}}\label{{tab:{label}}}\smallskip",
+        rf"\caption{{{latex(caption)}{small}}}\label{{tab:{label}}}\smallskip",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         _tabular("l" * left + "c" * (len(header) - left), [header], *sections, above=above) + "}",
         r"\end{table*}",

@@ -22,6 +22,7 @@ from pib_jax.pipeline.data import open_data
 from pib_jax.pipeline.facts import possible_backbones
 from pib_jax.pipeline.machine import machine_for
 from pib_jax.plan import cost, models, planner
+from pib_jax.speed.forecast import LIKELY
 from pib_jax.speed.target import AssumedCards
 from pib_jax.suite.executors import Executor
 from pib_jax.suite.folder import SuiteFolder
@@ -132,6 +133,7 @@ def _hours(trials: list[Trial], executor: Executor) -> str:
         return (
             f"Forecast: about {hours:,.2f} GPU-hours on H100s, without starting and compiling; "
             f"at best {hours / (jobs * cards):,.2f} hours in {jobs} job(s) at a time. "
+            f"A real H100 is likely to need {hours * LIKELY[0]:,.2f} to {hours * LIKELY[1]:,.2f}. "
             "Nothing was timed, and older cards take longer."
         )
     text = f"About {hours:,.2f} hours on one device of this machine, without compiling."

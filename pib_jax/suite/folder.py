@@ -17,7 +17,7 @@ from pib_jax.store.migrations import SUITE_FORMAT, migrate
 from pib_jax.store.result import Result, val_score
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.suite.plan import Cell, Grid, Plan, Trial, fixed, grid_keys, in_order
-from pib_jax.suite.planning import check_size
+from pib_jax.suite.planning import check_rows, check_size
 
 _EXECUTOR_KEYS = ("suite.executor", "suite.jobs", "suite.slurm")
 _SHELL_OPTIONS = {"setup", "teardown", "srun_args", "additional_parameters"}  # Of `suite.slurm`.
@@ -60,6 +60,7 @@ class SuiteFolder:
                     )
         plan = self._joined(self.plan(), new) if self.started else new
         check_size(plan)
+        check_rows(plan)
         if plan.baseline and plan.baseline not in plan.arms:
             raise unknown_choice("suite.baseline", plan.baseline, plan.arms)
         for name in plan.names.keys() - {*plan.arms, *plan.tasks}:
@@ -215,6 +216,8 @@ class SuiteFolder:
 
     def _joined(self, old: Plan, new: Plan) -> Plan:
         regridded = [arm for arm in new.own_grids if arm in old.arms]
+        new = dataclasses.replace(new, by_task=old.by_task | new.by_task)
+        tabled = dataclasses.replace(old, by_task=new.by_task)
 
         def defining(plan: Plan) -> Settings:
             return {
@@ -223,16 +226,24 @@ class SuiteFolder:
                 "model.backbone": "set" if "model.backbone" in plan.settings else "unset",
                 "the searched keys": list(plan.grid),
                 "suite.early_stopping": plan.early_stopping,
-                **{f"the keys that {a} searches": list(plan.grid_of(a)) for a in regridded},
+                **{f"the keys that {a} searches": list(plan.asked_grid(a)) for a in regridded},
                 "the swept key": list(plan.sweep),
                 **{f"the arm {a}": plan.arms[a] for a in old.arms if a in new.arms},
             }
 
         def widened(arm: str) -> Settings:
-            both = grid_keys(_union(old.grid_of(arm), new.grid_of(arm)))
+            both = grid_keys(_union(old.asked_grid(arm), new.asked_grid(arm)))
             return {key: both[key] for key in old.own_grids.get(arm, {}) | new.own_grids[arm]}
 
-        there, now = defining(old), defining(new)
+        def rows(plan: Plan) -> Settings:
+            cells = itertools.product(old.arms, old.tasks)
+            return {
+                f"suite.by_task's {key} for {arm} on {task}": value
+                for arm, task in cells
+                for key, value in plan.row_of(arm, task).items()
+            }
+
+        there, now = defining(old) | rows(old), defining(new) | rows(tabled)
         changes = [
             f"{name} ({there.get(name, 'unset')} there, {now.get(name, 'unset')} now)"
             for name in there | now
@@ -240,7 +251,7 @@ class SuiteFolder:
         ]
         if changes:
             raise UserError(
-                f"{self.path} holds a suite that differs in {'; '.join(changes)}. "
+                f"{self.path} holds a suite that differs in {'; '.join(changes[:8])}. "
                 "Choose another --workdir, or repeat that suite's settings."
             )
         return dataclasses.replace(

@@ -4,12 +4,8 @@ METHODS = {
     **{"pib_routed": "PIB (routed)", "pib": "PIB", "vpt": "VPT-Deep", "vpt_shallow": "VPT-Shallow"},
     **{"linear": "Linear", "full": "Full", "bias": "Bias", "lora": "LoRA", "adapter": "Adapter"},
     **{"ssf": "SSF", "adapter_plus": "Adapter+", "vfpt": "VFPT", "pace": "PACE"},
-    **{
-        "dora": "DoRA",
-        "convpass": "Convpass",
-        "fact": "FacT",
-        "vpt_published": "VPT-Deep, own recipe",
-    },
+    **{"dora": "DoRA", "convpass": "Convpass", "fact": "FacT"},
+    "vpt_published": "VPT-Deep, own recipe",
     **{f"with_{part}": f"+ {part}" for part in ("compression", "sufficiency", "path", "routing")},
 }
 

@@ -9,11 +9,14 @@ from typing import NamedTuple
 from pib_jax import outputs
 from pib_jax.data.benchmarks.tasks import VTAB_GROUPS
 from pib_jax.pages import text
+from pib_jax.suite import published, tables
 from pib_jax.suite.plan import Cell, Column
 from pib_jax.suite.results import Results
 
 _PARTS = {"Comp.": "compression", "Suff.": "sufficiency", "Path": "path", "Routing": "routing"}
 _MOST_UPRIGHT = 6  # With more columns of scores, their headings are turned.
+
+_Section = list[list[str]]
 
 
 class _Heading(NamedTuple):
@@ -28,27 +31,29 @@ def write(results: Results, path: Path) -> None:
     lines += _by_task(results)
     if results.means:
         lines += _by_group(results)
+    lines += _differences(results)
+    for number, name in enumerate(results.other_tests, 1):
+        lines += _by_task(results, name, f"-test{number}")
     outputs.write(path, "\n".join([*lines, ""]))
 
 
-def _by_task(results: Results) -> list[str]:
-    """As the paper's Tables S1 to S3."""
+def _headings(results: Results) -> list[_Heading]:
     plan, headings = results.plan, list[_Heading]()
     order = {task: place for place, task in enumerate(VTAB_GROUPS)}
     tasks = sorted(plan.tasks, key=lambda task: order.get(task, len(order)))
     for group, members in itertools.groupby(tasks, lambda t: VTAB_GROUPS.get(t, "").capitalize()):
         headings += [_Heading(group, plan.shown(task), task) for task in members]
         headings += [_Heading(group, "Mean", group)] * (group in results.means)
-    headings += _overall(results)
-    scores = _cells(results, headings, decimals=1, spread=len(headings) <= _MOST_UPRIGHT)
-    rows = [[_name(results, c), _millions(results, c), *scores[c]] for c in plan.columns]
-    theirs = []
-    for method, figures in results.published.items():
-        cells = (f"{figures[h.row]:.1f}" if h.row in figures else "--" for h in headings)
-        theirs.append([text.latex(f"{method} (published)"), "", *cells])
-    caption = "Parameters are in millions, with the head, and averaged over the tasks."
-    caption += " Published figures were not measured here, and are never bold." * bool(theirs)
-    return _table(results, "", ["Method", "Params (M)"], headings, [theirs, rows], caption)
+    return headings + _overall(results)
+
+
+def _by_task(results: Results, other_test: str = "", suffix: str = "") -> list[str]:
+    """As the paper's Tables S1 to S3."""
+    headings, leading = _headings(results), ["Method", "Params (M)"]
+    scores = _cells(results, headings, 1, len(headings) <= _MOST_UPRIGHT, other_test)
+    rows = [[_name(results, c), _millions(results, c), *scores[c]] for c in results.plan.columns]
+    note = "Parameters are in millions, with the head, and averaged over the tasks."
+    return _table(results, suffix, leading, headings, rows, 1, note, other_test)
 
 
 def _by_group(results: Results) -> list[str]:
@@ -60,7 +65,26 @@ def _by_group(results: Results) -> list[str]:
     scores = _cells(results, headings, decimals=2, spread=True)
     dots = {c: [r"$\bullet$" * (part in parts[c]) for part in marked.values()] for c in columns}
     rows = [[_name(results, c), *dots[c], *scores[c]] for c in columns]
-    return _table(results, "-means", ["Method", *marked], headings, [rows], "")
+    return _table(results, "-means", ["Method", *marked], headings, rows, 2)
+
+
+def _differences(results: Results) -> list[str]:
+    """Intervals are too wide for a column each, so here the tasks are rows."""
+    plan = results.plan
+    if not (rivals := [column for column in plan.columns if column.method != results.baseline]):
+        return []
+
+    def row(name: str, label: str) -> list[str]:
+        gaps = (tables.interval(results.difference(name, column)) for column in rivals)
+        return [*map(text.latex, (label, *gaps))]
+
+    tasks = [row(h.row, h.label) for h in _headings(results) if h.row in plan.tasks]
+    sections = [tasks, [row(name, name) for name in results.means]]
+    header = ["Task", *(_name(results, column) for column in rivals)]
+    caption = f"Difference from {plan.shown(results.baseline)}, in points. {tables.PAIRED}"
+    notes = results.without_paths(f"{results.describe_measures()} {results.describe_runs()}")
+    label, spans = f"{plan.label}-differences", [("", len(header))]
+    return text.latex_float(caption, label, spans, header, sections, notes=notes)
 
 
 def _overall(results: Results) -> list[_Heading]:
@@ -86,12 +110,12 @@ def _millions(results: Results, column: Column) -> str:
 
 
 def _cells(
-    results: Results, headings: Sequence[_Heading], decimals: int, spread: bool
+    results: Results, headings: Sequence[_Heading], decimals: int, spread: bool, test: str = ""
 ) -> dict[Column, list[str]]:
     """A score that lacks a seed is left out, and scores that print alike are all bold."""
     columns, cells = results.plan.columns, dict[Column, list[str]]()
     for heading in headings:
-        seeds = {column: [*results.scores(heading.row, column).values()] for column in columns}
+        seeds = {c: [*results.scores(heading.row, c, test).values()] for c in columns}
         whole = {c: got for c, got in seeds.items() if len(got) == len(results.plan.seeds)}
         means = {column: round(statistics.fmean(got), decimals) for column, got in whole.items()}
         for column in columns:
@@ -104,27 +128,50 @@ def _cells(
     return cells
 
 
+def _beside_published(
+    results: Results, leading: int, headings: Sequence[_Heading], ours: _Section, decimals: int
+) -> list[_Section]:
+    """Each protocol under a heading of its own."""
+    titles = {False: "Published, under another or an unchecked protocol"}
+    titles[True] = "Published, under this table's protocol"
+    sections: dict[str, _Section] = {title: [] for title in titles.values()}
+    for method, figures in results.published.items():
+        cells = (f"{figures[h.row]:.{decimals}f}" if h.row in figures else "--" for h in headings)
+        row = [text.latex(f"{method} (published)"), *[""] * (leading - 1), *cells]
+        sections[titles[published.shares_protocol(method, results.plan)]].append(row)
+    return [
+        [[rf"\multicolumn{{{leading + len(headings)}}}{{l}}{{\emph{{{title}}}}}"], *rows]
+        for title, rows in (sections | {"Measured here": ours}).items()
+        if rows
+    ]
+
+
 def _table(
     results: Results,
     suffix: str,
     leading: Sequence[str],
     headings: Sequence[_Heading],
-    sections: Sequence[Sequence[Sequence[str]]],
-    note: str,
+    rows: _Section,
+    decimals: int,
+    note: str = "",
+    other_test: str = "",
 ) -> list[str]:
-    plan = results.plan
+    plan, sections, sources = results.plan, [rows], ""
+    if results.published and not other_test:
+        sections = _beside_published(results, len(leading), headings, rows, decimals)
+        sources = published.describe(results.published, plan)
     labels = [*map(text.latex, (*leading, *(heading.label for heading in headings)))]
     if len(headings) > _MOST_UPRIGHT:
         labels[1:] = (rf"\rotatebox{{90}}{{{label}}}" for label in labels[1:])
     spans = [("", len(leading))]
     spans += [(group, len([*same])) for group, same in itertools.groupby(h.group for h in headings)]
     seeds = f"the mean of {len(plan.seeds)} seeds" if len(plan.seeds) > 1 else "from one seed"
-    if any(r"\pm" in cell for section in sections for row in section for cell in row):
+    if any(r"\pm" in cell for row in rows for cell in row):
         seeds += " ± their standard deviation"
-    split = "Test" if plan.scored_split == "test" else "Validation"
-    note = f"{results.describe_measures()} {note}".lstrip()
-    caption = (
-        f"{split} {results.measure()} (%), {seeds}, with the best in bold. "
-        f"{note} {results.describe_trained()}"
-    )
-    return text.latex_float(caption, f"{plan.label}{suffix}", spans, labels, sections)
+    score = f"{'Test' if plan.scored_split == 'test' else 'Validation'} {results.measure()}"
+    if other_test:
+        score = f"{results.measure('', other_test).capitalize()} on {other_test}"
+    caption = f"{score} (%), {seeds}, with the best {'measured one ' * bool(sources)}in bold."
+    notes = f"{results.describe_measures(other_test)} {note} {results.describe_runs()} {sources}"
+    caption, notes = results.without_paths(caption), results.without_paths(notes)
+    return text.latex_float(caption, f"{plan.label}{suffix}", spans, labels, sections, notes=notes)

@@ -14,10 +14,11 @@ from ml_collections import ConfigDict
 
 from pib_jax.config.keys import KEYS, SUITE_KEYS
 from pib_jax.config.presets import Presets, Settings, presets_to_store
-from pib_jax.data.benchmarks.tasks import TASKS
+from pib_jax.data.benchmarks.tasks import TASKS, VTAB_GROUPS
 from pib_jax.pipeline.request import run_config
 from pib_jax.store.settings import LOCATIONS
 from pib_jax.suite import names as usual_names
+from pib_jax.suite.by_task import Rows, columns_of, row_for
 
 RATE = "train.learning_rate"
 Grid = dict[str, tuple[Any, ...]]
@@ -82,6 +83,8 @@ class Plan:
     # By arm: other presets than the suite's, and more that its runs' folders are named for.
     own_presets: dict[str, Presets] = dataclasses.field(default_factory=dict)
     name_parts: dict[str, Settings] = dataclasses.field(default_factory=dict)
+    # The rows of `suite.by_task`: by arm, and under "" for the arms without a table of their own.
+    by_task: dict[str, Rows] = dataclasses.field(default_factory=dict)
 
     @property
     def columns(self) -> list[Column]:
@@ -92,9 +95,33 @@ class Plan:
     def searched_keys(self) -> list[str]:
         return [*dict.fromkeys(key for arm in self.arms for key in self.grid_of(arm))]
 
-    def grid_of(self, arm: str) -> Grid:
+    @property
+    def tabled_keys(self) -> list[str]:
+        return [*dict.fromkeys(key for arm in self.arms for key in columns_of(self.table_of(arm)))]
+
+    def table_of(self, arm: str) -> Rows:
+        return self.by_task.get(arm) or self.by_task.get("", {})
+
+    def row_of(self, arm: str, task: str) -> Settings:
+        """What the arm's table sets on this task."""
+        rows = self.table_of(arm)
+        return row_for(rows, task, self.tasks[task]) if rows else {}
+
+    def asked_grid(self, arm: str) -> Grid:
         own = self.own_grids.get(arm)
         return grid_from(grid_keys(self.grid) | own) if own else self.grid
+
+    def grid_of(self, arm: str) -> Grid:
+        """What its table sets is not searched."""
+        tabled = columns_of(self.table_of(arm))
+        return {key: values for key, values in self.asked_grid(arm).items() if key not in tabled}
+
+    @property
+    def on_vtab(self) -> bool:
+        """Whether every run has a VTAB-1k task, with its own 800 and 200 images."""
+        tables = self.settings, self.grid, self.sweep, *self.arms.values()
+        cut = any(table.get(key) for table in tables for key in ("data.shots", "data.folds"))
+        return self.tasks.keys() <= VTAB_GROUPS.keys() and not cut
 
     def choices(self, cell: Cell) -> list[Settings]:
         return _product(self.grid_of(cell.column.method))
@@ -136,38 +163,50 @@ class Plan:
     def finals(self, cell: Cell, choice: Settings) -> list[Trial]:
         return [self._trial(cell, "final", choice, seed) for seed in self.seeds]
 
-    def describe_protocol(self) -> str:
-        kept = "its last epoch"
-        if self.protocol == "paper" and self.settings.get("train.select") != "last":
-            kept = "its best validation epoch"
-        name, split = {
-            "paper": ("the paper's" + ", but for the kept epoch" * ("last" in kept), "training"),
-            "vtab": ("VTAB's", "training and validation"),
-        }[self.protocol]
-        searches = {arm: self._describe_search(arm) for arm in self.arms}
+    @property
+    def keeps_last(self) -> bool:
+        return self.protocol == "vtab" or self.settings.get("train.select") == "last"
+
+    def describe_protocol(self, official: bool = True) -> str:
+        """Only `official` data has VTAB-1k's numbers of images."""
+        counted = official and self.on_vtab
+        kept = "its last epoch" if self.keeps_last else "its best validation epoch"
+        if self.protocol == "vtab":
+            name = "VTAB's" + ", as in most published tables" * counted
+            images = f"{'all 1,000' if counted else 'the'} training and validation images"
+        else:
+            name = "the PIB paper's" + ", but for the kept epoch" * self.keeps_last
+            images = f"the {'800 ' * counted}training images"
+        searches = {self.shown(arm): self._describe_search(arm) for arm in self.arms}
         search = " ".join(f"{arm} {text}." for arm, text in searches.items())
-        if len(set(searches.values())) == 1:
-            grid = self.grid_of(arm := next(iter(self.arms)))
-            search = f"Every method {searches[arm]}."
-            if size_of(grid) == 1:
-                search = f"No search{f' ({describe(_product(grid)[0])})' if grid else ''}."
-        return (
-            f"Protocol: {name}. {search} Each final run (seeds {', '.join(map(str, self.seeds))}) "
-            f"learns from the {split} images and keeps {kept}."
+        if len(texts := set(searches.values())) == 1:
+            search = f"Every method {texts.pop()}."
+        if any(size_of(self.grid_of(arm)) > 1 for arm in self.arms):
+            search += (
+                f" A search run learns from the {'800 ' * counted}training images, and is scored "
+                f"on the {'200 ' * counted}validation images."
+            )
+        final = f"Each final run (seeds {', '.join(map(str, self.seeds))}) learns from {images}"
+        unlike = " Most published tables train on all 1,000, which gives about two points more."
+        return f"Protocol: {name}. {search} {final} and keeps {kept}." + unlike * (
+            counted and self.protocol != "vtab"
         )
 
     def _describe_search(self, arm: str) -> str:
         grid, seeds = self.grid_of(arm), len(self.search_seeds)
+        tabled = ", ".join(columns_of(self.table_of(arm)))
+        table = f"takes {tabled} for each task from a table, and " * bool(tabled)
         if size_of(grid) == 1:
-            return f"has no search{f' ({describe(_product(grid)[0])})' if grid else ''}"
+            return f"{table}has no search{f' ({describe(_product(grid)[0])})' if grid else ''}"
         runs = f"{self.survivors(arm) * seeds} runs"
         if self.survivors(arm) < size_of(grid):
             runs = f"{size_of(grid) * seeds} runs of a fifth of the epochs and then {runs}"
         values = "; ".join(f"{key} in {', '.join(map(show, v))}" for key, v in grid.items())
-        return f"searches {values} on the validation split, with {runs} per task"
+        return f"{table}searches {values}, with {runs} per task"
 
     def _trial(self, cell: Cell, stage: str, choice: Settings, seed: int) -> Trial:
-        own = {**self.arms[cell.column.method], **dict(cell.column.swept), **choice, "seed": seed}
+        own = self.arms[cell.column.method] | self.row_of(cell.column.method, cell.task)
+        own |= {**dict(cell.column.swept), **choice, "seed": seed}
         if stage != "final":
             own["train.test"] = False
         if stage == "short":

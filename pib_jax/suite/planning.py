@@ -1,17 +1,19 @@
 """From what a user set to a checked `Plan`. Imports no JAX."""
 
+import dataclasses
 import itertools
 import re
 from pathlib import Path
 from typing import Any
 
 from pib_jax.config.keys import GRID_KEYS, KEYS, SUITE_KEYS
-from pib_jax.config.presets import METHODS, Settings
+from pib_jax.config.presets import BASELINES, METHODS, Settings
 from pib_jax.data import catalog
 from pib_jax.data.benchmarks.tasks import BENCHMARKS, TASKS
 from pib_jax.errors import UserError, unknown_choice
 from pib_jax.pipeline.request import run_config
 from pib_jax.store.settings import LOCATIONS
+from pib_jax.suite import by_task
 from pib_jax.suite.plan import RATE, Plan, grid_from, in_order, size_of
 
 _MOST_RUNS = 100_000  # The largest bundled suite has under 2,000.
@@ -29,14 +31,16 @@ def make_plan(given: Settings) -> Plan:
     settings = {name: value for name, value in given.items() if name not in SUITE_KEYS}
     method, seed = settings.pop("method", None), settings.pop("seed", 0)
     source = settings.pop("data.source", "")
-    protocol = suite["protocol"] or SUITE_KEYS["suite.protocol"].default
 
     arms = _arms(suite["methods"], suite["arms"] or {}, method)
     own = {name: {k: arm.pop(k) for k in GRID_KEYS if k in arm} for name, arm in arms.items()}
+    tables = {name: arm.pop("suite.by_task", "") for name, arm in arms.items()}
     rates = suite["learning_rates"]
     if rates is None and RATE not in settings and settings.get("recipe") != "release":
         taken = any(RATE in t for t in (*arms.values(), suite["sweep"] or {}))
         rates = () if taken else SUITE_KEYS["suite.learning_rates"].default
+        if rates and settings.get("recipe") == "vpt":  # SGD needs far higher ones.
+            rates = BASELINES["vpt_published"]["suite.learning_rates"]
     grid = grid_from({"suite.learning_rates": rates, "suite.search": suite["search"]})
     sweep = suite["sweep"] or {}
     if suite["seeds"] is None and seed:
@@ -53,7 +57,7 @@ def make_plan(given: Settings) -> Plan:
     settings |= {name: where[name] for name in _PATHS if name in settings}  # Now absolute.
     plan = Plan(
         settings=settings,
-        protocol=protocol,
+        protocol=suite["protocol"] or "auto",
         tasks=tasks,
         arms=arms,
         sweep={name: in_order(values) for name, values in sweep.items()},
@@ -61,9 +65,17 @@ def make_plan(given: Settings) -> Plan:
         baseline=suite["baseline"] or "",
         own_grids={name: keys for name, keys in own.items() if keys},
         early_stopping=bool(suite["early_stopping"]),
+        by_task={
+            arm: by_task.read(path)
+            for arm, path in (tables | {"": suite["by_task"]}).items()
+            if path
+        },
         **presentation(given),
         **seeds,
     )
+    if plan.protocol == "auto":
+        as_published = plan.on_vtab and not _needs_validation(plan)
+        plan = dataclasses.replace(plan, protocol="vtab" if as_published else "paper")
     _check(plan)
     return plan
 
@@ -91,11 +103,29 @@ def check_size(plan: Plan) -> None:
         )
 
 
+def check_rows(plan: Plan) -> None:
+    """No task may fall back on a default that its table was to replace."""
+    for arm, task in itertools.product(plan.arms, plan.tasks):
+        row = plan.row_of(arm, task)
+        for key in plan.asked_grid(arm).keys() - plan.grid_of(arm).keys() - row.keys():
+            raise UserError(
+                f"The table of suite.by_task gives {key} in place of a search, but not for {task}."
+            )
+
+
+def _needs_validation(plan: Plan) -> bool:
+    return plan.settings.get("train.select") == "best" or plan.scored_split == "val"
+
+
 def _check(plan: Plan) -> None:
     check_size(plan)
+    check_rows(plan)
     if len(plan.sweep) > 1:
         raise UserError(f"suite.sweep takes one key, not {', '.join(plan.sweep)}.")
-    by_arm = [[*plan.grid_of(name), *plan.sweep, *arm] for name, arm in plan.arms.items()]
+    by_arm = [
+        [*plan.grid_of(name), *plan.sweep, *{*arm, *by_task.columns_of(plan.table_of(name))}]
+        for name, arm in plan.arms.items()
+    ]
     varied = [name for names in by_arm for name in names]
     for name in (*plan.settings, *varied):
         if name in _PER_TRIAL and plan.settings.get(name) != KEYS[name].default:
@@ -108,9 +138,7 @@ def _check(plan: Plan) -> None:
                 f"{name} is set by more than one of the search, suite.sweep and the methods. "
                 "Leave it to one of them."
             )
-    if plan.protocol == "vtab" and (
-        plan.settings.get("train.select") == "best" or plan.scored_split == "val"
-    ):
+    if plan.protocol == "vtab" and _needs_validation(plan):
         raise UserError(
             "suite.protocol=vtab trains on the validation images, so they can neither choose an "
             "epoch nor give a score. Leave out train.select and train.test."
@@ -125,6 +153,8 @@ def _arms(
         names = tuple(defined) or alone or SUITE_KEYS["suite.methods"].default
     if not names:
         raise UserError("suite.methods is empty. Give one method or more.")
+    baselines = {name: arm for name, arm in BASELINES.items() if name not in METHODS}
+    defined = defined | {name: arm | defined.get(name, {}) for name, arm in baselines.items()}
     for name in names:
         if name not in defined and name not in METHODS:
             raise unknown_choice("method", name, dict.fromkeys([*defined, *METHODS]))

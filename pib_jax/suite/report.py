@@ -64,7 +64,8 @@ def _search_table(results: Results) -> tables.Table:
             won = choice == results.winner(cell)
             row.append(html.tag("strong" if won else "span", html.join(links, ", ")))
         rows.append(row)
-    caption = f"The winner is bold. No search run scores the test split. {plan.describe_protocol()}"
+    caption = "The winner is bold. No search run scores the test split. "
+    caption += results.describe_protocol()
     caption += " The short runs are in brackets." * plan.early_stopping
     title = f"The search: validation {results.search_measure()}, %"
     return tables.Table(title, caption, ["Task", "Method", *points], [rows]).without_paths(results)

@@ -160,6 +160,7 @@ class Results:
     def published(self) -> dict[str, dict[str, float]]:
         """By method and row, where every run of the task had the published set-up."""
         unlike = {t.cell.task for t, result in self.finished() if not published.comparable(result)}
+        unlike |= {t.cell.task for t, _ in self.finished() if t.settings.get("data.shots")}
         fits = {trial.cell.task for trial, _ in self.finished()} - unlike
         table = {}
         for method, figures in published.PUBLISHED.items():
@@ -168,6 +169,23 @@ class Results:
             if shown:
                 table[method] = shown | {row: v for row, v in rows.items() if v is not None}
         return table
+
+    def describe_protocol(self) -> str:
+        return self.plan.describe_protocol(all(r["data"]["official"] for _, r in self.finished()))
+
+    def describe_runs(self) -> str:
+        """What every caption says."""
+        parts = self.describe_protocol(), self.describe_inputs(), self.describe_trained()
+        return " ".join([*parts, *self._mixed_code()])
+
+    def _mixed_code(self) -> list[str]:
+        """A suite of release 0.3.0 or earlier went on with an edited file."""
+        versions: dict[str, set[str]] = {}
+        for result in (outcome.result for outcome in self.outcomes() if outcome.result):
+            for name, kept in result.get("extensions", {}).items():
+                versions.setdefault(name, set()).add(kept["sha256"])
+        mixed = {name: len(found) for name, found in versions.items() if len(found) > 1}
+        return [f"The runs of {name} mix {n} versions of its file." for name, n in mixed.items()]
 
     def describe_inputs(self) -> str:
         results = [result for _, result in self.finished()]
@@ -189,7 +207,7 @@ class Results:
         )
 
     def warnings(self) -> list[str]:
-        notes, seeds = [], len(self.plan.seeds)
+        notes, seeds = self._mixed_code(), len(self.plan.seeds)
         for column in self.plan.columns:
             counts = {task: len(self.scores(task, column)) for task in self.plan.tasks}
             missing = [f"{task} ({n} of {seeds} seeds)" for task, n in counts.items() if n < seeds]
@@ -256,16 +274,20 @@ def _trained(settings: Settings) -> list[str]:
 
 def mixed_data(plan: Plan, seen: list[tuple[str, DataRecord]]) -> str | None:
     """Why these tasks' `data` records cannot stand in one table, if they cannot."""
-    varied = {
-        key for table in (*plan.arms.values(), plan.searched_keys, plan.sweep) for key in table
-    }
+    tables = *plan.arms.values(), plan.searched_keys, plan.tabled_keys, plan.sweep
+    varied = {key for table in tables for key in table}
     fingerprints: dict[str, str] = {}
     if not varied & {"data.split_seed", "data.val_fraction", "data.test_fraction"}:
         for task, data in seen:
             if fingerprints.setdefault(task, data["fingerprint"]) != data["fingerprint"]:
                 return f"The data of {task} is not the same for all of the suite's runs."
-    lossy = [task for task, data in seen if data["variant"] == "vtab-1k-jpeg"]
-    exact = [task for task, _ in seen if task in VTAB_GROUPS and task not in lossy]
+    return mixed_pixels([(task, data["variant"]) for task, data in seen])
+
+
+def mixed_pixels(variants: list[tuple[str, str]]) -> str | None:
+    """The same, from tasks and their data's variants alone."""
+    lossy = [task for task, variant in variants if variant == "vtab-1k-jpeg"]
+    exact = [task for task, _ in variants if task in VTAB_GROUPS and task not in lossy]
     if lossy and exact:
         return (
             f"{lossy[0]} is from the JPEG folder release and {exact[0]} has the original pixels, "

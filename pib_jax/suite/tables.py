@@ -11,6 +11,10 @@ from pib_jax.suite import means, measures, published
 from pib_jax.suite.plan import RATE, Cell, Column, show
 from pib_jax.suite.results import Outcome, Results
 
+PAIRED = (
+    "Paired by seed, with Student's 95% interval. The interval covers the chance in training, not "
+    "in the choice of images or tasks."
+)
 _COPIED = ("learning_rate", "test_accuracy", "val_accuracy", "trainable_parameters")
 _MEASURE_CELLS = {"balanced accuracy": "balanced_accuracy", "score": "mixed"}
 
@@ -33,7 +37,7 @@ def main_tables(results: Results) -> list[Table]:
     """The headline scores, and the paired differences if there are any."""
     plan, columns = results.plan, results.plan.columns
     split = {"test": "Test", "val": "Validation"}[plan.scored_split]
-    setting = f"{plan.describe_protocol()} {results.describe_inputs()} {results.describe_trained()}"
+    setting = results.describe_runs()
     measured = f"{results.describe_measures()} {setting}".lstrip()
 
     def sections(cells: Callable[..., list[str]], *more: str) -> list[list[list[str]]]:
@@ -49,14 +53,14 @@ def main_tables(results: Results) -> list[Table]:
 
     blanks = [""] * len(results.published)
     footer = [["Trainable parameters", *(_parameters(results, c) for c in columns), *blanks]]
-    if plan.own_grids:
+    if plan.own_grids or plan.by_task:
         footer.append(["Search runs per task", *(_budget(results, c) for c in columns), *blanks])
     header = ["Task", *(column.name for column in columns)]
     caption = (
         f"Mean ± standard deviation over {len(plan.seeds)} seed(s); † marks a cell with an "
         f"outlier. Trainable parameters include the head. {measured}"
     )
-    caption += f" {published.SOURCES}" * bool(results.published)
+    caption += f" {published.describe(results.published, plan)}" * bool(results.published)
     whole = header + [f"{method} (published)" for method in results.published]
     tables = [
         Table(f"{split} {results.measure()}, %", caption, whole, [*sections(accuracies), footer])
@@ -70,10 +74,9 @@ def main_tables(results: Results) -> list[Table]:
         tables.append(
             Table(
                 f"Difference from {results.baseline}, in points",
-                "Paired by seed, with Student's 95% interval. The interval covers the chance in "
-                f"training, not in the choice of images or tasks. {measured}",
+                f"{PAIRED} {measured}",
                 ["Task", *(column.name for column in rivals)],
-                sections(lambda row: [_interval(results.difference(row, c)) for c in rivals]),
+                sections(lambda row: [interval(results.difference(row, c)) for c in rivals]),
             )
         )
     return [table.without_paths(results) for table in tables]
@@ -91,7 +94,7 @@ def seed_table(
         names = (plain(results.without_paths(n)) for n in (cell.task, cell.column.name, *chosen))
         rows.append([*names, *(shown or [""] * len(plan.seeds))])
     header = ["Task", "Method", *plan.searched_keys, *(f"Seed {seed}" for seed in plan.seeds)]
-    caption = f"Each score leads to its run folder. {plan.describe_protocol()}"
+    caption = f"Each score leads to its run folder. {results.describe_protocol()}"
     return Table("Every seed", caption, header, [rows]).without_paths(results)
 
 
@@ -112,7 +115,7 @@ def _spread(scores: dict[int, float], seeds: int) -> str:
     return cell + " †" * bool(means.outliers(scores))
 
 
-def _interval(difference: means.Difference | None) -> str:
+def interval(difference: means.Difference | None) -> str:
     if difference is None:
         return "missing"
     ends = " ({:+.2f} to {:+.2f})".format(*difference.interval) if difference.interval else ""
@@ -179,7 +182,8 @@ def write_latex(results: Results, path: Path) -> None:
 
 def write_csvs(results: Results, folder: Path) -> None:
     plan, leading = results.plan, ["task", "method", "seed"]
-    varied = [key for key in (*plan.sweep, *plan.searched_keys) if key != RATE]
+    keys = dict.fromkeys([*plan.sweep, *plan.searched_keys, *plan.tabled_keys])
+    varied = [key for key in keys if key not in (RATE, "method")]
 
     def short(cell: object) -> object:
         return results.without_paths(cell) if isinstance(cell, str) else cell
@@ -251,4 +255,5 @@ def _summary(results: Results) -> Iterator[list[object]]:
             ]
         for method, figures in results.published.items():
             if row in figures:
-                yield [row, f"{method} (published)", "test", figures[row], *[None] * 8, "accuracy"]
+                last = published.protocol_of(method, plan), "accuracy"
+                yield [row, f"{method} (published)", "test", figures[row], *[None] * 7, *last]

@@ -36,6 +36,7 @@ from pib_jax.suite.folder import SuiteFolder, possible_trials
 from pib_jax.suite.plan import Cell, Plan, Trial, shared_choices
 from pib_jax.suite.results import mixed_data
 from pib_jax.suite.reuse import FinishedRuns, copy_run
+from pib_jax.suite.sameness import require_same_code
 
 logger = logging.getLogger(__name__)
 
@@ -125,6 +126,7 @@ class Worker:
 
     def work(self, cells: list[Cell], stop_at: tuple[type[Exception], ...] = ()) -> None:
         """Any error but those of `stop_at` is recorded as the failure of one trial."""
+        require_same_code(self._folder, self._plan)  # A job reads the files when it starts.
         for trial in self._claim(cells):
             began = time.perf_counter()
             logger.info("Starting %s.", trial)

@@ -226,7 +226,11 @@ def test_the_files_of_a_diagnosis(report):
         np.mean(seeds),
         max(seeds),
     ]
-    assert len(rows(report / "robustness.csv")) == 5 * 16
+    clean, noisy, *_ = damaged = rows(report / "robustness.csv")
+    share = 100 * float(noisy["accuracy"]) / float(clean["accuracy"])
+    assert len(damaged) == 5 * 16 and float(noisy["share_of_clean"]) == pytest.approx(share)
+    page = (report / "report.html").read_text("utf-8")
+    assert "needs three seeds" in page and ">apart<" not in page
     assert len(list((report / "figures").iterdir())) == 10 * 3
     assert (report / "figures" / "1-prompt_maps.pdf").read_bytes().startswith(b"%PDF")
 

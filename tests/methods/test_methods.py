@@ -17,7 +17,7 @@ from pib_jax.config.keys import KEYS
 from pib_jax.engine.devices import first_copy
 from pib_jax.inputs import InputSpec
 from pib_jax.main import main
-from pib_jax.methods import adapter_plus, pace, vfpt
+from pib_jax.methods import adapter_plus, convpass, dora, fact, pace, vfpt
 from pib_jax.models.backbone import load_backbone
 from pib_jax.models.classifier import Classifier
 
@@ -160,7 +160,10 @@ def test_paces_step_is_two_noisy_passes_of_a_textbook_vit(toy_settings):
     assert report.totals["train_loss"] == pytest.approx(task + distance / 2, rel=1e-4)
 
 
-@pytest.mark.parametrize("name", PARTS)
+LATER = {"dora": dora.DoRA, "convpass": convpass.Convpass, "fact": fact.FacT}
+
+
+@pytest.mark.parametrize("name", PARTS | LATER)
 def test_a_bundled_method_imports_only_public_names_and_has_its_keys_defaults(name):
     tree = ast.parse((toys.ROOT / "pib_jax" / "methods" / f"{name}.py").read_text())
     modules = {a.name for n in ast.walk(tree) if isinstance(n, ast.Import) for a in n.names}
@@ -170,7 +173,7 @@ def test_a_bundled_method_imports_only_public_names_and_has_its_keys_defaults(na
     own = {
         key.rsplit(".")[-1]: KEYS[key].default for key in KEYS if key.startswith(f"peft.{name}.")
     }
-    assert own == dataclasses.asdict(PARTS[name]())
+    assert own == dataclasses.asdict((PARTS | LATER)[name]())
 
 
 @pytest.mark.heavy

@@ -82,7 +82,7 @@ def test_the_dry_run_lists_all_19_tasks_and_writes_nothing(tmp_path, capsys):
         main(["suite", "--config=vtab", f"--workdir={tmp_path}", "--dry_run", "--no_estimate"]) == 0
     )
     *lines, protocol, total = capsys.readouterr().out.splitlines()
-    assert total == "228 runs to do: 114 search and 114 final." and "the paper's" in protocol
+    assert total == "228 runs to do: 114 search and 114 final." and "all 1,000" in protocol
     assert len({line.split(",")[0] for line in lines}) == 19 and not list(tmp_path.iterdir())
 
 

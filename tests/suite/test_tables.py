@@ -38,7 +38,7 @@ def write(path, score, settings, **changes):
             result["headline"] = RECORD["headline"] | {"value": accuracy}
             result["data"] = RECORD["data"] | {"fingerprint": trial.cell.task}
             for name, change in changes.items():
-                result[name] = result[name] | change if isinstance(change, dict) else change
+                result[name] = result.get(name, {}) | change if isinstance(change, dict) else change
             folder.run(trial).write("result.json", result)
     report.write_all(Results(folder, plan), path)
     lines = (path / "summary.csv").read_text(encoding="utf-8").splitlines()
@@ -58,6 +58,8 @@ def test_the_papers_figures_give_the_papers_means(tmp_path):
         "PIB (published)": (82.98, 85.83, 63.18, 77.33, 75.24),
         "PIB release (published)": (83.28, 84.89, 61.70, 76.62, 74.53),
         "VPT-Deep (published)": (78.49, 82.43, 55.00, 71.97, 69.43),
+        "HST (published)": (82.83, 87.13, 64.45, 78.13, 75.99),
+        "GPS (published)": (83.74, 86.78, 61.89, 77.47, 75.18),
         "Linear (published)": (68.93, 77.15, 26.85, 57.64, 52.94),
     }.items():
         assert [float(summary[n, method]["mean"]) for n in names] == pytest.approx(
@@ -112,6 +114,7 @@ def test_an_outlier_is_flagged_and_kept(tmp_path):
     "change",
     [
         {"image_size": 112},
+        {"blocks": 6},
         {"backbone": {"name": "mae_b16"}},
         {"data": {"fingerprint": "a", "variant": "vtab-1k-jpeg", "official": True}},
         {"data": {"fingerprint": "a", "variant": "tfds", "official": False}},
@@ -119,7 +122,7 @@ def test_an_outlier_is_flagged_and_kept(tmp_path):
 )
 def test_published_figures_stand_only_beside_their_own_set_up(tmp_path, change):
     write(tmp_path, papers, {"suite.tasks": VTAB[:1]}, **change)
-    assert "published" not in (tmp_path / "table.md").read_text().lower()
+    assert "(published)" not in (tmp_path / "table.md").read_text()
 
 
 def test_data_variants_are_never_mixed(tmp_path):
@@ -174,7 +177,7 @@ def test_few_cells_of_ordinary_seeds_get_the_outliers_mark(seeds, spread):
 
 def test_every_table_says_what_trained(tmp_path):
     write(tmp_path, papers, {"suite.tasks": ("vtab/svhn", "vtab/dtd"), "recipe": "release"})
-    for name, tables in {"table.md": 2, "table.tex": 2, "paper.tex": 2, "report.html": 2}.items():
+    for name, tables in {"table.md": 2, "table.tex": 2, "paper.tex": 3, "report.html": 2}.items():
         page = (tmp_path / name).read_text(encoding="utf-8")
         assert page.count("every method trains deep prompts, SSF (on SVHN)") == tables
     write(tmp_path, papers, {"suite.tasks": VTAB[:1], "suite.methods": ("vpt", "pib", "full")})
@@ -199,7 +202,7 @@ def test_the_papers_table_has_methods_as_rows_and_no_warning(tmp_path):
         "suite.label": "a",
     }
     write(tmp_path, score, settings, trainable_parameters=1_234_567)
-    first, second = (
+    first, second, _ = (
         (tmp_path / "paper.tex").read_text(encoding="utf-8").split(r"\begin{table*}")[1:]
     )
     rows = body(first)
@@ -215,7 +218,7 @@ def test_the_ladder_marks_the_parts_of_each_row(tmp_path):
     write(tmp_path, papers, read_config("ladder"))
     rows = body((tmp_path / "paper.tex").read_text(encoding="utf-8").split(r"\begin{table*}")[2])
     assert rows["Method"][:5] == ["Comp.", "Suff.", "Path", "Routing", "Natural"]
-    assert [row.count(r"$\bullet$") for row in rows.values()][1:] == [0, 1, 2, 3, 4]
+    assert [row.count(r"$\bullet$") for row in rows.values()][-5:] == [0, 1, 2, 3, 4]
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,17 @@ def find_task(source: str, folder: Path) -> Callable[[], Listing] | None:
     return _unpacked(name, folder) or from_tfds
 
 
+def variant_of(source: str, folder: Path) -> str:
+    """Of a VTAB-1k task, without opening an image. Empty if it is missing or cannot be read."""
+    try:
+        read = find_task(source, folder)
+        if getattr(read, "func", None) is tfds.read_vtab:  # Its listing takes minutes.
+            return "tfds"
+        return read().variant if read else ""
+    except UserError:
+        return ""
+
+
 def read_task(source: str, folder: Path, manual_dir: Path | None = None) -> Listing:
     """Reads a task, after building it if it is not there."""
     if (read := find_task(source, folder)) is None:

@@ -10,7 +10,7 @@ from typing import Any
 from pib_jax.storage import check_format
 from pib_jax.store.migrations import headline, records, thresholds
 
-RUN_FORMAT, CHECKPOINT_FORMAT, SUITE_FORMAT = 3, 4, 4
+RUN_FORMAT, CHECKPOINT_FORMAT, SUITE_FORMAT = 3, 4, 5
 
 # By kind of record: today's version, and the step from each older version to the next.
 _KINDS: dict[str, tuple[int, dict[int, records.Step]]] = {
