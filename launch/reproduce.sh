@@ -2,7 +2,7 @@
 # Does PIB help? Runs the ladder from VPT to routed PIB on VTAB-1k, and writes the paper's tables.
 # The same command resumes. docs/reproduce.md has the details.
 #   launch/reproduce.sh [--quick] [--dry_run] [--workdir=DIR] [--config.KEY=VALUE ...]
-# --quick        One task from each group, and two learning rates: within an hour on an H100.
+# --quick        One task from each group, and no search: within an hour on an H100.
 # --dry_run      Only says what is missing, and forecasts the hours.
 # TFDS_DATA_DIR  Where the data goes. Default: ~/tensorflow_datasets.
 # REHEARSE       If set, installs nothing and runs on the CPU, with the interpreter PYTHON.
@@ -14,7 +14,7 @@ for argument in "$@"; do
   case $argument in
     --quick)
       tasks=vtab/dtd,vtab/eurosat,vtab/smallnorb_ele usual=runs/reproduce_quick
-      suite+=(--config.suite.learning_rates=0.003,0.01)
+      suite+=(--config.suite.learning_rates=)
       ;;
     --dry_run | --dry-run) dry_run=yes ;;
     --workdir=*) workdir=${argument#*=} ;;
@@ -42,7 +42,8 @@ pib prepare "${wanted[@]}" --dry-run
 echo "== The runs"
 # A job on Slurm is forecast for an H100, with no card at hand. This submits nothing.
 pib "${suite[@]}" "--config.suite.tasks=$tasks" --dry_run \
-  --config.suite.executor=slurm --config.suite.jobs=1 | grep -v ', seed [0-9]*$'
+  --config.suite.executor=slurm --config.suite.jobs=1 2>&1 |
+  grep -v -e ', seed [0-9]*$' -e '^Missing '
 [ -z "$dry_run" ] || exit 0
 [[ -n "${REHEARSE:-}" || "$ACCELERATOR" != cpu ]] ||
   refuse "This machine has no GPU, and a CPU would take weeks."

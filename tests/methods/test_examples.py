@@ -119,7 +119,7 @@ def test_spt_starts_each_prompt_at_the_mean_of_its_nearest_tokens(toy_settings, 
 
 
 def test_mixup_mixes_images_and_targets_alike():
-    own = np.eye(8, dtype="f")
+    own = jax.numpy.eye(8)
     mix = jax.vmap(lambda key: RULES["mixup"](1.0).change_batch(key, 255 * own, own))
     images, targets = jax.jit(mix)(jax.random.split(jax.random.key(0), 2000))
     np.testing.assert_allclose(images, 255 * targets, atol=1e-3)

@@ -77,6 +77,7 @@ def test_published_rows_stand_under_their_protocol(tmp_path, protocol, same):
 
 def test_the_papers_tables_have_the_other_test_sets(tmp_path):
     other = {"accuracy": 12.5, "headline": RECORD["headline"] | {"value": 12.5}}
+    other |= {"interval": [5, 20], "images": 80, "classes": 3, "seen": 0, "fingerprint": ""}
     write(tmp_path, papers, {"suite.tasks": VTAB[:1]}, other_tests={"sketches": other})
     last = (tmp_path / "paper.tex").read_text("utf-8").split(r"\begin{table*}")[-1]
     assert "Accuracy on sketches" in last and "12.5" in body(last)["VPT-Deep"][1]
