@@ -27,9 +27,10 @@ from pib_jax.storage import cache_dir, read_json, write_json
 
 logger = logging.getLogger(__name__)
 
-_METHOD = 2  # Raise it with any change to the measurement.
-_STEP_SHARE = 0.5  # A whole step's usual rate, as a share of the MLP's best.
-_AMX_STEP_SHARE = 0.35  # Its products are so quick that the rest of a step weighs more.
+_METHOD = 3  # Raise it with any change to the measurement.
+# A whole step's rate, as a share of the MLP's best. The quicker the products, the more the rest
+# weighs. These are from runs on a Zen 3, a Zen 5 and an Emerald Rapids.
+_FLOAT32_SHARE, _USUAL_SHARE, _AMX_SHARE = 0.65, 0.5, 0.25
 _SECONDS, _CALLS = 3.0, 16
 _SURE_CORES = 4  # The MLP keeps at least so many busy, if they are free.
 
@@ -102,10 +103,10 @@ def measure(devices: Devices, half: bool) -> float:
             mlp(*operands).block_until_ready()
         wall.append((time.perf_counter() - began) / _CALLS)
         busy.append((time.process_time() - used) / _CALLS)
-    seconds = min(wall)
+    seconds, share = min(wall), _USUAL_SHARE
     if devices.platform == "cpu":
         # Other processes add to the wall time, but hardly to this one's processor time.
         cores, work = joblib.cpu_count(), min(busy)
         seconds = work / np.clip(work / seconds, min(cores, _SURE_CORES), cores)
-    share = _AMX_STEP_SHARE if half and devices.has_amx else _STEP_SHARE
+        share = (_AMX_SHARE if devices.has_amx else share) if half else _FLOAT32_SHARE
     return float(share * 16 * rows * width**2 / seconds)

@@ -15,10 +15,10 @@ from pib_jax.models.operations import Operations
 Config = Mapping[str, Any]
 
 # Seconds on a core of an AMD EPYC (Zen 5). The host's speed varies far less than a device's.
-_STARTING, _PROBE_STARTING = 30.0, 12.0  # Imports, loading the weights, solving heads, the report.
+_STARTING, _PROBE_STARTING = 24.0, 12.0  # Imports, loading the weights, solving heads, the report.
 _COMPILING_BLOCK = 1.1  # The training step and the forward passes, from an empty cache.
 _STEP_BLOCK = 0.0025  # On a CPU, what a block takes in each step whatever the batch: its update.
-_DISPATCH = 0.002  # For each step. An accelerator can work meanwhile.
+_DISPATCH = 0.001  # For each step. An accelerator can work meanwhile.
 _OPENING, _DECODING = 3e-4, 1e-8  # For each image, and for each of its pixels.
 MOST_READING = 0.25  # Of `train.minutes`. The first check of a large data set may take far longer.
 
