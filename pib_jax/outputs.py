@@ -33,12 +33,13 @@ _CHECKED = rb"\W*path\W+label\W+split\W+group\W+left_out\W+root\b"
 # A file may have no record, as after `cp folder/* elsewhere`. It is then known by its start, or by
 # the file that it goes with: that one's name and a mark in it lead to the others.
 _START = re.compile(
-    rb".{,80}" + GENERATOR.encode() + rb"|(\xef\xbb\xbf)?path,label,confidence\b"
+    rb".{,80}" + GENERATOR.encode() + rb"|(\xef\xbb\xbf)?(path|group),label,confidence\b"
     rb'|\{\s*"format_version": \d+,\s*"(machine|forecast)"|' + _CHECKED,
     re.DOTALL,
 )
 _SETS = {
     ("explanations.html", GENERATOR): f"explanations.html explanations.csv {HEAT_MAPS}",
+    ("to_label.html", GENERATOR): "to_label.html to_label.csv labelled.csv",
     ("comparison.html", GENERATOR): "comparison.html changes.csv",
     ("report.html", GENERATOR): "report.html",
     ("suspects.csv", "path,label,suggested,"): "suspects.csv duplicates.csv",

@@ -17,7 +17,7 @@ def program(*names):
 
 
 @contextlib.contextmanager
-def browse(path):
+def browse(path, scripts=0):
     """Yields the loaded page, and then checks that it raised no error and asked for nothing."""
     from playwright.sync_api import sync_playwright
 
@@ -31,7 +31,7 @@ def browse(path):
         page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
         page.on("request", lambda sent: sent.url != address and trouble.append(sent.url))
         page.goto(address)
-        assert page.locator("script").count() == 0
+        assert page.locator("script").count() == scripts
         assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
         yield page
         browser.close()

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from pib_jax.analysis import suggest
+from pib_jax.analysis.suggest import Suggestion
 from pib_jax.api.runs import trained
 from pib_jax.config.values import Key
 from pib_jax.data.dataset import Dataset, Listing
@@ -24,14 +26,16 @@ from pib_jax.data.given import (
 from pib_jax.data.readers.arrays import label_name
 from pib_jax.data.readers.text import class_number
 from pib_jax.engine.forks import refuse_fork
-from pib_jax.errors import unknown_choice
+from pib_jax.errors import UserError, unknown_choice
+from pib_jax.evaluation import by_group
 from pib_jax.evaluation.explanation import Explanation
 from pib_jax.evaluation.inference import Classified, path_of, refuse_unreadable
 from pib_jax.evaluation.summary import summarise
 from pib_jax.export.request import INT8_TOLERANCE, check_request
 from pib_jax.models.kernels import REFERENCE
 from pib_jax.pipeline.restore import TrainedRun, restore
-from pib_jax.pipeline.thresholds import ThresholdRequest, set_thresholds
+from pib_jax.pipeline.threshold_request import ThresholdRequest
+from pib_jax.pipeline.thresholds import set_thresholds
 from pib_jax.structs import Output, Tree
 
 logger = logging.getLogger(__name__)
@@ -43,6 +47,15 @@ class Prediction(NamedTuple):
     confidence: float
     foreign: bool | None  # This and the next are None if the run has no limit for foreign images.
     distance: float | None
+    probabilities: dict[str, float]
+
+
+class GroupPrediction(NamedTuple):
+    group: Any
+    label: str
+    confidence: float
+    images: int
+    foreign: bool | None
     probabilities: dict[str, float]
 
 
@@ -90,6 +103,35 @@ class Model:
             for row in self._run.predictor.classify(each, refuse_unreadable)
         ]
 
+    def classify_groups(self, images: Images, group: str | Sequence[Any]) -> list[GroupPrediction]:
+        """One verdict for each group. `group` is a pattern on the paths, or each image's group."""
+        given = [images] if isinstance(images, str | os.PathLike) else images
+        each, classes, predictor = each_image(given), self.classes, self._run.predictor
+        if isinstance(group, str):
+            if not all(paths := [path_of(image) or "" for image in each]):
+                raise UserError("A pattern needs paths. Give a list, with each image's group.")
+            tops = given if isinstance(given, list | tuple) else ()
+            group = by_group.of_files(group, [*map(given_path, tops)], [*map(Path, paths)])
+        elif len(group) != len(each):
+            raise UserError(f"There are {len(each)} images and {len(group)} groups. Give one each.")
+        names = [*group]
+        if any(name is None or name != name or name == "" for name in names):
+            raise UserError("An image has no group. Give each one, if only a group of its own.")
+        self._say_what_it_lacks()
+        return [
+            GroupPrediction(
+                group=name,
+                label=classes[one.label],
+                confidence=float(one.probabilities[one.label]),
+                images=size,
+                foreign=one.foreign,
+                probabilities=dict(zip(classes, one.probabilities.tolist(), strict=True)),
+            )
+            for name, size, one in predictor.combine(
+                predictor.classify(each, refuse_unreadable), names
+            )
+        ]
+
     def explain(
         self,
         images: Images,
@@ -119,6 +161,20 @@ class Model:
             explain.write(self._run, found, folder)
         return found
 
+    def suggest(
+        self, images: Images, count: int = 50, *, output: PathLike | None = None
+    ) -> list[Suggestion]:
+        """The images whose labels would teach most, the best first.
+
+        `output` names a folder for the files of `pib suggest`.
+        """
+        each, folder = each_image(images), None if output is None else given_path(output)
+        count = suggest.check_request(count, folder, each)
+        found = suggest.suggest(self._run, each, count, refuse_unreadable)
+        if folder:
+            logger.info("%s", suggest.write(self._run, found, folder))
+        return found
+
     def threshold(
         self,
         recall: float | None = None,
@@ -129,9 +185,16 @@ class Model:
         foreign: float | None = None,
         clear: bool = False,
         force: bool = False,
+        at: float | None = None,
+        miss_cost: float | None = None,
+        alarm_cost: float | None = None,
+        calibration: PathLike | None = None,
+        group: str | None = None,
     ) -> dict[str, Any]:
         """Sets and stores the thresholds, as `pib threshold` does, and returns them."""
-        request = ThresholdRequest(recall, of, all_but, confidence, foreign, clear, force)
+        place = None if calibration is None else str(given_path(calibration))
+        others = at, miss_cost, alarm_cost, place, group
+        request = ThresholdRequest(recall, of, all_but, confidence, foreign, clear, force, *others)
         self._run = set_thresholds(self._run, request)
         return copy.deepcopy(dict(self._run.predictor.thresholds))
 
@@ -205,16 +268,17 @@ class Model:
         split: str = "test",
         report: PathLike | None = None,
         present_classes: bool = False,
+        group: str | None = None,
     ) -> dict[str, Any]:
         """The `headline`, then `accuracy`, its `interval`, `recall` by class, and more.
 
         Scores the run's own data, the data at a path, or images with their labels. `report`
         names an HTML page to write. With `present_classes`, the model chooses only among the
-        classes that the images have.
+        classes that the images have. `group` adds `by_group`, with one verdict for each.
         """
         page = None if report is None else given_path(report)
         dataset = self._run.dataset_to_score(*source_or_listing(data, labels), split)
-        return self._run.evaluate(dataset, split, page, present_classes)
+        return self._run.evaluate(dataset, split, page, present_classes, group)
 
     def diagnose(self, output: PathLike, *others: "Model | PathLike", **options: Any) -> Path:
         """Writes the diagnostics of this run and any others, and returns the report's path.

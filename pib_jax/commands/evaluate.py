@@ -37,5 +37,6 @@ def run(args: argparse.Namespace) -> None:
     more = {"data.root": args.root, "data.skip_unreadable": args.skip_unreadable}
     trained = options.open_run(args.run, args, **more)
     dataset = trained.dataset_to_score(args.data, None, args.split)
-    score = trained.evaluate(dataset, args.split, args.report, args.present_classes)
+    group = vars(args)["data.group"]
+    score = trained.evaluate(dataset, args.split, args.report, args.present_classes, group)
     print(json.dumps(score) if args.json else describe_score(score))

@@ -1,10 +1,12 @@
-"""Label images with a finished run: one CSV row per image."""
+"""Label images with a finished run: one CSV row per image, or per group of images."""
 
 import argparse
 import logging
 import sys
+from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from pib_jax import outputs
 from pib_jax.commands import options
@@ -12,9 +14,12 @@ from pib_jax.config.values import Key
 from pib_jax.pages.cells import csv_line
 from pib_jax.pages.text import excel, spreadsheet
 
+if TYPE_CHECKING:
+    from pib_jax.evaluation.inference import Predictor
+
 logger = logging.getLogger(__name__)
 
-COLUMNS = ("path", "label", "confidence")
+_FIRST = 3  # Columns: the name, the label and its confidence.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("images", type=Path, nargs="+", metavar="IMAGE_OR_FOLDER")
     parser.add_argument("--output", type=Path, metavar="FILE.csv", help="default: standard output")
     add = parser.add_argument
+    add("--group", metavar="PATTERN", help=r"one row for each group, as with '(part\d+)_'")
     add("--top_k", default="3", metavar="K", help="classes per image (default: 3)")
     add("--unsure", metavar="LIMIT", help="add a column that marks confidence below this, 0 to 1")
     add("--per_class", action="store_true", help="add a column with each class's probability")
@@ -30,9 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from tqdm import tqdm
-
     from pib_jax.data.images import ImageError
+    from pib_jax.evaluation.by_group import of_files
     from pib_jax.evaluation.threshold_text import of_point
     from pib_jax.store.run_folder import RunFolder
 
@@ -41,38 +46,59 @@ def run(args: argparse.Namespace) -> None:
     limit = None if args.unsure is None else share.check("--unsure", args.unsure)
     RunFolder(args.run).require_finished()
     paths = options.find_some_images(args.images)
+    groups = of_files(args.group, args.images, paths) if args.group else None
     if args.output:
         outputs.check_file(args.output)
 
     trained = options.open_run(args.run, args)
     unreadable: list[ImageError] = []
-    classes, marks, foreign = trained.classes, bool(trained.predictor.detector), 0
-    target, cell = trained.predictor.target, excel if args.excel else spreadsheet
-    header = ["path", *target.columns(top_k)]
-    if limit is not None:
-        header.insert(len(COLUMNS), "unsure")
+    predictor, cell = trained.predictor, excel if args.excel else spreadsheet
+    marks, written, foreign = bool(predictor.detector), 0, 0
+    header = ["group" if groups else "path", *predictor.target.columns(top_k)]
+    header[_FIRST:_FIRST] = ["images"] * bool(groups) + ["unsure"] * (limit is not None)
     header += ["foreign"] * marks
-    header += [spreadsheet(f"p({name})") for name in classes if args.per_class]
+    header += [spreadsheet(f"p({name})") for name in trained.classes if args.per_class]
     if lack := trained.lacks():
         logger.warning("%s", lack)
-    if point := trained.predictor.thresholds["operating_point"]:
+    thresholds = predictor.thresholds
+    if point := thresholds.get("group_point") if groups else thresholds["operating_point"]:
         logger.info("%s", of_point(point))
     with outputs.text_file(args.output) if args.output else nullcontext(sys.stdout) as file:
         file.write("\ufeff" * args.excel)  # Without the mark, Excel does not read UTF-8.
         file.write(csv_line(header, str))
-        rows = trained.predictor.classify(paths, lambda _, error: unreadable.append(error))
-        for one in tqdm(rows, total=len(paths), unit="image", leave=False, disable=None):
+        for name, size, one in _answers(predictor, paths, groups, unreadable):
             chances = one.probabilities
-            values = [str(paths[one.number]), *target.cells(chances, one.label, top_k)]
+            values = [name, *predictor.target.cells(chances, one.label, top_k)]
             row = [cell(value) if isinstance(value, str) else f"{value:.6f}" for value in values]
             if limit is not None:
-                row.insert(len(COLUMNS), str(chances[one.label] < limit).lower())
+                row.insert(_FIRST, str(chances[one.label] < limit).lower())
+            row[_FIRST:_FIRST] = [str(size)] * bool(groups)
             row += [str(one.foreign).lower()] * marks
             row += [f"{p:.6f}" for p in chances] if args.per_class else []
             file.write(csv_line(row, str))
-            foreign += bool(one.foreign)
+            written, foreign = written + 1, foreign + bool(one.foreign)
     if args.output:
-        logger.info("Wrote %d rows to %s.", len(paths) - len(unreadable), args.output)
+        logger.info("Wrote %d rows to %s.", written, args.output)
     if foreign:
-        logger.info("%d image(s) are marked foreign: they are unlike the training images.", foreign)
+        unit = "group(s)" if groups else "image(s)"
+        logger.info("%d %s are marked foreign: they are unlike the training images.", foreign, unit)
+    if groups and (lost := len(set(groups)) - written):
+        logger.warning("%d group(s) have an unreadable image, and so no verdict.", lost)
     options.refuse_unreadable(unreadable, len(paths))
+
+
+def _answers(
+    predictor: "Predictor", paths: list[Path], groups: list[str] | None, unreadable: list[Any]
+) -> Iterator[tuple[str, int, Any]]:
+    """For each row: its name, its number of images, and its answer."""
+    from tqdm import tqdm
+
+    def note(_: int, error: Exception) -> None:
+        unreadable.append(error)
+
+    rows = tqdm(
+        predictor.classify(paths, note), total=len(paths), unit="image", leave=False, disable=None
+    )
+    if groups:
+        return predictor.combine(rows, groups)
+    return ((str(paths[one.number]), 1, one) for one in rows)

@@ -1,16 +1,17 @@
 """The score page's part on trading precision for recall."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from pib_jax.evaluation import operating_point, threshold_text
 from pib_jax.evaluation.operating_point import Positives
 from pib_jax.pages import figures, html
-from pib_jax.store.thresholds import OperatingPoint
+from pib_jax.store.thresholds import OperatingPoint, Rate, Trade
 from pib_jax.targets.classification import ClassScores, probabilities
 
 _PANELS, _ACROSS = 12, 4
+_HOW_TO_MOVE = "`pib threshold RUN --of=CLASS` shows what each recall costs, and --recall sets one."
 
 
 def trade_off(
@@ -47,7 +48,7 @@ def trade_off(
         caption += " These are the classes with the least AP."
     picture = html.figure(image, "Precision-recall curves", caption)
     if point is None:
-        return [picture, html.tag("p", "To move along a curve, ask `pib threshold` for a recall.")]
+        return [picture, html.tag("p", _HOW_TO_MOVE)]
     target = Positives.of(point, classes)
     costs = {name: operating_point.cost(scores, target, labels) for name, labels in rules.items()}
     rows = ([name, *threshold_text.cells(cost)] for name, cost in costs.items())
@@ -82,3 +83,33 @@ def _targets(
     chances = probabilities(scores.logits, scores.temperature)
     present.sort(key=lambda c: average_precision_score(scores.labels == c, chances[:, c]))
     return list(dict.fromkeys([*first, *(Positives(label, False) for label in present)]))[:_PANELS]
+
+
+def promises(trades: Sequence[Trade]) -> Iterator[str]:
+    """What `pib threshold` found on the images that choose, as a figure and tables."""
+    if not trades:
+        return
+    with figures.new_figure(4.6, 3.4) as figure:
+        axes = figure.add_subplot(xlabel="False alarms, %", ylabel="Recall, %")
+        for trade, colour in zip(trades, figures.COLOURS, strict=False):
+            costs = (one["cost"] for one in trade["promises"] if one["cost"])
+            pairs = ((cost["false_alarms"], cost["recall"]) for cost in costs)
+            known = [
+                [_ends(alarms), _ends(recall)] for alarms, recall in pairs if alarms and recall
+            ]
+            x, y = np.reshape(known, (-1, 2, 3)).transpose(1, 2, 0)
+            name = "Groups" if trade["by_group"] else "Images"
+            bars = abs(y[1:] - y[0]), abs(x[1:] - x[0])
+            axes.errorbar(x[0], y[0], *bars, "o-", color=colour, elinewidth=0.6, label=name)
+        axes.plot([0, 100], [0, 100], ":", color=figures.GREY, label="Guessing")
+        axes.legend(loc="lower right")
+        image = figures.render(figure)
+    yield html.tag("h2", "Recall against false alarms")
+    yield html.figure(image, "Recall against false alarms", "Each dot is a row of a table below.")
+    for title, header, rows in map(threshold_text.of_trade, trades):
+        yield html.tag("p", title)
+        yield html.table(header, rows)
+
+
+def _ends(rate: Rate) -> list[float]:
+    return [rate["percent"], *rate["interval"]]

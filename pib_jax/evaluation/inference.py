@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,11 +15,13 @@ from pib_jax.data.pool import map_ahead
 from pib_jax.engine.loading import Loading
 from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError
-from pib_jax.evaluation import foreign, heat, operating_point
+from pib_jax.evaluation import foreign, heat, verdicts
 from pib_jax.evaluation.explanation import Explanation, Neighbour
 from pib_jax.store.thresholds import FeatureBank, Thresholds
 from pib_jax.structs import Batch, Tree
 from pib_jax.targets import Target
+
+logger = logging.getLogger(__name__)
 
 Images = Sequence[ImageLike] | np.ndarray
 OnUnreadable = Callable[[int, ImageError], None]
@@ -69,7 +72,7 @@ class Predictor:
             far, caught = detector(features, contrasts)
             found = {"foreign": caught, "distance": far}
         point = self.thresholds["operating_point"]
-        return {"label": operating_point.decide(chances, point, self.classes, caught), **found}
+        return {"label": verdicts.decide(chances, point, self.classes, caught), **found}
 
     def score(self, dataset: Dataset, split: str) -> Any:
         return self.viewer.score(dataset, split, "Scoring", self.detector).at(self.temperature)
@@ -102,6 +105,21 @@ class Predictor:
             found = self.judge(chances, features, contrasts[numbers])
             columns = (found[name].tolist() for name in Classified._fields if name in found)
             yield from map(Classified, numbers, chances, features, *columns)
+
+    def combine(
+        self, rows: Iterable[Classified], groups: Sequence[Any]
+    ) -> Iterator[tuple[Any, int, verdicts.Verdict]]:
+        """Each group's name, size and verdict. One that lacks the row of an image has none."""
+        if self.thresholds["operating_point"] and "group_point" not in self.thresholds:
+            logger.warning("%s", verdicts.NO_GROUP_POINT)
+        known = {row.number: (row.probabilities, row.label, row.foreign) for row in rows}
+        for name, numbers in verdicts.rows_by_group(groups).items():
+            if known.keys() >= {*numbers}:
+                chances, labels, marks = map(
+                    np.array, zip(*(known[n] for n in numbers), strict=True)
+                )
+                found = chances, labels, marks if self.detector else None
+                yield name, len(numbers), verdicts.verdict(*found, self.thresholds, self.classes)
 
     def explain(
         self,

@@ -1,17 +1,19 @@
-"""A threshold on one class's probability that buys a recall, and what it costs."""
+"""A threshold on one class's probability: the ways to choose it, and what it costs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pib_jax.errors import UserError
-from pib_jax.store.thresholds import LARGEST_LOG_ODDS, Cost, OperatingPoint
+from pib_jax.evaluation.verdicts import decide
+from pib_jax.store.thresholds import LARGEST_LOG_ODDS, Cost, OperatingPoint, Promise
 from pib_jax.targets import rates
 from pib_jax.targets.classification import ClassScores, probabilities
 
 USUAL_CONFIDENCE = 0.9
+_PROMISES = (0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 _LEAST_LEAD = 10  # In points, of the recall over the false alarms. Guessing has none.
 _WIDE_GAP = 1.0  # In log odds. A threshold goes to the middle of a wider gap between classes.
 _SLACK = 1e-3  # In log odds, so that rounding does not lose the image that set the threshold.
@@ -36,28 +38,16 @@ class Positives(NamedTuple):
         others = np.logaddexp.reduce(np.delete(logits, self.label, axis=1), axis=1)
         return (logits[:, self.label] - others) * (-1 if self.all_but else 1)
 
+    def log_odds(self, evidence: float) -> float:
+        """Of the class that is named, as a point stores them."""
+        own = -evidence if self.all_but else evidence
+        return float(np.clip(own, -LARGEST_LOG_ODDS, LARGEST_LOG_ODDS))
+
     def name(self, classes: Sequence[str]) -> str:
         return "anything but " * self.all_but + repr(classes[self.label])
 
 
-def decide(
-    chances: Any, point: OperatingPoint | None, classes: Sequence[str], foreign: Any = None
-) -> Any:
-    """Each image's label: the point's class if it reaches its odds, or else the likeliest other.
-
-    An image that is marked `foreign` is always caught. It takes NumPy's or JAX's arrays.
-    """
-    if point is None:
-        return chances.argmax(axis=1)
-    label, where = Positives.of(point, classes).label, chances.__array_namespace__().where
-    others = where(np.arange(len(classes)) == label, -1, chances)
-    reached = chances[:, label] >= math.exp(point["log_odds"]) * others.clip(0).sum(axis=1)
-    if foreign is not None:
-        reached = where(foreign, not point["all_but"], reached)
-    return where(reached, label, others.argmax(axis=1))
-
-
-def labels_at(scores: ClassScores, point: OperatingPoint, classes: Sequence[str]) -> np.ndarray:
+def labels_at(scores: ClassScores, point: Mapping[str, Any], classes: Sequence[str]) -> np.ndarray:
     return decide(probabilities(scores.logits, scores.temperature), point, classes, scores.foreign)
 
 
@@ -68,22 +58,84 @@ def check_enough(
     recall: float,
     confidence: float,
     classes: Sequence[str],
+    unit: str = "validation images",
 ) -> int:
-    """How many of the validation images that are to be caught may be missed."""
-    wanted = target.among(labels)
-    count, groups = int(wanted.sum()), None if groups is None else groups[wanted]
+    """How many of the images that are to be caught may be missed."""
+    count, groups = _to_catch(labels, groups, target)
     if (misses := rates.allowed_misses(count, 1 - recall, confidence, groups)) >= 0:
         return misses
-    size, needed = rates.effective_size(count, groups), math.log(1 - confidence, recall)
+    size, needed = rates.effective_size(count, groups), _needed(recall, confidence)
     text = (
         f"A recall of {100 * recall:g}% for {target.name(classes)}, with {100 * confidence:g}% "
-        f"confidence, takes {math.ceil(needed):,} such validation images, and there are {size:,}"
-        f"{' (counting groups)' * (size < count)}. Train with more, or a larger data.val_fraction."
+        f"confidence, takes {needed:,} such {unit}, and there are {size:,}"
+        f"{' (counting groups)' * (size < count)}. Give {needed - size:,} more as --calibration, "
+        "or train with a larger data.val_fraction."
     )
     if size:
         most = math.floor(1000 * (1 - confidence) ** (1 / size)) / 1000
         text += f" These can promise a recall of {most:g}."
     raise UserError(text)
+
+
+def _to_catch(labels: np.ndarray, groups: np.ndarray | None, target: Positives) -> tuple[int, Any]:
+    """How many images are, and their groups."""
+    wanted = target.among(labels)
+    return int(wanted.sum()), None if groups is None else groups[wanted]
+
+
+def _needed(recall: float, confidence: float) -> int:
+    return math.ceil(math.log(1 - confidence, recall))
+
+
+def promises(
+    scores: ClassScores, target: Positives, confidence: float, classes: Sequence[str]
+) -> list[Promise]:
+    """What each of the usual recalls would cost on these images, or how many more it takes."""
+    count, groups = _to_catch(scores.labels, scores.groups, target)
+    rows = []
+    for recall in _PROMISES:
+        if (misses := rates.allowed_misses(count, 1 - recall, confidence, groups)) < 0:
+            lacks = max(_needed(recall, confidence) - rates.effective_size(count, groups), 1)
+            rows.append(Promise(recall=recall, lacks=lacks, log_odds=None, cost=None))
+            continue
+        log_odds = choose(scores, target, misses)
+        point = {"name": classes[target.label], "all_but": target.all_but, "log_odds": log_odds}
+        found = cost(scores, target, labels_at(scores, point, classes))
+        rows.append(Promise(recall=recall, lacks=0, log_odds=log_odds, cost=found))
+    return rows
+
+
+def cheapest(scores: ClassScores, target: Positives, miss_cost: float) -> float:
+    """The class's log odds of least expected cost, where a false alarm costs 1.
+
+    Bayes's rule wants true probabilities, and balanced training or a rare class shifts the model's.
+    So they are fitted to these images first, by Platt's scaling.
+    """
+    from scipy import optimize, special
+
+    evidence, wanted = target.evidence(scores), target.among(scores.labels)
+    soft = np.where(wanted, 1 - 1 / (wanted.sum() + 2), 1 / ((~wanted).sum() + 2))
+
+    def loss(line: np.ndarray) -> tuple[float, np.ndarray]:
+        logits = line[0] * evidence + line[1]
+        gaps, each = special.expit(logits) - soft, np.logaddexp(0, logits) - soft * logits
+        return each.mean(), np.array([(gaps * evidence).mean(), gaps.mean()])
+
+    slope, shift = optimize.minimize(loss, [1, 0], jac=True, bounds=[(1e-6, None), (None, None)]).x
+    return target.log_odds((-math.log(miss_cost) - shift) / slope)
+
+
+def sure_recall(
+    scores: ClassScores, target: Positives, labels: np.ndarray, confidence: float
+) -> float:
+    """The recall that these labels show with this confidence, by Clopper and Pearson's bound."""
+    from scipy import stats
+
+    size = rates.effective_size(*_to_catch(scores.labels, scores.groups, target))
+    if not (caught := target.among(labels)[target.among(scores.labels)]).any():
+        return 0.0
+    hits = size * caught.mean()
+    return math.floor(1000 * stats.beta.ppf(1 - confidence, hits, size - hits + 1)) / 1000
 
 
 def choose(val: ClassScores, target: Positives, misses: int) -> float:
@@ -93,16 +145,16 @@ def choose(val: ClassScores, target: Positives, misses: int) -> float:
     below = evidence[~wanted & (evidence < least)]
     if len(below) and least - below.max() > _WIDE_GAP:  # More recall, and no more false alarms.
         least = (least + below.max()) / 2
-    return float(np.clip(-least if target.all_but else least, -LARGEST_LOG_ODDS, LARGEST_LOG_ODDS))
+    return target.log_odds(least)
 
 
-def check_useful(on_val: Cost) -> None:
+def check_useful(on_val: Cost, unit: str = "validation images") -> None:
     recall, alarms = on_val["recall"], on_val["false_alarms"]
     if not (recall and alarms):
-        why = "Every validation image is one to catch, so nothing tells the false alarms"
+        why = f"The {unit} are all of one kind, so they cannot tell recall and false alarms"
     elif recall["percent"] - alarms["percent"] < _LEAST_LEAD:
         why = (
-            f"To catch {recall['percent']:.0f}% on the validation images takes "
+            f"To catch {recall['percent']:.0f}% on the {unit} takes "
             f"{alarms['percent']:.0f}% false alarms, which is hardly better than guessing"
         )
     else:

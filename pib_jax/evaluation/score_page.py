@@ -42,6 +42,7 @@ def write_score_page(
         _confusion(scores, classes),
         html.tag("h2", "Precision against recall"),
         *curves.trade_off(scores, classes, point),
+        *curves.promises(model.thresholds.get("trades", ())),
         html.tag("h2", "The worst mistakes"),
         *_gallery(scores, classes, source, model, pictures),
         *_foreign(scores, model),

@@ -126,6 +126,14 @@ def describe_score(score: dict[str, Any]) -> str:
         text += f"\nAt the operating point: {threshold_text.of_cost(score['operating_point'])}"
     if "foreign" in score:
         text += f"\nMarked foreign: {rates.show(score['foreign'])}"
+    if groups := score.get("by_group"):
+        text += (
+            f"\nWith one verdict for each of {groups['count']:,} groups: accuracy "
+            f"{groups['accuracy']:.2f}%{_interval(groups['interval'], 0, 0)}; "
+            f"balanced {groups['balanced_accuracy']:.2f}%"
+        )
+        if cost := groups.get("operating_point"):
+            text += f"\nThose at the operating point: {threshold_text.of_cost(cost)}"
     return text
 
 

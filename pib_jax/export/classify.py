@@ -1,21 +1,26 @@
 """Labels images with the model in this folder. It needs onnxruntime, NumPy and Pillow.
 
-python classify.py IMAGE... [--batch_size=8]    A CSV row per image, with every probability.
-python classify.py --check                      Compares this machine with the reference.
+python classify.py IMAGE_OR_FOLDER...    A CSV row per image, with every probability.
+python classify.py ... --group=PATTERN   A row per group, as with '(part[0-9]+)_'.
+python classify.py --check               Compares this machine with the reference.
 """
 
 import argparse
+import collections
 import functools
 import json
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime
 from PIL import Image
 
 from pib_jax.data.decoder import allow_large_images, decode_bytes, read_bytes
+from pib_jax.evaluation.verdicts import NO_GROUP_POINT, groups_of_files, rows_by_group, verdict
 from pib_jax.inputs import InputSpec
 from pib_jax.pages.cells import csv_line
 
@@ -61,12 +66,52 @@ class Classifier:
         return dict(zip(self.outputs, map(np.concatenate, results), strict=True))
 
 
+def find(given: Sequence[str]) -> Iterator[str]:
+    """Each file, and the files under each folder that are named like images and not hidden."""
+    suffixes = {*Image.registered_extensions(), ".heic", ".heif"} - {".pdf", ".h5", ".hdf"}
+    for name in given:
+        if not Path(name).is_dir():
+            yield name
+        for top, folders, files in os.walk(name, followlinks=True):
+            folders[:] = sorted(one for one in folders if not one.startswith((".", "__MACOSX")))
+            paths = (Path(top, one) for one in sorted(files) if not one.startswith("."))
+            yield from (str(path) for path in paths if path.suffix.lower() in suffixes)
+
+
+def answers(model: Classifier, paths: Sequence[str], batch_size: int) -> Iterator[tuple[Any, ...]]:
+    """For each readable image: its number, probabilities, label and any mark."""
+    for start in range(0, len(paths), batch_size):
+        batch = {}
+        for number, path in enumerate(paths[start : start + batch_size], start):
+            try:
+                batch[number] = model.prepare(read(path))
+            except OSError as problem:
+                print(f"Cannot read {path}: {problem}", file=sys.stderr)
+        if batch:
+            found = model.run([*batch.values()])
+            marks = found.get("foreign", [None] * len(batch))
+            yield from zip(batch, found["probabilities"], found["label"], marks, strict=True)
+
+
+def by_group(model: Classifier, found: Iterator[Any], groups: Sequence[str]) -> Iterator[Any]:
+    """The same for each group whose images are all readable, with its name first."""
+    known, thresholds = {number: rest for number, *rest in found}, model.card["thresholds"]
+    if thresholds["operating_point"] and "group_point" not in thresholds:
+        print(NO_GROUP_POINT, file=sys.stderr)
+    for name, numbers in rows_by_group(groups).items():
+        if known.keys() >= {*numbers}:
+            chances, labels, marks = map(np.array, zip(*(known[n] for n in numbers), strict=True))
+            one = verdict(chances, labels, marks, thresholds, model.classes)
+            yield name, one.probabilities, one.label, one.foreign
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("images", nargs="*")
     parser.add_argument("--batch_size", type=int, default=8)
+    parser.add_argument("--group", metavar="PATTERN")
     parser.add_argument("--check", action="store_true")
     parser.add_argument("--int8", action="store_true", help="use model.int8.onnx")
     args = parser.parse_args()
@@ -75,32 +120,32 @@ def main() -> int:
     if args.batch_size < 1 or not (args.images or args.check):
         parser.error("give images, or --check; the batch size is at least 1")
     allow_large_images()
-    model, status = Classifier(int8=args.int8), 0
+    model = Classifier(int8=args.int8)
     if args.check:
         got = model([model.prepare(read(FOLDER / "reference.png"))])
         error = np.abs(got - np.load(FOLDER / "reference_output.npy")).max()
         print(f"The probabilities are within {error:.1e} of the reference.")
         return int(not error <= (0.25 if model.int8 else 1e-3))
-    chances = (f"p({name})" for name in model.classes)
-    marks = [name for name in ("foreign",) if name in model.outputs]
-    sys.stdout.write(csv_line(["path", "label", "confidence", *chances, *marks]))
+    if not (paths := [*find(args.images)]):
+        parser.error("there are no images in those folders")
+    found, sizes = answers(model, paths, args.batch_size), collections.Counter[str]()
+    if args.group:
+        try:
+            groups = groups_of_files(args.group, [*map(Path, args.images)], [*map(Path, paths)])
+        except ValueError as problem:
+            parser.error(str(problem))
+        found, sizes = by_group(model, found, groups), collections.Counter(groups)
+    marks, written = "foreign" in model.outputs, 0
+    first = ["group", "label", "confidence", "images"] if sizes else ["path", "label", "confidence"]
+    sys.stdout.write(csv_line([*first, *(f"p({c})" for c in model.classes), *["foreign"] * marks]))
     if not marks:
         print("This model does not mark foreign images.", file=sys.stderr)
-    for start in range(0, len(args.images), args.batch_size):
-        batch = []
-        for path in args.images[start : start + args.batch_size]:
-            try:
-                batch.append((path, model.prepare(read(path))))
-            except OSError as problem:
-                print(f"Cannot read {path}: {problem}", file=sys.stderr)
-                status = 2
-        found = model.run([pixels for _, pixels in batch]) if batch else {}
-        for number, (path, _) in enumerate(batch):
-            row, label = found["probabilities"][number], found["label"][number]
-            values = (f"{value:.6f}" for value in (row[label], *row))
-            marked = (str(found[name][number]).lower() for name in marks)
-            sys.stdout.write(csv_line([path, model.classes[label], *values, *marked]))
-    return status
+    for key, chances, label, mark in found:
+        row = [key if sizes else paths[key], model.classes[label], f"{chances[label]:.6f}"]
+        row += [sizes[key]] * bool(sizes) + [f"{value:.6f}" for value in chances]
+        sys.stdout.write(csv_line(row + [str(mark).lower()] * marks))
+        written += 1
+    return 0 if written == len(sizes or paths) else 2
 
 
 if __name__ == "__main__":

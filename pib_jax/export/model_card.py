@@ -11,7 +11,6 @@ from pib_jax.export.request import WEB_RUNTIME
 from pib_jax.models.published import BACKBONES
 from pib_jax.pages.text import markdown
 from pib_jax.pipeline.restore import TrainedRun
-from pib_jax.store.headline import SPLIT_NAMES
 from pib_jax.store.result import first_blocks
 
 _LISTED_CLASSES = 100
@@ -68,10 +67,10 @@ def _scores(run: TrainedRun, card: dict[str, Any]) -> list[str]:
     lines = [markdown(card["headline"]["text"]), *map(markdown, card["headline"]["cautions"])]
     if "refit_of" in run.result:
         lines.append("Its probabilities are not calibrated, since no images were held out.")
-    if point:
-        split = SPLIT_NAMES[point["split"]]
-        cost = f"On the {split} images: {threshold_text.of_cost(point['cost'])}."
-        lines.append(f"{markdown(threshold_text.of_point(point))} {cost}")
+    for one in filter(None, (point, card["thresholds"].get("group_point"))):
+        unit = threshold_text.unit(one["split"], "group" in one)
+        cost = f"On the {unit}: {threshold_text.of_cost(one['cost'])}."
+        lines.append(f"{markdown(threshold_text.of_point(one))} {cost}")
     if limit and _marks(card):
         lines.append(f"It marks foreign images. {threshold_text.of_limit(limit)}")
     return lines + ([describe_int8(card)] if "int8" in card else [])

@@ -1,6 +1,7 @@
 """Builds one self-contained HTML page. A `str` is escaped; only `Markup` passes as it is."""
 
 import base64
+import hashlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from urllib.parse import quote
@@ -69,12 +70,17 @@ def figure(image: bytes, alt: str, *caption: str, kind: str = "png") -> Markup:
     return tag("figure", picture, tag("figcaption", *caption))
 
 
-def write_page(path: Path, title: str, *parts: str) -> None:
-    """The page can run no script and fetch nothing."""
+def write_page(path: Path, title: str, *parts: str, script: str = "") -> None:
+    """The page can fetch nothing, and run no script but this one of ours."""
+    policy = _POLICY
+    if script:
+        digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+        policy += f"; script-src 'sha256-{digest}'"
+        parts = (*parts, tag("script", Markup(script)))
     page = Markup(
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">{4}'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         '<meta http-equiv="Content-Security-Policy" content="{0}"><link rel="icon" href="data:,">'
         "<title>{1}</title><style>{2}</style></head>\n<body><h1>{1}</h1>\n{3}\n</body></html>\n"
-    ).format(_POLICY, title, Markup(_STYLE), join(parts, "\n"), Markup(outputs.GENERATOR))
+    ).format(policy, title, Markup(_STYLE), join(parts, "\n"), Markup(outputs.GENERATOR))
     outputs.write(path, printable(str(page)))

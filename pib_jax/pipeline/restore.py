@@ -16,12 +16,13 @@ from pib_jax.config.keys import check_setting
 from pib_jax.config.presets import AS_PROBE
 from pib_jax.data import catalog
 from pib_jax.data.dataset import Dataset, Listing, Source, Subset
+from pib_jax.data.reading import NONE
 from pib_jax.data.reopen import Growth
 from pib_jax.engine.devices import Devices
 from pib_jax.engine.loading import Loading
 from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError
-from pib_jax.evaluation import leaks, operating_point, summary
+from pib_jax.evaluation import by_group, leaks, operating_point, summary
 from pib_jax.evaluation.explanation import Pictures, training_pictures
 from pib_jax.evaluation.headline import headline_of, measure_of, measure_on
 from pib_jax.evaluation.inference import Predictor
@@ -139,13 +140,21 @@ class TrainedRun:
         return dataclasses.replace(listing, classes=numbers)
 
     def evaluate(
-        self, dataset: Dataset, split: str, page: Path | None = None, present_only: bool = False
+        self,
+        dataset: Dataset,
+        split: str,
+        page: Path | None = None,
+        present_only: bool = False,
+        group: str | None = None,
     ) -> dict[str, Any]:
         """The split's scores. With `page`, they are also written there as HTML.
 
-        With `present_only`, the model chooses among the classes that the split has.
+        With `present_only`, the model chooses among the classes that the split has. `group`
+        also scores one verdict for each group, as does any that the run knows of and that fits.
         """
         pick_split(dataset, split)
+        if group and group != NONE:
+            by_group.numbers_in(dataset, group)  # A pattern that misses is refused at once.
         if page:
             outputs.check_file(page)
         scores, classes = self.predictor.score(dataset, split), self.classes
@@ -159,6 +168,8 @@ class TrainedRun:
             extras["foreign"] = rates.rate(clean.foreign, None, clean.groups)
         if not present_only and (point := self.predictor.thresholds["operating_point"]):
             extras["operating_point"] = operating_point.cost_at(clean, point, classes)
+        if not present_only and (groups := self._by_group(dataset, split, scores, counted, group)):
+            extras["by_group"] = groups
         if headline["left_out"]:
             logger.warning(
                 "%d of these %d images are not new to the model, so `accuracy` is too high.",
@@ -170,6 +181,26 @@ class TrainedRun:
         by_class = {name: None if np.isnan(value) else value for name, value in recall}
         about = {"data": dataset.name, "split": split}
         return {"headline": headline, **about, **scores.summary(), "recall": by_class, **extras}
+
+    def _by_group(
+        self,
+        dataset: Dataset,
+        split: str,
+        scores: ClassScores,
+        counted: np.ndarray,
+        asked: str | None,
+    ) -> dict[str, Any] | None:
+        thresholds = self.predictor.thresholds
+        fitted_for = thresholds["group_point"]["group"] if "group_point" in thresholds else ""
+        if (group := asked or fitted_for or self.settings["data.group"]) in ("", NONE):
+            return None
+        try:
+            numbers, new = by_group.whole_and_new(dataset, split, group, counted)
+        except UserError as error:
+            if asked:
+                logger.warning("%s", error)
+            return None
+        return by_group.summary(scores.among(new), numbers[new], thresholds, self.classes)
 
     def write_page(
         self,

@@ -48,7 +48,8 @@ def require_present(folder: RunFolder) -> None:
             f"{folder.path / 'thresholds.json'} is missing, with any operating point in it. Copy "
             "the whole run folder, or set them again with `pib threshold RUN --foreign=0.05`."
         )
-    if all(folder.thresholds().values()) and not (path := folder.path / "features.npz").is_file():
+    both = (stored := folder.thresholds())["foreign"] and stored["operating_point"]
+    if both and not (path := folder.path / "features.npz").is_file():
         raise UserError(
             f"{path} is missing, and the operating point needs it. Copy the whole run folder, or "
             "make it anew with `pib threshold RUN --foreign=0.05`."

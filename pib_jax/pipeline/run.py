@@ -13,11 +13,11 @@ from pib_jax.pipeline import candidates, rules
 from pib_jax.pipeline.candidates import Candidate
 from pib_jax.pipeline.clock import Clock
 from pib_jax.pipeline.data import require_unchanged
+from pib_jax.pipeline.held_out import new_to_model
 from pib_jax.pipeline.prepare import Setup, prepare
 from pib_jax.pipeline.request import Request
 from pib_jax.pipeline.restore import TrainedRun, restore
 from pib_jax.pipeline.result import method_name, result_of
-from pib_jax.pipeline.thresholds import new_to_model
 from pib_jax.store import tracking
 from pib_jax.store.thresholds import LEAST_GROUPS, FeatureBank, Thresholds
 from pib_jax.targets import rates

@@ -1,57 +1,25 @@
 """Sets a finished run's operating point and its limit for foreign images."""
 
 import contextlib
-import dataclasses
+import copy
 import logging
-
-import numpy as np
+from typing import cast
 
 from pib_jax import outputs
 from pib_jax.config.keys import KEYS
-from pib_jax.config.values import Key
 from pib_jax.data.dataset import Dataset
-from pib_jax.data.readers.text import class_number
 from pib_jax.errors import UserError
-from pib_jax.evaluation import limits, operating_point
-from pib_jax.evaluation.operating_point import Positives
-from pib_jax.pipeline import rules
-from pib_jax.pipeline.inherit import own_leaks
+from pib_jax.evaluation import limits, operating_point, threshold_text
+from pib_jax.pipeline import held_out, points, rules
+from pib_jax.pipeline.held_out import HeldOut
 from pib_jax.pipeline.restore import TrainedRun
+from pib_jax.pipeline.threshold_request import ThresholdRequest
 from pib_jax.storage import check_writable
-from pib_jax.store.run_folder import RunFolder
-from pib_jax.store.thresholds import LEAST_GROUPS, OperatingPoint
+from pib_jax.store.thresholds import LEAST_GROUPS, OperatingPoint, Thresholds
 from pib_jax.targets import rates
 from pib_jax.targets.classification import ClassScores
 
 logger = logging.getLogger(__name__)
-
-_SHARE = Key(0.0, "", least=0.001, below=1)
-
-
-@dataclasses.dataclass(frozen=True)
-class ThresholdRequest:
-    """What to change. The fields are the flags of `pib threshold`."""
-
-    recall: float | None = None
-    of: str | int | None = None
-    all_but: str | int | None = None
-    confidence: float = operating_point.USUAL_CONFIDENCE
-    foreign: float | None = None
-    clear: bool = False
-    force: bool = False
-
-    def __post_init__(self) -> None:
-        for name in ("recall", "confidence", "foreign"):
-            if getattr(self, name) is not None:
-                object.__setattr__(self, name, _SHARE.check(name, getattr(self, name)))
-        if (self.of is not None) + (self.all_but is not None) != (self.recall is not None):
-            raise UserError("Give a recall together with one class, as either `of` or `all_but`.")
-        if self.clear and self.recall:
-            raise UserError("Ask for a recall or clear the operating point, not both.")
-
-    def target(self, classes: tuple[str, ...]) -> Positives:
-        name = self.all_but if self.of is None else self.of
-        return Positives(class_number(str(name), classes), self.of is None)
 
 
 def set_thresholds(
@@ -59,19 +27,20 @@ def set_thresholds(
 ) -> TrainedRun:
     """Changes only what is asked, in what is stored now. `data` is the run's, if it has moved."""
     folder = run.folder
-    if not (request.recall or request.foreign or request.clear):
+    if not request.asks_anything:
         return _as_stored(run)
     check_writable(folder.path)
     _check_possible(run, request)
     with contextlib.ExitStack() as cleanup:
         folder.lock()
         cleanup.callback(folder.unlock)
-        run = _as_stored(run)
-        if request.clear:
-            run = _with(run, operating_point=None)
+        run = _with(_as_stored(run), trades=None)  # Any change outdates them.
+        if request.clear or request.sets_point:
+            run = _with(run, operating_point=None, group_point=None)
         dataset = scores = None
-        if request.foreign or request.recall:
+        if request.foreign or (request.names_class and _has_validation(run)):
             dataset = _own_data(run, data)
+        if request.foreign or request.names_class:
             run, scores = _choose(run, dataset, request)
         folder.save_thresholds(run.predictor.thresholds, run.predictor.bank)
     if "refit_of" not in run.result and (page := folder.path / "report.html").is_file():
@@ -92,11 +61,6 @@ def _own_data(run: TrainedRun, place: str | None) -> Dataset:
     return dataset
 
 
-def new_to_model(dataset: Dataset, split: str, folder: RunFolder) -> np.ndarray:
-    """Which held-out images count. Kin of training images fare better than new ones will."""
-    return own_leaks(folder, dataset, split, "train").counted
-
-
 def _as_stored(run: TrainedRun) -> TrainedRun:
     """Another command may have changed the folder since the run was opened."""
     weights = run.predictor.viewer.digest
@@ -106,101 +70,107 @@ def _as_stored(run: TrainedRun) -> TrainedRun:
     return run.with_predictor(bank=bank, thresholds=thresholds)
 
 
+def _has_validation(run: TrainedRun) -> bool:
+    return run.result["val_accuracy"] is not None
+
+
 def _check_possible(run: TrainedRun, request: ThresholdRequest) -> None:
-    path = run.folder.path
+    path, needs_images = run.folder.path, request.names_class and not request.calibration
+    remedy = " Give other labelled images as --calibration." * needs_images
     if "refit_of" not in run.result:
-        if (request.recall or request.foreign) and run.result["val_accuracy"] is None:
-            raise UserError(f"{path} has no validation images to set a threshold on.")
-    elif request.recall or (request.foreign and run.engine.model.adapts_backbone):
+        if (needs_images or request.foreign) and not _has_validation(run):
+            raise UserError(f"{path} has no validation images to set a threshold on.{remedy}")
+    elif needs_images or (request.foreign and run.engine.model.adapts_backbone):
         raise UserError(
             f"{path} is a refit: it has learnt from all of its images, so none is left to set a "
             "threshold on, and another run's would not hold for its weights. Set it on the run "
-            "that it repeats, and ship that."
+            f"that it repeats, and ship that.{remedy.replace('Give', 'Or give')}"
         )
 
 
-def _with(run: TrainedRun, **thresholds: object) -> TrainedRun:
-    return run.with_predictor(thresholds={**run.predictor.thresholds, **thresholds})
+def _with(run: TrainedRun, **changes: object) -> TrainedRun:
+    """None removes an entry that may be missing."""
+    both = {**copy.deepcopy(run.predictor.thresholds), **changes}
+    kept = {k: v for k, v in both.items() if v or k in Thresholds.__required_keys__}
+    return run.with_predictor(thresholds=cast(Thresholds, kept))
 
 
 def _judged_on(run: TrainedRun, dataset: Dataset) -> str:
     return "test" if "test" in dataset.splits and run.settings["train.test"] else "val"
 
 
+def _points(run: TrainedRun) -> list[OperatingPoint]:
+    thresholds = run.predictor.thresholds
+    return [
+        point for point in (thresholds["operating_point"], thresholds.get("group_point")) if point
+    ]
+
+
 def _choose(
-    run: TrainedRun, dataset: Dataset, request: ThresholdRequest
+    run: TrainedRun, dataset: Dataset | None, request: ThresholdRequest
 ) -> tuple[TrainedRun, ClassScores | None]:
-    """On the validation images. The test images then only report what it costs."""
-    if "refit_of" in run.result:
-        return _with_limit(run, dataset, None, request), None
-    unseen, split, misses = new_to_model(dataset, "val", run.folder), _judged_on(run, dataset), 0
-    if request.recall:  # Too few are refused before any long work.
-        labels, groups = dataset.splits["val"].labels[unseen], dataset.groups("val")
-        asked = request.target(run.classes), request.recall, request.confidence, run.classes
-        groups = None if groups is None else groups[unseen]
-        misses = operating_point.check_enough(labels, groups, *asked)
-    run, val = _with_limit(run, dataset, unseen, request), None
-    if request.recall:
-        val = run.predictor.score(dataset, "val")
-        run = _with(run, operating_point=_new_point(run, val.among(unseen), request, misses))
-    if (point := run.predictor.thresholds["operating_point"]) and not request.force:
-        val = val or run.predictor.score(dataset, "val")  # A new limit changes its false alarms.
-        operating_point.check_useful(operating_point.cost_at(val.among(unseen), point, run.classes))
-    scores = val if val and split == "val" else run.predictor.score(dataset, split)
-    if (counted := new_to_model(dataset, split, run.folder)).any():
-        _note_costs(run, scores.among(counted), split)
-    else:
-        _note_costs(run, (val or run.predictor.score(dataset, "val")).among(unseen), "val")
+    """On the validation or calibration images. The test images then only report what it costs.
+
+    Returns the scores for the run's page too, if they are at hand.
+    """
+    val = held_out.own_split(run, dataset, "val") if dataset and _has_validation(run) else None
+    images = held_out.calibration(run, request.calibration) if request.calibration else val
+    fits = []
+    if images and request.names_class:  # Too few are refused before any long work.
+        fits = points.fits_for(request, run.classes, images, run.settings["data.group"])
+    if dataset and (request.foreign or (request.sets_point and not run.predictor.detector)):
+        run = _with_limit(run, dataset, val, request.foreign)
+    scores = None
+    if images and (fits or _points(run)):
+        scores = run.predictor.score(images.dataset, images.split)
+        run = _with(run, trades=[fit.trade(scores) for fit in fits])
+        if request.sets_point:
+            found = [fit.point(scores, run.predictor.viewer.digest) for fit in fits]
+            run = _with(run, **dict(zip(("operating_point", "group_point"), found, strict=False)))
+        if request.sets_point or request.foreign:
+            _note_costs(run, images, scores)  # A new limit changes the false alarms.
+            _check_useful(run, request)
+    if not (val and dataset) or _judged_on(run, dataset) == "val":
+        return run, scores if images is val else None
+    test, scores = held_out.own_split(run, dataset, "test"), run.predictor.score(dataset, "test")
+    if test.counted.any():
+        _note_costs(run, test, scores)
     return run, scores
 
 
-def _note_costs(run: TrainedRun, scores: ClassScores, split: str) -> None:
-    """Of both thresholds, since a point's cost also depends on the limit."""
-    limit, point = run.predictor.thresholds["foreign"], run.predictor.thresholds["operating_point"]
-    if limit and scores.foreign is not None and split == "test":
-        limit["marked"] = rates.rate(scores.foreign, None, scores.groups)
-    if point:
-        target = Positives.of(point, run.classes)
-        point["split"], point["cost"] = split, operating_point.cost_at(scores, point, run.classes)
-        point["plain"] = operating_point.cost(scores, target, scores.predicted)
+def _check_useful(run: TrainedRun, request: ThresholdRequest) -> None:
+    """A threshold by hand is the user's own choice, and so is one that their costs lead to."""
+    if (found := _points(run)) and not request.force:
+        point = found[-1] if request.group else found[0]
+        if not (point.keys() & {"by_hand", "miss_cost"}):
+            unit = threshold_text.unit(point["split"], "group" in point)
+            operating_point.check_useful(point["cost"], unit)
+
+
+def _note_costs(run: TrainedRun, images: HeldOut, scores: ClassScores) -> None:
+    limit, seen = run.predictor.thresholds["foreign"], scores.among(images.counted)
+    if limit and seen.foreign is not None and images.name == "test":
+        limit["marked"] = rates.rate(seen.foreign, None, seen.groups)
+    for point in _points(run):
+        with contextlib.suppress(UserError):  # No group of these images counts.
+            points.note_cost(point, images, scores, run.classes)
 
 
 def _with_limit(
-    run: TrainedRun, dataset: Dataset, unseen: np.ndarray | None, request: ThresholdRequest
+    run: TrainedRun, dataset: Dataset, val: HeldOut | None, asked: float | None
 ) -> TrainedRun:
     """A point must catch foreign and blank images, so a run that cannot tell them learns to."""
-    if not request.foreign and run.predictor.detector:
-        return run
     before = run.predictor.thresholds["foreign"]
-    share = request.foreign or (before["share"] if before else limits.USUAL_SHARE)
+    share = asked or (before["share"] if before else limits.USUAL_SHARE)
     viewer, bank = run.predictor.viewer, run.predictor.bank
     most = run.settings["train.feature_bank"] or KEYS["train.feature_bank"].default
     if not (bank and bank.summary):
         bank = viewer.build_bank(dataset, "train", most)
-    if not (limit := viewer.choose_limit(bank, dataset, unseen, share)) and request.foreign:
+    limit = viewer.choose_limit(bank, dataset, val.counted if val else None, share)
+    if not limit and asked:
         raise UserError(
             f"A limit for foreign images takes {LEAST_GROUPS} training images and as many "
             "validation images that are new to the model, where a group counts as one. Train with "
             "more, or a larger data.val_fraction."
         )
     return _with(run.with_predictor(bank=bank), foreign=limit)
-
-
-def _new_point(
-    run: TrainedRun, val: ClassScores, request: ThresholdRequest, misses: int
-) -> OperatingPoint:
-    assert request.recall
-    target = request.target(run.classes)
-    plain = operating_point.cost(val, target, val.predicted)
-    return OperatingPoint(
-        name=run.classes[target.label],
-        all_but=target.all_but,
-        recall=request.recall,
-        confidence=request.confidence,
-        log_odds=operating_point.choose(val, target, misses),
-        val_images=int(target.among(val.labels).sum()),
-        split="val",
-        cost=plain,
-        plain=plain,
-        weights=run.predictor.viewer.digest,
-    )

@@ -4,7 +4,7 @@ from typing import Literal, TypedDict
 
 Measure = Literal["accuracy", "balanced_accuracy"]
 SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
-SPLIT_NAMES["trainval"] = "training and validation"
+SPLIT_NAMES |= {"trainval": "training and validation", "calibration": "calibration"}
 OF_VALIDATION = "The validation images had a part in making this model, so their score is high."
 
 

@@ -65,6 +65,12 @@ class RunImages:
     def count_seen(self, digests: np.ndarray) -> int:
         return int(np.isin(digests, self.seen()).sum())
 
+    def class_sizes(self, classes: int) -> np.ndarray:
+        """In the training split. Without a table, the classes count as equal."""
+        if not self.path.is_file():
+            return np.ones(classes, int)
+        return np.bincount(self._read()[0].rows["train"]["label"], minlength=classes)
+
     def are_own(self) -> bool:
         """Whether they are no benchmark's, as far as is known."""
         return not (self.path.is_file() and is_benchmark(self._read()[0]))

@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import filelock
 import numpy as np
@@ -163,7 +163,9 @@ class RunFolder:
             raise UserError(
                 f"{self.path / 'thresholds.json'} names a class of another run. {remedy}"
             )
-        return Thresholds(foreign=stored["foreign"], operating_point=point)
+        return cast(
+            Thresholds, {k: v for k, v in stored.items() if k in Thresholds.__annotations__}
+        )
 
     def bank(self) -> FeatureBank | None:
         return FeatureBank.load(self.path / "features.npz")

@@ -60,20 +60,44 @@ class Cost(TypedDict):
 class OperatingPoint(TypedDict):
     name: str  # Of a class.
     all_but: bool  # Whether it is all the other classes that must be caught.
-    recall: float  # As asked for, from 0 to 1.
+    recall: float  # As asked for, or else as its images show it; from 0 to 1.
     confidence: float  # The chance that the recall on new images is at least that.
     # The class is named exactly when its own log odds reach this.
     log_odds: Annotated[float, msgspec.Meta(ge=-LARGEST_LOG_ODDS, le=LARGEST_LOG_ODDS)]
     val_images: int  # That were to be caught.
-    split: str  # Of the next two.
+    split: str  # Of the next two: "test", "val" or "calibration".
     cost: Cost
     plain: Cost  # Of always naming the likeliest class.
     weights: str | None  # The digest of those that it was made for.
+    chosen_on: NotRequired[str]  # "calibration", if not on the validation images.
+    by_hand: NotRequired[bool]
+    miss_cost: NotRequired[float]  # In false alarms, if that chose it.
+    group: NotRequired[str]  # What found the groups, if it is for those. It then counts groups.
+
+
+class Promise(TypedDict):
+    recall: float
+    lacks: int  # How many more independent images to catch it takes. With any, the rest is None.
+    log_odds: float | None
+    cost: Cost | None
+
+
+class Trade(TypedDict):
+    """Recall against false alarms, on the images that choose a threshold."""
+
+    name: str
+    all_but: bool
+    confidence: float
+    chosen_on: str
+    by_group: bool
+    promises: list[Promise]
 
 
 class Thresholds(TypedDict):
     foreign: ForeignLimit | None
     operating_point: OperatingPoint | None
+    group_point: NotRequired[OperatingPoint]  # Its twin for a group's mean probabilities.
+    trades: NotRequired[list[Trade]]  # For the class that was last asked about.
 
 
 class Summary(NamedTuple):

@@ -33,7 +33,7 @@ def test_the_dry_run_names_the_manual_files_and_the_quick_form_fits_an_hour(tmp_
     page = (toys.ROOT / "docs/reproduce.md").read_text("utf-8")
     likely = [text.split("likely to need ")[1].split(". ")[0] for text in (whole, quick)]
     assert all(hours in page for hours in likely) and float(likely[1].split()[-1]) <= 1
-    assert "75 runs to do" in quick and not list(tmp_path.iterdir())
+    assert "45 runs to do" in quick and not list(tmp_path.iterdir())
     assert "--quick " in toys.finish(start(tmp_path, "--quik"), 2)[1]
 
 

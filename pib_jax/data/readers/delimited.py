@@ -55,6 +55,10 @@ class Table:
         """Whether it has the columns of the `images.csv` that `pib check` writes."""
         return self.header[:4] == ["path", "label", "split", "group"]
 
+    @property
+    def is_from_suggest(self) -> bool:
+        return "model_guess" in self.header
+
     def with_lines(self, lines: list[Line]) -> "Table":
         return dataclasses.replace(self, lines=lines)
 

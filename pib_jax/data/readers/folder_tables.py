@@ -152,6 +152,12 @@ class FolderTables:
             else:
                 self._problems[path], self._unreadable = error, True
             return []
+        if any(one.table.is_from_suggest for one in manifests):  # It would hide all other labels.
+            (doubt if path.parent == self.root.path else remark)(
+                f"{path} is from `pib suggest`. To train on it, put it in the folder that the "
+                "command wrote and give that folder, or give the table's own path."
+            )
+            return []
         self._opened += manifests
         if not (labelled := [one for one in manifests if one.labelled_rows]):
             self._note_unlabelled(manifests[0])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pib_jax.data.dataset import Listing
 from pib_jax.data.images import is_image_file
-from pib_jax.data.readers import folders, lists, packed, tables, tfds
+from pib_jax.data.readers import folders, labelling, lists, packed, tables, tfds
 from pib_jax.data.readers.folder_tables import FolderTables
 from pib_jax.data.readers.given_groups import with_given_groups
 from pib_jax.data.readers.inventory import TABLE_SUFFIXES, Doubt, Inventory
@@ -100,6 +100,8 @@ def _read_lists(files: dict[str, Path], folder: Path) -> Listing:
 def _read_folder(root: Folder, reading: Reading) -> Listing:
     if tfds.is_build(root.path):
         return tfds.read_any(root.path, root.path.parent.name)
+    if added := labelling.splits_of_tables(root.path):
+        return _read_added_labels(added, root, reading)
     has_classes, jsons = len(root.folders) > 1, split_files(root.files, ".json")
     mappings = {split: path for split, path in jsons.items() if not tables.is_json_table(path)}
     # A lone test.txt beside class folders is more likely a note than a split.
@@ -123,6 +125,17 @@ def _read_folder(root: Folder, reading: Reading) -> Listing:
         found.refuse_unless_classes(splits)
         listing = folders.read_folders(root, splits, reading.label_column == FOLDERS)
     return found.complete(listing)
+
+
+def _read_added_labels(splits: dict[Path, str], root: Folder, reading: Reading) -> Listing:
+    index = ImageIndex(root)
+    opened = [one for pair in splits.items() for one in open_manifests(*pair, index, reading)]
+    if not any(one.labelled_rows for one in opened if labelling.is_to_label(one.table.path)):
+        raise UserError(
+            f"{root.path} has no new label yet. Fill in {labelling.TO_LABEL}, or move the table "
+            "that the page saved into this folder."
+        )
+    return listing_of_manifests(opened, index, reading, root.path)
 
 
 def _is_aside(folder: Folder) -> bool:

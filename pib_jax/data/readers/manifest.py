@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from pib_jax.data.readers import labelling
 from pib_jax.data.readers.annotations import NoImagesError
 from pib_jax.data.readers.columns import Columns, find_columns, named, sample, split_of_cell
 from pib_jax.data.readers.delimited import Line, Table, place_in
@@ -53,11 +54,13 @@ class Manifest:
     def other_cells(self) -> dict[str, dict[str, str]]:
         """For `Inventory.cells`."""
         path, label, one_hot, split, group = self.columns
+        ours = labelling.COLUMNS if self.table.is_from_suggest else ()
         pairs = list(zip(self.rows, self.table.lines, strict=True))
         return {
             name: {row.path: tidy(line.cell(column)) for row, line in pairs}
             for column, name in enumerate(self.table.header)
-            if name and column not in {path, label, *one_hot, split, group, *self.table.pictures}
+            if name not in ("", *ours)
+            and column not in {path, label, *one_hot, split, group, *self.table.pictures}
         }
 
     def no_label_column(self, reading: Reading) -> UserError:

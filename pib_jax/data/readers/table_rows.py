@@ -107,9 +107,10 @@ def _check_width(table: Table, line: Line, width: int, place: str) -> None:
 
 def _has_gaps(table: Table, columns: Columns) -> bool:
     """Whether a program wrote the table, and left out the labels that it did not have: Label
-    Studio, or `pib check`. A person's empty cell may mean "as above", or "no defect"."""
+    Studio, `pib check` or `pib suggest`. In a person's own table, an empty cell may mean "as
+    above", or "no defect"."""
     is_choice = bare_name(table.header[columns.label or 0]) == "choice"
-    return table.has_gaps or table.is_from_check or is_choice
+    return table.has_gaps or table.is_from_check or table.is_from_suggest or is_choice
 
 
 def _marked_label(table: Table, columns: Columns, line: Line, place: str) -> str:

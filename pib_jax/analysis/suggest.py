@@ -1,0 +1,155 @@
+"""`pib suggest`: the images to label next, and the tables through which their labels train."""
+
+import contextlib
+import logging
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from pib_jax import outputs
+from pib_jax.analysis import labelling_page, teaching
+from pib_jax.config.values import Key
+from pib_jax.data.checks.scan import scan
+from pib_jax.data.dataset import ArraySource, Dataset, InRange, StoredSource
+from pib_jax.data.images import ImageError
+from pib_jax.data.readers import labelling
+from pib_jax.data.table import SPLITS
+from pib_jax.errors import UserError
+from pib_jax.evaluation.inference import Classified, Images, OnUnreadable, path_of
+from pib_jax.pages import text
+from pib_jax.pages.cells import printable
+from pib_jax.pipeline.restore import TrainedRun
+
+logger = logging.getLogger(__name__)
+
+_RARE = 0.5  # Of the mean class's size.
+_CLOSE = 0.25  # A runner-up with this share of the likeliest class's probability is a real rival.
+
+
+class Suggestion(NamedTuple):
+    number: int  # The image's place among those given.
+    path: str | None  # None for an image in memory.
+    guesses: tuple[str, ...]  # The likeliest classes, in order.
+    why: str
+
+
+def check_request(count: object, output: Path | None, images: Images) -> int:
+    """Before any long work. Returns the count as a number."""
+    if not len(images):
+        raise UserError("There are no images to choose from.")
+    if output:
+        if not all(map(path_of, images)):
+            raise UserError("A table can only name files. Give paths, or leave out `output`.")
+        outputs.check(output, labelling.PAGE, labelling.TO_LABEL, labelling.LABELLED)
+        for path in labelling.tables_in(output):
+            outputs.check_file(path)  # Its labels would be taken for those of the new images.
+    return int(Key(0, "", least=1, most=teaching.MOST_CHOSEN).check("count", count))
+
+
+def suggest(
+    run: TrainedRun, images: Images, count: int, on_unreadable: OnUnreadable
+) -> list[Suggestion]:
+    numbers = _new_to(run, images, on_unreadable)
+
+    def unreadable(number: int, error: ImageError) -> None:
+        on_unreadable(numbers[number], error)
+
+    if not (rows := list(run.predictor.classify([images[n] for n in numbers], unreadable))):
+        raise UserError("None of these images is both readable and new to the run.")
+    if len(rows) < count:
+        logger.warning("Only %d of the images are new, so all of those are suggested.", len(rows))
+    features = np.stack([row.features for row in rows])
+    known = bank.features if (bank := run.predictor.bank) else features[:0]
+    sizes = run.folder.images.class_sizes(len(run.classes))
+    chances = np.stack([row.probabilities for row in rows])
+    chosen = (rows[index] for index in teaching.choose(features, chances, known, sizes, count))
+    return [_described(run.classes, sizes, numbers[row.number], images, row) for row in chosen]
+
+
+def write(run: TrainedRun, found: Sequence[Suggestion], output: Path) -> str:
+    """Returns what to do next. Paths are absolute, since a browser saves the table elsewhere."""
+    paths = [str(Path(one.path or "").absolute()) for one in found]
+    rows = [[path, "", one.guesses[0], one.why] for path, one in zip(paths, found, strict=True)]
+    text.write_csv(output / labelling.TO_LABEL, labelling.COLUMNS, rows)
+    outputs.remove(output, labelling.LABELLED)
+    command = ["pib", f"--config=folder:{output}", *_write_labelled(run, output)]
+    if pixel_range := run.settings["data.pixel_range"]:
+        command.append(f"--config.data.pixel_range={','.join(map(str, pixel_range))}")
+    guesses = [one.guesses for one in found]
+    labelling_page.write(output / labelling.PAGE, rows, guesses, run.classes, pixel_range)
+    with_old = " and the run's" * (output / labelling.LABELLED).exists()
+    return (
+        f"Label the {len(found):,} image(s) on {output / labelling.PAGE}, and save its table into "
+        f"that folder; or fill in {output / labelling.TO_LABEL}.\n"
+        f"Then train on them{with_old}: {shlex.join(command)}"
+    )
+
+
+def _new_to(run: TrainedRun, images: Images, on_unreadable: OnUnreadable) -> list[int]:
+    """One of each picture that the run has no label for, in any split."""
+    source: StoredSource = ArraySource(images, np.zeros(len(images), int))
+    if pixel_range := run.settings["data.pixel_range"]:
+        source = InRange(source, pixel_range)
+    key = f"suggest|{source.name(0)}|{pixel_range}"
+    (facts, errors), split = scan(source, key, run.loading.workers), run.folder.images.split()
+    for number, cause in errors.items():
+        on_unreadable(number, ImageError(source.name(number), cause))
+    labelled = np.isin(facts["digest"], np.union1d(split.seen, split.held_out["content"]))
+    if labelled.any():
+        logger.info("Passing over %d image(s) that the run has labels for.", labelled.sum())
+    usable = _can_be_listed([source.name(number) for number in range(len(source))])
+    numbers = np.flatnonzero(~labelled & usable & (facts["width"] > 0))
+    return sorted(numbers[np.unique(facts["pixels"][numbers], return_index=True)[1]].tolist())
+
+
+def _can_be_listed(paths: Sequence[str]) -> np.ndarray:
+    """Whether a table's cell gives each path back. It holds UTF-8, in lines that end alike."""
+    fits = np.array([printable(path).strip() == path and "\r" not in path for path in paths], bool)
+    if not fits.all():
+        logger.warning(
+            "Leaving out %d file(s) whose names a table cannot hold, such as %a. Rename them.",
+            *((~fits).sum(), paths[int(fits.argmin())]),
+        )
+    return fits
+
+
+def _described(
+    classes: Sequence[str], sizes: np.ndarray, number: int, images: Images, row: Classified
+) -> Suggestion:
+    order = np.argsort(-row.probabilities, kind="stable")
+    first, second = order[:2]
+    close = row.probabilities[second] >= _CLOSE * row.probabilities[first]
+    rare = [label for label in order[: 1 + close] if sizes[label] < _RARE * sizes.mean()]
+    why = "stands for a kind of image that has few labels"
+    if row.foreign:
+        why = "is unlike the training images"
+    elif rare:
+        why = f"may be of the rare class {classes[rare[0]]}"
+    elif close:
+        why = f"could be {classes[first]} or {classes[second]}"
+    guesses = tuple(classes[label] for label in order[: labelling_page.MOST_BUTTONS])
+    return Suggestion(number, path_of(images[number]), guesses, why)
+
+
+def _write_labelled(run: TrainedRun, output: Path) -> list[str]:
+    """The run's own images in their splits, if they are files. Returns the flags that they need."""
+    dataset: Dataset | None = None
+    with contextlib.suppress(UserError):
+        dataset = run.dataset()
+    if dataset is None or not all(Path(path).is_file() for path in dataset.table["path"]):
+        logger.warning("The run's own images are not at hand as files, so no table lists them.")
+        return []
+    table = dataset.table[np.isin(dataset.table["base_split"], SPLITS)]
+    table = table[_can_be_listed(table["path"].tolist())]
+    rows = (
+        {"path": str(Path(path).absolute()), "label": dataset.classes[label]}
+        | {"split": split, "group": group}
+        for path, label, split, group in table[["path", "label", "base_split", "group"]].tolist()
+    )
+    header = ["path", "label", "split", *["group"] * bool(dataset.group_name)]
+    text.write_csv(output / labelling.LABELLED, header, rows)
+    by_pattern = dataset.group_name.startswith("match of ")  # It finds the new images' groups too.
+    return [f"--config.data.group={run.settings['data.group']}"] * by_pattern

@@ -1,0 +1,103 @@
+"""Scores in which a group of images, such as a part's photos, gets one verdict."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pib_jax.data.dataset import Dataset
+from pib_jax.data.readers.columns import called
+from pib_jax.data.table import members
+from pib_jax.errors import UserError
+from pib_jax.evaluation import operating_point, verdicts
+from pib_jax.evaluation.operating_point import Positives
+from pib_jax.store.thresholds import Thresholds
+from pib_jax.targets import rates
+from pib_jax.targets.classification import ClassScores, probabilities
+
+OWN = "own"
+"""Stands for the groups that were kept together in a split."""
+
+
+def of_files(pattern: str, given: Sequence[Path], files: Sequence[Path]) -> list[str]:
+    try:
+        return verdicts.groups_of_files(pattern, given, files)
+    except ValueError as error:
+        raise UserError(str(error)) from None
+
+
+def numbers_in(dataset: Dataset, group: str) -> np.ndarray:
+    """For each row of the table. `group` is as `data.group` takes it."""
+    column = dataset.group_name.partition(" or ")[0]
+    if group == OWN or group.lower().endswith(".csv") or called([column], group):
+        given = dataset.table["given_group"]
+        return np.unique_inverse(given.astype(str))[1] if all(given) else dataset.table["group"]
+    paths = [path.replace(os.sep, "/") for path in dataset.relative_paths(dataset.table)]
+    try:
+        return np.unique_inverse(verdicts.group_names(group, paths))[1]
+    except ValueError as error:
+        raise UserError(str(error)) from None
+
+
+def whole_and_new(
+    dataset: Dataset, split: str, group: str, counted: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The group of each image of a split, and whether that group counts.
+
+    It does not if any of its images lies in another split, or is not `counted`.
+    """
+    numbers, table = numbers_in(dataset, group), dataset.table
+    here = table["trainval"] if split == "trainval" else table["split"] == split
+    barred = np.concatenate([numbers[~here & (table["split"] != "")], numbers[here][~counted]])
+    if not (new := ~np.isin(numbers[here], barred)).any():
+        raise UserError(
+            f"By {group}, no group of these images is new to the model. Train with "
+            "--config.data.group, which keeps each in one split."
+        )
+    return numbers[here], new
+
+
+def combined(scores: ClassScores, numbers: np.ndarray, target: Positives | None) -> ClassScores:
+    """A row for each group, with its images' mean probabilities.
+
+    A flaw may show in only one photo. So a group has the label that is to be caught if any of its
+    images has, and among several the rarest.
+    """
+    from scipy import special
+
+    logs = special.log_softmax(scores.logits.astype(np.float64) / scores.temperature, axis=1)
+    rank = np.bincount(scores.labels)[scores.labels]
+    if target:
+        rank = np.where(target.among(scores.labels), rank, rank + len(rank))
+    rows, foreign = members(numbers), scores.foreign
+    return ClassScores(
+        np.array([special.logsumexp(logs[some], axis=0, b=1 / len(some)) for some in rows]),
+        np.array([scores.labels[some[rank[some].argmin()]] for some in rows]),
+        groups=None if scores.groups is None else scores.groups[[some[0] for some in rows]],
+        foreign=None if foreign is None else np.array([foreign[some].any() for some in rows]),
+    )
+
+
+def summary(
+    scores: ClassScores, numbers: np.ndarray, thresholds: Thresholds, classes: Sequence[str]
+) -> dict[str, Any]:
+    """What `evaluate` reports of the groups."""
+    point = thresholds["operating_point"]
+    groups = combined(scores, numbers, target := Positives.of(point, classes) if point else None)
+    found = {
+        "count": len(groups.labels),
+        "accuracy": groups.accuracy,
+        "interval": list(rates.interval(groups.right, groups.groups)),
+        "balanced_accuracy": groups.balanced_accuracy,
+    }
+    if point and target:
+        chances = probabilities(scores.logits, scores.temperature)
+        each, marks = operating_point.labels_at(scores, point, classes), scores.foreign
+        parts = (
+            (chances[r], each[r], None if marks is None else marks[r]) for r in members(numbers)
+        )
+        labels = np.array([verdicts.verdict(*part, thresholds, classes).label for part in parts])
+        found["operating_point"] = operating_point.cost(groups, target, labels)
+    return found
