@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -75,7 +76,7 @@ def write(run: TrainedRun, found: Sequence[Suggestion], output: Path) -> str:
     rows = [[path, "", one.guesses[0], one.why] for path, one in zip(paths, found, strict=True)]
     text.write_csv(output / labelling.TO_LABEL, labelling.COLUMNS, rows)
     outputs.remove(output, labelling.LABELLED)
-    command = ["pib", f"--config=folder:{output}", *_write_labelled(run, output)]
+    command = ["pib", f"--config=folder:{output}", *_write_labelled(run, output, paths)]
     if pixel_range := run.settings["data.pixel_range"]:
         command.append(f"--config.data.pixel_range={','.join(map(str, pixel_range))}")
     guesses = [one.guesses for one in found]
@@ -134,7 +135,7 @@ def _described(
     return Suggestion(number, path_of(images[number]), guesses, why)
 
 
-def _write_labelled(run: TrainedRun, output: Path) -> list[str]:
+def _write_labelled(run: TrainedRun, output: Path, new: Sequence[str]) -> list[str]:
     """The run's own images in their splits, if they are files. Returns the flags that they need."""
     dataset: Dataset | None = None
     with contextlib.suppress(UserError):
@@ -151,5 +152,6 @@ def _write_labelled(run: TrainedRun, output: Path) -> list[str]:
     )
     header = ["path", "label", "split", *["group"] * bool(dataset.group_name)]
     text.write_csv(output / labelling.LABELLED, header, rows)
-    by_pattern = dataset.group_name.startswith("match of ")  # It finds the new images' groups too.
-    return [f"--config.data.group={run.settings['data.group']}"] * by_pattern
+    pattern = run.settings["data.group"]  # Unlike the column, it finds the new images' groups too.
+    fits = dataset.group_name.startswith("match of ") and all(re.search(pattern, p) for p in new)
+    return [f"--config.data.group={pattern}"] * fits

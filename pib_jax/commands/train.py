@@ -37,7 +37,11 @@ def run(args: argparse.Namespace) -> None:
         if config.auto and not folder.started:
             logger.info("The keys that `auto` lists are null here. The run chooses them.")
         return
-    if config.model.prompts == "none" and given.get("model.prompt_length"):
+    if (
+        config.model.prompts == "none"
+        and given.get("model.prompt_length")
+        and "model.prompts" not in given
+    ):
         logger.info("%s has no prompts; --config.model.prompts=deep adds them.", config.method)
     if result := finished_result(request):
         logger.info("This run is finished. To train again, choose another --workdir.")

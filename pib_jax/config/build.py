@@ -105,7 +105,8 @@ def build_config(given: Mapping[str, Any], stored: Presets | None = None) -> Con
     settings = presets["defaults"] | given
     for what, table in (("method", presets["methods"]), ("recipe", presets["recipes"])):
         if settings[what] not in table:
-            raise unknown_choice(what, settings[what], table)
+            hint = " If it is your own, pass its file as --extension=FILE." * (what == "method")
+            raise UserError(f"{unknown_choice(what, settings[what], table)}{hint}")
     if not settings["data.source"]:
         raise UserError("No data was named. Use --config=folder:PATH, or set data.source.")
     recipe = recipe_for(presets["recipes"][settings["recipe"]], settings["data.source"])

@@ -68,8 +68,8 @@ def check_enough(
     text = (
         f"A recall of {100 * recall:g}% for {target.name(classes)}, with {100 * confidence:g}% "
         f"confidence, takes {needed:,} such {unit}, and there are {size:,}"
-        f"{' (counting groups)' * (size < count)}. Give {needed - size:,} more as --calibration, "
-        "or train with a larger data.val_fraction."
+        f"{' (counting groups)' * (size < count)}: {needed - size:,} too few. Give enough as "
+        "--calibration, or train with more, or with a larger data.val_fraction."
     )
     if size:
         most = math.floor(1000 * (1 - confidence) ** (1 / size)) / 1000

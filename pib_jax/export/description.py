@@ -10,14 +10,15 @@ from pib_jax.evaluation import summary
 from pib_jax.export.request import EXPORT_FORMAT
 from pib_jax.pages import names
 from pib_jax.pipeline.restore import TrainedRun
+from pib_jax.store import extensions
 from pib_jax.store.result import method_of
 from pib_jax.store.weights import FIT_AGAIN
 
 _SCORES = ("test_accuracy", "test_interval", "test_images", "val_accuracy")
 _ROUNDING = 2  # In points, and in images: what another machine's arithmetic may change.
 _UNCHECKED = (
-    "The run stored no digest of its weights, and could not be scored again, so nothing shows "
-    "that these files still reach this score."
+    "The run stored no digest of its weights, or its own code has changed. It could not be scored "
+    "again, so nothing shows that these files still reach this score."
 )
 
 
@@ -48,11 +49,12 @@ def describe(run: TrainedRun) -> dict[str, Any]:
 
 
 def _earns_its_score(run: TrainedRun) -> bool:
-    """Weights without a digest are scored again. False if that cannot be done."""
+    """Weights without a digest, or with edited code, are scored again. False if that cannot be."""
     result = run.result
     split = "test" if result["val_accuracy"] is None else "val"
     claimed = result["test_accuracy"] if split == "test" else result["val_accuracy"]
-    if result["model"]["sha256"] or claimed is None:
+    copies = [*extensions.edited(run.folder.path, result).values()]
+    if (result["model"]["sha256"] and not copies) or claimed is None:
         return True
     try:
         dataset = run.dataset()
@@ -60,9 +62,9 @@ def _earns_its_score(run: TrainedRun) -> bool:
         return False
     scores = run.predictor.viewer.score(dataset, split, "Checking the weights")
     if abs(scores.accuracy - claimed) > _ROUNDING * max(1, 100 / len(scores.labels)):
-        raise UserError(
-            f"{run.folder.path / result['model']['file']} is damaged: the model scores "
-            f"{scores.accuracy:.1f}% on its {split} images, where it scored {claimed:.1f}%. "
-            f"{FIT_AGAIN}"
-        )
+        gap = f"scores {scores.accuracy:.1f}% on its {split} images, where it scored {claimed:.1f}%"
+        if copies:
+            raise UserError(f"With the edited code, the model {gap}. Give --extension={copies[0]}.")
+        file = run.folder.path / result["model"]["file"]
+        raise UserError(f"{file} is damaged: the model {gap}. {FIT_AGAIN}")
     return True

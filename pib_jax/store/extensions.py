@@ -22,17 +22,21 @@ def keep_copies(run: Path, settings: Settings) -> dict[str, ExtensionRecord]:
     return records
 
 
-def warn_if_edited(run: Path, inputs: Inputs) -> None:
-    """Only a warning, since an edit may well leave the run's own part of the file alone."""
-    edited = {
+def edited(run: Path, inputs: Inputs) -> dict[Path, Path]:
+    """Each loaded file that differs from the run's, and the run's own copy of it."""
+    return {
         SOURCES[name].path: run / record["copy"]
         for name, record in inputs.get("extensions", {}).items()
         if name in SOURCES and SOURCES[name].sha256 != record["sha256"]
     }
+
+
+def warn_if_edited(run: Path, inputs: Inputs) -> None:
+    """Only a warning, since an edit may well leave the run's own part of the file alone."""
     for name in (inputs.get("extensions", {}).keys() - SOURCES.keys()) & {*METHODS, *BACKBONES}:
         copy = run / inputs["extensions"][name]["copy"]
         logger.warning("This run has a %s of its own, not ours. Give --extension=%s.", name, copy)
-    for path, copy in edited.items():
+    for path, copy in edited(run, inputs).items():
         logger.warning(
             "%s differs from the file that this run was trained with, so its scores may differ "
             "too. The run's own copy is %s. To train with the new code, use a new --workdir.",

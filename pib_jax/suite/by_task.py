@@ -18,6 +18,7 @@ from pib_jax.suite import names
 Rows = dict[str, Settings]
 """By the task's name, as the table spells it."""
 
+_NOTES = ("note", "notes", "remark", "remarks", "comment", "comments")
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
 
 
@@ -30,15 +31,15 @@ def read(name: str) -> Rows:
     keys = {
         at: full_name(re.sub(r"[\s-]+", "_", title.lower()))
         for at, title in enumerate(header.cells)
-        if title and titles[at] != "task"
+        if title and titles[at] not in ("task", *_NOTES)
     }
     if not (keys and lines) or len({*keys.values()}) < len(keys):
         raise UserError(f"{path} needs a row for each task, and one column for each setting.")
     for line in (line for line in lines if line.cells != header.cells):
-        place, task = place_in(path, line.number), line.cell(where := titles.index("task"))
+        place, task = place_in(path, line.number), line.cell(titles.index("task"))
         if not task or task in rows:
             raise UserError(f"{place} names {f'{task} again' if task else 'no task'}.")
-        if any(cell and at not in (*keys, where) for at, cell in enumerate(line.cells)):
+        if any(cell and not header.cell(at) for at, cell in enumerate(line.cells)):
             raise UserError(f"{place} has a cell under no heading. Put a list in double quotes.")
         rows[task] = {k: _value(k, line.cell(at), place) for at, k in keys.items() if line.cell(at)}
     return rows

@@ -180,7 +180,7 @@ class Plan:
         searches = {self.shown(arm): self._describe_search(arm) for arm in self.arms}
         search = " ".join(f"{arm} {text}." for arm, text in searches.items())
         if len(texts := set(searches.values())) == 1:
-            search = f"Every method {texts.pop()}."
+            search = f"Every method {texts.pop()}.".replace("Every method has no", "No")
         if any(size_of(self.grid_of(arm)) > 1 for arm in self.arms):
             search += (
                 f" A search run learns from the {'800 ' * counted}training images, and is scored "

@@ -13,7 +13,7 @@ from pib_jax.data.benchmarks.tasks import VTAB_GROUPS
 from pib_jax.errors import UserError
 from pib_jax.pages.names import shown_paths
 from pib_jax.store.headline import Headline
-from pib_jax.store.result import DataRecord, Result
+from pib_jax.store.result import DataRecord, Result, first_blocks
 from pib_jax.suite import means, measures, names, published
 from pib_jax.suite.folder import SuiteFolder
 from pib_jax.suite.plan import Cell, Column, Plan, Trial, show
@@ -198,7 +198,7 @@ class Results:
             for r in results
         )
         return (
-            f"Backbone: {each(r['backbone']['name'] for r in results)} at "
+            f"Backbone: {each(r['backbone']['name'] + first_blocks(r) for r in results)} at "
             f"{each(r['image_size'] for r in results)} px. "
             f"Recipe: {each(r['recipe'] for r in results)}; "
             f"epochs: {each(r['epochs'] for r in results)}. Data: {each(data)}."

@@ -155,6 +155,7 @@ def test_the_table_alone_and_its_folder(desk, asked, refused):
     book = openpyxl.Workbook()
     for row in csv.reader(io.StringIO((asked / "to_label.csv").read_text("utf-8"))):
         book.active.append([cell or None for cell in row])
+    book.active["C1"] = "Model guess"
     book.save(asked / "to_label.xlsx")
     (asked / "to_label.csv").unlink()
     assert labels_in(asked) == labels_in(desk / "photos") | new

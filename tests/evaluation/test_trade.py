@@ -91,7 +91,7 @@ def test_calibration_images_allow_a_stricter_promise(
     own_run, toy_settings, tmp_path, capsys, refused
 ):
     ask = ["threshold", str(own_run), "--recall=0.9", f"--of={RED}"]
-    assert "Give 17 more as --calibration" in refused(*ask)
+    assert "17 too few. Give enough as --calibration" in refused(*ask)
     (old := tmp_path / "old" / RED).mkdir(parents=True)
     for split in ("train800", "test"):
         for path, label in zip(*toys.listed(toy_settings["data.source"], split), strict=True):

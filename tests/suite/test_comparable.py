@@ -126,7 +126,15 @@ def test_a_suite_stores_its_table_and_refuses_a_change(appendix, tmp_path):
 
 def test_the_table_as_people_save_it(appendix):
     cells = [*csv.reader(APPENDIX.splitlines())]
-    cells[0] = ["Task", "Learning rate", "train.weight_decay", "Prompt length", "model.peft"]
+    cells[0] = [
+        "Task",
+        "Learning rate",
+        "train.weight_decay",
+        "Prompt length",
+        "model.peft",
+        "Notes",
+    ]
+    cells[1].append("from Table 13")
     for delimiter, encoding in ((";", "utf-8-sig"), ("\t", "utf-16")):
         with appendix.open("w", encoding=encoding, newline="") as file:
             csv.writer(file, delimiter=delimiter).writerows([["Table 13"], [], *cells])

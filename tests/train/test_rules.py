@@ -88,3 +88,23 @@ def test_rules_that_cannot_work_are_refused(toy_settings):
     extend.load(toys.ROOT / "docs/examples/image_prompts.py")
     with pytest.raises(pib_jax.UserError, match="changes deep prompts"):
         Rig(toy_settings | {"method": "linear", "model.peft": "image_prompts"})
+
+
+def test_an_export_never_claims_the_score_of_other_code(toy_settings, tmp_path, refused):
+    (file := tmp_path / "mine.py").write_text(
+        "import dataclasses, jax.numpy as jnp\nfrom pib_jax import extend\n"
+        "@dataclasses.dataclass(frozen=True)\nclass Head:\n"
+        "    def init(self, key, features, outputs): return {'w': jnp.zeros((features, outputs))}\n"
+        "    def apply(self, weights, features): return +features @ weights['w']\n"
+        "extend.add_head('own', Head)\n"
+    )
+    flags = toys.flags(
+        toy_settings | {"method": "linear", "model.head_type": "own"}, tmp_path / "run"
+    )
+    assert main([*flags, f"--extension={file}"]) == 0
+    export = ["export", str(tmp_path / "run"), f"--output={tmp_path / 'model'}", "--formats=onnx"]
+    file.write_text(file.read_text() + "# A harmless edit.\n")
+    assert main([*export, f"--extension={file}"]) == 0
+    file.write_text(file.read_text().replace("+features", "-features"))
+    assert "With the edited code, the model scores" in refused(*export, f"--extension={file}")
+    assert "--extension=FILE" in refused(*toys.flags(toy_settings | {"method": "mine"}))

@@ -57,7 +57,7 @@ class Table:
 
     @property
     def is_from_suggest(self) -> bool:
-        return "model_guess" in self.header
+        return "modelguess" in (re.sub(r"[\W_]", "", name.lower()) for name in self.header)
 
     def with_lines(self, lines: list[Line]) -> "Table":
         return dataclasses.replace(self, lines=lines)
