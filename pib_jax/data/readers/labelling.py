@@ -22,7 +22,7 @@ def tables_in(folder: Path) -> list[Path]:
 
 def splits_of_tables(folder: Path) -> dict[Path, str]:
     """Empty for any other folder. Suggested images are the hard ones, and would bias a score."""
-    if not any((folder / name).is_file() for name in (PAGE, LABELLED)):
+    if not (folder / PAGE).is_file():
         return {}
     new = tables_in(folder)
     if new and (folder / LABELLED).is_file():
