@@ -53,7 +53,7 @@ def test_the_documented_hooks_train_together(toy_settings, tmp_path):
 def test_the_documented_loss_example_runs():
     page = (toys.ROOT / "docs" / "own_loop.md").read_text(encoding="utf-8")
     scope = {}
-    exec(re.findall(r"```python\n(.*?)```", page, re.S)[1], scope)
+    exec(re.findall(r"```python\n(.*?)```", page.split("## The objective")[1], re.S)[0], scope)
     assert scope["result"].total > scope["result"].task > 0
 
 

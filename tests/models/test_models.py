@@ -202,7 +202,8 @@ def test_peft_starts_as_the_identity_with_the_parameters_of_its_formula(request,
         "lora": 2 * (4 + 5) * sum(widths),
         "adapter": sum(2 * 3 * width + 3 + width for width in widths),
     }
-    assert set(PEFT) - set(formulas) == {"adapter_plus", "pace"}  # test_methods has those.
+    elsewhere = {"adapter_plus", "pace", "dora", "convpass", "fact"}  # In tests/methods.
+    assert set(PEFT) - set(formulas) == elsewhere
     for name, method in METHODS.items():
         shapes = build(folder, peft=((name, method),))[0].init(0)
         assert sum(leaf.size for leaf in jax.tree.leaves(shapes["peft"])) == formulas[name], name

@@ -315,7 +315,7 @@ def test_other_folders_are_refused(settings, finished_run, tmp_path, refused):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(
-    ("study", "columns"), [("ladder", 5), ("path_weighting", 4), ("depth", 10), ("length", 12)]
+    ("study", "columns"), [("ladder", 5), ("path_weighting", 4), ("depth", 5), ("length", 6)]
 )
 def test_a_study_runs_end_to_end(settings, tmp_path, study, columns):
     backbone = toys.write_checkpoint(
@@ -327,6 +327,8 @@ def test_a_study_runs_end_to_end(settings, tmp_path, study, columns):
         "suite.learning_rates": 0.03,
         "train.epochs": 1,
     }
+    if study in ("depth", "length"):  # test_lowering has every column of these.
+        short["suite.methods"] = "vpt" if study == "depth" else "pib_routed"
     overrides = [f"--config.{key}={value}" for key, value in (settings | short).items()]
     assert main(["suite", f"--config={study}", *overrides, f"--workdir={tmp_path / 'suite'}"]) == 0
     finals = rows(tmp_path / "suite")

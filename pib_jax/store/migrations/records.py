@@ -118,3 +118,21 @@ def suite_v2(path: Path, record: Record) -> Record:
         if (plan["settings"] | arm).get("recipe") == "tuned":
             plan["name_parts"][name] = edition
     return {**record, "plan": plan, "bundled": {"demo": _frozen()["demo"]}}
+
+
+def config_v3(path: Path, record: Record) -> Record:
+    """It has the linear head, no rules, and none of the methods that came later."""
+    then: Record = {
+        "model.head_type": "",
+        "peft.dora.dora_rank": 8,
+        "peft.dora.dora_scale": 1.0,
+        "peft.dora.dora_sites": ("qkv",),
+        "peft.convpass.channels": 8,
+        "peft.convpass.bypass_scale": 1.0,
+        "peft.convpass.bypass_dropout": 0.1,
+        "peft.fact.fact_rank": 16,
+        "peft.fact.fact_scale": 1.0,
+        "peft.fact.fact_dropout": 0.1,
+        "train.rules": (),
+    }
+    return then | record
