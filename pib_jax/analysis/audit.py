@@ -29,6 +29,7 @@ _SMALL, _USUAL = 112, 224  # Image sizes.
 def audit(
     listing: Listing,
     rule: SplitRule,
+    folds: int | None,
     output: Path,
     backbone: str,
     image_size: int | None,
@@ -37,9 +38,9 @@ def audit(
     """Writes the page and the CSV files. Returns the plain checks, and what this adds to them."""
     outputs.check(output, audit_page.PAGE, audit_page.DUPLICATES, audit_page.SUSPECTS)
     if not listing.is_own:  # A benchmark then gets the checks of a user's own data.
-        listing = dataclasses.replace(listing, inventory=Inventory())
+        listing, folds = dataclasses.replace(listing, inventory=Inventory()), folds or 0
     embed = Embedder(backbone, image_size, workers)
-    found = inspect_listing(listing, rule, workers=workers, fresh=True)
+    found = inspect_listing(listing, rule, workers=workers, fresh=True, folds=folds)
     if reason := report.why_untrainable(found):
         raise UserError(f"{listing.name} {reason}")
     dataset = found.dataset

@@ -2,24 +2,27 @@
 
 import dataclasses
 import logging
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pib_jax.data.dataset import Dataset, Listing, Source
 from pib_jax.data.readers.text import ClassMatcher, class_number
+from pib_jax.data.table import FOLDS
 from pib_jax.errors import UserError
 from pib_jax.evaluation import operating_point, threshold_text
 from pib_jax.evaluation.headline import headline_of, measure_on
 from pib_jax.evaluation.leaks import Leaks
 from pib_jax.pipeline.restore import TrainedRun
 from pib_jax.store.headline import Measure
-from pib_jax.targets import rates
-from pib_jax.targets.classification import ClassScores, mcnemar
+from pib_jax.targets.classification import ClassScores
 
 logger = logging.getLogger(__name__)
 
 CHANGES = ("broken", "mended", "still wrong")
+_OF_FOLDS = (
+    "Where a run has learnt from an image, its answer is that of the model which lacked its fold."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,12 +98,11 @@ class Comparison:
 
     def _paired(self, among: np.ndarray) -> dict[str, Any]:
         before, after = self.scores
-        groups = None if after.groups is None else after.groups[among]
-        mended, broken, p_value = mcnemar(after.right[among], before.right[among], groups)
+        mended, broken, p_value = after.among(among).against(before.among(among))
         gained = int(after.right[among].sum()) - int(before.right[among].sum())
         return {
             "images": int(among.sum()),
-            "accuracy": [rates.rate(one.right, among, one.groups) for one in self.scores],
+            "accuracy": [one.rate(one.right, among) for one in self.scores],
             "difference": 100 * gained / int(among.sum()),
             "mended": mended,
             "broken": broken,
@@ -143,12 +145,19 @@ def compare(
     for run, digests in zip(runs, seen, strict=True):
         if not len(digests):
             logger.warning("%s has no record of the images that it learnt from.", run.folder.path)
-    unseen, left_out = _unseen(dataset, np.concatenate(seen))
+    answers = [_Answers.of(run, dataset, digests) for run, digests in zip(runs, seen, strict=True)]
+    used = dataset.table["split"] != ""
+    if not (chosen := used & answers[0].honest & answers[1].honest).any():
+        raise UserError(
+            f"One run or the other has learnt from every image of {dataset.name}, or from its "
+            "near-copy or group. Give new images as --data."
+        )
+    unseen, left_out = _as_test(dataset, chosen), int((used & ~chosen).sum())
     known, scores = np.zeros((2, len(classes)), bool), []
-    for run, its in zip(runs, known, strict=True):
+    for run, its, answer in zip(runs, known, answers, strict=True):
         columns = np.array([*map(ClassMatcher(classes), run.classes)])
         its[columns] = True
-        own = run.predictor.score(unseen, "test")
+        own = answer.scores(dataset, chosen)
         logits = np.full((len(own.labels), len(classes)), -np.inf, np.float32)
         logits[:, columns] = own.logits
         scores.append(dataclasses.replace(own, logits=logits))
@@ -156,18 +165,52 @@ def compare(
     source = unseen.splits["test"]
     balanced = any(run.result["headline"]["measure"] != "accuracy" for run in runs)
     measure = measure_on(dataset, "balanced_accuracy" if balanced else "accuracy")
-    about = left_out, measure, (*dataset.cautions, *(cautions[0] or cautions[1]))
+    notes = [_OF_FOLDS] * any((answer.stored[chosen] >= 0).any() for answer in answers)
+    about = left_out, measure, (*dataset.cautions, *(cautions[0] or cautions[1]), *notes)
     return Comparison(runs, dataset.name, classes, known, source, pair, *about)
 
 
-def _unseen(dataset: Dataset, seen: np.ndarray) -> tuple[Dataset, int]:
-    """The images that share neither content nor a group with those seen, as a test split."""
-    table, used = dataset.table, dataset.table["split"] != ""
-    fresh = used & ~np.isin(table["group"], table["group"][np.isin(table["digest"], seen)])
-    if not fresh.any():
-        raise UserError(
-            f"One run or the other has learnt from every image of {dataset.name}, or from its "
-            "near-copy or group. Give new images as --data."
+class _Answers(NamedTuple):
+    """For each row of a table, whether a run can answer without having learnt the answer."""
+
+    run: TrainedRun
+    fresh: np.ndarray  # It shares neither content nor a group with what the run has seen.
+    stored: np.ndarray  # Its row among the run's cross-validated predictions, or -1.
+
+    @classmethod
+    def of(cls, run: TrainedRun, dataset: Dataset, seen: np.ndarray) -> "_Answers":
+        table = dataset.table
+        fresh = ~np.isin(table["group"], table["group"][np.isin(table["digest"], seen)])
+        folded = (
+            run.folder.images.folded().tolist() if run.result["headline"]["split"] == FOLDS else []
         )
-    unseen = dataset.with_columns(split=np.where(fresh, "test", ""), trainval=False)
-    return unseen, int((used & ~fresh).sum())
+        rows = {content: row for row, content in enumerate(folded)}
+        return cls(run, fresh, np.array([rows.get(one, -1) for one in table["digest"].tolist()]))
+
+    @property
+    def honest(self) -> np.ndarray:
+        return self.fresh | (self.stored >= 0)
+
+    def scores(self, dataset: Dataset, chosen: np.ndarray) -> ClassScores:
+        predictor, rows = self.run.predictor, self.stored[chosen]
+        logits = np.zeros((len(rows), len(predictor.classes)), np.float32)
+        marks, new = np.zeros(len(rows), bool), rows < 0
+        if new.any():
+            found = predictor.score(_as_test(dataset, chosen & (self.stored < 0)), "test")
+            logits[new], marks[new] = found.logits, found.foreign
+        if not new.all():
+            stored, foreign = predictor.stored_answers()
+            logits[~new], marks[~new] = (
+                stored[rows[~new]],
+                foreign is not None and foreign[rows[~new]],
+            )
+        labels, groups = dataset.table["label"][chosen], _as_test(dataset, chosen).groups("test")
+        scores = ClassScores(logits, labels, predictor.temperature, groups)
+        folds = 0 if new.all() else self.run.result["folds"]
+        return dataclasses.replace(
+            scores, foreign=marks if predictor.detector else None, folds=folds
+        )
+
+
+def _as_test(dataset: Dataset, chosen: np.ndarray) -> Dataset:
+    return dataset.with_columns(split=np.where(chosen, "test", ""), trainval=False)

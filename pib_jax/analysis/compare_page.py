@@ -7,7 +7,7 @@ from pib_jax import outputs
 from pib_jax.analysis.compare import CHANGES, Comparison
 from pib_jax.evaluation import threshold_text
 from pib_jax.evaluation.explanation import gallery
-from pib_jax.evaluation.summary import coverage
+from pib_jax.evaluation.score_text import coverage
 from pib_jax.pages import figures, html, text
 from pib_jax.pages.names import shown, shown_paths
 from pib_jax.targets import rates

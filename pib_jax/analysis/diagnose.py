@@ -124,7 +124,7 @@ def _restore(subject: Subject, options: Options) -> TrainedRun:
 def _images_of(subject: Subject) -> tuple[str, object]:
     """One fold's held-out images are another's training images, and shots differ by seed."""
     settings = subject.folder.settings()
-    return subject.task, (fold_of(settings), shots_of(settings))
+    return subject.task, (fold_of(settings), shots_of(settings), settings["data.cross_validate"])
 
 
 def _sample(subjects: list[Subject], options: Options, data: Dataset | None) -> Sample:
@@ -138,6 +138,9 @@ def _sample(subjects: list[Subject], options: Options, data: Dataset | None) -> 
         s.result["test_accuracy"] is not None or "imported_from" in s.result for s in subjects
     )
     split = options.split or ("test" if tested else "val")
+    if not options.split and dataset.folds and split not in dataset.splits:
+        logger.warning("Cross-validation holds no image out, so these are training images.")
+        split = "train"
     trained_on = {subject.folder.settings()["data.train_split"] for subject in subjects}
     if split == "val" and "trainval" in trained_on:
         raise UserError("These runs trained on their validation images. Use --split=test.")

@@ -63,7 +63,9 @@ def _compared(groups: list[Panel], options: Options, split: str) -> list[str]:
     for panel in groups:
         for series, runs in panel.series.items():
             heads = [run.subject.result["headline"] for run in runs]
-            scored = all(one["split"] == "test" and one["value"] is not None for one in heads)
+            scored = all(
+                one["split"] in ("test", "folds") and one["value"] is not None for one in heads
+            )
             seeds = panel.by_seed(series, lambda f: f.subject.result["headline"]["value"] or 0)
             measures = " or ".join(sorted({measure_name(one["measure"]) for one in heads}))
             values = ", ".join(f"{value:.2f}" for value in seeds)

@@ -26,6 +26,7 @@ from pib_jax.pipeline.restore import TrainedRun
 
 logger = logging.getLogger(__name__)
 
+_OWN_TABLES = (labelling.LABELLED, labelling.HARD_CASES)
 _RARE = 0.5  # Of the mean class's size.
 _CLOSE = 0.25  # A runner-up with this share of the likeliest class's probability is a real rival.
 
@@ -44,7 +45,7 @@ def check_request(count: object, output: Path | None, images: Images) -> int:
     if output:
         if not all(map(path_of, images)):
             raise UserError("A table can only name files. Give paths, or leave out `output`.")
-        outputs.check(output, labelling.PAGE, labelling.TO_LABEL, labelling.LABELLED)
+        outputs.check(output, labelling.PAGE, labelling.TO_LABEL, *_OWN_TABLES)
         for path in labelling.tables_in(output):
             outputs.check_file(path)  # Its labels would be taken for those of the new images.
     return int(Key(0, "", least=1, most=teaching.MOST_CHOSEN).check("count", count))
@@ -75,7 +76,8 @@ def write(run: TrainedRun, found: Sequence[Suggestion], output: Path) -> str:
     paths = [str(Path(one.path or "").absolute()) for one in found]
     rows = [[path, "", one.guesses[0], one.why] for path, one in zip(paths, found, strict=True)]
     text.write_csv(output / labelling.TO_LABEL, labelling.COLUMNS, rows)
-    outputs.remove(output, labelling.LABELLED)
+    for name in _OWN_TABLES:
+        outputs.remove(output, name)
     command = ["pib", f"--config=folder:{output}", *_write_labelled(run, output, paths)]
     if pixel_range := run.settings["data.pixel_range"]:
         command.append(f"--config.data.pixel_range={','.join(map(str, pixel_range))}")
@@ -145,13 +147,16 @@ def _write_labelled(run: TrainedRun, output: Path, new: Sequence[str]) -> list[s
         return []
     table = dataset.table[np.isin(dataset.table["base_split"], SPLITS)]
     table = table[_can_be_listed(table["path"].tolist())]
-    rows = (
-        {"path": str(Path(path).absolute()), "label": dataset.classes[label]}
-        | {"split": split, "group": group}
-        for path, label, split, group in table[["path", "label", "base_split", "group"]].tolist()
-    )
     header = ["path", "label", "split", *["group"] * bool(dataset.group_name)]
-    text.write_csv(output / labelling.LABELLED, header, rows)
+    hard = (table["split"] == "train") & (table["fold"] < 0) & bool(dataset.folds)
+    for name, some in zip(_OWN_TABLES, (table[~hard], table[hard]), strict=True):
+        rows = (
+            {"path": str(Path(path).absolute()), "label": dataset.classes[label]}
+            | {"split": split, "group": group}
+            for path, label, split, group in some[["path", "label", "base_split", "group"]].tolist()
+        )
+        if len(some):
+            text.write_csv(output / name, header, rows)
     pattern = run.settings["data.group"]  # Unlike the column, it finds the new images' groups too.
     fits = dataset.group_name.startswith("match of ") and all(re.search(pattern, p) for p in new)
     return [f"--config.data.group={pattern}"] * fits

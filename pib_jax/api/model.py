@@ -14,6 +14,7 @@ import numpy as np
 from pib_jax.analysis import suggest
 from pib_jax.analysis.suggest import Suggestion
 from pib_jax.api.runs import trained
+from pib_jax.config.build import flatten
 from pib_jax.config.values import Key
 from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.data.given import (
@@ -34,6 +35,7 @@ from pib_jax.evaluation.summary import summarise
 from pib_jax.export.request import INT8_TOLERANCE, check_request
 from pib_jax.models.kernels import REFERENCE
 from pib_jax.pipeline.restore import TrainedRun, restore
+from pib_jax.pipeline.scoring import evaluate
 from pib_jax.pipeline.threshold_request import ThresholdRequest
 from pib_jax.pipeline.thresholds import set_thresholds
 from pib_jax.structs import Output, Tree
@@ -219,10 +221,11 @@ class Model:
             compare_page.write(comparison, record, given_path(output))
         return record
 
-    def refit(self, workdir: PathLike) -> "Model":
-        """Repeats this run on all of its images. The new model has no temperature or threshold."""
+    def refit(self, workdir: PathLike, *, cross_validate: int | None = None) -> "Model":
+        """Repeats this run on all of its images, and scores that by so many folds (5)."""
         backbone = self._run.settings["model.backbone"]
         given = {"train.refit_of": str(self.workdir), "model.backbone": backbone}
+        given |= flatten({"data.cross_validate": cross_validate})
         return Model(trained(given, workdir, self._run.given), self._run.given)
 
     def predict_proba(self, images: Images) -> np.ndarray:
@@ -278,7 +281,7 @@ class Model:
         """
         page = None if report is None else given_path(report)
         dataset = self._run.dataset_to_score(*source_or_listing(data, labels), split)
-        return self._run.evaluate(dataset, split, page, present_classes, group)
+        return evaluate(self._run, dataset, split, page, present_classes, group)
 
     def diagnose(self, output: PathLike, *others: "Model | PathLike", **options: Any) -> Path:
         """Writes the diagnostics of this run and any others, and returns the report's path.

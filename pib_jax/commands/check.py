@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--split-seed", type=int, default=0, help="as data.split_seed")
     parser.add_argument("--val-fraction", type=float, help="default: as --config=folder chooses")
     parser.add_argument("--test-fraction", type=float, help="likewise")
+    parser.add_argument("--cross_validate", metavar="FOLDS", help="likewise")
     parser.add_argument("--workers", type=int, default=0, help="decoders (default: one per core)")
     parser.add_argument("--all", action="store_true", help="list every duplicate and file left out")
     parser.add_argument(
@@ -56,6 +57,10 @@ def run(args: argparse.Namespace) -> None:
     listing = catalog.read_listing(args.source, args.root, reading=how)
     given = args.val_fraction, args.test_fraction
     share = usual_share(canonical_source(args.source), listing)
+    folds = 0 if given != (None, None) else None
+    if args.cross_validate:
+        folds = KEYS["data.cross_validate"].check("--cross_validate", args.cross_validate)
+        share *= not folds
     rule = SplitRule(args.split_seed, *(share if f is None else f for f in given))
     if args.deep:
         from pib_jax.engine import runtime
@@ -64,9 +69,12 @@ def run(args: argparse.Namespace) -> None:
 
         from pib_jax.analysis.audit import audit
 
-        found, more = audit(listing, rule, args.output, args.backbone, size, args.workers)
+        found, more = audit(listing, rule, folds, args.output, args.backbone, size, args.workers)
     else:
-        found, more = inspect_listing(listing, rule, workers=args.workers, fresh=True), []
+        found, more = (
+            inspect_listing(listing, rule, workers=args.workers, fresh=True, folds=folds),
+            [],
+        )
     if args.output:
         write_csv(
             args.output / _IMAGES, report.IMAGE_COLUMNS, report.image_rows(found, args.output)

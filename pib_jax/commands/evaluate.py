@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from pib_jax.data import catalog
-    from pib_jax.evaluation.summary import describe_score
+    from pib_jax.evaluation.score_text import describe_score
     from pib_jax.store.run_folder import RunFolder
 
     RunFolder(args.run).require_finished()
@@ -36,7 +36,10 @@ def run(args: argparse.Namespace) -> None:
         catalog.locate(args.data, args.root or "")
     more = {"data.root": args.root, "data.skip_unreadable": args.skip_unreadable}
     trained = options.open_run(args.run, args, **more)
+
+    from pib_jax.pipeline.scoring import evaluate
+
     dataset = trained.dataset_to_score(args.data, None, args.split)
     group = vars(args)["data.group"]
-    score = trained.evaluate(dataset, args.split, args.report, args.present_classes, group)
+    score = evaluate(trained, dataset, args.split, args.report, args.present_classes, group)
     print(json.dumps(score) if args.json else describe_score(score))

@@ -1,4 +1,4 @@
-"""Repeat a run on all of its images."""
+"""Repeat a run on all of its images, and score that by cross-validation."""
 
 import argparse
 from pathlib import Path
@@ -8,6 +8,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("run", type=Path, metavar="RUN", help="a finished run's work directory")
     add("--workdir", type=Path, required=True, metavar="DIR", help="for the new run")
+    add(
+        "--cross_validate",
+        metavar="FOLDS",
+        help="default: 5; 0 takes a fifth of the time, and gives no score",
+    )
     add("--data", metavar="PATH", help="the run's data, if it has moved")
     add("--backbone", metavar="PATH", help="the run's backbone, if it has moved")
 
@@ -25,7 +30,8 @@ def run(args: argparse.Namespace) -> None:
     from pib_jax.pipeline.run import train
 
     given = {"train.refit_of": args.run, "data.source": args.data, "model.backbone": args.backbone}
-    request = open_request(Command({k: path for k, path in given.items() if path}), args.workdir)
+    given["data.cross_validate"] = args.cross_validate
+    request = open_request(Command({k: one for k, one in given.items() if one}), args.workdir)
     if not (result := finished_result(request)):
         gpus.require_if_asked()
         result = train(request).result

@@ -25,6 +25,16 @@ _FOR_A_LINEAR_HEAD = {
 }
 
 
+_WITH_FOLDS = {
+    "data.val_fraction": 0.0,
+    "data.folds": 0,
+    "data.shots": 0,
+    "data.train_split": "train",
+    "train.select": "last",
+}
+"""Cross-validation has no validation split, which these keys draw, change or choose by."""
+
+
 def default_config() -> ConfigDict:
     """The config that a config file fills in. It is locked, so a misspelt key raises.
 
@@ -129,6 +139,21 @@ def _is_the_papers_setting(settings: Settings) -> bool:
     return ours or settings["train.learning_rate"] <= 0.001
 
 
+def _settle_folds(settings: Settings, given: Settings) -> set[str]:
+    """Whoever asks for a split gets it. Returns the keys that are no longer to be chosen."""
+    clashes = [name for name, value in _WITH_FOLDS.items() if given.get(name, value) != value]
+    if not settings["data.cross_validate"]:
+        drawn = given.keys() & {"data.val_fraction", "data.test_fraction"}
+        return {"data.cross_validate"} if clashes or drawn or not settings["train.test"] else set()
+    for name in clashes:
+        raise UserError(
+            f"{name}={given[name]} needs a validation split, and data.cross_validate leaves none. "
+            "Set only one of them."
+        )
+    settings |= _WITH_FOLDS | {"data.test_fraction": given.get("data.test_fraction", 0.0)}
+    return {*_WITH_FOLDS, "data.test_fraction"}
+
+
 def _reconcile(settings: Settings, given: Settings, method: Settings) -> None:
     taken = {*given, *method}
     taken |= {SETTLES[name] for name in taken & SETTLES.keys() if settings[name] != "auto"}
@@ -140,6 +165,7 @@ def _reconcile(settings: Settings, given: Settings, method: Settings) -> None:
                 raise UserError(f"{name} needs the linear head. Leave it or model.head_type unset.")
         settings |= _FOR_A_LINEAR_HEAD
         taken |= _FOR_A_LINEAR_HEAD.keys()
+    taken |= _settle_folds(settings, given)
     settings["auto"] = tuple(name for name in settings["auto"] if name not in taken)
     if settings["data.augment"] == "auto":
         settings["auto"] = tuple(dict.fromkeys([*settings["auto"], "data.augment"]))
@@ -147,8 +173,9 @@ def _reconcile(settings: Settings, given: Settings, method: Settings) -> None:
         settings |= AS_PROBE | {"method": "linear"}
     if settings["model.prompt_depth"] and settings["model.prompt_layers"]:
         raise UserError("Set model.prompt_depth or model.prompt_layers, not both.")
-    if settings["data.folds"] == 1:
-        raise UserError("data.folds=1 leaves nothing to train on. Use 2 or more, or 0 for none.")
+    for name in ("data.folds", "data.cross_validate"):
+        if settings[name] == 1:
+            raise UserError(f"{name}=1 leaves nothing to train on. Use 2 or more, or 0 for none.")
     if settings["data.train_split"] == "trainval":
         if given.get("train.select") == "best":
             raise UserError(

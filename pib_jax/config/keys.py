@@ -33,7 +33,7 @@ KEYS: dict[str, Key] = {
             *("train.batch_size", "train.epochs", "model.head_init", "train.rate_scale.head"),
             *("train.select", "data.augment", "data.balanced", "data.shift", "model.blocks"),
             *("model.mean_token", "train.steps", "train.feature_bank", "train.probe_only"),
-            "train.solve_head",
+            *("train.solve_head", "train.probe_size", "data.cross_validate"),
         ),
         item=str,
         free=True,
@@ -84,6 +84,12 @@ KEYS: dict[str, Key] = {
         0.15, "The share of validation images in a split that pib_jax makes"
     ),
     "data.test_fraction": _rate(0.15, "The share of test images in a split that pib_jax makes"),
+    "data.cross_validate": Key(
+        0,
+        "Trains on the validation images too, and scores by this many folds; 0 is off",
+        least=0,
+        most=100,
+    ),
     "data.folds": Key(
         0,
         "Pools train and val into this many folds, of which `seed` picks one; 0 is off",
@@ -310,6 +316,12 @@ KEYS: dict[str, Key] = {
     "train.probe": Key(False, "First fits a linear probe, to compare the result with"),
     "train.probe_images": Key(
         0, "The most training images that this probe learns from; 0 is all", least=0, below=2**31
+    ),
+    "train.probe_size": Key(
+        0,
+        "Gives this probe images of this size, and all of the blocks; 0 is as the tuned model",
+        least=0,
+        most=4096,
     ),
     "train.keep_probe": Key(
         False, "Makes that probe the model if it beats tuning on the validation images"

@@ -1,6 +1,6 @@
 """Methods and recipes: named sets of the other keys."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, TypedDict
 
 from pib_jax.config.extensions import OWN_NAMES
@@ -40,6 +40,14 @@ METHODS: dict[str, Settings] = {
 
 AS_PROBE = METHODS["linear"] | {"model.train_backbone": False, "model.head_type": ""}
 """Over any run's settings, these describe its linear probe."""
+
+
+def probe_view(settings: Mapping[str, Any]) -> Settings:
+    """Where a run's probe sees the images otherwise than its tuned model does."""
+    if not (size := settings["train.probe_size"]):
+        return {}
+    whole = {"model.blocks": 0, "model.mean_token": False}
+    return {"data.image_size": size, "train.probe_size": 0, **whole}
 
 
 def _tuned_by_authors(
@@ -138,6 +146,7 @@ _TUNED: Settings = {
         *("model.backbone", "model.blocks", "model.mean_token", "data.image_size"),
         *("train.batch_size", "train.epochs", "train.steps", "train.rate_scale.head"),
         *("train.select", "train.solve_head", "train.probe_only", "train.feature_bank"),
+        *("train.probe_size", "data.cross_validate"),
     ),
     "data.augment": "none",  # If the user leaves it out of `auto`.
     "model.prompt_init": "blends",

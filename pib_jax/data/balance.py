@@ -4,10 +4,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pib_jax.data.benchmarks.tasks import TASKS
-from pib_jax.data.dataset import Dataset
+from pib_jax.data.dataset import Dataset, Listing
 
 
-def is_benchmark(dataset: Dataset) -> bool:
+def is_benchmark(dataset: Dataset | Listing) -> bool:
     """Its score is compared with published ones, so it is plain accuracy on every image."""
     return dataset.official or dataset.name in TASKS or not dataset.is_own
 

@@ -77,18 +77,22 @@ def open_dataset(
     workers: int = 0,
     listing: Listing | None = None,
     earlier: EarlierSplit | None = None,
+    folds: int | None = 0,
 ) -> Dataset:
     """Reads, checks and splits a data set. A TFDS data set is built on first use.
 
     `classes` are those of a trained model: labels are matched to them by name, no training split
     is needed, and unsplit images all become the test split. `listing` stands in for the source.
-    A split that is drawn here keeps the images of `earlier` in their places.
+    A split that is drawn here keeps the images of `earlier` in their places. `folds` are those of
+    cross-validation, and None takes them in place of splits that would be too small.
     """
     rule = SplitRule(split_seed, val_fraction, test_fraction)
     listing = listing or read_listing(source, root)
     report.introduce(listing)
     files = reopen.source_files(source_path(source), listing) if classes is None else None
-    found = inspect_listing(listing, rule, classes=classes, workers=workers, earlier=earlier)
+    found = inspect_listing(
+        listing, rule, classes=classes, workers=workers, earlier=earlier, folds=folds
+    )
     if not skip_unreadable:
         report.refuse_unreadable(found, source, root)
     if not found.dataset.splits:

@@ -115,6 +115,15 @@ class Subset(StoredSource):
         return source.stamp(index) if isinstance(source, StoredSource) else None
 
 
+class Part(Subset):
+    """Some images of a source, for which loaders use the pixels that they keep of the whole."""
+
+    def __init__(self, source: Source, indices: ArrayLike) -> None:
+        if isinstance(source, Part):
+            indices, source = source.indices[np.asarray(indices)], source.source
+        super().__init__(source, indices)
+
+
 class InRange(Subset):
     """A source whose images of more than 8 bits have a stated black and white."""
 
@@ -159,6 +168,7 @@ class Listing(_Images):
     inventory: Inventory | None = None  # Of the user's own files.
     reading: Reading = dataclasses.field(default_factory=Reading)
     inferred: tuple[str, ...] = ()  # What the images of the groups that nobody declared share.
+    hard_cases: frozenset[str] = frozenset()  # Paths of images that would bias a score.
 
     @property
     def is_own(self) -> bool:
@@ -188,6 +198,7 @@ class Dataset(_Images):
     is_own: bool = False
     drawn: SplitRule | None = None  # If a split was missing.
     resampling: tuple[int, ...] = ()  # The folds, shots and seed that `split` follows from.
+    folds: int = 0  # Of cross-validation. There is then no validation split.
     files: SourceFiles | None = None
     warnings: int = 0  # How many were given about the files, the pixels and the labels.
     grouping: str = ""  # A sentence: what was kept in one split, and why.
@@ -210,8 +221,14 @@ class Dataset(_Images):
 
     @functools.cached_property
     def rows(self) -> dict[str, np.ndarray]:
-        """Of "train", and where they exist of "val", "test" and "trainval"."""
-        return tables.by_split(self.table)
+        """Of "train", and where they exist of "val", "test", "trainval" and "folds"."""
+        folded = {tables.FOLDS: self.table[self.table["fold"] >= 0]} if self.folds else {}
+        return tables.by_split(self.table) | folded
+
+    @property
+    def validation(self) -> str:
+        """The split that chooses the model and its thresholds, if the data set has it."""
+        return tables.FOLDS if self.folds else "val"
 
     @functools.cached_property
     def splits(self) -> dict[str, Source]:
@@ -223,7 +240,7 @@ class Dataset(_Images):
 
     @property
     def sizes(self) -> dict[str, int]:
-        return {split: len(rows) for split, rows in self.rows.items()}
+        return {split: len(rows) for split, rows in self.rows.items() if split != tables.FOLDS}
 
     @property
     def contents(self) -> dict[str, np.ndarray]:

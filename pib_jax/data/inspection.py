@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pib_jax.data import splits
+from pib_jax.data import cross_validation, splits
 from pib_jax.data.checks import anomalies, groups, sensor, shortcuts, subjects
 from pib_jax.data.checks.report import Inspection
 from pib_jax.data.checks.scan import Scan, scan_listing
@@ -27,6 +27,7 @@ def inspect_listing(
     workers: int = 0,
     fresh: bool = False,
     earlier: splits.EarlierSplit | None = None,
+    folds: int | None = 0,
 ) -> Inspection:
     """Checks every image, and draws the splits that are missing. See `catalog.open_dataset`."""
     if classes is not None:
@@ -56,6 +57,8 @@ def inspect_listing(
             anomalies.about_labels(found.table, found.classes)
             shortcuts.about_shortcuts(found.table, found.classes)
         chosen = np.where(found.table["given_split"] == UNSPLIT, "test", found.table["given_split"])
+        if folds is None and (folds := _folds_for(found, chosen, rule, earlier)):
+            rule = dataclasses.replace(rule, val_fraction=0.0, test_fraction=0.0)
         if drawn := None if classes is not None else _missing_splits(found.table, rule):
             chosen[splits.divisible(found.table)] = _draw(found, drawn, earlier)
     if finds_range:
@@ -63,6 +66,8 @@ def inspect_listing(
     unreadable = {found.images.name(index): why for index, why in scan.errors.items()}
     found = dataclasses.replace(found, official=found.official and not unreadable)
     dataset = Dataset.of(found, chosen, drawn)
+    if folds and "train" in dataset.rows:
+        dataset = cross_validation.with_folds(dataset, folds, rule.seed, earlier, found.hard_cases)
     cautions = (*(str(one) for one in remarks if isinstance(one, Caution)), *_conflicts(dataset))
     dataset = dataclasses.replace(dataset, grouping=_grouping(found), cautions=cautions)
     guessed = listing.variant == "manifest" and not given.label_column
@@ -135,6 +140,15 @@ def _missing_splits(table: np.ndarray, rule: splits.SplitRule) -> splits.SplitRu
     return None
 
 
+def _folds_for(
+    listing: Listing, given: np.ndarray, rule: splits.SplitRule, earlier: splits.EarlierSplit | None
+) -> int:
+    trial, pool = given.copy(), splits.divisible(listing.table)
+    if listing.is_own and (drawn := _missing_splits(listing.table, rule)):
+        trial[pool] = splits.stratify(listing.table[pool], drawn)
+    return cross_validation.folds_for(listing, trial, earlier)
+
+
 def _draw(
     listing: Listing, rule: splits.SplitRule, earlier: splits.EarlierSplit | None
 ) -> np.ndarray:
@@ -144,7 +158,8 @@ def _draw(
     else:
         places = earlier.places(listing.relative_paths(pool), pool["digest"])
         new = places.count("")
-        logger.info("Kept the split of %d earlier images; %d are new.", len(pool) - new, new)
+        kept = "folds" if earlier.folds and not rule.val_fraction else "split"
+        logger.info("Kept the %s of %d earlier images; %d are new.", kept, len(pool) - new, new)
         drawn = splits.extend(pool, places, rule)
     # A score on one class says nothing. With few images in each class, no group is to blame.
     alone = with_columns(pool, group=np.arange(len(pool)))

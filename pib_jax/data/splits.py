@@ -37,6 +37,8 @@ class EarlierSplit:
     seen: np.ndarray  # Digests of all that the run, or one before it, trained or validated on.
     held_out: np.ndarray  # Pairs of a digest and a split. Empty if the run did not record them.
     by_name: dict[str, str]  # The split that was drawn for each path.
+    folds: int = 0  # Of its cross-validation, and each scored image's, by its digest and its path.
+    fold_of: dict[bytes | str, int] = dataclasses.field(default_factory=dict)
 
     def places(self, names: Sequence[str], digests: np.ndarray) -> list[str]:
         """An image is known by its content, or else by its name. A new one's place is empty."""
@@ -71,16 +73,14 @@ def stratify(table: np.ndarray, rule: SplitRule) -> np.ndarray:
     least one while it can. A group with several labels counts for the rarest.
     """
     labels, digests, groups = table["label"], table["digest"].tolist(), table["group"]
-    owners, by_class = _owners(table), collections.defaultdict(list)
+    owners, by_class = owners_of(table), collections.defaultdict(list)
     for group in members(groups):
         rank = digest(b"%d " % rule.seed + min(digests[index] for index in group))
         by_class[owners[group[0]]].append((rank, group.tolist()))
-    splits = np.full(len(table), "train")
+    splits, dwarfs = np.full(len(table), "train"), outsized(table)
     for ranked in by_class.values():
         left = [group for _, group in sorted(ranked)]
-        # A found group that dwarfs the others would be most of a split, which then says little.
-        most = _OUTSIZED * np.median([len(group) for group in left])
-        left.sort(key=lambda group: len(group) <= most or table["given_group"][group[0]] != "")
+        left.sort(key=lambda group: not dwarfs[group[0]])
         for split, fraction in (("val", rule.val_fraction), ("test", rule.test_fraction)):
             wanted = max(1, round(fraction * len(ranked))) if fraction else 0
             for _ in range(min(wanted, len(left) - _KEPT)):
@@ -92,7 +92,16 @@ def stratify(table: np.ndarray, rule: SplitRule) -> np.ndarray:
     return splits
 
 
-def _owners(table: np.ndarray) -> np.ndarray:
+def outsized(table: np.ndarray) -> np.ndarray:
+    """The rows of found groups that dwarf their class's others. One would be most of a score."""
+    _, first, numbers, sizes = np.unique_all(table["group"])
+    usual = np.zeros(len(sizes))
+    for alike in members(owners_of(table)[first]):
+        usual[alike] = np.median(sizes[alike])
+    return ((sizes > _OUTSIZED * usual) & (table["given_group"][first] == ""))[numbers]
+
+
+def owners_of(table: np.ndarray) -> np.ndarray:
     """For each row, the rarest class in its group."""
     by_size = np.argsort(np.bincount(table["label"]), kind="stable")
     rarest = np.full(table["group"].max(initial=0) + 1, len(by_size))
@@ -102,7 +111,7 @@ def _owners(table: np.ndarray) -> np.ndarray:
 
 def classes_tested(table: np.ndarray) -> np.ndarray:
     """Those that have groups enough for `stratify` to test them."""
-    owners, first = _owners(table), np.unique(table["group"], return_index=True)[1]
+    owners, first = owners_of(table), np.unique(table["group"], return_index=True)[1]
     return np.unique(table["label"][np.bincount(owners[first])[owners] >= _KEPT + 2])
 
 

@@ -14,6 +14,8 @@ import numpy as np
 SPLITS = ("train", "val", "test")
 UNSPLIT = "all"
 """The one split of a source whose images have not been divided yet."""
+FOLDS = "folds"
+"""The training images that cross-validation scores, each by a model that lacked its fold."""
 
 FACTS = np.dtype(
     [

@@ -9,7 +9,7 @@ import numpy as np
 
 from pib_jax.data.dataset import Dataset
 from pib_jax.data.readers.columns import called
-from pib_jax.data.table import members
+from pib_jax.data.table import FOLDS, members
 from pib_jax.errors import UserError
 from pib_jax.evaluation import operating_point, verdicts
 from pib_jax.evaluation.operating_point import Positives
@@ -46,11 +46,16 @@ def whole_and_new(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The group of each image of a split, and whether that group counts.
 
-    It does not if any of its images lies in another split, or is not `counted`.
+    It does not if any of its images lies in another split or fold, or is not `counted`.
     """
     numbers, table = numbers_in(dataset, group), dataset.table
-    here = table["trainval"] if split == "trainval" else table["split"] == split
+    here = {"trainval": table["trainval"], FOLDS: table["fold"] >= 0}.get(
+        split, table["split"] == split
+    )
     barred = np.concatenate([numbers[~here & (table["split"] != "")], numbers[here][~counted]])
+    if split == FOLDS:
+        places = np.bincount(np.unique([numbers, table["fold"]], axis=1)[0])
+        barred = np.union1d(barred, np.flatnonzero(places > 1))
     if not (new := ~np.isin(numbers[here], barred)).any():
         raise UserError(
             f"By {group}, no group of these images is new to the model. Train with "
@@ -77,6 +82,7 @@ def combined(scores: ClassScores, numbers: np.ndarray, target: Positives | None)
         np.array([scores.labels[some[rank[some].argmin()]] for some in rows]),
         groups=None if scores.groups is None else scores.groups[[some[0] for some in rows]],
         foreign=None if foreign is None else np.array([foreign[some].any() for some in rows]),
+        folds=scores.folds,
     )
 
 
@@ -89,7 +95,7 @@ def summary(
     found = {
         "count": len(groups.labels),
         "accuracy": groups.accuracy,
-        "interval": list(rates.interval(groups.right, groups.groups)),
+        "interval": list(rates.interval(groups.right, groups.groups, groups.folds)),
         "balanced_accuracy": groups.balanced_accuracy,
     }
     if point and target:

@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from pib_jax.data.dataset import Dataset, Source, Subset
+from pib_jax.data.dataset import Dataset, Part, Source
 from pib_jax.data.shots import ranked_in_class
+from pib_jax.data.table import FOLDS
 from pib_jax.engine.loading import Loading
 from pib_jax.engine.model import Engine, Predictions
 from pib_jax.evaluation import centres, limits
 from pib_jax.evaluation.probe import head_logits
 from pib_jax.store import seals
 from pib_jax.store.checkpoints import named
+from pib_jax.store.folds import OutOfFold
 from pib_jax.store.thresholds import FeatureBank, ForeignLimit, Summary
 from pib_jax.structs import Batch, Tree
 from pib_jax.targets import Target
@@ -78,11 +80,14 @@ class Viewer:
     ) -> Predictions:
         return Predictions.joined(self._view(dataset, split, label, rows))
 
-    def build_bank(self, dataset: Dataset, split: str, most: int) -> FeatureBank:
+    def build_bank(
+        self, dataset: Dataset, split: str, most: int, among: np.ndarray | None = None
+    ) -> FeatureBank:
         """Of a large split, each class gives its first images in the order of their digests."""
         source, contents = dataset.splits[split], dataset.contents[split]
-        order, rank = ranked_in_class(source.labels, contents)
-        rows = np.sort(order[np.argsort(rank, kind="stable")[:most]])
+        rows = np.arange(len(source)) if among is None else among
+        order, rank = ranked_in_class(source.labels[rows], contents[rows])
+        rows = np.sort(rows[order[np.argsort(rank, kind="stable")[:most]]])
         viewed = self._view(dataset, split, "Feature bank", rows)
         seen = [(centres.unit(features).astype(np.float16), c) for _, features, c in viewed]
         features, contrasts = map(np.concatenate, zip(*seen, strict=True))
@@ -93,17 +98,28 @@ class Viewer:
         return centres.summarised(bank, _groups(dataset, bank.contents))
 
     def choose_limit(
-        self, bank: FeatureBank, dataset: Dataset, unseen: np.ndarray | None, share: float
+        self,
+        bank: FeatureBank,
+        dataset: Dataset,
+        held_out: np.ndarray | OutOfFold | None,
+        share: float,
     ) -> ForeignLimit | None:
-        """`unseen` marks the validation images that count, and is None for a refit."""
-        val, tuned = None, self.engine.model.adapts_backbone
-        if not bank.summary or (tuned and unseen is None):
+        """`held_out` is a mask of the validation images that count, or what the folds found."""
+        if not bank.summary:
             return None
-        if unseen is not None:
-            groups, seen = dataset.groups("val"), self.view_all(dataset, "val", "Calibration")
-            far = centres.distances(bank.summary, seen.features)
-            far[seen.labels < bank.least_contrast] = far.max()  # They are marked at any limit.
-            val = limits.Sample(far[unseen], None if groups is None else groups[unseen])
+        val, tuned = None, self.engine.model.adapts_backbone
+        if isinstance(held_out, OutOfFold):
+            blank, known = held_out.contrasts < bank.least_contrast, held_out.distances >= 0
+            val = limits.of_held_out(held_out.distances, blank, dataset.groups(FOLDS), known)
+        elif held_out is not None:
+            seen = self.view_all(dataset, "val", "Calibration")
+            far, blank = (
+                centres.distances(bank.summary, seen.features),
+                seen.labels < bank.least_contrast,
+            )
+            val = limits.of_held_out(far, blank, dataset.groups("val"), held_out)
+        elif tuned:
+            return None
         training = limits.of_training(bank, _groups(dataset, bank.contents))
         return limits.choose(val, training, share, tuned, bank.weights)
 
@@ -121,6 +137,7 @@ class Viewer:
         self, dataset: Dataset, split: str, label: str, rows: np.ndarray | None = None
     ) -> Iterator[Predictions]:
         """The contrast takes the label's place, so that it is gathered from every host."""
+        assert split != FOLDS, "The model has learnt from these images."
         source: Source = dataset.splits[split]
         rows = np.arange(len(source)) if rows is None else rows
         if known := self.known.get(split):
@@ -129,7 +146,7 @@ class Viewer:
                 logits = head_logits(self.trainable["head"], features)
                 yield Predictions(logits, features, known.labels[part])
             return
-        source = source if len(rows) == len(source) else Subset(source, rows)
+        source = source if len(rows) == len(source) else Part(source, rows)
         batches = _with_contrast(self.loading.batches(source, label, self.keep))
         for seen in self.engine.predict(self.trainable, batches):
             yield seen._replace(labels=seen.labels * _CONTRAST_UNIT)

@@ -12,11 +12,13 @@ import numpy as np
 from pib_jax.data.dataset import Dataset
 from pib_jax.data.images import ImageError, ImageLike
 from pib_jax.data.pool import map_ahead
+from pib_jax.data.table import FOLDS
 from pib_jax.engine.loading import Loading
 from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError
 from pib_jax.evaluation import foreign, heat, verdicts
 from pib_jax.evaluation.explanation import Explanation, Neighbour
+from pib_jax.store.folds import OutOfFold
 from pib_jax.store.thresholds import FeatureBank, Thresholds
 from pib_jax.structs import Batch, Tree
 from pib_jax.targets import Target
@@ -45,6 +47,7 @@ class Predictor:
     temperature: float
     bank: FeatureBank | None
     thresholds: Thresholds
+    out_of_fold: Callable[[], OutOfFold] | None = None  # Of a run that was cross-validated.
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -75,7 +78,21 @@ class Predictor:
         return {"label": verdicts.decide(chances, point, self.classes, caught), **found}
 
     def score(self, dataset: Dataset, split: str) -> Any:
-        return self.viewer.score(dataset, split, "Scoring", self.detector).at(self.temperature)
+        """For `FOLDS`, which only the run's own data has, these are the stored predictions."""
+        if split != FOLDS:
+            return self.viewer.score(dataset, split, "Scoring", self.detector).at(self.temperature)
+        logits, marks = self.stored_answers()
+        scores = self.target.score(logits, dataset.splits[split].labels, dataset.groups(split))
+        return dataclasses.replace(scores, foreign=marks, folds=dataset.folds).at(self.temperature)
+
+    def stored_answers(self) -> tuple[np.ndarray, np.ndarray | None]:
+        """The logits and foreign marks of cross-validation."""
+        assert self.out_of_fold
+        stored, detector = self.out_of_fold(), self.detector
+        if not detector:
+            return stored.logits, None
+        blank = stored.contrasts < detector.least_contrast
+        return stored.logits, blank | (stored.distances > detector.limit)
 
     def classify(self, images: Images, on_unreadable: OnUnreadable) -> Iterator[Classified]:
         """Each readable image, in order."""

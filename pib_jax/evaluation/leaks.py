@@ -7,6 +7,7 @@ import numpy as np
 from pib_jax.data.balance import is_benchmark
 from pib_jax.data.checks.groups import overlaps
 from pib_jax.data.dataset import Dataset
+from pib_jax.data.table import FOLDS
 from pib_jax.store.result import Overlap
 from pib_jax.targets.classification import ClassScores
 
@@ -34,6 +35,8 @@ class Leaks(NamedTuple):
 
 def in_own_split(dataset: Dataset, split: str, trained: str, inherited: np.ndarray) -> Leaks:
     """`inherited` marks the split's images that the starting weights know."""
+    if split == FOLDS:  # An image that any fold's model knows was given no fold.
+        return Leaks({}, np.ones(len(dataset.rows[split]), bool))
     if split in ("train", "trainval") or (split, trained) == ("val", "trainval"):
         everything = np.ones(len(dataset.rows[split]), bool)
         return Leaks({"had a part in making the model": everything}, ~everything)

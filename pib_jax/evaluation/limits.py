@@ -35,6 +35,14 @@ class Sample(NamedTuple):
         return float(np.sort(self.far)[-1 - max(misses, 0)]) + _SLACK
 
 
+def of_held_out(
+    far: np.ndarray, blank: np.ndarray, groups: np.ndarray | None, counted: np.ndarray
+) -> Sample:
+    """A blank image is marked at any limit, so it counts as the farthest."""
+    far = np.where(blank, far[counted].max(initial=0), far)
+    return Sample(far[counted], None if groups is None else groups[counted])
+
+
 def of_training(bank: FeatureBank, groups: np.ndarray) -> Sample:
     if len(np.unique(groups)) < 2:
         return Sample(np.zeros(0), None)

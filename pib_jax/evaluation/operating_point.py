@@ -69,8 +69,9 @@ def check_enough(
         f"A recall of {100 * recall:g}% for {target.name(classes)}, with {100 * confidence:g}% "
         f"confidence, takes {needed:,} such {unit}, and there are {size:,}"
         f"{' (counting groups)' * (size < count)}: {needed - size:,} too few. Give enough as "
-        "--calibration, or train with more, or with a larger data.val_fraction."
+        "--calibration, or train with more."
     )
+    text += " `pib refit` lets all of the run's images count." * unit.startswith("validation")
     if size:
         most = math.floor(1000 * (1 - confidence) ** (1 / size)) / 1000
         text += f" These can promise a recall of {most:g}."
@@ -171,10 +172,10 @@ def cost_at(scores: ClassScores, point: OperatingPoint, classes: Sequence[str]) 
 
 def cost(scores: ClassScores, target: Positives, labels: np.ndarray) -> Cost:
     """Of giving the images these labels."""
-    wanted, flagged, groups = target.among(scores.labels), target.among(labels), scores.groups
+    wanted, flagged = target.among(scores.labels), target.among(labels)
     return Cost(
-        recall=rates.rate(flagged, wanted, groups),
-        false_alarms=rates.rate(flagged, ~wanted, groups),
-        precision=rates.rate(wanted, flagged, groups),
-        accuracy=rates.rate(labels == scores.labels, None, groups),
+        recall=scores.rate(flagged, wanted),
+        false_alarms=scores.rate(flagged, ~wanted),
+        precision=scores.rate(wanted, flagged),
+        accuracy=scores.rate(labels == scores.labels),
     )

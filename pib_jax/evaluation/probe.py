@@ -14,15 +14,15 @@ SEARCHED_C = (USUAL_C, 1.0, 0.01)  # The first wins a tie.
 def choose_probe(
     target: Target[Any],
     train: tuple[np.ndarray, np.ndarray],
-    val: tuple[np.ndarray, np.ndarray] | None,
+    val: tuple[np.ndarray, np.ndarray],
     balanced: bool,
     criterion: Criterion,
 ) -> tuple[float, Tree]:
-    """From features and labels: the `c` that does best on `val`, or the usual one; and its head."""
-    heads = {c: target.fit_head(*train, c, balanced) for c in (SEARCHED_C if val else (USUAL_C,))}
+    """From features and labels: the `c` that does best on `val`, and its head."""
+    heads = {c: target.fit_head(*train, c, balanced) for c in SEARCHED_C}
 
     def merit(c: float) -> float:
-        return criterion(target.score(head_logits(heads[c], val[0]), val[1])).merit if val else 0.0
+        return criterion(target.score(head_logits(heads[c], val[0]), val[1])).merit
 
     return (best := max(heads, key=merit)), heads[best]
 

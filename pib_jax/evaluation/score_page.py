@@ -1,16 +1,18 @@
 """One HTML page on how well a model does: accuracy, each class, and its worst mistakes."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from pib_jax.data.dataset import Source
+from pib_jax.data.table import FOLDS
 from pib_jax.evaluation import curves, explanation, threshold_text
 from pib_jax.evaluation.explanation import Pictures
 from pib_jax.evaluation.heat import has_heat_maps
 from pib_jax.evaluation.inference import Predictor, refuse_unreadable
-from pib_jax.evaluation.summary import calibration_warning, describe_headline
+from pib_jax.evaluation.score_text import describe_headline
 from pib_jax.pages import figures, html
 from pib_jax.store.headline import Headline
 from pib_jax.targets import rates
@@ -30,8 +32,9 @@ def write_score_page(
     source: Source,
     model: Predictor,
     pictures: Pictures,
+    about_run: Mapping[str, str],
 ) -> None:
-    """`notes` are sentences on the model and the data."""
+    """`notes` are sentences on the model and the data, and `about_run` figures by title."""
     point = model.thresholds["operating_point"] if tuple(classes) == model.classes else None
     html.write_page(
         path,
@@ -44,18 +47,20 @@ def write_score_page(
         *curves.trade_off(scores, classes, point),
         *curves.promises(model.thresholds.get("trades", ())),
         html.tag("h2", "The worst mistakes"),
-        *_gallery(scores, classes, source, model, pictures),
+        *_gallery(scores, classes, source, model, pictures, headline["split"] == FOLDS),
         *_foreign(scores, model),
         html.tag("h2", "How far to trust the confidence"),
         *_confidence(scores),
         html.tag("h2", "Each class, weakest first"),
         _class_table(scores, classes),
+        html.tag("h2", "The run"),
+        html.bullets(f"{title}: {text}" for title, text in about_run.items()),
     )
 
 
 def _share(scores: ClassScores, chosen: np.ndarray) -> str:
     """The accuracy on some of the images, with its interval."""
-    return rates.show(rates.rate(scores.right, chosen, scores.groups))
+    return rates.show(scores.rate(scores.right, chosen))
 
 
 def _headline(headline: Headline, scores: ClassScores, classes: Sequence[str]) -> list[str]:
@@ -109,6 +114,7 @@ def _gallery(
     source: Source,
     model: Predictor,
     pictures: Pictures,
+    folded: bool,
 ) -> list[str]:
     wrong = np.flatnonzero(~scores.right)
     if not len(wrong):
@@ -130,11 +136,16 @@ def _gallery(
     rows = []
     if explained:
         lead += " The heat maps show what spoke for the wrong class."
+        lead += " They are of the final model, which has since learnt these images." * folded
         lead += " Beside them are the nearest training images." * bool(model.bank)
         labels = [model.classes.index(classes[scores.predicted[index]]) for index in explained]
         found = model.explain([source[index][0] for index in explained], refuse_unreadable, labels)
         for index, one in zip(explained, found, strict=True):
             caption = *captions.pop(index), explanation.short_name(source.name(index))
+            others = (
+                near for near in one.nearest if not (folded and near.path == source.name(index))
+            )
+            one = dataclasses.replace(one, nearest=tuple(others))
             rows.append(explanation.gallery_row(one, pictures, caption, _NEAREST))
     return [html.tag("p", lead), *rows, explanation.gallery(source, captions)]
 
@@ -147,7 +158,7 @@ def _foreign(scores: ClassScores, model: Predictor) -> list[str]:
         + threshold_text.of_limit({**limit, "marked": None})
     )
     rows = (
-        [name, rates.show(rates.rate(among, None, scores.groups)), _share(scores, among)]
+        [name, rates.show(scores.rate(among)), _share(scores, among)]
         for name, among in (("Foreign", scores.foreign), ("The others", ~scores.foreign))
     )
     return [
@@ -163,7 +174,7 @@ def _confidence(scores: ClassScores) -> list[str]:
     if scores.temperature != 1:
         lead = (
             f"Confidence is scaled by a temperature of {scores.temperature:.2f}, fitted on the "
-            f"validation images. Here it is {scores.calibration_error:.1f} points from accuracy "
+            f"held-out images. Here it is {scores.calibration_error:.1f} points from accuracy "
             f"on average, against {raw:.1f} without the scaling."
         )
     rows = []
@@ -173,12 +184,9 @@ def _confidence(scores: ClassScores) -> list[str]:
             [f"--unsure={threshold}", f"{100 - 100 * sure.mean():.1f}%", _share(scores, sure)]
         )
     header = ["pib predict with", "Marked unsure", "Accuracy of the rest (95% interval)"]
-    worse = calibration_warning(scores.calibration_error, raw)
-    return [
-        html.tag("p", lead),
-        *(html.tag("p", text, kind="warning") for text in worse),
-        html.table(header, rows),
-    ]
+    if round(scores.calibration_error, 1) > round(raw, 1):
+        lead += " So here the scaling does not help. With few images, that is often chance."
+    return [html.tag("p", lead), html.table(header, rows)]
 
 
 def _class_table(scores: ClassScores, classes: Sequence[str]) -> str:

@@ -97,9 +97,11 @@ def late_blocks_help(dataset: Dataset, engine: Engine, loading: Loading) -> bool
     features = embedder(engine, loading, source, "Choosing the blocks", read)(lambda same: same)
     middle, last = (Ridge(features[:, which], source.labels).explained for which in (0, 1))
     helps = last - middle > min(_WORTHWHILE_GAIN, _WORTHWHILE_SHARE * (1 - middle))
-    logger.info(
-        "A probe explains %.0f%% of the labels' variance from the middle block and %.0f%% from the "
-        "last, so the time goes to %s.",
-        *(100 * middle, 100 * last, "larger images" if helps else "more steps"),
+    logger.debug(
+        "Explained variance: %.2f from the middle block, %.2f from the last.", middle, last
     )
+    if helps:
+        logger.info("The backbone already knows such images, so the time goes to larger ones.")
+    else:
+        logger.info("The backbone has yet to learn such images, so the time goes to more steps.")
     return helps

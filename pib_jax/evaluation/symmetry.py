@@ -19,6 +19,11 @@ _SURE = 0.01  # The p-value below which a difference is believed.
 _TOLERATED_LOSS = 0.1  # Of what the probe gets right beyond chance.
 _TOLERATED_CONFUSION = 0.5  # Of a class with any one other, for each image that it gets right.
 _TOLERATED_BY_SHIFT = 0.07  # In the share of the labels' variance that the probe explains.
+_REASONS = {
+    "none": "A mirror might change a label",
+    "flip": "Mirrors keep the labels, but turns might not",
+    "d4": "Mirrors and turns keep the labels",
+}
 _CHANGES: dict[str, tuple[str, Change]] = {
     "flip": ("mirrored", lambda pixels: pixels[:, :, ::-1]),
     "d4": ("turned", lambda pixels: np.rot90(pixels, axes=(1, 2))),
@@ -40,7 +45,8 @@ def judge(embed: Embed, upright: np.ndarray, labels: np.ndarray) -> str:
             if not keeps_labels(before, after, labels, chance):
                 break
             chosen = augment
-    logger.info("A probe recognises %s, so data.augment=%s.", ", ".join(findings), chosen)
+    logger.debug("A probe recognises %s.", ", ".join(findings))
+    logger.info("%s, so data.augment=%s.", _REASONS[chosen], chosen)
     return chosen
 
 
@@ -83,11 +89,9 @@ def judge_shift(embed: Embed, upright: np.ndarray, labels: np.ndarray) -> float:
 
     before, after = (Ridge(features, labels).explained for features in (upright, embed(shifted)))
     chosen = SHIFT if before - after <= _TOLERATED_BY_SHIFT else 0.0
-    logger.info(
-        "A probe explains %.0f%% of the labels' variance, and %.0f%% after small shifts, so "
-        "data.shift=%g.",
-        *(100 * before, 100 * after, chosen),
-    )
+    logger.debug("Explained variance: %.2f, and %.2f after small shifts.", before, after)
+    effect = "keep the labels" if chosen else "make the labels harder to tell"
+    logger.info("Small shifts %s, so data.shift=%g.", effect, chosen)
     return chosen
 
 

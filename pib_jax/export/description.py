@@ -6,7 +6,7 @@ import jax
 
 import pib_jax
 from pib_jax.errors import UserError
-from pib_jax.evaluation import summary
+from pib_jax.evaluation import score_text
 from pib_jax.export.request import EXPORT_FORMAT
 from pib_jax.pages import names
 from pib_jax.pipeline.restore import TrainedRun
@@ -24,14 +24,14 @@ _UNCHECKED = (
 
 def describe(run: TrainedRun) -> dict[str, Any]:
     result, input, predictor = run.result, run.engine.model.input, run.predictor
-    cautions = [*summary.cautions_of(result), *[_UNCHECKED] * (not _earns_its_score(run))]
+    cautions = [*score_text.cautions_of(result), *[_UNCHECKED] * (not _earns_its_score(run))]
     output = {"name": "probabilities", "dtype": "float32", "shape": ["batch", len(run.classes)]}
     if predictor.thresholds["operating_point"]:
         output = {"name": "label", "dtype": "int64", "shape": ["batch"]}
     pixels = ["batch", *input.shape]
     return {
         "format_version": EXPORT_FORMAT,
-        "headline": {"text": summary.headline_text(result), **result["headline"]}
+        "headline": {"text": score_text.headline_text(result), **result["headline"]}
         | {"cautions": list(map(names.without_folders, cautions))},
         "classes": list(run.classes),
         "image_size": input.size,
@@ -51,7 +51,7 @@ def describe(run: TrainedRun) -> dict[str, Any]:
 def _earns_its_score(run: TrainedRun) -> bool:
     """Weights without a digest, or with edited code, are scored again. False if that cannot be."""
     result = run.result
-    split = "test" if result["val_accuracy"] is None else "val"
+    split = "test" if result["val_accuracy"] is None or "folds" in result else "val"
     claimed = result["test_accuracy"] if split == "test" else result["val_accuracy"]
     copies = [*extensions.edited(run.folder.path, result).values()]
     if (result["model"]["sha256"] and not copies) or claimed is None:
@@ -59,6 +59,8 @@ def _earns_its_score(run: TrainedRun) -> bool:
     try:
         dataset = run.dataset()
     except UserError:
+        return False
+    if split not in dataset.splits:
         return False
     scores = run.predictor.viewer.score(dataset, split, "Checking the weights")
     if abs(scores.accuracy - claimed) > _ROUNDING * max(1, 100 / len(scores.labels)):

@@ -24,7 +24,7 @@ _EXCUSED = 2  # Images. Any rounding moves a few that lie on a boundary, whateve
 
 class Sample(NamedTuple):
     source: Source
-    held_out: bool  # A refit has no such images of its own.
+    held_out: bool  # A refit or a cross-validated run may have no such images of its own.
 
 
 def sample(run: TrainedRun, dataset: Dataset) -> Sample:

@@ -14,6 +14,7 @@ from pib_jax.pipeline.restore import TrainedRun
 from pib_jax.store.result import first_blocks
 
 _LISTED_CLASSES = 100
+_SCORED = {"test": "test", "folds": "cross-validation"}
 # The Hub refuses a card with a licence that it does not know.
 _LICENCES = re.compile(r"apache-2\.0|mit|bsd-[23]-clause|cc-by(-nc)?(-sa)?-4\.0")
 
@@ -48,9 +49,16 @@ def model_card(run: TrainedRun, card: dict[str, Any], files: Collection[str]) ->
 def _metadata(card: dict[str, Any], data: str) -> ModelCardData:
     licence, row = card["backbone"]["licence"].lower(), BACKBONES.get(card["backbone"]["name"])
     scores, headline = None, card["headline"]
-    if headline["value"] is not None and headline["split"] == "test":
+    if headline["value"] is not None and headline["split"] in _SCORED:
         task, value = ("image-classification", "imagefolder", data), headline["value"] / 100
-        scores = [EvalResult(*task, headline["measure"], round(value, 4), dataset_split="test")]
+        scores = [
+            EvalResult(
+                *task,
+                headline["measure"],
+                round(value, 4),
+                dataset_split=_SCORED[headline["split"]],
+            )
+        ]
     return ModelCardData(
         base_model=row.hub.partition("@")[0] if row and row.hub else None,
         eval_results=scores,
@@ -65,7 +73,7 @@ def _metadata(card: dict[str, Any], data: str) -> ModelCardData:
 def _scores(run: TrainedRun, card: dict[str, Any]) -> list[str]:
     limit, point = card["thresholds"]["foreign"], card["thresholds"]["operating_point"]
     lines = [markdown(card["headline"]["text"]), *map(markdown, card["headline"]["cautions"])]
-    if "refit_of" in run.result:
+    if "refit_of" in run.result and "folds" not in run.result:
         lines.append("Its probabilities are not calibrated, since no images were held out.")
     for one in filter(None, (point, card["thresholds"].get("group_point"))):
         unit = threshold_text.unit(one["split"], "group" in one)

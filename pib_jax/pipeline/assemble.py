@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from pib_jax.config.build import with_defaults
 from pib_jax.data.balance import is_unbalanced
-from pib_jax.data.dataset import Dataset
+from pib_jax.data.dataset import Dataset, Part
 from pib_jax.engine.devices import Devices
 from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError, unknown_choice
@@ -83,11 +83,10 @@ def check_fit(config: ConfigDict, backbone: Backbone | None, devices: Devices) -
     """The checks that need no data. `backbone` is None if it has yet to be chosen."""
     if backbone is not None:
         backbone.first(config.model.blocks or 0)
-    if not config.data.image_size:
-        return
-    if backbone is None:
-        for possible in possible_backbones(config).values():
-            possible.architecture.check_image_size(config.data.image_size)
+    for size in filter(None, (config.train.probe_size, config.data.image_size)):
+        for possible in [backbone.spec] if backbone else possible_backbones(config).values():
+            possible.architecture.check_image_size(size)
+    if backbone is None or not config.data.image_size:
         return
     trial = with_defaults(config)
     model = build_model(trial, backbone.first(trial.model.blocks), 2, devices)
@@ -99,11 +98,15 @@ def target_of(dataset: Dataset) -> Target[Any]:
     return Classification(dataset.classes)
 
 
-def build_job(config: ConfigDict, engine: Engine, dataset: Dataset) -> Job:
+def build_job(
+    config: ConfigDict, engine: Engine, dataset: Dataset, rows: np.ndarray | None = None
+) -> Job:
+    """`rows` are the training images to learn from, if not all."""
     split, train, target = config.data.train_split, config.train, target_of(dataset)
     loading = build_loading(config, engine.devices)
     spec = build_step_spec(config, engine.model, type(target))
     source, balanced = dataset.splits[split], config.data.balanced
+    source = source if rows is None else Part(source, rows)
     needs_pixels = bool(spec.output_losses or config.data.shift or spec.rules.change_batch)
     feed = TrainFeed(engine, loading, source, config.seed, balanced, needs_pixels)
     if (steps := cost.steps(config, len(source))) > _MOST_STEPS:

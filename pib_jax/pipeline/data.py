@@ -16,6 +16,7 @@ from pib_jax.config.presets import Settings
 from pib_jax.data import catalog, reading
 from pib_jax.data.benchmarks.tasks import TASKS
 from pib_jax.data.checks.scan import changed_images
+from pib_jax.data.cross_validation import ONLY_TRAINS, with_folds, withdrawn
 from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.data.folds import pooled, with_fold
 from pib_jax.data.readers.arrays import IN_MEMORY
@@ -33,6 +34,7 @@ logger = logging.getLogger(__name__)
 
 _DATA_KEYS = (
     *("source", "root", "split_seed", "val_fraction", "test_fraction", "skip_unreadable"),
+    "cross_validate",
     *reading.KEYS,
 )
 
@@ -92,14 +94,42 @@ def open_data(
         workers=data.workers,
         listing=listing,
         earlier=_earlier_split(config) if own else None,
+        folds=data.cross_validate if own else 0,
     )
     if own and config.train.init_from:
-        cautions = (
-            *dataset.cautions,
-            *seen_in(dataset, RunFolder(config.train.init_from)).cautions,
-        )
-        dataset = dataclasses.replace(dataset, cautions=cautions)
-    return _resampled(dataset, config) if own else dataset
+        cautions = seen_in(dataset, RunFolder(config.train.init_from)).cautions
+        dataset = dataclasses.replace(dataset, cautions=(*dataset.cautions, *cautions))
+    return _resampled(_new_to_parent(dataset, config), config) if own else dataset
+
+
+def refit_data(config: ConfigDict, data: Dataset | Listing | None) -> Dataset:
+    """All the images of the run that is repeated, in folds of their own."""
+    dataset = recall_data(config, RunFolder(config.train.refit_of), data)
+    table = dataset.table
+    hard = table["path"][
+        (table["fold"] < 0) & (table["base_split"] != "test") & bool(dataset.folds)
+    ]
+    dataset = dataclasses.replace(dataset.with_columns(fold=ONLY_TRAINS), folds=0)
+    if not (folds := config.data.cross_validate):
+        return dataset
+    dealt = with_folds(
+        dataset, folds, config.data.split_seed, _earlier_split(config), frozenset(hard)
+    )
+    return _new_to_parent(dealt, config)
+
+
+def _new_to_parent(dataset: Dataset, config: ConfigDict) -> Dataset:
+    """A fold holds nothing that its starting model has learnt, not even in a near-copy."""
+    if not (dataset.folds and config.train.init_from):
+        return dataset
+    parent, table = RunFolder(config.train.init_from), dataset.table
+    earlier, known = parent.images.split(), np.zeros(len(table), bool)
+    theirs = np.array([earlier.fold_of.get(one, ONLY_TRAINS) for one in earlier.seen.tolist()])
+    for fold in range(dataset.folds):
+        learnt = earlier.seen[(theirs != fold) | (earlier.folds != dataset.folds)]
+        kin = table["group"][np.isin(table["digest"], seen_in(dataset, parent, learnt).digests)]
+        known |= (table["fold"] == fold) & np.isin(table["group"], kin)
+    return withdrawn(dataset, known)
 
 
 def usual_share(source: str, listing: Listing) -> float:
@@ -125,8 +155,9 @@ def _earlier_split(config: ConfigDict) -> EarlierSplit | None:
     run = RunFolder(config.train.init_from)
     earlier, old = run.images.split(), run.settings()
     # An image in memory is named for its place in a list, which says little the next time.
-    if len(earlier.held_out) and config.data.source.startswith(IN_MEMORY):
-        return dataclasses.replace(earlier, by_name={})
+    if (len(earlier.held_out) or earlier.folds) and config.data.source.startswith(IN_MEMORY):
+        by_content = {key: fold for key, fold in earlier.fold_of.items() if type(key) is not str}
+        return dataclasses.replace(earlier, by_name={}, fold_of=by_content)
     learnt = {"val", "test"} if old["train.refit_of"] else set()
     learnt |= {"val"} if old["data.train_split"] == "trainval" or old["data.folds"] else set()
     places = {name: "train" if s in learnt else s for name, s in earlier.by_name.items()}
@@ -198,6 +229,12 @@ def store_images(folder: RunFolder, dataset: Dataset, settings: Settings) -> Non
         inherits = source and not folder.started
         earlier = seen_in(dataset, RunFolder(source)).digests if inherits else np.array([], "S16")
         folder.images.write(dataset, settings["data.train_split"], earlier)
+
+
+def fold_choices(dataset: Dataset) -> Settings:
+    """What reading the data has settled, before any plan."""
+    no_splits = {"data.val_fraction": 0.0, "data.test_fraction": 0.0, "train.select": "last"}
+    return {"data.cross_validate": dataset.folds} | (no_splits if dataset.folds else {})
 
 
 def split_shares(dataset: Dataset) -> Settings:

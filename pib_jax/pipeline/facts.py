@@ -21,6 +21,7 @@ from pib_jax.pipeline.machine import machine_for
 from pib_jax.pipeline.model import build_engine, build_loading
 from pib_jax.plan import models
 from pib_jax.plan.planner import Task, plan
+from pib_jax.store.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ _TOLERANCE = 1.2  # Of `train.minutes`.
 _SPLIT_KEYS = ("data.val_fraction", "data.test_fraction")
 _QUIET = (  # Named only where they differ from their defaults.
     *("model.blocks", "model.mean_token", "train.rate_scale.head"),
-    *("train.feature_bank", "train.probe_only", "train.solve_head"),
+    *("train.feature_bank", "train.probe_only", "train.probe_size", "train.solve_head"),
 )
 
 
@@ -43,7 +44,9 @@ def choose(
 ) -> Settings:
     """A value for each open key. This uses no collective, so one host can do it alone."""
     counts = np.bincount(dataset.splits["train"].labels, minlength=len(dataset.classes))
-    task = Task(dataset.sizes, tuple(counts.tolist()), dataset.mean_pixels)
+    parent = config.train.init_from
+    tuned = bool(parent) and RunFolder(parent).result()["model"]["candidate"] != "probe"
+    task = Task(dataset.sizes, tuple(counts.tolist()), dataset.mean_pixels, tuned)
     facts = task, machine_for(config, devices), possible_backbones(config)
     made = plan(flatten(config), *facts, _Survey(config, dataset, devices, load))
     shares = split_shares(dataset)

@@ -18,7 +18,7 @@ from pib_jax.targets.classification import ClassScores
 
 @dataclasses.dataclass(frozen=True)
 class HeldOut:
-    name: str  # "val", "test" or "calibration".
+    name: str  # "val", "folds", "test" or "calibration".
     dataset: Dataset
     split: str
     counted: np.ndarray

@@ -14,9 +14,10 @@ from pib_jax.errors import UserError
 from pib_jax.evaluation import leaks
 from pib_jax.pipeline.assemble import build_criterion
 from pib_jax.pipeline.seen import seen_in
+from pib_jax.store import folds
 from pib_jax.store import weights as stored
 from pib_jax.store.checkpoints import named
-from pib_jax.store.result import PARENT_FILE, START_FILE
+from pib_jax.store.result import PARENT_FILE, PROBE_FILE, START_FILE
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.structs import Tree
 from pib_jax.train.initial import Parent, blank_trainable
@@ -38,14 +39,18 @@ def as_numbers(data: Dataset | Listing, source: str, count: int) -> tuple[str, .
 
 
 def with_inherited_weights(
-    job: Job, config: ConfigDict, folder: RunFolder, dataset: Dataset
+    job: Job, config: ConfigDict, folder: RunFolder, dataset: Dataset, fold: int | None = None
 ) -> Job:
-    """A run that has stored its starting weights needs the other run no more."""
-    if not config.train.init_from or (config.train.probe_only and job.val is None):
+    """A run that has stored its starting weights needs the other run no more.
+
+    The job of a `fold` starts from the other run's model that lacked the same fold.
+    """
+    compares = job.val is not None or (dataset.folds and not config.train.refit_of)
+    if not config.train.init_from or (config.train.probe_only and not compares):
         return job
     if (folder.path / (PARENT_FILE if config.train.probe_only else START_FILE)).is_file():
         parent = _stored_parent(folder)
-    elif config.train.probe_only and (folder.path / "probe.safetensors").is_file():
+    elif config.train.probe_only and (folder.path / PROBE_FILE).is_file():
         return job
     else:
         source = RunFolder(config.train.init_from)
@@ -53,13 +58,22 @@ def with_inherited_weights(
         if config.train.probe_only and not is_probe:  # A probe has no place for tuned weights.
             return job
         blank = blank_trainable(job.engine.model, job.start)
-        weights, lacks = _inherited_weights(source, job.engine, blank, dataset)
-        if source.thresholds()["operating_point"] and not config.train.refit_of:
-            logger.warning("Its operating point is not inherited. Ask again with `pib threshold`.")
+        weights, lacks = _inherited_weights(source, job.engine, blank, dataset, fold)
+        if fold is None:
+            _announce(source, len(dataset.classes), len(lacks), bool(config.train.refit_of))
         parent = Parent(is_probe, lacks, _learnt(source, dataset))
         job = dataclasses.replace(job, start=job.start._replace(inherited=weights))
     criterion = build_criterion(config, dataset, parent.learnt if parent else ())
     return dataclasses.replace(job, parent=parent, criterion=criterion)
+
+
+def _announce(source: RunFolder, classes: int, new: int, refit: bool) -> None:
+    say = logger.info if new < classes else logger.warning
+    say(
+        "Starting from %s, which knows %d of these %d classes.", source.path, classes - new, classes
+    )
+    if source.thresholds()["operating_point"] and not refit:
+        logger.warning("Its operating point is not inherited. Ask again with `pib threshold`.")
 
 
 def own_leaks(folder: RunFolder, dataset: Dataset, split: str, trained: str) -> leaks.Leaks:
@@ -85,7 +99,7 @@ def _learnt(source: RunFolder, dataset: Dataset) -> list[int]:
 
 
 def _inherited_weights(
-    source: RunFolder, engine: Engine, blank: Tree, dataset: Dataset
+    source: RunFolder, engine: Engine, blank: Tree, dataset: Dataset, fold: int | None
 ) -> tuple[dict[str, np.ndarray], list[int]]:
     """By their names in a checkpoint; and the classes that are new to them.
 
@@ -97,11 +111,16 @@ def _inherited_weights(
             f"train.init_from: {source.path} was trained on another backbone, "
             f"{result['backbone']['name']}. Leave model.backbone unset."
         )
-    if (blocks := source.settings()["model.blocks"]) and blocks != engine.model.architecture.depth:
+    if (
+        blocks := source.model_settings()["model.blocks"]
+    ) and blocks != engine.model.architecture.depth:
         raise UserError(
             f"train.init_from: {source.path} uses {blocks} blocks. Leave model.blocks unset."
         )
-    weights = source.model_weights()
+    if fold is not None and result.get("folds") == dataset.folds:
+        weights = folds.weights_without(source.path, fold)
+    else:
+        weights = source.model_weights()
     if len(weights.get("gates", ())) != len(wanted.get("gates", ())):
         weights.pop("gates", None)  # They weigh the losses, and are no part of the model.
     names = dataset.classes
@@ -130,6 +149,4 @@ def _inherited_weights(
                 f"train.init_from: {source.path} has {name} of shape {old.shape}, and this run has "
                 f"{here}. Leave the method and the model's sizes unset, and it takes that run's."
             )
-    say = logger.info if matched else logger.warning
-    say("Starting from %s, which knows %d of these %d classes.", source.path, matched, len(known))
     return weights, lacks

@@ -2,8 +2,10 @@
 
 from pib_jax.config.keys import KEYS
 from pib_jax.config.presets import Settings
+from pib_jax.data.cross_validation import USUAL_FOLDS
 from pib_jax.errors import UserError
-from pib_jax.store.result import Refit
+from pib_jax.store import weights
+from pib_jax.store.result import PROBE_FILE, Refit
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.store.settings import LOCATIONS, defining
 
@@ -18,7 +20,7 @@ _METHOD_KEYS = ("model.prompts", "model.peft", "model.prompt_transform", "model.
 def with_their_settings(given: Settings) -> Settings:
     if path := given.get("train.refit_of"):
         repeated = _repeated(RunFolder(path)) | {"train.refit_of": path}
-        for name in defining(given).keys() - LOCATIONS:
+        for name in defining(given).keys() - {*LOCATIONS, "data.cross_validate"}:
             if given[name] != repeated[name]:  # Its score speaks only for the same training.
                 raise UserError(
                     f"A refit repeats its run, but {name} differs. Use `pib refit RUN`, and leave "
@@ -32,7 +34,7 @@ def with_their_settings(given: Settings) -> Settings:
 
 def describe_refit(source: RunFolder) -> Refit:
     result = source.result()
-    return Refit(
+    refit = Refit(
         run=str(source.path),
         test_accuracy=result["test_accuracy"],
         test_images=result["test_images"],
@@ -40,13 +42,16 @@ def describe_refit(source: RunFolder) -> Refit:
         candidate=result["model"]["candidate"],
         images=result["data"]["images"],
     )
+    if result["model"]["file"] == PROBE_FILE and (c := weights.load(source.path / PROBE_FILE)["c"]):
+        refit["c"] = c
+    return refit
 
 
 def _inherited(source: RunFolder, given: Settings) -> Settings:
     """Those that shape the model."""
     source.require_finished()
     source.require_intact(source.result())
-    old = source.settings()
+    old = source.model_settings()
     shaping = [name for name in old if name.startswith("peft.") or name in _SHAPING_KEYS]
     if given.get("method", old["method"]) == old["method"]:
         shaping += ["method", *_METHOD_KEYS]
@@ -56,7 +61,7 @@ def _inherited(source: RunFolder, given: Settings) -> Settings:
 def _repeated(source: RunFolder) -> Settings:
     """The source's own, and as many epochs as it kept."""
     source.require_finished()
-    result, old = source.result(), source.settings()
+    result, old = source.result(), source.model_settings()
     source.require_intact(result)
     if result["val_accuracy"] is None:
         raise UserError(f"{source.path} had no validation images, so it has no choices to repeat.")
@@ -69,6 +74,8 @@ def _repeated(source: RunFolder) -> Settings:
             "refit would learn nothing. Ship that run itself, or train without train.init_from."
         )
     settings = old | {"auto": (), "data.folds": 0, "train.select": "last", "train.probe": False}
+    settings |= {"data.val_fraction": 0.0, "data.test_fraction": 0.0}
+    settings["data.cross_validate"] = old["data.cross_validate"] or USUAL_FOLDS
     settings["train.devices"] = KEYS["train.devices"].default
     images = result["data"]["images"]  # As many passes over more images take more steps.
     more = sum(images.get(split, 0) for split in ("train", "val", "test")) / images["train"]

@@ -7,11 +7,12 @@ import logging
 from ml_collections import ConfigDict
 
 from pib_jax.config.build import flatten, open_keys, updated, with_choices
-from pib_jax.config.presets import AS_PROBE, Settings
+from pib_jax.config.presets import AS_PROBE, Settings, probe_view
 from pib_jax.data.benchmarks.tasks import TASKS
 from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.engine import hosts
 from pib_jax.engine.devices import Devices
+from pib_jax.engine.loading import Loading
 from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError
 from pib_jax.models.backbone import Backbone, load_backbone
@@ -19,13 +20,15 @@ from pib_jax.pipeline import assemble, facts, parents, stale
 from pib_jax.pipeline.clock import Clock
 from pib_jax.pipeline.data import (
     describe_data,
+    fold_choices,
     open_data,
     open_other_tests,
     recall_data,
+    refit_data,
     store_images,
 )
 from pib_jax.pipeline.inherit import with_inherited_weights
-from pib_jax.pipeline.model import build_model, place
+from pib_jax.pipeline.model import build_loading, build_model, place
 from pib_jax.pipeline.request import Request
 from pib_jax.plan.cost import MOST_READING
 from pib_jax.store import extensions
@@ -47,6 +50,7 @@ class Setup:
     dataset: Dataset
     other_tests: dict[str, Dataset]
     job: Job
+    for_probe: tuple[Engine, Loading]  # The job's own, unless `train.probe_size` is set.
     keeps_images: bool  # Whether other runs will use the decoded images.
 
     @property
@@ -54,7 +58,7 @@ class Setup:
         """That of the headline score."""
         if self.config.train.test and "test" in self.dataset.splits:
             return "test"
-        return None if self.job.val is None else "val"
+        return self.dataset.validation if self.dataset.folds or self.job.val is not None else None
 
 
 def prepare(request: Request, clock: Clock, data: Dataset | Listing | None = None) -> Setup:
@@ -88,6 +92,7 @@ def prepare(request: Request, clock: Clock, data: Dataset | Listing | None = Non
         config = updated(
             config, {"data.pixel_range": config.data.pixel_range or dataset.pixel_range}
         )
+        config = with_choices(config, fold_choices(dataset))
         with clock.stopped():
             other_tests = open_other_tests(config, dataset.classes)
         plans = open_keys(config) and hosts.is_primary()
@@ -105,6 +110,7 @@ def prepare(request: Request, clock: Clock, data: Dataset | Listing | None = Non
     with hosts.all_hosts_or_none():
         job = assemble.build_job(used, engine, dataset)
         job = with_inherited_weights(job, config, folder, dataset)
+    for_probe = _for_probe(config, job)
     settings = flatten(config)
     identity = [dataset.fingerprint, backbone.fingerprint, engine.precision, defining(settings)]
     hosts.require_same_on_all_hosts(identity, "data, backbone, precision or settings")
@@ -117,7 +123,20 @@ def prepare(request: Request, clock: Clock, data: Dataset | Listing | None = Non
     for name, other in other_tests.items():
         if count := folder.images.count_seen(other.contents["test"]):
             logger.warning("%s repeats %d training or validation images.", name, count)
-    return Setup(config, folder, inputs, dataset, other_tests, job, keeps_images=dataset is data)
+    return Setup(config, folder, inputs, dataset, other_tests, job, for_probe, dataset is data)
+
+
+def _for_probe(config: ConfigDict, job: Job) -> tuple[Engine, Loading]:
+    if not (view := probe_view(config)):
+        return job.engine, job.loading
+    config, backbone, devices = (
+        updated(config, AS_PROBE | view),
+        job.engine.backbone.first(0),
+        job.engine.devices,
+    )
+    model = build_model(config, backbone, job.target.outputs, devices)
+    engine = place(model, backbone, devices, config.train.batch_size, hosts.true_on_all_hosts)
+    return engine, build_loading(config, devices)
 
 
 def _open_on_the_clock(
@@ -180,7 +199,7 @@ def _open(config: ConfigDict, folder: RunFolder, data: Dataset | Listing | None)
     if folder.started:
         return recall_data(config, folder, data)
     if config.train.refit_of:
-        return recall_data(config, RunFolder(config.train.refit_of), data)
+        return refit_data(config, data)
     dataset = data if isinstance(data, Dataset) else open_data(config, data)
     if (split := config.data.train_split) not in dataset.splits:
         raise UserError(f"{dataset.name} has no {split} split. Use data.train_split=train.")

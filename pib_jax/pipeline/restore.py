@@ -2,44 +2,39 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from ml_collections import ConfigDict
 
-from pib_jax import outputs
 from pib_jax.config.build import nest
 from pib_jax.config.keys import check_setting
 from pib_jax.config.presets import AS_PROBE
 from pib_jax.data import catalog
-from pib_jax.data.dataset import Dataset, Listing, Source, Subset
-from pib_jax.data.reading import NONE
+from pib_jax.data.dataset import Dataset, Listing, Source
 from pib_jax.data.reopen import Growth
 from pib_jax.engine.devices import Devices
 from pib_jax.engine.loading import Loading
 from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError
-from pib_jax.evaluation import by_group, leaks, operating_point, summary
 from pib_jax.evaluation.explanation import Pictures, training_pictures
-from pib_jax.evaluation.headline import headline_of, measure_of, measure_on
 from pib_jax.evaluation.inference import Predictor
 from pib_jax.models.backbone import load_backbone
 from pib_jax.pipeline import assemble, rules
 from pib_jax.pipeline.data import list_data, open_data, recall_data
-from pib_jax.pipeline.inherit import as_numbers, own_leaks
+from pib_jax.pipeline.inherit import as_numbers
 from pib_jax.pipeline.model import build_engine, build_loading
 from pib_jax.pipeline.seen import Seen, seen_in
 from pib_jax.store import extensions, seals
 from pib_jax.store.checkpoints import fitted, named
-from pib_jax.store.headline import OF_VALIDATION, Headline
+from pib_jax.store.folds import OutOfFold
 from pib_jax.store.result import Result
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.structs import Tree
-from pib_jax.targets import TARGETS, rates
-from pib_jax.targets.classification import ClassScores
+from pib_jax.targets import TARGETS
 from pib_jax.train.initial import blank_trainable
 
 logger = logging.getLogger(__name__)
@@ -113,7 +108,8 @@ class TrainedRun:
                     f"{error} If the run's data has moved, give its new place as --data or --root."
                 ) from None
             return recall_data(config, self.folder, self.given, Growth.ANY)
-        if not (listing or classes) and (self.folder.images.split().by_name or config.data.folds):
+        resplit = config.data.folds or config.data.cross_validate
+        if not (listing or classes) and (resplit or self.folder.images.split().by_name):
             with contextlib.suppress(UserError):  # Then these are other images.
                 dataset = recall_data(config, self.folder, growth=growth)
                 logger.info("%s is the run's own data, so its saved split applies.", other)
@@ -124,7 +120,7 @@ class TrainedRun:
         """Images that `other` has gained since the run are test images, like its own."""
         if split != "test":
             return self.dataset(other, listing)
-        whole = self.classes if other and "refit_of" in self.result else ()  # It kept no split.
+        whole = self.classes if other and self._kept_no_split else ()
         return self.dataset(other, listing, whole, Growth.NONE)
 
     def _by_number(self, config: ConfigDict) -> Listing:
@@ -139,101 +135,19 @@ class TrainedRun:
             )
         return dataclasses.replace(listing, classes=numbers)
 
-    def evaluate(
-        self,
-        dataset: Dataset,
-        split: str,
-        page: Path | None = None,
-        present_only: bool = False,
-        group: str | None = None,
-    ) -> dict[str, Any]:
-        """The split's scores. With `page`, they are also written there as HTML.
-
-        With `present_only`, the model chooses among the classes that the split has. `group`
-        also scores one verdict for each group, as does any that the run knows of and that fits.
-        """
-        pick_split(dataset, split)
-        if group and group != NONE:
-            by_group.numbers_in(dataset, group)  # A pattern that misses is refused at once.
-        if page:
-            outputs.check_file(page)
-        scores, classes = self.predictor.score(dataset, split), self.classes
-        if present_only:
-            classes = tuple(classes[label] for label in np.unique(scores.labels))
-            scores = scores.among_present()
-        headline, counted = self.headline(dataset, split, scores, classes)
-        clean = scores.among(counted) if counted.any() else scores
-        extras: dict[str, Any] = {}
-        if clean.foreign is not None:
-            extras["foreign"] = rates.rate(clean.foreign, None, clean.groups)
-        if not present_only and (point := self.predictor.thresholds["operating_point"]):
-            extras["operating_point"] = operating_point.cost_at(clean, point, classes)
-        if not present_only and (groups := self._by_group(dataset, split, scores, counted, group)):
-            extras["by_group"] = groups
-        if headline["left_out"]:
-            logger.warning(
-                "%d of these %d images are not new to the model, so `accuracy` is too high.",
-                *(headline["left_out"], len(scores.labels)),
-            )
-        if page:
-            self.write_page(page, dataset, split, scores, classes)
-        recall = zip(classes, scores.recall.tolist(), strict=True)
-        by_class = {name: None if np.isnan(value) else value for name, value in recall}
-        about = {"data": dataset.name, "split": split}
-        return {"headline": headline, **about, **scores.summary(), "recall": by_class, **extras}
-
-    def _by_group(
-        self,
-        dataset: Dataset,
-        split: str,
-        scores: ClassScores,
-        counted: np.ndarray,
-        asked: str | None,
-    ) -> dict[str, Any] | None:
-        thresholds = self.predictor.thresholds
-        fitted_for = thresholds["group_point"]["group"] if "group_point" in thresholds else ""
-        if (group := asked or fitted_for or self.settings["data.group"]) in ("", NONE):
-            return None
-        try:
-            numbers, new = by_group.whole_and_new(dataset, split, group, counted)
-        except UserError as error:
-            if asked:
-                logger.warning("%s", error)
-            return None
-        return by_group.summary(scores.among(new), numbers[new], thresholds, self.classes)
-
-    def write_page(
-        self,
-        page: Path,
-        dataset: Dataset,
-        split: str,
-        scores: ClassScores,
-        classes: Sequence[str] = (),
-    ) -> None:
-        """`classes` are those of the scores, if they are not all of the model's."""
-        from pib_jax.evaluation.score_page import write_score_page
-
-        own, source = self.has_split_of(dataset), dataset.splits[split]
-        classes = classes or self.classes
-        title, notes = summary.page_text(self.result, dataset.name, split, own)
-        if own:
-            notes += summary.overlap_warnings(self.result.get("overlaps", []), split)
-        headline, counted = self.headline(dataset, split, scores, classes)
-        if counted.any():
-            scores, source = scores.among(counted), Subset(source, np.flatnonzero(counted))
-        model = self.predictor, self.pictures(dataset if own else None)
-        notes = [dataset.grouping, *notes]
-        write_score_page(page, title, headline, notes, scores, classes, source, *model)
-
     def pictures(self, dataset: Dataset | None = None) -> Pictures:
         """`dataset` is the run's own, if it is already open."""
         bank, pixel_range = self.predictor.bank, self.settings["data.pixel_range"]
         return training_pictures(bank, pixel_range, lambda: dataset or self.dataset())
 
     def has_split_of(self, dataset: Dataset) -> bool:
-        """Whether this is the run's data, divided as the run had it. A refit kept no division."""
+        """Whether this is the run's data, divided as the run had it."""
         same = dataset.fingerprint == self.result["data"]["fingerprint"]
-        return same and "refit_of" not in self.result
+        return same and dataset.folds == self.result.get("folds", 0) and not self._kept_no_split
+
+    @property
+    def _kept_no_split(self) -> bool:
+        return "refit_of" in self.result and "folds" not in self.result
 
     def seen_in(self, dataset: Dataset) -> Seen:
         """Images in memory, and files that no table names, are found by opening its data."""
@@ -242,24 +156,6 @@ class TrainedRun:
             with contextlib.suppress(UserError):
                 own = self.dataset()
         return seen_in(dataset, self.folder, own=own)
-
-    def headline(
-        self, dataset: Dataset, split: str, scores: ClassScores, classes: Sequence[str]
-    ) -> tuple[Headline, np.ndarray]:
-        """And the images that it counts."""
-        cautions: list[str] = []
-        if own := self.has_split_of(dataset):
-            found = own_leaks(self.folder, dataset, split, self.settings["data.train_split"])
-        else:
-            seen, cautions = self.seen_in(dataset)
-            found = leaks.in_other_data(dataset, split, seen)
-        stored = self.result["headline"]["measure"]
-        measure = measure_of(dataset) if own else measure_on(dataset, stored)
-        headline = headline_of(scores, classes, split, measure, found)
-        headline["model_classes"] = len(self.classes)
-        cautions += [OF_VALIDATION] * (own and split == "val")
-        headline["cautions"] += [*cautions, *dataset.cautions]
-        return headline, found.counted
 
 
 def restore(
@@ -276,7 +172,7 @@ def restore(
     folder = RunFolder(path)
     folder.require_finished()
     changes = {name: check_setting(name, value) for name, value in (overrides or {}).items()}
-    stored, result = folder.settings() | changes, folder.result()
+    stored, result = folder.model_settings() | changes, folder.result()
     folder.require_intact(result)
     if not sets_thresholds:
         rules.require_present(folder)
@@ -309,11 +205,12 @@ def restore(
     weights = fitted(folder.model_weights(), blank, file)
     stored_rules = rules.stored(folder, result["model"]["sha256"] or seals.digest(named(weights)))
     model = target, engine, build_loading(config, devices), weights
-    predictor = Predictor(*model, rules.temperature(folder, result), *stored_rules)
+    folded = functools.partial(OutOfFold.load, folder.path) if "folds" in result else None
+    predictor = Predictor(*model, rules.temperature(folder, result), *stored_rules, folded)
     return TrainedRun(folder, stored, result, predictor)
 
 
 def pick_split(dataset: Dataset, name: str) -> Source:
     if name not in dataset.splits:
-        raise UserError(f"{dataset.name} has no {name} split; it has {', '.join(dataset.splits)}.")
+        raise UserError(f"{dataset.name} has no {name} split; it has {', '.join(dataset.sizes)}.")
     return dataset.splits[name]

@@ -51,7 +51,7 @@ def unscored_result(
         seed=config.seed,
         epochs=0,
         learning_rate=config.train.learning_rate,
-        image_size=config.data.image_size,
+        image_size=engine.model.input.size,
         trainable_parameters=sum(sizes.values()),
         parameters_by_partition=sizes,
         precision=engine.precision,
@@ -76,7 +76,7 @@ def result_of(
     clock: Clock,
 ) -> Result:
     """`scores` are the winner's on `setup.scored_split`."""
-    config, dataset, engine = setup.config, setup.dataset, setup.job.engine
+    config, dataset, engine = setup.config, setup.dataset, winner.model.engine
     split, found = setup.scored_split, _leaks(setup)
     result = unscored_result(
         config, engine, setup.inputs, winner.name, winner.file, winner.model.trainable
@@ -90,12 +90,19 @@ def result_of(
         result["headline"]["cautions"].append(
             f"This model has not learnt the new classes: {names}."
         )
+    if scores and split and (counted := found[split].counted).any():
+        clean = scores.among(counted)
+        result["class_recall"] = {
+            name: rate
+            for label, name in enumerate(dataset.classes)
+            if (rate := clean.rate(clean.right, clean.labels == label))
+        }
     result["overlaps"] = [
         overlap
         for name, one in found.items()
         for overlap in one.overlaps(name, scores if name == split else None)
     ]
-    test = scores.summary() if scores and split == "test" else {"images": 0, "groups": 0}
+    test = scores.summary() if scores and split != "val" else {"images": 0, "groups": 0}
     for name in test.keys() & {"accuracy", "interval", "balanced_accuracy", "images", "groups"}:
         result[f"test_{name}"] = test[name]  # type: ignore[literal-required]
     if (tuned := fitted.get("tuned")) and (outcome := tuned.outcome):
@@ -117,6 +124,8 @@ def result_of(
             result["probe"] = _compare(setup, fitted["probe"], winner, scores, found[split])
         if setup.other_tests:
             result["other_tests"] = _score_other_tests(setup, winner)
+    if dataset.folds:
+        result["folds"] = dataset.folds
     if engine.backbone.whole:
         result["blocks"] = engine.model.architecture.depth
     if config.train.init_from:
@@ -137,7 +146,8 @@ def _accuracy(candidate: Candidate) -> float | None:
 def _leaks(setup: Setup) -> dict[str, leaks.Leaks]:
     """Of each held-out split."""
     dataset, trained = setup.dataset, setup.config.data.train_split
-    splits = ["val"] * (setup.job.val is not None) + ["test"] * ("test" in dataset.splits)
+    splits = [dataset.validation] * bool(dataset.folds or setup.job.val is not None)
+    splits += ["test"] * ("test" in dataset.splits)
     return {split: own_leaks(setup.folder, dataset, split, trained) for split in splits}
 
 

@@ -75,7 +75,10 @@ def _has_strangers(bank: FeatureBank, folder: RunFolder) -> bool:
 def lacks(folder: RunFolder, result: Result, bank: FeatureBank | None, tuned: bool) -> str:
     """A sentence for a run that cannot mark foreign images."""
     text = "This run gives no `foreign` mark" + " and no nearest training images" * (not bank)
-    if "refit_of" in result:
+    if "folds" in result:
+        if result["data"]["images"]["train"] < 2 * LEAST_GROUPS:
+            return f"{text}, because it had too few images."
+    elif "refit_of" in result:
         if tuned:
             return f"{text}, because it is a refit, whose tuned weights have met every image."
     elif result["val_accuracy"] is None:

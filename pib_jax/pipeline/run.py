@@ -5,11 +5,13 @@ import logging
 from typing import Any
 
 from pib_jax.config.build import flatten
+from pib_jax.config.presets import probe_view
 from pib_jax.data.dataset import Dataset, Listing
+from pib_jax.data.table import FOLDS
 from pib_jax.engine import hosts, machine
 from pib_jax.evaluation import limits
 from pib_jax.evaluation.inference import Predictor
-from pib_jax.pipeline import candidates, rules
+from pib_jax.pipeline import candidates, cross_validation, rules, scoring
 from pib_jax.pipeline.candidates import Candidate
 from pib_jax.pipeline.clock import Clock
 from pib_jax.pipeline.data import require_unchanged
@@ -19,6 +21,8 @@ from pib_jax.pipeline.request import Request
 from pib_jax.pipeline.restore import TrainedRun, restore
 from pib_jax.pipeline.result import method_name, result_of
 from pib_jax.store import tracking
+from pib_jax.store.folds import OutOfFold
+from pib_jax.store.result import PROBE_FILE
 from pib_jax.store.thresholds import LEAST_GROUPS, FeatureBank, Thresholds
 from pib_jax.targets import rates
 
@@ -42,13 +46,18 @@ def train(
         if folder.finished:  # Its data or backbone has only moved, or another process finished it.
             return restore(folder.path)
         _introduce(setup)
-        fitted = candidates.fit_all(setup, _callbacks(setup, callback, cleanup))
-        winner = candidates.select([*fitted.values()])
-        predictor = _calibrate(setup, winner)
+        callbacks, folded = _callbacks(setup, callback, cleanup), None
+        if setup.dataset.folds:
+            fitted, winner, folded = cross_validation.fit_and_select(setup, callbacks)
+        else:
+            fitted = candidates.fit_all(setup, callbacks)
+            winner = candidates.select([*fitted.values()])
+        predictor = _calibrate(setup, winner, folded)
         with clock.stopped():
             scores = _score(setup, winner, predictor)
         result = result_of(setup, fitted, winner, predictor.temperature, scores, clock)
-        run = TrainedRun(folder, flatten(setup.config), result, predictor)
+        view = probe_view(setup.config) if winner.file == PROBE_FILE else {}
+        run = TrainedRun(folder, flatten(setup.config) | view, result, predictor)
         with hosts.all_hosts_or_none():
             require_unchanged(setup.dataset)
         if hosts.is_primary():
@@ -76,21 +85,21 @@ def _callbacks(
     return callbacks
 
 
-def _calibrate(setup: Setup, winner: Candidate) -> Predictor:
+def _calibrate(setup: Setup, winner: Candidate, folded: OutOfFold | None) -> Predictor:
     """The temperature and the limit for foreign images, if enough images are new to the model."""
     config, dataset, model = setup.config, setup.dataset, winner.model
     temperature, unseen, (bank, thresholds) = 1.0, None, _kept_rules(setup, model.digest)
     if val := winner.validation:
-        val = val.among(unseen := new_to_model(dataset, "val", setup.folder))
+        val = val.among(unseen := new_to_model(dataset, dataset.validation, setup.folder))
         if rates.effective_size(len(val.labels), val.groups) >= LEAST_GROUPS:
             temperature = val.best_temperature()
     if config.train.feature_bank:
         bank = model.build_bank(dataset, config.data.train_split, config.train.feature_bank)
         if val or "refit_of" in setup.inputs:
             share = limit["share"] if (limit := thresholds["foreign"]) else limits.USUAL_SHARE
-            thresholds["foreign"] = model.choose_limit(bank, dataset, unseen, share)
+            thresholds["foreign"] = model.choose_limit(bank, dataset, folded or unseen, share)
     parts = model.target, model.engine, model.loading, model.trainable
-    return Predictor(*parts, temperature, bank, thresholds)
+    return Predictor(*parts, temperature, bank, thresholds, (lambda: folded) if folded else None)
 
 
 def _kept_rules(setup: Setup, weights: str) -> tuple[FeatureBank | None, Thresholds]:
@@ -107,14 +116,16 @@ def _kept_rules(setup: Setup, weights: str) -> tuple[FeatureBank | None, Thresho
 
 
 def _score(setup: Setup, winner: Candidate, predictor: Predictor) -> Any:
-    """On the test split, which the model meets only here; or else on the validation split."""
+    """On the test split, which the model meets only here; or else on what chose it."""
+    if setup.scored_split == FOLDS:
+        return predictor.score(setup.dataset, FOLDS)
     scores = winner.validation
     if setup.scored_split == "test":
         logger.info("Scoring %d test images.", len(setup.dataset.splits["test"]))
         scores = winner.model.score(setup.dataset, "test", "Test", predictor.detector)
         if (limit := predictor.thresholds["foreign"]) and scores.foreign is not None:
             unseen = new_to_model(setup.dataset, "test", setup.folder)
-            limit["marked"] = rates.rate(scores.foreign, unseen, scores.groups)
+            limit["marked"] = scores.rate(scores.foreign, unseen)
     return scores and scores.at(predictor.temperature)
 
 
@@ -125,10 +136,14 @@ def _store(setup: Setup, run: TrainedRun, scores: Any, clock: Clock) -> None:
         (folder.path / "features.npz").unlink(missing_ok=True)
     if predictor.bank or folder.lost_thresholds or (folder.path / "thresholds.json").exists():
         folder.save_thresholds(predictor.thresholds, predictor.bank)
+    if predictor.out_of_fold:
+        predictor.out_of_fold().save(folder.path)
     if run.result["probe"]:
         folder.write("probe.json", run.result["probe"])
     if setup.config.train.report and setup.scored_split:
-        run.write_page(folder.path / "report.html", setup.dataset, setup.scored_split, scores)
+        scoring.write_page(
+            run, folder.path / "report.html", setup.dataset, setup.scored_split, scores
+        )
     if setup.config.train.use_clock:
         run.result["counted_seconds"] = round(clock.counted, 1)
     folder.write("result.json", run.result)  # Last: it marks the run as finished.

@@ -13,10 +13,10 @@ from pib_jax.evaluation import limits, operating_point, threshold_text
 from pib_jax.pipeline import held_out, points, rules
 from pib_jax.pipeline.held_out import HeldOut
 from pib_jax.pipeline.restore import TrainedRun
+from pib_jax.pipeline.scoring import write_page
 from pib_jax.pipeline.threshold_request import ThresholdRequest
 from pib_jax.storage import check_writable
 from pib_jax.store.thresholds import LEAST_GROUPS, OperatingPoint, Thresholds
-from pib_jax.targets import rates
 from pib_jax.targets.classification import ClassScores
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def set_thresholds(
         if request.foreign or request.names_class:
             run, scores = _choose(run, dataset, request)
         folder.save_thresholds(run.predictor.thresholds, run.predictor.bank)
-    if "refit_of" not in run.result and (page := folder.path / "report.html").is_file():
+    if run.result["headline"]["split"] and (page := folder.path / "report.html").is_file():
         try:
             dataset = dataset or _own_data(run, data)
         except UserError as error:
@@ -51,7 +51,7 @@ def set_thresholds(
             logger.warning("%s showed the old point, and cannot be made again. %s", page, error)
         else:
             split = _judged_on(run, dataset)
-            run.write_page(page, dataset, split, scores or run.predictor.score(dataset, split))
+            write_page(run, page, dataset, split, scores or run.predictor.score(dataset, split))
     return run
 
 
@@ -77,14 +77,14 @@ def _has_validation(run: TrainedRun) -> bool:
 def _check_possible(run: TrainedRun, request: ThresholdRequest) -> None:
     path, needs_images = run.folder.path, request.names_class and not request.calibration
     remedy = " Give other labelled images as --calibration." * needs_images
-    if "refit_of" not in run.result:
+    if "refit_of" not in run.result or _has_validation(run):
         if (needs_images or request.foreign) and not _has_validation(run):
             raise UserError(f"{path} has no validation images to set a threshold on.{remedy}")
     elif needs_images or (request.foreign and run.engine.model.adapts_backbone):
         raise UserError(
-            f"{path} is a refit: it has learnt from all of its images, so none is left to set a "
-            "threshold on, and another run's would not hold for its weights. Set it on the run "
-            f"that it repeats, and ship that.{remedy.replace('Give', 'Or give')}"
+            f"{path} is a refit without cross-validation: it has learnt from all of its images, so "
+            "none is left to set a threshold on, and another run's would not hold for its weights. "
+            f"Refit with folds, as `pib refit` does by default.{remedy.replace('Give', 'Or give')}"
         )
 
 
@@ -96,7 +96,7 @@ def _with(run: TrainedRun, **changes: object) -> TrainedRun:
 
 
 def _judged_on(run: TrainedRun, dataset: Dataset) -> str:
-    return "test" if "test" in dataset.splits and run.settings["train.test"] else "val"
+    return "test" if "test" in dataset.splits and run.settings["train.test"] else dataset.validation
 
 
 def _points(run: TrainedRun) -> list[OperatingPoint]:
@@ -113,7 +113,11 @@ def _choose(
 
     Returns the scores for the run's page too, if they are at hand.
     """
-    val = held_out.own_split(run, dataset, "val") if dataset and _has_validation(run) else None
+    val = (
+        held_out.own_split(run, dataset, dataset.validation)
+        if dataset and _has_validation(run)
+        else None
+    )
     images = held_out.calibration(run, request.calibration) if request.calibration else val
     fits = []
     if images and request.names_class:  # Too few are refused before any long work.
@@ -130,7 +134,7 @@ def _choose(
         if request.sets_point or request.foreign:
             _note_costs(run, images, scores)  # A new limit changes the false alarms.
             _check_useful(run, request)
-    if not (val and dataset) or _judged_on(run, dataset) == "val":
+    if not (val and dataset) or _judged_on(run, dataset) != "test":
         return run, scores if images is val else None
     test, scores = held_out.own_split(run, dataset, "test"), run.predictor.score(dataset, "test")
     if test.counted.any():
@@ -150,7 +154,7 @@ def _check_useful(run: TrainedRun, request: ThresholdRequest) -> None:
 def _note_costs(run: TrainedRun, images: HeldOut, scores: ClassScores) -> None:
     limit, seen = run.predictor.thresholds["foreign"], scores.among(images.counted)
     if limit and seen.foreign is not None and images.name == "test":
-        limit["marked"] = rates.rate(seen.foreign, None, seen.groups)
+        limit["marked"] = seen.rate(seen.foreign)
     for point in _points(run):
         with contextlib.suppress(UserError):  # No group of these images counts.
             points.note_cost(point, images, scores, run.classes)
@@ -166,11 +170,12 @@ def _with_limit(
     most = run.settings["train.feature_bank"] or KEYS["train.feature_bank"].default
     if not (bank and bank.summary):
         bank = viewer.build_bank(dataset, "train", most)
-    limit = viewer.choose_limit(bank, dataset, val.counted if val else None, share)
+    folded, counted = run.predictor.out_of_fold, val.counted if val else None
+    limit = viewer.choose_limit(bank, dataset, folded() if folded else counted, share)
     if not limit and asked:
         raise UserError(
             f"A limit for foreign images takes {LEAST_GROUPS} training images and as many "
             "validation images that are new to the model, where a group counts as one. Train with "
-            "more, or a larger data.val_fraction."
+            "more images."
         )
     return _with(run.with_predictor(bank=bank), foreign=limit)

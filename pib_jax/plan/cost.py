@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pib_jax.config.build import longest_prompt
+from pib_jax.config.presets import probe_view
 from pib_jax.models.backbone import BackboneSpec
 from pib_jax.models.operations import Operations
 
@@ -20,6 +21,8 @@ _COMPILING_BLOCK = 1.1  # The training step and the forward passes, from an empt
 _STEP_BLOCK = 0.0025  # On a CPU, what a block takes in each step whatever the batch: its update.
 _DISPATCH = 0.001  # For each step. An accelerator can work meanwhile.
 _OPENING, _DECODING = 3e-4, 1e-8  # For each image, and for each of its pixels.
+_FOLD = 1.5  # To start, save and sum up a tuned model.
+_SOLVING = 2e-4  # For each image, in each fit of a probe.
 MOST_READING = 0.25  # Of `train.minutes`. The first check of a large data set may take far longer.
 
 _FORWARD_GAIN = 1.2  # How much faster a CPU's operations go without a backward pass.
@@ -91,6 +94,11 @@ def step_workload(config: Config) -> Workload:
     return Workload(passes, passes * config["model.train_backbone"])
 
 
+def fits(config: Config) -> int:
+    """A run's training, in fits on all of its images. Each fold leaves a share out."""
+    return int(config["data.cross_validate"] or 1)
+
+
 def workload(config: Config, sizes: Sizes) -> Workload:
     if config["train.probe_only"]:
         return Workload(0, sum(sizes))
@@ -98,13 +106,20 @@ def workload(config: Config, sizes: Sizes) -> Workload:
     epochs, seen = taken / steps_per_epoch(config, sizes.train), taken * config["train.batch_size"]
     bank = min(sizes.train, config["train.feature_bank"])
     solved = (config["model.head_init"] == "probe") + config["train.solve_head"]
-    once = bank + sizes.val * bool(bank) + sizes.train * solved + sizes.test
+    once = bank + sizes.val * bool(bank) + sizes.train * solved * fits(config) + sizes.test
+    most = config["train.probe_images"] or sizes.train
+    if folds := config["data.cross_validate"]:
+        starts = bool(config["train.init_from"] or config["model.head_init"] == "probe")
+        once += sizes.train * (1 + starts) + min(folds * bank, (folds - 1) * sizes.train)
+        seen, most = seen * folds, sizes.train
     if not adapts_backbone(config):
         varied = config["model.drop_path"] or config["data.shift"]
         features_are_kept = config["data.augment"] == "none" and not varied
-        return Workload(0, once + sizes.val + (sizes.train if features_are_kept else seen))
-    if config["train.probe"]:
-        once += min(sizes.train, config["train.probe_images"] or sizes.train) + sum(sizes[1:])
+        return Workload(
+            0, once + sizes.val + (sizes.train * fits(config) if features_are_kept else seen)
+        )
+    if config["train.probe"] and not config["train.probe_size"]:
+        once += min(sizes.train, most) + sum(sizes[1:])
     validations = math.ceil(epochs) if validates_each_epoch(config) else 1
     trained, scored = (seen * passes for passes in step_workload(config))
     return Workload(trained, scored + once + validations * sizes.val)
@@ -114,6 +129,12 @@ def forward_seconds(config: Config, backbone: BackboneSpec, machine: Machine) ->
     """For one image."""
     gain = 1 if machine.accelerated else _FORWARD_GAIN
     return operations(config, backbone).evaluation / machine.rate / gain
+
+
+def probe_seconds(size: int, backbone: BackboneSpec, machine: Machine) -> float:
+    """For one image, with this `train.probe_size`."""
+    view = {"model.prompts": "none", "model.prompt_lengths": (), "model.prompt_length": 0}
+    return forward_seconds(view | probe_view({"train.probe_size": size}), backbone, machine)
 
 
 def seconds(
@@ -136,8 +157,14 @@ def working_seconds(
     work, decoding = workload(config, sizes), _decoding_seconds(pixels, machine)
     scoring = work.scored * forward_seconds(config, backbone, machine)
     scoring += min(work.scored, 2 * sizes.train + sizes.val + sizes.test) * decoding
+    if folds := config["data.cross_validate"]:
+        probed = config["train.probe_only"] or config["train.probe"]
+        scoring += probed * _SOLVING * 3 * (folds - 1) * sizes.train  # For three penalties.
+        scoring += _FOLD * folds * (not config["train.probe_only"])
     if config["train.probe_only"]:
         return scoring
+    if config["train.probe"] and config["train.probe_size"]:
+        scoring += sum(sizes) * probe_seconds(config["train.probe_size"], backbone, machine)
     each = operations(config, backbone)
     training = work.trained * each.training / machine.rate
     training /= 1 if config["model.peft"] or machine.accelerated else _PROMPTS_GAIN
@@ -146,7 +173,7 @@ def working_seconds(
     cached = 3 * sizes.train * config["data.image_size"] ** 2 <= _CACHED_BYTES
     feeding = (sizes.train if cached else work.trained) * decoding
     each_step = _DISPATCH if machine.accelerated else _STEP_BLOCK * len(each.blocks)
-    feeding += each_step * steps(config, sizes.train) * bool(work.trained)
+    feeding += each_step * steps(config, sizes.train) * fits(config) * bool(work.trained)
     return scoring + (max(training, feeding) if machine.accelerated else training + feeding)
 
 

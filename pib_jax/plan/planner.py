@@ -27,6 +27,7 @@ _LEAST_BATCH = 8
 # On a task that the backbone knows, tuning below this size loses to a probe on much larger images.
 _LEAST_TUNED_SIZE, _MUCH_LARGER = 140, 1.5
 _SIDE_SHARE = 0.04  # Of the time, for the feature bank; and again for choosing the augmentation.
+_PROBE_SHARE = 0.2  # For a probe on larger images than the tuned model's.
 _LEAST_BANK, _LEAST_SAMPLE, _SAMPLE_PASSES = 200, 300, 3
 _RELIABLE_VALIDATION = 1000  # A smaller split picks a lucky epoch more often than a better one.
 _HEAD_STEPS_PER_CLASS, _MOST_SOLVED = 40, 5000
@@ -38,6 +39,7 @@ class Task(NamedTuple):
     splits: Mapping[str, int]
     class_sizes: tuple[int, ...]  # In the training split.
     pixels: float  # Of a stored image, on average.
+    starts_tuned: bool = False  # Whether `train.init_from` has weights that a probe would lose.
 
 
 class Survey(Protocol):
@@ -115,16 +117,19 @@ class _Planner:
         return {"data.augment", "data.shift"} - self.given.keys()
 
     def choose(self, late_blocks_help: bool) -> Settings:
-        """Tuning; or a probe alone, if the backbone knows the task and tuning would starve."""
+        """Tuning; or a probe alone, if tuning would starve and the task or the folds favour it."""
         if self.given.get("train.probe_only"):
             return self._probe()
         tuning = self._tuning(late_blocks_help)
         allowed = "train.probe_only" not in self.given and self.given["train.keep_probe"]
         known = late_blocks_help and self.backbones[tuning["model.backbone"]].small_crops
-        if not (allowed and known and self.length_is_open) or self.given["train.init_from"]:
+        allowed &= bool(known or self.given.get("data.cross_validate"))
+        if not (allowed and self.length_is_open) or self.task.starts_tuned:
             return tuning
         probe, size = self._probe(), tuning["data.image_size"]
-        starved = size < _LEAST_TUNED_SIZE and probe["data.image_size"] >= _MUCH_LARGER * size
+        starved = (
+            known and size < _LEAST_TUNED_SIZE and probe["data.image_size"] >= _MUCH_LARGER * size
+        )
         starved |= self._steps(tuning) < self._wanted_steps(tuning, 1)
         in_time = self.seconds(probe) <= max(self.seconds(tuning), self.allowed)
         return probe if starved and in_time else tuning
@@ -174,7 +179,7 @@ class _Planner:
         """Its one pass gives the feature bank too."""
         for model in models.for_probe(self.given, self.backbones):
             settings = self._with_steps(self._settings(model), LEAST_STEPS)
-            settings |= {"train.probe_only": True, "train.solve_head": False}
+            settings |= {"train.probe_only": True, "train.solve_head": False, "train.probe_size": 0}
             if self.seconds(settings) <= self.allowed:
                 break
         return settings | {"train.feature_bank": KEYS["train.feature_bank"].default} | self.given
@@ -204,7 +209,25 @@ class _Planner:
             settings["train.batch_size"] = half
         bank = max(self._side_images(settings), _LEAST_BANK, 3 * len(counts))
         bank = min(bank, KEYS["train.feature_bank"].default)
-        return settings | {"train.feature_bank": bank} | self.given
+        sides = {"train.feature_bank": bank, "train.probe_size": self._probe_size(model)}
+        return settings | sides | self.given
+
+    def _probe_size(self, tuned: ModelSize) -> int:
+        """Folds shrink the tuned model but not the probe, which may then win by its pixels."""
+        given, backbone = self.given, self.backbones[tuned.backbone]
+        wanted = (
+            given.get("data.cross_validate") and given["train.probe"] and given["train.keep_probe"]
+        )
+        if not wanted or given.keys() & {"data.image_size", "model.blocks", "model.mean_token"}:
+            return 0
+        affordable = (
+            size
+            for _, size, *_ in models.for_probe(given, {tuned.backbone: backbone})
+            if self.sizes.train * cost.probe_seconds(size, backbone, self.machine)
+            <= _PROBE_SHARE * self.allowed
+        )
+        size = next(affordable, 0)
+        return size * (size >= _MUCH_LARGER * tuned.image_size)
 
     def _with_steps(self, settings: Settings, steps: int) -> Settings:
         """A head with too few steps to catch up is solved, if one more pass is cheap."""

@@ -5,11 +5,12 @@ from typing import Literal, TypedDict
 Measure = Literal["accuracy", "balanced_accuracy"]
 SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
 SPLIT_NAMES |= {"trainval": "training and validation", "calibration": "calibration"}
+SPLIT_NAMES |= {"folds": "cross-validated"}
 OF_VALIDATION = "The validation images had a part in making this model, so their score is high."
 
 
 class Headline(TypedDict):
-    """On the test split, or without one on the validation split. Scores are in percent."""
+    """On the test split, or without one on the folds or validation split. In percent."""
 
     measure: Measure
     value: float | None  # None if no held-out image is new to the model.
@@ -57,4 +58,6 @@ def about_chance(headline: Headline) -> list[str]:
     interval, chance = headline["interval"], headline["chance"]
     if not interval or chance is None or interval[0] > chance:
         return []
-    return [f"This score is within chance: always naming one class would score {chance:.1f}%."]
+    return [
+        f"It may be no better than guessing: always naming one class would score {chance:.1f}%."
+    ]

@@ -16,14 +16,14 @@ from pib_jax.data.checks.scan import scan_listing
 from pib_jax.data.dataset import ArraySource, Dataset, Listing
 from pib_jax.data.reading import Reading
 from pib_jax.data.splits import EarlierSplit, divisible
-from pib_jax.data.table import new_table
+from pib_jax.data.table import FOLDS, new_table
 from pib_jax.errors import UserError
 from pib_jax.storage import atomic_path, check_format
 from pib_jax.store.migrations.images import HELD_OUT, OlderImages
 from pib_jax.store.migrations.pixels import with_former_digests
 from pib_jax.store.result import Inputs
 
-FORMAT_VERSION = 1  # Of the columns, and of the fields of `Dataset` in the metadata.
+FORMAT_VERSION = 2  # Of the columns, and of the fields of `Dataset` in the metadata.
 _AS_THEY_ARE = ("group", "copy", "base_split", "given_split", "trainval", "column")
 
 
@@ -40,7 +40,13 @@ class RunImages:
         held_out = table[np.isin(table["split"], apart)][["digest", "split"]].tolist()
         drawn = table[divisible(table) & bool(dataset.drawn)][["path", "base_split"]].tolist()
         seen = np.union1d(_seen(dataset), inherited)
-        return EarlierSplit(seen, np.array(held_out, HELD_OUT), dict(drawn))
+        folded = dataset.rows.get(FOLDS, table[:0])
+        fold_of = dict(folded[["digest", "fold"]].tolist() + folded[["path", "fold"]].tolist())
+        return EarlierSplit(seen, np.array(held_out, HELD_OUT), dict(drawn), dataset.folds, fold_of)
+
+    def folded(self) -> np.ndarray:
+        """Digests of the images that cross-validation scored, in the order of its predictions."""
+        return self._read()[0].contents[FOLDS]
 
     def exist(self) -> bool:
         """Whether the run has any record of its images."""

@@ -3,8 +3,10 @@
 from typing import Any, NotRequired, TypedDict
 
 from pib_jax.store.headline import Headline
+from pib_jax.store.thresholds import Rate
 
 START_FILE = "start.safetensors"
+PROBE_FILE, TUNED_FILE = "probe.safetensors", "tuned.safetensors"  # The second is a fold's.
 PARENT_FILE = "parent.safetensors"  # The head of `train.init_from`, if that run kept a probe.
 
 
@@ -38,6 +40,7 @@ class Refit(TypedDict):
     headline: NotRequired[Headline]  # A refit of an earlier release did not store it.
     candidate: str  # That won there.
     images: dict[str, int]  # By split.
+    c: NotRequired[float]  # The inverse L2 weight of the probe, if that won.
 
 
 class Inputs(TypedDict):
@@ -116,7 +119,9 @@ class Result(Inputs):
     started_from: NotRequired[str]  # The run of `train.init_from`.
     reused_from: NotRequired[str]  # The run of another suite that this is a copy of.
     other_tests: NotRequired[dict[str, OtherTest]]  # By the name that the key gives it.
-    headline: Headline
+    folds: NotRequired[int]  # Of cross-validation, whose predictions then give the `val_` scores,
+    headline: Headline  # and without a test split this and the `test_` scores.
+    class_recall: NotRequired[dict[str, Rate]]  # On the headline's images.
     val_score: float | None  # What selected this model; see `train.select_by`.
     val_accuracy: float | None
     test_accuracy: float | None

@@ -10,7 +10,7 @@ import filelock
 import numpy as np
 
 from pib_jax.config.build import nest
-from pib_jax.config.presets import Settings
+from pib_jax.config.presets import Settings, probe_view
 from pib_jax.errors import UserError
 from pib_jax.storage import (
     local_path,
@@ -20,10 +20,10 @@ from pib_jax.storage import (
     typed,
     write_json,
 )
-from pib_jax.store import seals, weights
+from pib_jax.store import folds, seals, weights
 from pib_jax.store.images import RunImages
 from pib_jax.store.migrations import RUN_FORMAT, migrate
-from pib_jax.store.result import PARENT_FILE, START_FILE, Result, RunInputs
+from pib_jax.store.result import PARENT_FILE, PROBE_FILE, START_FILE, Result, RunInputs
 from pib_jax.store.settings import PATHS, defining, stored_settings, what_is_learnt
 from pib_jax.store.thresholds import FeatureBank, Thresholds
 
@@ -34,8 +34,8 @@ _SEALED = ("inputs.json", "thresholds.json")
 _DIGESTED = ("images.parquet",)
 _OUTPUTS = (
     *("result.json", "metrics.jsonl", "report.html", "suite.json"),
-    *("checkpoints", "probe.json", "probe.safetensors", START_FILE, PARENT_FILE),
-    *("features.npz", "thresholds.json"),
+    *("checkpoints", "probe.json", PROBE_FILE, START_FILE, PARENT_FILE),
+    *("features.npz", "thresholds.json", folds.FILE, folds.FOLDER),
 )
 
 
@@ -95,6 +95,13 @@ class RunFolder:
         # A refit that did not note its place usually lay beside its source.
         place = known.get("place") or Path(settings["train.refit_of"]).parent / self.path.name
         return settings | {name: moved_along(settings[name], place, self.path) for name in PATHS}
+
+    def model_settings(self) -> Settings:
+        """Of a finished run, with the image size and blocks of the candidate that won."""
+        settings = self.settings()
+        return settings | (
+            probe_view(settings) if self.result()["model"]["file"] == PROBE_FILE else {}
+        )
 
     def inputs(self) -> RunInputs:
         return self._read("inputs", RunInputs, _REMEDY)

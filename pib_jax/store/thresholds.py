@@ -65,11 +65,11 @@ class OperatingPoint(TypedDict):
     # The class is named exactly when its own log odds reach this.
     log_odds: Annotated[float, msgspec.Meta(ge=-LARGEST_LOG_ODDS, le=LARGEST_LOG_ODDS)]
     val_images: int  # That were to be caught.
-    split: str  # Of the next two: "test", "val" or "calibration".
+    split: str  # Of the next two: "test", "val", "folds" or "calibration".
     cost: Cost
     plain: Cost  # Of always naming the likeliest class.
     weights: str | None  # The digest of those that it was made for.
-    chosen_on: NotRequired[str]  # "calibration", if not on the validation images.
+    chosen_on: NotRequired[str]  # "folds" or "calibration", if not on the validation images.
     by_hand: NotRequired[bool]
     miss_cost: NotRequired[float]  # In false alarms, if that chose it.
     group: NotRequired[str]  # What found the groups, if it is for those. It then counts groups.

@@ -225,7 +225,7 @@ class Plan:
         # A row must be its own method's, on the same model and for the same steps as the others.
         extras |= {"train.keep_probe": False, "train.use_clock": False}
         extras |= {} if (self.settings | own).get("train.init_from") else {"model.blocks": 0}
-        extras["train.feature_bank"] = 0
+        extras |= {"train.feature_bank": 0, "data.cross_validate": 0}
         settings = extras | self.settings | own | {"data.source": self.tasks[cell.task]}
         path = Path("runs", _slug(cell.task), _slug(cell.column.name), name)
         presets = self.own_presets.get(cell.column.method, self.presets)

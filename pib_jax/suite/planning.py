@@ -127,6 +127,11 @@ def _check(plan: Plan) -> None:
         for name, arm in plan.arms.items()
     ]
     varied = [name for names in by_arm for name in names]
+    if plan.settings.get("data.cross_validate") or "data.cross_validate" in varied:
+        raise UserError(
+            "A suite chooses on a validation split, which data.cross_validate takes away. For "
+            "folds, use data.folds, with a seed for each."
+        )
     for name in (*plan.settings, *varied):
         if name in _PER_TRIAL and plan.settings.get(name) != KEYS[name].default:
             raise UserError(f"A suite sets {name} for each run. Use {_PER_TRIAL[name]}.")

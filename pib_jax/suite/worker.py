@@ -17,7 +17,7 @@ from pib_jax.data.benchmarks import preparation
 from pib_jax.data.dataset import Dataset
 from pib_jax.engine.devices import Devices
 from pib_jax.errors import DivergedError, RunError, UserError
-from pib_jax.evaluation.summary import headline_text
+from pib_jax.evaluation.score_text import headline_text
 from pib_jax.models.backbone import Backbone, load_backbone
 from pib_jax.pipeline import assemble
 from pib_jax.pipeline.data import (

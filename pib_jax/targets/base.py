@@ -8,7 +8,9 @@ from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from pib_jax.store.thresholds import Rate
 from pib_jax.structs import Tree
+from pib_jax.targets import rates
 
 
 class Paired(NamedTuple):
@@ -30,6 +32,7 @@ class Scores(abc.ABC):
     foreign: np.ndarray | None = None  # Whether each is marked so.
     balanced: bool = False  # Whether `merit` and its losses weigh the classes equally,
     counted: np.ndarray | None = None  # and the images that they count, if not all.
+    folds: int = 0  # If the outputs come from cross-validation, which widens the intervals.
 
     def at(self, temperature: float) -> Self:
         return dataclasses.replace(self, temperature=temperature)
@@ -40,6 +43,10 @@ class Scores(abc.ABC):
         columns = ((name, getattr(self, name)) for name in names)
         kept: dict[str, Any] = {name: one[chosen] for name, one in columns if one is not None}
         return dataclasses.replace(self, counted=None, **kept)
+
+    def rate(self, hits: np.ndarray, among: np.ndarray | None = None) -> Rate | None:
+        """The share of hits among some of the images, or all, with its interval."""
+        return rates.rate(hits, among, self.groups, self.folds)
 
     @functools.cached_property
     def judged(self) -> Self:

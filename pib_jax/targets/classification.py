@@ -78,8 +78,8 @@ class ClassScores(Scores):
     def merit_interval(self) -> tuple[float, float]:
         right, labels, groups = self.judged.right, self.judged.labels, self.judged.groups
         if self.balanced:
-            return rates.balanced_interval(right, labels, groups)
-        return rates.interval(right, groups)
+            return rates.balanced_interval(right, labels, groups, self.folds)
+        return rates.interval(right, groups, self.folds)
 
     @functools.cached_property
     def confusion(self) -> np.ndarray:
@@ -129,7 +129,8 @@ class ClassScores(Scores):
         return fit_temperature(self.judged.logits, self.judged.labels)
 
     def against(self, rival: "ClassScores") -> Paired:
-        return mcnemar(self.judged.right, rival.judged.right, self.judged.groups)
+        found = mcnemar(self.judged.right, rival.judged.right, self.judged.groups)
+        return found._replace(p_value=rates.corrected(found.p_value, self.folds or rival.folds))
 
     def balanced_p_value(self, rival: "ClassScores") -> float:
         """Of the gap in balanced accuracy: how often swapping the two models' answers, group by
@@ -141,7 +142,8 @@ class ClassScores(Scores):
         if np.count_nonzero(gains) < 2:
             return 1.0
         how = {"permutation_type": "samples", "batch": 500, "random_state": 0}
-        return float(stats.permutation_test([gains[gains != 0]], np.sum, **how).pvalue)
+        p_value = float(stats.permutation_test([gains[gains != 0]], np.sum, **how).pvalue)
+        return rates.corrected(p_value, self.folds or rival.folds)
 
     def among_present(self) -> "ClassScores":
         """As if the model knew only the classes that these images have."""
@@ -151,7 +153,7 @@ class ClassScores(Scores):
     def summary(self) -> dict[str, Any]:
         return {
             "accuracy": self.accuracy,
-            "interval": list(rates.interval(self.right, self.groups)),
+            "interval": list(rates.interval(self.right, self.groups, self.folds)),
             "balanced_accuracy": self.balanced_accuracy,
             "calibration_error": self.calibration_error,
             "loss": self.loss,

@@ -26,9 +26,28 @@ def effective_size(count: int, groups: np.ndarray | None) -> int:
     return round(count**2 / int((np.unique(groups, return_counts=True)[1] ** 2).sum()))
 
 
-def interval(right: np.ndarray, groups: np.ndarray | None) -> tuple[float, float]:
+def inflation(folds: int) -> float:
+    """How much more a score varies in so many folds than on as many independent images.
+
+    The folds' models share most of their training images (Nadeau and Bengio, 2003).
+    """
+    return 1 + folds / (folds - 1) if folds else 1.0
+
+
+def corrected(p_value: float, folds: int) -> float:
+    """A paired test's, for that inflation."""
+    from scipy import stats
+
+    return (
+        float(2 * stats.norm.sf(stats.norm.isf(p_value / 2) / inflation(folds) ** 0.5))
+        if folds
+        else p_value
+    )
+
+
+def interval(right: np.ndarray, groups: np.ndarray | None, folds: int = 0) -> tuple[float, float]:
     """Of the share that is right."""
-    count = effective_size(len(right), groups)
+    count = effective_size(len(right), groups) / inflation(folds)
     return wilson_interval(count * float(right.mean()), count)
 
 
@@ -39,7 +58,7 @@ def class_weights(labels: np.ndarray) -> np.ndarray:
 
 
 def balanced_interval(
-    right: np.ndarray, labels: np.ndarray, groups: np.ndarray | None
+    right: np.ndarray, labels: np.ndarray, groups: np.ndarray | None, folds: int = 0
 ) -> tuple[float, float]:
     """Of the mean of the classes' recalls: the wider, at each end, of two intervals.
 
@@ -49,10 +68,12 @@ def balanced_interval(
     """
     classes = members(labels)
     recalls = 100 * np.array([right[rows].mean() for rows in classes])
-    ends = [interval(right[rows], None if groups is None else groups[rows]) for rows in classes]
+    ends = [
+        interval(right[rows], None if groups is None else groups[rows], folds) for rows in classes
+    ]
     below, above = np.linalg.norm(np.array(ends) - recalls[:, None], axis=0) / len(classes)
     weights, mean = class_weights(labels), float(recalls.mean())
-    size = 1 / float(np.square(by_group(weights, groups)).sum())
+    size = 1 / float(np.square(by_group(weights, groups)).sum()) / inflation(folds)
     low, high = wilson_interval(size * (mean / 100), size)
     return min(low, mean - float(below)), max(high, mean + float(above))
 
@@ -62,12 +83,14 @@ def by_group(values: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
     return values if groups is None else np.bincount(np.unique_inverse(groups)[1], values)
 
 
-def rate(hits: np.ndarray, among: np.ndarray | None, groups: np.ndarray | None) -> Rate | None:
+def rate(
+    hits: np.ndarray, among: np.ndarray | None, groups: np.ndarray | None, folds: int = 0
+) -> Rate | None:
     """The share of hits among some of the images, or all. None if there are no such images."""
     chosen = slice(None) if among is None else among
     if not len(hits := hits[chosen]):
         return None
-    bounds = interval(hits, None if groups is None else groups[chosen])
+    bounds = interval(hits, None if groups is None else groups[chosen], folds)
     return Rate(percent=100 * float(hits.mean()), interval=list(bounds), images=len(hits))
 
 
@@ -79,9 +102,13 @@ def show(rate: Rate | None) -> str:
 
 def allowed_misses(count: int, share: float, confidence: float, groups: np.ndarray | None) -> int:
     """How many of these held-out images may lie beyond a threshold, if with this confidence at most
-    `share` of new ones are to (Wilks's tolerance limit). It is -1 if even none is too many."""
+    `share` of new ones are to (Wilks's tolerance limit). It is -1 if even none is too many.
+
+    Groups count as single images, so some of a group's images make a fraction of a miss. The beta
+    distribution extends the binomial one to that.
+    """
     from scipy import stats
 
     size = effective_size(count, groups)
-    misses = int((stats.binom.cdf(np.arange(size), size, share) <= 1 - confidence).sum()) - 1
-    return misses if misses < 0 else misses * count // size
+    misses = np.arange(count) * size / max(count, 1)
+    return int((stats.beta.cdf(1 - share, size - misses, misses + 1) <= 1 - confidence).sum()) - 1

@@ -85,12 +85,13 @@ def _patch_tokens(
     (bare, head), transform = engine.bare(), loading.transform
     chosen = rng.permutation(len(source))[:_SAMPLED_IMAGES]
     pixels = np.stack([transform.evaluate(source[int(index)][0]) for index in chosen])
-
-    def inputs(frozen: Tree, pixels: jax.Array) -> list[jax.Array]:
-        return [block.get("input") for block in bare.model.record(frozen, head, pixels)[1]]
-
-    blocks = jax.device_get(jax.jit(inputs)(engine.frozen, pixels))
+    blocks = jax.device_get(_block_inputs(bare.model)(engine.frozen, head, pixels))
     if any(block is None for block in blocks):
         logger.warning("This architecture records no block inputs, so the prompts start at random.")
         return []
     return [x[:, prefix_tokens(engine.model.architecture, x.shape[1]) :] for x in blocks]
+
+
+@functools.lru_cache(maxsize=1)  # Each fold starts anew.
+def _block_inputs(model: Classifier) -> Any:
+    return jax.jit(lambda *given: [block.get("input") for block in model.record(*given)[1]])

@@ -74,6 +74,7 @@ class Job:
     balanced: bool  # Whether batches, and a solved head, weigh the classes equally.
     criterion: Criterion = dataclasses.field(default_factory=Criterion)  # Of what selects.
     parent: Parent | None = None
+    title: str = ""  # Of one fit among several, whose epochs then get no lines of their own.
 
     @property
     def selecting_fields(self) -> tuple[str, str]:
@@ -242,6 +243,7 @@ class _Stepper:
         self._burst, self._in_hand = (_BURST, _IN_HAND) if job.loading.on_device else (1, 0)
         self._progress, self._bar, self._batch_size = progress, bar, job.loading.batch_size
         self._pending: list[metrics.StepMeans] = []
+        self._started = f"{job.title or 'Training'} has started."
         self._finished: TrainState | None = None
         self._clock: tuple[float, int] | None = None  # The time and step at which timing began.
         self._means = None
@@ -256,7 +258,7 @@ class _Stepper:
         if not self.compiled_at:  # The first step also compiles, so it is not timed.
             self.compiled_at, self._clock = time.perf_counter(), None
             self._bar.unpause()
-            logger.info("Training has started.")
+            logger.info("%s", self._started)
             self.finish()
         if len(self._pending) == self._burst + self._in_hand:
             self._collect(self._burst)
@@ -331,8 +333,10 @@ def _announce(row: dict[str, Any], job: Job, seconds_left: float, bar: tqdm) -> 
     status, epochs = f"loss {row['task_loss']:.3f}", job.schedule.epochs
     if (merit := row[job.selecting_fields[0]]) is not None:
         status += f", validation {merit:.1f}%"
-    if bar.disable:
+    if not bar.disable:
+        bar.set_description(
+            f"{job.title or 'Epoch'}{', epoch' * bool(job.title)} {row['epoch']}/{epochs}, {status}"
+        )
+    elif not job.title:
         left = tqdm.format_interval(seconds_left)
         logger.info("Epoch %d/%d: %s, about %s left.", row["epoch"], epochs, status, left)
-    else:
-        bar.set_description(f"Epoch {row['epoch']}/{epochs}, {status}")

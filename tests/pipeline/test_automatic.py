@@ -13,7 +13,7 @@ from PIL import Image
 from sklearn import metrics
 
 import pib_jax
-from pib_jax.evaluation import summary
+from pib_jax.evaluation import details
 from pib_jax.main import main
 from pib_jax.pages import text
 from pib_jax.targets import classification, rates
@@ -188,7 +188,7 @@ def test_the_verdict_on_the_probe(wins, losses, words):
     record = dict(zip(("only_tuned_right", "only_probe_right", "p_value"), counted, strict=True))
     record |= {"score": 50, "split": "test", "unit": "images"}
     result = {"headline": {"measure": "accuracy", "value": 50 + wins - losses}}
-    assert all(word in summary._verdict(result, record) for word in words)
+    assert all(word in details._verdict(result, record) for word in words)
 
 
 @pytest.mark.heavy

@@ -13,12 +13,14 @@ from sklearn.metrics import balanced_accuracy_score
 import pib_jax
 from pib_jax.config.build import nest
 from pib_jax.config.files import Command
-from pib_jax.evaluation.summary import headline_text, summarise
+from pib_jax.evaluation.score_text import headline_text
+from pib_jax.evaluation.summary import summarise
 from pib_jax.main import main
 from pib_jax.pipeline import assemble
 from pib_jax.pipeline.data import open_data
 from pib_jax.pipeline.request import open_request
 from pib_jax.pipeline.run import train
+from pib_jax.pipeline.scoring import evaluate
 from pib_jax.store.migrations import migrate
 from pib_jax.store.run_folder import RunFolder
 
@@ -137,7 +139,7 @@ def test_a_benchmark_and_a_stored_run_select_by_accuracy_on_all_images(leaky, tm
     dataset, config = run.dataset(), nest(run.settings)
     assert not assemble.build_criterion(config, dataset).plain
     assert assemble.build_criterion(config, dataclasses.replace(dataset, official=True)).plain
-    headline = run.evaluate(dataclasses.replace(dataset, official=True), "test")["headline"]
+    headline = evaluate(run, dataclasses.replace(dataset, official=True), "test")["headline"]
     assert (headline["value"], headline["left_out"]) == (run.result["test_accuracy"], 0)
     stored = json.loads((run.folder.path / "config.json").read_text()) | {"format_version": 2}
     del stored["train"]["select_by"]

@@ -17,7 +17,7 @@ import pib_jax
 from pib_jax.data.catalog import read_listing
 from pib_jax.data.reopen import Growth
 from pib_jax.errors import UserError
-from pib_jax.evaluation.summary import cautions_of, headline_text
+from pib_jax.evaluation.score_text import cautions_of, headline_text
 from pib_jax.main import main
 
 

@@ -18,6 +18,7 @@ from pib_jax.evaluation.foreign import Viewer
 from pib_jax.main import main
 from pib_jax.pipeline.request import run_config
 from pib_jax.pipeline.restore import restore
+from pib_jax.pipeline.scoring import evaluate
 from pib_jax.train import crops, stacks
 from pib_jax.train.muon import muon
 
@@ -134,7 +135,7 @@ def test_a_solved_head_is_a_probe_on_the_tuned_features(toy_settings, tmp_path):
     probe = LogisticRegression(**penalty).fit(rows, labels).decision_function(rows)
     np.testing.assert_allclose(found, probe, atol=0.002)
     assert solved.result["val_accuracy"] == toys.history(tmp_path / "solved")[-1]["val_accuracy"]
-    assert solved.evaluate(solved.dataset(), "val")["accuracy"] == solved.result["val_accuracy"]
+    assert evaluate(solved, solved.dataset(), "val")["accuracy"] == solved.result["val_accuracy"]
 
 
 def test_features_that_cannot_be_solved_for_end_as_divergence(toy_settings, tmp_path, monkeypatch):

@@ -16,12 +16,12 @@ from pib_jax.data.images import IMAGE_SUFFIXES
 from pib_jax.data.readers.inventory import HARMLESS, Inventory, counted
 from pib_jax.data.readers.tree import LITTER
 from pib_jax.data.splits import divisible
-from pib_jax.data.table import SPLITS, members, new_table
+from pib_jax.data.table import FOLDS, SPLITS, members, new_table
 from pib_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-IMAGE_COLUMNS = ("path", "label", "split", "group", "left_out", "root")
+IMAGE_COLUMNS = ("path", "label", "split", "group", "fold", "left_out", "root")
 _UNREADABLE_SHOWN, _CLASSES_NAMED, _TABLES_NAMED, _REASONS_SHOWN = 50, 12, 10, 8
 
 
@@ -53,9 +53,10 @@ def image_rows(found: Inspection, folder: Path) -> Iterator[dict[str, object]]:
         if why != LITTER and path.lower().endswith(IMAGE_SUFFIXES)
     } | found.errors
     cells = [
-        (dataset.classes[k], *rest, "") for k, *rest in table[["label", "split", "group"]].tolist()
+        (dataset.classes[label], split, group, "" if fold < 0 else fold, "")
+        for label, split, group, fold in table[["label", "split", "group", "fold"]].tolist()
     ]
-    cells += [("", "", "", why) for why in left_out.values()]
+    cells += [("", "", "", "", why) for why in left_out.values()]
     paths = dataset.relative_paths(np.concatenate([table, new_table(list(left_out))]))
     root = os.path.relpath(dataset.root.resolve(), folder.resolve()) if dataset.root else ""
     for path, row in zip(paths, cells, strict=True):
@@ -179,7 +180,9 @@ def warn(found: Inspection, source: str, root: str) -> int:
     if tiny and not found.dataset.official:
         names = ", ".join(list(tiny)[:5]) + (", ..." if len(tiny) > 5 else "")
         lines.append(f"{len(tiny)} class(es) have fewer than {TINY} training images: {names}")
-    for line in filter(None, (found.dataset.grouping, _range(found.dataset))):
+    for line in filter(
+        None, (found.dataset.grouping, _range(found.dataset), _folds(found.dataset))
+    ):
         logger.info("%s", line)
     for line in lines:
         logger.warning("%s", line)
@@ -194,6 +197,18 @@ def _usual_group(dataset: Dataset) -> str:
     return f"The largest has {len(groups[-1]):,}. A usual one is {', '.join(paths[:3])}{more}."
 
 
+def _folds(dataset: Dataset) -> str:
+    if not dataset.folds:
+        return ""
+    trained, scored = len(dataset.rows["train"]), len(dataset.rows[FOLDS])
+    return (
+        f"All {trained:,} images{' outside the test split' * ('test' in dataset.rows)} train, and "
+        f"cross-validation in {dataset.folds} folds scores "
+        f"{'each' if scored == trained else f'{scored:,}'} of them. For a validation split "
+        "instead, set data.cross_validate=0."
+    )
+
+
 def _range(dataset: Dataset) -> str:
     bounds = dataset.pixel_range
     return f"Black is {bounds[0]:g}, and white is {bounds[1]:g}." if bounds else ""
@@ -206,15 +221,15 @@ def describe(found: Inspection, limit: int | None = 20, more: Sequence[str] = ()
     """
     dataset, inventory = found.dataset, found.inventory
     table = dataset.table[dataset.table["split"] != ""]
-    origin = "official" if dataset.official else "unofficial"
+    origin = "official" if dataset.official else "as given"
     if dataset.drawn:
         drawn = dict.fromkeys(table["split"][divisible(table)].tolist())
-        origin += f" ({', '.join(drawn)} drawn with seed {dataset.drawn.seed})"
+        origin = f"{', '.join(drawn)} drawn with seed {dataset.drawn.seed}"
     about = {
         "Read as:": "\n             ".join(inventory.layout) if inventory else "",
         "Files:": _files(inventory) if inventory and inventory.layout else "",
         "Variant:": dataset.variant,
-        "Splits:": origin,
+        "Splits:": _folds(dataset) or origin,
         "Groups:": dataset.grouping and f"{dataset.grouping}\n{'':13}{_usual_group(dataset)}",
         "Pixels:": _range(dataset),
         "Fingerprint:": dataset.fingerprint,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from pib_jax.data.dataset import Source
+from pib_jax.data.dataset import Part, Source
 from pib_jax.data.loading import patches
 from pib_jax.data.loading.cache import BASE_BYTES, PixelCache, fits, shared_cache
 from pib_jax.data.loading.sampler import BalancedSampler, ShuffledSampler, first_draws, image_seeds
@@ -46,10 +46,13 @@ class _Loader:
         if size < 1 or size % count:
             raise UserError(f"The batch size must be a positive multiple of {count}, not {size}.")
         self._positions = range(index * size // count, (index + 1) * size // count)
+        self._whole, self._rows = self.source, np.arange(len(self.source))
+        if isinstance(self.source, Part):
+            self._whole, self._rows = self.source.source, self.source.indices
 
     def _cache(self, cropped_form: str) -> PixelCache:
         form = cropped_form if self.transform.crops else "stretched"
-        return shared_cache(self.source, form, self.transform.input)
+        return shared_cache(self._whole, form, self.transform.input)
 
     def _blank_batch(self, labels: np.ndarray, mask: np.ndarray) -> Batch:
         images = np.empty((len(mask), *self.transform.input.shape), np.uint8)
@@ -114,7 +117,7 @@ class TrainLoader(_Loader):
             indices, seeds = self._indices(step), self._seeds(step)
 
             def load(row: int) -> Any:
-                image = self._prepared(int(indices[row]), self.cache_bytes)
+                image = self._prepared(int(self._rows[indices[row]]), self.cache_bytes)
                 return finish(self.transform.cut(image, np.random.default_rng(seeds[row])), image)
 
             return blank(self.source.labels[indices]), load
@@ -130,7 +133,7 @@ class TrainLoader(_Loader):
 
     def resident(self) -> np.ndarray | None:
         """All images in one uint8 array, if they fit the cache and none is cropped."""
-        shape, cache = (len(self.source), *self.transform.input.shape), self._pixels
+        shape, cache = (len(self._whole), *self.transform.input.shape), self._pixels
         if self.transform.crops or not fits(math.prod(shape), self.cache_bytes):
             return None
 
@@ -142,10 +145,10 @@ class TrainLoader(_Loader):
             ((stack,),) = self._fill_ahead([((np.empty(shape, np.uint8),), take)], shape[0])
             stack.flags.writeable = False
             cache.stack = stack
-        return cache.stack
+        return cache.stack if self._whole is self.source else cache.stack[self._rows]
 
     def _prepared(self, index: int, budget: int) -> np.ndarray:
-        return self._pixels.get(self.source, index, self.transform.prepare, budget)
+        return self._pixels.get(self._whole, index, self.transform.prepare, budget)
 
     def _seeds(self, step: int) -> list[Any]:
         return image_seeds(self.seed, step, self._positions)
@@ -168,8 +171,10 @@ class EvalLoader(_Loader):
             mask = indices < len(source)
 
             def load(row: int) -> Any:
-                index, resize = int(indices[row]), self.transform.evaluate
-                return cache.get(source, index, resize, self.cache_bytes) if mask[row] else 0
+                if not mask[row]:
+                    return 0
+                index = int(self._rows[indices[row]])
+                return cache.get(self._whole, index, self.transform.evaluate, self.cache_bytes)
 
             return self._blank_batch(np.where(mask, source.labels[indices * mask], 0), mask), load
 

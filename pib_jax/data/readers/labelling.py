@@ -7,6 +7,7 @@ from pib_jax.data.readers.tree import entries
 from pib_jax.data.table import UNSPLIT
 
 PAGE, TO_LABEL, LABELLED = "to_label.html", "to_label.csv", "labelled.csv"
+HARD_CASES = "hard_cases.csv"  # Those of the run's own images that no fold scored.
 COLUMNS = ("path", "label", "model_guess", "why")
 
 
@@ -26,5 +27,6 @@ def splits_of_tables(folder: Path) -> dict[Path, str]:
         return {}
     new = tables_in(folder)
     if new and (folder / LABELLED).is_file():
-        return dict.fromkeys([folder / LABELLED, *new], "train")
+        own = (path for name in (LABELLED, HARD_CASES) if (path := folder / name).is_file())
+        return dict.fromkeys([*own, *new], "train")
     return dict.fromkeys(new, UNSPLIT)

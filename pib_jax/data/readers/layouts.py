@@ -135,7 +135,13 @@ def _read_added_labels(splits: dict[Path, str], root: Folder, reading: Reading) 
             f"{root.path} has no new label yet. Fill in {labelling.TO_LABEL}, or move the table "
             "that the page saved into this folder."
         )
-    return listing_of_manifests(opened, index, reading, root.path)
+    hard = (
+        one for one in opened if one.split == "train" and one.table.path.name != labelling.LABELLED
+    )
+    listing = listing_of_manifests(opened, index, reading, root.path)
+    return dataclasses.replace(
+        listing, hard_cases=frozenset(row.path for one in hard for row in one.rows)
+    )
 
 
 def _is_aside(folder: Folder) -> bool:

@@ -121,8 +121,9 @@ def suite_v2(path: Path, record: Record) -> Record:
 
 
 def config_v3(path: Path, record: Record) -> Record:
-    """It has the linear head, no rules, and none of the methods that came later."""
+    """It has a split, the linear head, no rules, and none of the methods that came later."""
     then: Record = {
+        "data.cross_validate": 0,
         "model.head_type": "",
         "peft.dora.dora_rank": 8,
         "peft.dora.dora_scale": 1.0,
@@ -133,6 +134,7 @@ def config_v3(path: Path, record: Record) -> Record:
         "peft.fact.fact_rank": 16,
         "peft.fact.fact_scale": 1.0,
         "peft.fact.fact_dropout": 0.1,
+        "train.probe_size": 0,
         "train.rules": (),
     }
     return then | record

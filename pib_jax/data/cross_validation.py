@@ -1,0 +1,123 @@
+"""When a held-out split would be too small to say much, and the folds that take its place."""
+
+import dataclasses
+
+import numpy as np
+
+from pib_jax.data.balance import is_benchmark
+from pib_jax.data.cache import digest
+from pib_jax.data.dataset import Dataset, Listing
+from pib_jax.data.splits import EarlierSplit, classes_tested, outsized, owners_of
+from pib_jax.data.table import UNSPLIT, members
+from pib_jax.errors import UserError
+
+USUAL_FOLDS = 5
+ONLY_TRAINS, _UNPLACED = -1, -2
+_LEAST_GROUPS = 100  # With fewer, a score's interval can reach ten points each way.
+_LEAST_OF_RARER = 45  # What a promised recall of 95% takes.
+_MOST_IMAGES = 10_000  # Each is scored by every candidate, which would take the time to train.
+
+
+def folds_for(listing: Listing, splits: np.ndarray, earlier: EarlierSplit | None) -> int:
+    """How many suit this data, which would otherwise get these splits. It is 0 where those do."""
+    table = listing.table
+    given, pool = (
+        set(table["given_split"]),
+        table[~np.isin(table["given_split"], ("test", "trainval"))],
+    )
+    # The user may have kept subjects apart that nothing shows. Only a test split would tell.
+    if is_benchmark(listing) or ("val" in given and "test" not in given):
+        return 0
+    if earlier and any(earlier.places(listing.relative_paths(pool), pool["digest"])):
+        return earlier.folds
+    if not 0 < len(pool) <= _MOST_IMAGES or len(classes_tested(pool)) < 2:
+        return 0
+    val, test = (_groups_by_class(table[splits == split]) for split in ("val", "test"))
+    small = val.sum() < _LEAST_GROUPS or val.sum() - val.max(initial=0) < _LEAST_OF_RARER
+    if UNSPLIT in given and len(test):  # A rare class counts as much as any in balanced accuracy.
+        small |= len(test) ** 2 / (1 / test).sum() < _LEAST_GROUPS
+    return USUAL_FOLDS * bool(small)
+
+
+def _groups_by_class(table: np.ndarray) -> np.ndarray:
+    if not len(table):
+        return np.zeros(0, int)
+    first = np.unique(table["group"], return_index=True)[1]
+    return np.unique(owners_of(table)[first], return_counts=True)[1]
+
+
+def with_folds(
+    dataset: Dataset,
+    folds: int,
+    seed: int,
+    earlier: EarlierSplit | None = None,
+    hard_cases: frozenset[str] = frozenset(),
+) -> Dataset:
+    """The training and validation images all train, and each group gets a fold.
+
+    An image that `earlier` has met keeps its fold there, or only trains. So do `hard_cases`.
+    """
+    table = dataset.table
+    rows = table[pool := np.isin(table["split"], ("train", "val"))]
+    if (count := len(set(rows["group"]))) < folds:
+        raise UserError(
+            f"{folds} folds take as many images or groups of images, and there are {count}. "
+            "Lower data.cross_validate, or set it to 0."
+        )
+    places = np.full(len(rows), _UNPLACED)
+    if earlier:
+        known = earlier.fold_of if earlier.folds == folds else {}
+        places[:] = [known.get(name, _UNPLACED) for name in dataset.relative_paths(rows)]
+        seen = np.isin(rows["digest"], earlier.seen)
+        places[seen] = [
+            known.get(content, ONLY_TRAINS) for content in rows["digest"][seen].tolist()
+        ]
+    hard = np.array([path in hard_cases for path in rows["path"]])
+    places[(outsized(rows) | hard) & (places == _UNPLACED)] = ONLY_TRAINS
+    fold = np.full(len(table), ONLY_TRAINS)
+    fold[pool] = _deal(rows, places, folds, seed)
+    folded = dataset.with_columns(
+        split=np.where(pool, "train", table["split"]), fold=fold, trainval=False
+    )
+    return withdrawn(dataclasses.replace(folded, folds=folds), np.zeros(len(table), bool))
+
+
+def _deal(table: np.ndarray, places: np.ndarray, folds: int, seed: int) -> np.ndarray:
+    """Large groups go first, each to the fold with the fewest images of its rarest class.
+
+    The order comes from the images and the seed, so renaming files changes nothing.
+    """
+    labels, owners, fold = table["label"], owners_of(table), places.copy()
+    lots = [digest(b"%d " % seed + content) for content in table["digest"].tolist()]
+    groups = sorted(members(table["group"]), key=lambda g: (-len(g), min(lots[i] for i in g)))
+    for group in groups:
+        if known := set(places[group]) - {_UNPLACED}:  # A new photo may join two old groups.
+            fold[group] = known.pop() if len(known) == 1 else ONLY_TRAINS
+    counts = np.zeros((labels.max() + 1, folds), int)
+    np.add.at(counts, (labels[fold >= 0], fold[fold >= 0]), 1)
+    totals = counts.sum(axis=0)
+    for group in (group for group in groups if fold[group[0]] == _UNPLACED):
+        fold[group] = chosen = np.lexsort((totals, counts[owners[group[0]]]))[0]
+        np.add.at(counts[:, chosen], labels[group], 1)
+        totals[chosen] += len(group)
+    return fold
+
+
+def withdrawn(dataset: Dataset, rows: np.ndarray) -> Dataset:
+    """These rows of the table only train, with their groups.
+
+    So does a class that lies within one fold, since the model without that fold cannot name it.
+    """
+    table = dataset.table
+    groups, labels, trains = table["group"], table["label"], table["split"] == "train"
+    fold = np.where(np.isin(groups, groups[rows]), ONLY_TRAINS, table["fold"])
+    places = np.bincount(
+        np.unique([labels[trains], fold[trains]], axis=1)[0], minlength=labels.max() + 1
+    )
+    fold[np.isin(groups, groups[trains & (places[labels] == 1)])] = ONLY_TRAINS
+    if len(set(fold) - {ONLY_TRAINS}) < 2:
+        raise UserError(
+            "Too few images can be held out to cross-validate: each must be new to the starting "
+            "model, and its class must have two groups. Set data.cross_validate=0."
+        )
+    return dataset.with_columns(fold=fold)
