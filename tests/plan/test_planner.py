@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pib_jax.config.build import flatten, open_keys, with_choices
+from pib_jax.models.backbone import spec_of
 from pib_jax.models.published import BACKBONES
 from pib_jax.pipeline.facts import possible_backbones
 from pib_jax.pipeline.request import run_config
@@ -282,3 +283,24 @@ def test_the_workload_counts_each_pass_over_the_images(settings, work):
     assert cost.workload(config, sizes) == (work[0], work[1] + bank)
     config.train.feature_bank = 0
     assert cost.workload(config, sizes) == work
+
+
+def folded(minutes, machine=TWO_CORES, folds=5, **more):
+    return planned(minutes, machine, images=500, **{"data.cross_validate": folds}, **more)
+
+
+def test_folds_fit_the_time_and_cost_a_card_nothing_in_quality():
+    (split, _), (five, seconds) = folded(10, folds=0), folded(10)
+    assert 540 < seconds <= 600 and five.train.select == "last"
+    work = [c.train.steps * cost.operations(c, spec_of(S, 0)).training for c in (split, five)]
+    assert 5 < work[0] / work[1] < 10
+    one, other = (folded(10, CARD, folds)[0] for folds in (0, 5))
+    assert (model_of(one), one.train.steps) == (model_of(other), other.train.steps)
+    assert other.train.probe_size == split.train.probe_size == 0
+
+
+def test_under_folds_the_probe_keeps_the_pixels_that_tuning_cannot_afford():
+    config, _ = folded(10)
+    assert config.data.image_size < 112 and config.train.probe_size == 224
+    assert folded(10, **{"data.image_size": 56})[0].train.probe_size == 0
+    assert folded(0.8)[0].train.probe_only and not folded(0.8, folds=0)[0].train.probe_only
