@@ -45,7 +45,7 @@ def test_fit_on_arrays(vit, tmp_path, monkeypatch):
     model = pib_jax.fit(images, names, backbone=vit, **SETTINGS)
     assert model.classes == ("blue", "green", "red") and model.workdir.parent == tmp_path / "runs"
     fresh, truth = colours(9, seed=1)
-    assert model.predict(fresh) == list(names[:9]) and "linear probe" in repr(model)
+    assert model.predict(fresh) == list(names[:9]) and "80 cross-validated images" in repr(model)
     score = model.evaluate(fresh, names[:9], report=tmp_path / "score.html")
     assert (score["accuracy"], score["recall"]["red"]) == (100, 100) and (
         tmp_path / "score.html"

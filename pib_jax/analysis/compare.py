@@ -180,12 +180,17 @@ class _Answers(NamedTuple):
     @classmethod
     def of(cls, run: TrainedRun, dataset: Dataset, seen: np.ndarray) -> "_Answers":
         table = dataset.table
-        fresh = ~np.isin(table["group"], table["group"][np.isin(table["digest"], seen)])
-        folded = (
-            run.folder.images.folded().tolist() if run.result["headline"]["split"] == FOLDS else []
-        )
-        rows = {content: row for row, content in enumerate(folded)}
-        return cls(run, fresh, np.array([rows.get(one, -1) for one in table["digest"].tolist()]))
+        groups, learnt = table["group"], np.isin(table["digest"], seen)
+        fresh, stored = ~np.isin(groups, groups[learnt]), np.full(len(table), -1)
+        if run.result["headline"]["split"] == FOLDS:
+            folded = run.folder.images.folded()
+            rows = {content: row for row, content in enumerate(folded["digest"].tolist())}
+            stored[:] = [rows.get(content, -1) for content in table["digest"].tolist()]
+            # This data may know of groups that the run did not, and that span its folds.
+            fold = np.where(stored < 0, -1, folded["fold"][stored])
+            spanned = np.unique([groups[learnt], fold[learnt]], axis=1)[0]
+            stored[np.bincount(spanned, minlength=groups.max() + 1)[groups] > 1] = -1
+        return cls(run, fresh, stored)
 
     @property
     def honest(self) -> np.ndarray:

@@ -50,7 +50,7 @@ def sentences(record: Record) -> list[str]:
     return [
         *lines,
         "Before: {}. After: {}.".format(*shown_paths(record["runs"])),
-        f"{everything['images']:,} images of {shown(record['data'])} are new to both; "
+        f"{everything['images']:,} images of {shown(record['data'])} could be scored fairly; "
         f"{record['left_out']:,} others were left out.",
     ]
 

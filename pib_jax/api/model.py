@@ -34,10 +34,12 @@ from pib_jax.evaluation.inference import Classified, path_of, refuse_unreadable
 from pib_jax.evaluation.summary import summarise
 from pib_jax.export.request import INT8_TOLERANCE, check_request
 from pib_jax.models.kernels import REFERENCE
+from pib_jax.pipeline.parents import copied_if_whole
 from pib_jax.pipeline.restore import TrainedRun, restore
 from pib_jax.pipeline.scoring import evaluate
 from pib_jax.pipeline.threshold_request import ThresholdRequest
 from pib_jax.pipeline.thresholds import set_thresholds
+from pib_jax.store.run_folder import RunFolder
 from pib_jax.structs import Output, Tree
 
 logger = logging.getLogger(__name__)
@@ -224,6 +226,9 @@ class Model:
     def refit(self, workdir: PathLike, *, cross_validate: int | None = None) -> "Model":
         """Repeats this run on all of its images, and scores that by so many folds (5)."""
         backbone = self._run.settings["model.backbone"]
+        place = RunFolder(given_path(workdir).absolute())
+        if cross_validate is None and copied_if_whole(self._run.folder, place):
+            return Model(restore(place.path, {"model.backbone": backbone}), self._run.given)
         given = {"train.refit_of": str(self.workdir), "model.backbone": backbone}
         given |= flatten({"data.cross_validate": cross_validate})
         return Model(trained(given, workdir, self._run.given), self._run.given)

@@ -7,6 +7,7 @@ import argparse
 from pathlib import Path
 
 from pib_jax.commands import options
+from pib_jax.config.build import build_config, flatten
 from pib_jax.config.keys import KEYS
 from pib_jax.data import reading
 from pib_jax.errors import UserError
@@ -57,10 +58,14 @@ def run(args: argparse.Namespace) -> None:
     listing = catalog.read_listing(args.source, args.root, reading=how)
     given = args.val_fraction, args.test_fraction
     share = usual_share(canonical_source(args.source), listing)
-    folds = 0 if given != (None, None) else None
-    if args.cross_validate:
-        folds = KEYS["data.cross_validate"].check("--cross_validate", args.cross_validate)
-        share *= not folds
+    asked = {
+        "val_fraction": given[0],
+        "test_fraction": given[1],
+        "cross_validate": args.cross_validate,
+    }
+    as_run = flatten({"recipe": "tuned", "data": {"source": args.source, **asked}})
+    folds = build_config(as_run).data.cross_validate
+    share *= not folds
     rule = SplitRule(args.split_seed, *(share if f is None else f for f in given))
     if args.deep:
         from pib_jax.engine import runtime

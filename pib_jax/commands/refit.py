@@ -20,9 +20,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from pib_jax.engine import gpus, runtime
     from pib_jax.evaluation.summary import summarise
+    from pib_jax.pipeline.parents import copied_if_whole
     from pib_jax.store.run_folder import RunFolder
 
     (source := RunFolder(args.run)).require_finished()
+    if not args.cross_validate and copied_if_whole(source, copy := RunFolder(args.workdir)):
+        print(summarise(copy.result(), copy.path))
+        return
     runtime.prepare_process(source.settings()["train.deterministic"])
 
     from pib_jax.config.files import Command

@@ -15,6 +15,7 @@ USUAL_FOLDS = 5
 ONLY_TRAINS, _UNPLACED = -1, -2
 _LEAST_GROUPS = 100  # With fewer, a score's interval can reach ten points each way.
 _LEAST_OF_RARER = 45  # What a promised recall of 95% takes.
+_LEAST_OF_CLASS = 3  # Groups. Two such classes fill the folds.
 _MOST_IMAGES = 10_000  # Each is scored by every candidate, which would take the time to train.
 
 
@@ -30,7 +31,7 @@ def folds_for(listing: Listing, splits: np.ndarray, earlier: EarlierSplit | None
         return 0
     if earlier and any(earlier.places(listing.relative_paths(pool), pool["digest"])):
         return earlier.folds
-    if not 0 < len(pool) <= _MOST_IMAGES or len(classes_tested(pool)) < 2:
+    if not 0 < len(pool) <= _MOST_IMAGES or len(classes_tested(pool, _LEAST_OF_CLASS)) < 2:
         return 0
     val, test = (_groups_by_class(table[splits == split]) for split in ("val", "test"))
     small = val.sum() < _LEAST_GROUPS or val.sum() - val.max(initial=0) < _LEAST_OF_RARER
@@ -66,12 +67,13 @@ def with_folds(
         )
     places = np.full(len(rows), _UNPLACED)
     if earlier:
-        known = earlier.fold_of if earlier.folds == folds else {}
-        places[:] = [known.get(name, _UNPLACED) for name in dataset.relative_paths(rows)]
-        seen = np.isin(rows["digest"], earlier.seen)
-        places[seen] = [
-            known.get(content, ONLY_TRAINS) for content in rows["digest"][seen].tolist()
-        ]
+        learnt = (name for name, split in earlier.by_name.items() if split != "test")
+        known = dict[bytes | str, int].fromkeys(
+            [*learnt, *earlier.fold_of, *earlier.seen.tolist()], ONLY_TRAINS
+        )
+        known |= earlier.fold_of if earlier.folds == folds else {}
+        named = zip(rows["digest"].tolist(), dataset.relative_paths(rows), strict=True)
+        places[:] = [known.get(content, known.get(name, _UNPLACED)) for content, name in named]
     hard = np.array([path in hard_cases for path in rows["path"]])
     places[(outsized(rows) | hard) & (places == _UNPLACED)] = ONLY_TRAINS
     fold = np.full(len(table), ONLY_TRAINS)
@@ -117,7 +119,8 @@ def withdrawn(dataset: Dataset, rows: np.ndarray) -> Dataset:
     fold[np.isin(groups, groups[trains & (places[labels] == 1)])] = ONLY_TRAINS
     if len(set(fold) - {ONLY_TRAINS}) < 2:
         raise UserError(
-            "Too few images can be held out to cross-validate: each must be new to the starting "
-            "model, and its class must have two groups. Set data.cross_validate=0."
+            "Too few images can be held out to cross-validate. Each must be of a class with two "
+            "groups, and any starting model must not have learnt from its group. Add images, leave "
+            "out train.init_from, or set data.cross_validate=0 and do without a score."
         )
     return dataset.with_columns(fold=fold)

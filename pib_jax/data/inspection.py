@@ -58,7 +58,8 @@ def inspect_listing(
             shortcuts.about_shortcuts(found.table, found.classes)
         chosen = np.where(found.table["given_split"] == UNSPLIT, "test", found.table["given_split"])
         if folds is None and (folds := _folds_for(found, chosen, rule, earlier)):
-            rule = dataclasses.replace(rule, val_fraction=0.0, test_fraction=0.0)
+            tested = bool(earlier and earlier.folds and len(earlier.held_out))  # Beside its folds.
+            rule = splits.SplitRule(rule.seed, 0.0, rule.test_fraction * tested)
         if drawn := None if classes is not None else _missing_splits(found.table, rule):
             chosen[splits.divisible(found.table)] = _draw(found, drawn, earlier)
     if finds_range:
@@ -158,9 +159,10 @@ def _draw(
     else:
         places = earlier.places(listing.relative_paths(pool), pool["digest"])
         new = places.count("")
-        kept = "folds" if earlier.folds and not rule.val_fraction else "split"
-        logger.info("Kept the %s of %d earlier images; %d are new.", kept, len(pool) - new, new)
+        logger.info("Kept the split of %d earlier images; %d are new.", len(pool) - new, new)
         drawn = splits.extend(pool, places, rule)
+    hard = np.array([path in listing.hard_cases for path in pool["path"]], bool)
+    drawn[np.isin(pool["group"], pool["group"][hard])] = "train"
     # A score on one class says nothing. With few images in each class, no group is to blame.
     alone = with_columns(pool, group=np.arange(len(pool)))
     wanted = {"val": rule.val_fraction, "test": rule.test_fraction}

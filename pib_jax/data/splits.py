@@ -37,7 +37,8 @@ class EarlierSplit:
     seen: np.ndarray  # Digests of all that the run, or one before it, trained or validated on.
     held_out: np.ndarray  # Pairs of a digest and a split. Empty if the run did not record them.
     by_name: dict[str, str]  # The split that was drawn for each path.
-    folds: int = 0  # Of its cross-validation, and each scored image's, by its digest and its path.
+    folds: int = 0  # Of its cross-validation.
+    # By the digest and by the path of each image that it learnt from, its fold or else -1.
     fold_of: dict[bytes | str, int] = dataclasses.field(default_factory=dict)
 
     def places(self, names: Sequence[str], digests: np.ndarray) -> list[str]:
@@ -109,10 +110,10 @@ def owners_of(table: np.ndarray) -> np.ndarray:
     return by_size[rarest[table["group"]]]
 
 
-def classes_tested(table: np.ndarray) -> np.ndarray:
-    """Those that have groups enough for `stratify` to test them."""
+def classes_tested(table: np.ndarray, least: int = _KEPT + 2) -> np.ndarray:
+    """Those that have so many groups: by default, enough for `stratify` to test them."""
     owners, first = owners_of(table), np.unique(table["group"], return_index=True)[1]
-    return np.unique(table["label"][np.bincount(owners[first])[owners] >= _KEPT + 2])
+    return np.unique(table["label"][np.bincount(owners[first])[owners] >= least])
 
 
 def extend(table: np.ndarray, places: Sequence[str], rule: SplitRule) -> np.ndarray:

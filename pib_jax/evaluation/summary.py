@@ -8,7 +8,7 @@ from pib_jax.data.readers.arrays import IN_MEMORY
 from pib_jax.evaluation import details, threshold_text
 from pib_jax.evaluation.score_text import cautions_of, describe_headline, headline_text
 from pib_jax.store.headline import about_chance
-from pib_jax.store.result import Result
+from pib_jax.store.result import PARENT_FILE, Result
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.store.thresholds import Thresholds
 from pib_jax.targets import rates
@@ -33,6 +33,9 @@ def summarise(result: Result, workdir: Path) -> str:
     if result["recipe"] != "tuned":
         leaks = details.overlap_warnings(result.get("overlaps", []), result["headline"]["split"])
         rows |= {"Model": [details.of_model(result)], "Probe": [details.of_probe(result)]}
+        point, limit = thresholds["operating_point"], thresholds["foreign"]
+        rows["Threshold"] = [threshold_text.of_point(point)] if point else []
+        rows["Foreign"] = [threshold_text.of_limit(limit)] if limit else []
         rows["Groups"] = [result.get("grouping", "")]
         rows |= {title: [text] for title, text in details.of_run(result).items()} | {"Leaks": leaks}
     rows |= {"Saved in": [str(workdir)], "Next": [*_next_steps(result, folder, thresholds)]}
@@ -96,6 +99,8 @@ def _model(result: Result) -> str:
         result["model"]["candidate"], f"The starting model on {name}"
     )
     text += f" at {result['image_size']} px"
+    if result["model"]["file"] == PARENT_FILE:
+        return f"{text}. It is the one that the run started from, since training did no better."
     if result["epochs"] and result["model"]["candidate"] != "tuned":
         return f"{text}. Tuning did no better."
     return f"{text}, from {images['train']:,} images." if "folds" in result else f"{text}."

@@ -103,7 +103,7 @@ def in_full(thresholds: Thresholds) -> str:
 
 def _with_cost(point: OperatingPoint) -> str:
     where = unit(point["split"], "group" in point)
-    where += ", which flatter it" * (point["split"] == point.get("chosen_on", "val"))
+    where += ", which also chose it" * (point["split"] == point.get("chosen_on", "val"))
     lines = [of_point(point), f"On the {where}, with 95% intervals:"]
     rows = zip(COLUMNS, cells(point["cost"]), cells(point["plain"]), strict=True)
     for name, here, plain in (("", "Operating point", "Likeliest class"), *rows):

@@ -153,9 +153,9 @@ def _probe(setup: Setup) -> Candidate:
 
 
 def _penalties(setup: Setup) -> Sequence[float]:
-    """Those to choose from. A refit repeats its source's."""
+    """Those to choose from. A refit without folds repeats its source's."""
     source = setup.inputs.get("refit_of")
-    return [source.get("c", USUAL_C)] if source else SEARCHED_C
+    return [source.get("c", USUAL_C)] if source and not setup.dataset.folds else SEARCHED_C
 
 
 def _folded_probes(setup: Setup, features: np.ndarray) -> dict[float, FoldedProbe]:

@@ -63,7 +63,8 @@ def fit_and_select(
     found[name] = dataclasses.replace(best, validation=(scores := _unflattered(setup, found, best)))
     if round(scores.merit, 1) < round(best.merit or 0, 1):
         logger.info(
-            "Being the best of several flatters it. Without that, it scores %.1f%%.", scores.merit
+            "That was the best of several tries. Without its luck, it scores %.1f%%.",
+            scores.merit,
         )
     return found, found[name], _record(setup, folded[name], scores)
 

@@ -234,6 +234,7 @@ def store_images(folder: RunFolder, dataset: Dataset, settings: Settings) -> Non
 def fold_choices(dataset: Dataset) -> Settings:
     """What reading the data has settled, before any plan."""
     no_splits = {"data.val_fraction": 0.0, "data.test_fraction": 0.0, "train.select": "last"}
+    no_splits |= split_shares(dataset)
     return {"data.cross_validate": dataset.folds} | (no_splits if dataset.folds else {})
 
 

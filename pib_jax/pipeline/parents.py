@@ -1,13 +1,19 @@
 """The settings that a new run takes from a finished one: `train.init_from`, and a refit."""
 
+import logging
+import shutil
+
 from pib_jax.config.keys import KEYS
 from pib_jax.config.presets import Settings
 from pib_jax.data.cross_validation import USUAL_FOLDS
 from pib_jax.errors import UserError
+from pib_jax.storage import atomic_path
 from pib_jax.store import weights
 from pib_jax.store.result import PROBE_FILE, Refit
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.store.settings import LOCATIONS, defining
+
+logger = logging.getLogger(__name__)
 
 _SHAPING_KEYS = (
     *("data.image_size", "model.backbone", "model.heads", "model.pixel_mean", "model.pixel_std"),
@@ -30,6 +36,26 @@ def with_their_settings(given: Settings) -> Settings:
     if path := given.get("train.init_from"):
         return _inherited(RunFolder(path), given) | given
     return given
+
+
+def copied_if_whole(source: RunFolder, place: RunFolder) -> bool:
+    """A run that has learnt from every image is its own refit, so that is only a copy of it."""
+    source.require_finished()
+    if "folds" not in (result := source.result()) or "test" in result["data"]["images"]:
+        return False
+    source.require_intact(result)
+    place.require_usable()
+    if not (place.finished and place.result() == result):
+        if place.started:
+            raise place.another_run("what it has learnt")
+        if place.path.resolve().is_relative_to(source.path.resolve()):
+            raise UserError(f"{place.path} lies within {source.path}. Choose another --workdir.")
+        if place.path.exists() and any(place.path.iterdir()):
+            raise UserError(f"{place.path} is not empty. Choose another --workdir.")
+        with atomic_path(place.path.resolve()) as scratch:
+            shutil.copytree(source.path, scratch)
+    logger.info("%s has already learnt from every image, so %s is a copy.", source.path, place.path)
+    return True
 
 
 def describe_refit(source: RunFolder) -> Refit:

@@ -40,13 +40,15 @@ class RunImages:
         held_out = table[np.isin(table["split"], apart)][["digest", "split"]].tolist()
         drawn = table[divisible(table) & bool(dataset.drawn)][["path", "base_split"]].tolist()
         seen = np.union1d(_seen(dataset), inherited)
-        folded = dataset.rows.get(FOLDS, table[:0])
-        fold_of = dict(folded[["digest", "fold"]].tolist() + folded[["path", "fold"]].tolist())
+        learnt = table[np.isin(table["split"], ("train", "val"))]
+        folds = learnt["fold"].tolist() if dataset.folds else [-1] * len(learnt)
+        keys = [*learnt["digest"].tolist(), *learnt["path"]]
+        fold_of = dict(zip(keys, folds * 2, strict=True))
         return EarlierSplit(seen, np.array(held_out, HELD_OUT), dict(drawn), dataset.folds, fold_of)
 
     def folded(self) -> np.ndarray:
-        """Digests of the images that cross-validation scored, in the order of its predictions."""
-        return self._read()[0].contents[FOLDS]
+        """The rows that cross-validation scored, in the order of its predictions."""
+        return self._read()[0].rows[FOLDS]
 
     def exist(self) -> bool:
         """Whether the run has any record of its images."""

@@ -76,15 +76,21 @@ def test_keeping_the_start_is_said_in_words(toy_settings, tmp_path, capsys):
 
 
 def test_a_score_within_chance_is_said(toy_settings, finished_run, tmp_path, capsys):
-    assert "within chance" in summary_of(
+    assert "no better than guessing" in summary_of(
         toy_settings | {"train.learning_rate": 0}, tmp_path, capsys
     )
-    assert "within chance" not in summary_of(toy_settings, finished_run, capsys)
+    assert "guessing" not in summary_of(toy_settings, finished_run, capsys)
 
 
-def test_a_temperature_that_does_harm_is_said(toy_settings, own_data, tmp_path, capsys):
+def test_a_temperature_that_does_harm_is_said_on_the_page(toy_settings, own_data, tmp_path, capsys):
     # With wrong validation labels, the temperature takes all confidence from a model that is right.
     lines = [line.split() for line in (own_data / "val200.txt").read_text().splitlines()]
     (own_data / "val200.txt").write_text("".join(f"{p} {(int(n) + 1) % 3}\n" for p, n in lines))
     settings = toy_settings | {"data.source": own_data, "train.select": "last"}
-    assert "made the confidence worse" in summary_of(settings, tmp_path / "run", capsys)
+    assert (
+        "temperature"
+        not in summary_of(settings | {"train.report": True}, tmp_path / "run", capsys).split(
+            "Saved in"
+        )[0]
+    )
+    assert "the scaling does not help" in (tmp_path / "run/report.html").read_text()

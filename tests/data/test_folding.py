@@ -36,7 +36,8 @@ def of_sizes(*sizes):
     ("sizes", "photos", "folds"),
     [
         ((5, 5), 1, 5),
-        ((3, 3), 1, 0),  # Nothing can be scored either way.
+        ((60, 3), 1, 5),
+        ((2, 2), 1, 0),  # Nothing can be scored either way.
         ((300, 300), 1, 5),  # 90 validation images.
         ((400, 400), 1, 0),
         ((400, 400), 6, 0),
@@ -90,7 +91,11 @@ def test_an_earlier_run_decides_the_folds_of_what_it_has_met():
     earlier = splits.EarlierSplit(seen, np.zeros(0), {}, 5, known)
     labels, groups = np.arange(30) % 2, np.r_[0, 1, 2, 3, 4, 4, 4, 0, range(8, 30)]
     assert dealt(labels, groups, earlier=earlier)[:8].tolist() == [4, 4, 3, -1, -1, -1, -1, 4]
-    assert (dealt(labels, groups, 3, earlier=earlier)[[0, 1, 3, 7]] == -1).all()
+    assert (dealt(labels, groups, 3, earlier=earlier)[:8] == -1).all()
+    by_name = splits.EarlierSplit(
+        seen[:0], np.zeros(0), {"8.png": "val", "9.png": "test"}, 0, {"10.png": -1}
+    )
+    assert np.flatnonzero(dealt(labels, groups, earlier=by_name) < 0).tolist() == [8, 10]
     for folds in (0, 5):
         parent = dataclasses.replace(earlier, folds=folds)
         assert folds_for(listing(labels), np.full(30, "train"), parent) == folds

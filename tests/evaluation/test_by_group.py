@@ -88,6 +88,7 @@ def write_parts(top, first, count):
 def line(tmp_path_factory, vit):
     top = tmp_path_factory.mktemp("line")
     settings = {"backbone": str(vit), "image_size": 16, "probe_only": True, "report": False}
+    settings["precision"] = "float32"  # As the export computes.
     photos = write_parts(top / "photos", 0, 120)
     pib_jax.fit(photos, workdir=top / "run", group=PATTERN, **settings).threshold(0.8, of="bad")
     pib_jax.fit(photos, workdir=top / "ungrouped", group="none", **settings)
@@ -98,7 +99,7 @@ def line(tmp_path_factory, vit):
 def test_predict_evaluate_python_and_the_export_agree(line, table, tmp_path):
     model, new = pib_jax.load(line / "run"), line / "new"
     point = model.threshold()["group_point"]
-    assert point["group"] == PATTERN and point["val_images"] == 12
+    assert point["group"] == PATTERN and point["val_images"] == 60
     rows = table("predict", line / "run", new, f"--group={PATTERN}", "--unsure=0.7")
     assert [*rows[0]][:5] == ["group", "label", "confidence", "images", "unsure"] and len(
         rows
@@ -145,7 +146,7 @@ def test_a_threshold_for_single_images_still_holds_for_groups(line, tmp_path, ca
     assert main(["threshold", str(run), "--of=bad", "--recall=0.8", "--group=own"]) == 0
     assert main(["evaluate", str(run)]) == 0
     said = capsys.readouterr().out
-    assert "On the test groups" in said and "one verdict for each of 24 groups" in said
+    assert "On the cross-validated groups" in said and "one verdict for each of 120 groups" in said
     assert model.threshold(clear=True).keys() == {"foreign", "operating_point"}
 
 

@@ -98,7 +98,7 @@ def test_chance_is_that_of_the_measure():
 
     good = headline((125, 13, 13, 13), "balanced_accuracy")
     assert good["chance"] == 25 and not good["cautions"]
-    assert "within chance" in headline((122, 13, 13, 13), "accuracy")["cautions"][0]
+    assert "no better than guessing" in headline((122, 13, 13, 13), "accuracy")["cautions"][0]
     assert "score 25.0%" in headline((152, 0, 0, 0), "balanced_accuracy")["cautions"][0]
 
 

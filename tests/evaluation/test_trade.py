@@ -105,7 +105,7 @@ def test_calibration_images_allow_a_stricter_promise(
 
 @pytest.mark.heavy
 def test_calibration_images_give_a_refit_a_threshold(own_run, tmp_path):
-    refit = pib_jax.load(own_run).refit(tmp_path / "refit")
+    refit = pib_jax.load(own_run).refit(tmp_path / "refit", cross_validate=0)
     with pytest.raises(pib_jax.UserError, match="Or give other labelled images"):
         refit.threshold(0.9, of=RED)
     photos = class_folders(tmp_path / "more", 75)

@@ -35,11 +35,11 @@ def skewed(vit, tmp_path_factory):
 
 def test_a_fifty_to_one_imbalance(skewed):
     result = toys.result(skewed / "run")
-    assert result["recipe"] == "tuned" and result["data"]["images"]["test"] == 50 + 4 + 1
-    assert result["test_balanced_accuracy"] > 90 and result["probe"]["split"] == "test"
+    assert result["recipe"] == "tuned" and result["data"]["images"] == {"train": 275}
+    assert result["test_balanced_accuracy"] > 90 and result["probe"]["split"] == "folds"
     config = json.loads((skewed / "run" / "config.json").read_text())
     assert config["data"]["balanced"] and config["train"]["rate_scale"]["head"] == 1
-    assert "fewer than 5 images" in (skewed / "run" / "report.html").read_text()
+    assert sorted(rate["images"] for rate in result["class_recall"].values()) == [5, 20, 250]
 
 
 @pytest.mark.parametrize("classes", [2, 500])
@@ -48,12 +48,15 @@ def test_five_images_per_class(vit, tmp_path, capsys, classes):
     photos = toys.write_folders(tmp_path / "photos", {str(number): 5 for number in range(classes)})
     assert main(command(photos, vit, tmp_path / "run")) == 0
     shown, result = capsys.readouterr(), toys.result(tmp_path / "run")
-    assert [result["data"]["images"][s] // classes for s in ("train", "val", "test")] == [3, 1, 1]
+    sizes = [size // classes for size in result["data"]["images"].values()]
+    assert sizes == ([5] if classes == 2 else [3, 1, 1])
+    assert ("fewer than 5 images" in (tmp_path / "run/report.html").read_text()) == (classes > 2)
     assert result["test_accuracy"] > min(20 * 100 / classes, 99)
     assert "data.balanced=False" in shown.err
-    assert "chose data.val_fraction=" in shown.err and "should take about" in shown.err
+    assert ("chose data.val_fraction=" in shown.err) == (classes > 2)
+    assert "should take about" in shown.err
     assert shown.err.index("linear probe scores") < shown.err.index("Training has started")
-    assert "linear probe" in shown.out and "95% interval" in shown.out
+    assert "95% interval" in shown.out and "Ship it" in shown.out
 
 
 def test_tuning_that_only_does_harm_keeps_the_start(skewed, vit, tmp_path):
@@ -63,7 +66,7 @@ def test_tuning_that_only_does_harm_keeps_the_start(skewed, vit, tmp_path):
     assert main(command(skewed / "photos", vit, tmp_path, **wild)) == 0
     result = toys.result(tmp_path)
     assert result["selected_epoch"] == 0 and result["test_accuracy"] > 90
-    assert result["val_accuracy"] > toys.history(tmp_path)[0]["val_accuracy"]
+    assert result["val_accuracy"] > result["beaten_val_accuracy"]
 
 
 def test_a_resumed_run_keeps_its_choices(skewed, vit, tmp_path, refused):

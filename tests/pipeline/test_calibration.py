@@ -50,11 +50,14 @@ def test_too_few_new_validation_images_set_nothing(toy_settings, own_data, tmp_p
         model.threshold(0.6, of=RED)
 
 
-def test_a_tuned_refit_has_nothing_of_its_sources(own_run, tmp_path, refused):
+def test_a_tuned_refit_without_folds_has_nothing_of_its_sources(own_run, tmp_path, refused):
     (source := pib_jax.load(own_run)).threshold(0.7, all_but=RED)
-    model, nothing = source.refit(tmp_path / "final"), {"foreign": None, "operating_point": None}
+    model, nothing = (
+        source.refit(tmp_path / "final", cross_validate=0),
+        {"foreign": None, "operating_point": None},
+    )
     assert model.result["temperature"] == 1 != source.result["temperature"]
-    assert model.threshold() == nothing and "no temperature" in repr(model)
+    assert model.threshold() == nothing and "is not calibrated" in repr(model)
     assert "it is a refit" in model._run.lacks()
     for flags in (["--foreign=0.1"], ["--recall=0.5", f"--of={RED}"]):
         assert "none is left to set a threshold on" in refused("threshold", model.workdir, *flags)
@@ -66,7 +69,7 @@ def test_a_tuned_refit_has_nothing_of_its_sources(own_run, tmp_path, refused):
 
 def test_a_refit_of_a_probe_sets_its_own_limit(probe_run, tmp_path, refused):
     source = pib_jax.load(probe_run)
-    model = source.refit(tmp_path / "final")
+    model = source.refit(tmp_path / "final", cross_validate=0)
     limit = model.threshold()["foreign"]
     assert limit["distance"] != source.threshold()["foreign"]["distance"]
     assert (limit["val_images"], limit["weights"]) == (264, model.result["model"]["sha256"])

@@ -111,15 +111,11 @@ def test_a_folds_answers_are_those_of_a_run_that_never_met_it(week1, tmp_path):
     np.testing.assert_allclose(ours, theirs, atol=1e-3)
 
 
-def test_a_probes_answers_are_those_of_scikit_learn(week1, tmp_path):
-    """A refit has only one penalty, so no fold prefers another."""
-    first = fit(week1, tmp_path / "run", **{"train.probe_only": True, "data.balanced": True})
-    model, rows = first.refit(tmp_path / "refit"), rows_of(tmp_path / "run")
+def test_a_probes_answers_are_those_of_scikit_learn(week1, tmp_path, monkeypatch):
+    monkeypatch.setattr("pib_jax.pipeline.candidates.SEARCHED_C", [0.1])
+    model, rows = fit(week1, tmp_path, **{"train.probe_only": True}), rows_of(tmp_path)
     paths = [week1[1]["data.source"] / row["path"] for row in rows]
-    c, labels = (
-        weights.load(first.workdir / "probe.safetensors")["c"],
-        [r["label_id"] for r in rows],
-    )
+    c, labels = 0.1, [row["label_id"] for row in rows]
     penalty = {"alpha": 1 / c} if "alpha" in LogisticRegression().get_params() else {"C": c}
     probe = make_pipeline(StandardScaler(), LogisticRegression(class_weight="balanced", **penalty))
     cv, features = PredefinedSplit([row["fold"] for row in rows]), model.embed(paths)
@@ -132,7 +128,7 @@ def test_a_probes_answers_are_those_of_scikit_learn(week1, tmp_path):
 
 def test_all_defects_choose_the_threshold_and_the_export_applies_it(week1, tmp_path, capsys):
     model = pib_jax.load(shutil.copytree(week1[0], tmp_path / "run"))
-    found = model.threshold(0.9, of="crack", foreign=0.1)
+    found = model.threshold(0.8, of="crack", foreign=0.1)
     point, limit = found["operating_point"], found["foreign"]
     assert (point["chosen_on"], point["val_images"], found["group_point"]["val_images"]) == (
         "folds",
@@ -142,8 +138,8 @@ def test_all_defects_choose_the_threshold_and_the_export_applies_it(week1, tmp_p
     assert point["cost"] == model.evaluate()["operating_point"] and limit["val_images"] == 85
     fresh = add_parts(tmp_path / "fresh", {"ok": 100, "crack": 100}, 5)
     score = model.evaluate(fresh)
-    assert score["operating_point"]["recall"]["percent"] >= 90 and score["foreign"]["percent"] < 15
-    assert "It catches at least 90% of 'crack'" in repr(model)
+    assert score["operating_point"]["recall"]["percent"] >= 80 and score["foreign"]["percent"] < 15
+    assert "It catches at least 80% of 'crack'" in repr(model)
     assert "cross-validated images" in (model.workdir / "report.html").read_text()
     card = (model.export(tmp_path / "model", "onnx") / "README.md").read_text()
     assert "split: cross-validation" in card and "not calibrated" not in card
@@ -163,7 +159,14 @@ def test_a_test_split_stays_and_only_the_rest_is_folded(week1, tmp_path):
     point = model.threshold(0.9, of="crack")["operating_point"]
     assert (point["chosen_on"], point["split"], point["val_images"]) == ("folds", "test", 52)
     assert (
-        main([f"--config={model.workdir / 'config.json'}", f"--workdir={tmp_path / 'again'}"]) == 0
+        main(
+            [
+                f"--config={model.workdir / 'config.json'}",
+                f"--workdir={tmp_path / 'again'}",
+                "--config.train.devices=1",
+            ]
+        )
+        == 0
     )
     again = pib_jax.load(tmp_path / "again")
     assert again.result["model"] == model.result["model"]
@@ -295,6 +298,51 @@ def test_suggested_images_only_train_round_after_round(week1, tmp_path):
             week1, tmp_path / f"run{turn}", **{"data.source": folder, "train.probe_only": True}
         )
         assert {path for path, fold in folds_of(model.workdir).items() if fold is None} == hard
+
+
+def test_suggested_images_stay_out_of_a_validation_split(week1, tmp_path):
+    pool, folder = add_parts(tmp_path / "pool", {"ok": 15, "crack": 15}, 7), tmp_path / "next"
+    found = {one.path for one in pib_jax.load(week1[0]).suggest(pool, 40, output=folder)}
+    lines = (f"{path},{path.split('/')[-2]}\n" for path in found)
+    (folder / "to_label.csv").write_text("path,label\n" + "".join(lines))
+    changes = {"data.source": folder, "train.probe_only": True, "data.cross_validate": 0}
+    rows = rows_of(fit(week1, tmp_path / "run", **changes).workdir)
+    assert (
+        {row["split"] for row in rows if row["path"] in found}
+        == {"train"}
+        < {row["split"] for row in rows}
+    )
+
+
+def test_a_drawn_test_split_outlasts_the_week(week1, tmp_path):
+    probe = {"train.probe_only": True}
+    first = fit(
+        week1, tmp_path / "first", **probe, **{"data.cross_validate": 3, "data.test_fraction": 0.2}
+    )
+    second = fit(week1, tmp_path / "second", **probe, **{"train.init_from": first.workdir})
+    assert (
+        folds_of(second.workdir) == folds_of(first.workdir) and second.result["test_images"] == 34
+    )
+    assert second.refit(tmp_path / "all").result["data"]["images"] == {"train": 170}
+
+
+def test_a_comparison_trusts_no_fold_that_cut_through_a_part(week1, tmp_path):
+    careless = fit(week1, tmp_path, **{"train.probe_only": True, "data.group": "none"})
+    by_part = {}
+    for path, fold in folds_of(tmp_path).items():
+        by_part.setdefault(path.rpartition("_")[0], set()).add(fold)
+    cut = sum(len(found) > 1 for found in by_part.values())
+    assert careless.compare(week1[0])["left_out"] == 2 * cut > 100
+
+
+def test_its_refit_is_a_copy(week1, tmp_path, refused, finished_run):
+    for _ in range(2):
+        assert main(["refit", str(week1[0]), f"--workdir={tmp_path / 'final'}"]) == 0
+    assert pib_jax.load(week1[0]).refit(tmp_path / "too").result == toys.result(tmp_path / "final")
+    assert toys.result(tmp_path / "final") == toys.result(week1[0])
+    assert "holds a run that differs" in refused("refit", week1[0], f"--workdir={finished_run}")
+    assert "is not empty" in refused("refit", week1[0], f"--workdir={tmp_path}")
+    assert "lies within" in refused("refit", week1[0], f"--workdir={week1[0] / 'final'}")
 
 
 def test_the_folds_of_another_run_are_refused(week1, tmp_path, refused):

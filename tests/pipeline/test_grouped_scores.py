@@ -85,19 +85,22 @@ def test_check_lists_the_images_as_a_run_would(toy_settings, tmp_path):
     shots.scene(99).save(photos / "unlabelled/new.png")
     for _ in range(2):  # Its own table is no table of labels.
         assert main(["check", str(photos), "--split-seed=3", f"--output={photos}"]) == 0
-    train(toy_settings, photos, tmp_path / "run", **{"data.split_seed": 3})
+    train(
+        toy_settings, photos, tmp_path / "run", **{"data.split_seed": 3, "data.cross_validate": 5}
+    )
     with (photos / "images.csv").open(encoding="utf-8-sig") as file:
         *rows, left_out = csv.DictReader(file)
-    names = ["path", "label", "split", "group"]
+    names = ["path", "label", "split", "group", "fold"]
     stored = pq.read_table(tmp_path / "run/images.parquet", columns=names).to_pylist()
     assert rows == [
-        row | {"group": str(row["group"]), "left_out": "", "root": "."} for row in stored
+        row | {"group": str(row["group"]), "fold": str(row["fold"]), "left_out": "", "root": "."}
+        for row in stored
     ]
     assert (left_out["path"], left_out["label"]) == ("unlabelled/new.png", "")
     assert "unlabelled" in left_out["left_out"]
     # It is a table that trains, from any folder, on the same split.
     assert main(["check", str(photos), "--split-seed=3", f"--output={tmp_path / 'out'}"]) == 0
-    again = open_dataset(str(tmp_path / "out/images.csv"))
+    again = open_dataset(str(tmp_path / "out/images.csv"), val_fraction=0)
     assert again.fingerprint == toys.result(tmp_path / "run")["data"]["fingerprint"]
 
 

@@ -204,7 +204,7 @@ def test_what_the_data_says_of_itself_stands_beside_the_score(toy_settings, tmp_
 def test_a_long_tail_says_which_classes_it_covers(toy_settings, tmp_path):
     write(tmp_path / "photos", dict.fromkeys("abc", 20) | {f"rare{n}": 2 for n in range(40)}, 0)
     settings = {k: toy_settings[k] for k in ("model.backbone", "data.image_size", "train.devices")}
-    model = fit(settings, tmp_path / "photos", tmp_path / "run", probe_only=True, report=False)
+    model = fit(settings, tmp_path / "photos", tmp_path / "run", probe_only=True, cross_validate=0)
     assert "covering only 3 of the 43 classes (a, b, c)" in repr(model).splitlines()[0]
 
 

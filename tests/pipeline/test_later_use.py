@@ -212,7 +212,7 @@ def test_evaluate_scores_the_photos_that_came_since(project, capsys):
     model, photos = pib_jax.load(project / "run"), project / "photos"
     final, tested = model.refit(project / "final"), model.result["test_images"]
     assert model.evaluate(photos) == model.evaluate()
-    assert final.evaluate(photos)["headline"]["value"] is None
+    assert final.evaluate(photos)["headline"] == final.result["headline"]
     write_scenes(photos, range(100, 110))
     assert main(["evaluate", str(project / "run"), f"--data={photos}", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["headline"]["images"] == tested + 10

@@ -139,7 +139,7 @@ def test_compare_matches_the_two_models_own_predictions(weeks, tmp_path, capsys)
     assert main(["compare", *runs[::-1], f"--data={top / 'photos'}"]) == 0
     shown = capsys.readouterr().out
     assert f"{broken} mended and {mended} broken" in shown and "unknown" in shown
-    assert f"{len(names)} images of photos are new to both" in shown
+    assert f"{len(names)} images of photos could be scored fairly" in shown
 
 
 def test_compare_takes_images_in_memory_and_operating_points(own_run, finished_run, toy_settings):
@@ -155,7 +155,7 @@ def test_a_refit_learns_from_everything(weeks, tmp_path, capsys, refused):
     top, final = weeks[0], tmp_path / "final"
     source = pib_jax.load(shutil.copytree(top / "week2", tmp_path / "week2"))
     for _ in range(2):
-        assert main(["refit", str(source.workdir), f"--workdir={final}"]) == 0
+        assert main(["refit", str(source.workdir), f"--workdir={final}", "--cross_validate=0"]) == 0
         assert "it learnt from all of the images" in capsys.readouterr().out
     model = pib_jax.load(final)
     assert (
@@ -176,6 +176,16 @@ def test_a_refit_learns_from_everything(weeks, tmp_path, capsys, refused):
         str(tmp_path)
         not in (folder / "README.md").read_text() + (folder / "model.json").read_text()
     )
+
+
+def test_a_refit_is_scored_on_the_images_that_its_start_never_met(weeks, tmp_path):
+    source, old = pib_jax.load(weeks[0] / "week2"), places(weeks[0] / "week1")
+    model = source.refit(tmp_path / "final")
+    rows = pq.read_table(model.workdir / "images.parquet").to_pylist()
+    assert {row["split"] for row in rows} == {"train"} and model.result["temperature"] != 1
+    assert all((row["fold"] is None) == (old.get(row["path"], "test") != "test") for row in rows)
+    assert model.threshold(0.7, of="a", force=True)["operating_point"]["val_images"] == 30
+    assert source.compare(model)["all_classes"]["images"] == source.result["test_images"]
 
 
 def test_a_refit_of_a_probe_in_memory_is_the_probe_on_all_images(toy_settings, tmp_path):
@@ -237,7 +247,10 @@ def test_what_the_old_run_learnt_from_only_trains(weeks, tmp_path, capsys, sourc
 def test_a_refit_of_data_with_its_own_split_knows_its_images_and_its_source(
     own_run, toy_settings, tmp_path, capsys
 ):
-    final, data = pib_jax.load(own_run).refit(tmp_path / "final"), toy_settings["data.source"]
+    final, data = (
+        pib_jax.load(own_run).refit(tmp_path / "final", cross_validate=0),
+        toy_settings["data.source"],
+    )
     assert main(["evaluate", str(final.workdir), f"--data={data}"]) == 0
     assert "203 of these 203 images are not new" in capsys.readouterr().err
     assert main(toys.flags(toy_settings | {"train.init_from": final.workdir}, tmp_path / "on")) == 0

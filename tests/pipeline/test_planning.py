@@ -87,7 +87,7 @@ def test_a_run_beside_a_busy_process_ends_with_the_same_weights(costly, tmp_path
 def test_a_time_that_cannot_be_kept_is_told_once_and_first(open_run, tmp_path, caplog):
     caplog.set_level(logging.INFO, "pib_jax")
     source = open_run.pop("data.source")
-    pib_jax.fit(source, workdir=tmp_path, **open_run, minutes=0.01)
+    pib_jax.fit(source, workdir=tmp_path, **open_run, minutes=0.01, cross_validate=0)
     (told,) = (n for n, line in enumerate(caplog.messages) if "is too little here" in line)
     assert not any("A linear probe" in m or "Training has" in m for m in caplog.messages[:told])
     assert RunFolder(tmp_path).settings()["train.steps"] == LEAST_STEPS
@@ -136,6 +136,7 @@ def test_the_look_at_the_task_decides_the_run(tmp_path, monkeypatch, late, block
     monkeypatch.setattr(survey, "late_blocks_help", lambda *a: (looked.append(look(*a)), late)[1])
     photos = toys.write_folders(tmp_path / "photos", {"a": 60, "b": 60})
     settings = {"workdir": tmp_path / "run", "backbone": "tiny", "devices": 1, "report": False}
+    settings["cross_validate"] = 0
     for _ in range(2):  # The second call finds the run.
         model = pib_jax.fit(photos, **settings)
     stored = RunFolder(tmp_path / "run").settings()

@@ -81,7 +81,7 @@ def test_every_finished_run_predicts_as_it_did_and_is_left_as_it_was(stored):
     before, names = files_in(stored), json.loads((stored / "predictions.json").read_text())
     for name in names:
         assert_predicts(stored / "whole" / name, name, stored)
-        assert "Kept" in repr(pib_jax.load(stored / "whole" / name))
+        assert "\nModel " in repr(pib_jax.load(stored / "whole" / name))
     assert len(names) == 11 and files_in(stored) == before
 
 
@@ -121,7 +121,7 @@ def test_the_old_command_finds_a_finished_run_and_another_is_refused(stored, mon
 )
 def test_a_refit_of_an_old_run_is_the_one_that_it_made(stored, source, refit):
     command = ["refit", str(stored / "whole" / source), f"--data={stored / 'photos'}"]
-    assert main([*command, f"--workdir={stored / 'again'}"]) == 0
+    assert main([*command, f"--workdir={stored / 'again'}", "--cross_validate=0"]) == 0
     assert_predicts(stored / "again", refit, stored, tolerance=2e-3)
 
 

@@ -21,7 +21,7 @@ from pib_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-IMAGE_COLUMNS = ("path", "label", "split", "group", "fold", "left_out", "root")
+IMAGE_COLUMNS = ("path", "label", "split", "group", "left_out", "root", "fold")
 _UNREADABLE_SHOWN, _CLASSES_NAMED, _TABLES_NAMED, _REASONS_SHOWN = 50, 12, 10, 8
 
 
@@ -52,15 +52,15 @@ def image_rows(found: Inspection, folder: Path) -> Iterator[dict[str, object]]:
         for path in files
         if why != LITTER and path.lower().endswith(IMAGE_SUFFIXES)
     } | found.errors
+    root = os.path.relpath(dataset.root.resolve(), folder.resolve()) if dataset.root else ""
     cells = [
-        (dataset.classes[label], split, group, "" if fold < 0 else fold, "")
+        (dataset.classes[label], split, group, "", root, "" if fold < 0 else fold)
         for label, split, group, fold in table[["label", "split", "group", "fold"]].tolist()
     ]
-    cells += [("", "", "", "", why) for why in left_out.values()]
+    cells += [("", "", "", why, root, "") for why in left_out.values()]
     paths = dataset.relative_paths(np.concatenate([table, new_table(list(left_out))]))
-    root = os.path.relpath(dataset.root.resolve(), folder.resolve()) if dataset.root else ""
     for path, row in zip(paths, cells, strict=True):
-        yield dict(zip(IMAGE_COLUMNS, (path, *row, root), strict=True))
+        yield dict(zip(IMAGE_COLUMNS, (path, *row), strict=True))
 
 
 def _check_command(source: str, root: str) -> str:
