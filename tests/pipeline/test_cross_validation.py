@@ -202,6 +202,7 @@ def test_next_week_keeps_the_folds_and_each_starts_from_its_own(week1, tmp_path)
     )
 
 
+@pytest.mark.heavy
 def test_a_probe_that_it_started_from_competes_fold_by_fold(week1, tmp_path):
     first = fit(week1, tmp_path / "first", **{"train.probe_only": True})
     photos = shutil.copytree(week1[1]["data.source"], tmp_path / "photos")
@@ -229,6 +230,7 @@ def test_what_the_starting_model_has_learnt_is_not_scored(week1, tmp_path):
     assert scored == {row["path"] for row in rows_of(split.workdir) if row["split"] == "test"}
 
 
+@pytest.mark.heavy
 def test_a_copy_of_a_lost_image_is_scored_only_in_its_old_fold(week1, tmp_path):
     """Each photo comes back a little brighter and under another name, so it is dealt anew."""
     rng = np.random.default_rng(0)
@@ -266,6 +268,7 @@ def test_a_run_that_is_stopped_within_a_fold_ends_as_an_unbroken_one(week1, tmp_
     toys.assert_trees_close(*(OutOfFold.load(run).logits for run in (tmp_path, week1[0])), atol=0)
 
 
+@pytest.mark.heavy
 def test_a_probe_on_larger_images_is_kept_with_its_size(week1, tmp_path):
     changes = {"train.keep_probe": True, "train.probe_size": 32, "model.blocks": 1}
     changes |= {"train.learning_rate": 0, "train.solve_head": False}
@@ -284,6 +287,7 @@ def test_a_probe_on_larger_images_is_kept_with_its_size(week1, tmp_path):
     assert child.result["image_size"] == 32
 
 
+@pytest.mark.heavy
 def test_suggested_images_only_train_round_after_round(week1, tmp_path):
     model, hard = pib_jax.load(week1[0]), set()
     for turn in (7, 8):
@@ -345,6 +349,7 @@ def test_its_refit_is_a_copy(week1, tmp_path, refused, finished_run):
     assert "lies within" in refused("refit", week1[0], f"--workdir={week1[0] / 'final'}")
 
 
+@pytest.mark.heavy
 def test_the_folds_of_another_run_are_refused(week1, tmp_path, refused):
     run, other = shutil.copytree(week1[0], tmp_path / "run"), fit(week1, tmp_path / "other", seed=1)
     shutil.copy(other.workdir / "folds/2/tuned.safetensors", run / "folds/2")
@@ -370,6 +375,7 @@ def test_the_summary_leads_with_trust_and_its_next_steps_run(week1, tmp_path, mo
     assert [main(words) for words in commands] == [0] * len(commands)
 
 
+@pytest.mark.heavy
 def test_diagnose_says_that_it_has_only_training_images(week1, tmp_path, caplog):
     page = pib_jax.load(week1[0]).diagnose(tmp_path, images=16, robustness_images=0)
     assert "16 train images" in page.read_text() and "holds no image out" in caplog.text
