@@ -141,7 +141,7 @@ def test_a_table_that_the_browser_saved_trains_with_the_old_images(desk, vit, tm
     before, after = (toys.result(run) for run in (desk / "run", tmp_path / "second"))
     sizes = before["data"]["images"]
     assert after["data"]["images"]["train"] == sizes["train"] + 11
-    assert (after["test_images"], after["test_groups"]) == (sizes["test"], sizes["test"] // 2)
+    assert (after["test_images"], after["test_groups"]) == (sizes["train"], sizes["train"] // 2)
     assert set(after["classes"]) == {*CLASSES, '-new, "one"'}
     assert main(["compare", str(desk / "run"), str(tmp_path / "second")]) == 0
 

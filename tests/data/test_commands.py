@@ -60,7 +60,7 @@ def test_check_lists_every_kind_of_problem(tmp_path, capsys):
     report = capsys.readouterr().out
     assert report.count("the file is empty") == 60
     assert f"across splits: 1\n  {tmp_path}/train/cat/0.png (train, cat) = " in report
-    assert "training images): 1\n  dog: 2" in report
+    assert "training images): 1\n  dog: 3" in report  # Folds pool train and val.
 
 
 def test_check_prints_on_a_terminal_that_knows_only_ascii(tmp_path):

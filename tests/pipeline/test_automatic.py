@@ -49,7 +49,7 @@ def test_five_images_per_class(vit, tmp_path, capsys, classes):
     assert main(command(photos, vit, tmp_path / "run")) == 0
     shown, result = capsys.readouterr(), toys.result(tmp_path / "run")
     sizes = [size // classes for size in result["data"]["images"].values()]
-    assert sizes == ([5] if classes == 2 else [3, 1, 1])
+    assert sizes == ([5] if classes == 2 else [3, 1, 1, 4])
     assert ("fewer than 5 images" in (tmp_path / "run/report.html").read_text()) == (classes > 2)
     assert result["test_accuracy"] > min(20 * 100 / classes, 99)
     assert "data.balanced=False" in shown.err

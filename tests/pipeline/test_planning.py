@@ -100,7 +100,7 @@ def test_a_stored_plan_outlives_the_machine_and_the_defaults(open_run, tmp_path,
     """The stopped run resumes, and the whole one's config repeats it."""
     monkeypatch.chdir(tmp_path)
     source = open_run.pop("data.source")
-    open_run |= {"data.shift": 0.1, "train.save_seconds": 0}
+    open_run |= {"data.shift": 0.1, "train.save_seconds": 0, "data.cross_validate": 0}
     with_speed(monkeypatch, 3e5)
     pib_jax.fit(source, workdir="whole", **open_run)
     assert LEAST_STEPS < RunFolder("whole").settings()["train.steps"] < 90

@@ -119,7 +119,7 @@ def test_two_hosts_agree_on_the_steps_that_the_clock_allows(toy_settings, tmp_pa
     settings = {name: toy_settings[name] for name in kept} | {"train.report": False}
     hosts = two_hosts(flags(settings, tmp_path / "run"))
     try:
-        assert ["Test" in finish(host)[0] for host in hosts] == [True, False]
+        assert ["Score" in finish(host)[0] for host in hosts] == [True, False]
     finally:
         hosts[1].kill()
     assert result(tmp_path / "run")["counted_seconds"] < 600
