@@ -23,8 +23,8 @@ from pib_jax.data.cross_validation import USUAL_FOLDS, with_folds
 from pib_jax.data.dataset import ArraySource, Dataset
 from pib_jax.data.table import FOLDS, new_table
 from pib_jax.evaluation import operating_point
-from pib_jax.evaluation.out_of_fold import best_penalty, folded_probe, unflattered
-from pib_jax.evaluation.probe import SEARCHED_C, head_logits
+from pib_jax.evaluation.out_of_fold import folded_probe, unflattered
+from pib_jax.evaluation.probe import SEARCHED_C, best_penalty, head_logits
 from pib_jax.targets import Criterion
 from pib_jax.targets.classification import Classification
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from pib_jax.data.dataset import Dataset, Listing, Source
 from pib_jax.data.readers.text import ClassMatcher, class_number
-from pib_jax.data.table import FOLDS
+from pib_jax.data.table import FOLDS, distinct_within
 from pib_jax.errors import UserError
 from pib_jax.evaluation import operating_point, threshold_text
 from pib_jax.evaluation.headline import headline_of, measure_on
@@ -188,8 +188,7 @@ class _Answers(NamedTuple):
             stored[:] = [rows.get(content, -1) for content in table["digest"].tolist()]
             # This data may know of groups that the run did not, and that span its folds.
             fold = np.where(stored < 0, -1, folded["fold"][stored])
-            spanned = np.unique([groups[learnt], fold[learnt]], axis=1)[0]
-            stored[np.bincount(spanned, minlength=groups.max() + 1)[groups] > 1] = -1
+            stored[distinct_within(groups[learnt], fold[learnt], groups.max() + 1)[groups] > 1] = -1
         return cls(run, fresh, stored)
 
     @property

@@ -25,7 +25,7 @@ _FOR_A_LINEAR_HEAD = {
 }
 
 
-_WITH_FOLDS = {
+WITH_FOLDS = {
     "data.val_fraction": 0.0,
     "data.folds": 0,
     "data.shots": 0,
@@ -141,7 +141,7 @@ def _is_the_papers_setting(settings: Settings) -> bool:
 
 def _settle_folds(settings: Settings, given: Settings) -> set[str]:
     """Whoever asks for a split gets it. Returns the keys that are no longer to be chosen."""
-    clashes = [name for name, value in _WITH_FOLDS.items() if given.get(name, value) != value]
+    clashes = [name for name, value in WITH_FOLDS.items() if given.get(name, value) != value]
     if not settings["data.cross_validate"]:
         drawn = given.keys() & {"data.val_fraction", "data.test_fraction"}
         return {"data.cross_validate"} if clashes or drawn or not settings["train.test"] else set()
@@ -150,8 +150,8 @@ def _settle_folds(settings: Settings, given: Settings) -> set[str]:
             f"{name}={given[name]} needs a validation split, and data.cross_validate leaves none. "
             "Set only one of them."
         )
-    settings |= _WITH_FOLDS | {"data.test_fraction": given.get("data.test_fraction", 0.0)}
-    return {*_WITH_FOLDS, "data.test_fraction"}
+    settings |= WITH_FOLDS | {"data.test_fraction": given.get("data.test_fraction", 0.0)}
+    return {*WITH_FOLDS, "data.test_fraction"}
 
 
 def _reconcile(settings: Settings, given: Settings, method: Settings) -> None:

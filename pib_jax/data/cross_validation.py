@@ -7,8 +7,16 @@ import numpy as np
 from pib_jax.data.balance import is_benchmark
 from pib_jax.data.cache import digest
 from pib_jax.data.dataset import Dataset, Listing
-from pib_jax.data.splits import EarlierSplit, classes_tested, outsized, owners_of
-from pib_jax.data.table import UNSPLIT, members
+from pib_jax.data.splits import (
+    EarlierSplit,
+    SplitRule,
+    classes_tested,
+    divisible,
+    outsized,
+    owners_of,
+    stratify,
+)
+from pib_jax.data.table import UNSPLIT, distinct_within, members
 from pib_jax.errors import UserError
 
 USUAL_FOLDS = 5
@@ -19,13 +27,11 @@ _LEAST_OF_CLASS = 3  # Groups. Two such classes fill the folds.
 _MOST_IMAGES = 10_000  # Each is scored by every candidate, which would take the time to train.
 
 
-def folds_for(listing: Listing, splits: np.ndarray, earlier: EarlierSplit | None) -> int:
-    """How many suit this data, which would otherwise get these splits. It is 0 where those do."""
+def folds_for(listing: Listing, rule: SplitRule | None, earlier: EarlierSplit | None) -> int:
+    """How many suit this data, or 0 if a split does. `rule` would draw the missing splits."""
     table = listing.table
-    given, pool = (
-        set(table["given_split"]),
-        table[~np.isin(table["given_split"], ("test", "trainval"))],
-    )
+    given = set(splits := table["given_split"].copy())
+    pool = table[~np.isin(splits, ("test", "trainval"))]
     # The user may have kept subjects apart that nothing shows. Only a test split would tell.
     if is_benchmark(listing) or ("val" in given and "test" not in given):
         return 0
@@ -33,6 +39,8 @@ def folds_for(listing: Listing, splits: np.ndarray, earlier: EarlierSplit | None
         return earlier.folds
     if not 0 < len(pool) <= _MOST_IMAGES or len(classes_tested(pool, _LEAST_OF_CLASS)) < 2:
         return 0
+    if rule:
+        splits[divisible(table)] = stratify(table[divisible(table)], rule)
     val, test = (_groups_by_class(table[splits == split]) for split in ("val", "test"))
     small = val.sum() < _LEAST_GROUPS or val.sum() - val.max(initial=0) < _LEAST_OF_RARER
     if UNSPLIT in given and len(test):  # A rare class counts as much as any in balanced accuracy.
@@ -113,9 +121,7 @@ def withdrawn(dataset: Dataset, rows: np.ndarray) -> Dataset:
     table = dataset.table
     groups, labels, trains = table["group"], table["label"], table["split"] == "train"
     fold = np.where(np.isin(groups, groups[rows]), ONLY_TRAINS, table["fold"])
-    places = np.bincount(
-        np.unique([labels[trains], fold[trains]], axis=1)[0], minlength=labels.max() + 1
-    )
+    places = distinct_within(labels[trains], fold[trains], labels.max() + 1)
     fold[np.isin(groups, groups[trains & (places[labels] == 1)])] = ONLY_TRAINS
     if len(set(fold) - {ONLY_TRAINS}) < 2:
         raise UserError(

@@ -118,11 +118,6 @@ class Subset(StoredSource):
 class Part(Subset):
     """Some images of a source, for which loaders use the pixels that they keep of the whole."""
 
-    def __init__(self, source: Source, indices: ArrayLike) -> None:
-        if isinstance(source, Part):
-            indices, source = source.indices[np.asarray(indices)], source.source
-        super().__init__(source, indices)
-
 
 class InRange(Subset):
     """A source whose images of more than 8 bits have a stated black and white."""

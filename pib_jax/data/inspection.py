@@ -57,7 +57,8 @@ def inspect_listing(
             anomalies.about_labels(found.table, found.classes)
             shortcuts.about_shortcuts(found.table, found.classes)
         chosen = np.where(found.table["given_split"] == UNSPLIT, "test", found.table["given_split"])
-        if folds is None and (folds := _folds_for(found, chosen, rule, earlier)):
+        usual = _missing_splits(found.table, rule)
+        if folds is None and (folds := cross_validation.folds_for(found, usual, earlier)):
             tested = bool(earlier and earlier.folds and len(earlier.held_out))  # Beside its folds.
             rule = splits.SplitRule(rule.seed, 0.0, rule.test_fraction * tested)
         if drawn := None if classes is not None else _missing_splits(found.table, rule):
@@ -139,15 +140,6 @@ def _missing_splits(table: np.ndarray, rule: splits.SplitRule) -> splits.SplitRu
     if "train" in given and "val" not in given and rule.val_fraction:
         return dataclasses.replace(rule, test_fraction=0.0)
     return None
-
-
-def _folds_for(
-    listing: Listing, given: np.ndarray, rule: splits.SplitRule, earlier: splits.EarlierSplit | None
-) -> int:
-    trial, pool = given.copy(), splits.divisible(listing.table)
-    if listing.is_own and (drawn := _missing_splits(listing.table, rule)):
-        trial[pool] = splits.stratify(listing.table[pool], drawn)
-    return cross_validation.folds_for(listing, trial, earlier)
 
 
 def _draw(

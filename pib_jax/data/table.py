@@ -94,3 +94,8 @@ def members(keys: np.ndarray) -> list[np.ndarray]:
     order = np.argsort(keys, kind="stable")
     edges = np.flatnonzero(keys[order][1:] != keys[order][:-1]) + 1
     return np.split(order, edges) if len(keys) else []
+
+
+def distinct_within(keys: np.ndarray, values: np.ndarray, least_keys: int = 0) -> np.ndarray:
+    """For each key from 0 on, how many different values go with it."""
+    return np.bincount(np.unique([keys, values], axis=1)[0], minlength=least_keys)

@@ -9,7 +9,7 @@ import numpy as np
 
 from pib_jax.data.dataset import Dataset
 from pib_jax.data.readers.columns import called
-from pib_jax.data.table import FOLDS, members
+from pib_jax.data.table import FOLDS, distinct_within, members
 from pib_jax.errors import UserError
 from pib_jax.evaluation import operating_point, verdicts
 from pib_jax.evaluation.operating_point import Positives
@@ -54,7 +54,7 @@ def whole_and_new(
     )
     barred = np.concatenate([numbers[~here & (table["split"] != "")], numbers[here][~counted]])
     if split == FOLDS:
-        places = np.bincount(np.unique([numbers, table["fold"]], axis=1)[0])
+        places = distinct_within(numbers, table["fold"])
         barred = np.union1d(barred, np.flatnonzero(places > 1))
     if not (new := ~np.isin(numbers[here], barred)).any():
         raise UserError(

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pib_jax.data.pool import one_thread_each
+from pib_jax.data.table import distinct_within
 from pib_jax.store.thresholds import FeatureBank, Summary
 
 LEAST_IMAGES, _LEAST_GROUPS = 10, 3  # Behind a class's own centre.
@@ -78,7 +79,7 @@ def _distinct(features: np.ndarray) -> list[int]:
 def _is_broad(parts: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """For each image, whether its part has enough images and groups to hide them in a mean."""
     parts = np.unique_inverse(parts)[1]
-    different = np.bincount(np.unique([parts, groups], axis=1)[0])
+    different = distinct_within(parts, groups)
     return ((np.bincount(parts) >= LEAST_IMAGES) & (different >= _LEAST_GROUPS))[parts]
 
 

@@ -1,14 +1,14 @@
 """Predictions for each fold from models that lacked it, and a score that no choice flatters."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pib_jax.evaluation.probe import head_logits
 from pib_jax.structs import Tree
-from pib_jax.targets import Scores, Target
+from pib_jax.targets import Target
 from pib_jax.targets.base import S
 
 
@@ -32,11 +32,6 @@ def folded_probe(
         heads.append(target.fit_head(features[~held], labels[~held], c, balanced))
         logits[held] = head_logits(heads[-1], features[held])
     return FoldedProbe(heads, logits[fold >= 0])
-
-
-def best_penalty(probes: Mapping[float, Scores], among: np.ndarray | None = None) -> float:
-    """The first wins a tie."""
-    return max(probes, key=lambda c: (probes[c] if among is None else probes[c].among(among)).merit)
 
 
 def unflattered(winner: S, fold: np.ndarray, choose: Callable[[np.ndarray], S]) -> S:

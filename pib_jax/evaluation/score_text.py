@@ -5,7 +5,7 @@ from typing import Any
 
 from pib_jax.evaluation import threshold_text
 from pib_jax.store.headline import SPLIT_NAMES, Headline, measure_name
-from pib_jax.store.result import Result
+from pib_jax.store.result import Result, unscored_refit
 from pib_jax.targets import rates
 
 _NAMED_CLASSES = 5
@@ -13,7 +13,7 @@ _NAMED_CLASSES = 5
 
 def headline_text(result: Result) -> str:
     """The score that leads, wherever the model is shown. Its `cautions` belong beside it."""
-    if "folds" in result or not (source := result.get("refit_of")):
+    if not (source := unscored_refit(result)):
         return describe_headline(result["headline"], result["classes"])
     text = "No score of its own, since it learnt from all of the images."
     if "headline" not in source:
@@ -24,7 +24,7 @@ def headline_text(result: Result) -> str:
 
 def cautions_of(result: Result) -> list[str]:
     """The sentences that belong beside `headline_text`."""
-    source = None if "folds" in result else result.get("refit_of")
+    source = unscored_refit(result)
     if not source or "headline" in source:
         return (source or result)["headline"]["cautions"]
     return [

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pib_jax.data.readers.arrays import IN_MEMORY
+from pib_jax.data.readers.inventory import counted
 from pib_jax.evaluation import details, threshold_text
 from pib_jax.evaluation.score_text import cautions_of, describe_headline, headline_text
 from pib_jax.store.headline import about_chance
-from pib_jax.store.result import PARENT_FILE, Result
+from pib_jax.store.result import PARENT_FILE, Result, unscored_refit
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.store.thresholds import Thresholds
 from pib_jax.targets import rates
@@ -26,22 +27,34 @@ def summarise(result: Result, workdir: Path) -> str:
         "Classes": [*_classes(result)],
         "Caution": cautions_of(result),
         "Also": [*_other_tests(result)],
-        "Threshold": [*_threshold(thresholds)],
-        "Trust": [*_trust(result, thresholds)],
-        "Model": [_model(result)],
     }
-    if result["recipe"] != "tuned":
-        leaks = details.overlap_warnings(result.get("overlaps", []), result["headline"]["split"])
-        rows |= {"Model": [details.of_model(result)], "Probe": [details.of_probe(result)]}
-        point, limit = thresholds["operating_point"], thresholds["foreign"]
-        rows["Threshold"] = [threshold_text.of_point(point)] if point else []
-        rows["Foreign"] = [threshold_text.of_limit(limit)] if limit else []
-        rows["Groups"] = [result.get("grouping", "")]
-        rows |= {title: [text] for title, text in details.of_run(result).items()} | {"Leaks": leaks}
+    rows |= (_in_brief if result["recipe"] == "tuned" else _in_figures)(result, thresholds)
     rows |= {"Saved in": [str(workdir)], "Next": [*_next_steps(result, folder, thresholds)]}
     return "\n".join(
         f"{title:<11} {_NEXT_LINE.join(lines)}" for title, lines in rows.items() if any(lines)
     )
+
+
+def _in_brief(result: Result, thresholds: Thresholds) -> dict[str, list[str]]:
+    return {
+        "Threshold": [*_threshold(thresholds)],
+        "Trust": [*_trust(result, thresholds)],
+        "Model": [_model(result)],
+    }
+
+
+def _in_figures(result: Result, thresholds: Thresholds) -> dict[str, list[str]]:
+    point, limit = thresholds["operating_point"], thresholds["foreign"]
+    return {
+        "Threshold": [threshold_text.of_point(point)] if point else [],
+        "Trust": [*_trust(result, thresholds)],
+        "Model": [details.of_model(result)],
+        "Probe": [details.of_probe(result)],
+        "Foreign": [threshold_text.of_limit(limit)] if limit else [],
+        "Groups": [result.get("grouping", "")],
+        **{title: [text] for title, text in details.of_run(result).items()},
+        "Leaks": details.overlap_warnings(result.get("overlaps", []), result["headline"]["split"]),
+    }
 
 
 def _classes(result: Result) -> Iterator[str]:
@@ -52,7 +65,7 @@ def _classes(result: Result) -> Iterator[str]:
         yield f"How often it recognises {which}, with 95% intervals:"
     width = max((len(repr(name)) for name, _ in shown), default=0)
     for name, rate in shown:
-        yield f"{name!r:<{width}}  {rates.show(rate)} of {_counted(rate['images'], 'image')}"
+        yield f"{name!r:<{width}}  {rates.show(rate)} of {counted(rate['images'], 'image(s)')}"
 
 
 def _other_tests(result: Result) -> Iterator[str]:
@@ -78,7 +91,7 @@ def _threshold(thresholds: Thresholds) -> Iterator[str]:
 
 
 def _trust(result: Result, thresholds: Thresholds) -> Iterator[str]:
-    if "refit_of" in result and "folds" not in result:
+    if unscored_refit(result):
         yield "With no image held out, its confidence is not calibrated, and it has no threshold."
     if result["headline"]["value"] is None:
         return
@@ -114,7 +127,7 @@ def _next_steps(result: Result, folder: RunFolder, thresholds: Thresholds) -> It
         yield f"See its mistakes and the details: {page}"
     source = folder.settings()["data.source"]
     if (count := result.get("data_warnings")) and not source.startswith(IN_MEMORY):
-        warnings = _counted(count, "warning")
+        warnings = counted(count, "warning(s)")
         yield f"Read the {warnings} about your data: pib check {shlex.quote(source)}"
     if headline["value"] is None:
         yield f"Score it on other labelled images: pib evaluate {run} --data=PHOTOS"
@@ -132,7 +145,3 @@ def _next_steps(result: Result, folder: RunFolder, thresholds: Thresholds) -> It
     if not about_chance(headline):
         yield f"Label new images: pib predict {run} PHOTOS --output=labels.csv"
         yield f"Ship it: pib export {run} --output=model"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -11,7 +11,7 @@ from pib_jax.export.request import WEB_RUNTIME
 from pib_jax.models.published import BACKBONES
 from pib_jax.pages.text import markdown
 from pib_jax.pipeline.restore import TrainedRun
-from pib_jax.store.result import first_blocks
+from pib_jax.store.result import first_blocks, unscored_refit
 
 _LISTED_CLASSES = 100
 _SCORED = {"test": "test", "folds": "cross-validation"}
@@ -73,7 +73,7 @@ def _metadata(card: dict[str, Any], data: str) -> ModelCardData:
 def _scores(run: TrainedRun, card: dict[str, Any]) -> list[str]:
     limit, point = card["thresholds"]["foreign"], card["thresholds"]["operating_point"]
     lines = [markdown(card["headline"]["text"]), *map(markdown, card["headline"]["cautions"])]
-    if "refit_of" in run.result and "folds" not in run.result:
+    if unscored_refit(run.result):
         lines.append("Its probabilities are not calibrated, since no images were held out.")
     for one in filter(None, (point, card["thresholds"].get("group_point"))):
         unit = threshold_text.unit(one["split"], "group" in one)

@@ -10,14 +10,15 @@ import numpy as np
 from pib_jax.data.shots import ranked_in_class
 from pib_jax.engine import hosts
 from pib_jax.evaluation.foreign import Viewer
-from pib_jax.evaluation.out_of_fold import FoldedProbe, best_penalty, folded_probe
-from pib_jax.evaluation.probe import SEARCHED_C, USUAL_C, choose_probe
+from pib_jax.evaluation.out_of_fold import FoldedProbe, folded_probe
+from pib_jax.evaluation.probe import SEARCHED_C, USUAL_C, best_penalty, choose_probe
 from pib_jax.pipeline.prepare import Setup
 from pib_jax.store import weights as stored
 from pib_jax.store.checkpoints import fitted, named
 from pib_jax.store.headline import SPLIT_NAMES
 from pib_jax.store.result import PARENT_FILE, PROBE_FILE, START_FILE
 from pib_jax.store.tracking import Callback
+from pib_jax.structs import Tree
 from pib_jax.targets import Scores
 from pib_jax.train import loop, untuned
 from pib_jax.train.initial import blank_trainable, initial_trainable
@@ -38,9 +39,9 @@ class Candidate:
     validation: Scores | None
     competes: bool = True  # Or else it is only there to compare with.
     c: float | None = None  # A probe's inverse L2 weight.
-    folded: Mapping[float, FoldedProbe] = dataclasses.field(
-        default_factory=dict
-    )  # Its folds, by c.
+    # Under cross-validation, a probe's head without each fold, and its scores for each `c`.
+    fold_heads: Sequence[Tree] = ()
+    by_penalty: Mapping[float, Scores] = dataclasses.field(default_factory=dict)
     outcome: loop.Outcome | None = None  # Of tuning.
     is_parent: bool = False  # Whether these are the weights of `train.init_from`.
 
@@ -126,6 +127,7 @@ def _probe(setup: Setup) -> Candidate:
     known = {name: model.view_all(dataset, name, "Linear probe") for name in wanted}
     model, path = dataclasses.replace(model, known=known), setup.folder.path / PROBE_FILE
     folded = _folded_probes(setup, known[split].features) if dataset.folds else {}
+    scores = {c: judged(setup, one.logits) for c, one in folded.items()}
     if hosts.true_on_all_hosts(path.is_file()):
         record = stored.load(path)
         c, weights = record["c"], fitted(record["arrays"], blank, path)
@@ -138,18 +140,20 @@ def _probe(setup: Setup) -> Candidate:
             val = known["val"].features, job.val.labels
             c, head = choose_probe(job.target, train, val, job.balanced, job.criterion)
         else:
-            scores = {c: judged(setup, one.logits) for c, one in folded.items()}
             c = best_penalty(scores) if scores else _penalties(setup)[0]
             head = job.target.fit_head(*train, c, job.balanced)
         weights = {"head": head}
         if hosts.is_primary():
             stored.save(path, named(weights), c=c)
     model = dataclasses.replace(model, trainable=weights, known=known)
-    validation = judged(setup, folded[c].logits) if folded else _validate(setup, model)
+    validation = scores[c] if scores else _validate(setup, model)
     if validation:
         where = SPLIT_NAMES[dataset.validation]
         logger.info("A linear probe scores %.1f%% on the %s images.", validation.merit, where)
-    return Candidate("probe", path.name, model, validation, c=c, folded=folded)
+    heads = folded[c].heads if folded else ()
+    return Candidate(
+        "probe", path.name, model, validation, c=c, fold_heads=heads, by_penalty=scores
+    )
 
 
 def _penalties(setup: Setup) -> Sequence[float]:
@@ -194,7 +198,7 @@ def _start_may_win(setup: Setup) -> bool:
 def _parent_competes(setup: Setup) -> bool:
     """Not if it lacks a class that no validation image could show it to lack."""
     job, dataset = setup.job, setup.dataset
-    if not (_start_may_win(setup) and (dataset.folds or job.val is not None)):
+    if not (_start_may_win(setup) and setup.validates):
         return False
     counted = slice(None) if job.criterion.counted is None else job.criterion.counted
     lacks = np.intersect1d(job.parent.lacks if job.parent else [], dataset.splits["train"].labels)

@@ -16,7 +16,8 @@ from pib_jax.engine import hosts
 from pib_jax.engine.model import Predictions
 from pib_jax.evaluation import centres
 from pib_jax.evaluation.foreign import Viewer
-from pib_jax.evaluation.out_of_fold import best_penalty, unflattered
+from pib_jax.evaluation.out_of_fold import unflattered
+from pib_jax.evaluation.probe import best_penalty
 from pib_jax.pipeline import assemble, candidates
 from pib_jax.pipeline.candidates import Candidate
 from pib_jax.pipeline.inherit import with_inherited_weights
@@ -107,8 +108,8 @@ def _predicted(
     twins: Sequence[Mapping[str, Candidate]],
 ) -> _Folded:
     whole, fold = found[name], setup.dataset.rows["train"]["fold"]
-    if whole.c and whole.folded:
-        file, weights = whole.file, [{"head": head} for head in whole.folded[whole.c].heads]
+    if whole.fold_heads:
+        file, weights = whole.file, [{"head": head} for head in whole.fold_heads]
     else:
         file, weights = twins[0][name].file, [one[name].model.trainable for one in twins]
     model, probe = whole.model, found.get("probe", whole).model
@@ -125,10 +126,7 @@ def _predicted(
 
 def _unflattered(setup: Setup, found: Mapping[str, Candidate], winner: Candidate) -> Scores:
     options = {name: one.validation for name, one in found.items() if one.competes}
-    probes = {}
-    if "probe" in options and (probe := found["probe"]).validation:
-        probes = {c: candidates.judged(setup, one.logits) for c, one in probe.folded.items()}
-        probes |= {c: probe.validation for c in probes if c == probe.c}
+    probes = found["probe"].by_penalty if "probe" in options else {}
 
     def choose(among: np.ndarray) -> Scores:
         chosen = options | ({"probe": probes[best_penalty(probes, among)]} if probes else {})

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from pib_jax.config.build import flatten, updated
+from pib_jax.config.build import WITH_FOLDS, flatten, updated
 from pib_jax.config.keys import KEYS
 from pib_jax.config.presets import Settings
 from pib_jax.data import catalog, reading
@@ -233,8 +233,7 @@ def store_images(folder: RunFolder, dataset: Dataset, settings: Settings) -> Non
 
 def fold_choices(dataset: Dataset) -> Settings:
     """What reading the data has settled, before any plan."""
-    no_splits = {"data.val_fraction": 0.0, "data.test_fraction": 0.0, "train.select": "last"}
-    no_splits |= split_shares(dataset)
+    no_splits = WITH_FOLDS | {"data.test_fraction": 0.0} | split_shares(dataset)
     return {"data.cross_validate": dataset.folds} | (no_splits if dataset.folds else {})
 
 

@@ -54,11 +54,16 @@ class Setup:
     keeps_images: bool  # Whether other runs will use the decoded images.
 
     @property
+    def validates(self) -> bool:
+        """Whether folds or a validation split can choose the model."""
+        return bool(self.dataset.folds) or self.job.val is not None
+
+    @property
     def scored_split(self) -> str | None:
         """That of the headline score."""
         if self.config.train.test and "test" in self.dataset.splits:
             return "test"
-        return self.dataset.validation if self.dataset.folds or self.job.val is not None else None
+        return self.dataset.validation if self.validates else None
 
 
 def prepare(request: Request, clock: Clock, data: Dataset | Listing | None = None) -> Setup:

@@ -31,7 +31,7 @@ from pib_jax.pipeline.seen import Seen, seen_in
 from pib_jax.store import extensions, seals
 from pib_jax.store.checkpoints import fitted, named
 from pib_jax.store.folds import OutOfFold
-from pib_jax.store.result import Result
+from pib_jax.store.result import Result, unscored_refit
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.structs import Tree
 from pib_jax.targets import TARGETS
@@ -120,7 +120,7 @@ class TrainedRun:
         """Images that `other` has gained since the run are test images, like its own."""
         if split != "test":
             return self.dataset(other, listing)
-        whole = self.classes if other and self._kept_no_split else ()
+        whole = self.classes if other and unscored_refit(self.result) else ()
         return self.dataset(other, listing, whole, Growth.NONE)
 
     def _by_number(self, config: ConfigDict) -> Listing:
@@ -143,11 +143,11 @@ class TrainedRun:
     def has_split_of(self, dataset: Dataset) -> bool:
         """Whether this is the run's data, divided as the run had it."""
         same = dataset.fingerprint == self.result["data"]["fingerprint"]
-        return same and dataset.folds == self.result.get("folds", 0) and not self._kept_no_split
-
-    @property
-    def _kept_no_split(self) -> bool:
-        return "refit_of" in self.result and "folds" not in self.result
+        return (
+            same
+            and dataset.folds == self.result.get("folds", 0)
+            and not unscored_refit(self.result)
+        )
 
     def seen_in(self, dataset: Dataset) -> Seen:
         """Images in memory, and files that no table names, are found by opening its data."""

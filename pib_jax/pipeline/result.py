@@ -146,7 +146,7 @@ def _accuracy(candidate: Candidate) -> float | None:
 def _leaks(setup: Setup) -> dict[str, leaks.Leaks]:
     """Of each held-out split."""
     dataset, trained = setup.dataset, setup.config.data.train_split
-    splits = [dataset.validation] * bool(dataset.folds or setup.job.val is not None)
+    splits = [dataset.validation] * setup.validates
     splits += ["test"] * ("test" in dataset.splits)
     return {split: own_leaks(setup.folder, dataset, split, trained) for split in splits}
 

@@ -5,7 +5,6 @@ import logging
 from typing import Any
 
 from pib_jax.config.build import flatten
-from pib_jax.config.presets import probe_view
 from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.data.table import FOLDS
 from pib_jax.engine import hosts, machine
@@ -22,7 +21,7 @@ from pib_jax.pipeline.restore import TrainedRun, restore
 from pib_jax.pipeline.result import method_name, result_of
 from pib_jax.store import tracking
 from pib_jax.store.folds import OutOfFold
-from pib_jax.store.result import PROBE_FILE
+from pib_jax.store.settings import of_winner
 from pib_jax.store.thresholds import LEAST_GROUPS, FeatureBank, Thresholds
 from pib_jax.targets import rates
 
@@ -56,8 +55,7 @@ def train(
         with clock.stopped():
             scores = _score(setup, winner, predictor)
         result = result_of(setup, fitted, winner, predictor.temperature, scores, clock)
-        view = probe_view(setup.config) if winner.file == PROBE_FILE else {}
-        run = TrainedRun(folder, flatten(setup.config) | view, result, predictor)
+        run = TrainedRun(folder, of_winner(flatten(setup.config), result), result, predictor)
         with hosts.all_hosts_or_none():
             require_unchanged(setup.dataset)
         if hosts.is_primary():

@@ -16,6 +16,7 @@ from pib_jax.pipeline.restore import TrainedRun
 from pib_jax.pipeline.scoring import write_page
 from pib_jax.pipeline.threshold_request import ThresholdRequest
 from pib_jax.storage import check_writable
+from pib_jax.store.result import unscored_refit
 from pib_jax.store.thresholds import LEAST_GROUPS, OperatingPoint, Thresholds
 from pib_jax.targets.classification import ClassScores
 
@@ -77,7 +78,7 @@ def _has_validation(run: TrainedRun) -> bool:
 def _check_possible(run: TrainedRun, request: ThresholdRequest) -> None:
     path, needs_images = run.folder.path, request.names_class and not request.calibration
     remedy = " Give other labelled images as --calibration." * needs_images
-    if "refit_of" not in run.result or _has_validation(run):
+    if not unscored_refit(run.result):
         if (needs_images or request.foreign) and not _has_validation(run):
             raise UserError(f"{path} has no validation images to set a threshold on.{remedy}")
     elif needs_images or (request.foreign and run.engine.model.adapts_backbone):

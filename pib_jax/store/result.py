@@ -173,3 +173,8 @@ def val_score(result: Result) -> float:
     """Of a run that had validation images."""
     assert result["val_score"] is not None
     return result["val_score"]
+
+
+def unscored_refit(result: Result) -> Refit | None:
+    """Its source, if this is a refit without folds, which has no held-out image at all."""
+    return None if "folds" in result else result.get("refit_of")

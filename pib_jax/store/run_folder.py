@@ -10,7 +10,7 @@ import filelock
 import numpy as np
 
 from pib_jax.config.build import nest
-from pib_jax.config.presets import Settings, probe_view
+from pib_jax.config.presets import Settings
 from pib_jax.errors import UserError
 from pib_jax.storage import (
     local_path,
@@ -24,7 +24,7 @@ from pib_jax.store import folds, seals, weights
 from pib_jax.store.images import RunImages
 from pib_jax.store.migrations import RUN_FORMAT, migrate
 from pib_jax.store.result import PARENT_FILE, PROBE_FILE, START_FILE, Result, RunInputs
-from pib_jax.store.settings import PATHS, defining, stored_settings, what_is_learnt
+from pib_jax.store.settings import PATHS, defining, of_winner, stored_settings, what_is_learnt
 from pib_jax.store.thresholds import FeatureBank, Thresholds
 
 Record = TypeVar("Record")
@@ -97,11 +97,7 @@ class RunFolder:
         return settings | {name: moved_along(settings[name], place, self.path) for name in PATHS}
 
     def model_settings(self) -> Settings:
-        """Of a finished run, with the image size and blocks of the candidate that won."""
-        settings = self.settings()
-        return settings | (
-            probe_view(settings) if self.result()["model"]["file"] == PROBE_FILE else {}
-        )
+        return of_winner(self.settings(), self.result())
 
     def inputs(self) -> RunInputs:
         return self._read("inputs", RunInputs, _REMEDY)

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from pib_jax.config.build import flatten
 from pib_jax.config.keys import KEYS
-from pib_jax.config.presets import Settings, own_keys
+from pib_jax.config.presets import Settings, own_keys, probe_view
 from pib_jax.errors import UserError
 from pib_jax.storage import read_json
 from pib_jax.store.migrations import migrate
+from pib_jax.store.result import PROBE_FILE, Result
 
 # These say where something lies. It may move, as long as its fingerprint stays.
 LOCATIONS = ("data.source", "data.root", "model.backbone")
@@ -26,6 +27,11 @@ def what_is_learnt(settings: Settings) -> Settings:
     """The defining settings as JSON has them, without those that say where something lies."""
     learnt = {name: value for name, value in defining(settings).items() if name not in PATHS}
     return dict(json.loads(json.dumps(learnt)))
+
+
+def of_winner(settings: Settings, result: Result) -> Settings:
+    """With the image size and blocks of the candidate that won."""
+    return settings | (probe_view(settings) if result["model"]["file"] == PROBE_FILE else {})
 
 
 def stored_settings(path: Path) -> Settings:

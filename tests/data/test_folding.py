@@ -51,16 +51,16 @@ def of_sizes(*sizes):
 )
 def test_a_split_that_would_say_little_gives_way(sizes, photos, folds):
     data = listing(of_sizes(*sizes).repeat(photos), np.arange(sum(sizes)).repeat(photos))
-    assert folds_for(data, splits.stratify(data.table, splits.SplitRule()), None) == folds
+    assert folds_for(data, splits.SplitRule(), None) == folds
 
 
 @pytest.mark.parametrize(
     ("parts", "folds"), [(("train", "val", "test"), 5), (("train", "val", "val"), 0)]
 )
 def test_a_validation_split_is_pooled_only_beside_a_test_split(parts, folds):
-    data = listing(of_sizes(30, 30), given_split=(given := np.array(parts * 20)))
-    assert folds_for(data, given, None) == folds
-    assert folds_for(dataclasses.replace(data, official=True), given, None) == 0
+    data = listing(of_sizes(30, 30), given_split=parts * 20)
+    assert folds_for(data, None, None) == folds
+    assert folds_for(dataclasses.replace(data, official=True), None, None) == 0
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 40)), min_size=60), st.integers(2, 5))
@@ -98,7 +98,7 @@ def test_an_earlier_run_decides_the_folds_of_what_it_has_met():
     assert np.flatnonzero(dealt(labels, groups, earlier=by_name) < 0).tolist() == [8, 10]
     for folds in (0, 5):
         parent = dataclasses.replace(earlier, folds=folds)
-        assert folds_for(listing(labels), np.full(30, "train"), parent) == folds
+        assert folds_for(listing(labels), splits.SplitRule(), parent) == folds
 
 
 def test_too_few_groups_are_refused():

@@ -7,7 +7,8 @@ import pytest
 import toys
 from scipy import stats
 
-from pib_jax.evaluation.out_of_fold import best_penalty, unflattered
+from pib_jax.evaluation.out_of_fold import unflattered
+from pib_jax.evaluation.probe import best_penalty
 from pib_jax.targets import rates
 from pib_jax.targets.classification import ClassScores
 

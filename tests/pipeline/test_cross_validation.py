@@ -111,6 +111,13 @@ def test_a_folds_answers_are_those_of_a_run_that_never_met_it(week1, tmp_path):
     np.testing.assert_allclose(ours, theirs, atol=1e-3)
 
 
+def test_folds_of_images_that_stay_on_the_device_give_the_same_answers(week1, tmp_path):
+    fit(week1, tmp_path, **{"data.resident": "on"})
+    toys.assert_trees_close(
+        *(OutOfFold.load(run).logits for run in (tmp_path, week1[0])), atol=1e-4
+    )
+
+
 def test_a_probes_answers_are_those_of_scikit_learn(week1, tmp_path, monkeypatch):
     monkeypatch.setattr("pib_jax.pipeline.candidates.SEARCHED_C", [0.1])
     model, rows = fit(week1, tmp_path, **{"train.probe_only": True}), rows_of(tmp_path)
