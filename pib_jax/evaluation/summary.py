@@ -92,7 +92,7 @@ def _threshold(thresholds: Thresholds) -> Iterator[str]:
 
 def _trust(result: Result, thresholds: Thresholds) -> Iterator[str]:
     if unscored_refit(result):
-        yield "With no image held out, its confidence is not calibrated, and it has no threshold."
+        yield "With no image held out, its confidence is not calibrated."
     if result["headline"]["value"] is None:
         return
     if result["headline"]["split"] == "folds":
