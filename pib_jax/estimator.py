@@ -1,14 +1,14 @@
-"""`pib_jax.Classifier`: `fit` and the model, as a scikit-learn estimator."""
+"""`pib_jax.Classifier` and `Regressor`: `fit` and the model, as scikit-learn estimators."""
 
 import os
 import shutil
 import tempfile
 import weakref
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
@@ -17,6 +17,7 @@ from pib_jax.config.build import flatten, full_name
 from pib_jax.data.given import given_path, items
 from pib_jax.data.readers.arrays import label_name, require_order
 from pib_jax.errors import UserError
+from pib_jax.targets import Classification, MultiLabel, Regression
 
 # Cross-validation does the testing, so the images that a test split would take can train.
 _WITHOUT_TEST: dict[str, Any] = {
@@ -39,7 +40,7 @@ class _TemporaryFolder:
             shutil.rmtree(name, ignore_errors=True)
 
 
-class Classifier(ClassifierMixin, BaseEstimator):
+class _Estimator(BaseEstimator):
     """Takes a path or an image for each sample. A parameter left at None is chosen as `fit` does.
 
     `settings` holds any other config keys. The run lies in a temporary folder, and a pickle holds
@@ -64,18 +65,15 @@ class Classifier(ClassifierMixin, BaseEstimator):
         self.epochs, self.minutes, self.learning_rate = epochs, minutes, learning_rate
         self.seed, self.settings = seed, settings
 
-    def fit(self, X: Any, y: Any, groups: Any = None) -> "Classifier":
-        """Samples that share one of the `groups` stay together, in training or in validation."""
-        require_order("images", X)
-        require_order("labels", y)
-        check_classification_targets(y := column_or_1d(y, warn=True))
+    def _fit(self, X: Any, y: Any, groups: Any, target: str) -> Self:
         named = {name: value for name, value in self.get_params().items() if name != "settings"}
         given = {
             full_name(k): v for k, v in (flatten(self.settings or {}) | flatten(named)).items()
         }
         folder = _TemporaryFolder()
+        given = {"data.target": target} | given
         model = api.fit(_samples(X), y, groups=groups, workdir=folder.name, **_WITHOUT_TEST | given)
-        self.classes_, self._folder, self._model = np.unique(y), folder, model
+        self._folder, self._model = folder, model
         model._keep_alive = folder
         return self
 
@@ -89,19 +87,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
             self._model._keep_alive = self._folder
         return self._model
 
-    def predict(self, X: Any) -> np.ndarray:
-        names = self._names()
-        return self.classes_[[names.index(name) for name in self.model_.predict(_samples(X))]]
-
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """Calibrated, in the order of `classes_`."""
-        names = self._names()
-        order = [*map(self.model_.classes.index, names)]
-        return self.model_.predict_proba(_samples(X))[:, order]
-
-    def _names(self) -> list[str]:
-        check_is_fitted(self, "classes_")
-        return [label_name(0, label) for label in self.classes_.tolist()]
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_folder")
 
     def __getstate__(self) -> dict[str, Any]:
         state = {k: v for k, v in super().__getstate__().items() if k not in ("_model", "_folder")}
@@ -118,6 +105,69 @@ class Classifier(ClassifierMixin, BaseEstimator):
             for name, content in state["_files"].items():
                 (path := Path(self._folder.name, name)).parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(content)
+
+
+class Classifier(ClassifierMixin, _Estimator):
+    """`y` has a class for each sample; or for several labels, a row of 0 and 1.
+
+    For ordered grades, give `settings={"target": "ordinal"}`.
+    """
+
+    def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
+        """Samples that share one of the `groups` stay together, in training or in validation."""
+        require_order("images", X)
+        require_order("labels", y)
+        if np.ndim(y) == 2 and np.shape(y)[1] > 1:
+            self._fit(X, y, groups, MultiLabel.name)
+            self.classes_, self.multilabel_ = np.arange(np.shape(y)[1]), True
+        else:
+            check_classification_targets(y := column_or_1d(y, warn=True))
+            self._fit(X, y, groups, Classification.name)
+            self.classes_, self.multilabel_ = np.unique(y), False
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        names, said = self._names(), self.model_.predict(_samples(X))
+        if getattr(self, "multilabel_", False):
+            return np.array([[name in one for name in names] for one in said], int)
+        return self.classes_[[names.index(name) for name in said]]
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Calibrated, in the order of `classes_`."""
+        names = self._names()
+        order = [*map(self.model_.classes.index, names)]
+        return self.model_.predict_proba(_samples(X))[:, order]
+
+    def _names(self) -> list[str]:
+        check_is_fitted(self)
+        if getattr(self, "multilabel_", False):
+            return [*self.model_.classes]
+        return [label_name(0, label) for label in self.classes_.tolist()]
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+
+class Regressor(RegressorMixin, _Estimator):
+    """`y` has a number for each sample."""
+
+    def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
+        """Samples that share one of the `groups` stay together, in training or in validation."""
+        require_order("images", X)
+        require_order("labels", y)
+        return self._fit(X, column_or_1d(y, warn=True), groups, Regression.name)
+
+    def predict(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        return np.array(self.model_.predict(_samples(X)), float)
+
+    def predict_interval(self, X: Any) -> np.ndarray:
+        """[samples, 2]: the ends of each one's 90% interval, or NaN if too few were held out."""
+        check_is_fitted(self)
+        found: Any = self.model_.classify(_samples(X))
+        return np.array([one.interval or (np.nan, np.nan) for one in found]).reshape(-1, 2)
 
 
 def _samples(X: Any) -> list[Any]:

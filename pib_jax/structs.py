@@ -14,7 +14,7 @@ Tree: TypeAlias = Any
 
 class Batch(NamedTuple):
     image: Any  # uint8 [B, height, width, 3]
-    label: Any  # int32 [B]
+    label: Any  # int32 [B]; in training, as `Target.encoded` gives them.
     mask: Any  # bool [B]; False marks the padding of the last evaluation batch.
 
 
@@ -36,7 +36,7 @@ class ForwardPass(NamedTuple):
 
     logits: Any  # float32 [B, C]
     features: Any  # float32 [B, D]
-    labels: Any  # int32 [B]
+    labels: Any  # int32 [B] for classes and grades; float32 [B] for numbers, [B, C] for sets.
     images: Any  # [B, height, width, 3] from 0 to 255: uint8, unless a rule has changed them.
     # `again(images=None, training=True)` calls the model once more, with new noise or with none.
     again: Callable[..., Output]

@@ -121,7 +121,7 @@ def with_a_probe(known: Images, new: Images) -> Outcome:
         "log_odds": operating_point.choose(scores, DEFECTS, misses),
     }
     caught = DEFECTS.among(operating_point.labels_at(truth, point, target.names))
-    low, high = scores.merit_interval
+    low, high = scores.interval
     errors = (one.merit - truth.merit for one in (scores, probes[best]))
     return Outcome(low <= truth.merit <= high, *errors, *shares(caught, new.labels))
 

@@ -28,7 +28,7 @@ def load(task: Path, split: str, size: int) -> tuple[Any, Any]:
     return torch.tensor(pixels).permute(0, 3, 1, 2), torch.tensor([int(n) for _, n in rows])
 
 
-def build(peer: str, classes: int, size: int) -> Any:
+def build(peer: str, classes: int, height: int, width: int) -> Any:
     import timm
     import torch
 
@@ -44,8 +44,8 @@ def build(peer: str, classes: int, size: int) -> Any:
     )
     torch.nn.init.zeros_(model.classifier.weight)
     # The positions are resized once here, and not in every step.
-    embeddings, tokens = model.dinov2.embeddings, 1 + (size // 14) ** 2
-    positions = embeddings.interpolate_pos_encoding(torch.empty(1, tokens, 384), size, size)
+    embeddings, tokens = model.dinov2.embeddings, 1 + (height // 14) * (width // 14)
+    positions = embeddings.interpolate_pos_encoding(torch.empty(1, tokens, 384), height, width)
     embeddings.position_embeddings.data = positions.detach()
     lora = peft.LoraConfig(r=8, target_modules="all-linear", modules_to_save=["classifier"])
     return peft.get_peft_model(model, lora)
@@ -54,25 +54,26 @@ def build(peer: str, classes: int, size: int) -> Any:
 def augmented(images: Any, kind: str) -> Any:
     import torch
 
-    side = images.shape[-1]
-    most, changed = round(SHIFT * side), []
-    for image in torch.nn.functional.pad(images, (most,) * 4, "replicate"):
-        top, left = torch.randint(2 * most + 1, (2,)).tolist()
+    (height, width), changed = images.shape[-2:], []
+    down, across = round(SHIFT * height), round(SHIFT * width)
+    for image in torch.nn.functional.pad(images, (across, across, down, down), "replicate"):
+        top, left = (int(torch.randint(2 * most + 1, ())) for most in (down, across))
         turns, mirror = divmod(int(torch.randint({"none": 1, "flip": 2, "d4": 8}[kind], ())), 2)
-        image = image[:, top : top + side, left : left + side].rot90(turns, (1, 2))
+        turns = turns if height == width else turns // 2 * 2
+        image = image[:, top : top + height, left : left + width].rot90(turns, (1, 2))
         changed.append(image.flip(2) if mirror else image)
     return torch.stack(changed)
 
 
-def run(args: argparse.Namespace) -> dict[str, float]:
-    """The rate follows the clock, so the schedule ends just as the time does."""
+def fit(model: Any, images: Any, labels: Any, loss: Any, args: Any) -> tuple[Any, dict[str, float]]:
+    """The trained model as a function, and its steps and seconds.
+
+    The rate follows the clock, so the schedule ends just as the time does.
+    """
     import torch
 
-    torch.manual_seed(args.seed)
-    images, labels = load(args.task, "train800", args.size)
-    classes = len((args.task / "classes.txt").read_text().splitlines())
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = build(args.peer, classes, args.size).to(device).train()
+    model = model.to(device).train()
     trained = [weights for weights in model.parameters() if weights.requires_grad]
     optimiser = torch.optim.AdamW(trained, weight_decay=0.01, fused=True)
     half = device == "cuda" or torch.cpu._is_avx512_bf16_supported()
@@ -90,20 +91,32 @@ def run(args: argparse.Namespace) -> dict[str, float]:
         optimiser.param_groups[0]["lr"] = args.rate * (done / WARMUP if done < WARMUP else falling)
         order = order if len(order) >= BATCH else torch.randperm(len(labels))
         rows, order = order[:BATCH], order[BATCH:]
-        output = logits(augmented(images[rows], args.augment))
-        torch.nn.functional.cross_entropy(output, labels[rows].to(device)).backward()
+        loss(logits(augmented(images[rows], args.augment)), labels[rows].to(device)).backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimiser.step()
         optimiser.zero_grad()
         steps += 1
-
-    scores = {"seconds": round(now - BEGAN, 1), "steps": steps}
     model.eval()
+
+    @torch.no_grad()
+    def predict(images: Any) -> Any:
+        return torch.cat([logits(batch).cpu() for batch in images.split(50)])
+
+    return predict, {"seconds": round(now - BEGAN, 1), "steps": steps}
+
+
+def run(args: argparse.Namespace) -> dict[str, float]:
+    import torch
+
+    torch.manual_seed(args.seed)
+    images, labels = load(args.task, "train800", args.size)
+    classes = len((args.task / "classes.txt").read_text().splitlines())
+    model = build(args.peer, classes, args.size, args.size)
+    predict, scores = fit(model, images, labels, torch.nn.functional.cross_entropy, args)
     for name, split in {"val": "val200", **({"test": "test"} if args.test else {})}.items():
         images, labels = load(args.task, split, args.size)
-        with torch.no_grad():
-            found = torch.cat([logits(batch).argmax(1).cpu() for batch in images.split(50)])
-        scores[f"{name}_accuracy"] = 100 * float((found == labels).double().mean())
+        right = predict(images).argmax(1) == labels
+        scores[f"{name}_accuracy"] = 100 * float(right.double().mean())
     return scores
 
 

@@ -50,7 +50,8 @@ def audit(
         alike = near_copies.by_features(features, found.sketches[table["record"]], source, workers)
         copy, group = (clusters(len(table), table[k], alike) for k in ("copy", "group"))
         table = with_columns(table, copy=copy, group=group)
-    verdicts = suspects.judge(features, table)
+    # Only a class can be disputed.
+    verdicts = suspects.judge(features, table) if not dataset.outputs else suspects.none(table)
     audit_page.write(output, dataset, table, verdicts)
     logger.info("Wrote %s.", output / audit_page.PAGE)
     more = []

@@ -20,6 +20,8 @@ _SUSPECTS_SHOWN, _GROUPS_SHOWN, _COPIES_SHOWN = 60, 40, 5
 
 Rows = list[dict[str, Any]]
 
+_NO_CLASSES = "Only classes are judged here. A run's score page shows its worst mistakes."
+
 
 def write(folder: Path, dataset: Dataset, table: np.ndarray, verdicts: Verdicts) -> None:
     source, ranking = dataset.source(table), np.argsort(-verdicts.doubt, kind="stable")
@@ -27,7 +29,7 @@ def write(folder: Path, dataset: Dataset, table: np.ndarray, verdicts: Verdicts)
     columns = {
         "path": table["path"],
         "split": table["split"],
-        "label": np.array(dataset.classes)[table["label"]],
+        "label": np.array(dataset.answers(table)),
         "suggested": np.array(dataset.classes)[verdicts.suggested],
         "label_probability": verdicts.of_label.astype(float).round(4),
         "suggested_probability": verdicts.of_suggested.astype(float).round(4),
@@ -40,11 +42,16 @@ def write(folder: Path, dataset: Dataset, table: np.ndarray, verdicts: Verdicts)
     grouped = [rows[i] | {"group": n} for n, same in enumerate(copies, 1) for i in same]
     text.write_csv(folder / DUPLICATES, _HEADERS[DUPLICATES], grouped)
     text.write_csv(folder / SUSPECTS, _HEADERS[SUSPECTS], [rows[i] for i in ranking])
+    disputed = int(verdicts.disputed.sum())
     html.write_page(
         folder / PAGE,
         f"A check of the {len(table):,} images of {names.shown(dataset.name)}",
         html.tag("h2", "Labels to look at"),
-        *_suspects(source, rows, doubted, int(verdicts.disputed.sum())),
+        *(
+            [html.tag("p", _NO_CLASSES)]
+            if dataset.outputs
+            else _suspects(source, rows, doubted, disputed)
+        ),
         html.tag("h2", "Near-copies"),
         *_near_copies(source, rows, copies),
     )

@@ -12,6 +12,7 @@ from pib_jax.analysis.findings import BARE, Panel
 from pib_jax.analysis.subjects import History
 from pib_jax.pages import figures
 from pib_jax.pages.figures import Chart
+from pib_jax.store.headline import MEASURES, measure_name
 
 TITLES = {
     "trajectory": "Trajectory",
@@ -24,10 +25,9 @@ TITLES = {
     "prompt_share": "Share of attention on prompts",
 }
 _LOSSES = {
-    "task_loss": "Cross-entropy",
+    "task_loss": "Task loss",
     "regulariser_loss": "Regulariser",
     "path_loss": "Path penalty",
-    "val_accuracy": "Validation accuracy, %",
 }
 _BY_LAYER = {"gate": "Gate", "compression": "Raw compression", "sufficiency": "Raw sufficiency"}
 _BARE_STYLE = {"color": figures.GREY, "linestyle": "--"}
@@ -130,8 +130,14 @@ def histories(panel: Panel) -> Iterator[Chart]:
 
 def _losses(panel: Panel, logs: dict[str, list[History]]) -> Chart:
     rows: list[Any] = []
+    measure, shown = panel.measure, {"val_accuracy": "Validation accuracy, %"}
+    if not measure.endswith("accuracy"):
+        minus = "minus " * (MEASURES[measure].sign < 0)
+        shown = {"val_score": f"Validation {minus}\n{measure_name(measure)}"}
     with figures.new_figure(9.5, 2.8) as figure:
-        for axes, (key, title) in zip(figure.subplots(1, 4), _LOSSES.items(), strict=True):
+        for axes, (key, title) in zip(
+            figure.subplots(1, 4), (_LOSSES | shown).items(), strict=True
+        ):
             for series, runs in logs.items():
                 values = _logged(runs, key)
                 epochs = np.arange(1, values.shape[1] + 1)
@@ -203,14 +209,16 @@ def robustness_curves(panel: Panel) -> Iterator[Chart]:
                 xlabel=unit.replace(", ", ",\n"),
             )
             axes.set_xticks(range(len(keys)), labels)
-        grid[0].set_ylabel("Accuracy, %")
+        grid[0].set_ylabel(f"{panel.percent_name}, %")
         _legend(figure, panel)
         caption = (
             "The damage grows from left to right, and every run sees the same damaged images. A "
             "flatter line is more robust."
         )
         header = "corruption series strength mean low high"
-        yield Chart(figure, "robustness", "Accuracy on damaged images", caption, header, rows)
+        yield Chart(
+            figure, "robustness", f"{panel.percent_name} on damaged images", caption, header, rows
+        )
 
 
 def _logged(runs: list[History], key: str) -> np.ndarray:

@@ -10,9 +10,10 @@ from pib_jax.evaluation.explanation import gallery
 from pib_jax.evaluation.score_text import coverage
 from pib_jax.pages import figures, html, text
 from pib_jax.pages.names import shown, shown_paths
+from pib_jax.store.headline import MEASURES, measure_name, show, show_ends
 from pib_jax.targets import rates
 
-_PAGE, _TABLE = "comparison.html", "changes.csv"
+PAGE, TABLE = "comparison.html", "changes.csv"
 _COLUMNS = ("path", "label", "before", "after", "change", "confidence_before", "confidence_after")
 _HEADER = ("Class", "Images", "Before", "After", "Points", "p")
 _WIDTHS = (7, 24, 24, 8, 9)
@@ -22,7 +23,7 @@ Record = dict[str, Any]
 
 
 def check_output(output: Path) -> None:
-    outputs.check(output, _PAGE, _TABLE)
+    outputs.check(output, PAGE, TABLE)
 
 
 def sentences(record: Record) -> list[str]:
@@ -34,8 +35,8 @@ def sentences(record: Record) -> list[str]:
     )
     lines = [_verdict(f"{subject} accuracy", shared or everything)]
     headline = record["headline"]
-    if headline["after"]["measure"] == "balanced_accuracy":
-        lines.insert(0, _balanced_verdict(f"{subject} balanced accuracy", headline))
+    if (measure := headline["after"]["measure"]) != "accuracy":
+        lines.insert(0, gap_verdict(f"{subject} {measure_name(measure)}", headline))
     lines[0] += f" It covers {coverage(headline['after'], headline['classes'])}."
     lines += headline["cautions"]
     if some:
@@ -55,18 +56,22 @@ def sentences(record: Record) -> list[str]:
     ]
 
 
-def _balanced_verdict(subject: str, headline: Record) -> str:
+def gap_verdict(subject: str, headline: Record) -> str:
     before, after = headline["before"], headline["after"]
+    if before["value"] is None or after["value"] is None:
+        return f"{subject} is not known. {' '.join(after['cautions'])}"
+    measure = after["measure"]
     first, second = (
-        "{:.1f}% ({:.1f} to {:.1f})".format(h["value"], *h["interval"]) for h in (before, after)
+        f"{show(measure, h['value'])} ({show_ends(measure, h['interval'])})"
+        for h in (before, after)
     )
     outcome = "That could be chance"
     if headline["p_value"] < 0.05:
-        outcome = f"The second run is {'better' if after['value'] > before['value'] else 'worse'}"
-    return (
-        f"{subject} goes from {first} to {second}. {outcome} "
-        f"(a permutation test, p = {headline['p_value']:.2g})."
-    )
+        better = MEASURES[measure].sign * (after["value"] - before["value"]) > 0
+        outcome = f"The second run is {'better' if better else 'worse'}"
+    test = "a permutation test" if measure == "balanced_accuracy" else "a paired bootstrap"
+    weight = f"{test}, p = {headline['p_value']:.2g}"
+    return f"{subject} goes from {first} to {second}. {outcome} ({weight})."
 
 
 def _verdict(subject: str, pair: Record) -> str:
@@ -130,13 +135,11 @@ def write(comparison: Comparison, record: Record, output: Path) -> Path:
             count = f"{_TILES} of " * (len(chosen) > _TILES) + f"{len(chosen):,}"
             parts.append(html.tag("h2", f"Changed and {kind}: {count}"))
             parts.append(gallery(comparison.source, tiles))
-    parts.append(
-        html.tag("p", html.link(_TABLE, _TABLE), " lists every image whose label changed.")
-    )
+    parts.append(html.tag("p", html.link(TABLE, TABLE), " lists every image whose label changed."))
     title = " and ".join(run.folder.path.name for run in comparison.runs)
-    html.write_page(output / _PAGE, f"{title} on the same images", *parts)
+    html.write_page(output / PAGE, f"{title} on the same images", *parts)
     source = comparison.source
     paths = shown_paths([source.name(index) for index in range(len(source))])
     table = (row | {"path": paths[index]} for index, row in rows.items())
-    text.write_csv(output / _TABLE, _COLUMNS, table)
-    return output / _PAGE
+    text.write_csv(output / TABLE, _COLUMNS, table)
+    return output / PAGE

@@ -68,13 +68,16 @@ def diagnose(
         if model.adapts_backbone:
             measured = measure(run.engine, run.trainable, label="Layers")
         first = [sample.held_out[i] for i in range(min(layers.SHOWN_IMAGES, len(sample.held_out)))]
+        texts = getattr(sample.held_out, "answers", None)
         findings.append(
             Finding(
                 subject=subject,
                 measured=measured,
                 bare=bare[key],
                 shown=np.stack([transform.evaluate(image) for image, _ in first]),
-                shown_classes=[run.classes[label] for _, label in first],
+                shown_classes=[run.classes[k] for _, k in first]
+                if texts is None
+                else [*texts[: len(first)]],
                 robustness=measure_robustness(run, sample.held_out, options),
                 history=histories[subject.name],
                 windowed=isinstance(model.architecture, SwinSpec),
@@ -96,14 +99,16 @@ def measure_layers(
     def stream(source: Source) -> layers.Stream:
         return observe(engine, trainable, run.loading.batches(source, label), pictured)
 
-    means = layers.class_means(stream(sample.train), len(run.classes))
+    means = layers.class_means(
+        stream(sample.train), max(sample.train.labels.max() + 1, len(run.classes))
+    )
     return layers.measure(stream(sample.held_out), means)
 
 
 def measure_robustness(
     run: TrainedRun, source: Source, options: Options
 ) -> dict[tuple[str, float], float]:
-    """Accuracy on the first images of `source`: clean, and under each corruption."""
+    """`Scores.percent` on the first images of `source`: clean, and under each corruption."""
     if not options.robustness_images:
         return {}
     clean = Subset(source, np.arange(min(options.robustness_images, len(source))))
@@ -112,8 +117,8 @@ def measure_robustness(
     for kind, strength in (("clean", 0), *damage):
         images = Corrupted(clean, kind, strength, options.seed)
         batches = run.loading.batches(images, kind.capitalize())
-        scores = score(run.predictor.target, run.engine, run.trainable, batches)
-        accuracies[kind, strength] = scores.accuracy
+        scores = score(run.predictor.target, run.engine, run.trainable, batches, clean)
+        accuracies[kind, strength] = scores.percent
     return accuracies
 
 
@@ -134,9 +139,7 @@ def _sample(subjects: list[Subject], options: Options, data: Dataset | None) -> 
         if stored and stored != dataset.fingerprint:
             raise UserError(f"{dataset.name} is not the data that {subject.name} was trained on.")
     # A test split that a run was told to leave alone is not looked at unasked.
-    tested = all(
-        s.result["test_accuracy"] is not None or "imported_from" in s.result for s in subjects
-    )
+    tested = all(s.result["test_images"] or "imported_from" in s.result for s in subjects)
     split = options.split or ("test" if tested else "val")
     if not options.split and dataset.folds and split not in dataset.splits:
         logger.warning("Cross-validation holds no image out, so these are training images.")

@@ -32,10 +32,12 @@ def summaries(panel: Panel) -> dict[str, dict[str, np.ndarray]]:
     def damaged(finding: Finding) -> float:
         return float(np.mean([v for key, v in finding.robustness.items() if key[0] != "clean"]))
 
+    name = panel.percent_name
+    within = name if name.isupper() else name.lower()
     robustness = {
-        "Accuracy on clean images, %": lambda finding: finding.robustness["clean", 0],
-        "Accuracy on damaged images, %": damaged,
-        "Share of the clean accuracy that is kept, %": lambda f: share_kept(f, damaged(f)),
+        f"{name} on clean images, %": lambda finding: finding.robustness["clean", 0],
+        f"{name} on damaged images, %": damaged,
+        f"Share of the clean {within} that is kept, %": lambda f: share_kept(f, damaged(f)),
     }
     for title, value in robustness.items() if panel.findings[0].robustness else ():
         found[title] = {series: panel.by_seed(series, value) for series in panel.series}

@@ -1,6 +1,7 @@
 """The files of `pib explain`: a page, a table, and a picture for each image."""
 
 import io
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from pib_jax import outputs
 from pib_jax.errors import UserError
 from pib_jax.evaluation.explanation import Explanation, gallery_row, short_name
 from pib_jax.pages import html, text
+from pib_jax.pages.cells import rounded
 from pib_jax.pages.names import shown_paths, without_folders
 from pib_jax.pipeline.restore import TrainedRun
 
@@ -33,21 +35,25 @@ def write(run: TrainedRun, found: Sequence[Explanation], output: Path) -> Path:
     for number, one in enumerate(found, 1):
         path, file = names.get(one.path or ""), f"{_MAPS}/{number:03}.png"
         name = path or f"Image {number}"
-        caption = [f"{one.label}, {one.confidence:.0%}", short_name(name)]
+        caption = [
+            one.text + f", {one.confidence:.0%}" * (not math.isnan(one.probability)),
+            short_name(name),
+        ]
         parts.append(html.tag("h2", f"{number}. {short_name(name)}"))
         if one.foreign:
             warning = "This image is foreign: it is unlike the training images. Distrust its label."
             parts.append(html.tag("p", warning, kind="warning"))
         parts.append(gallery_row(one, pictures, caption, nearest))
         mark = None if one.foreign is None else str(one.foreign).lower()
-        row = [path, one.label, f"{one.confidence:.6f}", mark, one.explained]
-        row += [f"{one.probability:.6f}", file]
+        row = [path, one.text, rounded(one.confidence), mark, one.explained]
+        row += [rounded(one.probability), file]
         for near in one.nearest:
             row += [trained[near.path], near.label, f"{near.distance:.6f}"]
         rows.append(row)
     lead = (
-        "A heat map glows where the image speaks for the class, and is scaled to its own peak. "
-        "It shows what the model used, which may be a shortcut and not the cause."
+        "A heat map glows where the image speaks for the class, the label or a higher number, and "
+        "is scaled to its own peak. It shows what the model used, which may be a shortcut and not "
+        "the cause."
     )
     notes = (html.tag("p", note) for note in (lead, without_folders(run.lacks())) if note)
     html.write_page(output / _PAGE, f"Why {run.folder.path.name} gave these labels", *notes, *parts)

@@ -9,6 +9,7 @@ from scipy import stats
 
 from pib_jax.analysis.layers import Measured
 from pib_jax.analysis.subjects import History, Subject
+from pib_jax.store.headline import MEASURES
 from pib_jax.store.result import method_of
 
 BARE = "bare backbone"
@@ -53,6 +54,18 @@ class Panel:
     @property
     def tasks(self) -> list[str]:
         return list(grouped(self.findings, lambda finding: finding.subject.task))
+
+    @property
+    def measure(self) -> str:
+        return self.findings[0].subject.result["headline"]["measure"]
+
+    @property
+    def percent_name(self) -> str:
+        """Of the findings' `robustness`."""
+        names = {
+            MEASURES[f.subject.result["headline"]["measure"]].in_percent for f in self.findings
+        }
+        return names.pop() if len(names) == 1 else "Score"
 
     def label(self, series: str) -> str:
         return (series in self.series and self.series[series][0].subject.label) or series

@@ -4,13 +4,22 @@ const table = JSON.parse(save.dataset.table);
 const cards = [...document.querySelectorAll("figure")];
 const fields = cards.map((card) => card.querySelector("input"));
 const labels = () => fields.map((field) => field.value.trim());
+// If the table has a word for no label, an image may have several.
+const names = (text) => (table.nothing ? text.split(";") : [text]).map((name) => name.trim()).filter(Boolean);
+
+function toggled(text, name) {
+  const others = names(text).filter((one) => one !== name);
+  if (others.length < names(text).length) return others.join("; ");
+  const kept = table.nothing && name !== table.nothing ? others.filter((one) => one !== table.nothing) : [];
+  return [...kept, name].join("; ");
+}
 
 function show() {
   const given = labels();
   cards.forEach((card, index) => {
     card.classList.toggle("done", given[index] !== "");
     for (const button of card.querySelectorAll("button")) {
-      button.setAttribute("aria-pressed", button.value === given[index]);
+      button.setAttribute("aria-pressed", names(given[index]).includes(button.value));
     }
   });
   const count = given.filter(Boolean).length;
@@ -41,7 +50,7 @@ cards.forEach((card, index) => {
   card.querySelector("img").onclick = () => card.classList.toggle("large");
   for (const button of card.querySelectorAll("button")) {
     button.onclick = () => {
-      field.value = field.value === button.value ? "" : button.value;
+      field.value = toggled(field.value, button.value);
       changed();
     };
   }

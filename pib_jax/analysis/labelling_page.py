@@ -5,6 +5,7 @@ import io
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from markupsafe import Markup
 
@@ -13,6 +14,7 @@ from pib_jax.data.readers import labelling
 from pib_jax.evaluation.explanation import short_name
 from pib_jax.pages import html
 from pib_jax.pages.cells import csv_line
+from pib_jax.targets import Target
 
 MOST_BUTTONS = 6
 _SIDE = 640  # A small flaw must still show.
@@ -27,9 +29,8 @@ button, input { font: inherit; padding: .3rem .6rem; margin: .3rem .3rem 0 0; ma
 #bar { position: sticky; top: 0; background: #fff; padding: .4rem 0; max-width: none }
 </style>""")
 _LEAD = (
-    "Click each image's class, or type one; a new name adds a class. Click an image to enlarge it. "
-    "Skip any that you cannot tell, and it will not train. Your answers stay in this browser until "
-    "you save the table. Put that in this page's folder."
+    "Click an image to enlarge it. Skip any that you cannot tell, and it will not train. Your "
+    "answers stay in this browser until you save the table. Put that in this page's folder."
 )
 
 
@@ -37,14 +38,20 @@ def write(
     path: Path,
     rows: Sequence[Sequence[str]],
     guesses: Sequence[Sequence[str]],
-    classes: Sequence[str],
+    target: Target[Any],
     pixel_range: Sequence[float],
 ) -> None:
     """`rows` are those of the table. A few classes keep one order, so that none is put first."""
-    offered = guesses if len(classes) > MOST_BUTTONS else [classes] * len(rows)
-    cards = (_card(row, names, pixel_range) for row, names in zip(rows, offered, strict=True))
+    asking, classes = target.asking, target.names * bool(target.asking.buttons)
+    likely = (names[not target.has_classes :] for names in guesses)
+    offered = likely if len(classes) > asking.buttons else [classes] * len(rows)
+    cards = (
+        _card(row, [*names, *filter(None, [asking.nothing])], asking.hint, pixel_range)
+        for row, names in zip(rows, offered, strict=True)
+    )
     table = {
         "name": labelling.TO_LABEL,
+        **({"nothing": asking.nothing} if asking.nothing else {}),
         "header": csv_line(labelling.COLUMNS),
         "around": [[csv_line(row[:1])[:-1], csv_line(row[2:])] for row in rows],
     }
@@ -54,19 +61,26 @@ def write(
     html.write_page(
         path,
         "Images to label",
-        *(_STYLE, html.tag("p", _LEAD), bar.format(json.dumps(table))),
+        *(_STYLE, html.tag("p", f"{asking.how} {_LEAD}"), bar.format(json.dumps(table))),
         html.tag("div", *cards, kind="gallery"),
         Markup('<datalist id="classes">{}</datalist>').format(options),
         script=Path(__file__).with_suffix(".js").read_text("utf-8"),
     )
 
 
-def _card(row: Sequence[str], offered: Sequence[str], pixel_range: Sequence[float]) -> str:
+def _card(
+    row: Sequence[str], offered: Sequence[str], hint: str, pixel_range: Sequence[float]
+) -> str:
     image, name = as_image(row[0], pixel_range), short_name(row[0])
     image.thumbnail((_SIDE, _SIDE))
     image.save(buffer := io.BytesIO(), "JPEG", quality=90)
     buttons = (Markup('<button value="{0}">{0}</button>').format(label) for label in offered)
-    field = Markup('<input list="classes" placeholder="Another class" aria-label="Label of {}">')
+    field = Markup('<input list="classes" placeholder="{}" aria-label="Label of {}">')
     return html.figure(
-        buffer.getvalue(), name, html.tag("div", name), *buttons, field.format(name), kind="jpeg"
+        buffer.getvalue(),
+        name,
+        html.tag("div", name),
+        *buttons,
+        field.format(hint, name),
+        kind="jpeg",
     )

@@ -154,8 +154,9 @@ def _overlays(
             side = f"{figures.shorten(series, 22)}\nblock {block + 1}"
             line[0].set_ylabel(side, rotation=0, ha="right", va="center")
             for axes, pixels, weight in zip(line, images, weights, strict=True):
-                axes.imshow(pixels.mean(axis=2), cmap="gray", vmin=0, vmax=255, extent=(0, 1, 0, 1))
-                axes.imshow(weight, alpha=0.6, vmin=0, extent=(0, 1, 0, 1), interpolation="nearest")
+                extent = 0, pixels.shape[1], 0, pixels.shape[0]
+                axes.imshow(pixels.mean(axis=2), cmap="gray", vmin=0, vmax=255, extent=extent)
+                axes.imshow(weight, alpha=0.6, vmin=0, extent=extent, interpolation="nearest")
             rows += [(series, block + 1, *place, float(v)) for place, v in np.ndenumerate(weights)]
         for axes in figure.axes:
             axes.set(xticks=[], yticks=[], frame_on=False)

@@ -4,7 +4,6 @@ G is the number of groups that attend within themselves, and n the real tokens i
 """
 
 import functools
-import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from jaxtyping import Array, Float
 from pib_jax.engine.devices import AXIS, Devices, first_copy
 from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError
+from pib_jax.inputs import InputSpec
 from pib_jax.losses.terms import compression_per_image
 from pib_jax.models.classifier import Classifier
 from pib_jax.models.kernels.attention import reference_logits
@@ -39,8 +39,8 @@ class Picture(NamedTuple):
     """A block's attention, with the heads averaged."""
 
     logits: Any  # [n + M, n + M], summed over the images that count; Swin's windows are averaged.
-    prompt_maps: Any  # [B, side, side], averaged over the prompts; None without any.
-    focus: Any  # [B, side, side]: the class token's attention, or else what each token receives.
+    prompt_maps: Any  # [B, Y, X], averaged over the prompts; None without any.
+    focus: Any  # [B, Y, X]: the class token's attention, or else what each token receives.
     by_prompt: Any  # [M, patches]: each prompt's attention, summed as the logits are; or None.
 
 
@@ -53,26 +53,31 @@ def pictured_blocks(depth: int, layers: tuple[int, ...] = ()) -> tuple[int, ...]
 
 
 def on_grid(
-    values: Float[Array, "G ... n"], places: Array | None, prefix: int
+    values: Float[Array, "G ... n"], places: Array | None, prefix: int, input: InputSpec
 ) -> Float[Array, "B ... Y X"]:
     """A value per real token, laid out as the image's patches. The `prefix` ones are dropped."""
     if places is not None:
         windows = values.reshape(-1, len(places), *values.shape[1:])
         joined = jnp.moveaxis(windows, 1, -2).reshape(len(windows), *values.shape[1:-1], -1)
         values = joined[..., jnp.argsort(places.ravel())]
-    side = math.isqrt(values.shape[-1] - prefix)
-    return values[..., prefix:].reshape(*values.shape[:-1], side, side)
+    grid = input.laid_out(jnp.moveaxis(values[..., prefix:], -1, 1))
+    return jnp.moveaxis(grid, (1, 2), (-2, -1))
 
 
-def prompt_maps(seen: Tree, real: int, prefix: int = 0) -> Float[Array, "B M Y X"]:
+def prompt_maps(
+    seen: Tree, real: int, input: InputSpec, prefix: int = 0
+) -> Float[Array, "B M Y X"]:
     """How much each prompt attends to each patch: in Swin, within that patch's window."""
     weights = jax.nn.softmax(reference_logits(*seen["attention"])).mean(axis=1)
-    return on_grid(weights[:, real:, :real], seen.get("places"), prefix)
+    return on_grid(weights[:, real:, :real], seen.get("places"), prefix, input)
 
 
-def _reduce(tokens: Array, seen: Tree, counted: Array, prefix: int) -> tuple[Array, Array, Picture]:
-    places, count = seen.get("places"), len(tokens)
-    real = tokens.shape[1] if places is None else places.shape[1]
+def _reduce(
+    tokens: Array, seen: Tree, counted: Array, model: Classifier
+) -> tuple[Array, Array, Picture]:
+    places, count, input = seen.get("places"), len(tokens), model.input
+    prefix = prefix_tokens(model.architecture, in_tile := tokens.shape[1] // input.tile_count)
+    real = in_tile if places is None else places.shape[1]
     query, key, bias = seen["attention"]
     logits = reference_logits(query, key, bias)
     logs = jax.nn.log_softmax(logits[:, :, :real])
@@ -88,11 +93,11 @@ def _reduce(tokens: Array, seen: Tree, counted: Array, prefix: int) -> tuple[Arr
     def summed(rows: Array) -> Array:
         return jax.lax.psum((rows * counted[:, None, None]).sum(axis=0), AXIS)
 
-    maps = prompt_maps(seen, real, prefix) if logits.shape[-1] > real else None
+    maps = prompt_maps(seen, real, input, prefix) if logits.shape[-1] > real else None
     picture = Picture(
         summed(by_image),
         None if maps is None else maps.mean(axis=1),
-        on_grid(among_real[:, 0] if prefix else among_real.mean(axis=1), places, prefix),
+        on_grid(among_real[:, 0] if prefix else among_real.mean(axis=1), places, prefix, input),
         None if maps is None else summed(maps.reshape(*maps.shape[:2], -1)),
     )
     return entropy, share, picture
@@ -109,8 +114,7 @@ def _make_step(model: Classifier, devices: Devices, pictured: tuple[int, ...]) -
         for index, (layer, seen) in enumerate(zip(output.layers, recorded, strict=True)):
             entropy = share = jnp.full(len(pixels), jnp.nan)
             if "attention" in seen:
-                prefix = prefix_tokens(model.architecture, layer.tokens.shape[1])
-                entropy, share, picture = _reduce(layer.tokens, seen, counted, prefix)
+                entropy, share, picture = _reduce(layer.tokens, seen, counted, model)
                 if index in pictured:
                     maps, focus = gather((picture.prompt_maps, picture.focus))
                     pictures[index] = picture._replace(prompt_maps=maps, focus=focus)

@@ -19,7 +19,7 @@ from pib_jax.data.images import ImageError
 from pib_jax.data.readers import labelling
 from pib_jax.data.table import SPLITS
 from pib_jax.errors import UserError
-from pib_jax.evaluation.inference import Classified, Images, OnUnreadable, path_of
+from pib_jax.evaluation.inference import Classified, Images, OnUnreadable, Predictor, path_of
 from pib_jax.pages import text
 from pib_jax.pages.cells import printable
 from pib_jax.pipeline.restore import TrainedRun
@@ -27,14 +27,12 @@ from pib_jax.pipeline.restore import TrainedRun
 logger = logging.getLogger(__name__)
 
 _OWN_TABLES = (labelling.LABELLED, labelling.HARD_CASES)
-_RARE = 0.5  # Of the mean class's size.
-_CLOSE = 0.25  # A runner-up with this share of the likeliest class's probability is a real rival.
 
 
 class Suggestion(NamedTuple):
     number: int  # The image's place among those given.
     path: str | None  # None for an image in memory.
-    guesses: tuple[str, ...]  # The likeliest classes, in order.
+    guesses: tuple[str, ...]  # The likeliest classes in order; or the prediction, as text, first.
     why: str
 
 
@@ -65,10 +63,13 @@ def suggest(
         logger.warning("Only %d of the images are new, so all of those are suggested.", len(rows))
     features = np.stack([row.features for row in rows])
     known = bank.features if (bank := run.predictor.bank) else features[:0]
-    sizes = run.folder.images.class_sizes(len(run.classes))
-    chances = np.stack([row.probabilities for row in rows])
+    target = run.predictor.target
+    chances = target.doubts(np.stack([row.probabilities for row in rows]))
+    sizes = np.ones(chances.shape[1])
+    if target.has_classes:
+        sizes = run.folder.images.class_sizes(len(run.classes))
     chosen = (rows[index] for index in teaching.choose(features, chances, known, sizes, count))
-    return [_described(run.classes, sizes, numbers[row.number], images, row) for row in chosen]
+    return [_described(run.predictor, sizes, numbers[row.number], images, row) for row in chosen]
 
 
 def write(run: TrainedRun, found: Sequence[Suggestion], output: Path) -> str:
@@ -81,8 +82,13 @@ def write(run: TrainedRun, found: Sequence[Suggestion], output: Path) -> str:
     command = ["pib", f"--config=folder:{output}", *_write_labelled(run, output, paths)]
     if pixel_range := run.settings["data.pixel_range"]:
         command.append(f"--config.data.pixel_range={','.join(map(str, pixel_range))}")
+    target = run.predictor.target
+    if target.measure != "accuracy":
+        command.append(f"--config.data.target={target.name}")
+    if grades := run.settings["data.grades"]:
+        command.append(f"--config.data.grades={','.join(grades)}")
     guesses = [one.guesses for one in found]
-    labelling_page.write(output / labelling.PAGE, rows, guesses, run.classes, pixel_range)
+    labelling_page.write(output / labelling.PAGE, rows, guesses, target, pixel_range)
     with_old = " and the run's" * (output / labelling.LABELLED).exists()
     return (
         f"Label the {len(found):,} image(s) on {output / labelling.PAGE}, and save its table into "
@@ -120,21 +126,16 @@ def _can_be_listed(paths: Sequence[str]) -> np.ndarray:
 
 
 def _described(
-    classes: Sequence[str], sizes: np.ndarray, number: int, images: Images, row: Classified
+    model: Predictor, sizes: np.ndarray, number: int, images: Images, row: Classified
 ) -> Suggestion:
-    order = np.argsort(-row.probabilities, kind="stable")
-    first, second = order[:2]
-    close = row.probabilities[second] >= _CLOSE * row.probabilities[first]
-    rare = [label for label in order[: 1 + close] if sizes[label] < _RARE * sizes.mean()]
-    why = "stands for a kind of image that has few labels"
-    if row.foreign:
-        why = "is unlike the training images"
-    elif rare:
-        why = f"may be of the rare class {classes[rare[0]]}"
-    elif close:
-        why = f"could be {classes[first]} or {classes[second]}"
-    guesses = tuple(classes[label] for label in order[: labelling_page.MOST_BUTTONS])
-    return Suggestion(number, path_of(images[number]), guesses, why)
+    why = "is unlike the training images" * bool(row.foreign)
+    why = why or model.target.why_ask(row.probabilities, sizes)
+    answers, chances = model.answers, model.answers.probabilities(row.probabilities)
+    guesses = sorted(chances, key=lambda name: -chances[name])[: labelling_page.MOST_BUTTONS]
+    if not model.target.has_classes:
+        guesses.insert(0, answers.text(row.label))
+    why = why or "stands for a kind of image that has few labels"
+    return Suggestion(number, path_of(images[number]), tuple(guesses), why)
 
 
 def _write_labelled(run: TrainedRun, output: Path, new: Sequence[str]) -> list[str]:
@@ -151,9 +152,10 @@ def _write_labelled(run: TrainedRun, output: Path, new: Sequence[str]) -> list[s
     hard = (table["split"] == "train") & (table["fold"] < 0) & bool(dataset.folds)
     for name, some in zip(_OWN_TABLES, (table[~hard], table[hard]), strict=True):
         rows = (
-            {"path": str(Path(path).absolute()), "label": dataset.classes[label]}
-            | {"split": split, "group": group}
-            for path, label, split, group in some[["path", "label", "base_split", "group"]].tolist()
+            {"path": str(Path(path).absolute()), "label": label, "split": split, "group": group}
+            for label, (path, split, group) in zip(
+                dataset.answers(some), some[["path", "base_split", "group"]].tolist(), strict=True
+            )
         )
         if len(some):
             text.write_csv(output / name, header, rows)

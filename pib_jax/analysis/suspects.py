@@ -26,6 +26,11 @@ class Verdicts(NamedTuple):
     disputed: np.ndarray
 
 
+def none(table: np.ndarray) -> Verdicts:
+    sure = np.ones(len(table))
+    return Verdicts(table["label"], sure, sure, 0 * sure, sure < 0)
+
+
 def judge(features: np.ndarray, table: np.ndarray) -> Verdicts:
     """A probability is held against what its class usually gets, so that the images of a rare or
     hard class do not all look wrong."""

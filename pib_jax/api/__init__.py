@@ -33,7 +33,7 @@ def fit(
 
     Args:
         data: Anything that `data.source` takes; or images, with their `labels`.
-        labels: A name or number for each image.
+        labels: For each image a name, a number, a list of names, or a row of 0 and 1.
         groups: A value for each image, such as its patient. Images that share one stay in one
             split. The setting `group` takes these too, or a column's name or a pattern.
         workdir: By default a folder under `runs/`, named for the data and the settings.

@@ -41,26 +41,47 @@ from pib_jax.pipeline.threshold_request import ThresholdRequest
 from pib_jax.pipeline.thresholds import set_thresholds
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.structs import Output, Tree
+from pib_jax.targets.answers import Verdict
 
 logger = logging.getLogger(__name__)
 
 
 class Prediction(NamedTuple):
     path: str | None  # None for an image in memory.
-    label: str
+    label: Any  # A name, or a list of names.
     confidence: float
     foreign: bool | None  # This and the next are None if the run has no limit for foreign images.
     distance: float | None
     probabilities: dict[str, float]
 
 
+class Estimate(NamedTuple):
+    """The same, of a number."""
+
+    path: str | None
+    label: float
+    confidence: float  # That the interval holds the true number.
+    foreign: bool | None
+    distance: float | None
+    interval: tuple[float, float] | None  # None if the run held out too few images.
+
+
 class GroupPrediction(NamedTuple):
     group: Any
-    label: str
+    label: Any
     confidence: float
     images: int
     foreign: bool | None
     probabilities: dict[str, float]
+
+
+class GroupEstimate(NamedTuple):
+    group: Any
+    label: float
+    confidence: float
+    images: int
+    foreign: bool | None
+    interval: tuple[float, float] | None
 
 
 class Model:
@@ -87,30 +108,26 @@ class Model:
     def __repr__(self) -> str:
         return summarise(self._run.result, self.workdir)
 
-    def predict(self, images: Images) -> list[str]:
-        """A class name for each image. A folder gives its images in the order of their paths."""
-        return [self.classes[row.label] for row in self._classify(images)]
+    def predict(self, images: Images) -> list[Any]:
+        """For each image a name, a list of names or a number. A folder goes by its paths' order."""
+        answers = self._run.predictor.answers
+        return [answers.label(row.label) for row in self._classify(images)]
 
-    def classify(self, images: Images) -> list[Prediction]:
+    def classify(self, images: Images) -> list[Prediction | Estimate]:
         """For each image, its path, label and confidence, and whether it is foreign."""
-        each, classes = each_image(images), self.classes
+        each, kind = each_image(images), Prediction if self._has_probabilities else Estimate
         self._say_what_it_lacks()
         return [
-            Prediction(
-                path=path_of(each[row.number]),
-                label=classes[row.label],
-                confidence=float(row.probabilities[row.label]),
-                foreign=row.foreign,
-                distance=row.distance,
-                probabilities=dict(zip(classes, row.probabilities.tolist(), strict=True)),
-            )
+            kind(path=path_of(each[row.number]), distance=row.distance, **self._fields(row))
             for row in self._run.predictor.classify(each, refuse_unreadable)
         ]
 
-    def classify_groups(self, images: Images, group: str | Sequence[Any]) -> list[GroupPrediction]:
+    def classify_groups(
+        self, images: Images, group: str | Sequence[Any]
+    ) -> list[GroupPrediction | GroupEstimate]:
         """One verdict for each group. `group` is a pattern on the paths, or each image's group."""
         given = [images] if isinstance(images, str | os.PathLike) else images
-        each, classes, predictor = each_image(given), self.classes, self._run.predictor
+        each, predictor = each_image(given), self._run.predictor
         if isinstance(group, str):
             if not all(paths := [path_of(image) or "" for image in each]):
                 raise UserError("A pattern needs paths. Give a list, with each image's group.")
@@ -122,19 +139,9 @@ class Model:
         if any(name is None or name != name or name == "" for name in names):
             raise UserError("An image has no group. Give each one, if only a group of its own.")
         self._say_what_it_lacks()
-        return [
-            GroupPrediction(
-                group=name,
-                label=classes[one.label],
-                confidence=float(one.probabilities[one.label]),
-                images=size,
-                foreign=one.foreign,
-                probabilities=dict(zip(classes, one.probabilities.tolist(), strict=True)),
-            )
-            for name, size, one in predictor.combine(
-                predictor.classify(each, refuse_unreadable), names
-            )
-        ]
+        kind = GroupPrediction if self._has_probabilities else GroupEstimate
+        found = predictor.combine(predictor.classify(each, refuse_unreadable), names)
+        return [kind(group=name, images=size, **self._fields(one)) for name, size, one in found]
 
     def explain(
         self,
@@ -212,16 +219,14 @@ class Model:
     ) -> dict[str, Any]:
         """Scores this model and a later one on the images that neither has learnt from."""
         from pib_jax.analysis import compare_page
-        from pib_jax.analysis.compare import compare
+        from pib_jax.analysis.comparing import compare
+        from pib_jax.analysis.pairing import pair
 
         if output is not None:
             compare_page.check_output(given_path(output))
         other = later._run if isinstance(later, Model) else restore(given_path(later).absolute())
-        comparison = compare(self._run, other, *source_or_listing(data, labels))
-        record = comparison.record()
-        if output is not None:
-            compare_page.write(comparison, record, given_path(output))
-        return record
+        both = pair(self._run, other, *source_or_listing(data, labels))
+        return compare(both, None if output is None else given_path(output))[0]
 
     def refit(self, workdir: PathLike, *, cross_validate: int | None = None) -> "Model":
         """Repeats this run on all of its images, and scores that by so many folds (5)."""
@@ -235,6 +240,8 @@ class Model:
 
     def predict_proba(self, images: Images) -> np.ndarray:
         """Calibrated probabilities, [images, classes], in the order of `classes`."""
+        if not self._has_probabilities:
+            raise UserError("This model gives numbers. `classify` has each one's interval.")
         rows = [row.probabilities for row in self._classify(images)]
         return np.array(rows, np.float32).reshape(len(rows), len(self.classes))
 
@@ -255,7 +262,7 @@ class Model:
         """A pure float32 function, for any JAX transformation. The logits are not calibrated.
 
         Args:
-            pixels: [images, size, size, 3] from 0 to 255, as `preprocess` gives them.
+            pixels: [images, height, width, 3] from 0 to 255, as `preprocess` gives them.
             rng_keys: A random key for each image, to switch on the noise of training.
         """
         refuse_fork()
@@ -265,7 +272,7 @@ class Model:
         return plain.apply(variables["params"], variables, pixels, rng_keys)
 
     def preprocess(self, images: Images) -> np.ndarray:
-        """The images as the model sees them: uint8 [images, size, size, 3]."""
+        """The images as the model sees them: uint8 [images, height, width, 3]."""
         return np.stack(list(map(self._run.loading.transform.read, each_image(images))))
 
     def evaluate(
@@ -277,16 +284,19 @@ class Model:
         report: PathLike | None = None,
         present_classes: bool = False,
         group: str | None = None,
+        regions: PathLike | None = None,
     ) -> dict[str, Any]:
         """The `headline`, then `accuracy`, its `interval`, `recall` by class, and more.
 
         Scores the run's own data, the data at a path, or images with their labels. `report`
         names an HTML page to write. With `present_classes`, the model chooses only among the
-        classes that the images have. `group` adds `by_group`, with one verdict for each.
+        classes that the images have. `group` adds `by_group`, with one verdict for each. `regions`
+        names boxes or masks to score the heat maps against.
         """
         page = None if report is None else given_path(report)
         dataset = self._run.dataset_to_score(*source_or_listing(data, labels), split)
-        return evaluate(self._run, dataset, split, page, present_classes, group)
+        marked = None if regions is None else str(given_path(regions))
+        return evaluate(self._run, dataset, split, page, present_classes, group, marked)
 
     def diagnose(self, output: PathLike, *others: "Model | PathLike", **options: Any) -> Path:
         """Writes the diagnostics of this run and any others, and returns the report's path.
@@ -333,6 +343,17 @@ class Model:
             int8_tolerance,
         )
         return given_path(output)
+
+    @property
+    def _has_probabilities(self) -> bool:
+        return self._run.predictor.answers.has_probabilities
+
+    def _fields(self, one: Classified | Verdict) -> dict[str, Any]:
+        answers, values = self._run.predictor.answers, one.probabilities
+        said = {"label": answers.label(one.label), "foreign": one.foreign}
+        return (
+            said | {"confidence": answers.confidence(values, one.label)} | answers.details(values)
+        )
 
     def _in_memory(self) -> Dataset | None:
         return self._run.dataset() if self._run.given else None

@@ -45,6 +45,8 @@ def pretrained(backbone: PathLike, *, fast_kernels: bool = False, **settings: An
     from_data = config.model.prompt_init in ("patches", "blends") or config.train.rules
     if from_data or set(config.auto) - {"train.rate_scale.head"}:
         raise UserError("`pretrained` has no data to choose settings by, or to start prompts from.")
+    if config.data.tile_size:
+        raise UserError("`pretrained` gives the backbone alone, which cuts no tiles.")
     devices, loaded = Devices.choose(1), load_backbone(config.model.backbone, config.model.heads)
     loaded.require_faithful()
     loaded = loaded.first(config.model.blocks)

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output", type=Path, metavar="DIR", help="for images.csv, and the files of --deep"
     )
-    options.add_reading(parser, reading.KEYS)
+    options.add_reading(parser, (*reading.KEYS, "target"))
     deep = parser.add_argument_group("near-copies and wrong labels")
     deep.add_argument("--deep", action="store_true", help="also look with a backbone")
     deep.add_argument("--backbone", default="dinov2_s14", help="default: %(default)s")
@@ -47,6 +47,7 @@ def run(args: argparse.Namespace) -> None:
     from pib_jax.data.splits import SplitRule
     from pib_jax.pages.text import write_csv
     from pib_jax.pipeline.data import usual_share
+    from pib_jax.targets import form_of
 
     if args.output:
         outputs.check(args.output, _IMAGES)
@@ -54,7 +55,8 @@ def run(args: argparse.Namespace) -> None:
         raise UserError("--deep needs --output=DIR, for its page and its tables.")
     size = args.image_size and KEYS["data.image_size"].check("--image_size", args.image_size)
     keys = options.reading_settings(args)
-    how = reading.Reading(**{name.removeprefix("data."): value for name, value in keys.items()})
+    form = form_of(keys.pop("data.target", "auto"))
+    how = reading.Reading(**{k.removeprefix("data."): one for k, one in keys.items()}, form=form)
     listing = catalog.read_listing(args.source, args.root, reading=how)
     given = args.val_fraction, args.test_fraction
     share = usual_share(canonical_source(args.source), listing)

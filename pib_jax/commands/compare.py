@@ -2,13 +2,10 @@
 
 import argparse
 import json
-import logging
 from pathlib import Path
 
 from pib_jax.commands import options
 from pib_jax.data.reading import COLUMN_KEYS
-
-logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,13 +28,11 @@ def run(args: argparse.Namespace) -> None:
         catalog.locate(args.data)
 
     from pib_jax.analysis import compare_page
-    from pib_jax.analysis.compare import compare
+    from pib_jax.analysis.comparing import compare
+    from pib_jax.analysis.pairing import pair
 
     if args.output:
         compare_page.check_output(args.output)
     first, second = (options.open_run(path, args) for path in args.runs)
-    comparison = compare(first, second, args.data)
-    record = comparison.record()
-    print(json.dumps(record) if args.json else compare_page.as_text(record))
-    if args.output:
-        logger.info("Wrote %s.", compare_page.write(comparison, record, args.output))
+    record, text = compare(pair(first, second, args.data), args.output)
+    print(json.dumps(record) if args.json else text)

@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="choose only among the classes that the images have",
     )
+    add("--regions", metavar="PATH", help="score the heat maps against a table of boxes, or masks")
     add("--json", action="store_true", help="print the result as JSON")
     add("--report", type=Path, metavar="FILE.html", help="also write a score page")
     options.add_reading(parser, (*COLUMN_KEYS, "group", "exclude"))
@@ -41,5 +42,7 @@ def run(args: argparse.Namespace) -> None:
 
     dataset = trained.dataset_to_score(args.data, None, args.split)
     group = vars(args)["data.group"]
-    score = evaluate(trained, dataset, args.split, args.report, args.present_classes, group)
-    print(json.dumps(score) if args.json else describe_score(score))
+    score = evaluate(
+        trained, dataset, args.split, args.report, args.present_classes, group, args.regions
+    )
+    print(json.dumps(score) if args.json else describe_score(score, trained.predictor.target))

@@ -11,15 +11,14 @@ from typing import TYPE_CHECKING, Any
 from pib_jax import outputs
 from pib_jax.commands import options
 from pib_jax.config.values import Key
-from pib_jax.pages.cells import csv_line
+from pib_jax.errors import UserError
+from pib_jax.pages.cells import csv_line, rounded
 from pib_jax.pages.text import excel, spreadsheet
 
 if TYPE_CHECKING:
     from pib_jax.evaluation.inference import Predictor
 
 logger = logging.getLogger(__name__)
-
-_FIRST = 3  # Columns: the name, the label and its confidence.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,11 +52,14 @@ def run(args: argparse.Namespace) -> None:
     trained = options.open_run(args.run, args)
     unreadable: list[ImageError] = []
     predictor, cell = trained.predictor, excel if args.excel else spreadsheet
-    marks, written, foreign = bool(predictor.detector), 0, 0
-    header = ["group" if groups else "path", *predictor.target.columns(top_k)]
-    header[_FIRST:_FIRST] = ["images"] * bool(groups) + ["unsure"] * (limit is not None)
-    header += ["foreign"] * marks
-    header += [spreadsheet(f"p({name})") for name in trained.classes if args.per_class]
+    marks, written, foreign, rule = bool(predictor.detector), 0, 0, predictor.answers
+    names = [*rule.names] * rule.has_probabilities
+    if (limit is not None or args.per_class) and not names:
+        raise UserError("--unsure and --per_class need probabilities. Go by `low` and `high`.")
+    listed = names if args.per_class or rule.lists_all else []
+    header = ["group" if groups else "path", "label", "confidence", *["images"] * bool(groups)]
+    header += ["unsure"] * (limit is not None) + rule.columns(top_k) + ["foreign"] * marks
+    header += [spreadsheet(f"p({name})") for name in listed]
     if lack := trained.lacks():
         logger.warning("%s", lack)
     thresholds = predictor.thresholds
@@ -67,15 +69,17 @@ def run(args: argparse.Namespace) -> None:
         file.write("\ufeff" * args.excel)  # Without the mark, Excel does not read UTF-8.
         file.write(csv_line(header, str))
         for name, size, one in _answers(predictor, paths, groups, unreadable):
-            chances = one.probabilities
-            values = [name, *predictor.target.cells(chances, one.label, top_k)]
-            row = [cell(value) if isinstance(value, str) else f"{value:.6f}" for value in values]
-            if limit is not None:
-                row.insert(_FIRST, str(chances[one.label] < limit).lower())
-            row[_FIRST:_FIRST] = [str(size)] * bool(groups)
-            row += [str(one.foreign).lower()] * marks
-            row += [f"{p:.6f}" for p in chances] if args.per_class else []
-            file.write(csv_line(row, str))
+            values, answer = one.probabilities, one.label
+            confidence = rule.confidence(values, answer)
+            cells = [rule.text(answer), *rule.more(values, answer, top_k).values()]
+            # A number stays a number, even for Excel.
+            row: list[Any] = [
+                cell(text) if isinstance(text, str) and names else text for text in cells
+            ]
+            unsure = [] if limit is None else [str(confidence < limit).lower()]
+            row[1:1] = [confidence, *[size] * bool(groups), *unsure]
+            row += [str(one.foreign).lower()] * marks + (values.tolist() if listed else [])
+            file.write(csv_line([cell(name), *map(rounded, row)], str))
             written, foreign = written + 1, foreign + bool(one.foreign)
     if args.output:
         logger.info("Wrote %d rows to %s.", written, args.output)

@@ -24,6 +24,9 @@ from pib_jax.storage import json_text
 logger = logging.getLogger(__name__)
 
 
+_SIDE = Key(0, "", least=1, most=KEYS["data.image_size"].most)  # The baseline takes only squares.
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--peer", action="store_true", help="add the PyTorch baseline (needs the `peer` extra)")
@@ -69,7 +72,7 @@ def _cases(args: argparse.Namespace) -> Iterator[Case]:
         standard = STANDARD[recipe]
         models = standard.models[-1:] if args.backbone else standard.models
         for (backbone, side, batch), kind in itertools.product(models, ("train", "eval")):
-            side = check_setting("data.image_size", given("image_size", side))
+            side = _SIDE.check("data.image_size", given("image_size", side))
             batch = check_setting(
                 "train.batch_size", given("batch_size", 64 if args.target else batch)
             )

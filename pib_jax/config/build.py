@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 from pib_jax.config.keys import KEYS, SUITE_KEYS, check_setting
 from pib_jax.config.presets import (
     AS_PROBE,
+    WITHOUT_LINEAR_HEAD,
     Presets,
     Settings,
     own_keys,
@@ -16,15 +17,12 @@ from pib_jax.config.presets import (
 )
 from pib_jax.errors import UserError, unknown_choice
 
-SETTLES = {"train.epochs": "train.steps", "data.augment": "data.shift"}
-"""Whoever sets the first key gets just that, so the second is not chosen for them either."""
-_FOR_A_LINEAR_HEAD = {
-    "train.centre_head": False,
-    "train.solve_head": False,
-    "model.head_init": "zero",
+SETTLES = {
+    "train.epochs": "train.steps",
+    "data.augment": "data.shift",
+    "data.image_size": "data.tile_size",
 }
-
-
+"""Whoever sets the first key gets just that, so the second is not chosen for them either."""
 WITH_FOLDS = {
     "data.val_fraction": 0.0,
     "data.folds": 0,
@@ -159,12 +157,14 @@ def _reconcile(settings: Settings, given: Settings, method: Settings) -> None:
     taken |= {SETTLES[name] for name in taken & SETTLES.keys() if settings[name] != "auto"}
     if settings["recipe"] == "paper" and _is_the_papers_setting(settings):
         taken.add("train.rate_scale.head")
-    if settings["model.head_type"]:
-        for name, off in _FOR_A_LINEAR_HEAD.items():
+    if settings["model.head_type"] and settings["model.patch_head"]:
+        raise UserError("Set model.head_type or model.patch_head, not both.")
+    for head in filter(settings.get, ("model.head_type", "model.patch_head")):
+        for name, off in WITHOUT_LINEAR_HEAD.items():
             if name in taken and settings[name] != off:
-                raise UserError(f"{name} needs the linear head. Leave it or model.head_type unset.")
-        settings |= _FOR_A_LINEAR_HEAD
-        taken |= _FOR_A_LINEAR_HEAD.keys()
+                raise UserError(f"{name} needs the linear head. Leave it or {head} unset.")
+        settings |= WITHOUT_LINEAR_HEAD
+        taken |= WITHOUT_LINEAR_HEAD.keys()
     taken |= _settle_folds(settings, given)
     settings["auto"] = tuple(name for name in settings["auto"] if name not in taken)
     if settings["data.augment"] == "auto":

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pib_jax.config.values import Arms, Grid, Key, TableKey
+from pib_jax.config.values import Arms, Grid, Key, SizeKey, TableKey
 from pib_jax.errors import unknown_choice
 
 # Each is far beyond what any backbone has or any machine can run.
@@ -34,6 +34,7 @@ KEYS: dict[str, Key] = {
             *("train.select", "data.augment", "data.balanced", "data.shift", "model.blocks"),
             *("model.mean_token", "train.steps", "train.feature_bank", "train.probe_only"),
             *("train.solve_head", "train.probe_size", "data.cross_validate"),
+            *("data.tile_size", "train.patch_probe"),
         ),
         item=str,
         free=True,
@@ -42,6 +43,14 @@ KEYS: dict[str, Key] = {
     "data.root": Key("", "Where benchmark data lies; by default, TFDS's own folder"),
     "data.path_column": Key("", "The table's column that names the images"),
     "data.label_column": Key("", "Its column of labels; `folders` reads class folders instead"),
+    "data.target": Key(
+        "auto",
+        "What is predicted; `auto` goes by the labels",
+        ("auto", "classification", "multilabel", "regression", "ordinal"),
+    ),
+    "data.grades": Key(
+        (), "An `ordinal` target's classes from the lowest up, unless numbers tell", item=str
+    ),
     "data.split_column": Key("", "Its column of splits; `none` looks for none"),
     "data.group": Key(
         "",
@@ -61,7 +70,12 @@ KEYS: dict[str, Key] = {
         "images tell",
         item=float,
     ),
-    "data.image_size": Key(224, "Pixels along each side of the model's input", least=1, most=4096),
+    "data.image_size": SizeKey(
+        224, "The model's input in pixels: a square's side, or `HEIGHTxWIDTH`", least=1, most=4096
+    ),
+    "data.tile_size": Key(
+        0, "Cuts the input into equal tiles with no longer side; 0 is off", least=0, most=4096
+    ),
     "data.augment": Key(
         "rrc",
         "`auto` tests whether `flip` or `d4` keeps the labels",
@@ -175,6 +189,9 @@ KEYS: dict[str, Key] = {
     ),
     "model.head_init": Key("zero", "`probe` starts from a linear probe", ("zero", "probe")),
     "model.head_type": Key("", "A head of your own, in place of the linear one"),
+    "model.patch_head": Key(
+        False, "The head scores each patch, and pools those scores by log-sum-exp"
+    ),
     "model.mean_token": Key(False, "The head also reads the mean patch token (ViT only)"),
     "model.peft": Key(
         (),
@@ -216,7 +233,7 @@ KEYS: dict[str, Key] = {
     "peft.fact.fact_rank": Key(16, "Rank of FacT's factors", least=1, most=_MOST_CHANNELS),
     "peft.fact.fact_scale": Key(1.0, "Multiplies FacT's updates"),
     "peft.fact.fact_dropout": _rate(0.1, "Dropout between FacT's cores and its last factor"),
-    "loss.terms": Key(("compression", "sufficiency", "path"), "The terms beside cross-entropy"),
+    "loss.terms": Key(("compression", "sufficiency", "path"), "The terms beside the task loss"),
     "loss.routing": Key(True, "Trains a gate per layer between compression and sufficiency"),
     "loss.strength": Key(1.0, "Multiplies every term's weight", least=0),
     "loss.weights.compression": _by_depth((0.01, 0.1), "λ, the weight of compression"),
@@ -317,9 +334,15 @@ KEYS: dict[str, Key] = {
     "train.probe_images": Key(
         0, "The most training images that this probe learns from; 0 is all", least=0, below=2**31
     ),
-    "train.probe_size": Key(
+    "train.probe_size": SizeKey(
         0,
         "Gives this probe images of this size, and all of the blocks; 0 is as the tuned model",
+        least=0,
+        most=4096,
+    ),
+    "train.patch_probe": SizeKey(
+        0,
+        "Also fits a patch head, on images of this size and half of a ViT's blocks; 0 is off",
         least=0,
         most=4096,
     ),

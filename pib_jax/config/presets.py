@@ -50,6 +50,23 @@ def probe_view(settings: Mapping[str, Any]) -> Settings:
     return {"data.image_size": size, "train.probe_size": 0, **whole}
 
 
+WITHOUT_LINEAR_HEAD: Settings = {
+    "train.centre_head": False,
+    "train.solve_head": False,
+    "model.head_init": "zero",
+}
+"""Turns off what only the usual head can do."""
+
+
+def patch_view(settings: Mapping[str, Any], blocks: int) -> Settings:
+    """The same for the probe of `train.patch_probe`, on so many blocks."""
+    return WITHOUT_LINEAR_HEAD | {
+        **{"data.image_size": settings["train.patch_probe"], "model.patch_head": True},
+        **{"model.blocks": blocks, "model.mean_token": bool(blocks), "model.head_type": ""},
+        **{"train.probe_size": 0, "train.patch_probe": 0},
+    }
+
+
 def _tuned_by_authors(
     prompts: int, optimizer: str, rate: float, decay: float, strength: float, *more: Settings
 ) -> Settings:
@@ -146,7 +163,7 @@ _TUNED: Settings = {
         *("model.backbone", "model.blocks", "model.mean_token", "data.image_size"),
         *("train.batch_size", "train.epochs", "train.steps", "train.rate_scale.head"),
         *("train.select", "train.solve_head", "train.probe_only", "train.feature_bank"),
-        *("train.probe_size", "data.cross_validate"),
+        *("train.probe_size", "data.cross_validate", "data.tile_size", "train.patch_probe"),
     ),
     "data.augment": "none",  # If the user leaves it out of `auto`.
     "model.prompt_init": "blends",

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from pib_jax.errors import UserError, unknown_choice
+from pib_jax.inputs import Size, size_of
 from pib_jax.storage import refuse_url
 
 LARGEST = 1e12
@@ -90,6 +91,24 @@ def _convert(value: Any, kind: type) -> Any:
         if math.isfinite(number) and (kind is float or number.is_integer()):
             return kind(number)
     raise ValueError(value)
+
+
+class SizeKey(Key):
+    """A side, or `HEIGHTxWIDTH`. Python may also give a pair."""
+
+    def check(self, name: str, value: Any) -> Size:
+        parts = re.split("[xX×]", value) if isinstance(value, str) else value
+        parts = parts if isinstance(parts, tuple | list) else [value]
+        try:
+            if len(parts) == 1:
+                return int(super().check(name, parts[0]))
+            height, width = (dataclasses.replace(self, least=1)._one(name, p, int) for p in parts)
+        except (UserError, ValueError):
+            raise UserError(
+                f"{name} takes a whole number, or HEIGHTxWIDTH such as 420x168, not {value!r:.80}. "
+                f"Each must be {self.limits}."
+            ) from None
+        return size_of(height, width)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,7 @@ from pib_jax.data.benchmarks.tasks import TASKS, canonical_source, task_named
 from pib_jax.data.checks import report
 from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.data.inspection import inspect_listing
-from pib_jax.data.readers import digits, layouts, synthetic, tfds
+from pib_jax.data.readers import digits, forms, layouts, synthetic, tfds
 from pib_jax.data.readers.arrays import IN_MEMORY
 from pib_jax.data.reading import COLUMN_KEYS, Reading
 from pib_jax.data.splits import EarlierSplit, SplitRule
@@ -116,8 +116,8 @@ def read_listing(
     if source in BUILT_IN or source in TASKS or source.startswith(TFDS_PREFIX):
         reading.refuse_unused(source, *COLUMN_KEYS, "exclude", "group")
         if source in BUILT_IN:
-            return dataclasses.replace(BUILT_IN[source](), reading=reading)
+            return forms.settled(dataclasses.replace(BUILT_IN[source](), reading=reading))
         listing = local.read_task(source, tfds.data_dir(root), manual_dir)
         listing.images.uses_profiles = False
-        return dataclasses.replace(listing, reading=reading)
+        return forms.settled(dataclasses.replace(listing, reading=reading))
     return layouts.read_path(source_path(source), reading)

@@ -31,7 +31,8 @@ def copies_in(dataset: Dataset, known: Dataset, digests: np.ndarray, workers: in
     theirs = known.table[~np.isin(known.table["digest"], dataset.table["digest"])]
     labels, records = np.array(numbers)[theirs["label"]], theirs["record"] + len(dataset.images)
     table = np.concatenate([dataset.table, with_columns(theirs, label=labels, record=records)])
-    joint = Listing(dataset.name, (), "", _Joined(dataset.images, known.images), table)
+    images = _Joined(dataset.images, known.images)
+    joint = Listing(dataset.name, (), "", images, table, outputs=dataset.outputs)
     sketches = np.concatenate([_sketches(dataset, workers), _sketches(known, workers)])
     near = groups.search(joint, sketches, workers)["copy"]
     copy = groups.clusters(len(table), table["pixels"].tolist(), near.tolist())

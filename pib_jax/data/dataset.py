@@ -15,7 +15,7 @@ from pib_jax.data import table as tables
 from pib_jax.data.cache import file_stamp
 from pib_jax.data.images import ImageLike, as_image, read_file, unconverted
 from pib_jax.data.readers.inventory import Inventory
-from pib_jax.data.reading import Reading
+from pib_jax.data.reading import CLASS, Reading
 from pib_jax.data.splits import SplitRule
 from pib_jax.errors import UserError
 
@@ -37,6 +37,8 @@ class StoredSource:
     """The base of the built-in sources, which can also hand out an image as it is stored."""
 
     uses_profiles = True  # A benchmark's published scores are of its pixels without them.
+
+    answers: np.ndarray | None = None  # The table's column, if `labels` are only strata.
 
     def __init__(self, labels: ArrayLike) -> None:
         self.labels = np.ascontiguousarray(labels, np.int32)
@@ -102,6 +104,8 @@ class Subset(StoredSource):
         self.source, self.indices = source, np.array(indices, np.int64)
         super().__init__(source.labels[self.indices] if labels is None else labels)
         self.uses_profiles = not isinstance(source, StoredSource) or source.uses_profiles
+        if isinstance(source, StoredSource) and source.answers is not None:
+            self.answers = source.answers[self.indices]
 
     def name(self, index: int) -> str:
         return self.source.name(int(self.indices[index]))
@@ -145,10 +149,25 @@ class _Images:
     root: Path | None = None  # A stored table names its images relative to this folder.
     official: bool = False  # Whether these are a benchmark's own splits.
     group_name: str = ""  # What the images of one given group share, such as a column.
+    form: str = CLASS  # Of its labels.
+    # The names in its sets, or the name of its number. `classes` are then strata: coarse kinds
+    # of image, which splits keep in proportion and checks compare.
+    outputs: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Of what a model of it predicts."""
+        return self.outputs or self.classes
+
+    def answers(self, rows: np.ndarray) -> list[str]:
+        """Each row's label, as a table would give it."""
+        return [text or self.classes[label] for text, label in rows[["answer", "label"]].tolist()]
 
     def source(self, rows: np.ndarray) -> StoredSource:
         """The images of some rows of the table."""
-        return Subset(self.images, rows["record"], rows["label"])
+        source = Subset(self.images, rows["record"], rows["label"])
+        source.answers = rows["answer"].copy() if self.outputs else None
+        return source
 
     def relative_paths(self, rows: np.ndarray) -> list[str]:
         return [path.removeprefix(f"{self.root}{os.sep}") for path in rows["path"]]
@@ -163,6 +182,7 @@ class Listing(_Images):
     inventory: Inventory | None = None  # Of the user's own files.
     reading: Reading = dataclasses.field(default_factory=Reading)
     inferred: tuple[str, ...] = ()  # What the images of the groups that nobody declared share.
+    label_column: str = ""  # Its header.
     hard_cases: frozenset[str] = frozenset()  # Paths of images that would bias a score.
 
     @property
@@ -251,7 +271,8 @@ class Dataset(_Images):
         """A number for each image. Images that share one are not independent."""
         return self.rows[split]["group"].copy() if self.is_own else None
 
-    def train_and_val(self) -> Source:
-        """All that may choose a setting. A `trainval` list of the user's can hold other images."""
-        rows = [self.rows[split] for split in ("train", "val") if split in self.rows]
-        return self.source(np.concatenate(rows)) if len(rows) > 1 else self.splits["train"]
+    def train_and_val(self) -> np.ndarray:
+        """The rows that may choose a setting. A `trainval` list can hold other images."""
+        return np.concatenate(
+            [self.rows[split] for split in ("train", "val") if split in self.rows]
+        )

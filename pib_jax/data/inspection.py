@@ -11,6 +11,7 @@ from pib_jax.data.checks import anomalies, groups, sensor, shortcuts, subjects
 from pib_jax.data.checks.report import Inspection
 from pib_jax.data.checks.scan import Scan, scan_listing
 from pib_jax.data.dataset import Dataset, Listing
+from pib_jax.data.readers import forms
 from pib_jax.data.readers.text import ClassMatcher
 from pib_jax.data.reading import NONE, Caution, caution, collecting_remarks
 from pib_jax.data.table import UNSPLIT, with_columns
@@ -31,7 +32,7 @@ def inspect_listing(
 ) -> Inspection:
     """Checks every image, and draws the splits that are missing. See `catalog.open_dataset`."""
     if classes is not None:
-        listing = _match_classes(listing, tuple(classes))
+        listing = (forms.for_model if listing.outputs else _match_classes)(listing, tuple(classes))
     elif listing.not_in_train:
         name, place = next(iter(listing.not_in_train.items()))
         known = (other for other in listing.classes if other not in listing.not_in_train)
@@ -54,7 +55,7 @@ def inspect_listing(
         if listing.is_own and len(found.table):
             found = _grouped(found, scan.facts if sketches else None, workers)
             anomalies.about_pixels(found.table, given)
-            anomalies.about_labels(found.table, found.classes)
+            anomalies.about_labels(found)
             shortcuts.about_shortcuts(found.table, found.classes)
         chosen = np.where(found.table["given_split"] == UNSPLIT, "test", found.table["given_split"])
         usual = _missing_splits(found.table, rule)
@@ -72,8 +73,8 @@ def inspect_listing(
         dataset = cross_validation.with_folds(dataset, folds, rule.seed, earlier, found.hard_cases)
     cautions = (*(str(one) for one in remarks if isinstance(one, Caution)), *_conflicts(dataset))
     dataset = dataclasses.replace(dataset, grouping=_grouping(found), cautions=cautions)
-    guessed = listing.variant == "manifest" and not given.label_column
-    doubt = anomalies.why_no_classes(found.table, found.classes) if guessed else ""
+    guessed = listing.variant == "manifest" and not (given.label_column or given.form)
+    doubt = anomalies.why_no_classes(found.classes) if guessed and not found.outputs else ""
     return Inspection(dataset, unreadable, found.inventory, remarks, scan.facts, doubt)
 
 
@@ -98,7 +99,12 @@ def _grouped(listing: Listing, sketches: np.ndarray | None, workers: int) -> Lis
         near = dict(zip(listing.table["digest"].tolist(), likeness["copy"].tolist(), strict=True))
     listing, told = groups.with_groups(listing, near), listing.reading.group
     in_python = listing.group_name and not listing.inventory
-    if in_python or (told and not told.lower().endswith(".csv")):
+    # Strata cannot tell a subject from a kind of thing, so beside them a table's groups stand.
+    if (
+        in_python
+        or (listing.outputs and listing.group_name)
+        or (told and not told.lower().endswith(".csv"))
+    ):
         return listing
     return subjects.with_inferred_groups(listing, likeness)
 

@@ -13,10 +13,13 @@ NONE = "none"
 FOLDERS = "folders"
 """For `label_column`: the folders are the classes, whatever a table says."""
 
+CLASS, GRADE, SET, NUMBER = "class", "grade", "set", "number"
+"""The forms of a label: one name, one of some ordered names, any number of names, or a number."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
-    # These seven are the keys of the same names under `data`.
+    # These eight are the keys of the same names under `data`.
     path_column: str = ""
     label_column: str = ""
     split_column: str = ""
@@ -24,6 +27,9 @@ class Reading:
     exclude: tuple[str, ...] = ()
     pixel_range: tuple[float, ...] = ()
     near_copies: bool = True
+    grades: tuple[str, ...] = ()
+    form: str = ""  # Of the labels. If it is empty, they tell.
+    only_tables: bool = False  # Whether no class folders could give the labels instead.
 
     optional: bool = False  # The keys were meant for other data, so they need not fit this.
 
@@ -43,7 +49,7 @@ class Reading:
 
 
 COLUMN_KEYS = ("path_column", "label_column", "split_column")
-KEYS = (*COLUMN_KEYS, "group", "exclude", "pixel_range", "near_copies")
+KEYS = (*COLUMN_KEYS, "group", "exclude", "pixel_range", "near_copies", "grades")
 
 _collected = contextvars.ContextVar[list[str] | None]("remarks", default=None)
 

@@ -76,7 +76,7 @@ def _unlisted(listing: Listing) -> dict[str, list[str]]:
 def digest_of_listing(listing: Listing, workers: int) -> str:
     """Of the images, their labels, their given splits and their groups, in any order."""
     table = scan_listing(listing, workers)[0].table
-    labels = np.array(listing.classes)[table["label"]].tolist()
+    labels = listing.answers(table)
     rows = sorted(zip(table[["digest", "given_split"]].tolist(), labels, strict=True))
     return cache.digest(repr(rows) + _digest_of_groups(listing)).hex()
 
@@ -195,11 +195,10 @@ def _check_beside(stored: Dataset, read: Callable[[], Listing]) -> None:
             raise
         return
     if not stored.variant == listing.variant == "folders":
-        old, new = ([*map(class_key, one.classes)] for one in (stored, listing))
-        labels = dict(stored.table[["path", "label"]].tolist())
-        rows = zip(listing.relative_paths(listing.table), listing.table["label"], strict=True)
-        for path, label in rows:
-            if path in labels and old[labels[path]] != new[label]:
+        old, new = (map(class_key, one.answers(one.table)) for one in (stored, listing))
+        labels = dict(zip(stored.table["path"], old, strict=True))
+        for path, label in zip(listing.relative_paths(listing.table), new, strict=True):
+            if labels.get(path, label) != label:
                 raise DataChangedError(f"some labels have been replaced, such as {path}")
     Growth.ANY.admit(listing.table["path"][_at_new_paths(stored, listing)].tolist())
 
@@ -212,11 +211,11 @@ def _at_new_paths(stored: Dataset, listing: Listing) -> np.ndarray:
 def _by_digests(stored: Dataset, listing: Listing) -> tuple[Dataset, np.ndarray]:
     """Finds each image by its digest, label and given split. Also marks the listing's others."""
     known = {name: number for number, name in enumerate(stored.classes)}
-    if known.keys() - set(listing.classes):
+    if known.keys() - set(listing.classes) and not stored.outputs:
         require_classes(stored.classes, listing.classes)
     numbers = np.array([known.get(name, -1) for name in listing.classes])
     old, new = stored.table, with_columns(listing.table, label=numbers[listing.table["label"]])
-    key = ["given_split", "digest", "label"]
+    key = ["given_split", "digest", "answer" if stored.outputs else "label"]
     free: dict[object, collections.deque[int]] = collections.defaultdict(collections.deque)
     for index, row in enumerate(new[key].tolist()):
         free[row].append(index)
@@ -236,7 +235,7 @@ def _given_sizes(table: np.ndarray, stored: Dataset) -> collections.Counter[str]
 
 def _require_only_unsplit(stored: Dataset, listing: Listing, added: np.ndarray) -> None:
     gained = {listing.classes[label] for label in np.unique(added["label"])}
-    require_classes(stored.classes, [*stored.classes, *gained])
+    require_classes(stored.names, [*stored.names, *(listing.outputs or gained)])
     before = _given_sizes(stored.table, stored)
     require_sizes(before, before + _given_sizes(added, stored))
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from pib_jax.data.cache import digest
 from pib_jax.data.dataset import Dataset
+from pib_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
 
@@ -18,6 +19,8 @@ def ranked_in_class(labels: np.ndarray, lots: np.ndarray) -> tuple[np.ndarray, n
 
 def with_shots(dataset: Dataset, shots: int, seed: int) -> Dataset:
     """The draw follows from the images themselves, and a seed's larger draws hold its smaller."""
+    if dataset.outputs:
+        raise UserError(f"data.shots counts images in each class, and {dataset.name} has none.")
     table = dataset.table
     lots = np.array([digest(b"shots %d " % seed + one) for one in table["digest"].tolist()])
 

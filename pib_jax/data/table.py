@@ -36,7 +36,8 @@ ROW = np.dtype(
         ("path", "O"),  # Or the record's name in a container.
         ("record", "<i8"),  # Its index in the source that holds the images.
         ("column", "O"),  # Of the Parquet file that holds the image itself.
-        ("label", "<i4"),
+        ("label", "<i4"),  # Its class; or where it has an `answer`, its stratum.
+        ("answer", "O"),  # A number or a set of names, as text. Empty for a class.
         ("given_group", "O"),  # By a column or a pattern. An empty one joins no group.
         ("given_split", "U8"),  # By the source: one of SPLITS, trainval or UNSPLIT.
         ("base_split", "U8"),  # Once the missing splits are drawn.
@@ -52,6 +53,7 @@ ROW = np.dtype(
 
 def new_table(path: Sequence[str], **columns: Any) -> np.ndarray:
     blank = {"record": np.arange(len(path)), "column": "", "given_group": "", "fold": -1}
+    blank["answer"] = ""
     return with_columns(np.zeros(len(path), ROW), path=path, **blank | columns)
 
 
@@ -86,6 +88,7 @@ def fingerprint(classes: Sequence[str], table: np.ndarray) -> str:
     for split, rows in by_split(in_splits(table, table["base_split"])).items():
         total.update(f"{split} {len(rows)}".encode())
         total.update(rows["digest"].tobytes() + rows["label"].tobytes())
+        total.update("\n".join(filter(None, rows["answer"])).encode(errors="surrogatepass"))
     return total.hexdigest()[:32]
 
 

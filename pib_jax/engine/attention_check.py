@@ -44,8 +44,8 @@ def fused_shapes(model: Classifier, images: int) -> tuple[Shape, ...]:
     """What a ViT and its bare backbone ask of the fused kernel."""
     vit, tuning = model.architecture, model.tuning
     assert isinstance(vit, ViTSpec)
-    bare = math.prod(model.input.grid(vit.patch)) + vit.prefix_tokens
-    tokens = bare + tuning.shallow_length
+    bare = math.prod(model.input.tile.grid(vit.patch)) + vit.prefix_tokens
+    tokens, images = bare + tuning.shallow_length, images * model.input.tile_count
     lengths = {
         (bare, bare),
         *((tokens, tokens + tuning.prompt_length(i)) for i in range(vit.depth)),

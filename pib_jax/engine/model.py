@@ -68,9 +68,14 @@ class Engine:
         model = dataclasses.replace(self.model, tuning=tuning, head=None)
         return dataclasses.replace(self, model=model), model.init(0)
 
-    def predict(self, trainable: Tree, batches: Iterable[Batch]) -> Iterator[Predictions]:
-        """For each batch of this process's share, the predictions of the whole batch."""
-        step = make_eval_step(self.model, self.devices)
+    def predict(
+        self, trainable: Tree, batches: Iterable[Batch], patches: bool = False
+    ) -> Iterator[Predictions]:
+        """For each batch of this process's share, the predictions of the whole batch.
+
+        With `patches`, what a patch head reads takes the logits' place, in float16.
+        """
+        step = make_eval_step(self.model, self.devices, patches)
         frozen, weights = self.frozen, self.devices.place(trainable)
         pending: collections.deque[Any] = collections.deque()
         for batch in batches:
@@ -94,12 +99,13 @@ def _real_rows(result: Tree) -> Predictions:
 
 
 @functools.lru_cache(maxsize=8)
-def make_eval_step(model: Classifier, devices: Devices) -> Any:
+def make_eval_step(model: Classifier, devices: Devices, patches: bool = False) -> Any:
     """`(frozen, trainable, batch) -> (logits, features, labels, mask)`, of the global batch."""
 
     def eval_step(frozen: Tree, trainable: Tree, batch: Batch) -> tuple[jax.Array, ...]:
         output = model.apply(frozen, trainable, batch.image, pooled_only=True)
-        rows = (output.logits, output.features, batch.label, batch.mask)
+        first = model.patches(output.layers[-1]).astype(np.float16) if patches else output.logits
+        rows = (first, output.features, batch.label, batch.mask)
         return jax.lax.all_gather(rows, AXIS, tiled=True)
 
     return devices.pmap(eval_step, in_axes=(None, None, 0))

@@ -1,5 +1,6 @@
 """Scores in which a group of images, such as a part's photos, gets one verdict."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,8 +15,9 @@ from pib_jax.errors import UserError
 from pib_jax.evaluation import operating_point, verdicts
 from pib_jax.evaluation.operating_point import Positives
 from pib_jax.store.thresholds import Thresholds
-from pib_jax.targets import rates
-from pib_jax.targets.classification import ClassScores, probabilities
+from pib_jax.targets.answers import verdict
+from pib_jax.targets.base import S
+from pib_jax.targets.classification import probabilities
 
 OWN = "own"
 """Stands for the groups that were kept together in a split."""
@@ -64,46 +66,36 @@ def whole_and_new(
     return numbers[here], new
 
 
-def combined(scores: ClassScores, numbers: np.ndarray, target: Positives | None) -> ClassScores:
-    """A row for each group, with its images' mean probabilities.
-
-    A flaw may show in only one photo. So a group has the label that is to be caught if any of its
-    images has, and among several the rarest.
-    """
-    from scipy import special
-
-    logs = special.log_softmax(scores.logits.astype(np.float64) / scores.temperature, axis=1)
-    rank = np.bincount(scores.labels)[scores.labels]
-    if target:
-        rank = np.where(target.among(scores.labels), rank, rank + len(rank))
+def combined(scores: S, numbers: np.ndarray, target: Positives | None = None) -> S:
+    """A row for each group. It has the label that is to be caught if any of its images has."""
     rows, foreign = members(numbers), scores.foreign
-    return ClassScores(
-        np.array([special.logsumexp(logs[some], axis=0, b=1 / len(some)) for some in rows]),
-        np.array([scores.labels[some[rank[some].argmin()]] for some in rows]),
+    wanted = [target.among(scores.labels)] if target else []
+    logits, labels = scores.of_groups(rows, *wanted)
+    return dataclasses.replace(
+        scores,
+        logits=logits,
+        labels=labels,
+        temperature=1.0,
         groups=None if scores.groups is None else scores.groups[[some[0] for some in rows]],
         foreign=None if foreign is None else np.array([foreign[some].any() for some in rows]),
-        folds=scores.folds,
+        balanced=False,
+        counted=None,
     )
 
 
 def summary(
-    scores: ClassScores, numbers: np.ndarray, thresholds: Thresholds, classes: Sequence[str]
+    scores: Any, numbers: np.ndarray, thresholds: Thresholds, classes: Sequence[str]
 ) -> dict[str, Any]:
     """What `evaluate` reports of the groups."""
     point = thresholds["operating_point"]
     groups = combined(scores, numbers, target := Positives.of(point, classes) if point else None)
-    found = {
-        "count": len(groups.labels),
-        "accuracy": groups.accuracy,
-        "interval": list(rates.interval(groups.right, groups.groups, groups.folds)),
-        "balanced_accuracy": groups.balanced_accuracy,
-    }
+    found = {"count": len(groups.labels), **groups.summary()}
     if point and target:
         chances = probabilities(scores.logits, scores.temperature)
         each, marks = operating_point.labels_at(scores, point, classes), scores.foreign
         parts = (
             (chances[r], each[r], None if marks is None else marks[r]) for r in members(numbers)
         )
-        labels = np.array([verdicts.verdict(*part, thresholds, classes).label for part in parts])
+        labels = np.array([verdict(*part, thresholds, classes).label for part in parts])
         found["operating_point"] = operating_point.cost(groups, target, labels)
     return found

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from pib_jax.evaluation.score_text import of_accuracy, of_interval
+from pib_jax.evaluation.score_text import of_accuracy
 from pib_jax.pages.names import shown
-from pib_jax.store.headline import SPLIT_NAMES, measure_name
+from pib_jax.store.headline import MEASURES, SPLIT_NAMES, measure_name, show, show_merit
 from pib_jax.store.result import (
     PARENT_FILE,
     Overlap,
@@ -13,6 +13,7 @@ from pib_jax.store.result import (
     first_blocks,
     method_of,
 )
+from pib_jax.targets.rates import of_interval
 
 _PROBE_ALONE = " For that probe as a model, add --config.train.probe_only=True in a new --workdir."
 
@@ -39,7 +40,8 @@ def of_model(result: Result) -> str:
     backbone = result["backbone"]
     return (
         f"The model is {method_of(result)} on {shown(backbone['name'])}"
-        f"{first_blocks(result)} (licence: {backbone['licence']}) at {result['image_size']} px. "
+        f"{first_blocks(result)} (licence: {backbone['licence']}) at {result['image_size']} px"
+        f"{', with a patch head' * ('patch_head' in result)}. "
         f"The run kept {_kept(result)}."
     )
 
@@ -77,18 +79,23 @@ def overlap_warnings(overlaps: Sequence[Overlap], scored: str | None) -> list[st
 
 
 def _validation(result: Result) -> str:
+    measure, score = result["headline"]["measure"], result["val_score"]
+    if result["val_accuracy"] is None and score is not None:
+        return f"{measure_name(measure)} {show_merit(measure, score, 2)}"
     if "folds" in result:
         return f"{result['val_accuracy']:.2f}% in {result['folds']} folds"
     images, leaked = result["data"]["images"].get("val", 0), _leaked(result, "val")
     text = of_accuracy(result["val_accuracy"], images) + ", leaks included" * bool(leaked)
-    if (score := result["val_score"]) == result["val_accuracy"]:
+    if score is None or score == result["val_accuracy"]:
         return text
-    name = measure_name(result["headline"]["measure"]) + " without them" * (0 < leaked < images)
-    return f"{text}; selected on its {name}, {score:.2f}%"
+    name = measure_name(measure) + " without them" * (0 < leaked < images)
+    return f"{text}; selected on its {name}, {show(measure, score, 2)}"
 
 
 def _test(result: Result) -> str:
-    if result["headline"]["split"] == "folds":
+    if result["headline"]["split"] == "folds" or (
+        "scores" in result and not result["test_accuracy"]
+    ):
         return ""
     text = of_accuracy(result["test_accuracy"], images := result["test_images"])
     if (balanced := result["test_balanced_accuracy"]) is None:
@@ -107,13 +114,14 @@ def _kept(result: Result) -> str:
     where = f"on the {SPLIT_NAMES['folds' if 'folds' in result else 'val']} images"
     if result["model"]["file"] == PARENT_FILE:
         return f"the linear probe that it started from, which nothing beat {where}"
+    probe = "patch head" if "patch_head" in result else "linear probe"
     if kept == "probe" and not result["epochs"]:
-        return "a linear probe, with no tuning"
+        return f"a {probe}, with no tuning"
     if kept == "probe":
-        return (
-            f"the linear probe, because tuning scored less {where} "
-            f"({result.get('beaten_val_score', result['beaten_val_accuracy']):.2f}%)"
-        )
+        beaten = result.get("beaten_val_score", result.get("beaten_val_accuracy", 0))
+        score = show_merit(measure := result["headline"]["measure"], beaten, 2)
+        less = "less" if MEASURES[measure].sign > 0 else "worse"
+        return f"the {probe}, because tuning scored {less} {where} ({score})"
     if kept == "start":
         start = "model" if result.get("started_from") else "linear probe"
         why = f", because no epoch of tuning beat that {where}"
@@ -126,18 +134,20 @@ def _verdict(result: Result, probe: ProbeComparison) -> str:
     headline, theirs = result["headline"], probe["score"]
     if theirs is None or headline["value"] is None:
         return ""
-    won = headline["value"] > theirs
+    won = MEASURES[measure := headline["measure"]].sign * (headline["value"] - theirs) > 0
     text = (
         f"Tuning {'beat' if won else 'did not beat'} a linear probe, whose "
         f"{measure_name(headline['measure'])} on those {SPLIT_NAMES[probe['split']]} images is "
-        f"{theirs:.2f}%."
+        f"{show(measure, theirs, 2)}."
     )
     wins, losses = probe["only_tuned_right"], probe["only_probe_right"]
     if probe["split"] == "val":
         text += " These images also chose the epoch, which favours tuning."
     elif "balanced_p_value" in probe and headline["value"] != theirs:
         text += f" That gap {_weight(probe['balanced_p_value'])}."
-    elif headline["measure"] == "accuracy" and probe["unit"] and wins != losses:
+    elif "scores" in result:
+        text += f" That gap {_weight(probe['p_value'])}."
+    elif measure == "accuracy" and probe["unit"] and wins != losses:
         counts = f"alone gets {wins} right and the probe alone {losses}"
         if probe["unit"] == "groups":
             counts = f"does better on {wins} groups of images and the probe on {losses}"

@@ -5,7 +5,7 @@ import functools
 import io
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -29,18 +29,20 @@ class Neighbour(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Explanation:
     path: str | None  # None for an image in memory.
-    label: str
+    label: Any  # As `Model.predict` gives it,
+    text: str  # and as a table does.
     confidence: float
     foreign: bool | None
-    explained: str  # The class that the heat map is for,
-    probability: float  # and its probability.
-    pixels: np.ndarray = dataclasses.field(repr=False)  # uint8 [size, size, 3], as the model saw.
-    heat: np.ndarray = dataclasses.field(repr=False)  # float32 [size, size], from 0 to 1.
+    explained: str  # The class, label or number that the heat map is for,
+    probability: float  # and its probability. A number's is NaN.
+    pixels: np.ndarray = dataclasses.field(repr=False)  # uint8, as the model saw them.
+    heat: np.ndarray = dataclasses.field(repr=False)  # [height, width], from 0 to 1.
     nearest: tuple[Neighbour, ...]
 
     def picture(self, side: int = _PICTURE) -> Image.Image:
-        """The image, dimmed where it is cold and glowing where it is hot."""
-        size, smooth = (side, side), Image.Resampling.BICUBIC
+        """The image, dimmed where it is cold and glowing where it is hot. `side` is the longer."""
+        width, height = (max(side * n // max(self.heat.shape), 1) for n in self.heat.shape[::-1])
+        size, smooth = (width, height), Image.Resampling.BICUBIC
         grey = np.asarray(Image.fromarray(self.pixels).convert("L").resize(size, smooth))[..., None]
         heat = np.asarray(Image.fromarray(self.heat).resize(size, smooth)).clip(0, 1)[..., None]
         glow = 0.7 * heat**2

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from pib_jax.data.table import FOLDS
 from pib_jax.engine.loading import Loading
 from pib_jax.engine.model import Engine, Predictions
 from pib_jax.evaluation import centres, limits
+from pib_jax.evaluation.patch_probe import pooled_logits
 from pib_jax.evaluation.probe import head_logits
 from pib_jax.store import seals
 from pib_jax.store.checkpoints import named
@@ -68,6 +69,7 @@ class Viewer:
     trainable: Tree
     keep: bool = False  # Caches the decoded images.
     # By split, what `view_all` gave for a model that differs from this one in its head at most.
+    # Under a patch head, the patches take the logits' place.
     known: Mapping[str, Predictions] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
@@ -79,6 +81,12 @@ class Viewer:
         self, dataset: Dataset, split: str, label: str, rows: np.ndarray | None = None
     ) -> Predictions:
         return Predictions.joined(self._view(dataset, split, label, rows))
+
+    def knowing(self, dataset: Dataset, splits: Sequence[str], label: str) -> "Viewer":
+        """So that any head can be tried on these splits without running the backbone again."""
+        views = (self._view(dataset, s, label, None, self.engine.model.by_patch) for s in splits)
+        known = dict(zip(splits, map(Predictions.joined, views), strict=True))
+        return dataclasses.replace(self, known={**self.known, **known})
 
     def build_bank(
         self, dataset: Dataset, split: str, most: int, among: np.ndarray | None = None
@@ -94,7 +102,8 @@ class Viewer:
         names = np.array([source.name(row) for row in rows.tolist()])
         least = float(np.quantile(contrasts, 0.02, method="higher")) / 2
         columns = features, source.labels[rows], names, contents[rows]
-        bank = FeatureBank(*columns, least, self.digest)
+        answers = np.array(dataset.answers(dataset.rows[split][rows])) if dataset.outputs else None
+        bank = FeatureBank(*columns, least, self.digest, answers=answers)
         return centres.summarised(bank, _groups(dataset, bank.contents))
 
     def choose_limit(
@@ -130,11 +139,13 @@ class Viewer:
         for batch, features, contrasts in self._view(dataset, split, label):
             logits.append(batch)
             marks += [detector(features, contrasts)[1]] if detector else []
-        scores = self.target.score(np.concatenate(logits), source.labels, dataset.groups(split))
+        scores = self.target.score(
+            np.concatenate(logits), self.target.truths(source), dataset.groups(split)
+        )
         return dataclasses.replace(scores, foreign=np.concatenate(marks) if marks else None)
 
     def _view(
-        self, dataset: Dataset, split: str, label: str, rows: np.ndarray | None = None
+        self, dataset: Dataset, split: str, label: str, rows: Any = None, patches: bool = False
     ) -> Iterator[Predictions]:
         """The contrast takes the label's place, so that it is gathered from every host."""
         assert split != FOLDS, "The model has learnt from these images."
@@ -142,13 +153,16 @@ class Viewer:
         rows = np.arange(len(source)) if rows is None else rows
         if known := self.known.get(split):
             for part in np.split(rows, range(_KNOWN_BATCH, len(rows), _KNOWN_BATCH)):
-                features = known.features[part]
-                logits = head_logits(self.trainable["head"], features)
+                features, head = known.features[part], self.trainable["head"]
+                if self.engine.model.by_patch:
+                    logits = pooled_logits(head, known.logits[part])
+                else:
+                    logits = head_logits(head, features)
                 yield Predictions(logits, features, known.labels[part])
             return
         source = source if len(rows) == len(source) else Part(source, rows)
         batches = _with_contrast(self.loading.batches(source, label, self.keep))
-        for seen in self.engine.predict(self.trainable, batches):
+        for seen in self.engine.predict(self.trainable, batches, patches):
             yield seen._replace(labels=seen.labels * _CONTRAST_UNIT)
 
 

@@ -22,6 +22,7 @@ from pib_jax.store.folds import OutOfFold
 from pib_jax.store.thresholds import FeatureBank, Thresholds
 from pib_jax.structs import Batch, Tree
 from pib_jax.targets import Target
+from pib_jax.targets.answers import NO_GROUP_POINT, Answers, Verdict
 
 logger = logging.getLogger(__name__)
 
@@ -31,9 +32,9 @@ OnUnreadable = Callable[[int, ImageError], None]
 
 class Classified(NamedTuple):
     number: int  # The image's place among those given.
-    probabilities: np.ndarray  # Calibrated.
+    probabilities: np.ndarray  # As `Target.calibrated` gives them.
     features: np.ndarray
-    label: int  # At the operating point, if there is one.
+    label: Any  # As `Answers.decide` gives it.
     distance: float | None = None  # This and the next need a limit for foreign images.
     foreign: bool | None = None
 
@@ -52,6 +53,10 @@ class Predictor:
     @property
     def classes(self) -> tuple[str, ...]:
         return self.target.names
+
+    @property
+    def answers(self) -> Answers:
+        return self.target.answers(self.thresholds)
 
     @property
     def detector(self) -> foreign.Detector | None:
@@ -74,15 +79,15 @@ class Predictor:
         if detector := self.detector:
             far, caught = detector(features, contrasts)
             found = {"foreign": caught, "distance": far}
-        point = self.thresholds["operating_point"]
-        return {"label": verdicts.decide(chances, point, self.classes, caught), **found}
+        return {"label": self.answers.decide(chances, caught), **found}
 
     def score(self, dataset: Dataset, split: str) -> Any:
         """For `FOLDS`, which only the run's own data has, these are the stored predictions."""
         if split != FOLDS:
             return self.viewer.score(dataset, split, "Scoring", self.detector).at(self.temperature)
         logits, marks = self.stored_answers()
-        scores = self.target.score(logits, dataset.splits[split].labels, dataset.groups(split))
+        truths = self.target.truths(dataset.splits[split])
+        scores = self.target.score(logits, truths, dataset.groups(split))
         return dataclasses.replace(scores, foreign=marks, folds=dataset.folds).at(self.temperature)
 
     def stored_answers(self) -> tuple[np.ndarray, np.ndarray | None]:
@@ -125,10 +130,10 @@ class Predictor:
 
     def combine(
         self, rows: Iterable[Classified], groups: Sequence[Any]
-    ) -> Iterator[tuple[Any, int, verdicts.Verdict]]:
+    ) -> Iterator[tuple[Any, int, Verdict]]:
         """Each group's name, size and verdict. One that lacks the row of an image has none."""
         if self.thresholds["operating_point"] and "group_point" not in self.thresholds:
-            logger.warning("%s", verdicts.NO_GROUP_POINT)
+            logger.warning("%s", NO_GROUP_POINT)
         known = {row.number: (row.probabilities, row.label, row.foreign) for row in rows}
         for name, numbers in verdicts.rows_by_group(groups).items():
             if known.keys() >= {*numbers}:
@@ -136,7 +141,7 @@ class Predictor:
                     np.array, zip(*(known[n] for n in numbers), strict=True)
                 )
                 found = chances, labels, marks if self.detector else None
-                yield name, len(numbers), verdicts.verdict(*found, self.thresholds, self.classes)
+                yield name, len(numbers), self.answers.verdict(*found)
 
     def explain(
         self,
@@ -148,18 +153,22 @@ class Predictor:
         """For each image's own label, or for those given."""
         if not heat.has_heat_maps(self.engine, self.trainable):
             raise UserError("A heat map needs a ViT or a Swin, and this architecture is neither.")
-        rows, classes = list(self.classify(images, on_unreadable)), self.classes
+        rows, answers = list(self.classify(images, on_unreadable)), self.answers
         pixels = [self.loading.transform.read(images[row.number]) for row in rows]
-        chosen = [row.label if labels is None else labels[row.number] for row in rows]
-        maps = heat.heat_maps(self.engine, self.trainable, pixels, chosen)
+        own = (answers.explained(row.probabilities, row.label) for row in rows)
+        chosen = [*own] if labels is None else [labels[row.number] for row in rows]
+        maps = heat.heat_maps(self.engine, self.trainable, pixels, chosen, self.target.evidence)
         return [
             Explanation(
                 path=path_of(images[row.number]),
-                label=classes[row.label],
-                confidence=float(row.probabilities[row.label]),
+                label=answers.label(row.label),
+                text=answers.text(row.label),
+                confidence=answers.confidence(row.probabilities, row.label),
                 foreign=row.foreign,
-                explained=classes[label],
-                probability=float(row.probabilities[label]),
+                explained=self.classes[label],
+                probability=answers.probabilities(row.probabilities).get(
+                    self.classes[label], np.nan
+                ),
                 pixels=seen,
                 heat=hot,
                 nearest=self._nearest(row.features, nearest),
@@ -170,8 +179,11 @@ class Predictor:
     def _nearest(self, features: np.ndarray, count: int) -> tuple[Neighbour, ...]:
         if not (bank := self.bank):
             return ()
+        labels = (
+            np.array(self.classes, object)[bank.labels] if bank.answers is None else bank.answers
+        )
         return tuple(
-            Neighbour(str(bank.names[row]), self.classes[bank.labels[row]], distance)
+            Neighbour(str(bank.names[row]), str(labels[row]), distance)
             for row, distance in foreign.nearest(bank, features, count)
         )
 

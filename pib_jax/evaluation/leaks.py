@@ -9,7 +9,7 @@ from pib_jax.data.checks.groups import overlaps
 from pib_jax.data.dataset import Dataset
 from pib_jax.data.table import FOLDS
 from pib_jax.store.result import Overlap
-from pib_jax.targets.classification import ClassScores
+from pib_jax.targets import Scores
 
 _OF_PARENT = "are known to the model that this one started from"
 _OF_VALIDATION = "have a copy or a group among the validation images"
@@ -22,7 +22,7 @@ class Leaks(NamedTuple):
     kinds: dict[str, np.ndarray]  # Which images, by the end of a sentence about them.
     counted: np.ndarray  # The images that the headline counts.
 
-    def overlaps(self, split: str, scores: ClassScores | None) -> list[Overlap]:
+    def overlaps(self, split: str, scores: Scores | None) -> list[Overlap]:
         """`scores` are those of this split."""
         rest = ~np.any(list(self.kinds.values()), axis=0)
         known = scores and self.kinds and rest.any()

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pib_jax.errors import UserError
-from pib_jax.evaluation.verdicts import decide
 from pib_jax.store.thresholds import LARGEST_LOG_ODDS, Cost, OperatingPoint, Promise
 from pib_jax.targets import rates
+from pib_jax.targets.answers import decide
 from pib_jax.targets.classification import ClassScores, probabilities
 
 USUAL_CONFIDENCE = 0.9

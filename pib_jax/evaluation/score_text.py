@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from pib_jax.evaluation import threshold_text
-from pib_jax.store.headline import SPLIT_NAMES, Headline, measure_name
+from pib_jax.store.headline import MEASURES, SPLIT_NAMES, Headline, measure_name, show
 from pib_jax.store.result import Result, unscored_refit
-from pib_jax.targets import rates
+from pib_jax.targets import Target, rates
 
 _NAMED_CLASSES = 5
 
@@ -40,62 +40,62 @@ def describe_headline(headline: Headline, classes: Sequence[str], data: str = ""
         return "No score, since no held-out images were scored."
     name, left_out = measure_name(headline["measure"]), headline["left_out"]
     images = f"{SPLIT_NAMES[headline['split']]} images" + f" of {data}" * bool(data)
+    measure, on_all = headline["measure"], headline["value_on_all"] or 0.0
+    if headline["value"] is None and headline["images"]:
+        return f"No score, since the {headline['images']:,} {images} cannot give one."
     if headline["value"] is None:
         return (
             f"No score, since none of the {left_out:,} {images} is new to the model. "
-            f"Their {name} of {headline['value_on_all']:.2f}% says little about new images."
+            f"Their {name} of {show(measure, on_all, 2)} says little about new images."
         )
-    text = f"{name.capitalize()} {headline['value']:.2f}% on {headline['images']:,} {images}"
-    text += of_interval(headline["interval"], headline["groups"], headline["images"])
+    text = f"{name.capitalize()} {show(measure, headline['value'], 2)}"
+    text += f" on {headline['images']:,} {images}"
+    text += rates.of_interval(headline["interval"], headline["groups"], headline["images"], measure)
     text += "." if headline["classes"] is None else f", covering {coverage(headline, classes)}."
     if left_out:
         text += (
             f" With the {left_out:,} more that are not new to the model, it would be "
-            f"{headline['value_on_all']:.2f}%."
+            f"{show(measure, on_all, 2)}."
         )
     return text
 
 
 def coverage(headline: Headline, classes: Sequence[str]) -> str:
     covered, total = headline["classes"] or [], headline["model_classes"]
+    kinds = MEASURES[headline["measure"]].covers
     if len(covered) == total:
-        return f"all {total:,} classes"
-    text, missing = f"only {len(covered):,} of the {total:,} classes", set(classes) - set(covered)
+        return f"all {total:,} {kinds}"
+    text, missing = f"only {len(covered):,} of the {total:,} {kinds}", set(classes) - set(covered)
     if 0 < len(missing) < len(covered) and len(missing) <= _NAMED_CLASSES:
         return f"{text} (not {', '.join(sorted(missing))})"
     return text + f" ({', '.join(covered)})" * (len(covered) <= _NAMED_CLASSES)
 
 
-def describe_score(score: dict[str, Any]) -> str:
+def describe_score(score: dict[str, Any], target: Target[Any]) -> str:
     """What `pib evaluate` prints."""
     headline = score["headline"]
-    lines = [describe_headline(headline, [*score["recall"]], score["data"]), *headline["cautions"]]
-    spread = of_interval(score["interval"], score["groups"], score["images"])
-    lines.append(
-        f"On all {score['images']:,} images: accuracy {score['accuracy']:.2f}%{spread}; "
-        f"balanced {score['balanced_accuracy']:.2f}%"
-    )
+    names = [*score.get("recall", target.names)]
+    lines = [describe_headline(headline, names, score["data"]), *headline["cautions"]]
+    first, *more = target.in_words(score)
+    lines += [f"On all {score['images']:,} images: {first}", *more]
     text = "\n".join(lines)
     if "operating_point" in score:
         text += f"\nAt the operating point: {threshold_text.of_cost(score['operating_point'])}"
     if "foreign" in score:
         text += f"\nMarked foreign: {rates.show(score['foreign'])}"
     if groups := score.get("by_group"):
-        text += (
-            f"\nWith one verdict for each of {groups['count']:,} groups: accuracy "
-            f"{groups['accuracy']:.2f}%{of_interval(groups['interval'], 0, 0)}; "
-            f"balanced {groups['balanced_accuracy']:.2f}%"
-        )
+        text += f"\nWith one verdict for each of {groups['count']:,} groups: "
+        text += target.in_words(groups | {"groups": 0, "images": 0})[0]
         if cost := groups.get("operating_point"):
             text += f"\nThose at the operating point: {threshold_text.of_cost(cost)}"
+    if regions := score.get("regions"):
+        text += (
+            f"\nOf {regions['peak_inside']['images']:,} images with a marked region, the heat map "
+            f"peaks inside it for {rates.show(regions['peak_inside'])}. The regions cover "
+            f"{regions['area']:.1f}% of an image, and hold {regions['heat_inside']:.1f}% of its "
+            "heat."
+        )
     return text
-
-
-def of_interval(interval: list[float] | None, groups: int, images: int) -> str:
-    if not interval:
-        return ""
-    counting = f", counting {groups:,} groups" * (groups < images)
-    return f" (95% interval {interval[0]:.1f} to {interval[1]:.1f}{counting})"
 
 
 def of_accuracy(percent: float | None, images: int) -> str:

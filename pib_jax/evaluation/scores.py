@@ -4,13 +4,15 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from pib_jax.data.dataset import Source
 from pib_jax.engine.model import Engine
 from pib_jax.structs import Batch, Tree
 from pib_jax.targets.base import S, Target
 
 
-def score(target: Target[S], engine: Engine, trainable: Tree, batches: Iterable[Batch]) -> S:
-    """The features, which are far larger than the logits, are let go."""
-    rows = [(logits, labels) for logits, _, labels in engine.predict(trainable, batches)]
-    logits, labels = map(np.concatenate, zip(*rows, strict=True))
-    return target.score(logits, labels)
+def score(
+    target: Target[S], engine: Engine, trainable: Tree, batches: Iterable[Batch], source: Source
+) -> S:
+    """`source` has the batches' labels. The features, which are far larger, are let go."""
+    logits = np.concatenate([seen.logits for seen in engine.predict(trainable, batches)])
+    return target.score(logits, target.truths(source))

@@ -8,11 +8,11 @@ from pib_jax.data.readers.arrays import IN_MEMORY
 from pib_jax.data.readers.inventory import counted
 from pib_jax.evaluation import details, threshold_text
 from pib_jax.evaluation.score_text import cautions_of, describe_headline, headline_text
-from pib_jax.store.headline import about_chance
+from pib_jax.store.headline import MEASURES, Headline, about_chance
 from pib_jax.store.result import PARENT_FILE, Result, unscored_refit
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.store.thresholds import Thresholds
-from pib_jax.targets import rates
+from pib_jax.targets import rates, stored_target
 
 _LISTED_CLASSES, _WEAKEST_CLASSES = 6, 3
 _WIDE = 10  # In points. More labels would narrow such an interval.
@@ -24,6 +24,7 @@ def summarise(result: Result, workdir: Path) -> str:
     thresholds = (folder := RunFolder(workdir)).thresholds()
     rows = {
         "Score": [headline_text(result)],
+        "Figures": _figures(result),
         "Classes": [*_classes(result)],
         "Caution": cautions_of(result),
         "Also": [*_other_tests(result)],
@@ -55,6 +56,14 @@ def _in_figures(result: Result, thresholds: Thresholds) -> dict[str, list[str]]:
         **{title: [text] for title, text in details.of_run(result).items()},
         "Leaks": details.overlap_warnings(result.get("overlaps", []), result["headline"]["split"]),
     }
+
+
+def _figures(result: Result) -> list[str]:
+    """Without the headline's own, which they begin with."""
+    if "scores" not in result:
+        return []
+    first, *more = stored_target(result).in_words(result["scores"])
+    return [f"{line[0].upper()}{line[1:]}." for line in (first.partition("; ")[2], *more) if line]
 
 
 def _classes(result: Result) -> Iterator[str]:
@@ -108,7 +117,8 @@ def _trust(result: Result, thresholds: Thresholds) -> Iterator[str]:
 def _model(result: Result) -> str:
     backbone, images = result["backbone"], result["data"]["images"]
     name = f"{backbone['name']} (licence: {backbone['licence']})"
-    text = {"probe": f"A linear probe on {name}", "tuned": f"{name}, tuned"}.get(
+    probe = "A patch head" if "patch_head" in result else "A linear probe"
+    text = {"probe": f"{probe} on {name}", "tuned": f"{name}, tuned"}.get(
         result["model"]["candidate"], f"The starting model on {name}"
     )
     text += f" at {result['image_size']} px"
@@ -117,6 +127,14 @@ def _model(result: Result) -> str:
     if result["epochs"] and result["model"]["candidate"] != "tuned":
         return f"{text}. Tuning did no better."
     return f"{text}, from {images['train']:,} images." if "folds" in result else f"{text}."
+
+
+def _is_wide(headline: Headline) -> bool:
+    """An error's interval is set against the error of guessing."""
+    if not (interval := headline["interval"]):
+        return False
+    whole = 100 if MEASURES[headline["measure"]].percent else headline["chance"] or 1
+    return 100 * (interval[1] - interval[0]) > _WIDE * whole
 
 
 def _next_steps(result: Result, folder: RunFolder, thresholds: Thresholds) -> Iterator[str]:
@@ -136,11 +154,13 @@ def _next_steps(result: Result, folder: RunFolder, thresholds: Thresholds) -> It
     sizes = {name: rate["images"] for name, rate in result.get("class_recall", {}).items()}
     # One class that outnumbers all the others is most likely the normal one.
     usual = max(sizes, key=sizes.__getitem__, default="")
-    rare = headline["measure"] != "accuracy" and 2 * sizes.get(usual, 0) > sum(sizes.values())
+    rare = headline["measure"] == "balanced_accuracy" and 2 * sizes.get(usual, 0) > sum(
+        sizes.values()
+    )
     if rare and not thresholds["operating_point"] and result["val_accuracy"] is not None:
         flag = shlex.quote(f"--all_but={usual}")
         yield f"Miss fewer of the rarer images, for more false alarms: pib threshold {run} {flag}"
-    if (interval := headline["interval"]) and interval[1] - interval[0] > _WIDE:
+    if _is_wide(headline):
         yield f"Find the images to label next: pib suggest {run} UNLABELLED --output=next"
     if not about_chance(headline):
         yield f"Label new images: pib predict {run} PHOTOS --output=labels.csv"

@@ -3,18 +3,21 @@
 import itertools
 import logging
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pib_jax.data.dataset import Dataset, Source, Subset
+from pib_jax.data.dataset import Dataset, Source
 from pib_jax.data.loading.loader import EvalLoader
 from pib_jax.engine.loading import Loading, with_progress
 from pib_jax.engine.model import Engine
-from pib_jax.evaluation.ridge import Ridge
+from pib_jax.evaluation import patch_probe
+from pib_jax.evaluation.ridge import Labels, Ridge
 from pib_jax.models.vit import prefix_tokens
 from pib_jax.structs import Output, Tree
+from pib_jax.targets import Criterion, kind_of
 
 logger = logging.getLogger(__name__)
 
@@ -29,24 +32,35 @@ _DEPTH_CLASSES = 12  # With more, too few images of each would be left.
 _LEAST_DEPTH_IMAGES = 64
 _WORTHWHILE_GAIN = 0.1  # In the share of the labels' variance that a probe explains,
 _WORTHWHILE_SHARE = 0.25  # or of what it left unexplained.
+_PATCH_FOLDS = 3
+_PATCH_GAIN = (
+    0.75  # The most of a whole-image head's loss that a patch head may have, to be worth it.
+)
 _LARGEST_BATCH = 64  # One device takes the whole batch here.
 
 
-def sample(dataset: Dataset, images: int, classes: int | None = None) -> Source:
+class Sample(NamedTuple):
+    source: Source
+    labels: Labels
+
+
+def sample(dataset: Dataset, images: int, classes: int | None = None) -> Sample:
     """Training and validation images: as many of each class as can be, so a rare one has its say.
 
     With `classes`, they come from only so many of the larger classes.
     """
     pool, rng = dataset.train_and_val(), np.random.default_rng(0)
-    order = rng.permutation(len(pool))
-    by_class = [order[pool.labels[order] == label] for label in np.unique(pool.labels)]
+    order, labels = rng.permutation(len(pool)), pool["label"]
+    by_class = [order[labels[order] == label] for label in np.unique(labels)]
     if classes:
         by_class = [by_class[index] for index in rng.permutation(len(by_class))]
         by_class = sorted(by_class, key=lambda one: -min(len(one), images // classes))[:classes]
     dealt = [
         index for row in itertools.zip_longest(*by_class) for index in row if index is not None
     ]
-    return Subset(pool, dealt[:images])
+    source, target = dataset.source(rows := pool[dealt[:images]]), kind_of(dataset).of(dataset)
+    groups = rows["group"] if dataset.is_own else None
+    return Sample(source, Labels(source.labels, groups, target.as_columns(target.truths(source))))
 
 
 def embedder(
@@ -84,7 +98,8 @@ def late_blocks_help(dataset: Dataset, engine: Engine, loading: Loading) -> bool
 
     It does where they are kinds of things, which the backbone knows. In doubt, the answer is yes.
     """
-    source, architecture = sample(dataset, DEPTH_IMAGES, _DEPTH_CLASSES), engine.model.architecture
+    source, labels = sample(dataset, DEPTH_IMAGES, _DEPTH_CLASSES)
+    architecture = engine.model.architecture
     if len(source) < _LEAST_DEPTH_IMAGES:
         return True
 
@@ -95,7 +110,7 @@ def late_blocks_help(dataset: Dataset, engine: Engine, loading: Loading) -> bool
         return jnp.concatenate([tokens[:, :, 0], patches.mean(axis=2)], axis=-1)
 
     features = embedder(engine, loading, source, "Choosing the blocks", read)(lambda same: same)
-    middle, last = (Ridge(features[:, which], source.labels).explained for which in (0, 1))
+    middle, last = (Ridge(features[:, which], labels).explained for which in (0, 1))
     helps = last - middle > min(_WORTHWHILE_GAIN, _WORTHWHILE_SHARE * (1 - middle))
     logger.debug(
         "Explained variance: %.2f from the middle block, %.2f from the last.", middle, last
@@ -104,4 +119,37 @@ def late_blocks_help(dataset: Dataset, engine: Engine, loading: Loading) -> bool
         logger.info("The backbone already knows such images, so the time goes to larger ones.")
     else:
         logger.info("The backbone has yet to learn such images, so the time goes to more steps.")
+    return helps
+
+
+def patches_help(dataset: Dataset, engine: Engine, loading: Loading) -> bool:
+    """Whether a patch head does much better than a head on the mean of the same patches.
+
+    It does where a small part of the image decides. In doubt, the answer is yes.
+    """
+    source, labels = sample(dataset, DEPTH_IMAGES, _DEPTH_CLASSES)
+    groups = np.arange(len(source)) if labels.groups is None else labels.groups
+    _, first, numbers = np.unique(groups, return_index=True, return_inverse=True)
+    if len(source) < _LEAST_DEPTH_IMAGES or len(first) < _PATCH_FOLDS:
+        return True
+    turns = np.argsort(np.argsort(source.labels[first], kind="stable"))  # So classes are spread.
+    held = turns[numbers] % _PATCH_FOLDS == np.arange(_PATCH_FOLDS)[:, None]
+    target = kind_of(dataset).of(dataset)
+    truths = target.truths(source)
+
+    def loss(patches: np.ndarray) -> float:
+        logits = np.zeros((len(source), target.outputs), np.float32)
+        heads = patch_probe.fit_heads(target, patches, truths, ~held, True)
+        for head, rows in zip(heads, held, strict=True):
+            logits[rows] = patch_probe.pooled_logits(head, patches[rows])
+        return float(Criterion(balanced=True)(target.score(logits, truths)).calibrated_loss)
+
+    def read(output: Output) -> jax.Array:
+        return engine.model.patches(output.layers[-1])
+
+    patches = embedder(engine, loading, source, "Looking for small details", read)(lambda x: x)
+    by_patch, whole = loss(patches), loss(patches.mean(axis=(1, 2), keepdims=True))
+    logger.debug("Loss: %.3f by patch, and %.3f from the patches' mean.", by_patch, whole)
+    if helps := by_patch < _PATCH_GAIN * whole:
+        logger.info("Small parts of the images decide, so a patch head gets large images.")
     return helps

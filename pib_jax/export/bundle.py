@@ -1,4 +1,4 @@
-"""Writes an export, and puts it in place only if it gives the run's own probabilities."""
+"""Writes an export, and puts it in place only if it gives the run's own predictions."""
 
 import dataclasses
 import json
@@ -28,9 +28,9 @@ from pib_jax.export.description import describe
 from pib_jax.export.fold import CannotFoldError, Folded, fold, outputs_of
 from pib_jax.export.model_card import model_card
 from pib_jax.export.request import FILES, INT8_FILE, PAGES
-from pib_jax.models.classifier import Head
 from pib_jax.pipeline.restore import TrainedRun
 from pib_jax.storage import scratch_folder, write_json, write_text
+from pib_jax.structs import Tree
 
 logger = logging.getLogger(__name__)
 
@@ -64,11 +64,12 @@ def export(
         logger.warning("%s", lack)
     images = _test_images()
     pixels = np.stack([run.loading.transform.evaluate(image) for image in images])
-    expected, features = jax.device_get(jax.jit(outputs_of, static_argnums=0)(*original, pixels))
+    own = jax.device_get(jax.jit(outputs_of, static_argnums=0)(*original, pixels))
+    expected = run.predictor.target.calibrated(own.pop("logits"), 1.0).astype(np.float32)
 
     with scratch_folder(output, FILES + PAGES) as scratch:
         if as_onnx:
-            card |= _write_onnx(run, folded, scratch, card, pixels, expected, features)
+            card |= _write_onnx(run, folded, scratch, card, (pixels, expected), own)
         if dataset:
             card["int8"] = _write_int8(run, scratch, dataset, tolerance)
         if as_onnx and "onnx" not in formats:
@@ -98,41 +99,34 @@ def _put_in_place(scratch: Path, output: Path) -> None:
 
 
 def _in_float32(run: TrainedRun) -> Folded:
-    """The run's model as it was trained, with the temperature inside its head."""
-    model, backbone = run.engine.model, run.engine.backbone
-    head, temperature = run.trainable["head"], np.float32(run.temperature)
-    if model.head:
-        model = dataclasses.replace(model, head=_Tempered(model.head, temperature))
-    else:
-        head = jax.tree.map(lambda weights: weights / temperature, head)
-    trainable = {**run.trainable, "head": head}
-    return Folded(model.in_float32(), backbone.params_for(model.input), trainable)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Tempered:
-    head: Head
-    temperature: np.float32
-
-    def init(self, key: jax.Array, features: int, outputs: int) -> Any:
-        return self.head.init(key, features, outputs)
-
-    def apply(self, weights: Any, features: jax.Array) -> jax.Array:
-        return self.head.apply(weights, features) / self.temperature
+    """The run's model as it was trained, with the temperature inside."""
+    model = dataclasses.replace(run.engine.model.in_float32(), temperature=run.temperature)
+    return Folded(model, run.engine.backbone.params_for(model.input), run.trainable)
 
 
 def _write_onnx(
-    run: TrainedRun, folded: Folded, folder: Path, card: dict[str, Any], *cases: np.ndarray
+    run: TrainedRun, folded: Folded, folder: Path, card: dict[str, Any], cases: Any, others: Tree
 ) -> dict[str, Any]:
-    """`cases` are pixels, and their probabilities and features. Returns more of `model.json`."""
+    """`cases` are pixels and their values, and `others` their outputs by name.
+
+    Returns more of `model.json`.
+    """
     import onnx
     import onnxruntime
 
     from pib_jax.export import onnx_model
 
     logger.info("Writing and checking model.onnx.")
-    model, (pixels, chances, features) = onnx_model.build(folded, run.predictor), cases
-    carried = ("format_version", "classes", "image_size", "preprocessing", "backbone", "thresholds")
+    model, (pixels, chances) = onnx_model.build(folded, run.predictor), cases
+    carried: tuple[str, ...] = (
+        "format_version",
+        "classes",
+        "image_size",
+        "preprocessing",
+        "backbone",
+        "thresholds",
+    )
+    carried += ("target", "target_state")
     onnx.helper.set_model_props(model, {key: json.dumps(card[key]) for key in carried})
     onnx.save(model, path := folder / "model.onnx")
     onnx.checker.check_model(path, full_check=True)
@@ -143,10 +137,12 @@ def _write_onnx(
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     names = [one.name for one in session.get_outputs()]
     got = dict(zip(names, session.run(None, {onnx_model.INPUT: pixels}), strict=True))
-    error = _check_parity("onnx", got["probabilities"], chances)
-    gaps = [np.abs(got["embedding"] - features).max() / np.abs(features).max()]
+    error = _check_parity("onnx", got[names[0]], chances)
+    gaps = [np.abs(got[k] - one).max() / max(np.abs(one).max(), 1e-6) for k, one in others.items()]
     if detector := run.predictor.detector:
-        gaps.append(np.abs(got["distance"] - centres.distances(detector.summary, features)).max())
+        gaps.append(
+            np.abs(got["distance"] - centres.distances(detector.summary, others["embedding"])).max()
+        )
     if not np.max(gaps) <= _FEATURE_TOLERANCE:
         raise _mismatch("onnx", "features", np.max(gaps))
     return {"parity": {"onnx": error}, "outputs": names, "web_runtime": request.WEB_RUNTIME}
@@ -175,11 +171,12 @@ def standalone_script() -> str:
 
 
 def _check_parity(kind: str, got: np.ndarray, expected: np.ndarray) -> float:
-    """The largest difference in a probability."""
-    error = float(np.abs(got - expected).max())
-    logs = np.log(np.maximum([got, expected], 1e-20))
+    """The largest difference in a probability; or in a number, as a share of the largest."""
+    got, expected = got[known := ~np.isnan(expected)], expected[known]
+    error = float(np.abs(got - expected).max() / max(np.abs(expected).max(), 1))
+    logs = np.log(np.maximum(np.abs([got, expected]), 1e-20))
     if not (error <= TOLERANCE and np.abs(logs[0] - logs[1]).max() <= _LOG_TOLERANCE):
-        raise _mismatch(kind, "probabilities", error)
+        raise _mismatch(kind, "predictions", error)
     return error
 
 
@@ -209,7 +206,7 @@ def _write_trained(run: TrainedRun, card: dict[str, Any], path: Path) -> None:
     }
     settings = {**run.settings, **(AS_PROBE if card["method"] != run.settings["method"] else {})}
     sections = nest({k: v for k, v in settings.items() if k != "model.backbone"}).to_dict()
-    carried = ("format_version", "classes", "image_size", "backbone", "temperature")
+    carried = ("format_version", "classes", "image_size", "backbone", "temperature", "target_state")
     about = {key: sections[key] for key in ("model", "peft")} | {key: card[key] for key in carried}
     save_file(tensors, path, {key: json.dumps(value) for key, value in about.items()})
     shutil.copymode(path.with_name("reference.png"), path)  # safetensors makes it private.

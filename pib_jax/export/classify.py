@@ -20,9 +20,10 @@ import onnxruntime
 from PIL import Image
 
 from pib_jax.data.decoder import allow_large_images, decode_bytes, read_bytes
-from pib_jax.evaluation.verdicts import NO_GROUP_POINT, groups_of_files, rows_by_group, verdict
+from pib_jax.evaluation.verdicts import groups_of_files, rows_by_group
 from pib_jax.inputs import InputSpec
-from pib_jax.pages.cells import csv_line
+from pib_jax.pages.cells import csv_line, rounded
+from pib_jax.targets.answers import ANSWERS, NO_GROUP_POINT
 
 FOLDER = Path(__file__).resolve().parent
 
@@ -44,22 +45,24 @@ class Classifier:
         """It takes the int8 file if asked to, or if there is no other."""
         self.card = json.loads(Path(folder, "model.json").read_bytes())
         self.classes = self.card["classes"]
+        about = (self.card[key] for key in ("classes", "target_state", "thresholds"))
+        self.answers = ANSWERS[self.card["target"]](*about)
         self.int8 = int8 or not Path(folder, "model.onnx").exists()
         file = "model.int8.onnx" if self.int8 else "model.onnx"
         self.session = onnxruntime.InferenceSession(Path(folder, file))
         self.outputs = [output.name for output in self.session.get_outputs()]
 
     def prepare(self, image: Image.Image) -> np.ndarray:
-        """uint8 [size, size, 3]. Another resize filter gives other predictions."""
+        """uint8 [height, width, 3]. Another resize filter gives other predictions."""
         input, crops = InputSpec(self.card["image_size"]), self.card["preprocessing"]["crop"]
         return input.crop(image) if crops else input.stretch(image)
 
     def __call__(self, pixels: Sequence[np.ndarray]) -> np.ndarray:
-        """Probabilities [images, classes] of prepared images."""
-        return self.run(pixels)["probabilities"]
+        """Of prepared images: the probabilities, or each number with its interval's ends."""
+        return self.run(pixels)[self.outputs[0]]
 
     def run(self, pixels: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-        """Every output: `probabilities`, `embedding`, `label`, and any `foreign` and `distance`."""
+        """Every output, by the names in model.json."""
         # In int8, the images of a batch share their rounding, so each goes alone.
         batches = np.stack(pixels)[:, None] if self.int8 else [np.stack(pixels)]
         results = zip(*(self.session.run(None, {"image": one}) for one in batches), strict=True)
@@ -79,7 +82,7 @@ def find(given: Sequence[str]) -> Iterator[str]:
 
 
 def answers(model: Classifier, paths: Sequence[str], batch_size: int) -> Iterator[tuple[Any, ...]]:
-    """For each readable image: its number, probabilities, label and any mark."""
+    """For each readable image: its number, values, answer and any mark."""
     for start in range(0, len(paths), batch_size):
         batch = {}
         for number, path in enumerate(paths[start : start + batch_size], start):
@@ -90,7 +93,9 @@ def answers(model: Classifier, paths: Sequence[str], batch_size: int) -> Iterato
         if batch:
             found = model.run([*batch.values()])
             marks = found.get("foreign", [None] * len(batch))
-            yield from zip(batch, found["probabilities"], found["label"], marks, strict=True)
+            yield from zip(
+                batch, *(found[name] for name in model.answers.outputs), marks, strict=True
+            )
 
 
 def by_group(model: Classifier, found: Iterator[Any], groups: Sequence[str]) -> Iterator[Any]:
@@ -101,7 +106,7 @@ def by_group(model: Classifier, found: Iterator[Any], groups: Sequence[str]) -> 
     for name, numbers in rows_by_group(groups).items():
         if known.keys() >= {*numbers}:
             chances, labels, marks = map(np.array, zip(*(known[n] for n in numbers), strict=True))
-            one = verdict(chances, labels, marks, thresholds, model.classes)
+            one = model.answers.verdict(chances, labels, marks)
             yield name, one.probabilities, one.label, one.foreign
 
 
@@ -123,8 +128,9 @@ def main() -> int:
     model = Classifier(int8=args.int8)
     if args.check:
         got = model([model.prepare(read(FOLDER / "reference.png"))])
-        error = np.abs(got - np.load(FOLDER / "reference_output.npy")).max()
-        print(f"The probabilities are within {error:.1e} of the reference.")
+        got, expected = np.nan_to_num([got, np.load(FOLDER / "reference_output.npy")])
+        error = np.abs(got - expected).max() / max(np.abs(expected).max(), 1)
+        print(f"The predictions are within {error:.1e} of the reference.")
         return int(not error <= (0.25 if model.int8 else 1e-3))
     if not (paths := [*find(args.images)]):
         parser.error("there are no images in those folders")
@@ -137,13 +143,16 @@ def main() -> int:
         found, sizes = by_group(model, found, groups), collections.Counter(groups)
     marks, written = "foreign" in model.outputs, 0
     first = ["group", "label", "confidence", "images"] if sizes else ["path", "label", "confidence"]
-    sys.stdout.write(csv_line([*first, *(f"p({c})" for c in model.classes), *["foreign"] * marks]))
+    rule = model.answers
+    listed = [f"p({name})" for name in rule.names if rule.has_probabilities]
+    sys.stdout.write(csv_line([*first, *rule.columns(1), *listed, *["foreign"] * marks]))
     if not marks:
         print("This model does not mark foreign images.", file=sys.stderr)
-    for key, chances, label, mark in found:
-        row = [key if sizes else paths[key], model.classes[label], f"{chances[label]:.6f}"]
-        row += [sizes[key]] * bool(sizes) + [f"{value:.6f}" for value in chances]
-        sys.stdout.write(csv_line(row + [str(mark).lower()] * marks))
+    for key, values, answer, mark in found:
+        row = [key if sizes else paths[key], rule.text(answer), rule.confidence(values, answer)]
+        row += [sizes[key]] * bool(sizes) + [*rule.more(values, answer, 1).values()]
+        row += [*rule.probabilities(values).values(), *[str(mark).lower()] * marks]
+        sys.stdout.write(csv_line(map(rounded, row)))
         written += 1
     return 0 if written == len(sizes or paths) else 2
 

@@ -3,10 +3,12 @@
 from typing import Any
 
 import jax
+import numpy as np
 
 import pib_jax
 from pib_jax.errors import UserError
 from pib_jax.evaluation import score_text
+from pib_jax.export import stablehlo
 from pib_jax.export.request import EXPORT_FORMAT
 from pib_jax.pages import names
 from pib_jax.pipeline.restore import TrainedRun
@@ -25,14 +27,19 @@ _UNCHECKED = (
 def describe(run: TrainedRun) -> dict[str, Any]:
     result, input, predictor = run.result, run.engine.model.input, run.predictor
     cautions = [*score_text.cautions_of(result), *[_UNCHECKED] * (not _earns_its_score(run))]
-    output = {"name": "probabilities", "dtype": "float32", "shape": ["batch", len(run.classes)]}
-    if predictor.thresholds["operating_point"]:
-        output = {"name": "label", "dtype": "int64", "shape": ["batch"]}
+    answers = predictor.answers
+    values = np.zeros((1, answers.width), np.float32)
+    decided = stablehlo.gives_dict(predictor)
+    example = answers.decide(values) if decided else values
+    output = {"name": answers.outputs[decided], "dtype": example.dtype.name}
+    output["shape"] = ["batch", *example.shape[1:]]
     pixels = ["batch", *input.shape]
     return {
         "format_version": EXPORT_FORMAT,
         "headline": {"text": score_text.headline_text(result), **result["headline"]}
         | {"cautions": list(map(names.without_folders, cautions))},
+        "target": predictor.target.name,
+        "target_state": predictor.target.state,
         "classes": list(run.classes),
         "image_size": input.size,
         "input": {"name": "image", "dtype": "uint8", "shape": pixels, "order": "RGB"},
@@ -41,7 +48,8 @@ def describe(run: TrainedRun) -> dict[str, Any]:
         "backbone": {**result["backbone"], "name": names.shown(result["backbone"]["name"])},
         "method": method_of(result),
         "temperature": run.temperature,
-        "scores": {key: value for key, value in result.items() if key in _SCORES},
+        "scores": {key: value for key, value in result.items() if key in _SCORES}
+        | result.get("scores", {}),
         "thresholds": {**predictor.thresholds} | ({} if predictor.detector else {"foreign": None}),
         "parity": {},
         "versions": {"pib_jax": pib_jax.__version__, "jax": jax.__version__},
@@ -55,7 +63,7 @@ def _earns_its_score(run: TrainedRun) -> bool:
     claimed = result["test_accuracy"] if split == "test" else result["val_accuracy"]
     copies = [*extensions.edited(run.folder.path, result).values()]
     if (result["model"]["sha256"] and not copies) or claimed is None:
-        return True
+        return not (copies and result["headline"]["value"] is not None and claimed is None)
     try:
         dataset = run.dataset()
     except UserError:

@@ -35,7 +35,8 @@ class Folded(NamedTuple):
     def tokens(self, scope: str, site: str) -> Tokens:
         """An image's rows at a site. `scope` is a block, a merge or empty."""
         spec: Any = self.model.architecture
-        size, shallow = self.model.input.size, self.model.tuning.shallow_length * bool(scope)
+        size: Any
+        size, shallow = self.model.input.tile.size, self.model.tuning.shallow_length * bool(scope)
         if isinstance(spec, SwinSpec):
             return spec.tokens(size, shallow, self._stage(self._block(scope, site)))
         tokens: Tokens = spec.tokens(size, shallow)
@@ -93,10 +94,13 @@ class CannotFoldError(UserError):
         super().__init__(f"{part} cannot be written as ONNX. Export with --formats=stablehlo.")
 
 
-def outputs_of(model: Classifier, params: Tree, trainable: Tree, pixels: Any) -> tuple[Any, Any]:
-    """The probabilities and the features."""
+def outputs_of(model: Classifier, params: Tree, trainable: Tree, pixels: Any) -> dict[str, Any]:
+    """The `logits`, the `embedding`, and under a patch head its `patch_scores`."""
     output = model.apply(params, trainable, pixels, pooled_only=True)
-    return jax.nn.softmax(output.logits), output.features
+    found = {"logits": output.logits, "embedding": output.features}
+    if model.by_patch:
+        found["patch_scores"] = model.patch_scores(trainable, output.layers[-1])
+    return found
 
 
 def layer_at(layers: Tree, name: str) -> Tree:

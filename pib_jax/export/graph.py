@@ -23,7 +23,11 @@ class Graph:
         self._outputs: list[onnx.ValueInfoProto] = []
         self._image = image
         self.pixels = self.op("Cast", image, to=onnx.TensorProto.FLOAT)  # TensorRT reads no uint8.
-        self._batch = self.op("Shape", self.pixels, end=1)
+        self.count_rows(self.pixels)
+
+    def count_rows(self, x: Value) -> None:
+        """`for_each_image` will give as many rows as this has."""
+        self._batch = self.op("Shape", x, end=1)
 
     def op(self, kind: str, *inputs: Any, name: str = "", **attributes: Any) -> Value:
         names = [one if isinstance(one, str) else self._constant(one) for one in inputs]

@@ -14,7 +14,7 @@ from pib_jax.data.dataset import Dataset, Source, Subset
 from pib_jax.data.folds import pooled
 from pib_jax.errors import RunError
 from pib_jax.evaluation.operating_point import Positives
-from pib_jax.export.onnx_model import INPUT
+from pib_jax.export.onnx_model import INPUT, LOGITS
 from pib_jax.pipeline.restore import TrainedRun
 from pib_jax.quiet import muted
 
@@ -50,7 +50,7 @@ def write(exact: Path, small: Path) -> None:
 
     model = onnx.load(exact)
     constants = {one.name for one in model.graph.initializer}
-    nodes = itertools.takewhile(lambda n: "probabilities" not in n.output, model.graph.node)
+    nodes = itertools.takewhile(lambda n: LOGITS not in n.output, model.graph.node)
     products = [n.name for n in nodes if n.op_type == "MatMul" and n.input[1] in constants]
     with muted("root"):
         quantize_dynamic(
@@ -68,16 +68,17 @@ def check(
     run: TrainedRun, exact: Path, small: Path, images: Sample, tolerance: float
 ) -> dict[str, Any]:
     """Refuses if over `tolerance` percent of the answers change. Returns the figures."""
-    labels, (before, after) = images.source.labels, _answers(run, images.source, exact, small)
+    target, (before, after) = run.predictor.target, _answers(run, images.source, exact, small)
     point, both = run.predictor.thresholds["operating_point"], (before, after)
-    moved = before["label"] != after["label"]
-    changes = {"labels": moved}  # Whether each image's answer has changed, by kind of answer.
-    measures = {"accuracy": [one["label"] == labels for one in both]}
+    labels, (values, answer) = target.truths(images.source), run.predictor.answers.outputs
+    # Whether each image's answer has changed, by kind of answer.
+    changes = {"labels": target.changed(before[answer], after[answer])}
+    measures = {"accuracy": [one[answer] == labels for one in both]} if target.has_classes else {}
     if point:
-        changes["likeliest_classes"] = np.not_equal(*(o["probabilities"].argmax(1) for o in both))
-        target = Positives.of(point, run.classes)
-        if (wanted := target.among(labels)).any():  # They may be too few to show among all.
-            was, now = measures["recall"] = [target.among(one["label"])[wanted] for one in both]
+        changes["likeliest_classes"] = np.not_equal(*(o[values].argmax(1) for o in both))
+        caught = Positives.of(point, run.classes)
+        if (wanted := caught.among(labels)).any():  # They may be too few to show among all.
+            was, now = measures["recall"] = [caught.among(one[answer])[wanted] for one in both]
             changes["catches"] = was & ~now
     if "foreign" in before:
         changes["foreign_marks"] = before["foreign"] != after["foreign"]
@@ -93,12 +94,17 @@ def check(
             )
     for name, (was, now) in measures.items():
         figures[name] = {"float": 100 * float(was.mean()), "int8": 100 * float(now.mean())}
+    if target.measure != "accuracy":
+        exactly, rounded = (
+            target.score(target.logits_of(one[values]), labels).value for one in both
+        )
+        figures[target.measure] = {"float": exactly, "int8": rounded}
     return figures
 
 
 def _answers(run: TrainedRun, source: Source, *files: Path) -> Iterator[dict[str, np.ndarray]]:
     """One image at a time: in int8, the images of a batch share their rounding."""
-    names = ["probabilities", "label", *["foreign"] * bool(run.predictor.detector)]
+    names = [*run.predictor.answers.outputs, *["foreign"] * bool(run.predictor.detector)]
     for file in files:
         session, rows = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"]), []
         for index in tqdm(range(len(source)), file.name, unit="image", leave=False, disable=None):

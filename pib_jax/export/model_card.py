@@ -11,6 +11,7 @@ from pib_jax.export.request import WEB_RUNTIME
 from pib_jax.models.published import BACKBONES
 from pib_jax.pages.text import markdown
 from pib_jax.pipeline.restore import TrainedRun
+from pib_jax.store.headline import MEASURES, measure_name, show
 from pib_jax.store.result import first_blocks, unscored_refit
 
 _LISTED_CLASSES = 100
@@ -23,12 +24,12 @@ def model_card(run: TrainedRun, card: dict[str, Any], files: Collection[str]) ->
     result, backbone, classes = run.result, card["backbone"], card["classes"]
     data = re.split(r"[/\\]", result["data"]["name"].rstrip("/\\"))[-1]  # Not the user's path.
     names = ", ".join(map(markdown, classes[:_LISTED_CLASSES]))
-    size = card["image_size"]
+    size, target = card["image_size"], run.predictor.target
     images = result["data"]["images"].get(run.settings["data.train_split"])
     parts = [
         f"---\n{_metadata(card, data).to_yaml()}\n---",
-        f"# Image classifier: {markdown(data)}",
-        f"This model gives an image one of {len(classes):,} labels: {names}"
+        f"# {target.title}: {markdown(data)}",
+        f"This model gives an image {target.predicts}: {names}"
         f"{' and more' * (len(classes) > _LISTED_CLASSES)}. It is {markdown(backbone['name'])}"
         f"{first_blocks(result)} at {size} px, adapted with {markdown(card['method'])} in pib_jax"
         f"{f' on {images:,} images' if images else ''}. The files hold that backbone, whose "
@@ -39,7 +40,7 @@ def model_card(run: TrainedRun, card: dict[str, Any], files: Collection[str]) ->
         *_use(card, files),
         "## Limits",
         "The scores hold for new images only as far as those are like the training images. The "
-        "model names one class for each image, even if none fits."
+        "model answers for every image, even if no answer fits."
         + " `foreign` marks blank frames and other kinds of picture, but can miss a new class of "
         "the same kind." * _marks(card),
     ]
@@ -50,7 +51,8 @@ def _metadata(card: dict[str, Any], data: str) -> ModelCardData:
     licence, row = card["backbone"]["licence"].lower(), BACKBONES.get(card["backbone"]["name"])
     scores, headline = None, card["headline"]
     if headline["value"] is not None and headline["split"] in _SCORED:
-        task, value = ("image-classification", "imagefolder", data), headline["value"] / 100
+        task, value = ("image-classification", "imagefolder", data), headline["value"]
+        value /= 100 if MEASURES[headline["measure"]].percent else 1
         scores = [
             EvalResult(
                 *task,
@@ -87,7 +89,12 @@ def _scores(run: TrainedRun, card: dict[str, Any]) -> list[str]:
 def _marks(card: dict[str, Any]) -> bool:
     """Without an operating point, StableHLO gives only the probabilities."""
     thresholds = card["thresholds"]
-    return bool(thresholds["foreign"] and ("outputs" in card or thresholds["operating_point"]))
+    return bool(thresholds["foreign"] and ("outputs" in card or _decides(card)))
+
+
+def _decides(card: dict[str, Any]) -> bool:
+    """Whether the answer is another than the largest probability."""
+    return bool(card["output"]["name"] != "probabilities")
 
 
 def _use(card: dict[str, Any], files: Collection[str]) -> list[str]:
@@ -103,7 +110,7 @@ def _use(card: dict[str, Any], files: Collection[str]) -> list[str]:
             "python3 -m http.server --bind 127.0.0.1\n```",
         ]
     if "model.stablehlo" in files:
-        into = "a dict of outputs" if card["thresholds"]["operating_point"] else "probabilities"
+        into = "a dict of outputs" if _decides(card) else "probabilities"
         lines.append(f"`model.stablehlo` is for `jax.export`. It turns {given}, into {into}.")
     if card["thresholds"]["operating_point"]:
         lines.append("Go by the output `label`: the largest probability is often another class.")
@@ -114,8 +121,9 @@ def describe_int8(card: dict[str, Any]) -> str:
     figures = card["int8"]
     where = " at the operating point" * bool(card["thresholds"]["operating_point"])
     kind = "held-out" if figures["held_out"] else "training"
-    accuracy = "{float:.1f}% to {int8:.1f}%".format(**figures["accuracy"])
+    measure = card["headline"]["measure"] if card["headline"]["measure"] in figures else "accuracy"
+    scores = " to ".join(show(measure, figures[measure][form]) for form in ("float", "int8"))
     return (
         f"On {figures['images']:,} {kind} images, int8 changes {figures['changed_labels']:,} "
-        f"label(s), and the accuracy{where} goes from {accuracy}."
+        f"label(s), and the {measure_name(measure)}{where} goes from {scores}."
     )

@@ -18,27 +18,37 @@ from pib_jax.export.fold import CannotFoldError, Folded, layer_at
 from pib_jax.export.graph import Graph, Value
 from pib_jax.models.attention import QKV, AttentionShape
 from pib_jax.models.block import BRANCHES, BlockShape
+from pib_jax.models.classifier import PATCH_EPS
 from pib_jax.models.positions import Rotary
 from pib_jax.models.swin import SwinSpec
 from pib_jax.models.vit import ViTSpec, reads_first_token
 from pib_jax.models.windows import Windows
 from pib_jax.structs import Tokens, Tree
+from pib_jax.targets.classification import Classification
 
-INPUT = "image"
+INPUT, LOGITS = "image", "logits"
 
 
 def build(folded: Folded, predictor: Predictor | None = None) -> onnx.ModelProto:
     """`predictor` has the thresholds behind the label and the mark of a foreign image."""
     model, builder = folded.model, _Builder(folded)
     spec: Any = model.architecture
+    target = predictor.target if predictor else Classification(("",) * model.classes)
     patches = builder.patches()
     features = (builder.swin if isinstance(spec, SwinSpec) else builder.vit)(patches, spec)
-    chances = builder.op("Softmax", builder.head(features), name="probabilities")
-    builder.output(chances, np.float32, model.classes)
+    features = builder.over_tiles(features, model.feature_width)
+    scores = builder.patch_scores() if model.by_patch else None
+    logits = builder.pooled(scores) if scores else builder.head(features)
+    logits = builder.op("Div", logits, float(model.temperature), name=LOGITS)
+    answers = target.answers({})
+    chances = builder.op("Identity", target.write_values(builder, logits), name=answers.outputs[0])
+    builder.output(chances, np.float32, answers.width)
     embedding = builder.op("Identity", features, name="embedding")
     builder.output(embedding, np.float32, model.feature_width)
     if predictor:
         outputs.add(builder, builder.pixels, chances, features, predictor)
+    if scores:
+        builder.output(scores, np.float32, *builder.grid, model.classes)
     producer = {"producer_name": "pib_jax", "producer_version": pib_jax.__version__}
     return builder.model(model.input.shape, **producer)
 
@@ -49,7 +59,10 @@ class _Builder(Graph):
     def __init__(self, folded: Folded) -> None:
         super().__init__(INPUT)
         self._folded, self._params, self._tuning = folded, folded.params, folded.model.tuning
-        self._input = folded.model.input
+        self._whole = folded.model.input
+        self._input: Any = self._whole.tile
+        self._last = ""  # The last block's patch tokens,
+        self.grid = 0, 0  # and their rows and columns in a whole image.
         self._first_only = False  # Whether only the class token is left.
 
     def head(self, features: Value) -> Value:
@@ -59,12 +72,49 @@ class _Builder(Graph):
         logits = functools.partial(model.head.apply, weights)
         return self._traced("The head", "", logits, [features], [(model.feature_width,)])
 
+    def over_tiles(self, features: Value, width: int) -> Value:
+        """Each image's mean. From here on, a batch is of images again."""
+        if (count := self._whole.tile_count) == 1:
+            return features
+        features = self.mean(self.reshape(features, -1, count, width))
+        self.count_rows(features)
+        return features
+
+    def patch_scores(self) -> Value:
+        head, (down, across) = self._folded.trainable["head"], self._whole.tiles
+        ones, (rows, columns) = np.ones(len(head["kernel"])), self.grid
+        scores = self.dense(
+            self.norm(self._last, {"scale": ones, "bias": 0 * ones}, PATCH_EPS), head
+        )
+        cells = self.reshape(
+            scores, -1, down, across, rows // down, len(head["bias"]) * columns // across
+        )
+        shape = (0, rows, columns, len(head["bias"]))
+        return self.op("Reshape", self.transpose(cells, 0, 1, 3, 2, 4), shape, name="patch_scores")
+
+    def pooled(self, scores: Value) -> Value:
+        total = self.op("ReduceLogSumExp", scores, axes=[1, 2], keepdims=0)
+        return self.op("Sub", total, math.log(math.prod(self.grid)))
+
+    def _keep_last(self, tokens: Value, grid: tuple[int, int]) -> None:
+        down, across = self._whole.tiles
+        self._last, self.grid = tokens, (down * grid[0], across * grid[1])
+
+    def _tiles(self) -> Value:
+        if self._whole.tile_count == 1:
+            return self.pixels
+        (down, across), (height, width, _) = self._whole.tiles, self._input.shape
+        cells = self.reshape(self.pixels, 0, down, height, across, 3 * width)
+        tiles = self.reshape(self.transpose(cells, 0, 1, 3, 2, 4), -1, height, width, 3)
+        self.count_rows(tiles)
+        return tiles
+
     def patches(self) -> Value:
         model = self._folded.model
         patch, std = model.architecture.patch, np.array(model.pixel_std)
-        rows, columns = model.input.grid(patch)
+        rows, columns = self._input.grid(patch)
         x = self.transpose(
-            self.reshape(self.pixels, 0, rows, patch, columns, 3 * patch), 0, 1, 3, 2, 4
+            self.reshape(self._tiles(), 0, rows, patch, columns, 3 * patch), 0, 1, 3, 2, 4
         )
         # Scaling whole patches is far quicker than scaling rows of three values.
         scale, shift = (
@@ -77,10 +127,13 @@ class _Builder(Graph):
     def vit(self, patches: Value, spec: ViTSpec) -> Value:
         params, count = self._params, math.prod(self._input.grid(spec.patch)) + spec.prefix_tokens
         x = self._with_shallow_prompts(self._embed(patches, spec))
-        last = spec.depth - 1 if reads_first_token(spec, self._tuning) else None
+        first_only = reads_first_token(spec, self._tuning) and not self._folded.model.by_patch
+        last = spec.depth - 1 if first_only else None
         for index in range(spec.depth):
             shape = spec.block_shape(self._input.size, self._tuning.shallow_length, index == last)
             x = self._block(x, index, shape)
+        if self._folded.model.by_patch:
+            self._keep_last(self.cut(x, spec.prefix_tokens, count), self._input.grid(spec.patch))
         x = self._norm_site("", "norm", self.cut(x, 0, count), params["norm"], spec.eps)
         features = self.take(x, 0) if spec.class_token else self._pool(x, params["pool"], shape)
         if not self._tuning.mean_token:
@@ -100,7 +153,7 @@ class _Builder(Graph):
             for place in range(blocks):
                 shape = spec.block_shape(stage, place, size, self._tuning.shallow_length)
                 x, index = self._block(x, index, shape), index + 1
-        x = self.cut(x, 0, grid**2)
+        self._keep_last(x := self.cut(x, 0, grid**2), (grid, grid))
         return self.mean(self._norm_site("", "norm", x, params["norm"], spec.eps))
 
     def _embed(self, patches: Value, spec: ViTSpec) -> Value:
@@ -208,7 +261,7 @@ class _Builder(Graph):
 
     def _rotate(self, x: Value, rotary: Rotary, head: int) -> Value:
         """`x` is [B, N, H, E], with all of a block's tokens."""
-        count = rotary.prefix + rotary.grid**2 + self._tuning.shallow_length
+        count = rotary.prefix + math.prod(rotary.grid) + self._tuning.shallow_length
         angles, signs = rotary.angles(count, head)[:, None], np.repeat([-1, 1], head // 2)
         across = self.take(x, np.roll(np.arange(head), head // 2), axis=3)
         turned = self.op("Mul", across, signs * np.sin(angles))

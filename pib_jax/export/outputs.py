@@ -1,7 +1,8 @@
-"""The ONNX graph's outputs after `probabilities`. They follow `Predictor.judge`."""
+"""The ONNX graph's outputs after the calibrated values. They follow `Predictor.judge`."""
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from pib_jax.store.thresholds import OperatingPoint
 
 
 def add(graph: Graph, image: Value, chances: Value, features: Value, predictor: Predictor) -> None:
+    dtype: Any
+    shape: tuple[int, ...]
     point, detector = predictor.thresholds["operating_point"], predictor.detector
     if point or detector:
         contrast = _contrast(graph, image, predictor.engine.model.input)
@@ -23,10 +26,10 @@ def add(graph: Graph, image: Value, chances: Value, features: Value, predictor: 
         far = graph.op("Not", graph.op("LessOrEqual", distance, detector.limit))
         caught = graph.op("Or", far, caught, name="foreign")
     if point:
-        label = _label(graph, chances, caught, point, predictor.classes)
+        label, dtype, shape = _label(graph, chances, caught, point, predictor.classes), np.int64, ()
     else:
-        label = graph.op("ArgMax", chances, axis=1, keepdims=0)
-    graph.output(graph.op("Identity", label, name="label"), np.int64)
+        label, dtype, shape = predictor.target.write_answer(graph, chances)
+    graph.output(graph.op("Identity", label, name=predictor.answers.outputs[1]), dtype, *shape)
     if detector:
         graph.output(caught, np.bool_)
         graph.output(distance, np.float32)

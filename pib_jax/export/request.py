@@ -7,7 +7,7 @@ from pathlib import Path
 from pib_jax import outputs
 from pib_jax.errors import UserError, unknown_choice
 
-EXPORT_FORMAT = 2
+EXPORT_FORMAT = 3
 """Of model.json and of the files that it describes."""
 
 WEB_RUNTIME = "onnxruntime-web@1.31.1"

@@ -13,22 +13,28 @@ from pib_jax.export.fold import Folded, outputs_of
 _FRAMES = "jax_traceback_in_locations_limit"  # Each one names a source file by its whole path.
 
 
-def write(folded: Folded, predictor: Predictor, path: Path, pixels: np.ndarray) -> np.ndarray:
-    """Returns the probabilities that the file gives for these pixels.
+def gives_dict(predictor: Predictor) -> bool:
+    return bool(predictor.thresholds["operating_point"]) or not predictor.target.has_classes
 
-    With an operating point they do not decide, so it gives a dict with the outputs of ONNX.
+
+def write(folded: Folded, predictor: Predictor, path: Path, pixels: np.ndarray) -> np.ndarray:
+    """Returns the calibrated values that the file gives for these pixels.
+
+    If the largest of those is not the answer, it gives a dict with the outputs of ONNX.
     """
-    decides = bool(predictor.thresholds["operating_point"])
+    decides, (values, answer) = gives_dict(predictor), predictor.answers.outputs
 
     def function(images: Any) -> Any:
         # The model's code needs a known batch size, and under vmap it sees one image.
         rows = jax.vmap(lambda image: outputs_of(*folded, image[None]))(images)
-        chances, features = (one[:, 0] for one in rows)
+        found = {name: one[:, 0] for name, one in rows.items()}
+        found[values] = predictor.target.calibrated(found.pop("logits"), 1.0)
         if not decides:
-            return chances
+            return found[values]
         with jax.default_matmul_precision("float32"):
-            found = predictor.judge(chances, features, foreign.contrast(images))
-        return {"probabilities": chances, "embedding": features, **found}
+            found |= predictor.judge(found[values], found["embedding"], foreign.contrast(images))
+        found[answer] = found.pop("label")
+        return found
 
     (batch,), frames = jax.export.symbolic_shape("batch"), getattr(jax.config, _FRAMES)
     shape = jax.ShapeDtypeStruct((batch, *folded.model.input.shape), np.uint8)
@@ -39,4 +45,4 @@ def write(folded: Folded, predictor: Predictor, path: Path, pixels: np.ndarray) 
         jax.config.update(_FRAMES, frames)
     path.write_bytes(exported.serialize())
     got = jax.export.deserialize(bytearray(path.read_bytes())).call(pixels)
-    return np.asarray(got["probabilities"] if decides else got)
+    return np.asarray(got[values] if decides else got)

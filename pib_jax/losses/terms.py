@@ -15,6 +15,7 @@ from pib_jax.registry import OUTPUT_LOSSES, REGULARISERS
 from pib_jax.structs import LayerState
 
 EPS = 1e-8
+_UNLIKE = 0.5  # Where every pair is more alike, the batch is as good as one class.
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -79,33 +80,42 @@ def compression(tokens: Float[Array, "B N D"]) -> Float[Array, ""]:
 
 
 def class_scatter(
-    pooled: Float[Array, "B D"], labels: Int[Array, "B"]
+    pooled: Float[Array, "B D"], labels: Int[Array, "B"] | Float[Array, "B B"]
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
     """The within-class and between-class scatter.
 
     Within: summed squared distance to the class mean, averaged over classes with two or more
     samples. Between: summed squared distance between class means, over ordered pairs.
+
+    In place of classes it takes a likeness from 0 to 1 for each pair of samples, with 1 on the
+    diagonal. Each sample then has a mean of its own, and stands for a share of a class.
     """
     # Both ignore a shift. Early class tokens are nearly equal, so removing one keeps digits.
     pooled = pooled.astype(jnp.float32)
     pooled = pooled - jax.lax.stop_gradient(pooled[0])
-    peers = labels[:, None] == labels[None, :]  # [B, B]
-    members = peers.sum(axis=1)
-    leads = peers.argmax(axis=1) == jnp.arange(len(labels))  # One sample stands for each class.
-    means = jnp.matmul(peers / members[:, None], pooled, precision="highest")  # [B, D]
-    within = jnp.square(pooled - means).sum() / jnp.maximum((leads & (members > 1)).sum(), 1)
-    classes = leads.sum()
-    centre = (means * leads[:, None]).sum(axis=0) / classes
+    peers = _likeness(labels)
+    members = peers.sum(axis=1, keepdims=True)  # [B, 1]
+    means = jnp.matmul(peers / members, pooled, precision="highest")  # [B, D]
+    repeated = (jnp.minimum(members - 1, 1) / members).sum()
+    within = jnp.square(pooled - means).sum() / jnp.maximum(repeated, 1)
+    classes = (1 / members).sum()
+    centre = (means / members).sum(axis=0) / classes
     # Σ over ordered pairs of ‖μk − μj‖² = 2 K Σ ‖μk − mean μ‖².
-    between = 2 * classes * (jnp.square(means - centre) * leads[:, None]).sum()
+    between = 2 * classes * (jnp.square(means - centre) / members).sum()
     return within, between
 
 
-def sufficiency(pooled: Float[Array, "B D"], labels: Int[Array, "B"]) -> Float[Array, ""]:
+def sufficiency(
+    pooled: Float[Array, "B D"], labels: Int[Array, "B"] | Float[Array, "B B"]
+) -> Float[Array, ""]:
     """Within-class over between-class scatter; 0 if no class repeats or only one is present."""
     within, between = class_scatter(pooled, labels)
-    several = (labels != labels[0]).any()
+    several = (_likeness(labels) < _UNLIKE).any()
     return jnp.where(several, within, 0.0) / (between + EPS)
+
+
+def _likeness(labels: Array) -> Array:
+    return (labels if labels.ndim == 2 else labels[:, None] == labels[None, :]).astype(jnp.float32)
 
 
 def path_penalty(quality: Float[Array, "L"], delta: ArrayLike) -> Float[Array, ""]:

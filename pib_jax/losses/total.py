@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Shaped
 
 from pib_jax.losses.terms import EPS, Regulariser, compression_in, cross_entropy, path_penalty
 from pib_jax.registry import REGULARISERS
@@ -68,7 +68,7 @@ class Losses(NamedTuple):
 
 def objective(
     logits: Float[Array, "B C"],
-    labels: Int[Array, "B"],
+    labels: Shaped[Array, "B ..."],
     layers: Sequence[LayerState],
     coefficients: Coefficients,
     *,
@@ -81,6 +81,7 @@ def objective(
     axis_name: str | None = None,
     gram_dtype: Any = jnp.float32,
     task_loss: Callable[[Array, Array, Any], Array] = cross_entropy,
+    likeness: Callable[[Array], Array] | None = None,
 ) -> Losses:
     """The whole PIB loss of one batch.
 
@@ -97,6 +98,8 @@ def objective(
         gram_dtype: Of the operands of compression's matrix products. bfloat16 puts them on a
             GPU's tensor cores; they still accumulate in float32.
         task_loss: Of the logits, the labels and the label smoothing.
+        likeness: For labels that are no classes: from those of the whole batch to a [B, B] matrix
+            of how alike each pair is, from 0 to 1. Sufficiency takes it in their place.
     """
     task = task_loss(logits, labels, coefficients.label_smoothing)
     if axis_name is not None:
@@ -105,6 +108,9 @@ def objective(
     layers = [LayerState(*layer) for layer in layers]
     weighted = [name for name in terms if name != "path"]
     table = REGULARISERS | {"compression": compression_in(gram_dtype)}
+    if likeness:
+        alike, plain = likeness(labels), table["sufficiency"]
+        table["sufficiency"] = plain._replace(reduce=lambda rows, _: plain.reduce(rows, alike))
     raw = {name: _per_layer(table[name], layers, labels, axis_name) for name in measured_by(terms)}
     scaled = {name: normalised(values) if normalise else values for name, values in raw.items()}
     if divisors is not None:

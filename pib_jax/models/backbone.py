@@ -3,14 +3,14 @@
 import dataclasses
 import weakref
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from pib_jax.errors import UserError
-from pib_jax.inputs import InputSpec
+from pib_jax.inputs import InputSpec, Size, sides, size_of
 from pib_jax.models.operations import BlockOperations, Operations
 from pib_jax.models.published import BACKBONES
 from pib_jax.models.swin import SwinSpec
@@ -30,7 +30,7 @@ class BackboneSpec(NamedTuple):
     """What a backbone takes and costs. For a short name, this is known without its weights."""
 
     architecture: Architecture
-    operations: Callable[[int, int], Operations]  # By image size and prompt length.
+    operations: Callable[[Any, int], Operations]  # By image size and prompt length.
 
     @property
     def small_crops(self) -> bool:
@@ -39,6 +39,33 @@ class BackboneSpec(NamedTuple):
             all(getattr(self.architecture, field, None) == value for field, value in shape.items())
             for shape in _SMALL_CROP_SHAPES
         )
+
+    @property
+    def is_vit(self) -> bool:
+        """Only then can it be shortened, or take a rectangle."""
+        return type(self.architecture) is ViTSpec
+
+    @property
+    def early_blocks(self) -> int:
+        """Those that a patch probe reads, or 0 for all. Later ones tell less of local texture."""
+        return self.architecture.depth // 2 * self.is_vit
+
+    def check_input(self, input: InputSpec) -> None:
+        patch, tile = self.architecture.patch, input.tile
+        steps = [count * patch for count in input.tiles]
+        pairs = [*zip(sides(input.size), steps, strict=True)]
+        if input.tile_count > 1 and any(side % step for side, step in pairs):
+            raise UserError(
+                f"data.tile_size={input.tile_size} cuts {input.size} px into {input.tiles[0]} by "
+                f"{input.tiles[1]} tiles, which are not whole {patch} px patches. Use a size such "
+                f"as {size_of(*(max(side // step, 1) * step for side, step in pairs))}."
+            )
+        if not (tile.is_square or isinstance(self.architecture, ViTSpec)):
+            raise UserError(
+                f"Only a ViT takes a rectangle such as {tile.size}. Give this backbone a square "
+                "data.image_size, or cut the image into squares with data.tile_size."
+            )
+        self.architecture.check_image_size(tile.size)
 
     def first(self, blocks: int) -> "BackboneSpec":
         """With only so many of its first blocks, or for 0 with all."""
@@ -94,14 +121,14 @@ class Backbone:
             raise UserError(self.departure)
 
     def params_for(self, input: InputSpec) -> Tree:
-        return self.architecture.fit_image_size(self.params, input.size)
+        return self.architecture.fit_image_size(self.params, input.tile.size)
 
-    def operations(self, size: int, prompts: int = 0) -> Operations:
+    def operations(self, size: Size, prompts: int = 0) -> Operations:
         """The architecture's own count. Without one, every patch meets every matrix once."""
         if hasattr(self.architecture, "operations"):
             return self.architecture.operations(size, prompts)
         weights = sum(leaf.size for leaf in jax.tree.leaves(self.params) if leaf.ndim > 1)
-        patches = max(size // self.architecture.patch, 1) ** 2
+        patches = max(InputSpec(size).pixels // self.architecture.patch**2, 1)
         return Operations(0, (BlockOperations(0, 2 * weights * patches, 0),))
 
     def pixel_statistics(self, mean: tuple[float, ...], std: tuple[float, ...]) -> PixelStatistics:
@@ -163,7 +190,7 @@ def spec_of(name: str, heads: int = 0) -> BackboneSpec:
     return BackboneSpec(architecture, architecture.operations)
 
 
-def random_backbone(architecture: Architecture, image_size: int, seed: int = 0) -> Backbone:
+def random_backbone(architecture: Architecture, image_size: Size, seed: int = 0) -> Backbone:
     """Random weights of a plausible scale, for measuring speed without a download."""
     architecture.check_image_size(image_size)
     images = jax.ShapeDtypeStruct((1, *InputSpec(image_size).shape), jnp.float32)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -15,11 +16,12 @@ from pib_jax.models.kernels import REFERENCE, Kernels
 from pib_jax.models.prompt_transform import listed, slotted
 from pib_jax.models.swin import SwinSpec
 from pib_jax.models.tuning import Architecture, Tuning
-from pib_jax.models.vit import ViTSpec
-from pib_jax.structs import Output, Tree
+from pib_jax.models.vit import ViTSpec, prefix_tokens
+from pib_jax.structs import LayerState, Output, Tree
 
 BACKBONE_COLLECTIONS = ("prompts", "peft")
 BELOW_HEAD = (*BACKBONE_COLLECTIONS, "pretrained")
+PATCH_EPS = 1e-6
 _PROMPT_SALT, _HEAD_SALT = 1, 2  # These keep their keys apart from the PEFT methods'.
 
 
@@ -45,6 +47,8 @@ class Classifier:
     pixel_mean: tuple[float, ...]
     pixel_std: tuple[float, ...]
     head: Head | None = None  # In place of the linear one.
+    by_patch: bool = False  # Whether the linear head scores each patch, and pools by log-sum-exp.
+    temperature: float = 1.0  # Divides the logits.
 
     def apply(
         self,
@@ -59,30 +63,44 @@ class Classifier:
         if inputs.ndim == 4:
             module = self.architecture.module(self.tuning)
             backbone = functools.partial(module.apply, self.variables(frozen, trainable))
+            tiles, pooled_only = self._tiled(inputs, rng_keys), pooled_only and not self.by_patch
             features, layers = _in_chunks(
                 lambda pixels, keys: backbone(self.normalise(pixels), keys, pooled_only),
-                (inputs, rng_keys),
-                self.tuning.kernels.chunk or len(inputs),
+                tiles,
+                self.tuning.kernels.chunk or len(tiles[0]),
             )
-        return Output(self._head(trainable, features), features, layers)
+        return self._output(trainable, features, layers)
+
+    def patches(self, layer: LayerState) -> Float[Array, "B Y X D"]:
+        """What a patch head reads of a layer that `apply` gave: its standardised patch tokens."""
+        count, width = layer.tokens.shape[1] // self.input.tile_count, layer.tokens.shape[2]
+        tokens = layer.tokens.reshape(-1, count, width)[
+            :, prefix_tokens(self.architecture, count) :
+        ]
+        return self.input.laid_out(REFERENCE.standardise(tokens.astype(jnp.float32), PATCH_EPS))
+
+    def patch_scores(self, trainable: Tree, layer: LayerState) -> Float[Array, "B Y X C"]:
+        head = trainable["head"]
+        return jnp.matmul(self.patches(layer), head["kernel"], precision="highest") + head["bias"]
 
     def record(
         self, frozen: Tree, trainable: Tree, pixels: Array, nudges: Sequence[Array] = ()
     ) -> tuple[Output, list[Tree]]:
         """The output, and each block's `input`, `attention` inputs, `values` and window `places`.
 
-        `nudges` are added to the blocks' values, so their gradient is that of the values.
+        `nudges` are added to the blocks' values, so their gradient is that of the values. The
+        blocks have a row for each tile.
         """
         added = {"nudges": {f"block{i}": {"values": nudge} for i, nudge in enumerate(nudges)}}
         (features, layers), state = self.architecture.module(self.tuning).apply(
             self.variables(frozen, trainable) | added,
-            *(self.normalise(pixels), None, False),
+            *(self.normalise(self._tiled(pixels, None)[0]), None, False),
             mutable=["intermediates"],
         )
         sown = state.get("intermediates", {})  # A user's own architecture may record nothing.
         blocks = [sown.get(f"block{i}", {}) for i in range(self.architecture.depth)]
         seen = [{name: value for name, (value,) in block.items()} for block in blocks]
-        return Output(self._head(trainable, features), features, layers), seen
+        return self._output(trainable, features, layers), seen
 
     def init(self, seed: int) -> Tree:
         """Fresh trainable weights in NumPy: the PEFT methods' own, and zeros for all else."""
@@ -113,7 +131,9 @@ class Classifier:
 
     @property
     def feature_width(self) -> int:
-        return int(_shapes(dataclasses.replace(self, head=None))["head"]["kernel"].shape[0])
+        return int(
+            _shapes(dataclasses.replace(self, head=None, by_patch=False))["head"]["kernel"].shape[0]
+        )
 
     @property
     def built_in(self) -> bool:
@@ -136,12 +156,44 @@ class Classifier:
         mean, std = np.array(self.pixel_mean, np.float32), np.array(self.pixel_std, np.float32)
         return (pixels.astype(jnp.float32) / 255 - mean) / std
 
+    def _tiled(self, pixels: Array, keys: Array | None) -> tuple[Array, Array | None]:
+        if (count := self.input.tile_count) == 1:
+            return pixels, keys
+        if keys is not None:
+            keys = jax.vmap(lambda key: jax.random.split(key, count))(keys)
+            keys = keys.reshape(-1, *keys.shape[2:])
+        return self.input.cut(pixels), keys
+
+    def _output(self, trainable: Tree, features: Array, layers: Sequence[LayerState]) -> Output:
+        """An image's features are the mean of its tiles', and its tokens are all of theirs."""
+        if layers and (count := self.input.tile_count) > 1:
+
+            def mean(rows: Array) -> Array:
+                return rows.reshape(-1, count, rows.shape[1]).mean(axis=1)
+
+            features = mean(features)
+            layers = [
+                LayerState(tokens.reshape(len(features), -1, tokens.shape[2]), mean(pooled))
+                for tokens, pooled in layers
+            ]
+        if self.by_patch:
+            logits = pool_scores(self.patch_scores(trainable, layers[-1]))
+        else:
+            logits = self._head(trainable, features)
+        scaled = logits if self.temperature == 1 else logits / self.temperature
+        return Output(scaled, features, tuple(layers))
+
     def _head(self, trainable: Tree, features: Float[Array, "B D"]) -> Float[Array, "B C"]:
         head = trainable["head"]
         if self.head:
             with jax.default_matmul_precision("highest"):
                 return jax.vmap(self.head.apply, in_axes=(None, 0))(head, features)
         return jnp.matmul(features, head["kernel"], precision="highest") + head["bias"]
+
+
+def pool_scores(scores: Float[Array, "B Y X C"]) -> Float[Array, "B C"]:
+    """The logarithm of their mean exponential, which one high score is enough to raise."""
+    return jax.nn.logsumexp(scores, axis=(1, 2)) - math.log(scores.shape[1] * scores.shape[2])
 
 
 def _in_chunks(backbone: Callable[..., Any], rows: tuple[Array, Array | None], most: int) -> Any:
@@ -168,10 +220,10 @@ def _shapes(model: Classifier) -> Tree:
 @functools.lru_cache(maxsize=16)
 def _fresh(model: Classifier) -> Any:
     def init(seed: Array) -> Tree:
-        images = jnp.zeros((1, *model.input.shape))
+        images = jnp.zeros((1, *model.input.tile.shape))
         module = model.architecture.module(model.using(REFERENCE).tuning)
-        (features, _), variables = module.init_with_output(jax.random.key(seed), images)
-        shape = (features.shape[-1], model.classes)
+        (features, layers), variables = module.init_with_output(jax.random.key(seed), images)
+        shape = ((layers[-1].tokens if model.by_patch else features).shape[-1], model.classes)
         head = {"kernel": jnp.zeros(shape), "bias": jnp.zeros(model.classes)}
         if model.head:
             head = model.head.init(jax.random.fold_in(jax.random.key(seed), _HEAD_SALT), *shape)

@@ -37,6 +37,13 @@ class Operations(NamedTuple):
         """The blocks' linear layers in a forward pass, which are most of the work."""
         return sum(block.dense for block in self.blocks)
 
+    def times(self, tiles: int) -> "Operations":
+        blocks = (
+            BlockOperations._make([*(tiles * part for part in block[:-1]), block.weights])
+            for block in self.blocks
+        )
+        return Operations(tiles * self.embedding, tuple(blocks), self.class_token)
+
     @property
     def attention(self) -> float:
         return sum(block.attention for block in self.blocks)

@@ -9,23 +9,29 @@ from jaxtyping import Array, Float
 
 
 def resize_positions(
-    positions: np.ndarray, grid: int, prefix: int = 1, antialias: bool = False
+    positions: np.ndarray, grid: tuple[int, int], prefix: int = 1, antialias: bool = False
 ) -> np.ndarray:
     """Resizes a [prefix + n², D] table as PyTorch's bicubic filter does. The prefix rows stay."""
     old = math.isqrt(len(positions) - prefix)
-    if old == grid:
+    if (old, old) == grid:
         return positions
-    centres = (np.arange(grid)[:, None] + 0.5) * old / grid - 0.5
-    if antialias:  # The filter widens as it shrinks, and is cut off at the edges.
-        mix = _cubic((np.arange(old) - centres) / max(old / grid, 1), -0.5)
-        mix /= mix.sum(axis=1, keepdims=True)
-    else:  # The edges repeat.
-        taps, mix = np.floor(centres) + np.arange(-1, 3), np.zeros((grid, old))
-        places = np.arange(grid)[:, None], np.clip(taps, 0, old - 1).astype(int)
-        np.add.at(mix, places, _cubic(taps - centres, -0.75))
+    down, across = (_mixing(old, new, antialias) for new in grid)
     plane = positions[prefix:].reshape(old, old, -1)
-    resized = np.einsum("yr,xc,rcd->yxd", mix, mix, plane, optimize=True).reshape(grid**2, -1)
-    return np.concatenate([positions[:prefix], resized.astype(positions.dtype)])
+    resized = np.einsum("yr,xc,rcd->yxd", down, across, plane, optimize=True)
+    rows = resized.reshape(math.prod(grid), -1).astype(positions.dtype)
+    return np.concatenate([positions[:prefix], rows])
+
+
+def _mixing(old: int, new: int, antialias: bool) -> np.ndarray:
+    """[new, old], along one axis."""
+    centres = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
+    if antialias:  # The filter widens as it shrinks, and is cut off at the edges.
+        mix = _cubic((np.arange(old) - centres) / max(old / new, 1), -0.5)
+        return mix / mix.sum(axis=1, keepdims=True)
+    taps, mix = np.floor(centres) + np.arange(-1, 3), np.zeros((new, old))
+    places = np.arange(new)[:, None], np.clip(taps, 0, old - 1).astype(int)  # The edges repeat.
+    np.add.at(mix, places, _cubic(taps - centres, -0.75))
+    return mix
 
 
 def _cubic(offset: np.ndarray, a: float) -> np.ndarray:
@@ -37,16 +43,16 @@ def _cubic(offset: np.ndarray, a: float) -> np.ndarray:
 class Rotary:
     """Turns each patch's queries and keys by its row and column. No other token is turned."""
 
-    grid: int
+    grid: tuple[int, int]
     prefix: int  # Tokens before the patches.
     base: float
 
     def angles(self, tokens: int, head_width: int) -> np.ndarray:
         """[tokens, head_width]. Channel i turns with the one half a head further on."""
-        centres = (np.arange(self.grid) + 0.5) / self.grid * 2 - 1
-        places = np.stack(np.meshgrid(centres, centres, indexing="ij"), axis=-1).reshape(-1, 2, 1)
+        centres = ((np.arange(side) + 0.5) / side * 2 - 1 for side in self.grid)
+        places = np.stack(np.meshgrid(*centres, indexing="ij"), axis=-1).reshape(-1, 2, 1)
         half = 2 * np.pi * places * self.base ** -np.arange(0, 1, 4 / head_width)
-        angles = np.tile(half.reshape(self.grid**2, -1), 2)
+        angles = np.tile(half.reshape(len(places), -1), 2)
         return np.pad(angles, ((self.prefix, tokens), (0, 0)))[:tokens]
 
     def __call__(self, x: Float[Array, "B N H E"]) -> Float[Array, "B N H E"]:

@@ -49,6 +49,7 @@ class Tuning:
 class Architecture(Protocol):
     """A hashable description of a backbone, free of weights.
 
+    A `size` is a square's side; only a `ViTSpec` is ever given a rectangle.
     It may also have `operations(size, prompts)`, which gives its cost as `Operations`.
     """
 
@@ -65,8 +66,8 @@ class Architecture(Protocol):
         otherwise. With `pooled_only`, nothing will read the last block's tokens.
         """
 
-    def check_image_size(self, size: int) -> None:
+    def check_image_size(self, size: Any) -> None:
         """Raises UserError, naming sizes that work, if this one does not."""
 
-    def fit_image_size(self, params: Tree, size: int) -> Tree:
+    def fit_image_size(self, params: Tree, size: Any) -> Tree:
         """The frozen weights for images of this size."""

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pib_jax.errors import UserError
+from pib_jax.inputs import InputSpec, Size, sides, size_of
 from pib_jax.models.attention import QKV, AttentionShape
 from pib_jax.models.block import BlockShape, append_shallow_prompts, run_block
 from pib_jax.models.kernels import REFERENCE, Kernels
@@ -59,30 +60,31 @@ class ViTSpec:
     def module(self, tuning: Tuning) -> nn.Module:
         return ViT(self, tuning)
 
-    def tokens(self, size: int, shallow: int = 0) -> Tokens:
-        side = size // self.patch
-        return Tokens(self.prefix_tokens + side**2 + shallow, self.prefix_tokens, (side, side))
+    def tokens(self, size: Size, shallow: int = 0) -> Tokens:
+        grid = InputSpec(size).grid(self.patch)
+        return Tokens(self.prefix_tokens + math.prod(grid) + shallow, self.prefix_tokens, grid)
 
     def block_shape(
-        self, size: int, shallow: int = 0, class_only: bool = False, padding: int = 0
+        self, size: Size, shallow: int = 0, class_only: bool = False, padding: int = 0
     ) -> BlockShape:
-        rotary = Rotary(size // self.patch, self.prefix_tokens, self.rotary_base)
+        rotary = Rotary(self.tokens(size).grid, self.prefix_tokens, self.rotary_base)
         rotary_or_none = rotary if self.rotary_base else None
         attention = AttentionShape(self.heads, None, rotary_or_none, class_only, padding)
         form = self.gelu if self.activation == "gelu" else self.activation
         sizes = self.tokens(size, shallow), attention, self.mlp_width
         return BlockShape(*sizes, self.eps, form, self.layer_scale, self.gated)
 
-    def check_image_size(self, size: int) -> None:
-        if size % self.patch:
-            lower = max(size // self.patch, 1) * self.patch
+    def check_image_size(self, size: Size) -> None:
+        if any(side % self.patch for side in sides(size)):
+            lower = size_of(*(max(side // self.patch, 1) * self.patch for side in sides(size)))
+            upper = size_of(*(max(-(-side // self.patch), 2) * self.patch for side in sides(size)))
             raise UserError(
                 f"data.image_size={size} is not a multiple of the backbone's {self.patch} px "
-                f"patches. Use {lower} or {lower + self.patch}."
+                f"patches. Use {lower} or {upper}."
             )
 
-    def operations(self, size: int, prompts: int = 0) -> Operations:
-        patches = (size // self.patch) ** 2
+    def operations(self, size: Size, prompts: int = 0) -> Operations:
+        patches = math.prod(self.tokens(size).grid)
         tokens = patches + self.prefix_tokens
         mlp_width = self.mlp_width * 3 // 2 if self.gated else self.mlp_width
         block = BlockOperations.of(tokens, tokens + prompts, self.width, mlp_width)
@@ -90,10 +92,10 @@ class ViTSpec:
         pooling = 0 if self.class_token else 2 * block.projection
         return Operations(embedding + pooling, (block,) * self.depth, self.class_token)
 
-    def fit_image_size(self, params: Tree, size: int) -> Tree:
+    def fit_image_size(self, params: Tree, size: Size) -> Tree:
         if self.rotary_base:
             return params
-        table = params["positions"], size // self.patch, self.class_token, self.antialias
+        table = params["positions"], self.tokens(size).grid, self.class_token, self.antialias
         return {**params, "positions": resize_positions(*table)}
 
 
@@ -110,7 +112,7 @@ class ViT(nn.Module):
     ) -> tuple[Float[Array, "B D"], tuple[LayerState, ...]]:
         spec, tuning, kernels = self.spec, self.tuning, self.tuning.kernels
         place = Place(0, spec.depth, rng_keys, shared_weights(self, tuning, spec.width))
-        real = spec.tokens(size := images.shape[1])
+        real = spec.tokens(size := size_of(*images.shape[1:3]))
         x = self._embed(images, Sites(self, tuning, place, patches_of(real)))
         count = x.shape[1]
         x = append_shallow_prompts(self, tuning, x, rng_keys, spec.depth)

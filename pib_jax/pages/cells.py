@@ -25,6 +25,11 @@ def spreadsheet(cell: str) -> str:
     return f"'{cell}" if formula else cell
 
 
+def rounded(value: object) -> object:
+    """A probability as text, with six decimals. Anything else stays as it is."""
+    return f"{value:.6f}" if isinstance(value, float) and not math.isnan(value) else value
+
+
 def csv_line(row: Iterable[object], guard: Callable[[str], str] = spreadsheet) -> str:
     """A row with its line's end. Text goes through `guard`, and None and NaN are empty.
 

@@ -9,12 +9,13 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from pib_jax.config.build import with_defaults
-from pib_jax.data.balance import is_unbalanced
 from pib_jax.data.dataset import Dataset, Part
 from pib_jax.engine.devices import Devices
 from pib_jax.engine.model import Engine
 from pib_jax.errors import UserError, unknown_choice
 from pib_jax.evaluation import leaks
+from pib_jax.evaluation.headline import measure_of
+from pib_jax.inputs import InputSpec, sides
 from pib_jax.losses import Coefficients, depth_schedule
 from pib_jax.losses.terms import OUTPUT_LOSSES, REGULARISERS
 from pib_jax.methods.study import GATE_RULES, GATED, FixedNormaliser
@@ -72,7 +73,13 @@ def check_early(config: ConfigDict, devices: Devices) -> None:
             f"{count} devices cannot share train.batch_size={size}. Use {lower} or "
             f"{lower + count}, or fewer devices with train.devices."
         )
-    if size * (config.data.image_size or 0) ** 2 > _MOST_BATCH_PIXELS:
+    input = InputSpec(config.data.image_size or 0)
+    if config.data.augment in ("crop", "rrc") and not input.is_square:
+        raise UserError(
+            f"data.augment={config.data.augment} crops squares, and data.image_size={input.size} "
+            "is not one. Set data.augment to none, flip or d4."
+        )
+    if size * input.pixels > _MOST_BATCH_PIXELS:
         raise UserError(
             f"A batch may hold {_MOST_BATCH_PIXELS:,} pixels. Lower train.batch_size={size} or "
             f"data.image_size={config.data.image_size}."
@@ -83,9 +90,10 @@ def check_fit(config: ConfigDict, backbone: Backbone | None, devices: Devices) -
     """The checks that need no data. `backbone` is None if it has yet to be chosen."""
     if backbone is not None:
         backbone.first(config.model.blocks or 0)
-    for size in filter(None, (config.train.probe_size, config.data.image_size)):
+    sizes = config.train.probe_size, config.train.patch_probe, config.data.image_size
+    for size in filter(None, sizes):
         for possible in [backbone.spec] if backbone else possible_backbones(config).values():
-            possible.architecture.check_image_size(size)
+            possible.check_input(InputSpec(size, config.data.tile_size or 0))
     if backbone is None or not config.data.image_size:
         return
     trial = with_defaults(config)
@@ -93,22 +101,24 @@ def check_fit(config: ConfigDict, backbone: Backbone | None, devices: Devices) -
     build_hyper(trial, build_step_spec(trial, model), 1)
 
 
-def target_of(dataset: Dataset) -> Target[Any]:
-    """The one place that decides what kind of target a new run has."""
-    return Classification(dataset.classes)
-
-
 def build_job(
-    config: ConfigDict, engine: Engine, dataset: Dataset, rows: np.ndarray | None = None
+    config: ConfigDict,
+    engine: Engine,
+    dataset: Dataset,
+    target: Target[Any],
+    rows: np.ndarray | None = None,
 ) -> Job:
     """`rows` are the training images to learn from, if not all."""
-    split, train, target = config.data.train_split, config.train, target_of(dataset)
+    split, train = config.data.train_split, config.train
     loading = build_loading(config, engine.devices)
     spec = build_step_spec(config, engine.model, type(target))
     source, balanced = dataset.splits[split], config.data.balanced
     source = source if rows is None else Part(source, rows)
     needs_pixels = bool(spec.output_losses or config.data.shift or spec.rules.change_batch)
-    feed = TrainFeed(engine, loading, source, config.seed, balanced, needs_pixels)
+    if spec.rules.change_the_task and not target.has_classes:
+        raise UserError(f"Rules that change the batch or the loss need classes, not {target.name}.")
+    truths = target.encoded(target.truths(source))
+    feed = TrainFeed(engine, loading, source, config.seed, balanced, needs_pixels, truths)
     if (steps := cost.steps(config, len(source))) > _MOST_STEPS:
         raise UserError(
             f"train.epochs={train.epochs} makes {steps:,} steps, and the limit is {_MOST_STEPS:,}."
@@ -133,11 +143,12 @@ def build_criterion(config: ConfigDict, dataset: Dataset, learnt: Sequence[int] 
     """`learnt` is as `Parent` has it. If every validation image leaks, they all have to select."""
     if config.train.select_by == "accuracy":
         return Criterion()
+    balanced = measure_of(dataset) == "balanced_accuracy"
     if "val" not in dataset.splits:
-        return Criterion(is_unbalanced(dataset))
+        return Criterion(balanced)
     inherited = np.isin(range(dataset.sizes["val"]), learnt)
     counted = leaks.in_own_split(dataset, "val", "train", inherited).counted
-    return Criterion(is_unbalanced(dataset), counted if 0 < counted.mean() < 1 else None)
+    return Criterion(balanced, counted if 0 < counted.mean() < 1 else None)
 
 
 def build_start(config: ConfigDict, spec: StepSpec) -> Start:
@@ -222,7 +233,7 @@ def build_hyper(config: ConfigDict, spec: StepSpec, total_steps: int) -> Hyper:
         ramp_steps=np.int32(round(loss.ramp_fraction * total_steps)),
         seed=np.int32(config.seed),
         layer_rates=rates,
-        shift=np.int32(round(shift * config.data.image_size)) if shift else None,
+        shift=np.int32(np.rint(shift * np.array(sides(config.data.image_size)))) if shift else None,
     )
 
 

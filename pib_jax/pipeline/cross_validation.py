@@ -19,7 +19,7 @@ from pib_jax.evaluation.foreign import Viewer
 from pib_jax.evaluation.out_of_fold import unflattered
 from pib_jax.evaluation.probe import best_penalty
 from pib_jax.pipeline import assemble, candidates
-from pib_jax.pipeline.candidates import Candidate
+from pib_jax.pipeline.fitted import Candidate, judged
 from pib_jax.pipeline.inherit import with_inherited_weights
 from pib_jax.pipeline.prepare import Setup
 from pib_jax.store import weights as stored
@@ -56,16 +56,15 @@ def fit_and_select(
         for one, others in zip(folds, twins, strict=True):
             others["tuned"] = _tuned(one, others, found["tuned"])
     folded = {name: _predicted(setup, found, name, twins) for name in found if found[name].competes}
-    for name in folded.keys() - {"probe"}:
-        validation = candidates.judged(setup, folded[name].seen.logits)
+    for name in folded.keys() - {"probe", "patches"}:
+        validation = judged(setup, folded[name].seen.logits)
         found[name] = dataclasses.replace(found[name], validation=validation)
     best = candidates.select([*found.values()])
     name = next(name for name, one in found.items() if one is best)
     found[name] = dataclasses.replace(best, validation=(scores := _unflattered(setup, found, best)))
-    if round(scores.merit, 1) < round(best.merit or 0, 1):
+    if (lucky := best.validation) and scores.merit < lucky.merit and scores.shown != lucky.shown:
         logger.info(
-            "That was the best of several tries. Without its luck, it scores %.1f%%.",
-            scores.merit,
+            "That was the best of several tries. Without its luck, it scores %s.", scores.shown
         )
     return found, found[name], _record(setup, folded[name], scores)
 
@@ -80,7 +79,7 @@ def _without(setup: Setup, fold: int) -> Setup:
     (folder := RunFolder(folder_of(setup.folder.path, fold))).path.mkdir(
         parents=True, exist_ok=True
     )
-    job = assemble.build_job(config, setup.job.engine, dataset, rows)
+    job = assemble.build_job(config, setup.job.engine, dataset, setup.job.target, rows)
     job = with_inherited_weights(job, config, folder, dataset, fold)
     job = dataclasses.replace(job, title=f"Fold {fold + 1} of {dataset.folds}")
     return dataclasses.replace(setup, config=config, folder=folder, job=job)

@@ -19,6 +19,7 @@ from pib_jax.data.checks.scan import changed_images
 from pib_jax.data.cross_validation import ONLY_TRAINS, with_folds, withdrawn
 from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.data.folds import pooled, with_fold
+from pib_jax.data.readers import forms
 from pib_jax.data.readers.arrays import IN_MEMORY
 from pib_jax.data.readers.given_groups import with_given_groups
 from pib_jax.data.reopen import DataChangedError, Growth
@@ -29,12 +30,13 @@ from pib_jax.errors import UserError
 from pib_jax.pipeline.seen import seen_in
 from pib_jax.store.result import DataRecord
 from pib_jax.store.run_folder import RunFolder
+from pib_jax.targets import form_of, kind_of
 
 logger = logging.getLogger(__name__)
 
 _DATA_KEYS = (
     *("source", "root", "split_seed", "val_fraction", "test_fraction", "skip_unreadable"),
-    "cross_validate",
+    *("cross_validate", "target"),
     *reading.KEYS,
 )
 
@@ -64,7 +66,8 @@ def shots_of(settings: Settings) -> tuple[int, int] | None:
 
 
 def reading_of(config: ConfigDict) -> reading.Reading:
-    return reading.Reading(**{name: config.data[name] for name in reading.KEYS})
+    keys = {name: config.data[name] for name in reading.KEYS}
+    return reading.Reading(**keys, form=form_of(config.data.target))
 
 
 def list_data(config: ConfigDict, given: Listing | None = None, other: bool = False) -> Listing:
@@ -73,7 +76,7 @@ def list_data(config: ConfigDict, given: Listing | None = None, other: bool = Fa
     if given is None:
         return catalog.read_listing(config.data.source, config.data.root, reading=how)
     how.refuse_unused(given.name, *reading.COLUMN_KEYS, "exclude")
-    return with_given_groups(dataclasses.replace(given, reading=how))
+    return with_given_groups(forms.settled(dataclasses.replace(given, reading=how)))
 
 
 def open_data(
@@ -164,12 +167,13 @@ def _earlier_split(config: ConfigDict) -> EarlierSplit | None:
     return dataclasses.replace(earlier, by_name=places)
 
 
-def open_other_tests(config: ConfigDict, classes: Sequence[str]) -> dict[str, Dataset]:
+def open_other_tests(config: ConfigDict, own: Dataset) -> dict[str, Dataset]:
     """Labelled with the run's classes. A run that must not look at test images has none."""
     tests = {}
     wanted = config.data.other_tests if config.train.test else ()
     for name, source in other_tests(wanted, config.data.source).items():
-        tests[name] = open_data(updated(config, {"data.source": source}), classes=classes)
+        other = updated(config, {"data.source": source, "data.target": kind_of(own).name})
+        tests[name] = open_data(other, classes=own.names)
         if "test" not in tests[name].splits:
             raise UserError(f"data.other_tests: {source} has splits, but none for testing.")
     return tests
@@ -182,7 +186,8 @@ def recall_data(
     growth: Growth = Growth.NONE,
 ) -> Dataset:
     """A started run's data, in the run's own split. If it has changed, the error says how."""
-    known, how = folder.inputs(), reading_of(config)
+    known = folder.inputs()
+    how = reading_of(config := updated(config, {"data.target": known["target"]}))
     if isinstance(data, Dataset) and data.fingerprint == known["data"]["fingerprint"]:
         return data
     if (given := data if isinstance(data, Listing) else None) is None:

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 
 from pib_jax.config.build import flatten, nest, open_keys, updated, with_defaults
 from pib_jax.config.keys import KEYS
-from pib_jax.config.presets import AS_PROBE, Settings
+from pib_jax.config.presets import AS_PROBE, Settings, patch_view
 from pib_jax.data.dataset import Dataset
 from pib_jax.engine.devices import Devices
 from pib_jax.engine.loading import Loading
@@ -21,6 +21,7 @@ from pib_jax.pipeline.machine import machine_for
 from pib_jax.pipeline.model import build_engine, build_loading
 from pib_jax.plan import models
 from pib_jax.plan.planner import Task, plan
+from pib_jax.plan.shapes import Photos
 from pib_jax.store.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ _SPLIT_KEYS = ("data.val_fraction", "data.test_fraction")
 _QUIET = (  # Named only where they differ from their defaults.
     *("model.blocks", "model.mean_token", "train.rate_scale.head"),
     *("train.feature_bank", "train.probe_only", "train.probe_size", "train.solve_head"),
+    *("data.tile_size", "train.patch_probe"),
 )
 
 
@@ -46,7 +48,8 @@ def choose(
     counts = np.bincount(dataset.splits["train"].labels, minlength=len(dataset.classes))
     parent = config.train.init_from
     tuned = bool(parent) and RunFolder(parent).result()["model"]["candidate"] != "probe"
-    task = Task(dataset.sizes, tuple(counts.tolist()), dataset.mean_pixels, tuned)
+    photos = Photos.of(*(dataset.train_and_val()[side] for side in ("height", "width")))
+    task = Task(dataset.sizes, tuple(counts.tolist()), dataset.mean_pixels, tuned, photos)
     facts = task, machine_for(config, devices), possible_backbones(config)
     made = plan(flatten(config), *facts, _Survey(config, dataset, devices, load))
     shares = split_shares(dataset)
@@ -87,14 +90,22 @@ class _Survey:
 
     def late_blocks_help(self, backbone: str) -> bool:
         whole = {"model.backbone": backbone, "model.blocks": 0, "train.batch_size": survey.BATCH}
-        view = {"data.image_size": survey.DEPTH_SIZE, "data.augment": "none"}
+        view = {"data.image_size": survey.DEPTH_SIZE, "data.tile_size": 0, "data.augment": "none"}
         config = updated(with_defaults(self._config), whole | view)
         return survey.late_blocks_help(self._dataset, *self._bare(config))
 
+    def patches_help(self, settings: Settings) -> bool:
+        blocks = self._load(settings["model.backbone"]).spec.early_blocks
+        view = {"data.augment": "none", "train.batch_size": survey.BATCH}
+        config = updated(
+            with_defaults(self._config), settings | patch_view(settings, blocks) | view
+        )
+        return survey.patches_help(self._dataset, *self._bare(config))
+
     def augmentation(self, settings: Settings, images: int, keys: set[str]) -> Settings:
-        source = survey.sample(self._dataset, images)
+        source, labels = survey.sample(self._dataset, images)
         embed = survey.embedder(*self._bare(nest(settings)), source, "Choosing the augmentation")
-        seen = embed, embed(lambda same: same), source.labels
+        seen = embed, embed(lambda same: same), labels
         judges = {"data.augment": symmetry.judge, "data.shift": symmetry.judge_shift}
         return {name: judge(*seen) for name, judge in judges.items() if name in keys}
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -20,6 +21,7 @@ from pib_jax.store.checkpoints import named
 from pib_jax.store.result import PARENT_FILE, PROBE_FILE, START_FILE
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.structs import Tree
+from pib_jax.targets import Target, stored_target
 from pib_jax.train.initial import Parent, blank_trainable
 from pib_jax.train.loop import Job
 
@@ -58,9 +60,9 @@ def with_inherited_weights(
         if config.train.probe_only and not is_probe:  # A probe has no place for tuned weights.
             return job
         blank = blank_trainable(job.engine.model, job.start)
-        weights, lacks = _inherited_weights(source, job.engine, blank, dataset, fold)
+        weights, lacks = _inherited_weights(source, job.engine, blank, dataset, job.target, fold)
         if fold is None:
-            _announce(source, len(dataset.classes), len(lacks), bool(config.train.refit_of))
+            _announce(source, job.target.outputs, len(lacks), bool(config.train.refit_of))
         parent = Parent(is_probe, lacks, _learnt(source, dataset))
         job = dataclasses.replace(job, start=job.start._replace(inherited=weights))
     criterion = build_criterion(config, dataset, parent.learnt if parent else ())
@@ -99,7 +101,12 @@ def _learnt(source: RunFolder, dataset: Dataset) -> list[int]:
 
 
 def _inherited_weights(
-    source: RunFolder, engine: Engine, blank: Tree, dataset: Dataset, fold: int | None
+    source: RunFolder,
+    engine: Engine,
+    blank: Tree,
+    dataset: Dataset,
+    target: Target[Any],
+    fold: int | None,
 ) -> tuple[dict[str, np.ndarray], list[int]]:
     """By their names in a checkpoint; and the classes that are new to them.
 
@@ -123,10 +130,13 @@ def _inherited_weights(
         weights = source.model_weights()
     if len(weights.get("gates", ())) != len(wanted.get("gates", ())):
         weights.pop("gates", None)  # They weigh the losses, and are no part of the model.
-    names = dataset.classes
+    names, theirs = target.names, stored_target(result)
     if "imported_from" in result:
         names = as_numbers(dataset, dataset.name, len(result["classes"])) or names
     known = [*map(ClassMatcher(result["classes"]), names)]
+    alike = type(theirs) is type(target) or (theirs.has_classes and target.has_classes)
+    if not alike or result.get("patch_head", False) != engine.model.by_patch:
+        known = [None] * len(names)  # The old head's outputs mean something else.
     lacks = [label for label, old in enumerate(known) if old is None]
     matched = len(known) - len(lacks)
     is_linear = not (engine.model.head or source.settings()["model.head_type"])

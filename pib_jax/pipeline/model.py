@@ -67,7 +67,7 @@ def build_model(
     config: ConfigDict, backbone: Backbone, classes: int, devices: Devices
 ) -> Classifier:
     settings, architecture = config.model, backbone.architecture
-    architecture.check_image_size(config.data.image_size)
+    backbone.spec.check_input(input_spec(config))
     tuning = Tuning(
         prompt_lengths=_prompt_lengths(config, architecture.depth),
         shallow_length=settings.prompt_length if settings.prompts == "shallow" else 0,
@@ -81,11 +81,12 @@ def build_model(
     )
     architecture.module(tuning)  # It raises for a setting that it cannot take.
     pixels = backbone.pixel_statistics(settings.pixel_mean, settings.pixel_std)
-    return Classifier(architecture, tuning, classes, input_spec(config), *pixels, own_head(config))
+    head = own_head(config), settings.patch_head
+    return Classifier(architecture, tuning, classes, input_spec(config), *pixels, *head)
 
 
 def input_spec(config: ConfigDict) -> InputSpec:
-    return InputSpec(config.data.image_size)
+    return InputSpec(config.data.image_size, config.data.tile_size or 0)
 
 
 def choose_kernels(config: ConfigDict, backbone: BackboneSpec, devices: Devices) -> Kernels:
@@ -94,7 +95,7 @@ def choose_kernels(config: ConfigDict, backbone: BackboneSpec, devices: Devices)
     accelerated = rehearsal or (not on_cpu and train.layout != "cpu")
     fast = rehearsal or devices.fast_bfloat16
     half = train.precision == "bfloat16" or (train.precision == "auto" and fast)
-    chunk = max(CPU_CHUNK_PIXELS // input_spec(config).pixels, 1) if on_cpu else 0
+    chunk = max(CPU_CHUNK_PIXELS // input_spec(config).tile.pixels, 1) if on_cpu else 0
     attention = "xla"
     tensor_cores = half and accelerated and (rehearsal or devices.has_cudnn_attention)
     if tensor_cores and isinstance(architecture, ViTSpec):
@@ -108,7 +109,7 @@ def choose_kernels(config: ConfigDict, backbone: BackboneSpec, devices: Devices)
         dtype=jnp.bfloat16 if half else jnp.float32,
         activation_dtype=jnp.bfloat16 if fused else jnp.float32,
         attention=attention,
-        keep_attention=train.batch_size <= chunk,  # Memory is no concern then.
+        keep_attention=train.batch_size * input_spec(config).tile_count <= chunk,  # It is small.
         fuse_into_matmul=fused,
         store_merged=on_amx,
         cublas_epilogues=tensor_cores and not rehearsal and triton_is_off(),

@@ -19,6 +19,7 @@ _SHAPING_KEYS = (
     *("data.image_size", "model.backbone", "model.heads", "model.pixel_mean", "model.pixel_std"),
     *("model.prompt_length", "model.prompt_lengths", "model.prompt_layers", "model.prompt_depth"),
     *("model.blocks", "model.mean_token", "model.head_type", "data.pixel_range"),
+    *("model.patch_head", "data.tile_size", "data.target", "data.grades"),
 )
 _METHOD_KEYS = ("model.prompts", "model.peft", "model.prompt_transform", "model.train_backbone")
 
@@ -89,7 +90,7 @@ def _repeated(source: RunFolder) -> Settings:
     source.require_finished()
     result, old = source.result(), source.model_settings()
     source.require_intact(result)
-    if result["val_accuracy"] is None:
+    if result["val_score"] is None:
         raise UserError(f"{source.path} had no validation images, so it has no choices to repeat.")
     if old["data.shots"]:
         raise UserError(f"{source.path} has data.shots, so its score would not speak for a refit.")
@@ -100,7 +101,7 @@ def _repeated(source: RunFolder) -> Settings:
             "refit would learn nothing. Ship that run itself, or train without train.init_from."
         )
     settings = old | {"auto": (), "data.folds": 0, "train.select": "last", "train.probe": False}
-    settings |= {"data.val_fraction": 0.0, "data.test_fraction": 0.0}
+    settings |= {"data.val_fraction": 0.0, "data.test_fraction": 0.0, "train.patch_probe": 0}
     settings["data.cross_validate"] = old["data.cross_validate"] or USUAL_FOLDS
     settings["train.devices"] = KEYS["train.devices"].default
     images = result["data"]["images"]  # As many passes over more images take more steps.

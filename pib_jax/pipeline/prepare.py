@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 import logging
+from typing import Any
 
 from ml_collections import ConfigDict
 
 from pib_jax.config.build import flatten, open_keys, updated, with_choices
-from pib_jax.config.presets import AS_PROBE, Settings, probe_view
+from pib_jax.config.presets import AS_PROBE, Settings, patch_view, probe_view
 from pib_jax.data.benchmarks.tasks import TASKS
 from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.engine import hosts
@@ -30,11 +31,12 @@ from pib_jax.pipeline.data import (
 from pib_jax.pipeline.inherit import with_inherited_weights
 from pib_jax.pipeline.model import build_loading, build_model, place
 from pib_jax.pipeline.request import Request
-from pib_jax.plan.cost import MOST_READING
+from pib_jax.plan.cost import MOST_PATCH_VALUES, MOST_READING, patch_values
 from pib_jax.store import extensions
-from pib_jax.store.result import BackboneRecord, Inputs, RunInputs
+from pib_jax.store.result import PATCH_FILE, PROBE_FILE, BackboneRecord, Inputs, RunInputs
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.store.settings import LOCATIONS, defining
+from pib_jax.targets import Target, kind_of, stored_target
 from pib_jax.train.loop import Job
 
 logger = logging.getLogger(__name__)
@@ -50,7 +52,7 @@ class Setup:
     dataset: Dataset
     other_tests: dict[str, Dataset]
     job: Job
-    for_probe: tuple[Engine, Loading]  # The job's own, unless `train.probe_size` is set.
+    probes: dict[str, tuple[Engine, Loading]]  # How each sees the images, by its file.
     keeps_images: bool  # Whether other runs will use the decoded images.
 
     @property
@@ -99,7 +101,7 @@ def prepare(request: Request, clock: Clock, data: Dataset | Listing | None = Non
         )
         config = with_choices(config, fold_choices(dataset))
         with clock.stopped():
-            other_tests = open_other_tests(config, dataset.classes)
+            other_tests = open_other_tests(config, dataset)
         plans = open_keys(config) and hosts.is_primary()
         choices = facts.choose(config, dataset, devices, load) if plans else {}
     config = with_choices(config, hosts.gather(choices)[0])
@@ -107,15 +109,18 @@ def prepare(request: Request, clock: Clock, data: Dataset | Listing | None = Non
     with hosts.all_hosts_or_none():
         used = updated(config, AS_PROBE) if config.train.probe_only else config
         assemble.check_early(used, devices)
-        target = assemble.target_of(dataset)
+        target = _target(config, folder, dataset)
         backbone = load(config.model.backbone).first(config.model.blocks)
         stale.local_fingerprint(config)  # While it is loaded, for when the command is repeated.
         model = build_model(used, backbone, target.outputs, devices)
     engine = place(model, backbone, devices, config.train.batch_size, hosts.true_on_all_hosts)
     with hosts.all_hosts_or_none():
-        job = assemble.build_job(used, engine, dataset)
+        job = assemble.build_job(used, engine, dataset, target)
         job = with_inherited_weights(job, config, folder, dataset)
-    for_probe = _for_probe(config, job)
+    views = {PROBE_FILE: probe_view(config)}
+    if config.train.patch_probe:
+        views[PATCH_FILE] = patch_view(config, backbone.first(0).spec.early_blocks)
+    probes = {file: _for_probe(config, job, dataset, view) for file, view in views.items()}
     settings = flatten(config)
     identity = [dataset.fingerprint, backbone.fingerprint, engine.precision, defining(settings)]
     hosts.require_same_on_all_hosts(identity, "data, backbone, precision or settings")
@@ -128,17 +133,34 @@ def prepare(request: Request, clock: Clock, data: Dataset | Listing | None = Non
     for name, other in other_tests.items():
         if count := folder.images.count_seen(other.contents["test"]):
             logger.warning("%s repeats %d training or validation images.", name, count)
-    return Setup(config, folder, inputs, dataset, other_tests, job, for_probe, dataset is data)
+    return Setup(config, folder, inputs, dataset, other_tests, job, probes, dataset is data)
 
 
-def _for_probe(config: ConfigDict, job: Job) -> tuple[Engine, Loading]:
-    if not (view := probe_view(config)):
-        return job.engine, job.loading
-    config, backbone, devices = (
-        updated(config, AS_PROBE | view),
-        job.engine.backbone.first(0),
-        job.engine.devices,
+def _target(config: ConfigDict, folder: RunFolder, dataset: Dataset) -> Target[Any]:
+    if folder.started:
+        return stored_target(folder.inputs())
+    parent = config.train.init_from
+    return kind_of(dataset).of(
+        dataset, stored_target(RunFolder(parent).result()) if parent else None
     )
+
+
+def _for_probe(
+    config: ConfigDict, job: Job, dataset: Dataset, view: Settings
+) -> tuple[Engine, Loading]:
+    """`view` says where it sees the images otherwise than the job does."""
+    config, devices = updated(config, AS_PROBE | view), job.engine.devices
+    backbone = job.engine.backbone.first(config.model.blocks)
+    if config.model.patch_head and (view or config.train.probe or config.train.probe_only):
+        images, each = len(dataset.train_and_val()), patch_values(config, backbone.spec)
+        if images * each > MOST_PATCH_VALUES:
+            raise UserError(
+                f"A patch head is solved for on at most {int(MOST_PATCH_VALUES / each):,} images "
+                f"of {config.data.image_size} px, and there are {images:,}. Use smaller ones; or "
+                "train it, with model.patch_head=True and train.probe=False."
+            )
+    if not view:
+        return job.engine, job.loading
     model = build_model(config, backbone, job.target.outputs, devices)
     engine = place(model, backbone, devices, config.train.batch_size, hosts.true_on_all_hosts)
     return engine, build_loading(config, devices)
@@ -159,10 +181,12 @@ def _open_on_the_clock(
 def _describe(config: ConfigDict, folder: RunFolder, job: Job, dataset: Dataset) -> Inputs:
     inputs = Inputs(
         target=job.target.name,
-        classes=list(dataset.classes),
+        classes=list(dataset.names),
         data=describe_data(dataset),
         backbone=describe_backbone(config, job.engine),
     )
+    if state := job.target.state:
+        inputs["target_state"] = state
     if source := config.train.refit_of:
         known = folder.inputs().get("refit_of") if folder.started else None
         inputs["refit_of"] = known or parents.describe_refit(RunFolder(source))
@@ -208,7 +232,7 @@ def _open(config: ConfigDict, folder: RunFolder, data: Dataset | Listing | None)
     dataset = data if isinstance(data, Dataset) else open_data(config, data)
     if (split := config.data.train_split) not in dataset.splits:
         raise UserError(f"{dataset.name} has no {split} split. Use data.train_split=train.")
-    if len(dataset.classes) < 2:
+    if len(dataset.classes) < 2 and not dataset.outputs:
         raise UserError(f"{dataset.name} has only the class {dataset.classes[0]!r}; it takes two.")
     return dataset
 

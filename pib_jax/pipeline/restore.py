@@ -34,7 +34,7 @@ from pib_jax.store.folds import OutOfFold
 from pib_jax.store.result import Result, unscored_refit
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.structs import Tree
-from pib_jax.targets import TARGETS
+from pib_jax.targets import stored_target
 from pib_jax.train.initial import blank_trainable
 
 logger = logging.getLogger(__name__)
@@ -96,7 +96,8 @@ class TrainedRun:
         `classes` may add more after the run's own. With them, `other` is read whole.
         `growth` is what `other` may have gained, and still be the run's own data.
         """
-        config = nest({**self.settings, **({} if other is None else {"data.source": other})})
+        moved = {} if other is None else {"data.source": other}
+        config = nest({**self.settings, "data.target": self.result["target"], **moved})
         if listing is None and "imported_from" in self.result:
             listing = self._by_number(config)
         if listing is None and other is None:
@@ -196,9 +197,7 @@ def restore(
             "Pass the right one as --backbone."
         )
     devices = Devices.for_inference(one_device)
-    if result["target"] not in TARGETS:
-        raise UserError(f"{folder.path} has the target {result['target']!r}. Upgrade pib_jax.")
-    target = TARGETS[result["target"]](tuple(result["classes"]))
+    target = stored_target(result)
     engine = build_engine(config, backbone, target.outputs, devices)
     start = assemble.build_start(config, assemble.build_step_spec(config, engine.model))
     blank, file = blank_trainable(engine.model, start), folder.path / result["model"]["file"]

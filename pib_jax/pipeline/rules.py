@@ -81,7 +81,7 @@ def lacks(folder: RunFolder, result: Result, bank: FeatureBank | None, tuned: bo
     elif "refit_of" in result:
         if tuned:
             return f"{text}, because it is a refit, whose tuned weights have met every image."
-    elif result["val_accuracy"] is None:
+    elif result["val_score"] is None:
         return f"{text}, because it had no validation images."
     elif result["data"]["images"]["val"] < LEAST_GROUPS:
         return f"{text}, because it had under {LEAST_GROUPS} validation images."

@@ -1,6 +1,7 @@
 """One run from top to bottom: read, plan, fit the candidates, select, calibrate, score, store."""
 
 import contextlib
+import dataclasses
 import logging
 from typing import Any
 
@@ -11,9 +12,9 @@ from pib_jax.engine import hosts, machine
 from pib_jax.evaluation import limits
 from pib_jax.evaluation.inference import Predictor
 from pib_jax.pipeline import candidates, cross_validation, rules, scoring
-from pib_jax.pipeline.candidates import Candidate
 from pib_jax.pipeline.clock import Clock
 from pib_jax.pipeline.data import require_unchanged
+from pib_jax.pipeline.fitted import Candidate
 from pib_jax.pipeline.held_out import new_to_model
 from pib_jax.pipeline.prepare import Setup, prepare
 from pib_jax.pipeline.request import Request
@@ -54,7 +55,7 @@ def train(
         predictor = _calibrate(setup, winner, folded)
         with clock.stopped():
             scores = _score(setup, winner, predictor)
-        result = result_of(setup, fitted, winner, predictor.temperature, scores, clock)
+        result = result_of(setup, fitted, winner, predictor, scores, clock)
         run = TrainedRun(folder, of_winner(flatten(setup.config), result), result, predictor)
         with hosts.all_hosts_or_none():
             require_unchanged(setup.dataset)
@@ -65,9 +66,10 @@ def train(
 
 def _introduce(setup: Setup) -> None:
     config, dataset, engine = setup.config, setup.dataset, setup.job.engine
+    outputs = setup.job.target.name if dataset.outputs else f"{len(dataset.classes)} classes"
     logger.info(
-        "%s on %s: %d training images, %d classes, %s at %d px, %s on %d x %s. Writing to %s.",
-        *(method_name(config), dataset.name, len(setup.job.feed.source), len(dataset.classes)),
+        "%s on %s: %d training images, %s, %s at %s px, %s on %d x %s. Writing to %s.",
+        *(method_name(config), dataset.name, len(setup.job.feed.source), outputs),
         *(config.model.backbone, config.data.image_size, engine.precision),
         *(engine.devices.count, engine.devices.name, setup.folder.path),
     )
@@ -85,18 +87,19 @@ def _callbacks(
 
 def _calibrate(setup: Setup, winner: Candidate, folded: OutOfFold | None) -> Predictor:
     """The temperature and the limit for foreign images, if enough images are new to the model."""
-    config, dataset, model = setup.config, setup.dataset, winner.model
+    config, dataset, model, target = setup.config, setup.dataset, winner.model, setup.job.target
     temperature, unseen, (bank, thresholds) = 1.0, None, _kept_rules(setup, model.digest)
     if val := winner.validation:
         val = val.among(unseen := new_to_model(dataset, dataset.validation, setup.folder))
         if rates.effective_size(len(val.labels), val.groups) >= LEAST_GROUPS:
             temperature = val.best_temperature()
+            target = target.calibrated_on(val.at(temperature))
     if config.train.feature_bank:
         bank = model.build_bank(dataset, config.data.train_split, config.train.feature_bank)
         if val or "refit_of" in setup.inputs:
             share = limit["share"] if (limit := thresholds["foreign"]) else limits.USUAL_SHARE
             thresholds["foreign"] = model.choose_limit(bank, dataset, folded or unseen, share)
-    parts = model.target, model.engine, model.loading, model.trainable
+    parts = target, model.engine, model.loading, model.trainable
     return Predictor(*parts, temperature, bank, thresholds, (lambda: folded) if folded else None)
 
 
@@ -117,10 +120,14 @@ def _score(setup: Setup, winner: Candidate, predictor: Predictor) -> Any:
     """On the test split, which the model meets only here; or else on what chose it."""
     if setup.scored_split == FOLDS:
         return predictor.score(setup.dataset, FOLDS)
-    scores = winner.validation
+    scores, model = winner.validation, dataclasses.replace(winner.model, target=predictor.target)
+    if scores and setup.scored_split != "test":
+        scores = setup.job.criterion(
+            model.target.score(scores.logits, scores.labels, scores.groups)
+        )
     if setup.scored_split == "test":
         logger.info("Scoring %d test images.", len(setup.dataset.splits["test"]))
-        scores = winner.model.score(setup.dataset, "test", "Test", predictor.detector)
+        scores = model.score(setup.dataset, "test", "Test", predictor.detector)
         if (limit := predictor.thresholds["foreign"]) and scores.foreign is not None:
             unseen = new_to_model(setup.dataset, "test", setup.folder)
             limit["marked"] = scores.rate(scores.foreign, unseen)

@@ -10,14 +10,15 @@ import numpy as np
 from pib_jax import outputs
 from pib_jax.data.dataset import Dataset, Subset
 from pib_jax.data.reading import NONE
+from pib_jax.data.regions import read_regions
 from pib_jax.data.table import FOLDS
 from pib_jax.errors import UserError
-from pib_jax.evaluation import by_group, details, leaks, operating_point
+from pib_jax.evaluation import by_group, details, leaks, operating_point, pointing
 from pib_jax.evaluation.headline import headline_of, measure_of, measure_on
 from pib_jax.pipeline.inherit import own_leaks
 from pib_jax.pipeline.restore import TrainedRun, pick_split
 from pib_jax.store.headline import OF_VALIDATION, Headline
-from pib_jax.targets.classification import ClassScores
+from pib_jax.targets import Scores
 
 logger = logging.getLogger(__name__)
 
@@ -29,11 +30,13 @@ def evaluate(
     page: Path | None = None,
     present_only: bool = False,
     group: str | None = None,
+    regions: str | None = None,
 ) -> dict[str, Any]:
     """The split's scores. With `page`, they are also written there as HTML.
 
     With `present_only`, the model chooses among the classes that the split has. `group`
     also scores one verdict for each group, as does any that the run knows of and that fits.
+    `regions` names boxes or masks, against which the heat maps are scored.
     """
     if dataset.folds and split in {"val", "test"} - dataset.splits.keys():
         split = FOLDS
@@ -42,6 +45,9 @@ def evaluate(
         by_group.numbers_in(dataset, group)  # A pattern that misses is refused at once.
     if page:
         outputs.check_file(page)
+    if present_only and run.predictor.target.measure != "accuracy":
+        raise UserError(f"There are no classes to leave out of a {run.result['target']} target.")
+    marked = read_regions(regions, dataset, split) if regions else {}
     scores, classes = run.predictor.score(dataset, split), run.classes
     if present_only:
         classes = tuple(classes[label] for label in np.unique(scores.labels))
@@ -55,24 +61,30 @@ def evaluate(
         extras["operating_point"] = operating_point.cost_at(clean, point, classes)
     if not present_only and (groups := _by_group(run, dataset, split, scores, counted, group)):
         extras["by_group"] = groups
+    if marked:
+        extras["regions"] = pointing.score(run.predictor, dataset, split, marked, counted)
     if headline["left_out"]:
         logger.warning(
-            "%d of these %d images are not new to the model, so `accuracy` is too high.",
+            "%d of these %d images are not new to the model, so only the headline is fair.",
             *(headline["left_out"], len(scores.labels)),
         )
     if page:
         write_page(run, page, dataset, split, scores, classes)
-    recall = zip(classes, scores.recall.tolist(), strict=True)
-    by_class = {name: None if np.isnan(value) else value for name, value in recall}
     about = {"data": dataset.name, "split": split}
-    return {"headline": headline, **about, **scores.summary(), "recall": by_class, **extras}
+    return {
+        "headline": headline,
+        **about,
+        **scores.summary(),
+        **scores.by_output(classes),
+        **extras,
+    }
 
 
 def _by_group(
     run: TrainedRun,
     dataset: Dataset,
     split: str,
-    scores: ClassScores,
+    scores: Scores,
     counted: np.ndarray,
     asked: str | None,
 ) -> dict[str, Any] | None:
@@ -94,7 +106,7 @@ def write_page(
     page: Path,
     dataset: Dataset,
     split: str,
-    scores: ClassScores,
+    scores: Scores,
     classes: Sequence[str] = (),
 ) -> None:
     """`classes` are those of the scores, if they are not all of the model's."""
@@ -116,7 +128,7 @@ def write_page(
 
 
 def _headline(
-    run: TrainedRun, dataset: Dataset, split: str, scores: ClassScores, classes: Sequence[str]
+    run: TrainedRun, dataset: Dataset, split: str, scores: Scores, classes: Sequence[str]
 ) -> tuple[Headline, np.ndarray]:
     """And the images that it counts."""
     cautions: list[str] = []

@@ -48,7 +48,8 @@ def require_same_other_tests(config: ConfigDict, folder: RunFolder, result: Resu
         if not catalog.source_path(source).exists():
             logger.warning("%s is not here, so whether it has changed was not checked.", source)
             continue
-        now = open_data(updated(config, {"data.source": source}), classes=result["classes"])
+        other = updated(config, {"data.source": source, "data.target": result["target"]})
+        now = open_data(other, classes=result["classes"])
         if now.fingerprint != scored[name]["fingerprint"]:
             raise UserError(
                 f"data.other_tests: {source} has changed since {folder.path} was scored on it. "

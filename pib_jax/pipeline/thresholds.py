@@ -72,10 +72,15 @@ def _as_stored(run: TrainedRun) -> TrainedRun:
 
 
 def _has_validation(run: TrainedRun) -> bool:
-    return run.result["val_accuracy"] is not None
+    return run.result["val_score"] is not None
 
 
 def _check_possible(run: TrainedRun, request: ThresholdRequest) -> None:
+    if request.names_class and not run.predictor.target.has_classes:
+        raise UserError(
+            f"An operating point is for a model that names one class, and this one's target is "
+            f"{run.result['target']}. Only --foreign applies to it."
+        )
     path, needs_images = run.folder.path, request.names_class and not request.calibration
     remedy = " Give other labelled images as --calibration." * needs_images
     if not unscored_refit(run.result):

@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pib_jax.config.build import longest_prompt
-from pib_jax.config.presets import probe_view
+from pib_jax.config.presets import patch_view, probe_view
+from pib_jax.inputs import InputSpec
 from pib_jax.models.backbone import BackboneSpec
 from pib_jax.models.operations import Operations
 
@@ -23,6 +24,9 @@ _DISPATCH = 0.001  # For each step. An accelerator can work meanwhile.
 _OPENING, _DECODING = 3e-4, 1e-8  # For each image, and for each of its pixels.
 _FOLD = 1.5  # To start, save and sum up a tuned model.
 _SOLVING = 2e-4  # For each image, in each fit of a probe.
+_PATCH_STARTING = 4.0  # To compile a patch probe.
+_PATCH_SOLVING = 30_000  # To solve for it, as so many operations for each value that it reads.
+MOST_PATCH_VALUES = 6e8  # All are held in memory, in six bytes each.
 MOST_READING = 0.25  # Of `train.minutes`. The first check of a large data set may take far longer.
 
 _FORWARD_GAIN = 1.2  # How much faster a CPU's operations go without a backward pass.
@@ -85,7 +89,8 @@ def validates_each_epoch(config: Config) -> bool:
 def operations(config: Config, backbone: BackboneSpec) -> Operations:
     """For one image."""
     used = backbone.first(config["model.blocks"])
-    return used.operations(config["data.image_size"], longest_prompt(config))
+    input = InputSpec(config["data.image_size"], config["data.tile_size"])
+    return used.operations(input.tile.size, longest_prompt(config)).times(input.tile_count)
 
 
 def step_workload(config: Config) -> Workload:
@@ -131,10 +136,29 @@ def forward_seconds(config: Config, backbone: BackboneSpec, machine: Machine) ->
     return operations(config, backbone).evaluation / machine.rate / gain
 
 
-def probe_seconds(size: int, backbone: BackboneSpec, machine: Machine) -> float:
-    """For one image, with this `train.probe_size`."""
-    view = {"model.prompts": "none", "model.prompt_lengths": (), "model.prompt_length": 0}
-    return forward_seconds(view | probe_view({"train.probe_size": size}), backbone, machine)
+def probe_seconds(config: Config, backbone: BackboneSpec, machine: Machine) -> float:
+    """For one image, at `train.probe_size`."""
+    return forward_seconds(_bare(config) | probe_view(config), backbone, machine)
+
+
+def patch_probe_seconds(
+    config: Config, images: int, backbone: BackboneSpec, machine: Machine
+) -> float:
+    """All that `train.patch_probe` takes for so many images."""
+    view = _bare(config) | patch_view(config, backbone.early_blocks)
+    solving = _PATCH_SOLVING * patch_values(view, backbone) / machine.rate
+    each = forward_seconds(view, backbone, machine) + solving
+    return _PATCH_STARTING + images * each
+
+
+def patch_values(config: Config, backbone: BackboneSpec) -> float:
+    """About how many a patch head reads of one image."""
+    return operations(config, backbone).blocks[-1].values
+
+
+def _bare(config: Config) -> dict[str, Any]:
+    plain = {"model.prompts": "none", "model.prompt_lengths": (), "model.prompt_length": 0}
+    return plain | {"data.tile_size": config["data.tile_size"]}
 
 
 def seconds(
@@ -161,16 +185,18 @@ def working_seconds(
         probed = config["train.probe_only"] or config["train.probe"]
         scoring += probed * _SOLVING * 3 * (folds - 1) * sizes.train  # For three penalties.
         scoring += _FOLD * folds * (not config["train.probe_only"])
+    if config["train.patch_probe"]:
+        scoring += patch_probe_seconds(config, sum(sizes), backbone, machine)
     if config["train.probe_only"]:
         return scoring
     if config["train.probe"] and config["train.probe_size"]:
-        scoring += sum(sizes) * probe_seconds(config["train.probe_size"], backbone, machine)
+        scoring += sum(sizes) * probe_seconds(config, backbone, machine)
     each = operations(config, backbone)
     training = work.trained * each.training / machine.rate
     training /= 1 if config["model.peft"] or machine.accelerated else _PROMPTS_GAIN
     if recomputes(config, backbone, machine):
         training += work.trained * each.evaluation / machine.rate
-    cached = 3 * sizes.train * config["data.image_size"] ** 2 <= _CACHED_BYTES
+    cached = 3 * sizes.train * InputSpec(config["data.image_size"]).pixels <= _CACHED_BYTES
     feeding = (sizes.train if cached else work.trained) * decoding
     each_step = _DISPATCH if machine.accelerated else _STEP_BLOCK * len(each.blocks)
     feeding += each_step * steps(config, sizes.train) * fits(config) * bool(work.trained)

@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from pib_jax.config.presets import Settings
 from pib_jax.errors import UserError
+from pib_jax.inputs import Size
 from pib_jax.models.backbone import BackboneSpec
+from pib_jax.plan.shapes import side_of
 
 BACKBONES = ("dinov2_b14", "dinov2_s14")  # The largest first. Both are under Apache-2.0.
 _LARGE, _SMALL = (224, 168, 140, 112), (112, 84, 56)  # Multiples of DINOv2's patch.
@@ -17,7 +19,7 @@ _BY_BLOCK = ("model.prompt_layers", "model.prompt_depth", "model.prompt_lengths"
 
 class ModelSize(NamedTuple):
     backbone: str
-    image_size: int
+    image_size: Size  # Unless the user set it, that of a square with its budget of patches.
     blocks: int  # 0 is all.
     wanted_epochs: float
 
@@ -41,9 +43,9 @@ def for_tuning(
     *larger, (name, smallest) = backbones.items()
     size, blocks = given.get("data.image_size"), given.get("model.blocks", 0)
 
-    def model(name: str, size: int, blocks: int, epochs: float) -> ModelSize:
+    def model(name: str, size: Size, blocks: int, epochs: float) -> ModelSize:
         return ModelSize(
-            name, size, blocks, size / _PIXELS_PER_EPOCH if late_blocks_help else epochs
+            name, size, blocks, side_of(size) / _PIXELS_PER_EPOCH if late_blocks_help else epochs
         )
 
     models = [model(other, size or _usual_size(b), blocks, _EPOCHS_WHOLE) for other, b in larger]

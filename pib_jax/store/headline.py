@@ -1,8 +1,40 @@
 """The record of the score that leads. Its sentences are passed on, so they hold no path."""
 
-from typing import Literal, TypedDict
+import math
+from typing import Literal, NamedTuple, TypedDict
 
-Measure = Literal["accuracy", "balanced_accuracy"]
+Measure = Literal[
+    "accuracy",
+    "balanced_accuracy",
+    "mean_average_precision",
+    "quadratic_kappa",
+    "mean_absolute_error",
+]
+
+
+class Scale(NamedTuple):
+    """How to read a measure."""
+
+    guess: str = "always naming one class"  # The best that can be done without the images.
+    percent: bool = True
+    sign: int = 1  # -1 if lower is better.
+    covers: str = "classes"
+    in_percent: str = "Accuracy"  # What `Scores.percent` is.
+
+
+MEASURES: dict[str, Scale] = {
+    "accuracy": Scale(),
+    "balanced_accuracy": Scale(),
+    "mean_average_precision": Scale(
+        "ranking the images at random", covers="labels", in_percent="Mean average precision"
+    ),
+    "quadratic_kappa": Scale(
+        "always naming one grade", percent=False, covers="grades", in_percent="Quadratic kappa"
+    ),
+    "mean_absolute_error": Scale(
+        "always saying the median", percent=False, sign=-1, in_percent="R²"
+    ),
+}
 SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
 SPLIT_NAMES |= {"trainval": "training and validation", "calibration": "calibration"}
 SPLIT_NAMES |= {"folds": "cross-validated"}
@@ -10,7 +42,7 @@ OF_VALIDATION = "The validation images had a part in making this model, so their
 
 
 class Headline(TypedDict):
-    """On the test split, or without one on the folds or validation split. In percent."""
+    """On the test split, or without one on the folds or validation split."""
 
     measure: Measure
     value: float | None  # None if no held-out image is new to the model.
@@ -20,7 +52,7 @@ class Headline(TypedDict):
     groups: int
     classes: list[str] | None  # That those images have. Runs of early releases do not say.
     model_classes: int
-    chance: float | None  # The most that always naming one class scores, in this measure.
+    chance: float | None  # What the best guess scores, in this measure.
     left_out: int  # The split's other images, which are not new to the model.
     value_on_all: float | None  # With those too.
     cautions: list[str]
@@ -53,11 +85,33 @@ def measure_name(measure: str) -> str:
     return measure.replace("_", " ")
 
 
+def decimals(measure: str, value: float, usual: int) -> int:
+    """`usual` is for percentages. Any other score gets as many digits as those have."""
+    if MEASURES[measure].percent:
+        return usual
+    size = math.floor(math.log10(abs(value))) if MEASURES[measure].sign < 0 and value else 0
+    return max(usual + 1 - size, 0)
+
+
+def show(measure: str, value: float, usual: int = 1) -> str:
+    return f"{value:.{decimals(measure, value, usual)}f}" + "%" * MEASURES[measure].percent
+
+
+def show_merit(measure: str, merit: float, usual: int = 1) -> str:
+    """A merit is the score, or minus the score where lower is better."""
+    return show(measure, MEASURES[measure].sign * merit, usual)
+
+
+def show_ends(measure: str, interval: list[float] | tuple[float, float]) -> str:
+    return " to ".join(show(measure, end).removesuffix("%") for end in interval)
+
+
 def about_chance(headline: Headline) -> list[str]:
     """A sentence, if the interval reaches down to what a constant answer scores."""
     interval, chance = headline["interval"], headline["chance"]
-    if not interval or chance is None or interval[0] > chance:
+    scale = MEASURES[measure := headline["measure"]]
+    if not interval or chance is None or all(scale.sign * (end - chance) > 0 for end in interval):
         return []
     return [
-        f"It may be no better than guessing: always naming one class would score {chance:.1f}%."
+        f"It may be no better than guessing: {scale.guess} would score {show(measure, chance)}."
     ]

@@ -23,7 +23,7 @@ from pib_jax.store.migrations.images import HELD_OUT, OlderImages
 from pib_jax.store.migrations.pixels import with_former_digests
 from pib_jax.store.result import Inputs
 
-FORMAT_VERSION = 2  # Of the columns, and of the fields of `Dataset` in the metadata.
+FORMAT_VERSION = 3  # Of the columns, and of the fields of `Dataset` in the metadata.
 _AS_THEY_ARE = ("group", "copy", "base_split", "given_split", "trainval", "column")
 
 
@@ -122,10 +122,9 @@ class RunImages:
         if self.path.exists():
             self._read()  # A kill may have left our own. Any other file is refused.
         table, paths = dataset.table, dataset.relative_paths(dataset.table)
-        names = list(map(_printable, dataset.classes))
         columns = {
             "path": list(map(_printable, paths)),
-            "label": [names[label] for label in table["label"].tolist()],
+            "label": list(map(_printable, dataset.answers(table))),
             "split": pa.array(table["split"], mask=table["split"] == ""),
             "fold": pa.array(table["fold"], mask=table["fold"] < 0),
             **{name: table[name].tolist() for name in _AS_THEY_ARE},
@@ -153,6 +152,7 @@ class RunImages:
             table = new_table(
                 [path.decode(errors="surrogatepass") for path in stored["path_bytes"]],
                 label=stored["label_id"],
+                answer=stored["label"] if about["dataset"].get("outputs") else "",
                 split=[split or "" for split in stored["split"]],
                 fold=[-1 if fold is None else fold for fold in stored["fold"]],
                 digest=list(map(bytes.fromhex, stored["digest"])),

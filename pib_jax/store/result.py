@@ -7,6 +7,7 @@ from pib_jax.store.thresholds import Rate
 
 START_FILE = "start.safetensors"
 PROBE_FILE, TUNED_FILE = "probe.safetensors", "tuned.safetensors"  # The second is a fold's.
+PATCH_FILE = "patches.safetensors"  # Of `train.patch_probe`.
 PARENT_FILE = "parent.safetensors"  # The head of `train.init_from`, if that run kept a probe.
 
 
@@ -47,7 +48,8 @@ class Inputs(TypedDict):
     """What a run learns from. It is stored when the run starts."""
 
     target: str
-    classes: list[str]
+    target_state: NotRequired[dict[str, Any]]  # A number's scale, or each label's threshold.
+    classes: list[str]  # Or labels, or the number's name.
     data: DataRecord
     backbone: BackboneRecord
     extensions: NotRequired[dict[str, ExtensionRecord]]  # By the name that each one added.
@@ -73,13 +75,13 @@ class ProbeComparison(TypedDict):
     c: float | None  # The inverse weight of its L2 penalty.
     val_accuracy: float | None
     split: str  # That of the rest.
-    accuracy: float
-    balanced_accuracy: float
+    accuracy: float | None
+    balanced_accuracy: float | None
     score: float | None  # As the headline has it. So do the rest count the images.
     only_tuned_right: int
     only_probe_right: int
     unit: str | None  # Of those two: "images" or "groups". None if they are not what was tested.
-    p_value: float  # McNemar's exact test.
+    p_value: float  # McNemar's exact test; or without classes, that of the gap in `score`.
     balanced_p_value: NotRequired[float]  # Of the gap in balanced accuracy, if that leads.
 
 
@@ -94,7 +96,7 @@ class OtherTest(TypedDict):
     """A score on one of `data.other_tests`, where the model chooses among that set's classes."""
 
     headline: Headline
-    accuracy: float  # On all of its images, as are the rest.
+    accuracy: float | None  # On all of its images, as are the rest.
     interval: list[float]
     images: int
     classes: int
@@ -122,7 +124,8 @@ class Result(Inputs):
     folds: NotRequired[int]  # Of cross-validation, whose predictions then give the `val_` scores,
     headline: Headline  # and without a test split this and the `test_` scores.
     class_recall: NotRequired[dict[str, Rate]]  # On the headline's images.
-    val_score: float | None  # What selected this model; see `train.select_by`.
+    scores: NotRequired[dict[str, Any]]  # Likewise what `evaluate` gives, unless accuracy leads.
+    val_score: float | None  # What selected this model. Higher is better, so an error is negative.
     val_accuracy: float | None
     test_accuracy: float | None
     test_interval: list[float] | None
@@ -144,7 +147,8 @@ class Result(Inputs):
     seed: int
     epochs: int
     learning_rate: float
-    image_size: int
+    image_size: int | str  # As `data.image_size`.
+    patch_head: NotRequired[bool]
     blocks: NotRequired[int]  # Only if the model leaves the backbone's later ones out.
     trainable_parameters: int
     parameters_by_partition: dict[str, int]

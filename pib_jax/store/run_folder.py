@@ -23,7 +23,7 @@ from pib_jax.storage import (
 from pib_jax.store import folds, seals, weights
 from pib_jax.store.images import RunImages
 from pib_jax.store.migrations import RUN_FORMAT, migrate
-from pib_jax.store.result import PARENT_FILE, PROBE_FILE, START_FILE, Result, RunInputs
+from pib_jax.store.result import PARENT_FILE, PATCH_FILE, PROBE_FILE, START_FILE, Result, RunInputs
 from pib_jax.store.settings import PATHS, defining, of_winner, stored_settings, what_is_learnt
 from pib_jax.store.thresholds import FeatureBank, Thresholds
 
@@ -34,7 +34,7 @@ _SEALED = ("inputs.json", "thresholds.json")
 _DIGESTED = ("images.parquet",)
 _OUTPUTS = (
     *("result.json", "metrics.jsonl", "report.html", "suite.json"),
-    *("checkpoints", "probe.json", PROBE_FILE, START_FILE, PARENT_FILE),
+    *("checkpoints", "probe.json", PROBE_FILE, PATCH_FILE, START_FILE, PARENT_FILE),
     *("features.npz", "thresholds.json", folds.FILE, folds.FOLDER),
 )
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from pib_jax.config.build import flatten
 from pib_jax.config.keys import KEYS
-from pib_jax.config.presets import Settings, own_keys, probe_view
+from pib_jax.config.presets import Settings, own_keys, patch_view, probe_view
 from pib_jax.errors import UserError
 from pib_jax.storage import read_json
 from pib_jax.store.migrations import migrate
-from pib_jax.store.result import PROBE_FILE, Result
+from pib_jax.store.result import PATCH_FILE, PROBE_FILE, Result
 
 # These say where something lies. It may move, as long as its fingerprint stays.
 LOCATIONS = ("data.source", "data.root", "model.backbone")
@@ -31,6 +31,8 @@ def what_is_learnt(settings: Settings) -> Settings:
 
 def of_winner(settings: Settings, result: Result) -> Settings:
     """With the image size and blocks of the candidate that won."""
+    if result["model"]["file"] == PATCH_FILE:
+        return settings | patch_view(settings, result.get("blocks", 0))
     return settings | (probe_view(settings) if result["model"]["file"] == PROBE_FILE else {})
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from pib_jax.errors import UserError
 from pib_jax.storage import atomic_path, check_format
 
-BANK_FORMAT = 2
+BANK_FORMAT = 3
 LARGEST_LOG_ODDS = 80.0  # Larger odds overflow float32.
 LEAST_GROUPS = 10  # Of held-out images. Fewer set no temperature and no limit.
 CONFIDENCE = 0.9  # That a limit for foreign images keeps its promise.
@@ -118,6 +118,7 @@ class FeatureBank:
     least_contrast: float  # A flatter image is blank.
     weights: str | None = None  # The digest of those that gave the features.
     summary: Summary | None = None
+    answers: np.ndarray | None = None  # The labels as text, if `labels` are only strata.
 
     @functools.cached_property
     def columns(self) -> np.ndarray:
@@ -127,6 +128,7 @@ class FeatureBank:
     def save(self, path: Path) -> None:
         arrays = {name: getattr(self, name) for name in (*_COLUMNS, "least_contrast")}
         arrays |= {"weights": self.weights or ""} | (self.summary._asdict() if self.summary else {})
+        arrays |= {} if self.answers is None else {"answers": self.answers}
         with atomic_path(path) as scratch, scratch.open("wb") as file:
             np.savez_compressed(file, format_version=BANK_FORMAT, **arrays)
 
@@ -143,6 +145,7 @@ class FeatureBank:
                     least_contrast=float(stored["least_contrast"]),
                     weights=str(stored.get("weights", "")) or None,
                     summary=Summary(stored["centres"], stored["axes"]) if summary else None,
+                    answers=stored.get("answers"),
                 )
         except _OF_DAMAGE:
             raise UserError(f"{path} is damaged. {MAKE_ANEW}") from None

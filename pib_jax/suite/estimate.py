@@ -41,6 +41,9 @@ class _Assumed:
     def late_blocks_help(self, backbone: str) -> bool:
         return False
 
+    def patches_help(self, settings: Settings) -> bool:
+        return False
+
     def augmentation(self, settings: Settings, images: int, keys: set[str]) -> Settings:
         return {"data.augment": "flip"}
 
@@ -182,7 +185,7 @@ def _splits_and_classes(config: ConfigDict) -> tuple[dict[str, int], int]:
     """A benchmark's sizes are known without its data."""
     if config.data.source not in TASKS:
         dataset = open_data(config)
-        return dataset.sizes, len(dataset.classes)
+        return dataset.sizes, len(dataset.names)
     benchmark, name = config.data.source.split("/")
     if benchmark == "vtab":
         pool, val, test, classes = 1000, 200, VTAB[name].test_size, VTAB[name].num_classes

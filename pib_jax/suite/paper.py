@@ -62,7 +62,7 @@ def _by_group(results: Results) -> list[str]:
     groups = [_Heading("", name, name) for name in results.means if not name.startswith("Mean")]
     headings, parts = groups + _overall(results), {c: _parts(results, c) for c in columns}
     marked = _PARTS if len({frozenset(used) for used in parts.values()}) > 2 else {}
-    scores = _cells(results, headings, decimals=2, spread=True)
+    scores = _cells(results, headings, usual=2, spread=True)
     dots = {c: [r"$\bullet$" * (part in parts[c]) for part in marked.values()] for c in columns}
     rows = [[_name(results, c), *dots[c], *scores[c]] for c in columns]
     return _table(results, "-means", ["Method", *marked], headings, rows, 2)
@@ -75,13 +75,15 @@ def _differences(results: Results) -> list[str]:
         return []
 
     def row(name: str, label: str) -> list[str]:
-        gaps = (tables.interval(results.difference(name, column)) for column in rivals)
+        gaps = (tables.interval(results, name, column) for column in rivals)
         return [*map(text.latex, (label, *gaps))]
 
     tasks = [row(h.row, h.label) for h in _headings(results) if h.row in plan.tasks]
     sections = [tasks, [row(name, name) for name in results.means]]
     header = ["Task", *(_name(results, column) for column in rivals)]
-    caption = f"Difference from {plan.shown(results.baseline)}, in points. {tables.PAIRED}"
+    caption = (
+        f"Difference from {plan.shown(results.baseline)}{results.unit().gaps}. {tables.PAIRED}"
+    )
     notes = results.without_paths(f"{results.describe_measures()} {results.describe_runs()}")
     label, spans = f"{plan.label}-differences", [("", len(header))]
     return text.latex_float(caption, label, spans, header, sections, notes=notes)
@@ -110,17 +112,21 @@ def _millions(results: Results, column: Column) -> str:
 
 
 def _cells(
-    results: Results, headings: Sequence[_Heading], decimals: int, spread: bool, test: str = ""
+    results: Results, headings: Sequence[_Heading], usual: int, spread: bool, test: str = ""
 ) -> dict[Column, list[str]]:
     """A score that lacks a seed is left out, and scores that print alike are all bold."""
     columns, cells = results.plan.columns, dict[Column, list[str]]()
     for heading in headings:
+        decimals, best = (
+            results.decimals(heading.row, usual),
+            max if results.unit(heading.row).sign > 0 else min,
+        )
         seeds = {c: [*results.scores(heading.row, c, test).values()] for c in columns}
         whole = {c: got for c, got in seeds.items() if len(got) == len(results.plan.seeds)}
         means = {column: round(statistics.fmean(got), decimals) for column, got in whole.items()}
         for column in columns:
             cell = f"{means[column]:.{decimals}f}" if column in means else "--"
-            if len(means) > 1 and means.get(column) == max(means.values()):
+            if len(means) > 1 and means.get(column) == best(means.values()):
                 cell = rf"\textbf{{{cell}}}"
             if spread and len(whole.get(column, ())) > 1:
                 cell += rf"{{\scriptsize$\pm${statistics.stdev(whole[column]):.{decimals}f}}}"
@@ -171,7 +177,8 @@ def _table(
     score = f"{'Test' if plan.scored_split == 'test' else 'Validation'} {results.measure()}"
     if other_test:
         score = f"{results.measure('', other_test).capitalize()} on {other_test}"
-    caption = f"{score} (%), {seeds}, with the best {'measured one ' * bool(sources)}in bold."
+    score += " (%)" * bool(results.unit().suffix)
+    caption = f"{score}, {seeds}, with the best {'measured one ' * bool(sources)}in bold."
     notes = f"{results.describe_measures(other_test)} {note} {results.describe_runs()} {sources}"
     caption, notes = results.without_paths(caption), results.without_paths(notes)
     return text.latex_float(caption, f"{plan.label}{suffix}", spans, labels, sections, notes=notes)

@@ -1,5 +1,6 @@
 """A suite's figures."""
 
+import math
 import statistics
 from collections.abc import Iterator
 from typing import Any
@@ -53,7 +54,7 @@ def search_lines(results: Results) -> Lines:
             own = (o.result for o in first_round if o.trial.choice == choice)
             got = [val_score(result) for result in own if result]
             line[choice[RATE]] = max(
-                line[choice[RATE]], got, key=lambda scores: statistics.fmean(scores or [-1])
+                line[choice[RATE]], got, key=lambda scores: statistics.fmean(scores or [-math.inf])
             )
     return lines
 
@@ -79,7 +80,9 @@ def _panels(
             crowded = sum(map(len, labels)) > 24 and across > 1
             axes.set_xticks(range(len(ticks)), labels, rotation=45 * crowded)
             axes.set_ylabel(
-                f"{measure.capitalize()}, %" if place % across == 1 or across == 1 else ""
+                measure.capitalize() + results.unit().suffix
+                if place % across == 1 or across == 1
+                else ""
             )
         figures.legend(figure, {plan.shown(arm): style for arm, style in styles.items()})
         return Chart(figure, name, title, caption)
@@ -99,14 +102,18 @@ def _dots(results: Results, rows: list[str]) -> Chart:
                 if gap := results.difference(row, column):
                     reach = gap.interval and gap.interval[1] - gap.mean
                     panels[1].errorbar(gap.mean, y, xerr=reach, **style)
-        panels[0].set(xlabel=f"{results.measure().capitalize()}, %", ylim=(len(rows) - 0.5, -0.5))
+        panels[0].set(
+            xlabel=results.measure().capitalize() + results.unit().suffix,
+            ylim=(len(rows) - 0.5, -0.5),
+        )
         panels[0].set_yticks(range(len(rows)), [figures.shorten(plan.shown(r), 40) for r in rows])
         for axes in panels:
             axes.grid(axis="x")
         for axes in panels[1:]:
             axes.axvline(0, color=figures.GREY, linewidth=1)
             base = figures.shorten(plan.shown(results.baseline), 20)
-            axes.set_xlabel(f"Points above {base}, with the 95% interval")
+            way = "Points above" if results.unit().gaps else "Difference from"
+            axes.set_xlabel(f"{way} {base}, with the 95% interval")
             caption = (
                 "On the left, each mark is one seed. On the right are the differences from "
                 f"{plan.shown(results.baseline)}; where a bar crosses zero, these seeds cannot "

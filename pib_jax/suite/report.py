@@ -5,7 +5,8 @@ from typing import Any
 
 from pib_jax.pages import html
 from pib_jax.pages.names import without_folders
-from pib_jax.store.result import val_score
+from pib_jax.store.headline import show
+from pib_jax.store.result import Result, val_score
 from pib_jax.suite import paper, tables
 from pib_jax.suite.plan import describe
 from pib_jax.suite.plots import plots
@@ -72,5 +73,9 @@ def _search_table(results: Results) -> tables.Table:
 
 
 def _search_link(outcome: Outcome) -> str:
-    label = f"{val_score(outcome.result):.1f}" if outcome.result else outcome.status
+    label = _shown(outcome.result) if outcome.result else outcome.status
     return html.link(f"({label})" if outcome.trial.stage == "short" else label, outcome.trial.path)
+
+
+def _shown(result: Result) -> str:
+    return show(result["headline"]["measure"], val_score(result)).removesuffix("%")

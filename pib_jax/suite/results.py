@@ -44,6 +44,18 @@ class Results:
         data = [(o.trial.cell.task, o.result["data"]) for o in self.outcomes() if o.result]
         if problem := mixed_data(plan, data):
             raise UserError(f"{problem} Delete the runs that do not belong in {folder.path}.")
+        if not self.unit().can_average:
+            self.means = {}
+
+    def unit(self, row: str = "") -> measures.Unit:
+        """Of a task's scores, or else of all."""
+        runs = ((o.trial.cell.task, o.result) for o in self.outcomes() if o.result)
+        wanted = (result for task, result in runs if task == row or row not in self.plan.tasks)
+        return measures.Unit.of(result["headline"] for result in wanted)
+
+    def decimals(self, row: str, usual: int) -> int:
+        scores = (one for column in self.plan.columns for one in self.scores(row, column).values())
+        return self.unit(row).decimals(scores, usual)
 
     @property
     def baseline(self) -> str:
@@ -90,7 +102,8 @@ class Results:
         found = [o.result for runs in self.searches.values() for o in runs if o.result]
         if all(result["val_score"] == result["val_accuracy"] for result in found):
             return "accuracy"
-        return measures.name_of(result["headline"] for result in found)
+        name = measures.name_of(result["headline"] for result in found)
+        return f"minus {name}" if self.unit().sign < 0 else name
 
     def describe_measures(self, other_test: str = "") -> str:
         return measures.describe(self.headlines(other_test))

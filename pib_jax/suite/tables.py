@@ -16,7 +16,6 @@ PAIRED = (
     "in the choice of images or tasks."
 )
 _COPIED = ("learning_rate", "test_accuracy", "val_accuracy", "trainable_parameters")
-_MEASURE_CELLS = {"balanced accuracy": "balanced_accuracy", "score": "mixed"}
 
 
 class Table(NamedTuple):
@@ -37,7 +36,7 @@ def main_tables(results: Results) -> list[Table]:
     """The headline scores, and the paired differences if there are any."""
     plan, columns = results.plan, results.plan.columns
     split = {"test": "Test", "val": "Validation"}[plan.scored_split]
-    setting = results.describe_runs()
+    setting, unit = results.describe_runs(), results.unit()
     measured = f"{results.describe_measures()} {setting}".lstrip()
 
     def sections(cells: Callable[..., list[str]], *more: str) -> list[list[list[str]]]:
@@ -45,7 +44,8 @@ def main_tables(results: Results) -> list[Table]:
         return [[[row, *cells(row, *more)] for row in rows] for rows in groups if rows]
 
     def spreads(row: str, other_test: str = "") -> list[str]:
-        return [_spread(results.scores(row, c, other_test), len(plan.seeds)) for c in columns]
+        sizes = len(plan.seeds), results.decimals(row, 2)
+        return [_spread(results.scores(row, c, other_test), *sizes) for c in columns]
 
     def accuracies(row: str) -> list[str]:
         theirs = [f"{got[row]:.2f}" if row in got else "" for got in results.published.values()]
@@ -63,20 +63,25 @@ def main_tables(results: Results) -> list[Table]:
     caption += f" {published.describe(results.published, plan)}" * bool(results.published)
     whole = header + [f"{method} (published)" for method in results.published]
     tables = [
-        Table(f"{split} {results.measure()}, %", caption, whole, [*sections(accuracies), footer])
+        Table(
+            f"{split} {results.measure()}{unit.suffix}",
+            caption,
+            whole,
+            [*sections(accuracies), footer],
+        )
     ]
     for name in results.other_tests:
         about = f"{results.describe_measures(name)} {setting}".lstrip()
         caption = f"The same runs, each choosing among the classes that this set has. {about}"
-        title = f"{results.measure('', name).capitalize()} on {name}, %"
+        title = f"{results.measure('', name).capitalize()} on {name}{unit.suffix}"
         tables.append(Table(title, caption, header, sections(spreads, name)))
     if rivals := [column for column in columns if column.method != results.baseline]:
         tables.append(
             Table(
-                f"Difference from {results.baseline}, in points",
+                f"Difference from {results.baseline}{unit.gaps}",
                 f"{PAIRED} {measured}",
                 ["Task", *(column.name for column in rivals)],
-                sections(lambda row: [interval(results.difference(row, c)) for c in rivals]),
+                sections(lambda row: [interval(results, row, c) for c in rivals]),
             )
         )
     return [table.without_paths(results) for table in tables]
@@ -88,8 +93,10 @@ def seed_table(
     """Every final run. `link` and `plain` make the cells, in the format of the page."""
     plan, rows = results.plan, []
     for cell, outcomes in results.finals.items():
-        scores = results.scores(*cell)
-        shown = [link(_seed_score(o, scores.get(o.trial.seed)), o.trial.path) for o in outcomes]
+        scores, digits = results.scores(*cell), results.decimals(cell.task, 2)
+        shown = [
+            link(_seed_score(o, scores.get(o.trial.seed), digits), o.trial.path) for o in outcomes
+        ]
         chosen = [show((results.winner(cell) or {}).get(key, "")) for key in plan.searched_keys]
         names = (plain(results.without_paths(n)) for n in (cell.task, cell.column.name, *chosen))
         rows.append([*names, *(shown or [""] * len(plan.seeds))])
@@ -98,28 +105,30 @@ def seed_table(
     return Table("Every seed", caption, header, [rows]).without_paths(results)
 
 
-def _seed_score(outcome: Outcome, score: float | None) -> str:
+def _seed_score(outcome: Outcome, score: float | None, digits: int) -> str:
     if not outcome.result:
         return outcome.status
-    return "no score" if score is None else f"{score:.2f}"
+    return "no score" if score is None else f"{score:.{digits}f}"
 
 
-def _spread(scores: dict[int, float], seeds: int) -> str:
+def _spread(scores: dict[int, float], seeds: int, digits: int = 2) -> str:
     if not scores:
         return "missing"
-    cell = f"{statistics.fmean(scores.values()):.2f}"
+    cell = f"{statistics.fmean(scores.values()):.{digits}f}"
     if len(scores) > 1:
-        cell += f" ± {statistics.stdev(scores.values()):.2f}"
+        cell += f" ± {statistics.stdev(scores.values()):.{digits}f}"
     if len(scores) < seeds:
         cell += f" ({len(scores)} of {seeds} seeds)"
     return cell + " †" * bool(means.outliers(scores))
 
 
-def interval(difference: means.Difference | None) -> str:
-    if difference is None:
+def interval(results: Results, row: str, column: Column) -> str:
+    """Of the difference from the baseline."""
+    if (difference := results.difference(row, column)) is None:
         return "missing"
-    ends = " ({:+.2f} to {:+.2f})".format(*difference.interval) if difference.interval else ""
-    return f"{difference.mean:+.2f}{ends}".replace("-", "−")
+    values = difference.mean, *(difference.interval or ())
+    mean, *ends = (f"{value:+.{results.decimals(row, 2)}f}" for value in values)
+    return (mean + f" ({' to '.join(ends)})" * bool(ends)).replace("-", "−")
 
 
 def _counts(results: Results, column: Column, tasks: Sequence[str]) -> list[int]:
@@ -251,7 +260,7 @@ def _summary(results: Results) -> Iterator[list[object]]:
                 statistics.stdev(scores) if len(scores) > 1 else None,
                 *(len(scores), gap and gap.mean, *((gap and gap.interval) or (None, None))),
                 *(results.baseline, counts[0] if counts else None, plan.protocol),
-                _MEASURE_CELLS.get(measure := results.measure(row), measure),
+                results.measure(row).replace("score", "mixed").replace(" ", "_"),
             ]
         for method, figures in results.published.items():
             if row in figures:

@@ -6,15 +6,16 @@ import statistics
 import numpy as np
 
 from pib_jax.data.table import members
+from pib_jax.store.headline import show_ends
 from pib_jax.store.thresholds import Rate
 
-_Z = statistics.NormalDist().inv_cdf(0.975)
+Z = statistics.NormalDist().inv_cdf(0.975)
 
 
 def wilson_interval(right: float, total: float) -> tuple[float, float]:
     """At 95%, in percent. Effective counts need not be whole, which SciPy's must."""
-    centre, room = right + _Z**2 / 2, _Z * math.sqrt(right * (total - right) / total + _Z**2 / 4)
-    low, high = (100 * (centre + side * room) / (total + _Z**2) for side in (-1, 1))
+    centre, room = right + Z**2 / 2, Z * math.sqrt(right * (total - right) / total + Z**2 / 4)
+    low, high = (100 * (centre + side * room) / (total + Z**2) for side in (-1, 1))
     return (low if right > 0 else 0.0), (high if right < total else 100.0)
 
 
@@ -98,6 +99,15 @@ def show(rate: Rate | None) -> str:
     if rate is None:
         return ""
     return "{:.1f}% ({:.1f} to {:.1f})".format(rate["percent"], *rate["interval"])
+
+
+def of_interval(
+    interval: list[float] | None, groups: int, images: int, measure: str = "accuracy"
+) -> str:
+    if not interval:
+        return ""
+    counting = f", counting {groups:,} groups" * (groups < images)
+    return f" (95% interval {show_ends(measure, interval)}{counting})"
 
 
 def allowed_misses(count: int, share: float, confidence: float, groups: np.ndarray | None) -> int:

@@ -66,8 +66,9 @@ def _on_each(devices: Devices, function: Callable[..., Tree], placed: int = 0) -
 def finish(patches: Patches, input: InputSpec, side: int) -> Batch:
     """One device's batch. `side` is the one that `pack` gave."""
     pixels = jnp.asarray(patches.pixels)
-    starts, heights, widths, tall, turns, flips, labels = jnp.asarray(patches.table).T
+    starts, heights, widths, tall, turns, flips = jnp.asarray(patches.table).T
     if side:
+        size = input.shape[0]  # Only squares are cropped.
         # Each patch lies at the top left of its square. What lies beyond it gets no weight.
         row_starts = starts[:, None] + widths[:, None] * jnp.arange(side)  # [B, side]
         row = functools.partial(jax.lax.dynamic_slice_in_dim, pixels, slice_size=side)
@@ -75,29 +76,32 @@ def finish(patches: Patches, input: InputSpec, side: int) -> Batch:
         # Like Pillow: one axis at a time, and back to 8 bits after each.
         squares = _where(tall == 1, squares.swapaxes(1, 2), squares)
         first, second = jnp.where(tall, heights, widths), jnp.where(tall, widths, heights)
-        half_done = _resample("byxc,bix->byci", squares, _bicubic(first, input.size, side))
-        images = _resample("byci,bjy->bjic", half_done, _bicubic(second, input.size, side))
+        half_done = _resample("byxc,bix->byci", squares, _bicubic(first, size, side))
+        images = _resample("byci,bjy->bjic", half_done, _bicubic(second, size, side))
         images = _where(tall == 1, images.swapaxes(1, 2), images)
     else:
         images = pixels.reshape(-1, *input.shape)
     images = _turn_and_flip(images, turns, flips == 1)
-    return Batch(images, labels, jnp.ones_like(labels, bool))
+    return Batch(images, patches.labels, jnp.ones_like(starts, bool))
 
 
-def _turn_and_flip(images: UInt8[Array, "B S S 3"], turns: Any, flips: Any) -> jax.Array:
+def _turn_and_flip(images: UInt8[Array, "B Y X 3"], turns: Any, flips: Any) -> jax.Array:
     """`np.rot90` of each image by its number of turns, then its mirror image where `flips`."""
-    images = _where(turns % 2 == 1, jnp.rot90(images, axes=(1, 2)), images)
+    if images.shape[1] == images.shape[2]:  # A rectangle only gets half turns.
+        images = _where(turns % 2 == 1, jnp.rot90(images, axes=(1, 2)), images)
     images = _where(turns >= 2, images[:, ::-1, ::-1], images)
     return _where(flips, images[:, :, ::-1], images)
 
 
-def shifted(images: UInt8[Array, "B S S 3"], keys: Array, most: Any) -> jax.Array:
-    """Moves each image by up to `most` pixels each way. Its edges fill the gap."""
-    side = images.shape[1]
+def shifted(images: UInt8[Array, "B Y X 3"], keys: Array, most: Any) -> jax.Array:
+    """Moves each image by up to `most` pixels down and across. Its edges fill the gap."""
 
     def move(image: Array, key: Array) -> Array:
-        offsets = jnp.floor(jax.random.uniform(key, (2, 1)) * (2 * most + 1)).astype(int) - most
-        rows, columns = jnp.clip(jnp.arange(side) + offsets, 0, side - 1)
+        offsets = jnp.floor(jax.random.uniform(key, (2,)) * (2 * most + 1)).astype(int) - most
+        rows, columns = (
+            jnp.clip(jnp.arange(side) + offset, 0, side - 1)
+            for side, offset in zip(image.shape[:2], offsets, strict=True)
+        )
         return image[rows][:, columns]
 
     return jax.vmap(move)(images, keys)

@@ -24,7 +24,7 @@ def validation_batches(
     engine: Engine, loading: Loading, trainable: Tree, source: Source
 ) -> Iterable[Batch]:
     """Batches that can be read again every epoch; features, where only the head trains."""
-    if engine.model.adapts_backbone:
+    if engine.model.adapts_backbone or engine.model.by_patch:
         devices, loader = engine.devices, loading.eval_loader(source, keep=True)
         share = len(loader) * loader.batch_size // devices.count
         if not loading.keeps_on_device(share):
@@ -49,6 +49,7 @@ class TrainFeed:
         seed: int,
         balanced: bool,
         needs_pixels: bool = False,
+        truths: np.ndarray | None = None,
     ) -> None:
         self._needs_pixels = needs_pixels  # Whether a loss may read them, or the step shifts them.
         self._engine, self._loading, self.source = engine, loading, source
@@ -61,7 +62,9 @@ class TrainFeed:
             shard=engine.devices.shard,
             workers=loading.decoders,
             cache_bytes=loading.cache_bytes,
+            truths=truths,
         )
+        self.labels = self._loader.labels
         self.steps_per_epoch = self._loader.steps_per_epoch
 
     @property
@@ -69,7 +72,7 @@ class TrainFeed:
         """Whether an image gives the same features at every step, so that they can be kept."""
         model, plain = self._engine.model, self._loading.transform.augment == "none"
         varies = model.adapts_backbone or model.tuning.drop_path or not model.built_in
-        return plain and not (varies or self._needs_pixels)
+        return plain and not (varies or self._needs_pixels or model.by_patch)
 
     def batches(self, trainable: Tree, start: int, stop: int) -> Generator[Batch, None, None]:
         """The batches of these steps, already on the devices."""
@@ -80,7 +83,7 @@ class TrainFeed:
         elif loading.keeps_on_device(len(self.source)):
             bank = self._loader.resident()
         if bank is not None:
-            draw, bank = crops.make_draw(devices), devices.place((bank, self.source.labels))
+            draw, bank = crops.make_draw(devices), devices.place((bank, self.labels))
             for first in range(start, stop, _DRAWN_AT_ONCE):
                 plan = self._loader.plan(range(first, first + _DRAWN_AT_ONCE))
                 yield from draw(devices.split(crops.joined(plan)), *bank)[: stop - first]

@@ -23,6 +23,7 @@ from pib_jax.engine.loading import Loading
 from pib_jax.engine.model import Engine
 from pib_jax.evaluation.scores import score
 from pib_jax.store.checkpoints import Checkpoints, Progress
+from pib_jax.store.headline import show_merit
 from pib_jax.store.logs import EpochLog
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.store.tracking import Callback
@@ -47,7 +48,6 @@ logger = logging.getLogger(__name__)
 # An accelerator is sent steps in bursts, and has a few in hand while the host reads their reports.
 # A CPU's own steps gain nothing from a queue, and a stop would have to wait for it.
 _BURST, _IN_HAND = 8, 3
-_C_PER_CLASS = 0.002  # A solved head's inverse L2 weight. A few large classes want more penalty.
 
 
 class Schedule(NamedTuple):
@@ -79,8 +79,8 @@ class Job:
     @property
     def selecting_fields(self) -> tuple[str, str]:
         """Those of an epoch's row that hold its merit, and the loss that breaks a tie."""
-        if self.criterion.plain:
-            return f"val_{self.target.metric}", "val_loss"
+        if self.criterion.plain and self.target.measure == "accuracy":
+            return "val_accuracy", "val_loss"
         return "val_score", "val_score_loss"
 
     def last_step(self, epoch: int) -> int:
@@ -120,7 +120,9 @@ def compiling(job: Job) -> Iterator[None]:
     lowered = make_train_step(job.spec, devices).lower(
         send_state(job.spec, job.hyper, blank, devices),
         send_constants(job.engine, job.hyper),
-        devices.split(Batch(pixels, np.zeros(size, np.int32), np.ones(size, bool))),
+        devices.split(
+            Batch(pixels, np.take(job.feed.labels, [0] * size, axis=0), np.ones(size, bool))
+        ),
     )
     with concurrent.futures.ThreadPoolExecutor(1) as compiler:
         compiler.submit(lowered.compile)  # Any error comes again with that call.
@@ -128,8 +130,9 @@ def compiling(job: Job) -> Iterator[None]:
 
 
 def with_solved_head(job: Job, weights: Tree, c: float, batches: Iterable[Batch]) -> Tree:
-    """With a linear probe on the features that these weights give."""
-    _, features, labels = job.engine.predict_all(weights, batches)
+    """With a linear probe on the features that these weights give the training images."""
+    features = job.engine.predict_all(weights, batches).features
+    labels = job.target.truths(job.feed.source)
     if not np.isfinite(features).all():
         raise metrics.diverged(int(job.hyper.total_steps), "the features")
     return weights | {"head": job.target.fit_head(features, labels, c, job.balanced)}
@@ -192,8 +195,7 @@ class _Trainer:
                     images = _polling(
                         job.loading.batches(job.feed.source, "Solving the head"), saver
                     )
-                    c = min(_C_PER_CLASS * job.target.outputs, 1.0)
-                    weights = with_solved_head(job, weights, c, images)
+                    weights = with_solved_head(job, weights, job.target.solved_c, images)
                 row = self._end_epoch(
                     epoch, weights, _polling(val, saver) if val and scored else None
                 )
@@ -208,7 +210,7 @@ class _Trainer:
     def _end_epoch(self, epoch: int, weights: Tree, val: Iterable[Batch] | None) -> dict[str, Any]:
         """Validates, keeps the weights if they are the best so far, and returns the log's row."""
         job, progress = self._job, self._progress
-        scores = None if val is None else score(job.target, job.engine, weights, val)
+        scores = score(job.target, job.engine, weights, val, job.val) if val and job.val else None
         row = _row(job, epoch, weights, self._stepper.take_means(), scores)
         best = progress.selected if job.val is not None and job.schedule.keep_best else None
         merit, loss = job.selecting_fields
@@ -313,7 +315,7 @@ def _row(
     return {
         "epoch": epoch,
         "step": step,
-        f"val_{job.target.metric}": scores and scores.merit,
+        "val_accuracy": scores and scores.accuracy,
         "val_loss": scores and scores.loss,
         merit: judged and judged.merit,
         loss: judged and judged.judged_loss,
@@ -332,7 +334,7 @@ def _no_bar() -> bool:
 def _announce(row: dict[str, Any], job: Job, seconds_left: float, bar: tqdm) -> None:
     status, epochs = f"loss {row['task_loss']:.3f}", job.schedule.epochs
     if (merit := row[job.selecting_fields[0]]) is not None:
-        status += f", validation {merit:.1f}%"
+        status += f", validation {show_merit(job.target.measure, merit)}"
     if not bar.disable:
         bar.set_description(
             f"{job.title or 'Epoch'}{', epoch' * bool(job.title)} {row['epoch']}/{epochs}, {status}"

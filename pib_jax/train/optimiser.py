@@ -33,7 +33,7 @@ class Hyper(NamedTuple):
     divisors: Mapping[str, Any] | None = None  # Of the regularisers, where they are fixed.
     # Where the backbone trains, the share of the rate that each of its top-level layers gets.
     layer_rates: Mapping[str, Any] | None = None
-    shift: Any = None  # The most pixels that a training image moves by, where any do.
+    shift: Any = None  # The most pixels that a training image moves down and across, if any.
 
 
 def learning_rate(hyper: Hyper, step: Array, schedule: Any = None) -> Array:

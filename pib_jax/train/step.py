@@ -79,6 +79,7 @@ def batch_losses(
         divisors=hyper.divisors,
         axis_name=AXIS,
         task_loss=task_loss,
+        likeness=spec.target.likeness,
         gram_dtype=spec.model.tuning.dtype,
     )
     passes = itertools.count(_FIRST_PASS_SALT)
@@ -154,7 +155,7 @@ def make_train_step(spec: StepSpec, devices: Devices) -> Any:
         rule = _update_rule(spec, hyper, rate, state.step, mean)
         updates, opt_state = rule.update(gradients, state.opt_state, state.trainable)
         trainable = optax.apply_updates(state.trainable, updates)
-        metric = jax.lax.pmean(spec.target.batch_metric(output.logits, batch.label), AXIS)
+        metrics = jax.lax.pmean(spec.target.batch_metrics(output.logits, batch.label), AXIS)
         report = StepMeans.from_model_output(
             train_loss=losses.total,
             task_loss=losses.task,
@@ -163,7 +164,7 @@ def make_train_step(spec: StepSpec, devices: Devices) -> Any:
             learning_rate=rate,
             gradient_norm=optax.tree.norm(gradients),
             weight_norm=optax.tree.norm(trainable),
-            **{f"train_{spec.target.metric}": metric},
+            **metrics,
             **losses.raw,
         )
         return TrainState(state.step + 1, trainable, opt_state), report

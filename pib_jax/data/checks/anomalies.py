@@ -1,12 +1,12 @@
 """Signs that the pixels or the labels are not what a classifier needs."""
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from pib_jax.data.checks import sensor
-from pib_jax.data.readers.text import whole_number
+from pib_jax.data.dataset import Listing
+from pib_jax.data.readers import label_sets
 from pib_jax.data.reading import Reading, caution, remark
 
 TINY = 5
@@ -53,47 +53,17 @@ def about_pixels(table: np.ndarray, reading: Reading) -> None:
         )
 
 
-def why_no_classes(table: np.ndarray, classes: Sequence[str]) -> str:
-    """A sentence, if the labels seem to be of another kind."""
-    if listed := _list_among(classes):
-        return (
-            f"Labels such as {listed!r} look like several labels per image, which is not supported."
-        )
-    if _are_measurements(classes, len(table)):
-        return (
-            f"Labels such as {classes[0]} and {classes[-1]} look like measurements, and regression "
-            "is not supported."
-        )
-    return ""
+def why_no_classes(classes: Sequence[str]) -> str:
+    """A sentence, if the labels may be of another kind."""
+    listed = label_sets.may_be_lists(classes)
+    return f"Labels such as {listed!r} look like several labels per image." if listed else ""
 
 
-def about_labels(table: np.ndarray, classes: Sequence[str]) -> None:
-    tested = table["label"][table["given_split"] == "test"]
-    if "train" in table["given_split"] and len(tested) >= 10 and len(set(tested)) == 1:
+def about_labels(listing: Listing) -> None:
+    splits = listing.table["given_split"]
+    tested = listing.answers(listing.table[splits == "test"])
+    if "train" in splits and len(tested) >= 10 and len(set(tested)) == 1:
         caution(
-            f"Every test image has the label {classes[tested[0]]!r}. If that is a placeholder, the "
-            "test score means nothing."
+            f"Every test image has the label {tested[0]!r}. If that is a placeholder, the test "
+            "score means nothing."
         )
-
-
-def _list_among(classes: Sequence[str]) -> str | None:
-    parts = {name: frozenset(re.findall(r"[^\s,;|+]+", name)) for name in classes}
-    several = [name for name, own in parts.items() if len(own) > 1]
-    # Many names from few words, as with a deck of cards, but of differing lengths.
-    combined = len(classes) > 1.5 * len(set().union(*parts.values()))
-    if combined and len({len(own) for own in parts.values()}) > 2:
-        return several[0]
-    alone = set(classes)
-    marked = (name for name in several if parts[name] <= alone or re.search(r"^[\[{]|\|", name))
-    return next(marked, None)
-
-
-def _are_measurements(classes: Sequence[str], images: int) -> bool:
-    if len(classes) < 10 or not all(
-        re.fullmatch(r"[+-]?\d*[.,]?\d+(e[+-]?\d+)?", c) for c in classes
-    ):
-        return False
-    numbers = [number for name in classes if (number := whole_number(name)) is not None]
-    if len(numbers) < len(classes):
-        return True
-    return max(numbers) - min(numbers) > 1.2 * len(classes) and images < 3 * len(classes)

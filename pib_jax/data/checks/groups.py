@@ -27,6 +27,8 @@ def clusters(count: int, *keys: Iterable[object]) -> np.ndarray:
 def search(listing: Listing, sketches: np.ndarray, workers: int) -> np.ndarray:
     """The `LIKENESS` of each row. `sketches` are by `record`."""
     table = listing.table
+    if listing.outputs:  # A stratum holds unlike things, and classmates are judged less strictly.
+        table = with_columns(table, label=np.unique_inverse(table["answer"].astype(str))[1])
     # In an order that follows from the images, so that renaming them changes nothing.
     _, first, place = np.unique(table["digest"], return_index=True, return_inverse=True)
     order = np.argsort(table["label"][first], kind="stable")
@@ -58,7 +60,8 @@ def conflicting(table: np.ndarray, same: str, differing: str) -> list[np.ndarray
     """The sets of rows in use that agree in one column, and differ in another."""
     table = table[table["split"] != ""]
     sets = sorted((rows for rows in members(table[same]) if len(rows) > 1), key=min)
-    return [table[rows] for rows in sets if len(set(table[differing][rows])) > 1]
+    values = table[["label", "answer"] if differing == "label" else differing]
+    return [table[rows] for rows in sets if len(set(values[rows].tolist())) > 1]
 
 
 def overlaps(dataset: Dataset, split: str, trained: str = "train") -> dict[str, np.ndarray]:

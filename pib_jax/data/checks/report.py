@@ -13,6 +13,7 @@ from pib_jax.data.checks.anomalies import TINY
 from pib_jax.data.checks.groups import conflicting, overlaps
 from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.data.images import IMAGE_SUFFIXES
+from pib_jax.data.readers import forms
 from pib_jax.data.readers.inventory import HARMLESS, Inventory, counted
 from pib_jax.data.readers.tree import LITTER
 from pib_jax.data.splits import divisible
@@ -22,7 +23,7 @@ from pib_jax.errors import UserError
 logger = logging.getLogger(__name__)
 
 IMAGE_COLUMNS = ("path", "label", "split", "group", "left_out", "root", "fold")
-_UNREADABLE_SHOWN, _CLASSES_NAMED, _TABLES_NAMED, _REASONS_SHOWN = 50, 12, 10, 8
+_UNREADABLE_SHOWN, _TABLES_NAMED, _REASONS_SHOWN = 50, 10, 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,8 +55,10 @@ def image_rows(found: Inspection, folder: Path) -> Iterator[dict[str, object]]:
     } | found.errors
     root = os.path.relpath(dataset.root.resolve(), folder.resolve()) if dataset.root else ""
     cells = [
-        (dataset.classes[label], split, group, "", root, "" if fold < 0 else fold)
-        for label, split, group, fold in table[["label", "split", "group", "fold"]].tolist()
+        (label, split, group, "", root, "" if fold < 0 else fold)
+        for label, (split, group, fold) in zip(
+            dataset.answers(table), table[["split", "group", "fold"]].tolist(), strict=True
+        )
     ]
     cells += [("", "", "", why, root, "") for why in left_out.values()]
     paths = dataset.relative_paths(np.concatenate([table, new_table(list(left_out))]))
@@ -78,19 +81,15 @@ def _duplicates(dataset: Dataset, differing: str) -> list[str]:
     """Copies under two labels, or equal pixels in two splits. Other leaks get a warning."""
     lines = []
     for same in conflicting(dataset.table, "copy" if differing == "label" else "pixels", differing):
-        rows = same[:4][["path", "split", "label"]].tolist()
-        shown = [f"{path} ({split}, {dataset.classes[label]})" for path, split, label in rows]
+        rows = zip(same["path"], same["split"], dataset.answers(same[:4]), strict=False)
+        shown = [f"{path} ({split}, {label})" for path, split, label in rows]
         lines.append(" = ".join(shown + [f"{len(same) - 4} more"] * (len(same) > 4)))
     return lines
 
 
-def _counts(dataset: Dataset, split: str) -> np.ndarray:
-    return np.bincount(dataset.rows[split]["label"], minlength=len(dataset.classes))
-
-
 def _tiny_classes(dataset: Dataset) -> dict[str, int]:
-    sizes = _counts(dataset, "train").tolist() if "train" in dataset.rows else []
-    return {dataset.classes[label]: size for label, size in enumerate(sizes) if size < TINY}
+    sizes = forms.counts(dataset, "train") if "train" in dataset.rows else {}
+    return {name: size for name, size in sizes.items() if size < TINY}
 
 
 def refuse_unreadable(found: Inspection, source: str, root: str) -> None:
@@ -110,15 +109,15 @@ def why_untrainable(found: Inspection) -> str | None:
     dataset = found.dataset
     if found.doubt:
         return (
-            f"may have no classes. {found.doubt} If each value is a class of its own, name the "
-            "column as data.label_column."
+            f"may have no classes. {found.doubt} If they are, set data.target=multilabel; if each "
+            "is a class of its own, data.target=classification."
         )
     if "train" not in dataset.rows:
         return "has no training images. Add a train split, or leave the images unsplit."
-    present = np.flatnonzero(_counts(dataset, "train"))
+    present = set(dataset.answers(dataset.rows["train"]))
     if len(present) < 2:
         return (
-            f"has training images of one class only, {dataset.classes[present[0]]!r}. "
+            f"has training images of one class only, {present.pop()!r}. "
             "Give two classes or more, as folders or as labels. For a benchmark's own archive, "
             "name the task, such as fgvc/cub, and give the folder as data.root."
         )
@@ -128,10 +127,10 @@ def why_untrainable(found: Inspection) -> str | None:
 def introduce(listing: Listing) -> None:
     """The first lines of a run."""
     if inventory := listing.inventory:
-        classes = ", ".join(listing.classes[:_CLASSES_NAMED])
-        more = f" and {len(listing.classes) - _CLASSES_NAMED:,} more"
         logger.info("Read %s as %s.", listing.root, "; ".join(inventory.layout))
-        logger.info("Classes: %s%s.", classes, more * (len(listing.classes) > _CLASSES_NAMED))
+    if listing.is_own:
+        logger.info("%s", forms.describe(listing, bool(listing.reading.form)))
+    if inventory:
         logger.info("Files: %s.", _files(inventory))
 
 
@@ -228,6 +227,7 @@ def describe(found: Inspection, limit: int | None = 20, more: Sequence[str] = ()
     about = {
         "Read as:": "\n             ".join(inventory.layout) if inventory else "",
         "Files:": _files(inventory) if inventory and inventory.layout else "",
+        "Labels:": forms.describe(dataset) if len(table) else "",
         "Variant:": dataset.variant,
         "Splits:": _folds(dataset) or origin,
         "Groups:": dataset.grouping and f"{dataset.grouping}\n{'':13}{_usual_group(dataset)}",
@@ -235,7 +235,8 @@ def describe(found: Inspection, limit: int | None = 20, more: Sequence[str] = ()
         "Fingerprint:": dataset.fingerprint,
         "Image sizes:": _sizes(table) if len(table) else "",
     }
-    lines = [f"{dataset.name}: {len(table):,} images in {len(dataset.classes):,} classes"]
+    classes = f" in {len(dataset.classes):,} classes" * (not dataset.outputs)
+    lines = [f"{dataset.name}: {len(table):,} images{classes}"]
     lines += [f"{name:<12} {text}" for name, text in about.items() if text]
     if len(table):
         lines += ["", *_class_counts(dataset)]
@@ -268,9 +269,9 @@ def _sizes(table: np.ndarray) -> str:
 
 def _class_counts(dataset: Dataset) -> list[str]:
     splits = [split for split in SPLITS if split in dataset.rows]
-    counts = np.stack([_counts(dataset, split) for split in splits], axis=1)
-    names = ["class", *dataset.classes, "total"]
-    cells = [splits, *([f"{n:,}" for n in row] for row in [*counts, counts.sum(axis=0)])]
+    counts = [forms.counts(dataset, split) | {"": dataset.sizes[split]} for split in splits]
+    names = ["label" if dataset.outputs else "class", *[*counts[0]][:-1], "total"]
+    cells = [splits, *([f"{one[name]:,}" for one in counts] for name in counts[0])]
     width = max(map(len, names))
     return [
         name.ljust(width) + "".join(cell.rjust(10) for cell in row)

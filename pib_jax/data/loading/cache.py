@@ -75,7 +75,7 @@ _SHARED: weakref.WeakKeyDictionary[Source, dict[object, PixelCache]] = weakref.W
 
 def shared_cache(source: Source, form: str, input: InputSpec) -> PixelCache:
     try:
-        return _SHARED.setdefault(source, {}).setdefault((form, input), PixelCache())
+        return _SHARED.setdefault(source, {}).setdefault((form, input.size), PixelCache())
     except TypeError:  # A source that cannot be hashed.
         return PixelCache()
 

@@ -56,7 +56,7 @@ class _Loader:
 
     def _blank_batch(self, labels: np.ndarray, mask: np.ndarray) -> Batch:
         images = np.empty((len(mask), *self.transform.input.shape), np.uint8)
-        return Batch(images, labels.astype(np.int32), mask)
+        return Batch(images, labels, mask)
 
     def _fill_ahead(
         self, batches: Iterable[tuple[Filled, Callable[[int], Any]]], rows: int = 0
@@ -83,6 +83,7 @@ class TrainLoader(_Loader):
     seed: int
     balanced: bool
     cache_bytes: int = BASE_BYTES
+    truths: np.ndarray | None = None  # What a batch has for labels, if not the source's own.
 
     def __post_init__(self) -> None:
         if not len(self.source):
@@ -91,6 +92,7 @@ class TrainLoader(_Loader):
         self.steps_per_epoch = max(1, len(self.source) // self.batch_size)
         kind = BalancedSampler if self.balanced else ShuffledSampler
         self._sampler = kind(self.source.labels, self.batch_size, self.seed)
+        self.labels = self.source.labels if self.truths is None else self.truths
         self._pixels = self._cache(self.transform.augment)
 
     def batches(self, start_step: int, stop_step: int) -> Generator[Batch, None, None]:
@@ -120,7 +122,7 @@ class TrainLoader(_Loader):
                 image = self._prepared(int(self._rows[indices[row]]), self.cache_bytes)
                 return finish(self.transform.cut(image, np.random.default_rng(seeds[row])), image)
 
-            return blank(self.source.labels[indices]), load
+            return blank(self.labels[indices]), load
 
         return self._fill_ahead(map(begin, steps))
 

@@ -16,12 +16,13 @@ _FILLS = (8, 4, 2, 1)  # The buffer has room for one part in so many of those sq
 
 
 class Patches(NamedTuple):
-    """Both arrays are the devices' shares, one after another."""
+    """The arrays are the devices' shares, one after another."""
 
     pixels: np.ndarray  # uint8 [pixels, 3]: each patch row by row, then unused room.
-    # int32 [B, 7]: the first pixel in its share, height, width, whether the height is resized
-    # first, quarter turns, whether to mirror, and the label.
+    # int32 [B, 6]: the first pixel in its share, height, width, whether the height is resized
+    # first, quarter turns, and whether to mirror.
     table: np.ndarray
+    labels: np.ndarray
 
 
 def limit(cut: Cut, image: np.ndarray, transform: Transform) -> Cut:
@@ -45,7 +46,7 @@ def pack(
     # Pillow clips between its two passes, so their order shows.
     lost = heights - transform.input.shape[0]
     tall = (lost > 0) & (lost > 2 * (widths - transform.input.shape[1])) & pillow_chooses_order()
-    table = np.stack([starts, heights, widths, tall, turns, flips, labels], axis=1, dtype=np.int32)
+    table = np.stack([starts, heights, widths, tall, turns, flips], axis=1, dtype=np.int32)
     rows, used = areas.shape[1], areas.sum(axis=1)
     side, length = 0, rows * transform.input.pixels
     if transform.augment == "rrc":
@@ -58,7 +59,7 @@ def pack(
     for device, share in enumerate(pixels):
         patches = [cut.pixels for cut in cuts[device * rows :][:rows]]
         np.concatenate(patches, axis=None, out=share[: used[device] * 3])
-    return Patches(pixels.reshape(-1, 3), table), side
+    return Patches(pixels.reshape(-1, 3), table, labels), side
 
 
 @functools.cache

@@ -74,7 +74,8 @@ class Transform:
 
     def symmetry(self, drawn: Any) -> tuple[Any, Any]:
         """Quarter turns and whether to mirror, from the number below 8 that `cut` draws first."""
-        return drawn // 2 * (self.augment == "d4"), (drawn % 2 == 1) & (self.augment != "none")
+        turns = drawn // 2 if self.input.is_square else drawn // 4 * 2
+        return turns * (self.augment == "d4"), (drawn % 2 == 1) & (self.augment != "none")
 
     def describe(self) -> dict[str, Any]:
         """What `evaluate` does, for someone who must do the same elsewhere."""

@@ -8,11 +8,12 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from pib_jax.data.readers import label_sets, numbers
 from pib_jax.data.readers.delimited import Line, Table
 from pib_jax.data.readers.inventory import doubt
 from pib_jax.data.readers.rows import NO_VALUE
 from pib_jax.data.readers.text import bare_name, class_key, fold, split_name, whole_number
-from pib_jax.data.reading import FOLDERS, NONE, Reading, remark
+from pib_jax.data.reading import FOLDERS, NONE, NUMBER, SET, Reading, remark
 from pib_jax.data.table import UNSPLIT
 from pib_jax.errors import UserError
 
@@ -45,6 +46,10 @@ LEAST_GROUPS = 4
 _FLAG = re.compile(r"(is)?(train(?:ing)?|val(?:id|idation)?|test(?:ing)?)(?:image|set|data)?")
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _SAMPLE = 50
+_NOT_KNOWN = re.compile(rf"{NO_VALUE.pattern}|na|unknown|unsure|-1([.,]0+)?", re.IGNORECASE)
+_BOOKKEEPING = re.compile(
+    r"(image|img|row|file)?(id|index|no|number)|unnamed\d*|k?fold|width|height"
+)
 
 
 class Columns(NamedTuple):
@@ -53,6 +58,8 @@ class Columns(NamedTuple):
     one_hot: tuple[int, ...]  # In place of `label`: a column for each class.
     split: int | None
     group: int | None
+    # If any number of `one_hot` may be marked, what each of their cells means. None is unknown.
+    meanings: dict[str, bool | None] | None = None
 
     @property
     def labelled(self) -> bool:
@@ -68,6 +75,10 @@ def named(header: Sequence[str], role: str, reading: Reading) -> list[int]:
             return found
     matches = ([i for i, key in enumerate(keys) if key in tier.split()] for tier in _HEADERS[role])
     return next(filter(None, matches), [])
+
+
+def is_label_header(name: str) -> bool:
+    return bare_name(name) in " ".join(_HEADERS["label"]).split()
 
 
 def called(header: Sequence[str], name: str) -> list[int]:
@@ -100,14 +111,80 @@ def find_columns(
     rest = dataclasses.replace(table, header=header)
     label = _one(rest, "label", reading)
     splits = _split_column(rest, reading, {path, label}, split)
+    if label is None and reading.only_tables and not reading.label_column:
+        label = _lone_numbers(table, reading, {path, splits})
     group = _group_column(rest, reading, {path, label, splits}, label)
     others = [i for i, name in enumerate(table.header) if name and i not in (path, splits, group)]
+    if label is None and (several := _several_marks(table, reading, others)):
+        return Columns(path, None, several, splits, group, _meanings(table, several))
     one_hot = label is None and not reading.label_column and _are_one_hot(table, others)
     if marks and label is None and not one_hot:  # They were only one fact among others.
         label = _one(table, "label", reading)
     if label is not None and not reading.label_column:
         _remark_on_rival(rest, label)
     return Columns(path, label, tuple(others) if one_hot else (), splits, group)
+
+
+def _lone_numbers(table: Table, reading: Reading, taken: set[int | None]) -> int | None:
+    """The only column that is left, such as `grams` or `severity`, if it holds numbers."""
+    left = [
+        column
+        for column, key in enumerate(map(bare_name, table.header))
+        if key and column not in {*taken, *called(table.header, reading.group)}
+        if not GROUP_NAMES.fullmatch(key)
+    ]
+    left = [column for column in left if not _is_bookkeeping(table, column, len(left))]
+    if len(left) != 1 or reading.form == SET:
+        return None
+    cells = [cell for line in table.lines if not _NOT_KNOWN.fullmatch(cell := line.cell(left[0]))]
+    return left[0] if numbers.are_numbers(cells) else None
+
+
+def _is_bookkeeping(table: Table, column: int, columns: int) -> bool:
+    """By itself, a `height` is a measurement of what the image shows."""
+    key = bare_name(table.header[column])
+    return bool(_BOOKKEEPING.fullmatch(key)) and (columns > 1 or key not in ("width", "height"))
+
+
+def _several_marks(table: Table, reading: Reading, others: list[int]) -> tuple[int, ...]:
+    """The columns of marks, if an image may have any number of those.
+
+    Unasked, it takes a table that has nothing else, since another column could be the label.
+    """
+    if given := reading.label_column:
+        listed = [called(table.header, name.strip()) for name in given.split(",")]
+        if len(listed) > 1 and all(listed):
+            return tuple(found[0] for found in listed)
+        if not reading.optional:
+            return ()
+    others = [column for column in others if not _is_bookkeeping(table, column, 2)]
+    found = [column for column in others if _holds_marks(table, column)]
+    if reading.form == SET:
+        return tuple(found)
+    if reading.form or not reading.only_tables or found != others or len(found) < 2:
+        return ()
+    meanings = _meanings(table, found)
+    rows = ([meanings.get(line.cell(column)) for column in found] for line in table.lines)
+    unusual = sum(row.count(True) != 1 or None in row for row in rows)
+    return tuple(found) if label_sets.are_many(unusual, len(table.lines)) else ()
+
+
+def _holds_marks(table: Table, column: int) -> bool:
+    """In most of its filled cells, so that a slip is reported and does not lose the column."""
+    cells = [cell for line in table.lines if (cell := line.cell(column))]
+    marks = sum(is_marked(cell) is not None or bool(_NOT_KNOWN.fullmatch(cell)) for cell in cells)
+    return marks > 0.9 * len(cells)
+
+
+def _meanings(table: Table, columns: Sequence[int]) -> dict[str, bool | None]:
+    """A table says "absent" in one way: by a 0 if it has any, or else by -1, a dash or nothing."""
+    cells = set().union(*(_values(table, column) for column in columns))
+    meanings = {cell: is_marked(cell) for cell in cells if cell and is_marked(cell) is not None}
+    gaps = {cell for cell in cells if _NOT_KNOWN.fullmatch(cell)}
+    absent = set()
+    if False not in meanings.values():
+        absent = {cell for cell in gaps if re.fullmatch(r"-1\S*|[-–—]", cell)} or {""}
+    return meanings | {cell: False if cell in absent else None for cell in gaps}
 
 
 def _marks(table: Table, path: int) -> list[int]:
@@ -129,7 +206,7 @@ def _legend(table: Table, path: int) -> list[int]:
     return [
         column
         for column in range(next(gaps, width), width)
-        if bare_name(table.header[column]) in " ".join(_HEADERS["label"]).split()
+        if is_label_header(table.header[column])
         and not any(line.cell(column) for line in table.lines[len(table.lines) // 2 :])
     ]
 
@@ -140,9 +217,9 @@ def _is_binary(table: Table, column: int) -> bool:
 
 def _remark_on_rival(table: Table, label: int) -> None:
     """A column that only numbers the same classes is no rival."""
-    headers, name = " ".join(_HEADERS["label"]).split(), table.header[label]
+    name = table.header[label]
     for column, rival in enumerate(table.header):
-        if bare_name(rival) in headers and len(values := _values(table, column)) > 1:
+        if is_label_header(rival) and len(values := _values(table, column)) > 1:
             pairs = {(line.cell(label), line.cell(column)) for line in table.lines}
             if len(pairs) > min(len(values), len(_values(table, label))):
                 remark(
@@ -292,6 +369,9 @@ def _group_column(
     found = [i for i in found if not _is_binary(table, i) or label is not None]  # A class's marks.
     cells = {i: [group_of_cell(line.cell(i)) for line in table.lines] for i in found}
     labels = [line.cell(label) for line in table.lines]
+    header = "" if label is None or is_label_header(table.header[label]) else table.header[label]
+    if reading.form == NUMBER or numbers.are_measurements(set(labels), len(labels), header):
+        labels = [""] * len(labels)  # Each subject may well have a value of its own.
     found = [i for i in found if _declares_groups(table.header[i], cells[i], labels)]
     few = {i for i in found if most_groups(labels, cells[i]) < LEAST_GROUPS}
 

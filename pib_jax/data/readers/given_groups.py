@@ -28,7 +28,8 @@ def with_given_groups(listing: Listing) -> Listing:
         return listing.with_given_groups(joined, column or f"group in {Path(given).name}")
     elif column and not given and (inventory := listing.inventory):
         keys = [group or row for row, group in enumerate(table["given_group"])]
-        if called([column], "group") and most_groups(table["label"].tolist(), keys) == 1:
+        follows = not listing.outputs and most_groups(table["label"].tolist(), keys) == 1
+        if called([column], "group") and follows:
             inventory.layout.append(f"no groups in {column!r}, which only follows the labels")
             return listing.with_given_groups("", "")
         inventory.layout.append(f"groups in {column!r}, unless you set data.group={NONE}")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pib_jax.data.dataset import Listing
 from pib_jax.data.images import is_image_file
-from pib_jax.data.readers import folders, labelling, lists, packed, tables, tfds
+from pib_jax.data.readers import folders, forms, labelling, lists, packed, tables, tfds
 from pib_jax.data.readers.folder_tables import FolderTables
 from pib_jax.data.readers.given_groups import with_given_groups
 from pib_jax.data.readers.inventory import TABLE_SUFFIXES, Doubt, Inventory
@@ -36,7 +36,7 @@ def read_path(path: Path, reading: Reading) -> Listing:
         if listing.variant == "manifest" and (repeats := len(rows) - len(first)):
             inventory.layout.append(f"{repeats:,} repeated row(s), read once")
             listing = dataclasses.replace(listing, table=listing.table[sorted(first.values())])
-    return with_given_groups(listing)
+    return with_given_groups(forms.settled(listing))
 
 
 def read_as_listed(path: Path, reading: Reading) -> Listing:
@@ -81,7 +81,7 @@ def _read_file(path: Path, root: Folder, reading: Reading) -> Listing:
     is_text = name.endswith((".txt", ".lst", ".list")) and not tables.has_header(path, reading)
     if is_text or (name.endswith(".json") and not tables.is_json_table(path)):
         return _read_lists({UNSPLIT: path}, path.parent)
-    index = ImageIndex(root)
+    index, reading = ImageIndex(root), dataclasses.replace(reading, only_tables=True)
     splits = by_split(open_manifests(path, UNSPLIT, index, reading))
     return listing_of_manifests(
         [one for same in splits for one in same], index, reading, path.parent
@@ -109,7 +109,7 @@ def _read_folder(root: Folder, reading: Reading) -> Listing:
         if reading.label_column != FOLDERS and ("train" in files or (files and not has_classes)):
             return _read_lists(files, root.path)
 
-    found = FolderTables(root, reading)
+    found = FolderTables(root, dataclasses.replace(reading, only_tables=_has_no_classes(root)))
     inner = [folder for folder in root.folders if not _is_aside(folder)] or root.folders
     alone = len(root.folders) == 1 or not any(split_in_name(folder.name) for folder in inner)
     if not found.chosen and len(inner) == 1 and alone and _only_wraps(inner[0]):
@@ -142,6 +142,14 @@ def _read_added_labels(splits: dict[Path, str], root: Folder, reading: Reading) 
     return dataclasses.replace(
         listing, hard_cases=frozenset(row.path for one in hard for row in one.rows)
     )
+
+
+def _has_no_classes(root: Folder) -> bool:
+    """Whether its folders of images are too few for classes, or are only those of the splits."""
+    inner = [folder for folder in root.folders if folder.has_images()]
+    if inner and all(split_in_name(folder.name) for folder in inner):
+        return all(map(_has_no_classes, inner))
+    return len(inner) < 2 and all(map(_has_no_classes, inner))
 
 
 def _is_aside(folder: Folder) -> bool:

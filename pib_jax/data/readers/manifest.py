@@ -42,6 +42,12 @@ class Manifest:
         return "" if self.columns.group is None else self.table.header[self.columns.group]
 
     @property
+    def marked_names(self) -> tuple[str, ...]:
+        """The labels that have a column each, if an image may have any number of them."""
+        several = self.columns.one_hot if self.columns.meanings else ()
+        return tuple(tidy(self.table.header[column]) for column in several)
+
+    @property
     def labelled_rows(self) -> list[Row]:
         return [row for row in self.rows if self.columns.labelled and row.label != NO_LABEL]
 
@@ -53,7 +59,7 @@ class Manifest:
 
     def other_cells(self) -> dict[str, dict[str, str]]:
         """For `Inventory.cells`."""
-        path, label, one_hot, split, group = self.columns
+        path, label, one_hot, split, group, _ = self.columns
         ours = labelling.COLUMNS if self.table.is_from_suggest else ()
         pairs = list(zip(self.rows, self.table.lines, strict=True))
         return {
@@ -65,7 +71,10 @@ class Manifest:
 
     def no_label_column(self, reading: Reading) -> UserError:
         lacks = self.table.lacks(reading.label_column, "names the labels")
-        return UserError(f"{lacks} Name the one with the labels as data.label_column.")
+        return UserError(
+            f"{lacks} Name the one with the labels as data.label_column; or, for a column of 0 and "
+            "1 for each label, set data.target=multilabel."
+        )
 
     def describe(self, root: Path) -> str:
         header, columns = self.table.header, self.columns

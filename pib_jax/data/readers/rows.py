@@ -62,6 +62,10 @@ class TableImages(ArraySource):
             listed = row.place if row.line else row.file
             raise ImageError(error.name, f"{error.cause} (listed in {listed})") from None
 
+    def place(self, index: int) -> str:
+        """Where the image is listed."""
+        return self._rows[index].place
+
     def stamp(self, index: int) -> str | None:
         if place := self._places[index]:
             return f"{file_stamp(place[0])}|{place[1]}|{self.name(index)}"
@@ -83,8 +87,8 @@ def numbered_listing(
             where = f" in {first.place}" * (first.place != row.place)
             raise UserError(
                 f"{row.place if row.line else row.file}: {row.path} has the label {row.label!r}, "
-                f"and {first.label!r}{where}. Several labels per image are not supported. Give "
-                "each image one label."
+                f"and {first.label!r}{where}. Give each image one label; or, if it may have "
+                "several, set data.target=multilabel."
             )
     table = new_table(
         [row.path for row in rows],
@@ -98,7 +102,7 @@ def numbered_listing(
 
 def listing_of(rows: Sequence[Row], variant: str, root: Path) -> Listing:
     """A listing whose classes are the labels that occur."""
-    names = _class_names(rows)
+    names = class_names(rows)
     classes = natural_order(names.values())
     numbers = {name: number for number, name in enumerate(classes)}
     trained = {names[row.label] for row in rows if row.split == "train"}
@@ -120,7 +124,7 @@ def refuse_long_label(row: Row) -> None:
         )
 
 
-def _class_names(rows: Sequence[Row]) -> dict[str, str]:
+def class_names(rows: Sequence[Row]) -> dict[str, str]:
     """The class of each label as written. Spellings that read the same are one class."""
     counts = collections.Counter(row.label for row in rows)
     first = {row.label: row for row in reversed(rows)}

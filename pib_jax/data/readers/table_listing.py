@@ -6,17 +6,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pib_jax.data.dataset import Listing
+from pib_jax.data.readers import label_sets
 from pib_jax.data.readers.columns import named
 from pib_jax.data.readers.inventory import UNLABELLED_TABLES, Inventory, doubt
 from pib_jax.data.readers.manifest import Manifest
 from pib_jax.data.readers.masks import MASKS, find_masks, mask_words
 from pib_jax.data.readers.paths import ImageIndex
-from pib_jax.data.readers.rows import NO_VALUE, Row, listing_of
+from pib_jax.data.readers.rows import NO_VALUE, Row, listing_of, numbered_listing
 from pib_jax.data.readers.table_rows import NO_LABEL
-from pib_jax.data.readers.text import PLACEHOLDER, fold
+from pib_jax.data.readers.text import PLACEHOLDER, fold, tidy
 from pib_jax.data.readers.tree import Walk
 from pib_jax.data.readers.unlabelled import without_label
-from pib_jax.data.reading import NONE, Reading, remark
+from pib_jax.data.reading import NONE, SET, Reading, remark
 from pib_jax.data.table import UNSPLIT
 from pib_jax.errors import UserError
 
@@ -43,10 +44,18 @@ def listing_of_manifests(
             _question_test_folder(manifest, index)
     rows += in_folders
     walk = index.folder.walk
+    if several := _are_sets(manifests, rows, reading):
+        exported = {one.table.path for one in manifests if one.table.has_gaps}
+        rows = [
+            r._replace(label="") if r.label == NO_LABEL and r.file in exported else r for r in rows
+        ]
     rows = _without_masks(_without_unlabelled(rows, walk, inventory), walk, inventory)
     rows = _without_placeholders(_split_by_folder(rows, index, reading, inventory), inventory)
     if not rows:
         raise UserError(f"{manifests[0].table.path} has no labelled image that is left to read.")
+    names: tuple[str, ...] = ()
+    if several:
+        rows, names = _as_sets(manifests, rows, inventory)
     for row in rows:
         if not row.label:
             formula = " If it has a formula, open and save the workbook." * bool(row.sheet)
@@ -70,12 +79,52 @@ def listing_of_manifests(
         )
     grouped = (manifest.group_name for manifest in used if manifest.group_name)
     alone = len(manifests) == 1 and manifests[0].split == UNSPLIT
+    if several:
+        texts = {text: number for number, text in enumerate(dict.fromkeys(r.label for r in rows))}
+        listing = numbered_listing(rows, texts, [*texts], "manifest", root)
+    else:
+        listing = listing_of(rows, "manifest", root)
+    headers = (m.table.header[m.columns.label] for m in used if m.columns.label is not None)
     return dataclasses.replace(
-        listing_of(rows, "manifest", root),
+        listing,
+        outputs=names,
+        label_column=tidy(next(headers, "")),
         name=manifests[0].table.path.stem if alone else root.name,
         inventory=inventory,
         group_name=next(grouped, ""),
     )
+
+
+def _are_sets(manifests: Sequence[Manifest], rows: list[Row], reading: Reading) -> bool:
+    if any(one.marked_names for one in manifests):
+        return True
+    if reading.form:
+        return reading.form == SET
+    exported = all(one.table.has_gaps for one in manifests)
+    return label_sets.are_sets([row for row in rows if row.label != NO_LABEL], exported)
+
+
+def _as_sets(
+    manifests: Sequence[Manifest], rows: list[Row], inventory: Inventory
+) -> tuple[list[Row], tuple[str, ...]]:
+    """With each image's set as its label; and all of the names."""
+    first, *others = manifests
+    if names := next(filter(None, (one.marked_names for one in manifests)), ()):
+        if len(set(names)) < len(names):
+            raise UserError(f"{first.table.place}: two columns of labels have the same name.")
+        for one in (first, *others):
+            if {tidy(one.table.header[column]) for column in one.columns.one_hot} != set(names):
+                raise UserError(f"{one.table.place} needs the columns {', '.join(names)}, too.")
+    else:
+        rows, names = label_sets.merged(rows)
+    tested = [row for row in rows if row.split == "test"]
+    if len(rows) > len(tested) and all(row.label == label_sets.EMPTY for row in tested):
+        for row in tested:  # A competition withholds them.
+            inventory.reasons[row.path] = f"unlabelled image(s) that {row.file.name} lists"
+        rows = [row for row in rows if row.split != "test"]
+    if not names:
+        raise UserError(f"No image of {first.table.path} has a label.")
+    return rows, names
 
 
 def _question_test_folder(one: Manifest, index: ImageIndex) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pib_jax.data.images import IMAGE_SUFFIXES
+from pib_jax.data.readers import label_sets
 from pib_jax.data.readers.columns import Columns, group_of_cell, is_marked, split_of_cell
 from pib_jax.data.readers.delimited import SPACES, Line, Table
 from pib_jax.data.readers.inventory import doubt
@@ -116,15 +117,21 @@ def _has_gaps(table: Table, columns: Columns) -> bool:
 def _marked_label(table: Table, columns: Columns, line: Line, place: str) -> str:
     header = table.header
     for column in columns.one_hot:
-        if is_marked(line.cell(column)) is None:
+        cell = line.cell(column)
+        if cell not in columns.meanings if columns.meanings else is_marked(cell) is None:
             raise UserError(
                 f"{place}: {header[column]!r} is {line.cell(column)!r}. If each column is a class, "
                 "write 0 or 1; if not, name the one with the labels as data.label_column."
             )
+    if meanings := columns.meanings:
+        names = (label_sets.check_name(tidy(header[c]), table.place) for c in columns.one_hot)
+        marks = [meanings[line.cell(column)] for column in columns.one_hot]
+        known = any(mark is not None for mark in marks)
+        return label_sets.as_text(dict(zip(names, marks, strict=True))) if known else NO_LABEL
     marked = [tidy(header[column]) for column in columns.one_hot if is_marked(line.cell(column))]
     if len(marked) > 1:
         raise UserError(
-            f"{place}: both {marked[0]!r} and {marked[1]!r} are marked, and several labels per "
-            "image are not supported. To learn one column alone, name it as data.label_column."
+            f"{place}: both {marked[0]!r} and {marked[1]!r} are marked. If an image may have "
+            "several labels, set data.target=multilabel."
         )
     return marked[0] if marked else ""

@@ -10,11 +10,14 @@ from typing import Any
 from pib_jax.storage import check_format
 from pib_jax.store.migrations import headline, records, thresholds
 
-RUN_FORMAT, CHECKPOINT_FORMAT, SUITE_FORMAT = 4, 4, 5
+RUN_FORMAT, CHECKPOINT_FORMAT, SUITE_FORMAT = 5, 4, 5
 
 # By kind of record: today's version, and the step from each older version to the next.
 _KINDS: dict[str, tuple[int, dict[int, records.Step]]] = {
-    "config": (RUN_FORMAT, {1: records.config_v1, 2: headline.config_v2, 3: records.config_v3}),
+    "config": (
+        RUN_FORMAT,
+        {1: records.config_v1, 2: headline.config_v2, 3: records.config_v3, 4: records.config_v4},
+    ),
     "inputs": (RUN_FORMAT, {1: records.inputs_v1}),
     "result": (RUN_FORMAT, {1: records.result_v1, 2: headline.result_v2}),
     "weights": (RUN_FORMAT, {1: records.probe_v1}),

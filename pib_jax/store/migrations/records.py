@@ -138,3 +138,15 @@ def config_v3(path: Path, record: Record) -> Record:
         "train.rules": (),
     }
     return then | record
+
+
+def config_v4(path: Path, record: Record) -> Record:
+    """It has one class for each image, and a head on the whole of an uncut image."""
+    then: Record = {
+        "data.target": "auto",
+        "data.grades": (),
+        "data.tile_size": 0,
+        "model.patch_head": False,
+        "train.patch_probe": 0,
+    }
+    return then | record

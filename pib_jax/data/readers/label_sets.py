@@ -1,0 +1,140 @@
+"""Any number of labels for an image: from lists in a cell, or from a row for each label.
+
+A set is kept as text that a table may hold too: `miner; rust`, or `(none)`. `?rust` says that
+nobody knows whether the image has that label.
+"""
+
+import ast
+import collections
+import contextlib
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+
+from pib_jax.data.readers.delimited import unquoted
+from pib_jax.data.readers.rows import Row, class_names
+from pib_jax.data.readers.text import fold, natural_order, tidy
+from pib_jax.errors import UserError
+
+EMPTY, UNKNOWN, BETWEEN = "(none)", "?", "; "
+_LEAST_SHARE = 0.02  # Of the images. Fewer with two labels are more likely slips.
+
+Splitter = Callable[[str], list[str]]
+
+
+def as_text(marks: Mapping[str, bool | None]) -> str:
+    """None is unknown."""
+    names = (UNKNOWN * (mark is None) + name for name, mark in marks.items() if mark is not False)
+    return BETWEEN.join(natural_order(names)) or EMPTY
+
+
+def from_text(text: str) -> dict[str, bool | None]:
+    """Without the labels that the image is known to lack."""
+    parts = () if text == EMPTY else text.split(BETWEEN)
+    return {part.removeprefix(UNKNOWN): not part.startswith(UNKNOWN) or None for part in parts}
+
+
+def check_name(name: str, place: str) -> str:
+    if ";" in name or name.startswith(UNKNOWN) or name == EMPTY:
+        raise UserError(
+            f"{place}: among several labels, a name cannot be {EMPTY}, hold ';' or start with "
+            f"'{UNKNOWN}'. Rename {name[:40]!r}."
+        )
+    return name
+
+
+def are_many(unusual: int, images: int) -> bool:
+    """Whether so many images without exactly one label are meant to be so."""
+    return unusual > max(_LEAST_SHARE * images, 1)
+
+
+def are_sets(rows: Sequence[Row], exported: bool) -> bool:
+    """`exported` is whether a labelling tool wrote them, and so repeats no image by mistake."""
+    labels = {row.label for row in rows}
+    repeats = collections.Counter(path for path, _ in {(row.path, fold(row.label)) for row in rows})
+    several = sum(count > 1 for count in repeats.values())
+    if (several and exported) or are_many(several, len(repeats)):
+        return True
+    if EMPTY in labels or any(len(_literal(label) or ()) > 1 for label in labels):
+        return True
+    sets = {frozenset(names) for names in map(_splitter(labels), labels - {""})}
+    uses = collections.Counter(name for names in sets for name in names)
+    recur = 2 * sum(count > 1 for count in uses.values()) > len(uses)
+    return recur and len({len(names) for names in sets}) > 1
+
+
+def may_be_lists(labels: Collection[str]) -> str | None:
+    """One that could be a list, although the rest do not show that it is."""
+    parts = {label: set(re.findall(r"[^\s,;|+]+", label)) for label in labels}
+    several = (label for label, own in parts.items() if len(own) > 1)
+    return next((one for one in several if parts[one] <= set(labels) or "|" in one), None)
+
+
+def merged(rows: Sequence[Row]) -> tuple[list[Row], tuple[str, ...]]:
+    """A row for each image and split, with its set as text; and all of the names."""
+    split = _splitter({row.label for row in rows}, told=True)
+    parts = [
+        [name for name in split(row.label) if fold(name) not in ("none", EMPTY)] for row in rows
+    ]
+    spelt = class_names(
+        [
+            row._replace(label=check_name(name.removeprefix(UNKNOWN) or name, row.place))
+            for row, names in zip(rows, parts, strict=True)
+            for name in names
+        ]
+    )
+    first: dict[tuple[str, str], Row] = {}
+    marks: dict[str, dict[str, bool | None]] = collections.defaultdict(dict)
+    for row, names in zip(rows, parts, strict=True):
+        first.setdefault((row.path, row.split), row)
+        for name in names:
+            known = not name.startswith(UNKNOWN) or None
+            own = spelt[name.removeprefix(UNKNOWN)]
+            marks[row.path][own] = known or marks[row.path].get(own)
+    joined = [row._replace(label=as_text(marks[row.path])) for row in first.values()]
+    return joined, natural_order(spelt.values())
+
+
+def _literal(cell: str) -> list[str] | None:
+    """A list as Python or JSON writes it, or as Label Studio does."""
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        # NumPy prints a list without commas, and Python would join its names.
+        listed = re.sub(r"""(?<=['"])\s+(?=['"])""", ",", cell)
+        value = ast.literal_eval(listed) if cell[:1] in ("[", "{", "(") else None
+        value = value.get("choices") if isinstance(value, dict) else value
+        if isinstance(value, list | tuple | set):
+            return [tidy(str(name)) for name in value]
+    return None
+
+
+def _splitter(cells: Collection[str], told: bool = False) -> Splitter:
+    """The whole column has one mark between its names."""
+    plain = [cell for cell in cells if _literal(cell) is None]
+    mark = next((mark for mark in ";|," if any(mark in cell for cell in plain)), None)
+    spaced = len(plain) == len(cells) and _are_spaced(plain, told)
+
+    def split(cell: str) -> list[str]:
+        if (names := _literal(cell)) is None:
+            inner = cell[1:-1] if cell[:1] + cell[-1:] in ("[]", "{}") else cell
+            names = inner.split(mark) if mark or spaced else [inner]
+        names = [unquoted(tidy(name)) for name in names]
+        if told and mark == ";":
+            _refuse_mixed(cell, names, cells)
+        return [name for name in names if name]
+
+    return split
+
+
+def _refuse_mixed(cell: str, names: Iterable[str], cells: Collection[str]) -> None:
+    for name in names:
+        parts = [*map(tidy, re.split("[,|]", name))]
+        if len(parts) > 1 and all(part in cells for part in parts):
+            raise UserError(f"The label {cell[:60]!r} lists names with another mark than ';'.")
+
+
+def _are_spaced(cells: Sequence[str], told: bool) -> bool:
+    """Many lists from few words, and of differing lengths, as the names of cards are not."""
+    lists = [set(cell.split()) for cell in cells if cell]
+    words = set().union(*lists)
+    if len(lists) > 1.5 * len(words) and len({len(one) for one in lists}) > 2:
+        return True
+    return told and (words <= set(cells) or all(map(str.isdecimal, words)))

@@ -1,0 +1,97 @@
+"""A column of measurements as people write them: with a unit, a decimal comma, or thousands."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Collection
+
+from pib_jax.data.readers.text import whole_number, words_of
+from pib_jax.errors import UserError
+
+_LARGEST = 1e15
+_LEAST_VALUES = 10  # Fewer different numbers are more likely the names of classes.
+_PARTS = re.compile(
+    r"(?P<sign>[+-]?)(?P<currency>[$€£¥]?) ?"
+    r"(?P<digits>[.,]?[0-9]+(?:[.,][0-9]+|[ '\u2019][0-9]{3}\b)*\.?)(?P<power>[eE][+-]?[0-9]{1,3})?"
+    r" ?(?P<unit>(?:[^\W\d_]|[%°$€£¥])(?:[^\W\d_]|[/ .]|(?<=m)[23])*)?"
+)
+_OF_A_CLASS = {"id", "code", "no", "type", "kind", "class", "category", "label", "index", "key"}
+
+
+def _parts(text: str) -> re.Match[str] | None:
+    return _PARTS.fullmatch(unicodedata.normalize("NFKC", text).replace("\u2212", "-"))
+
+
+def are_numbers(texts: Collection[str]) -> bool:
+    """Most of them, so that one slip is reported, and does not turn the rest into classes."""
+    return sum(bool(_parts(text)) for text in texts) > 0.8 * len(texts)
+
+
+def are_measurements(texts: Collection[str], images: int, header: str = "") -> bool:
+    """`texts` are a column's different values, and `header` its name, if that suggests no class."""
+    found = [parts for text in texts if (parts := _parts(text))]
+    units = {parts["unit"] for parts in found}
+    if len(found) < _LEAST_VALUES or not are_numbers(texts) or 4 * len(units) > len(found):
+        return False
+    if len(found) < len(texts) or any(units):  # Names such as 10mm may well be classes.
+        header = ""
+    whole = [
+        whole_number(parts["sign"] + parts["digits"] + (parts["power"] or "")) for parts in found
+    ]
+    if len(numbers := [number for number in whole if number is not None]) < len(whole):
+        return True
+    if header and len(texts) > _LEAST_VALUES and not _OF_A_CLASS & {*words_of(header)}:
+        return True
+    return max(numbers) - min(numbers) > 1.2 * len(texts) and images < 3 * len(texts)
+
+
+def read_numbers(
+    texts: Collection[str], place_of: Callable[[str], str], what: str = "label"
+) -> dict[str, float]:
+    """By text. The column as a whole tells which of a point and a comma is the decimal mark."""
+
+    def refuse(text: str, why: str) -> UserError:
+        return UserError(f"{place_of(text)}: the {what} {text[:40]!r} {why}")
+
+    found = {}
+    for text in texts:
+        if not (parts := _parts(text)):
+            remedy = "; or, if the labels are classes, set data.target=classification"
+            raise refuse(text, f"is not a number. Correct it{remedy * (what == 'label')}.")
+        found[text] = parts
+    units = {parts["currency"] + (parts["unit"] or ""): text for text, parts in found.items()}
+    if len(units) > 1:
+        first, second, *_ = units.values()
+        raise refuse(second, f"has another unit than {first!r}. Write all in one unit, or none.")
+    digits = {text: re.sub("[ '\u2019]", "", parts["digits"]) for text, parts in found.items()}
+    decimal = _decimal_mark(digits.values())
+    numbers = {}
+    for text, parts in found.items():
+        if not _fits(digits[text], decimal):
+            raise refuse(
+                text,
+                "could have thousands or decimals. Write every number with a decimal point, and "
+                "no mark between thousands.",
+            )
+        plain = re.sub(rf"[^\d{decimal}]", "", digits[text]).replace(",", ".")
+        numbers[text] = float(parts["sign"] + plain + (parts["power"] or ""))
+        if abs(numbers[text]) > _LARGEST:
+            raise refuse(text, f"is beyond {_LARGEST:g}. Use a larger unit.")
+    return numbers
+
+
+def _fits(digits: str, decimal: str) -> bool:
+    """Without a decimal mark, only plain digits do."""
+    if not decimal:
+        return digits.isdecimal()
+    thousands = re.escape(",."[decimal == ","])
+    whole = rf"(\d*|[1-9]\d{{0,2}}({thousands}\d{{3}})+)"
+    return re.fullmatch(rf"{whole}({re.escape(decimal)}\d*)?", digits) is not None
+
+
+def _decimal_mark(column: Collection[str]) -> str:
+    """Empty if either could be. Among plain hundreds, 1.250 may be a thousand and more."""
+    point, comma = (sum(_fits(digits, mark) for digits in column) for mark in ".,")
+    if point != comma:
+        return "." if point > comma else ","
+    hundreds = any(digits.isdecimal() and len(digits) == 3 for digits in column)
+    return "" if hundreds or any("," in digits for digits in column) else "."
