@@ -10,6 +10,7 @@ from pib_jax.pipeline import assemble
 from pib_jax.pipeline.data import open_data
 from pib_jax.pipeline.model import build_engine
 from pib_jax.pipeline.request import run_config
+from pib_jax.targets import kind_of
 from pib_jax.train import stacks
 from pib_jax.train.initial import initial_trainable
 from pib_jax.train.step import initial_state, make_train_step, send_constants, send_state
@@ -23,8 +24,8 @@ class Rig:
         self.devices = devices = Devices.choose(config.train.devices)
         backbone = load_backbone(config.model.backbone)
         dataset = dataset or open_data(config)
-        engine = build_engine(config, backbone, len(dataset.classes), devices)
-        self.job = job = assemble.build_job(config, engine, dataset)
+        engine = build_engine(config, backbone, len(dataset.names), devices)
+        self.job = job = assemble.build_job(config, engine, dataset, kind_of(dataset).of(dataset))
         self.start = initial_trainable(engine, job.loading, job.start, job.feed.source)
         if random_head:
             shape = self.start["head"]["kernel"].shape

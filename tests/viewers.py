@@ -1,11 +1,18 @@
 """Real programs that open what pib_jax writes: Chromium and pdfLaTeX."""
 
 import contextlib
+import functools
+import http.server
 import os
 import shutil
 import subprocess
+import threading
 
 import pytest
+
+# The pixels of each picture on an export's page.
+SEEN = """() => [...document.querySelectorAll("article canvas")].reverse().map(
+  c => [...c.getContext("2d").getImageData(0, 0, c.width, c.height).data])"""
 
 
 def program(*names):
@@ -35,6 +42,32 @@ def browse(path, scripts=0):
         assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
         yield page
         browser.close()
+    assert not trouble
+
+
+@contextlib.contextmanager
+def served(folder):
+    """The folder's page in Chromium, which may reach this one server and nothing else."""
+    from playwright.sync_api import sync_playwright
+
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with (
+        http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server,
+        sync_playwright() as p,
+    ):
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address, trouble = f"http://127.0.0.1:{server.server_port}/", []
+        flags = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
+        browser = p.chromium.launch(executable_path=program("chromium"), args=flags)
+        page = browser.new_page()
+        page.on("pageerror", trouble.append)
+        page.on("request", lambda sent: address in sent.url or trouble.append(sent.url))
+        try:
+            page.goto(address)
+            yield page
+        finally:
+            browser.close()
+            server.shutdown()
     assert not trouble
 
 

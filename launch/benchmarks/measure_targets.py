@@ -94,8 +94,12 @@ def lora(args: argparse.Namespace, scratch: Path) -> tuple[np.ndarray, dict[str,
 
     def load(*splits: str) -> tuple[Any, Any]:
         paths, values = listed(args.data / source, *splits)
-        images = np.stack([Image.open(path).convert("RGB").resize((width, height)) for path in paths])
-        pixels = (images / np.float32(255) - np.float32(panel_peer.MEAN)) / np.float32(panel_peer.STD)
+        images = np.stack(
+            [Image.open(path).convert("RGB").resize((width, height)) for path in paths]
+        )
+        pixels = (images / np.float32(255) - np.float32(panel_peer.MEAN)) / np.float32(
+            panel_peer.STD
+        )
         return torch.tensor(pixels).permute(0, 3, 1, 2), torch.tensor(values, dtype=torch.float32)
 
     torch.manual_seed(args.seed)

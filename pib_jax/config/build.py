@@ -160,11 +160,14 @@ def _reconcile(settings: Settings, given: Settings, method: Settings) -> None:
     if settings["model.head_type"] and settings["model.patch_head"]:
         raise UserError("Set model.head_type or model.patch_head, not both.")
     for head in filter(settings.get, ("model.head_type", "model.patch_head")):
-        for name, off in WITHOUT_LINEAR_HEAD.items():
+        offs = dict(WITHOUT_LINEAR_HEAD)
+        if head == "model.patch_head":  # From zero, it may never find the one patch that matters.
+            offs["model.head_init"] = given.get("model.head_init", "probe")
+        for name, off in offs.items():
             if name in taken and settings[name] != off:
                 raise UserError(f"{name} needs the linear head. Leave it or {head} unset.")
-        settings |= WITHOUT_LINEAR_HEAD
-        taken |= WITHOUT_LINEAR_HEAD.keys()
+        settings |= offs
+        taken |= offs.keys()
     taken |= _settle_folds(settings, given)
     settings["auto"] = tuple(name for name in settings["auto"] if name not in taken)
     if settings["data.augment"] == "auto":

@@ -99,16 +99,13 @@ class SizeKey(Key):
     def check(self, name: str, value: Any) -> Size:
         parts = re.split("[xX×]", value) if isinstance(value, str) else value
         parts = parts if isinstance(parts, tuple | list) else [value]
-        try:
-            if len(parts) == 1:
-                return int(super().check(name, parts[0]))
-            height, width = (dataclasses.replace(self, least=1)._one(name, p, int) for p in parts)
-        except (UserError, ValueError):
+        if len(parts) == 1 and "," not in str(value):
+            return int(super().check(name, parts[0]))
+        if len(parts) != 2:
             raise UserError(
-                f"{name} takes a whole number, or HEIGHTxWIDTH such as 420x168, not {value!r:.80}. "
-                f"Each must be {self.limits}."
-            ) from None
-        return size_of(height, width)
+                f"{name} takes a side, or HEIGHTxWIDTH as in 420x168, not {value!r:.80}."
+            )
+        return size_of(*(dataclasses.replace(self, least=1)._one(name, p, int) for p in parts))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,6 +7,7 @@ import numpy as np
 
 from pib_jax.evaluation.foreign import Viewer
 from pib_jax.pipeline.prepare import Setup
+from pib_jax.store.result import PATCH_FILE
 from pib_jax.structs import Tree
 from pib_jax.targets import Scores
 from pib_jax.train import loop
@@ -36,7 +37,7 @@ class Candidate:
 
     @property
     def title(self) -> str:
-        if self.name == "probe" and self.model.engine.model.by_patch and not self.is_parent:
+        if self.file == PATCH_FILE:
             return "the patch head"
         return _TITLES["start" if self.is_parent else self.name]
 

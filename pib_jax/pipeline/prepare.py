@@ -5,6 +5,7 @@ import functools
 import logging
 from typing import Any
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from pib_jax.config.build import flatten, open_keys, updated, with_choices
@@ -40,6 +41,8 @@ from pib_jax.targets import Target, kind_of, stored_target
 from pib_jax.train.loop import Job
 
 logger = logging.getLogger(__name__)
+
+_MOST_SQUEEZE = 3  # Of the images' proportions, by the resize.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,13 +154,15 @@ def _for_probe(
     """`view` says where it sees the images otherwise than the job does."""
     config, devices = updated(config, AS_PROBE | view), job.engine.devices
     backbone = job.engine.backbone.first(config.model.blocks)
-    if config.model.patch_head and (view or config.train.probe or config.train.probe_only):
+    solved = view or config.train.probe or config.train.probe_only
+    if config.model.patch_head and (solved or config.model.head_init == "probe"):
         images, each = len(dataset.train_and_val()), patch_values(config, backbone.spec)
         if images * each > MOST_PATCH_VALUES:
             raise UserError(
                 f"A patch head is solved for on at most {int(MOST_PATCH_VALUES / each):,} images "
                 f"of {config.data.image_size} px, and there are {images:,}. Use smaller ones; or "
-                "train it, with model.patch_head=True and train.probe=False."
+                "only train it, with model.patch_head=True, model.head_init=zero and "
+                "train.probe=False."
             )
     if not view:
         return job.engine, job.loading
@@ -262,6 +267,14 @@ def _warn_of_guesses(config: ConfigDict, job: Job, dataset: Dataset) -> None:
         logger.warning(
             "This looks like a VTAB-1k task, but as a plain folder it does not get VTAB-1k's "
             "settings. For those, use --config=vtab:TASK with data.root."
+        )
+    table, (height, width, _) = dataset.table, model.input.shape
+    squeeze = np.median(np.log(table["height"] / table["width"] * width / height))
+    if dataset.is_own and abs(squeeze) >= np.log(_MOST_SQUEEZE):
+        logger.warning(
+            "data.image_size=%s loses most of images such as these, of %dx%d px. Give it as "
+            "HEIGHTxWIDTH, in their proportions.",
+            *(model.input.size, np.median(table["height"]), np.median(table["width"])),
         )
     if job.val is None and config.train.select == "best" and not config.train.probe_only:
         logger.warning("There is no validation split to choose by, so the last epoch is kept.")

@@ -31,8 +31,9 @@ def probe(setup: Setup, file: str) -> Candidate:
     fit = _by_patch if bare.model.by_patch else _linear
     found = fit(setup, model, setup.folder.path / file)
     if scores := found.validation:
-        title, where = found.title.replace("the", "A", 1), SPLIT_NAMES[setup.dataset.validation]
-        logger.info("%s scores %s on the %s images.", title, scores.shown, where)
+        title = "patch head" if bare.model.by_patch else "linear probe"
+        where = SPLIT_NAMES[setup.dataset.validation]
+        logger.info("A %s scores %s on the %s images.", title, scores.shown, where)
     return found
 
 

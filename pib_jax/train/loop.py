@@ -20,7 +20,8 @@ from pib_jax.data.dataset import Source
 from pib_jax.engine.devices import Devices, first_copy
 from pib_jax.engine.hosts import is_primary
 from pib_jax.engine.loading import Loading
-from pib_jax.engine.model import Engine
+from pib_jax.engine.model import Engine, Predictions
+from pib_jax.evaluation import patch_probe
 from pib_jax.evaluation.scores import score
 from pib_jax.store.checkpoints import Checkpoints, Progress
 from pib_jax.store.headline import show_merit
@@ -130,12 +131,17 @@ def compiling(job: Job) -> Iterator[None]:
 
 
 def with_solved_head(job: Job, weights: Tree, c: float, batches: Iterable[Batch]) -> Tree:
-    """With a linear probe on the features that these weights give the training images."""
-    features = job.engine.predict_all(weights, batches).features
-    labels = job.target.truths(job.feed.source)
+    """With a probe on the features that these weights give the training images."""
+    by_patch, labels = job.engine.model.by_patch, job.target.truths(job.feed.source)
+    patches, features, _ = Predictions.joined(job.engine.predict(weights, batches, by_patch))
     if not np.isfinite(features).all():
         raise metrics.diverged(int(job.hyper.total_steps), "the features")
-    return weights | {"head": job.target.fit_head(features, labels, c, job.balanced)}
+    if by_patch:
+        everything = np.ones((1, len(labels)), bool)
+        (head,) = patch_probe.fit_heads(job.target, patches, labels, everything, job.balanced)
+    else:
+        head = job.target.fit_head(features, labels, c, job.balanced)
+    return weights | {"head": head}
 
 
 def _begin(job: Job, start: Tree | None) -> Snapshot:

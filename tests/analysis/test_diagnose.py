@@ -144,7 +144,7 @@ def test_swins_prompt_maps_match_joined_prompts_in_shifted_windows(swin_run, sam
 
     def look(frozen, pixels):
         output, seen = run.engine.model.record(frozen, run.trainable, pixels)
-        return output.layers[0].tokens, observe.prompt_maps(seen[1], 4)
+        return output.layers[0].tokens, observe.prompt_maps(seen[1], 4, run.engine.model.input)
 
     tokens, maps = jax.jit(look)(run.engine.frozen, pixels)
     grid, expected = np.reshape(tokens, (2, 4, 4, 8)), np.zeros((2, 3, 4, 4))

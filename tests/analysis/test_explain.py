@@ -53,10 +53,9 @@ def test_the_evidence_matches_finite_differences_of_a_plain_vit(toy_settings):
         logits = np.ravel(features @ trainable["head"]["kernel"] + trainable["head"]["bias"])
         return logits[1] - np.logaddexp(logits[0], logits[2])
 
-    ((side, got),) = heat._evidence(
-        engine.model, engine.frozen, trainable, PIXELS[:1], np.array([1])
-    ).items()
-    slopes = np.zeros((toys.DEPTH, side**2, heads))
+    given = engine.model, engine.frozen, trainable, PIXELS[:1], np.array([1])
+    (got,) = heat._evidence(heat.Classification.evidence, *given)
+    slopes = np.zeros((toys.DEPTH, got.size, heads))
     for place in np.ndindex(slopes.shape):
         slopes[place] = (log_odds(*place, 0.02) - log_odds(*place, -0.02)) / 0.04
     evidence = slopes.clip(0).sum(axis=2)

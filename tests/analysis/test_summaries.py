@@ -18,9 +18,10 @@ def panel(*runs):
     def measured(curve):
         return Measured(dict.fromkeys(SCORES, np.array(curve, float)), {}, 1)
 
+    result = {"headline": {"measure": "accuracy"}}
     made = [
         SimpleNamespace(
-            subject=SimpleNamespace(task=task, series="a", seed=0),
+            subject=SimpleNamespace(task=task, series="a", seed=0, result=result),
             measured=measured(curve),
             bare=measured(bare),
             robustness={("clean", 0): clean, ("blur", 1): damaged},

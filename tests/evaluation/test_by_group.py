@@ -13,9 +13,10 @@ from PIL import Image
 from sklearn import metrics
 
 import pib_jax
-from pib_jax.evaluation import by_group, operating_point, verdicts
+from pib_jax.evaluation import by_group, operating_point
 from pib_jax.evaluation.operating_point import Positives
 from pib_jax.main import main
+from pib_jax.targets import answers
 from pib_jax.targets.classification import ClassScores, probabilities
 
 PATTERN, NAMES = r"(part\d+)_", ("bad", "ok")
@@ -49,7 +50,7 @@ def test_one_photo_can_catch_its_group(point):
     both, labels = single | {"group_point": point}, np.array([0, 1, 1])
 
     def label(*given):
-        return NAMES[verdicts.verdict(*given, NAMES).label]
+        return NAMES[answers.verdict(*given, NAMES).label]
 
     assert label(chances, labels, None, {"operating_point": None}) == "ok"
     assert label(chances, labels, None, both) == "ok"

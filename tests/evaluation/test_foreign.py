@@ -126,7 +126,7 @@ def test_damaged_and_newer_files_are_refused(own_run, refused, toy_settings):
     for content in (whole[:-50], b"", b"text", whole[:200] + bytes(60) + whole[260:]):
         bank.write_bytes(content)
         assert "features.npz is damaged" in refused("predict", own_run, image)
-    np.savez(bank, format_version=3)
+    np.savez(bank, format_version=99)
     with pytest.raises(pib_jax.UserError, match="Upgrade"):
         FeatureBank.load(bank)
     bank.unlink()

@@ -12,7 +12,8 @@ from pib_jax.evaluation.headline import headline_of
 from pib_jax.evaluation.leaks import Leaks
 from pib_jax.evaluation.probe import SEARCHED_C, choose_probe, head_logits
 from pib_jax.evaluation.score_text import describe_headline
-from pib_jax.pipeline.candidates import Candidate, select
+from pib_jax.pipeline.candidates import select
+from pib_jax.pipeline.fitted import Candidate
 from pib_jax.targets import Criterion, rates
 from pib_jax.targets.classification import Classification, ClassScores
 

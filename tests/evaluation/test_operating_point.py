@@ -10,11 +10,12 @@ import viewers
 from sklearn import metrics
 
 import pib_jax
-from pib_jax.evaluation import curves, operating_point, verdicts
+from pib_jax.evaluation import curves, operating_point
 from pib_jax.evaluation.operating_point import Positives
 from pib_jax.export import classify, int8
 from pib_jax.main import main
 from pib_jax.store.migrations import RUN_FORMAT
+from pib_jax.targets import answers
 from pib_jax.targets.classification import ClassScores, probabilities
 
 RED, NAMES = toys.CLASSES[0], ("a", "b", "c")
@@ -41,7 +42,7 @@ def test_the_recall_holds_on_new_images_nine_times_in_ten(all_but, spread):
             "all_but": all_but,
             "log_odds": operating_point.choose(val, target, misses),
         }
-        labels = verdicts.decide(chances, point, NAMES)
+        labels = answers.decide(chances, point, NAMES)
         kept.append(metrics.recall_score((new.labels == 1) != all_but, (labels == 1) != all_but))
     assert 0.87 <= np.mean(np.array(kept) >= 0.95) < 1 and np.mean(kept) < 0.985
 

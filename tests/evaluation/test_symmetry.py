@@ -7,7 +7,7 @@ import pytest
 import toys
 
 import pib_jax
-from pib_jax.evaluation.ridge import Ridge
+from pib_jax.evaluation.ridge import Labels, Ridge
 from pib_jax.evaluation.symmetry import SHIFT, judge, judge_shift
 
 SIDE = 20
@@ -23,7 +23,7 @@ def decide(patterns, each=30, noise=0.5, rule=judge, blind=None):
     def embed(change):
         return change(images).reshape(len(images), -1) if blind is None else blind(change(images))
 
-    return rule(embed, embed(lambda same: same), labels)
+    return rule(embed, embed(lambda same: same), Labels(labels))
 
 
 def rings(count):
@@ -75,21 +75,38 @@ def test_shifts_are_refused_where_the_label_is_a_position():
     assert decide(brightness, each=10, rule=judge_shift) == 0  # Too few to tell.
 
 
-def test_the_quick_probe_equals_one_fitted_without_each_image():
+@pytest.mark.parametrize("size", [1, 4])
+def test_the_quick_probe_equals_one_fitted_without_each_group(size):
     from sklearn.kernel_ridge import KernelRidge
 
     rng, labels = np.random.default_rng(0), np.arange(24) % 3 * 2
     features, changed = rng.normal(size=(2, 24, 7)) * np.arange(2, 9) + labels[:, None]
     rows, others = ((x - features.mean(0)) / features.std(0) / 7**0.5 for x in (features, changed))
     targets, expected = np.eye(3)[labels // 2] - 1 / 3, []
-    for kept in ~np.eye(24, dtype=bool):
+    groups = np.arange(24) // size
+    for kept in groups != np.unique(groups)[:, None]:
         fit = KernelRidge(0.5, kernel="poly", degree=1, gamma=1).fit(rows[kept], targets[kept])
-        expected.append(fit.predict(np.concatenate([rows[~kept], others[~kept]])))
+        expected += zip(fit.predict(rows[~kept]), fit.predict(others[~kept]), strict=True)
     own, other = np.swapaxes(expected, 0, 1)
-    probe = Ridge(features, labels)
+    probe = Ridge(features, Labels(labels, groups))
     np.testing.assert_allclose(probe.answers(changed), other, atol=1e-9)
     assert list(probe.labels(features)) == list(2 * own.argmax(axis=1))
     assert probe.explained == pytest.approx(1 - ((own - targets) ** 2).sum() / (targets**2).sum())
+
+
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [(rings(1)[0], "d4"), (ROWS < 10, "flip"), (COLUMNS < 10, "none"), (0 * ROWS, "none")],
+)
+def test_a_number_is_judged_by_how_well_it_is_still_predicted(pattern, expected):
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(200, 1))
+    images = values[:, :, None] * pattern + rng.normal(0, 0.5, (200, *pattern.shape))
+
+    def embed(change):
+        return change(images).reshape(200, -1)
+
+    assert judge(embed, embed(lambda same: same), Labels(np.zeros(200), None, values)) == expected
 
 
 def test_too_few_images_get_no_augmentation():

@@ -273,7 +273,7 @@ def test_the_files_of_an_export(finished_run, tmp_path):
     folder = model.export(tmp_path / "model")
     card = json.loads((folder / "model.json").read_text())
     assert (card["format_version"], card["classes"], card["image_size"]) == (
-        2,
+        3,
         list(toys.CLASSES),
         16,
     )
@@ -301,7 +301,7 @@ def test_the_files_of_an_export(finished_run, tmp_path):
 
 def test_an_export_that_is_off_fails_and_leaves_nothing(finished_run, tmp_path, monkeypatch):
     monkeypatch.setattr(onnx_model.Graph, "activate", lambda self, x, form: self.op("Relu", x))
-    with pytest.raises(RunError, match="does not give the run's probabilities"):
+    with pytest.raises(RunError, match="does not give the run's predictions"):
         pib_jax.load(finished_run).export(tmp_path)
     assert not list(tmp_path.iterdir())
 

@@ -1,11 +1,7 @@
 """What goes with an export: int8, the model card and the browser page."""
 
-import contextlib
-import functools
-import http.server
 import json
 import os
-import threading
 
 import numpy as np
 import onnx
@@ -101,39 +97,11 @@ def test_files_of_the_users_own_are_kept(finished_run, tmp_path, refused):
     assert (tmp_path / "classify.py").read_text() == "# with my own camera"
 
 
-@contextlib.contextmanager
-def served(folder):
-    """The folder's page in Chromium, which may reach this one server and nothing else."""
-    from playwright.sync_api import sync_playwright
-
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
-    with (
-        http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server,
-        sync_playwright() as p,
-    ):
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        address, trouble = f"http://127.0.0.1:{server.server_port}/", []
-        flags = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
-        browser = p.chromium.launch(executable_path=viewers.program("chromium"), args=flags)
-        page = browser.new_page()
-        page.on("pageerror", trouble.append)
-        page.on("request", lambda sent: address in sent.url or trouble.append(sent.url))
-        try:
-            page.goto(address)
-            yield page
-        finally:
-            browser.close()
-            server.shutdown()
-    assert not trouble
-
-
 DROP = """files => {
   const dataTransfer = new DataTransfer();
   for (const [name, data] of files) dataTransfer.items.add(new File([new Uint8Array(data)], name));
   document.body.dispatchEvent(new DragEvent("drop", {dataTransfer, bubbles: true}));
 }"""
-SEEN = """() => [...document.querySelectorAll("article canvas")].reverse().map(
-  c => [...c.getContext("2d").getImageData(0, 0, c.width, c.height).data])"""
 
 
 @pytest.mark.heavy
@@ -162,7 +130,7 @@ def test_the_page_gives_predicts_labels(toy_settings, tmp_path, require, table, 
         table("predict", tmp_path / "run", *paths, clear),
         model.export(tmp_path / "model", kind, int8_tolerance=10),
     )
-    with served(folder) as page:
+    with viewers.served(folder) as page:
         page.get_by_text("npm install").wait_for()
         (folder / "node_modules").symlink_to(runtime)
         page.reload()
@@ -172,7 +140,7 @@ def test_the_page_gives_predicts_labels(toy_settings, tmp_path, require, table, 
         cards = page.locator("article").all()[:0:-1]
         labels = [card.locator("h2").inner_text() for card in cards]
         marks = [str(bool(card.locator(".foreign").count())).lower() for card in cards]
-        pixels = np.uint8(page.evaluate(SEEN)).reshape(-1, 16, 16, 4)[..., :3]
+        pixels = np.uint8(page.evaluate(viewers.SEEN)).reshape(-1, 16, 16, 4)[..., :3]
         assert "<b>wide.png" in page.inner_text("#results")
     np.testing.assert_array_equal(pixels, model.preprocess([*paths, clear]))
     if kind == "onnx":

@@ -59,7 +59,7 @@ SPECS = {
 def assert_features_match(folder, theirs, size):
     import torch
 
-    images = np.random.default_rng(0).normal(size=(2, size, size, 3)).astype(np.float32)
+    images = np.random.default_rng(0).normal(size=(2, *InputSpec(size).shape)).astype(np.float32)
     module, variables, _ = pib_jax.pretrained(
         folder, method="linear", image_size=size, precision="float32"
     )
@@ -85,12 +85,12 @@ def test_random_weights_give_transformers_features(tmp_path, case):
     for weights in theirs.parameters():
         weights.data += 0.2 * torch.randn_like(weights)
     theirs.save_pretrained(tmp_path)
-    for size in (8, 28):
+    for size in (8, 28, "12x32"):
         assert_features_match(tmp_path, theirs, size)
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize(("name", "size"), [("dinov2_reg_s14", 112), ("siglip2_b16", 224)])
+@pytest.mark.parametrize(("name", "size"), [("dinov2_reg_s14", "168x70"), ("siglip2_b16", 224)])
 def test_real_weights_give_transformers_features(name, size):
     import transformers
 

@@ -199,4 +199,4 @@ def test_position_resizing_is_pytorchs(torch, old, new):
     table = np.random.default_rng(0).normal(size=(1 + old**2, 5))
     plane = torch.from_numpy(table[1:]).T.reshape(1, 5, old, old)
     expected = torch.nn.functional.interpolate(plane, (new, new), mode="bicubic").reshape(5, -1).T
-    np.testing.assert_allclose(resize_positions(table, new)[1:], expected, atol=1e-9)
+    np.testing.assert_allclose(resize_positions(table, (new, new))[1:], expected, atol=1e-9)

@@ -286,7 +286,7 @@ def test_prompt_initialisers():
 def test_position_resizing_keeps_a_ramp_and_the_class_row():
     rows, columns = np.divmod(np.arange(64.0), 8)
     table = np.concatenate([[[7.0, 7.0]], np.stack([rows, columns], axis=1)])
-    resized = resize_positions(table, 4)
+    resized = resize_positions(table, (4, 4))
     assert resized[0].tolist() == [7, 7]
     np.testing.assert_allclose(resized[1:].reshape(4, 4, 2)[1, 2], [2.5, 4.5])
 

@@ -8,7 +8,8 @@ import pytest
 import toys
 
 import pib_jax
-from pib_jax.pipeline.candidates import Candidate, select
+from pib_jax.pipeline.candidates import select
+from pib_jax.pipeline.fitted import Candidate
 from pib_jax.store import weights
 from pib_jax.store.run_folder import RunFolder
 from pib_jax.targets.classification import Classification, ClassScores

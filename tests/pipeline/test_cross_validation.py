@@ -119,7 +119,7 @@ def test_folds_of_images_that_stay_on_the_device_give_the_same_answers(week1, tm
 
 
 def test_a_probes_answers_are_those_of_scikit_learn(week1, tmp_path, monkeypatch):
-    monkeypatch.setattr("pib_jax.pipeline.candidates.SEARCHED_C", [0.1])
+    monkeypatch.setattr("pib_jax.pipeline.probes.SEARCHED_C", [0.1])
     model, rows = fit(week1, tmp_path, **{"train.probe_only": True}), rows_of(tmp_path)
     paths = [week1[1]["data.source"] / row["path"] for row in rows]
     c, labels = 0.1, [row["label_id"] for row in rows]

@@ -226,7 +226,7 @@ def test_the_real_tasks_get_the_right_choices(shared_archive, archive, late, aug
 
     assert survey.late_blocks_help(data, *bare(survey.DEPTH_SIZE, 0)) == late
     if augment:
-        source = survey.sample(data, 300)
+        source, labels = survey.sample(data, 300)
         embed = survey.embedder(*bare(56, 6), source, "")
-        seen = embed, embed(lambda same: same), source.labels
+        seen = embed, embed(lambda same: same), labels
         assert (symmetry.judge(*seen), symmetry.judge_shift(*seen)) == (augment, symmetry.SHIFT)

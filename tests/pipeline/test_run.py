@@ -43,7 +43,7 @@ def plain_logits(run, paths):
 
 def test_the_files_of_a_run(finished_run, toy_settings):
     record, rows = result(finished_run), history(finished_run)
-    assert record["format_version"] == 4 and record["classes"] == list(toys.CLASSES)
+    assert record["format_version"] == 5 and record["classes"] == list(toys.CLASSES)
     assert (record["test_images"], record["devices"], record["resumed_from_step"]) == (203, 1, 0)
     assert record["trainable_parameters"] == 2 * 3 * 16 + 17 * 3 + 2
     assert record["versions"]["jax"] == jax.__version__ and record["recipe"] == "paper"
@@ -129,7 +129,7 @@ def test_another_backbone_of_the_same_shape_is_refused(finished_run, tmp_path, r
 @pytest.mark.parametrize(
     ("file", "old", "new", "message"),
     [
-        ("result.json", '"format_version": 4', '"format_version": 99', "Upgrade pib_jax"),
+        ("result.json", '"format_version": 5', '"format_version": 99', "Upgrade pib_jax"),
         ("checkpoints/9/progress/metadata", '"history"', "", "damaged"),
     ],
 )

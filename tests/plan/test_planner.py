@@ -2,11 +2,13 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from pib_jax.config.build import flatten, open_keys, with_choices
+from pib_jax.inputs import InputSpec
 from pib_jax.models.backbone import spec_of
 from pib_jax.models.published import BACKBONES
 from pib_jax.pipeline.facts import possible_backbones
@@ -14,6 +16,7 @@ from pib_jax.pipeline.request import run_config
 from pib_jax.plan import cost, models
 from pib_jax.plan.cost import Machine
 from pib_jax.plan.planner import HEAD_RATE, LEAST_STEPS, Task, plan
+from pib_jax.plan.shapes import Photos, shaped, side_of
 
 S, B = "dinov2_s14", "dinov2_b14"
 TWO_CORES = Machine(110e9, decoders=2)
@@ -24,11 +27,16 @@ CARD = Machine(100e12, accelerated=True, decoders=16, memory=60 * 2**30, value_b
 class Known:
     late: bool
     size: float = 1140
+    details: bool = False
     asked: list = dataclasses.field(default_factory=list)
 
     def late_blocks_help(self, backbone):
         self.asked.append("depth")
         return self.late
+
+    def patches_help(self, settings):
+        self.asked.append("patches")
+        return self.details
 
     def augmentation(self, settings, images, keys):
         self.asked.append("augmentation")
@@ -38,13 +46,15 @@ class Known:
         return self.size
 
 
-def planned(minutes, machine=TWO_CORES, late=False, images=800, counts=None, survey=None, **more):
+def planned(
+    minutes, machine=TWO_CORES, late=False, images=800, counts=None, survey=None, photos=(), **more
+):
     """The whole config, and the seconds that it should take."""
     config = run_config(
         {"data.source": "demo/digits", "recipe": "tuned", "train.minutes": minutes} | more
     )
     splits = {"train": images, "val": min(images // 4, 1500), "test": 10**6}
-    task = Task(splits, counts or (max(images // 10, 1),) * 10, 64 * 64)
+    task = Task(splits, counts or (max(images // 10, 1),) * 10, 64 * 64, photos=Photos(*photos))
     made = plan(flatten(config), task, machine, possible_backbones(config), survey or Known(late))
     assert made.choices.keys() == set(open_keys(config))
     return with_choices(config, made.choices), made.seconds
@@ -304,3 +314,59 @@ def test_under_folds_the_probe_keeps_the_pixels_that_tuning_cannot_afford():
     assert config.data.image_size < 112 and config.train.probe_size == 224
     assert folded(10, **{"data.image_size": 56})[0].train.probe_size == 0
     assert folded(0.8)[0].train.probe_only and not folded(0.8, folds=0)[0].train.probe_only
+
+
+@pytest.mark.parametrize(
+    ("sizes", "tallness"),
+    [
+        ([(840, 336)] * 9 + [(336, 336)], 2.5),
+        ([(480, 640)] * 10, 0.75),
+        ([(480, 640)] * 6 + [(640, 480)] * 4, 1),
+        ([(100, 110)] * 10, 1),
+        ([(100, 100 * n) for n in range(1, 11)], 1),
+    ],
+)
+def test_only_proportions_that_the_photos_share_count(sizes, tallness):
+    assert Photos.of(*np.array(sizes).T).tallness == pytest.approx(tallness)
+
+
+@given(st.integers(4, 96), st.floats(-5, 5), st.sampled_from([0, 112, 448]))
+def test_a_shape_keeps_to_its_budget_and_to_whole_tiles(side, power, tile):
+    size = InputSpec(shaped(14 * side, 2**power, 14, tile), tile)
+    spec_of(S, 0).check_input(size)
+    assert size.pixels <= (14 * side) ** 2 and max(size.tile.shape) <= (tile or 4096)
+    assert (size.shape[0] - size.shape[1]) * power >= 0
+
+
+@pytest.mark.parametrize(
+    ("machine", "photos", "settings", "size", "tile"),
+    [
+        (CARD, (100, 2.5), {}, "350x140", 0),
+        (TWO_CORES, (100, 0.5), {}, "84x140", 0),
+        (CARD, (100, 1 / 16), {}, "56x896", 448),
+        (CARD, (100, 1 / 16), {"data.tile_size": 0}, "56x896", 0),
+        (CARD, (100, 2.5), {"data.image_size": 224}, 224, 0),
+        (CARD, (100, 2.5), {"data.augment": "rrc"}, 224, 0),
+        (CARD, (100, 2.5), {"model.backbone": "swin_b_in22k"}, 224, 0),
+    ],
+)
+def test_the_input_follows_the_photos(machine, photos, settings, size, tile):
+    config, _ = planned(10, machine, photos=photos, **settings)
+    assert (config.data.image_size, config.data.tile_size) == (size, tile)
+
+
+def test_a_patch_probe_gets_time_only_where_details_decide():
+    few = {"images": 200, "photos": (530, 2.5)}
+    plain, flawed = (Known(True, details=details) for details in (False, True))
+    (without, _), (config, seconds) = (planned(3, survey=one, **few) for one in (plain, flawed))
+    assert plain.asked[0] == "patches" and not without.train.patch_probe
+    assert 260 < side_of(config.train.patch_probe) <= 530 and seconds <= 180
+
+
+def test_a_card_fits_a_patch_probe_unasked_and_within_the_photos_own_size():
+    config, _ = planned(10, CARD, survey=(survey := Known(True)), photos=(700, 1.0))
+    assert "patches" not in survey.asked and 300 < config.train.patch_probe <= 700
+    assert config.data.tile_size == 448 * (config.train.patch_probe > 448)
+    small, _ = planned(10, CARD, survey=(survey := Known(True)), photos=(64, 1.0))
+    many, _ = planned(10, CARD, images=10**5, photos=(700, 1.0))
+    assert "patches" not in survey.asked and small.train.patch_probe == many.train.patch_probe == 0

@@ -40,7 +40,8 @@ class Started:
         self.started = True
 
     def inputs(self):
-        return {"classes": list(self.dataset.classes), "data": data.describe_data(self.dataset)}
+        about = {"target": "classification", "classes": list(self.dataset.classes)}
+        return about | {"data": data.describe_data(self.dataset)}
 
     def reopen(self, source=None, growth=Growth.NONE):
         moved = {"data.source": str(source)} if source else {}
@@ -174,7 +175,7 @@ def test_a_damaged_or_foreign_table_is_refused_by_name(photos, tmp_path):
     path, whole = run.images.path, run.images.path.read_bytes()
     at = pq.read_metadata(path).row_group(0).column(0).data_page_offset - 2  # In the last path.
     flipped = whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]
-    newer = pq.read_table(path).replace_schema_metadata({"pib_jax": '{"format_version": 3}'})
+    newer = pq.read_table(path).replace_schema_metadata({"pib_jax": '{"format_version": 99}'})
     for content in (whole[:150], flipped, other.images.path.read_bytes()):
         path.write_bytes(content)
         with pytest.raises(UserError, match=r"images\.parquet is damaged"):

@@ -179,13 +179,15 @@ def test_validation_images_stay_on_the_devices(build):
         lambda x: x + np.float32(noise(0, x.size, 1)[..., 0].reshape(x.shape) / 255),
         engine.model.init(0),
     )
-    expected = score(Classification(toys.CLASSES), engine, weights, loading.eval_loader(PHOTOS))
+    expected = score(
+        Classification(toys.CLASSES), engine, weights, loading.eval_loader(PHOTOS), PHOTOS
+    )
     batches, weights = (
         feed.validation_batches(engine, loading, weights, PHOTOS),
         engine.devices.place(weights),
     )
     with jax.transfer_guard_host_to_device("disallow_explicit"):
-        scores = score(Classification(toys.CLASSES), engine, weights, batches)
+        scores = score(Classification(toys.CLASSES), engine, weights, batches, PHOTOS)
     np.testing.assert_array_equal(scores.logits, expected.logits)
     np.testing.assert_array_equal(scores.labels, PHOTOS.labels)
 

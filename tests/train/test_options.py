@@ -217,8 +217,8 @@ def test_a_lost_probe_is_named_and_can_be_fitted_again(beaten, tmp_path, refused
 def test_a_probe_as_the_model_sees_each_image_once(toy_settings, tmp_path, monkeypatch):
     seen, predict = [], Engine.predict
 
-    def counted(engine, trainable, batches):
-        for rows in predict(engine, trainable, batches):
+    def counted(*given):
+        for rows in predict(*given):
             seen.append(len(rows.labels))
             yield rows
 

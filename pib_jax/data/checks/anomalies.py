@@ -13,7 +13,7 @@ TINY = 5
 """A class with fewer training images than this is reported."""
 
 _DARK, _NARROW = 32, 64  # Of 255. Fourteen bits in sixteen reach 64.
-_ELONGATED = 3  # The long side, in short ones.
+_ELONGATED = 3  # Of an image's height over its width, against the usual one's.
 _NOTABLE = 0.05  # The share of the images from which a shape is worth a warning.
 
 
@@ -45,11 +45,12 @@ def about_pixels(table: np.ndarray, reading: Reading) -> None:
             f"{some(bands)} have further bands, and only what a viewer shows is used. "
             "Save the three that matter as RGB."
         )
-    sides = np.sort([table["width"], table["height"]], axis=0)
-    if (strips := sides[1] >= _ELONGATED * sides[0]).mean() >= _NOTABLE:
+    tallness = table["height"] / table["width"]
+    odd = np.abs(np.log(tallness / np.median(tallness))) >= np.log(_ELONGATED)
+    if odd.mean() >= _NOTABLE:
         remark(
-            f"{some(strips)} are {_ELONGATED} or more times as long as they are wide. A square "
-            "crop or resize loses most of such an image, so cut them into tiles."
+            f"{some(odd)} differ from the others' proportions by a factor of {_ELONGATED} or more. "
+            "All are resized to one shape, which distorts these, so turn or cut them to match."
         )
 
 

@@ -131,7 +131,7 @@ def _lone_numbers(table: Table, reading: Reading, taken: set[int | None]) -> int
         column
         for column, key in enumerate(map(bare_name, table.header))
         if key and column not in {*taken, *called(table.header, reading.group)}
-        if not GROUP_NAMES.fullmatch(key)
+        if not GROUP_NAMES.fullmatch(key) or _is_binary(table, column)
     ]
     left = [column for column in left if not _is_bookkeeping(table, column, len(left))]
     if len(left) != 1 or reading.form == SET:

@@ -56,7 +56,7 @@ def are_sets(rows: Sequence[Row], exported: bool) -> bool:
         return True
     if EMPTY in labels or any(len(_literal(label) or ()) > 1 for label in labels):
         return True
-    sets = {frozenset(names) for names in map(_splitter(labels), labels - {""})}
+    sets = {frozenset(map(fold, names)) for names in map(_splitter(labels), labels - {""})}
     uses = collections.Counter(name for names in sets for name in names)
     recur = 2 * sum(count > 1 for count in uses.values()) > len(uses)
     return recur and len({len(names) for names in sets}) > 1

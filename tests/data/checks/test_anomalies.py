@@ -2,14 +2,12 @@
 
 import numpy as np
 import pytest
-from data.pictures import noise, write_classes
+from data.pictures import noise, write_classes, write_image
 from PIL import Image
 
 from pib_jax.data.catalog import open_dataset, read_listing
-from pib_jax.data.checks import anomalies
 from pib_jax.data.images import decode
 from pib_jax.data.reading import Reading
-from pib_jax.data.table import new_table
 from pib_jax.errors import UserError
 
 
@@ -53,36 +51,29 @@ def test_a_range_for_images_of_eight_bits_is_remarked_on(tmp_path, caplog):
     assert "data.pixel_range changes nothing" in caplog.text
 
 
-CARDS = [f"{rank} of {suit}" for rank in "23456789" for suit in ("clubs", "hearts", "spades")]
-TAGS = ["a", "b", "a b c", "b c", "a c", "c b a", "c a"]
-
-
-@pytest.mark.parametrize(
-    ("classes", "images", "warning"),
-    [
-        (["['cat', 'dog']", "['cat']"], 99, "several labels"),
-        (["0|4", "2"], 99, "several labels"),
-        (TAGS, 99, "several labels"),
-        ([str(7 * n) for n in range(30)], 40, "measurements"),
-        (CARDS, 99, ""),
-        (["hot dog", "dog", "Forest, mixed"], 99, ""),
-        ([str(n) for n in range(100)], 200, ""),
-        (["0.0", "0.33", "0.67", "1.0"], 99, ""),
-    ],
-)
-def test_labels(classes, images, warning):
-    why = anomalies.why_no_classes(new_table([""] * images), classes)
-    assert warning in why and bool(why) == bool(warning)
-
-
-def test_a_table_of_lists_does_not_train_until_its_column_is_named(tmp_path):
+def test_labels_that_may_be_lists_do_not_train_until_the_target_is_named(tmp_path):
     write_classes(tmp_path, {"images": 6})
-    rows = (f"images/{n}.png,{('rust', 'scab', 'rust|scab')[n % 3]}\n" for n in range(6))
+    rows = (f"images/{n}.png,{('hot', 'dog', 'hot dog')[n % 3]}\n" for n in range(6))
     (source := tmp_path / "a.csv").write_text("path,label\n" + "".join(rows))
-    with pytest.raises(UserError, match=r"several labels per image.*data\.label_column"):
+    with pytest.raises(UserError, match=r"several labels per image.*data\.target=multilabel"):
         open_dataset(str(source))
-    listing = read_listing(str(source), reading=Reading(label_column="label"))
-    assert len(open_dataset(str(source), listing=listing).classes) == 3
+    for told, names in (
+        ({"label_column": "label"}, 3),
+        ({"form": "class"}, 3),
+        ({"form": "set"}, 2),
+    ):
+        listing = read_listing(str(source), reading=Reading(**told))
+        assert len(open_dataset(str(source), listing=listing).names) == names
+
+
+def test_only_images_of_odd_proportions_draw_a_warning(tmp_path, caplog):
+    for number in range(12):
+        write_image(tmp_path / f"{'ab'[number % 2]}/{number}.png", width=64)
+    open_dataset(str(tmp_path))
+    assert "proportions" not in caplog.text
+    write_image(tmp_path / "a/upright.png", height=64)
+    open_dataset(str(tmp_path))
+    assert "upright.png, differ from the others' proportions" in caplog.text
 
 
 def test_one_label_for_every_test_image(tmp_path, caplog):

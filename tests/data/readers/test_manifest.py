@@ -119,7 +119,7 @@ def test_the_split_column_is_found_by_name_or_by_content(folder, header):
     [
         ("", "is empty"),
         ("path,label\n", "no rows"),
-        ("path,size\nimg/a.png,3\n", "line 1: no header.*'size'"),
+        ("path,size\nimg/a.png,big\n", "line 1: no header.*'size'"),
         ("path,class,category\nimg/a.png,a,b\n", "line 1.*'class' and 'category'"),
         ("path,label\n\nimg/a.png,\n", "line 3.*no label"),
         ("path,label\nimg/a.png,#N/A\n", "line 2: the label is missing"),

@@ -108,17 +108,13 @@ def test_a_guessed_split_column_is_named_until_it_is_confirmed(check, root):
     assert labelled(root, "all", split_column="none") == EVERY_BIRD
 
 
-@pytest.mark.parametrize(
-    ("case", "warning"),
-    [
-        ("lists_of_labels", "several labels per image, which is not supported"),
-        ("measurements", "look like measurements, and regression is not supported"),
-        ("strips", "A square crop or resize loses most of such an image"),
-    ],
-)
-def test_what_a_classifier_cannot_use_draws_a_warning(check, case, warning):
-    report = check(case)
-    assert warning in report and FINE not in report
+def test_labels_that_are_no_classes_are_not_read_as_such(check):
+    report = check("lists_of_labels")
+    assert "look like several labels per image" in report and FINE not in report
+
+
+def test_measurements_are_read_as_a_number(check):
+    assert "A number, 'value', from" in check("measurements")
 
 
 def test_no_patient_is_in_two_splits(check, root):

@@ -165,10 +165,11 @@ def test_an_export_of_a_labelling_tool(root, name):
     assert listed(root).inventory.left_out == {reason: [str(root / RIGHT[0][0])]}
 
     file.write_text(EXPORTS[name](labels | {RIGHT[1][0]: ["cat", "owl"]}))
-    with pytest.raises(
-        UserError, match=r"0009\.png has the label 'owl', and 'cat'.*Several labels"
-    ):
-        read(root)
+    if name == "studio.json":  # There it is two people's opinions.
+        with pytest.raises(UserError, match=r"0009\.png has the label 'owl', and 'cat'"):
+            read(root)
+    else:
+        assert listed(root).table["answer"][1] == "cat; owl"
 
 
 @pytest.mark.parametrize(
@@ -194,8 +195,7 @@ def test_cvats_shapes_count_where_some_image_has_no_tag(root):
     (root / "a.xml").write_text(text)
     assert read(root) == RIGHT
     (root / "a.xml").write_text(text.replace("<box", "<tag label='blurry'/><box", 1))
-    with pytest.raises(UserError, match="Several labels"):
-        read(root)
+    assert "blurry; cat" in listed(root).table["answer"]
 
 
 @pytest.mark.parametrize(
