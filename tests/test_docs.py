@@ -1,5 +1,6 @@
 """The docs' commands and code, run as they stand, with a tiny backbone under the real names."""
 
+import csv
 import inspect
 import re
 import runpy
@@ -78,6 +79,42 @@ def test_the_tutorial_and_the_readme(desk):
     (photos,) = (block for block in blocks("README.md", "sh") if "folder:photos" in block)
     for line in photos.splitlines():
         run_line(line)
+
+
+@pytest.mark.heavy
+def test_the_targets_page(desk):
+    rng = np.random.default_rng(0)
+    for top in ("leaves", "food"):
+        Path(top, "images").mkdir(parents=True)
+        marks = rng.integers(0, 2, (60, 3))
+        for number, row in enumerate(marks, 1):
+            pixels = np.uint8(rng.integers(0, 100, (12, 24, 3)) + 150 * row)
+            Image.fromarray(pixels).save(f"{top}/images/{number}.jpg")
+    rows = [(f"images/{number}.jpg", *row) for number, row in enumerate(marks.tolist(), 1)]
+    stresses, weights = blocks("docs/targets.md", "csv")
+    stresses += "".join("{},{},{},{}\n".format(*row) for row in rows[3:])
+    weights += "".join(
+        f"{row[0]},{50 * row[1] + n / 4},piece{n}\n" for n, row in enumerate(rows[2:])
+    )
+    Path("leaves/stresses.csv").write_text(stresses)
+    Path("food/weights.csv").write_text(weights)
+    write_csv(Path("leaves/severity.csv"), ["path", "severity"], ([r[0], sum(r[1:])] for r in rows))
+    for line in "".join(blocks("docs/targets.md", "sh")).splitlines():
+        run_line(line)
+    kinds = [pib_jax.load(run).result["target"] for run in ("stresses", "severity", "weights")]
+    assert kinds == ["multilabel", "ordinal", "regression"]
+    assert Path("grams.csv").read_text().startswith("path,label,confidence,low,high")
+
+
+def test_the_targets_page_shows_the_committed_rows():
+    page = (toys.ROOT / "docs" / "targets.md").read_text("utf-8")
+    rows = [*csv.DictReader((toys.ROOT / "docs/panel/targets.csv").read_text().splitlines())]
+    for task, digits in {"leaves": 1, "severity": 3, "food": 1, "cracks": 1}.items():
+        means = (
+            np.mean([float(r["score"]) for r in rows if (r["task"], r["contender"]) == (task, who)])
+            for who in ("pib_jax", "lora")
+        )
+        assert "| {:.{n}f} | {:.{n}f} |".format(*means, n=digits) in page
 
 
 @pytest.mark.heavy

@@ -46,7 +46,8 @@ def build(peer: str, classes: int, height: int, width: int) -> Any:
     # The positions are resized once here, and not in every step.
     embeddings, tokens = model.dinov2.embeddings, 1 + (height // 14) * (width // 14)
     positions = embeddings.interpolate_pos_encoding(torch.empty(1, tokens, 384), height, width)
-    embeddings.position_embeddings.data = positions.detach()
+    positions = positions.detach()
+    embeddings.interpolate_pos_encoding = lambda tokens, *_: positions.to(tokens.device)
     lora = peft.LoraConfig(r=8, target_modules="all-linear", modules_to_save=["classifier"])
     return peft.get_peft_model(model, lora)
 

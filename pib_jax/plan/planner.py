@@ -11,13 +11,14 @@ from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
 from pib_jax.config.keys import KEYS
-from pib_jax.config.presets import METHODS, Settings, patch_view
-from pib_jax.inputs import Size, sides
+from pib_jax.config.presets import METHODS, Settings
+from pib_jax.inputs import sides
 from pib_jax.models.backbone import BackboneSpec
-from pib_jax.plan import cost, models, shapes
+from pib_jax.plan import cost, models
 from pib_jax.plan.cost import Machine, Sizes
 from pib_jax.plan.models import ModelSize
 from pib_jax.plan.shapes import Photos, side_of
+from pib_jax.plan.views import MUCH_LARGER, SIDE_SHARE, SQUEEZED, Views
 
 HEAD_RATE = "train.rate_scale.head"
 LEAST_STEPS = 20
@@ -27,13 +28,7 @@ _EPOCH_IMAGES = (400, 2000)  # A model's wanted epochs count as at least and at 
 _OVERTIME = 1.1  # Of `train.minutes`, for a length that the user has set.
 _LEAST_BATCH = 8
 # On a task that the backbone knows, tuning below this size loses to a probe on much larger images.
-_LEAST_TUNED_SIZE, _MUCH_LARGER = 140, 1.5
-_SQUEEZED = 0.92  # A rectangle may fall this far short of its square's side.
-_SIDE_SHARE = 0.04  # Of the time, for the feature bank; and again for choosing the augmentation.
-_PROBE_SHARE = 0.2  # For a probe on larger images than the tuned model's.
-# A patch probe's sides, in patches. Beyond the middle ones, a larger backbone may come first.
-_PATCH_SIDES, _AMPLE_SIDE, _SURVEYED_SIDE = (96, 64, 48, 40, 32, 28, 24, 21, 18, 16, 14, 12), 21, 16
-_PATCH_SHARE = 0.35  # Of the time, where small details decide.
+_LEAST_TUNED_SIZE = 140
 _SURVEYED_IMAGES = 128
 _LEAST_BANK, _LEAST_SAMPLE, _SAMPLE_PASSES = 200, 300, 3
 _RELIABLE_VALIDATION = 1000  # A smaller split picks a lucky epoch more often than a better one.
@@ -80,14 +75,14 @@ def plan(
 ) -> Plan:
     """`given` has every key but the open ones, and `backbones` those to choose from."""
     planner = _Planner(given, task, machine, backbones)
-    if view := planner.patch_survey():
+    if view := planner.views.patch_survey(planner.choose(False)):
         planner = dataclasses.replace(planner, surveyed=view, details=survey.patches_help(view))
     chosen, otherwise = planner.choose(True), planner.choose(False)
     if chosen != otherwise and not survey.late_blocks_help([*backbones][-1]):
         chosen = otherwise
     settings, seconds = chosen | given, planner.seconds(chosen)
-    views = (settings[key] for key in ("data.image_size", "train.probe_size", "train.patch_probe"))
-    if max(max(sides(size)) for size in views) <= settings["data.tile_size"]:
+    sizes = (settings[key] for key in ("data.image_size", "train.probe_size", "train.patch_probe"))
+    if max(max(sides(size)) for size in sizes) <= settings["data.tile_size"]:
         chosen["data.tile_size"] = 0
     if images := planner.sample_size(chosen):
         chosen |= survey.augmentation(settings, images, planner.open_augmentations)
@@ -127,6 +122,11 @@ class _Planner:
         return 60 * float(self.given["train.minutes"])
 
     @property
+    def views(self) -> Views:
+        facts = self.task.photos, self.sizes, self.machine, self.backbones, self.details
+        return Views(self.given, *facts)
+
+    @property
     def length_is_open(self) -> bool:
         return "train.epochs" not in self.given and not self.given.get("train.steps")
 
@@ -146,7 +146,7 @@ class _Planner:
             return tuning
         probe = self._probe()
         size, larger = (side_of(one["data.image_size"]) for one in (tuning, probe))
-        starved = known and size < _SQUEEZED * _LEAST_TUNED_SIZE and larger >= _MUCH_LARGER * size
+        starved = known and size < SQUEEZED * _LEAST_TUNED_SIZE and larger >= MUCH_LARGER * size
         starved |= self._steps(tuning) < self._wanted_steps(tuning, 1)
         in_time = self.seconds(probe) <= max(self.seconds(tuning), self.allowed)
         return probe if starved and in_time else tuning
@@ -160,18 +160,6 @@ class _Planner:
             smallest = self.backbones[view["model.backbone"]]
             run += cost.patch_probe_seconds(view, _SURVEYED_IMAGES, smallest, self.machine)
         return survey_seconds + run
-
-    def patch_survey(self) -> Settings | None:
-        """How to look for small details. It is not worth it if a patch probe costs next to
-        nothing, or if the photos have few more pixels than the model would get anyway."""
-        name, smallest = [*self.backbones.items()][-1]
-        side, usual = _SURVEYED_SIDE * smallest.architecture.patch, self.choose(False)
-        if usual["train.patch_probe"] or not self._patch_probe(name, _PATCH_SHARE):
-            return None
-        if self.task.photos.side < 0.9 * side:
-            return None
-        view = {"model.backbone": name, "data.tile_size": self._tile_size(name)}
-        return view | {"train.patch_probe": self._shaped(side, name)}
 
     def sample_size(self, settings: Settings) -> int:
         """For choosing the augmentation, which does nothing where each image is seen about once."""
@@ -190,7 +178,11 @@ class _Planner:
             own = self._with_steps(settings, self._given_steps(settings))
             in_time = self.seconds(wanted) <= self.allowed
             in_time &= self.length_is_open or self.seconds(own) <= _OVERTIME * self.allowed
-            if in_time and self._fits_memory(settings, remat=True) and self._sees_details(settings):
+            if (
+                in_time
+                and self._fits_memory(settings, remat=True)
+                and self.views.see_details(settings)
+            ):
                 break
         if not self.length_is_open:
             return own | self.given
@@ -212,7 +204,7 @@ class _Planner:
         for model in models.for_probe(self.given, self.backbones):
             settings = self._with_steps(self._settings(model), LEAST_STEPS)
             settings |= {"train.probe_only": True, "train.solve_head": False, "train.probe_size": 0}
-            if self.seconds(settings) <= self.allowed and self._sees_details(settings):
+            if self.seconds(settings) <= self.allowed and self.views.see_details(settings):
                 break
         return settings | {"train.feature_bank": KEYS["train.feature_bank"].default} | self.given
 
@@ -226,8 +218,8 @@ class _Planner:
         chooses = sizes.val >= _RELIABLE_VALIDATION or from_model
         settings: Settings = {name: KEYS[name].default for name in self.given["auto"]} | {
             **model.settings(),
-            "data.image_size": self._shaped(model.image_size, model.backbone),
-            "data.tile_size": self._tile_size(model.backbone),
+            "data.image_size": self.views.shaped(model.image_size, model.backbone),
+            "data.tile_size": self.views.tile_size(model.backbone),
             "data.augment": "none",
             "data.balanced": swamped,
             "train.batch_size": self._batch_size(),
@@ -243,75 +235,7 @@ class _Planner:
             settings["train.batch_size"] = half
         bank = max(self._side_images(settings), _LEAST_BANK, 3 * len(counts))
         bank = min(bank, KEYS["train.feature_bank"].default)
-        more: Settings = {"train.feature_bank": bank, "train.probe_size": self._probe_size(model)}
-        share = _PATCH_SHARE if self.details else 0
-        more["train.patch_probe"] = self._patch_probe(model.backbone, share)
-        return settings | more | self.given
-
-    def _tile_size(self, backbone: str) -> int:
-        spec = self.backbones[backbone]
-        usual = shapes.TILE_PATCHES * spec.architecture.patch * spec.is_vit
-        return int(self.given.get("data.tile_size", usual))
-
-    def _shaped(self, size: Size, backbone: str) -> Size:
-        """Only a ViT takes a rectangle, and only squares are cropped."""
-        spec, crops = self.backbones[backbone], self.given.get("data.augment") in ("crop", "rrc")
-        if "data.image_size" in self.given or not spec.is_vit:
-            return size
-        tallness = 1.0 if crops else self.task.photos.tallness
-        return shapes.shaped(
-            int(size), tallness, spec.architecture.patch, self._tile_size(backbone)
-        )
-
-    def _patch_probe(self, backbone: str, share: float) -> Size:
-        """The largest size within this share of the time, and within the photos' own.
-
-        With no share, it takes the side jobs' only if that gives it ample pixels.
-        """
-        given, spec = self.given, self.backbones[backbone]
-        wanted = spec.is_vit and given["train.probe"] and given["train.keep_probe"]
-        shaping = given.keys() & {"data.image_size", "model.blocks", "train.patch_probe"}
-        if shaping or not wanted or given["model.patch_head"] or given["model.head_type"]:
-            return 0
-        patch, images = spec.architecture.patch, sum(self.sizes)
-        possible = [side for side in _PATCH_SIDES if side * patch <= self.task.photos.side]
-        for side in (s for s in possible if share or s >= min(_AMPLE_SIDE, possible[0])):
-            view: Settings = {"data.tile_size": self._tile_size(backbone)}
-            view |= {"train.patch_probe": (size := self._shaped(side * patch, backbone))}
-            seconds = cost.patch_probe_seconds(view, images, spec, self.machine)
-            values = images * cost.patch_values(given | view | patch_view(view, 0), spec)
-            if (
-                seconds <= (share or _SIDE_SHARE) * self.allowed
-                and values <= cost.MOST_PATCH_VALUES
-            ):
-                return size
-        return 0
-
-    def _sees_details(self, settings: Settings) -> bool:
-        """Where they decide, a larger backbone must not cost the patch probe its pixels."""
-        if not self.details:
-            return True
-        name, smallest = [*self.backbones.items()][-1]
-        best = side_of(self._patch_probe(name, _PATCH_SHARE))
-        ample = _SQUEEZED * _AMPLE_SIDE * smallest.architecture.patch
-        return side_of(settings["train.patch_probe"]) >= min(best, ample)
-
-    def _probe_size(self, tuned: ModelSize) -> Size:
-        """Folds shrink the tuned model but not the probe, which may then win by its pixels."""
-        given, backbone = self.given, self.backbones[tuned.backbone]
-        wanted = (
-            given.get("data.cross_validate") and given["train.probe"] and given["train.keep_probe"]
-        )
-        if not wanted or given.keys() & {"data.image_size", "model.blocks", "model.mean_token"}:
-            return 0
-        for model in models.for_probe(given, {tuned.backbone: backbone}):
-            view: Settings = {"data.tile_size": self._tile_size(tuned.backbone)}
-            view |= {"train.probe_size": (size := self._shaped(model.image_size, tuned.backbone))}
-            each = cost.probe_seconds(view, backbone, self.machine)
-            if self.sizes.train * each <= _PROBE_SHARE * self.allowed:
-                larger = side_of(model.image_size) >= _MUCH_LARGER * side_of(tuned.image_size)
-                return size if larger else 0
-        return 0
+        return settings | {"train.feature_bank": bank} | self.views.of_probes(model) | self.given
 
     def _with_steps(self, settings: Settings, steps: int) -> Settings:
         """A head with too few steps to catch up is solved, if one more pass is cheap."""
@@ -352,7 +276,7 @@ class _Planner:
         """How many forward passes a job beside the training may take."""
         backbone = self.backbones[settings["model.backbone"]]
         each = cost.forward_seconds(self._costed(settings), backbone, self.machine)
-        return int(_SIDE_SHARE * self.allowed / each)
+        return int(SIDE_SHARE * self.allowed / each)
 
     def _fits_memory(self, settings: Settings, remat: bool) -> bool:
         config, backbone = self._costed(settings), self.backbones[settings["model.backbone"]]
