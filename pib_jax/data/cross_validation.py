@@ -7,6 +7,7 @@ import numpy as np
 from pib_jax.data.balance import is_benchmark
 from pib_jax.data.cache import digest
 from pib_jax.data.dataset import Dataset, Listing
+from pib_jax.data.reading import NUMBER
 from pib_jax.data.splits import (
     EarlierSplit,
     SplitRule,
@@ -23,6 +24,7 @@ USUAL_FOLDS = 5
 ONLY_TRAINS, _UNPLACED = -1, -2
 _LEAST_GROUPS = 100  # With fewer, a score's interval can reach ten points each way.
 _LEAST_OF_RARER = 45  # What a promised recall of 95% takes.
+_LEAST_FOR_NUMBERS = 20  # From here on, a 90% interval need not reach past the 95th percentile.
 _LEAST_OF_CLASS = 3  # Groups. Two such classes fill the folds.
 _MOST_IMAGES = 10_000  # Each is scored by every candidate, which would take the time to train.
 
@@ -42,6 +44,9 @@ def folds_for(listing: Listing, rule: SplitRule | None, earlier: EarlierSplit | 
     if rule:
         splits[divisible(table)] = stratify(table[divisible(table)], rule)
     val, test = (_groups_by_class(table[splits == split]) for split in ("val", "test"))
+    # Numbers promise no recall, and gain most from the steps that folds would take.
+    if listing.form == NUMBER and "test" in given:
+        return USUAL_FOLDS * bool(val.sum() < _LEAST_FOR_NUMBERS)
     small = val.sum() < _LEAST_GROUPS or val.sum() - val.max(initial=0) < _LEAST_OF_RARER
     if UNSPLIT in given and len(test):  # A rare class counts as much as any in balanced accuracy.
         small |= len(test) ** 2 / (1 / test).sum() < _LEAST_GROUPS

@@ -23,6 +23,7 @@ from pib_jax.plan import models
 from pib_jax.plan.planner import Task, plan
 from pib_jax.plan.shapes import Photos
 from pib_jax.store.run_folder import RunFolder
+from pib_jax.targets import kind_of
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +50,8 @@ def choose(
     parent = config.train.init_from
     tuned = bool(parent) and RunFolder(parent).result()["model"]["candidate"] != "probe"
     photos = Photos.of(*(dataset.train_and_val()[side] for side in ("height", "width")))
-    task = Task(dataset.sizes, tuple(counts.tolist()), dataset.mean_pixels, tuned, photos)
+    amount = kind_of(dataset).is_amount
+    task = Task(dataset.sizes, tuple(counts.tolist()), dataset.mean_pixels, tuned, photos, amount)
     facts = task, machine_for(config, devices), possible_backbones(config)
     made = plan(flatten(config), *facts, _Survey(config, dataset, devices, load))
     shares = split_shares(dataset)

@@ -43,6 +43,7 @@ class Task(NamedTuple):
     pixels: float  # Of a stored image, on average.
     starts_tuned: bool = False  # Whether `train.init_from` has weights that a probe would lose.
     photos: Photos = Photos()
+    is_amount: bool = False  # As `Target` has it. No probe does well there, by patch or whole.
 
 
 class Survey(Protocol):
@@ -75,7 +76,7 @@ def plan(
 ) -> Plan:
     """`given` has every key but the open ones, and `backbones` those to choose from."""
     planner = _Planner(given, task, machine, backbones)
-    if view := planner.views.patch_survey(planner.choose(False)):
+    if not task.is_amount and (view := planner.views.patch_survey(planner.choose(False))):
         planner = dataclasses.replace(planner, surveyed=view, details=survey.patches_help(view))
     chosen, otherwise = planner.choose(True), planner.choose(False)
     if chosen != otherwise and not survey.late_blocks_help([*backbones][-1]):
@@ -141,6 +142,7 @@ class _Planner:
         tuning = self._tuning(late_blocks_help)
         allowed = "train.probe_only" not in self.given and self.given["train.keep_probe"]
         known = late_blocks_help and self.backbones[tuning["model.backbone"]].small_crops
+        known &= not self.task.is_amount
         allowed &= bool(known or self.given.get("data.cross_validate"))
         if not (allowed and self.length_is_open) or self.task.starts_tuned:
             return tuning

@@ -244,6 +244,8 @@ class Target(abc.ABC, Generic[S]):
     measure: ClassVar[Measure]  # That leads, unless the classes' sizes ask for another.
     # Whether an image has one of the outputs as its class. Operating points need that.
     has_classes: ClassVar[bool] = False
+    # Whether it says how much, where others say what. Frozen features mostly ignore sizes.
+    is_amount: ClassVar[bool] = False
     asking: ClassVar[Asking]
     title: ClassVar[str]  # Of a model card,
     predicts: ClassVar[str]  # and the end of its "This model gives an image".

@@ -184,6 +184,7 @@ class Regression(Target[NumberScores]):
     name: ClassVar[str] = "regression"
     form: ClassVar[str] = NUMBER
     measure: ClassVar[Measure] = "mean_absolute_error"
+    is_amount: ClassVar[bool] = True
     asking: ClassVar[Asking] = Asking("Type each image's number, without its unit.", "Its number")
     title: ClassVar[str] = "Image regressor"
     predicts: ClassVar[str] = "a number"
@@ -250,7 +251,7 @@ class Regression(Target[NumberScores]):
     def calibrated_on(self, scores: NumberScores) -> Self:
         """Split conformal prediction. A group counts as one image in its correction for few."""
         size = rates.effective_size(len(scores.labels), scores.groups)
-        level = min(math.ceil((size + 1) * COVERAGE - 1e-9) / size, 1)
+        level = min((size + 1) * COVERAGE / size - 1e-12, 1)
         margin = np.quantile(np.abs(scores.misses), level, method="inverted_cdf")
         return dataclasses.replace(self, margin=float(margin))
 

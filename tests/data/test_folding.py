@@ -11,6 +11,7 @@ from pib_jax.config.build import build_config
 from pib_jax.data import splits
 from pib_jax.data.cross_validation import folds_for, with_folds
 from pib_jax.data.dataset import ArraySource, Dataset, Listing
+from pib_jax.data.reading import NUMBER
 from pib_jax.data.table import new_table
 from pib_jax.errors import UserError
 
@@ -61,6 +62,16 @@ def test_a_validation_split_is_pooled_only_beside_a_test_split(parts, folds):
     data = listing(of_sizes(30, 30), given_split=parts * 20)
     assert folds_for(data, None, None) == folds
     assert folds_for(dataclasses.replace(data, official=True), None, None) == 0
+
+
+@pytest.mark.parametrize(
+    ("parts", "each", "folds"),
+    [(("train", "val", "test"), 20, 0), (("train", "val", "test"), 19, 5), (("all",) * 3, 100, 5)],
+)
+def test_beside_a_test_split_twenty_groups_validate_a_number(parts, each, folds):
+    data = listing(of_sizes(each, each, each), given_split=parts * each)
+    rule = splits.SplitRule() if "all" in parts else None
+    assert folds_for(dataclasses.replace(data, form=NUMBER), rule, None) == folds
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 40)), min_size=60), st.integers(2, 5))

@@ -55,6 +55,7 @@ def planned(
     )
     splits = {"train": images, "val": min(images // 4, 1500), "test": 10**6}
     task = Task(splits, counts or (max(images // 10, 1),) * 10, 64 * 64, photos=Photos(*photos))
+    task = task._replace(is_amount=config.data.target == "regression")
     made = plan(flatten(config), task, machine, possible_backbones(config), survey or Known(late))
     assert made.choices.keys() == set(open_keys(config))
     return with_choices(config, made.choices), made.seconds
@@ -132,6 +133,12 @@ def test_a_known_task_with_no_time_to_tune_gets_a_probe_on_larger_images():
     for refusal in ({"train.keep_probe": False}, {"train.probe_only": False}, {"train.epochs": 1}):
         assert not planned(1.5, late=True, **refusal)[0].train.probe_only
     assert planned(10, **{"train.probe_only": True})[0].data.image_size == 224
+
+
+def test_an_amount_is_tuned_where_a_class_would_get_a_probe():
+    survey, number = Known(True, details=True), {"data.target": "regression"}
+    config, _ = planned(2, survey=survey, photos=(300, 1.0), **number)
+    assert not (config.train.probe_only or config.train.patch_probe or "patches" in survey.asked)
 
 
 def test_a_small_card_gets_a_batch_that_fits_or_else_recomputes():
