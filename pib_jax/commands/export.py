@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
         if path.exists():
             print(f"{path.stat().st_size / 1e6:9.2f} MB  {path}")
     if errors := " and ".join(f"{error:.1e} ({kind})" for kind, error in card["parity"].items()):
-        print(f"Probabilities are within {errors} of the run's float32 ones.")
+        print(f"Predictions are within {errors} of the run's float32 ones.")
     if "int8" in card:
         print(describe_int8(card))
     if card["thresholds"]["operating_point"]:

@@ -183,6 +183,7 @@ class Listing(_Images):
     reading: Reading = dataclasses.field(default_factory=Reading)
     inferred: tuple[str, ...] = ()  # What the images of the groups that nobody declared share.
     label_column: str = ""  # Its header.
+    by_columns: bool = False  # Whether each of several labels has a column of its own.
     hard_cases: frozenset[str] = frozenset()  # Paths of images that would bias a score.
 
     @property

@@ -13,7 +13,7 @@ from pib_jax.data.checks.scan import Scan, scan_listing
 from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.data.readers import forms
 from pib_jax.data.readers.text import ClassMatcher
-from pib_jax.data.reading import NONE, Caution, caution, collecting_remarks
+from pib_jax.data.reading import CLASS, GRADE, NONE, Caution, caution, collecting_remarks
 from pib_jax.data.table import UNSPLIT, with_columns
 from pib_jax.errors import UserError, unknown_choice
 
@@ -32,7 +32,9 @@ def inspect_listing(
 ) -> Inspection:
     """Checks every image, and draws the splits that are missing. See `catalog.open_dataset`."""
     if classes is not None:
-        listing = (forms.for_model if listing.outputs else _match_classes)(listing, tuple(classes))
+        listing = (_match_classes if listing.form in (CLASS, GRADE) else forms.for_model)(
+            listing, tuple(classes)
+        )
     elif listing.not_in_train:
         name, place = next(iter(listing.not_in_train.items()))
         known = (other for other in listing.classes if other not in listing.not_in_train)
@@ -75,7 +77,9 @@ def inspect_listing(
     dataset = dataclasses.replace(dataset, grouping=_grouping(found), cautions=cautions)
     guessed = listing.variant == "manifest" and not (given.label_column or given.form)
     doubt = anomalies.why_no_classes(found.classes) if guessed and not found.outputs else ""
-    return Inspection(dataset, unreadable, found.inventory, remarks, scan.facts, doubt)
+    return Inspection(
+        dataset, unreadable, found.inventory, remarks, scan.facts, doubt, bool(given.form)
+    )
 
 
 def _in_training_range(

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from pib_jax.data.dataset import Dataset
-from pib_jax.data.images import IMAGE_SUFFIXES, decode
+from pib_jax.data.images import IMAGE_SUFFIXES
 from pib_jax.data.readers import numbers
 from pib_jax.data.readers.columns import named
 from pib_jax.data.readers.delimited import Table
@@ -128,11 +128,25 @@ def _stem(file: Path) -> str:
 
 
 def _from_file(file: Path) -> Region:
-    """What is not nearly black is marked. A mask of 0 and 1 counts as black and white."""
-
     def mask(height: int, width: int) -> np.ndarray:
-        values = np.asarray(decode(file)).max(axis=2)
-        marked = Image.fromarray(np.float32(values > values.max() // 8))
+        marked = Image.fromarray(np.float32(_marked(file)))
         return np.asarray(marked.resize((width, height), Image.Resampling.BOX)) > 0
 
     return mask
+
+
+def _marked(file: Path) -> np.ndarray:
+    """What is not transparent; or in an opaque mask, what is not 0. A JPEG's black is noisy."""
+    try:
+        with Image.open(file) as opened:
+            noisy, image = opened.format == "JPEG", ImageOps.exif_transpose(opened)
+    except OSError as error:
+        raise UserError(f"The mask {file} cannot be read: {error}") from None
+    if (
+        image.has_transparency_data
+        and not (alpha := np.asarray(image.convert("RGBA"))[..., 3]).all()
+    ):
+        return alpha > 0
+    is_deep = image.mode[0] in "IF"
+    values = np.asarray(image) if is_deep else np.asarray(image.convert("RGB")).max(axis=2)
+    return values > values.max() // 8 * noisy

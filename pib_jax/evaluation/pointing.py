@@ -13,7 +13,7 @@ from pib_jax.errors import UserError
 from pib_jax.evaluation.inference import Predictor, refuse_unreadable
 from pib_jax.targets import rates
 
-_AT_ONCE = 64
+_AT_ONCE, _MOST_AREA = 64, 0.9
 
 
 def score(
@@ -46,6 +46,8 @@ def score(
     if not found:
         raise UserError("None of the images that are new to the model has a region in its view.")
     (inside, area, heat), groups = np.array([*found.values()], float).T, dataset.groups(split)
+    if area.mean() > _MOST_AREA:
+        raise UserError("The regions cover nearly everything. A mask is light on a black ground.")
     return {
         "peak_inside": rates.rate(inside > 0, None, None if groups is None else groups[[*found]]),
         "area": 100 * float(area.mean()),

@@ -62,18 +62,17 @@ def with_inherited_weights(
         blank = blank_trainable(job.engine.model, job.start)
         weights, lacks = _inherited_weights(source, job.engine, blank, dataset, job.target, fold)
         if fold is None:
-            _announce(source, job.target.outputs, len(lacks), bool(config.train.refit_of))
+            _announce(source, job.target, len(lacks), bool(config.train.refit_of))
         parent = Parent(is_probe, lacks, _learnt(source, dataset))
         job = dataclasses.replace(job, start=job.start._replace(inherited=weights))
     criterion = build_criterion(config, dataset, parent.learnt if parent else ())
     return dataclasses.replace(job, parent=parent, criterion=criterion)
 
 
-def _announce(source: RunFolder, classes: int, new: int, refit: bool) -> None:
-    say = logger.info if new < classes else logger.warning
-    say(
-        "Starting from %s, which knows %d of these %d classes.", source.path, classes - new, classes
-    )
+def _announce(source: RunFolder, target: Target[Any], new: int, refit: bool) -> None:
+    say, count = logger.info if new < target.outputs else logger.warning, target.outputs
+    knows = f", which knows {count - new} of these {count} classes" * (not target.is_amount)
+    say("Starting from %s%s.", source.path, knows)
     if source.thresholds()["operating_point"] and not refit:
         logger.warning("Its operating point is not inherited. Ask again with `pib threshold`.")
 

@@ -19,7 +19,7 @@ _SHAPING_KEYS = (
     *("data.image_size", "model.backbone", "model.heads", "model.pixel_mean", "model.pixel_std"),
     *("model.prompt_length", "model.prompt_lengths", "model.prompt_layers", "model.prompt_depth"),
     *("model.blocks", "model.mean_token", "model.head_type", "data.pixel_range"),
-    *("model.patch_head", "data.tile_size", "data.target", "data.grades"),
+    *("model.patch_head", "data.tile_size", "data.target"),
 )
 _METHOD_KEYS = ("model.prompts", "model.peft", "model.prompt_transform", "model.train_backbone")
 
@@ -80,6 +80,8 @@ def _inherited(source: RunFolder, given: Settings) -> Settings:
     source.require_intact(source.result())
     old = source.model_settings()
     shaping = [name for name in old if name.startswith("peft.") or name in _SHAPING_KEYS]
+    if given.get("data.target", old["data.target"]) == old["data.target"]:
+        shaping.append("data.grades")
     if given.get("method", old["method"]) == old["method"]:
         shaping += ["method", *_METHOD_KEYS]
     return {name: old[name] for name in shaping} | {"model.head_init": "zero"}

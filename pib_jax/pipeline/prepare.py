@@ -272,8 +272,8 @@ def _warn_of_guesses(config: ConfigDict, job: Job, dataset: Dataset) -> None:
     squeeze = np.median(np.log(table["height"] / table["width"] * width / height))
     if dataset.is_own and abs(squeeze) >= np.log(_MOST_SQUEEZE):
         logger.warning(
-            "data.image_size=%s loses most of images such as these, of %dx%d px. Give it as "
-            "HEIGHTxWIDTH, in their proportions.",
+            "data.image_size=%s loses most of images such as these, of %dx%d px. Give its "
+            "HEIGHTxWIDTH their proportions.",
             *(model.input.size, np.median(table["height"]), np.median(table["width"])),
         )
     if job.val is None and config.train.select == "best" and not config.train.probe_only:

@@ -18,7 +18,7 @@ from pib_jax.pipeline.prepare import Setup
 from pib_jax.store import weights as stored
 from pib_jax.store.checkpoints import fitted, named
 from pib_jax.store.folds import folder_of
-from pib_jax.store.headline import SPLIT_NAMES
+from pib_jax.store.headline import MEASURES, SPLIT_NAMES
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,8 @@ def probe(setup: Setup, file: str) -> Candidate:
     if scores := found.validation:
         title = "patch head" if bare.model.by_patch else "linear probe"
         where = SPLIT_NAMES[setup.dataset.validation]
-        logger.info("A %s scores %s on the %s images.", title, scores.shown, where)
+        has = "scores" if MEASURES[scores.measure].sign > 0 else "has an error of"
+        logger.info("A %s %s %s on the %s images.", title, has, scores.shown, where)
     return found
 
 

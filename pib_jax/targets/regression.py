@@ -10,6 +10,7 @@ import numpy as np
 
 from pib_jax.data.dataset import Dataset
 from pib_jax.data.pool import one_thread_each
+from pib_jax.data.readers import numbers
 from pib_jax.data.reading import NUMBER
 from pib_jax.errors import UserError
 from pib_jax.store.headline import Measure, show
@@ -36,6 +37,11 @@ def ridge(features: np.ndarray, values: np.ndarray, c: float) -> tuple[Tree, np.
     left_out = values - (values - centre - rows @ weights) / np.maximum(1 - leverage, 1e-9)
     kernel = (weights / spread)[:, None]
     return {"kernel": np.float32(kernel), "bias": np.float32(centre - mean @ kernel)}, left_out
+
+
+def _powers(values: np.ndarray) -> tuple[float, ...]:
+    """Those that can be taken of all of them."""
+    return (1.0, 0.5, 0.0)[: 1 + int(values.min() >= 0) + int(values.min() > 0)]
 
 
 def _huber(gaps: Any) -> Any:
@@ -201,13 +207,14 @@ class Regression(Target[NumberScores]):
 
         values = dataset.train_and_val()["answer"].astype(float)
         if isinstance(earlier, cls):
-            if values.min() < 0 and earlier.power != 1:
+            numbers.check_same_measure(earlier.names[0], dataset.names[0])
+            if earlier.power not in _powers(values):
                 raise UserError(
-                    "train.init_from: that model gives no negative values. Leave it out."
+                    f"train.init_from: that model cannot give {values.min():g}, since it has "
+                    "learnt a root or a logarithm. Leave it out."
                 )
             return dataclasses.replace(earlier, names=dataset.names, margin=None)
-        options = [cls(dataset.names, power) for power in (1.0, 0.5, 0.0)]
-        options = options[: 1 + int(values.min() >= 0) + int(values.min() > 0)]
+        options = [cls(dataset.names, power) for power in _powers(values)]
         skews = [stats.skew(one._bent(values)) for one in options]
         chosen = options[int(np.abs(skews).argmin()) if skews[0] > _LEAST_SKEW else 0]
         bent = chosen._bent(values)

@@ -97,7 +97,8 @@ def test_heat_maps_are_scored_against_boxes_or_masks(model, strips, tmp_path, ca
         (file := tmp_path / "masks" / name.replace(".png", "_mask.png")).parent.mkdir(
             parents=True, exist_ok=True
         )
-        Image.fromarray(mask).save(file)
+        forms = mask, np.uint16(mask), np.uint8(mask[..., None] * [0, 0, 0, 255])
+        Image.fromarray(forms[left // 8 % 3]).save(file)
     places = [
         boxes(strips, tmp_path / "shares.csv", scale=(WIDTH, HEIGHT)),
         boxes(
@@ -110,6 +111,14 @@ def test_heat_maps_are_scored_against_boxes_or_masks(model, strips, tmp_path, ca
     assert first["peak_inside"]["percent"] >= 95 and first["peak_inside"]["images"] == 20
     assert first["area"] == pytest.approx(100 / 48) and first["heat_inside"] > 3 * first["area"]
     assert all(other == first for other in others)
+    for file in (tmp_path / "masks").rglob("*.png"):
+        Image.new("L", (WIDTH, HEIGHT), 255).save(file)
+    with pytest.raises(pib_jax.UserError, match="cover nearly everything"):
+        model.evaluate(regions=tmp_path / "masks")
+    for file in (tmp_path / "masks").rglob("*.png"):
+        file.write_text("no image")
+    with pytest.raises(pib_jax.UserError, match="cannot be read"):
+        model.evaluate(regions=tmp_path / "masks")
     beside = boxes(strips, tmp_path / "beside.csv", move=16)
     assert main(["evaluate", str(model.workdir), f"--regions={beside}"]) == 0
     assert "peaks inside it for 0.0%" in capsys.readouterr().out

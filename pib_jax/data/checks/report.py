@@ -36,6 +36,7 @@ class Inspection:
     remarks: list[str]
     sketches: np.ndarray  # By `record`, if near-copies were looked for.
     doubt: str = ""  # Why a table's labels may be no classes, unless the user named their column.
+    told: bool = False  # Whether the user said which form the labels have.
 
     @property
     def unreadable(self) -> list[str]:
@@ -227,7 +228,7 @@ def describe(found: Inspection, limit: int | None = 20, more: Sequence[str] = ()
     about = {
         "Read as:": "\n             ".join(inventory.layout) if inventory else "",
         "Files:": _files(inventory) if inventory and inventory.layout else "",
-        "Labels:": forms.describe(dataset) if len(table) else "",
+        "Labels:": forms.describe(dataset, found.told) if len(table) else "",
         "Variant:": dataset.variant,
         "Splits:": _folds(dataset) or origin,
         "Groups:": dataset.grouping and f"{dataset.grouping}\n{'':13}{_usual_group(dataset)}",

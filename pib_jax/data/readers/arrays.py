@@ -28,7 +28,7 @@ def read_arrays(
 ) -> Listing:
     """A label is a name or a number, a list of names, or a row with a 0 or a 1 for each name."""
     outputs: tuple[str, ...] = ()
-    if _is_matrix(labels):
+    if by_columns := _is_matrix(labels):
         names, outputs = _rows_as_sets(labels, len(images))
     elif any(map(_is_list, given := _one_for_each("labels", labels, len(images)))):
         names, outputs = _lists_as_sets(given)
@@ -40,7 +40,9 @@ def read_arrays(
     source = ArraySource(images, np.array([numbers[name] for name in names], int))
     listing = Listing("the given images", tuple(classes), "arrays", source, source.table(UNSPLIT))
     fractions = any(isinstance(_plain(one), float) for one in (() if outputs else given))
-    listing = dataclasses.replace(listing, outputs=outputs, form=NUMBER if fractions else CLASS)
+    listing = dataclasses.replace(
+        listing, outputs=outputs, by_columns=by_columns, form=NUMBER if fractions else CLASS
+    )
     if groups is None:
         return listing
     given = _one_for_each("groups", groups, len(images))
@@ -82,6 +84,14 @@ def _rows_as_sets(labels: Any, images: int) -> tuple[list[str], tuple[str, ...]]
 
 
 def _lists_as_sets(labels: Sequence[Any]) -> tuple[list[str], tuple[str, ...]]:
+    for place, label in enumerate(labels):
+        values = [*map(_plain, label)] if _is_list(label) else []
+        ids = [value for value in values if isinstance(value, int)]
+        if len(set(ids)) < len(ids) or any(isinstance(value, float) for value in values):
+            raise UserError(
+                f"Label {place} is {reprlib.repr(values)}. Give a single number, a list of names, "
+                "or a row of 0, 1 and NaN."
+            )
     sets = [
         [label_sets.check_name(label_name(place, name), f"Label {place}") for name in label]
         if _is_list(label)

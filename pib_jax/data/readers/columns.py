@@ -45,6 +45,7 @@ LEAST_GROUPS = 4
 # The header of a column of truth values that marks the rows of one split.
 _FLAG = re.compile(r"(is)?(train(?:ing)?|val(?:id|idation)?|test(?:ing)?)(?:image|set|data)?")
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_TICKS = {"": False, "n": False, **dict.fromkeys("xy✓✔", True)}
 _SAMPLE = 50
 _NOT_KNOWN = re.compile(rf"{NO_VALUE.pattern}|na|unknown|unsure|-1([.,]0+)?", re.IGNORECASE)
 _BOOKKEEPING = re.compile(
@@ -110,6 +111,9 @@ def find_columns(
     header = ["" if column in aside else name for column, name in enumerate(table.header)]
     rest = dataclasses.replace(table, header=header)
     label = _one(rest, "label", reading)
+    guessed = label is not None and not reading.label_column
+    if guessed and reading.form == SET and _holds_marks(table, label or 0):
+        label = None  # It is one of the labels.
     splits = _split_column(rest, reading, {path, label}, split)
     if label is None and reading.only_tables and not reading.label_column:
         label = _lone_numbers(table, reading, {path, splits})
@@ -157,9 +161,18 @@ def _several_marks(table: Table, reading: Reading, others: list[int]) -> tuple[i
             return tuple(found[0] for found in listed)
         if not reading.optional:
             return ()
-    others = [column for column in others if not _is_bookkeeping(table, column, 2)]
     found = [column for column in others if _holds_marks(table, column)]
+    others = [
+        column
+        for column in others
+        if column in found
+        or (any(_values(table, column)) and not _is_bookkeeping(table, column, 2))
+    ]
     if reading.form == SET:
+        if found and (rest := [repr(table.header[i]) for i in others if i not in found]):
+            remark(
+                f"{table.place}: {', '.join(rest)} holds no marks, and is not taken for a label."
+            )
         return tuple(found)
     if reading.form or not reading.only_tables or found != others or len(found) < 2:
         return ()
@@ -172,8 +185,8 @@ def _several_marks(table: Table, reading: Reading, others: list[int]) -> tuple[i
 def _holds_marks(table: Table, column: int) -> bool:
     """In most of its filled cells, so that a slip is reported and does not lose the column."""
     cells = [cell for line in table.lines if (cell := line.cell(column))]
-    marks = sum(is_marked(cell) is not None or bool(_NOT_KNOWN.fullmatch(cell)) for cell in cells)
-    return marks > 0.9 * len(cells)
+    slips = sum(is_marked(cell) is None and not _NOT_KNOWN.fullmatch(cell) for cell in cells)
+    return slips < min(0.1 * len(table.lines), 0.5 * len(cells))
 
 
 def _meanings(table: Table, columns: Sequence[int]) -> dict[str, bool | None]:
@@ -280,7 +293,7 @@ def truth(cell: str) -> bool | None:
 
 def is_marked(cell: str) -> bool | None:
     """In a class's column."""
-    return bool(cell) if fold(cell) in ("", "x", "✓", "✔") else truth(cell)
+    return _TICKS.get(fold(cell), truth(cell))
 
 
 def _split_column(table: Table, reading: Reading, taken: set[int | None], split: str) -> int | None:

@@ -1,6 +1,7 @@
 """Settles the form of a listing's labels, and gives sets and numbers strata for the splits."""
 
 import collections
+import contextlib
 import dataclasses
 import re
 from collections.abc import Sequence
@@ -18,6 +19,9 @@ from pib_jax.errors import UserError, unknown_choice
 
 _STRATA, _LEAST_IN_STRATUM = 5, 20
 _NAMED = 12
+_FIRST_NUMBER = re.compile(
+    r"(?P<number>((?<!\w)[-\u2212]?\.?)?\d+([.,]\d+)*)(?P<fraction>/\d)?( ?(?P<word>[^\W\d_]+))?"
+)
 
 
 def settled(listing: Listing) -> Listing:
@@ -53,23 +57,36 @@ def _as_grades(listing: Listing) -> Listing:
             raise UserError(f"data.grades lacks one. {unknown_choice('grade', name, given)}")
         ordered = given
     else:
-        found = (re.search(r"((?<!\w)-)?\d+([.,]\d+)?", name) for name in classes)
-        values = [float(one[0].replace(",", ".")) for one in found if one]
-        if len(set(values)) < len(classes):
-            raise UserError(
-                f"No numbers tell the order of {_some(classes)}. List them from the lowest up, as "
-                "in data.grades=low,medium,high."
-            )
+        values = _numbers_in(classes)
         ordered = tuple(classes[index] for index in np.argsort(values))
         ranks = [*map(ordered.index, classes)]
     table = with_columns(listing.table, label=np.array(ranks)[listing.table["label"]])
     return dataclasses.replace(listing, classes=ordered, table=table)
 
 
+def _numbers_in(names: Sequence[str]) -> list[float]:
+    """The first in each. Before different words, such as units, they must count up by one."""
+    found = [one for name in names if (one := _FIRST_NUMBER.search(name))]
+    values = []
+    with contextlib.suppress(UserError):
+        read = numbers.read_numbers([one["number"] for one in found], str)
+        values = [read[one["number"]] for one in found if not one["fraction"]]
+    words = {(one["word"] or "").casefold().removesuffix("s") for one in found} - {""}
+    steps = set(np.diff(sorted(values)).tolist())
+    if len(set(values)) < len(names) or (len(words) > 1 and steps != {1}):
+        raise UserError(
+            f"No numbers tell the order of {_some(names)}. List them from the lowest up, as in "
+            "data.grades=low,medium,high."
+        )
+    return values
+
+
 def _as_sets(listing: Listing) -> Listing:
     """An image's stratum is its rarest label."""
     names = listing.outputs or tuple(
-        label_sets.check_name(n, listing.name) for n in listing.classes
+        label_sets.check_name(name, listing.name)
+        for name in listing.classes
+        if name != label_sets.EMPTY
     )
     answers = np.array(listing.classes, object)[listing.table["label"]]
     sizes = _label_counts(answers[_choosing(listing)])
@@ -101,7 +118,9 @@ def _as_numbers(listing: Listing) -> Listing:
     tops = np.unique(tops.clip(max=distinct[-2:][0]))
     strata = [*(f"up to {top:.12g}" for top in tops), f"over {tops[-1]:.12g}"]
     answers = np.array([f"{value:.15g}" for value in values], object)[listing.table["label"]]
-    name = "value" if is_label_header(listing.label_column) else listing.label_column or "value"
+    name = listing.label_column * (not is_label_header(listing.label_column)) or numbers.UNNAMED
+    if (unit := numbers.unit_of(listing.classes[0])) and name[-1] not in ")]":
+        name += f" ({unit})"
     return _stratified(listing, (name,), answers, strata, np.searchsorted(tops, values))
 
 
@@ -130,15 +149,17 @@ def _label_counts(answers: np.ndarray) -> collections.Counter[str]:
 
 
 def for_model(listing: Listing, names: tuple[str, ...]) -> Listing:
-    """With a model's names for its sets or its number. A label that this lacks is unknown."""
+    """With a model's names for its sets or its number. A label that has no column is unknown."""
     if listing.form == NUMBER:
+        numbers.check_same_measure(names[0], listing.outputs[0])
         return dataclasses.replace(listing, outputs=names)
     match = ClassMatcher(names)
     for name in (name for name in listing.outputs if match(name) is None):
         error = unknown_choice("label", name, names)
         raise UserError(f"{listing.name} has a label that the model lacks. {error}")
     theirs = {name: names[match(name) or 0] for name in listing.outputs}
-    unknown: dict[str, bool | None] = dict.fromkeys(set(names) - set(theirs.values()))
+    lacking = set(names) - set(theirs.values()) if listing.by_columns else ()
+    unknown: dict[str, bool | None] = dict.fromkeys(lacking)
 
     def renamed(text: str) -> str:
         marks = {theirs[name]: mark for name, mark in label_sets.from_text(text).items()}
@@ -166,6 +187,7 @@ def describe(data: Listing | Dataset, told: bool = False) -> str:
         unsure = sum(None in label_sets.from_text(text).values() for text in texts)
         notes = [f" {bare:,} image(s) have none."] * bool(bare)
         notes += [f" {unsure:,} have unknown ones, which do not count."] * bool(unsure)
+        notes += [" For one class each, set data.target=classification."] * (not told)
         return f"Any number of these labels for each image: {_some(data.outputs)}.{''.join(notes)}"
     if data.form == NUMBER:
         values = data.table["answer"].astype(float)

@@ -8,8 +8,9 @@ import ast
 import collections
 import contextlib
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
+from pib_jax.data.readers import numbers
 from pib_jax.data.readers.delimited import unquoted
 from pib_jax.data.readers.rows import Row, class_names
 from pib_jax.data.readers.text import fold, natural_order, tidy
@@ -17,6 +18,8 @@ from pib_jax.errors import UserError
 
 EMPTY, UNKNOWN, BETWEEN = "(none)", "?", "; "
 _LEAST_SHARE = 0.02  # Of the images. Fewer with two labels are more likely slips.
+
+_VECTOR = re.compile(r"[\[(]? *-?[01](\.0*)?([ ,;]+-?[01](\.0*)?){2,} *[\])]?")
 
 Splitter = Callable[[str], list[str]]
 
@@ -53,13 +56,32 @@ def are_sets(rows: Sequence[Row], exported: bool) -> bool:
     repeats = collections.Counter(path for path, _ in {(row.path, fold(row.label)) for row in rows})
     several = sum(count > 1 for count in repeats.values())
     if (several and exported) or are_many(several, len(repeats)):
-        return True
-    if EMPTY in labels or any(len(_literal(label) or ()) > 1 for label in labels):
+        return not numbers.are_measurements(labels, len(rows))
+    if EMPTY in labels or any(
+        len(_literal(one) or ()) > 1 or _VECTOR.fullmatch(one) for one in labels
+    ):
         return True
     sets = {frozenset(map(fold, names)) for names in map(_splitter(labels), labels - {""})}
     uses = collections.Counter(name for names in sets for name in names)
     recur = 2 * sum(count > 1 for count in uses.values()) > len(uses)
-    return recur and len({len(names) for names in sets}) > 1
+    joins = any(len(one) > 1 and all(frozenset([name]) in sets for name in one) for one in sets)
+    lists = joins or (recur and len({len(names) for names in sets}) > 1)
+    return lists and not _commas_are_in_numbers(rows)
+
+
+def _commas_are_in_numbers(rows: Sequence[Row]) -> bool:
+    """As in 6,1 and 3,000. A list of ids gives itself away by a cell such as 1,4,7."""
+    listed = {row.label: row for row in rows if re.search(r"\d[;|, ]+\d", row.label)}
+    if not listed or not all(map(numbers.is_number, listed)):
+        return False
+    pairs = (re.fullmatch(r"(0|[1-9]\d*),([1-9]\d*)", label) for label in listed)
+    if all(pair and int(pair[1]) < int(pair[2]) for pair in pairs):
+        row = next(iter(listed.values()))
+        raise UserError(
+            f"{row.place}: {row.label!r} could be a number, or two labels. Set data.target to "
+            "regression or multilabel."
+        )
+    return True
 
 
 def may_be_lists(labels: Collection[str]) -> str | None:
@@ -75,9 +97,12 @@ def merged(rows: Sequence[Row]) -> tuple[list[Row], tuple[str, ...]]:
     parts = [
         [name for name in split(row.label) if fold(name) not in ("none", EMPTY)] for row in rows
     ]
+    known_names = {name for names in parts for name in names}
+    for row, names in zip(rows, parts, strict=True):
+        _refuse_misfit(row, names, known_names)
     spelt = class_names(
         [
-            row._replace(label=check_name(name.removeprefix(UNKNOWN) or name, row.place))
+            row._replace(label=check_name(name.removeprefix(UNKNOWN), row.place))
             for row, names in zip(rows, parts, strict=True)
             for name in names
         ]
@@ -116,19 +141,22 @@ def _splitter(cells: Collection[str], told: bool = False) -> Splitter:
         if (names := _literal(cell)) is None:
             inner = cell[1:-1] if cell[:1] + cell[-1:] in ("[]", "{}") else cell
             names = inner.split(mark) if mark or spaced else [inner]
-        names = [unquoted(tidy(name)) for name in names]
-        if told and mark == ";":
-            _refuse_mixed(cell, names, cells)
-        return [name for name in names if name]
+        return [*filter(None, (unquoted(tidy(name)) for name in names))]
 
     return split
 
 
-def _refuse_mixed(cell: str, names: Iterable[str], cells: Collection[str]) -> None:
-    for name in names:
-        parts = [*map(tidy, re.split("[,|]", name))]
-        if len(parts) > 1 and all(part in cells for part in parts):
-            raise UserError(f"The label {cell[:60]!r} lists names with another mark than ';'.")
+def _refuse_misfit(row: Row, names: Sequence[str], known: Collection[str]) -> None:
+    pieces = ([*map(tidy, re.split("[,|]", name))] for name in names)
+    if _VECTOR.fullmatch(row.label):
+        why = "is a row of marks. Give each label a column of its own, or list their names."
+    elif UNKNOWN in names:
+        why = f"does not say what is unknown. Write {UNKNOWN}NAME, or 'unlabelled'."
+    elif any(len(parts) > 1 and all(part in known for part in parts) for parts in pieces):
+        why = "has another mark between its names than the other rows."
+    else:
+        return
+    raise UserError(f"{row.place}: the label {row.label[:60]!r} {why}")
 
 
 def _are_spaced(cells: Sequence[str], told: bool) -> bool:

@@ -3,10 +3,13 @@
 import re
 import unicodedata
 from collections.abc import Callable, Collection
+from typing import Any
 
 from pib_jax.data.readers.text import whole_number, words_of
+from pib_jax.data.reading import remark
 from pib_jax.errors import UserError
 
+UNNAMED = "value"
 _LARGEST = 1e15
 _LEAST_VALUES = 10  # Fewer different numbers are more likely the names of classes.
 _PARTS = re.compile(
@@ -19,6 +22,19 @@ _OF_A_CLASS = {"id", "code", "no", "type", "kind", "class", "category", "label",
 
 def _parts(text: str) -> re.Match[str] | None:
     return _PARTS.fullmatch(unicodedata.normalize("NFKC", text).replace("\u2212", "-"))
+
+
+def is_number(text: str) -> bool:
+    """With either decimal mark."""
+    return bool(parts := _parts(text)) and any(_fits(_digits(parts), mark) for mark in ".,")
+
+
+def unit_of(text: str) -> str:
+    return parts["currency"] + (parts["unit"] or "") if (parts := _parts(text)) else ""
+
+
+def _digits(parts: Any) -> str:
+    return re.sub("[ '\u2019]", "", parts["digits"])
 
 
 def are_numbers(texts: Collection[str]) -> bool:
@@ -58,11 +74,11 @@ def read_numbers(
             remedy = "; or, if the labels are classes, set data.target=classification"
             raise refuse(text, f"is not a number. Correct it{remedy * (what == 'label')}.")
         found[text] = parts
-    units = {parts["currency"] + (parts["unit"] or ""): text for text, parts in found.items()}
+    units = {unit_of(text): text for text in found}
     if len(units) > 1:
         first, second, *_ = units.values()
         raise refuse(second, f"has another unit than {first!r}. Write all in one unit, or none.")
-    digits = {text: re.sub("[ '\u2019]", "", parts["digits"]) for text, parts in found.items()}
+    digits = {text: _digits(parts) for text, parts in found.items()}
     decimal = _decimal_mark(digits.values())
     numbers = {}
     for text, parts in found.items():
@@ -77,6 +93,15 @@ def read_numbers(
         if abs(numbers[text]) > _LARGEST:
             raise refuse(text, f"is beyond {_LARGEST:g}. Use a larger unit.")
     return numbers
+
+
+def check_same_measure(models: str, other: str) -> None:
+    """By the names of a model's number and of other data's, which end in any unit."""
+    units = [re.findall(r"[(\[](.+)[)\]]$", name) for name in (models, other)]
+    if all(units) and units[0] != units[1]:
+        raise UserError(f"The model gives {models!r}, and the data has {other!r}. Use its unit.")
+    if models != other and UNNAMED not in (models, other):
+        remark(f"The model gives {models!r}, and the data's {other!r} is taken for the same.")
 
 
 def _fits(digits: str, decimal: str) -> bool:

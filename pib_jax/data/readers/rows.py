@@ -87,8 +87,8 @@ def numbered_listing(
             where = f" in {first.place}" * (first.place != row.place)
             raise UserError(
                 f"{row.place if row.line else row.file}: {row.path} has the label {row.label!r}, "
-                f"and {first.label!r}{where}. Give each image one label; or, if it may have "
-                "several, set data.target=multilabel."
+                f"and {first.label!r}{where}. Give each image one label; or, if each row adds "
+                "one to those it has, set data.target=multilabel."
             )
     table = new_table(
         [row.path for row in rows],

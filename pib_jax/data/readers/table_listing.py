@@ -2,24 +2,27 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from pib_jax.data.dataset import Listing
 from pib_jax.data.readers import label_sets
-from pib_jax.data.readers.columns import named
+from pib_jax.data.readers.columns import named, truth
 from pib_jax.data.readers.inventory import UNLABELLED_TABLES, Inventory, doubt
 from pib_jax.data.readers.manifest import Manifest
 from pib_jax.data.readers.masks import MASKS, find_masks, mask_words
 from pib_jax.data.readers.paths import ImageIndex
 from pib_jax.data.readers.rows import NO_VALUE, Row, listing_of, numbered_listing
 from pib_jax.data.readers.table_rows import NO_LABEL
-from pib_jax.data.readers.text import PLACEHOLDER, fold, tidy
+from pib_jax.data.readers.text import PLACEHOLDER, bare_name, fold, tidy
 from pib_jax.data.readers.tree import Walk
 from pib_jax.data.readers.unlabelled import without_label
 from pib_jax.data.reading import NONE, SET, Reading, remark
 from pib_jax.data.table import UNSPLIT
 from pib_jax.errors import UserError
+
+_PRESENCE = re.compile(r"(is|has)?(present|presence|value|confidence|positive|applies|label)")
 
 
 def listing_of_manifests(
@@ -56,6 +59,8 @@ def listing_of_manifests(
     names: tuple[str, ...] = ()
     if several:
         rows, names = _as_sets(manifests, rows, inventory)
+        if not (names or reading.optional):
+            raise UserError(f"No image of {manifests[0].table.path} has a label.")
     for row in rows:
         if not row.label:
             formula = " If it has a formula, open and save the workbook." * bool(row.sheet)
@@ -88,6 +93,7 @@ def listing_of_manifests(
     return dataclasses.replace(
         listing,
         outputs=names,
+        by_columns=any(one.marked_names for one in used),
         label_column=tidy(next(headers, "")),
         name=manifests[0].table.path.stem if alone else root.name,
         inventory=inventory,
@@ -116,15 +122,28 @@ def _as_sets(
             if {tidy(one.table.header[column]) for column in one.columns.one_hot} != set(names):
                 raise UserError(f"{one.table.place} needs the columns {', '.join(names)}, too.")
     else:
+        for one in manifests:
+            _refuse_absences(one)
         rows, names = label_sets.merged(rows)
     tested = [row for row in rows if row.split == "test"]
     if len(rows) > len(tested) and all(row.label == label_sets.EMPTY for row in tested):
         for row in tested:  # A competition withholds them.
             inventory.reasons[row.path] = f"unlabelled image(s) that {row.file.name} lists"
         rows = [row for row in rows if row.split != "test"]
-    if not names:
-        raise UserError(f"No image of {first.table.path} has a label.")
     return rows, names
+
+
+def _refuse_absences(one: Manifest) -> None:
+    """With a row for each label, as from pandas' `melt`, another column may deny some."""
+    paths, labels = ({row[field] for row in one.rows} for field in (0, 1))
+    is_grid = len(labels) > 1 and len({row[:2] for row in one.rows}) == len(paths) * len(labels)
+    for column, name in enumerate(one.table.header if len(one.rows) > len(paths) else ()):
+        marks = {truth(line.cell(column)) for line in one.table.lines}
+        if marks == {True, False} and (is_grid or _PRESENCE.fullmatch(bare_name(name))):
+            raise UserError(
+                f"{one.table.place}: {name!r} seems to say which labels an image lacks. Give each "
+                "label a column of its own; or remove those rows, and that column."
+            )
 
 
 def _question_test_folder(one: Manifest, index: ImageIndex) -> None:

@@ -9,9 +9,10 @@ from data.pictures import write_classes, write_image
 
 from pib_jax.data.catalog import open_dataset, read_listing
 from pib_jax.data.readers import forms
+from pib_jax.data.readers.arrays import read_arrays
 from pib_jax.data.reading import Reading
 from pib_jax.errors import UserError
-from pib_jax.targets import kind_of
+from pib_jax.targets import Regression, kind_of
 
 SETS = [(), ("rust",), ("scab", "rust"), ("scab",), ("mite", "rust", "scab"), ("mite",)] * 2
 NAMES = ("mite", "rust", "scab")
@@ -69,6 +70,7 @@ def test_lists_in_a_cell(write, cell):
         ("1.0", "0.0"),
         ("TRUE", "FALSE"),
         ("yes", "no"),
+        ("Y", "N"),
         ("x", ""),
         ("1", ""),
         ("1", "-1"),
@@ -171,7 +173,11 @@ def test_classes_that_resemble_lists_or_numbers_stay_classes(write, classes):
 )
 def test_numbers_as_people_write_them(write, written):
     listing = read(write(["grams"], [[written(value)] for value in GRAMS]))
-    assert listing.names == ("grams",) and truths(listing).tolist() == GRAMS
+    unit = written(1.0).strip("0123456789.,E+ ")
+    assert (
+        listing.names == ("grams" + f" ({unit})" * bool(unit),)
+        and truths(listing).tolist() == GRAMS
+    )
 
 
 def test_negative_numbers(write):
@@ -248,3 +254,113 @@ def test_other_data_may_lack_a_label_but_not_add_one(write):
     np.testing.assert_array_equal(truths(dataset), np.c_[np.full(12, np.nan), MARKS[:, 1:]])
     with pytest.raises(UserError, match="a label that the model lacks"):
         open_dataset(str(path), classes=("mite", "rust"))
+
+
+def test_a_label_that_no_list_names_is_absent(write):
+    for lists in ([("rust",), (), ("rust", "scab")] * 4, [()] * 12):
+        path = write(["label"], [["; ".join(one) or "(none)"] for one in lists])
+        dataset = open_dataset(
+            str(path), classes=NAMES, listing=read(path, form="set", optional=True)
+        )
+        assert truths(dataset).tolist() == [[name in one for name in NAMES] for one in lists]
+
+
+@pytest.mark.parametrize(
+    ("values", "written"),
+    [
+        (np.arange(10, 90, 3) / 10, lambda value: f"{value:g}".replace(".", ",")),
+        (np.arange(10, 90, 3) / 10, lambda value: f"{value:.1f}".replace(".", ",")),
+        (np.arange(500, 9000, 250) + 0.5, "{:,}".format),
+    ],
+)
+def test_a_comma_in_a_number_makes_no_list(write, values, written):
+    assert truths(read(write(["label"], [[written(one)] for one in values]))).tolist() == [*values]
+
+
+@pytest.mark.parametrize(
+    ("cells", "names"),
+    [
+        (["0", "1", "2", "0,1", "0,1,2"], ("0", "1", "2")),
+        (["a1", "b1", "c1", "d1", "e1", "a1; b1"], ("a1", "b1", "c1", "d1", "e1")),
+    ],
+)
+def test_few_lists_among_single_labels(write, cells, names):
+    assert read(write(["label"], [[cell] for cell in cells * 2])).outputs == names
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        (["0", "1", "2", "0,1", "1,2"], "could be a number, or two labels"),
+        (["[0, 1, 0]", "[1, 1, 0]"], "line 2.*a column of its own"),
+        (["[0 1 0]", "[1 1 0]"], "line 2.*a column of its own"),
+        (["rust", "scab", "rust; scab", "?"], "line 5.*what is unknown"),
+        (["rust", "scab", "rust; scab", "rust, scab"], "line 5.*another mark"),
+    ],
+)
+def test_a_doubtful_list_is_refused(write, cells, message):
+    with pytest.raises(UserError, match=message):
+        read(write(["label"], [[cell] for cell in cells * 2]))
+
+
+def test_repeated_rows_that_add_no_label_are_refused(write):
+    path = write(["x"], SETS)
+    melted = (f"images/{n}.png,{k},{int(k in one)}\n" for n, one in enumerate(SETS) for k in NAMES)
+    path.write_text("path,label,seen\n" + "".join(melted))
+    with pytest.raises(UserError, match="'seen' seems to say which labels an image lacks"):
+        read(path)
+    path.write_text("path,score\n" + "".join(f"images/{n // 2}.png,{n}.5\n" for n in range(24)))
+    with pytest.raises(UserError, match="Give each image one label"):
+        read(path)
+
+
+def test_no_column_of_marks_is_lost(write):
+    rows = np.int32(MARKS)
+    assert read(write(["blur", "fold", "tear"], rows)).names == ("blur", "fold", "tear")
+    assert read(write(["target", "car", "dog"], rows), form="set").names == ("target", "car", "dog")
+    assert read(write([*NAMES, "spare"], [[*row, ""] for row in rows])).names == NAMES
+    rare = ["x", "x", "x?"] + [""] * 9
+    with pytest.raises(UserError, match=r"line 4: 'rare' is 'x\?'"):
+        read(write([*NAMES, "rare"], zip(*rows.T, rare, strict=True)))
+
+
+@pytest.mark.parametrize(
+    ("grades", "ordered"),
+    [
+        ([".25", ".5", "1"], True),
+        (["\u22122", "\u22121", "0", "3"], True),
+        (["0 none", "1 mild", "2 severe"], True),
+        (["1 week", "3 weeks", "12 weeks"], True),
+        (["3 months", "1 year", "2 years", "6 months"], False),
+        (["0-500", "500-1,000", "1,000-5,000"], False),
+        (["0", "3/8", "1/2"], False),
+    ],
+)
+def test_grades_are_in_order_or_refused(write, grades, ordered):
+    path = write(["label"], [[name] for name in grades[::-1] * 2])
+    if ordered:
+        assert [*read(path, form="grade").classes] == grades
+    else:
+        with pytest.raises(UserError, match="List them from the lowest up"):
+            read(path, form="grade")
+
+
+def test_other_data_must_have_the_models_unit(write, caplog):
+    path = str(write(["weight"], [[f"{value} kg"] for value in GRAMS]))
+    with pytest.raises(UserError, match=r"'weight \(g\)', and the data has 'weight \(kg\)'"):
+        open_dataset(path, classes=("weight (g)",))
+    assert open_dataset(path, classes=("age",)).names == ("age",)
+    assert "'weight (kg)' is taken for the same" in caplog.text
+
+
+def test_a_model_of_logarithms_is_no_start_for_zeros(write):
+    dataset = open_dataset(str(write(["n"], [[n * n % 50] for n in range(50)])))
+    with pytest.raises(UserError, match="cannot give 0"):
+        Regression.of(dataset, Regression(("n",), 0.0))
+    assert Regression.of(dataset, Regression(("n",), 0.5, 3)).centre == 3
+
+
+@pytest.mark.parametrize("labels", [[[1.5], [2.5]], [[0, 1, 0], [1, -1, 0]]])
+def test_rows_of_other_numbers_are_no_lists(labels):
+    with pytest.raises(UserError, match=r"Label 0 is .*a single number"):
+        read_arrays(np.zeros((2, 8, 8, 3), np.uint8), labels)
