@@ -49,7 +49,7 @@ _TICKS = {"": False, "n": False, **dict.fromkeys("xy✓✔", True)}
 _SAMPLE = 50
 _NOT_KNOWN = re.compile(rf"{NO_VALUE.pattern}|na|unknown|unsure|-1([.,]0+)?", re.IGNORECASE)
 _BOOKKEEPING = re.compile(
-    r"(image|img|row|file)?(id|index|no|number)|unnamed\d*|k?fold|width|height"
+    r"(image|img|row|file)?(id|index|no|number)|unnamed\d*|k?fold|width|height|(note|remark|comment)s?"
 )
 
 

@@ -364,3 +364,9 @@ def test_a_model_of_logarithms_is_no_start_for_zeros(write):
 def test_rows_of_other_numbers_are_no_lists(labels):
     with pytest.raises(UserError, match=r"Label 0 is .*a single number"):
         read_arrays(np.zeros((2, 8, 8, 3), np.uint8), labels)
+
+
+def test_a_column_of_remarks_is_passed_over(write):
+    assert truths(read(write(["grams", "Remarks"], [[v, "dry"] for v in GRAMS]))).tolist() == GRAMS
+    listing = read(write([*NAMES, "Note"], [[*row, "dry"] for row in MARKS]))
+    np.testing.assert_array_equal(truths(listing), MARKS)
