@@ -57,7 +57,10 @@ def _linear(setup: Setup, model: Viewer, path: Path) -> Candidate:
         known |= {split: seen} if len(rows) == len(job.feed.source) else {}
         train = seen.features, truths[rows]
         if job.val is not None:
-            val = known["val"].features, job.target.truths(job.val)
+            val = (
+                model.view_all(dataset, "val", "Linear probe").features,
+                job.target.truths(job.val),
+            )
             c, head = choose_probe(job.target, train, val, job.balanced, job.criterion)
         else:
             c = best_penalty(scores) if scores else _penalties(setup)[0]

@@ -179,3 +179,8 @@ def ten_bits(root):
         (folder := root / row["bird"]).mkdir(parents=True, exist_ok=True)
         values = noise(row["n"])[..., 0].astype(np.uint16) * 4
         Image.fromarray(values).save(folder / f"{row['n']}.tif")
+
+
+@case
+def strips(root):
+    images(root, "{bird}/{n}.png", width=120, height=20)

@@ -140,7 +140,7 @@ def test_a_solved_head_is_a_probe_on_the_tuned_features(toy_settings, tmp_path):
 
 def test_features_that_cannot_be_solved_for_end_as_divergence(toy_settings, tmp_path, monkeypatch):
     spoilt = Predictions(np.zeros((2, 3)), np.full((2, 4), np.inf), np.arange(2))
-    monkeypatch.setattr(Engine, "predict_all", lambda *_: spoilt)
+    monkeypatch.setattr(Engine, "predict", lambda *_: iter([spoilt]))
     with pytest.raises(DivergedError, match="the features stopped being finite"):
         fit(toy_settings | SOLVED, tmp_path, validate="end")
 
