@@ -40,7 +40,8 @@ def test_a_hessian_vector_product_is_a_textbook_vits(scope):
         prompts = {i: weights["prompts"][f"block{i}"]["tokens"] for i in (0, 1)}
         images = np.float32(scope["pixels"][:8] / 127.5 - 1)
         normed, layers = toys.plain_vit(toys.vit_weights(), images, prompts)
-        states, logits = [(x, x[:, 0]) for x in layers], normed[:, 0] @ weights["head"]
+        states = [(x, x[:, 0]) for x in layers]
+        logits = (normed[:, 0] - scope["centre"]) @ weights["head"]
         return scope["losses"].objective(logits, labels, states, scope["coefficients"]).total
 
     def along_gradient(function):  # A norm hides a direction of ones.
