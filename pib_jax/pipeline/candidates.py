@@ -88,9 +88,10 @@ def select(candidates: Sequence[Candidate], say: Callable[..., None] = logger.in
 def leads_by_luck(leader: Scores, other: Scores) -> bool:
     """A count of right answers turns on a few close calls, and the loss weighs every image.
 
-    With small classes almost any lead is within chance, so a balanced score is taken as it stands.
+    With small classes almost any lead is within chance, so a balanced score is taken as it stands,
+    unless it leads by less than an average image is worth.
     """
-    if leader.balanced:
+    if leader.balanced and (leader.merit - other.merit) * len(leader.judged.labels) >= 100:
         return False
     return other.calibrated_loss < leader.calibrated_loss and other.against(leader).p_value >= _SURE
 

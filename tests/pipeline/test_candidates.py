@@ -8,10 +8,13 @@ import pytest
 import toys
 
 import pib_jax
+from pib_jax.pipeline import candidates
 from pib_jax.pipeline.candidates import select
 from pib_jax.pipeline.fitted import Candidate
 from pib_jax.store import weights
 from pib_jax.store.run_folder import RunFolder
+from pib_jax.targets import Classification
+from pib_jax.targets.base import Criterion
 from pib_jax.targets.classification import Classification, ClassScores
 
 
@@ -109,3 +112,18 @@ def test_a_probe_as_the_head_starts_far_below_chance(toy_settings, tmp_path):
     for head, least, most in (("zero", 0.999, 1.001), ("probe", 0, 0.85)):
         fit(toy_settings | {"train.learning_rate": 0.0}, tmp_path / head, head_init=head)
         assert least < toys.history(tmp_path / head)[0]["task_loss"] / np.log(3) < most
+
+
+@pytest.mark.parametrize(("sizes", "luck"), [((49, 51), True), ((10, 90), False)])
+def test_a_balanced_lead_of_less_than_an_image_is_luck(sizes, luck):
+    """Each model misses one image, and the leader's is of the larger class."""
+    labels = np.repeat([0, 1], sizes)
+
+    def scores(missed, sureness):
+        logits = np.eye(2)[labels]
+        logits[missed] = sureness * logits[missed, ::-1]
+        return Criterion(balanced=True)(Classification(("a", "b")).score(logits, labels))
+
+    leader, other = scores(-1, 20), scores(0, 0.01)
+    assert leader.merit > other.merit and other.calibrated_loss < leader.calibrated_loss
+    assert candidates.leads_by_luck(leader, other) == luck
