@@ -13,7 +13,6 @@ from pib_jax.pipeline.candidates import select
 from pib_jax.pipeline.fitted import Candidate
 from pib_jax.store import weights
 from pib_jax.store.run_folder import RunFolder
-from pib_jax.targets import Classification
 from pib_jax.targets.base import Criterion
 from pib_jax.targets.classification import Classification, ClassScores
 
