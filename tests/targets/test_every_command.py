@@ -25,6 +25,8 @@ import pib_jax
 from pib_jax.export import classify
 from pib_jax.main import main
 
+pytestmark = pytest.mark.heavy
+
 GOOD = {"multilabel": 90, "regression": -35, "ordinal": 0.7}
 PART = r"(part\d+)_"
 
@@ -365,7 +367,6 @@ def test_lists_of_names_in_python(photos, toy_settings, tmp_path):
     assert set(model.classes) == set(tasks.LABELS) and np.mean(right) > 0.8
 
 
-@pytest.mark.heavy
 def test_the_pages_work_in_a_browser(task, tmp_path, require):
     with viewers.browse(task.run / "report.html") as page:
         assert (
