@@ -37,7 +37,7 @@ def pair(
     runs, match = (first, second), ClassMatcher(second.classes)
     names = (*second.classes, *(name for name in first.classes if match(name) is None))
     ours, theirs = (run.predictor.target for run in runs)
-    if not (type(ours) is type(theirs) or (ours.has_classes and theirs.has_classes)):
+    if not ours.answers_like(theirs):
         raise UserError(f"One run's target is {ours.name}, and the other's is {theirs.name}.")
     if first.settings["data.pixel_range"] != second.settings["data.pixel_range"]:
         raise UserError("These runs differ in data.pixel_range, so they cannot share images.")

@@ -118,15 +118,10 @@ def _write_onnx(
 
     logger.info("Writing and checking model.onnx.")
     model, (pixels, chances) = onnx_model.build(folded, run.predictor), cases
-    carried: tuple[str, ...] = (
-        "format_version",
-        "classes",
-        "image_size",
-        "preprocessing",
-        "backbone",
-        "thresholds",
+    carried = (
+        *("format_version", "classes", "image_size", "preprocessing", "backbone", "thresholds"),
+        *("target", "target_state"),
     )
-    carried += ("target", "target_state")
     onnx.helper.set_model_props(model, {key: json.dumps(card[key]) for key in carried})
     onnx.save(model, path := folder / "model.onnx")
     onnx.checker.check_model(path, full_check=True)

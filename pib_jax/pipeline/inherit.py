@@ -133,8 +133,7 @@ def _inherited_weights(
     if "imported_from" in result:
         names = as_numbers(dataset, dataset.name, len(result["classes"])) or names
     known = [*map(ClassMatcher(result["classes"]), names)]
-    alike = type(theirs) is type(target) or (theirs.has_classes and target.has_classes)
-    if not alike or result.get("patch_head", False) != engine.model.by_patch:
+    if not target.answers_like(theirs) or result.get("patch_head", False) != engine.model.by_patch:
         known = [None] * len(names)  # The old head's outputs mean something else.
     lacks = [label for label, old in enumerate(known) if old is None]
     matched = len(known) - len(lacks)

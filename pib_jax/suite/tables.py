@@ -127,7 +127,8 @@ def interval(results: Results, row: str, column: Column) -> str:
     if (difference := results.difference(row, column)) is None:
         return "missing"
     values = difference.mean, *(difference.interval or ())
-    mean, *ends = (f"{value:+.{results.decimals(row, 2)}f}" for value in values)
+    digits = results.decimals(row, 2)
+    mean, *ends = (f"{value:+.{digits}f}" for value in values)
     return (mean + f" ({' to '.join(ends)})" * bool(ends)).replace("-", "−")
 
 

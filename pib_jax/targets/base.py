@@ -266,6 +266,10 @@ class Target(abc.ABC, Generic[S]):
         """What a run stores beside the names."""
         return {name: value for name, value in dataclasses.asdict(self).items() if name != "names"}
 
+    def answers_like(self, other: "Target[Any]") -> bool:
+        """Whether an output of the same name means the same in both. A grade is a class too."""
+        return type(self) is type(other) or (self.has_classes and other.has_classes)
+
     def shared_with(self, other: Self) -> tuple[str, ...]:
         """The names of the outputs on which two models can be compared."""
         return tuple(name for name in self.names if name in other.names)
