@@ -125,6 +125,9 @@ def _word_at(words: tuple[str, ...], place: int) -> str:
 
 def _are_scattered(keys: np.ndarray, numbers: np.ndarray) -> bool:
     """`oak_s_000410` is a kind of tree, and a photo's number in some large collection."""
+    values, sizes = np.unique(keys[keys >= 0], return_counts=True)
+    if len(values) > 1:  # Where names differ in length, the commonest word is only their `s`.
+        keys = np.where(keys == values[sizes.argmax()], -1, keys)
     same = keys[order := np.lexsort((numbers, keys))]
     steps = np.diff(numbers[order])[(same[1:] == same[:-1]) & (same[1:] >= 0)]
     usual = np.median(steps) if len(steps) else 0

@@ -263,6 +263,26 @@ def test_held_out_magnetic_tiles_are_unseen_parts(shared_archive):
     assert np.mean(leaked) < 0.15
 
 
+def test_kinds_with_names_of_one_word_or_two_are_no_subjects():
+    rows = photos(subjects=40)
+    lots = np.random.default_rng(0).permutation(30 * len(rows))
+    for row, lot in zip(rows, lots[: len(rows)], strict=True):
+        word = "".join(chr(97 + digit) for digit in divmod(row["id"], 26))
+        short = row["own"] >= 12  # The second word of these is `s`, and their numbers lie close.
+        row["name"] = f"{word}_s_{row['n']:06d}" if short else f"red_{word}_s_{lot:06d}"
+        row["name"] = (
+            f"x{row['hash'].translate(str.maketrans('0123456789', 'ghijklmnop'))}" * short
+            + row["name"]
+        )
+    assert len(set(inferred(rows, "{label}/{name}.png"))) == len(rows)
+
+
+@pytest.mark.heavy
+def test_cifars_own_lists_do_not_leak(shared_archive):
+    dataset = open_dataset(str(shared_archive("cifar100-random1k")))
+    assert len(set(dataset.table["group"])) > 2950
+
+
 @pytest.mark.heavy
 @pytest.mark.parametrize("archive", ["eurosat-vtab1k", "cifar100-random1k"])
 def test_independent_photos_stay_apart_under_their_own_names(shared_archive, tmp_path, archive):
