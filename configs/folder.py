@@ -1,4 +1,4 @@
-"""Your own images: `--config=folder:PATH`, for class folders, a CSV manifest or list files."""
+"""Your own images: `--config=folder:PATH`, for class folders, a table or list files."""
 
 from ml_collections import ConfigDict
 

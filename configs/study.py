@@ -1,4 +1,4 @@
-"""The study of docs/study/README.md, a stage at a time: `--config=study:STAGE`."""
+"""Small studies of PIB and the `tuned` recipe, a stage at a time: `--config=study:STAGE`."""
 
 from ml_collections import ConfigDict
 
@@ -28,7 +28,7 @@ START = {
     "quick_centred": CENTRED,
     "vpt": VPT,
 }
-QUICK_LEVERS = {
+QUICK_OPTIONS = {
     "quick_vpt": QUICK,
     "quick_patches": QUICK | {"model.prompt_init": "patches"},
     "quick_one_prompt": QUICK | {"model.prompt_length": 1},
@@ -64,7 +64,7 @@ GATES = {
     "held_out_gates": GENTLE_ROUTED | {"loss.gate_rule": "held_out"},
     "fixed_normaliser": GENTLE_ROUTED | {"loss.normalization": "fixed"},
 }
-LEVERS = {
+OPTIONS = {
     "vpt": VPT,
     "faster": VPT | {RATE: 0.03},
     "slower": VPT | {RATE: 0.003, HEAD: 0.3},
@@ -77,7 +77,7 @@ LEVERS = {
     "smoothing": VPT | {"loss.label_smoothing": 0.1},
     "auto_augment": VPT | {"data.augment": "auto"},
 }
-CONFIRM = {name: LEVERS[name] for name in ("vpt", "small_batch", "auto_augment")}
+CONFIRM = {name: OPTIONS[name] for name in ("vpt", "small_batch", "auto_augment")}
 # `tuned` with prompts alone, AdamW and no shifts, as the study ran it.
 PROMPTS_TUNED = {
     "recipe": "tuned",
@@ -121,12 +121,12 @@ PAPER = {"model.prompt_length": 50, "data.augment": "none"}
 LONG = {"paper_vpt": PAPER | {"method": "vpt"}, "paper_routed": PAPER | {"method": "pib_routed"}}
 STAGES = {
     "start": START,
-    "quick_levers": QUICK_LEVERS,
+    "quick_options": QUICK_OPTIONS,
     "methods": METHODS,
     "repeat": REPEAT,
     "ladder": LADDER,
     "gates": GATES,
-    "levers": LEVERS,
+    "options": OPTIONS,
     "confirm": CONFIRM,
     "final": FINAL,
     "pilot": PILOT,

@@ -1,11 +1,23 @@
 #!/usr/bin/env bash
 # All that needs a GPU, in parts. Each runs whatever became of the others, for 290 seconds at most.
-# It downloads nothing. docs/gpu.md describes the parts.
+# It downloads nothing. summary.txt has the verdicts, and the exit status is 1 if any part failed.
 #   launch/gpu_check.sh [OUTPUT_FOLDER [PART ...]]
-# PYTHON    The interpreter.
-# WHEELS    A folder of wheels that it lacks. They are unpacked into the output folder.
-# BACKBONE  Real weights that are on this machine: a short name or a path. Default: dinov2_s14.
-# REHEARSE  If set, the parts run on the CPU, at a tiny size.
+#
+# attention           cuDNN against float32, from 56 px to ViT-L at 384 px.
+# agreement, weights  A bfloat16 step against float32, on a random ViT-B/16 and on BACKBONE.
+# training            A real run, killed after its first checkpoint, resumed and evaluated.
+# loader              The device's random crops against Pillow's, and their rate.
+# suite               Two methods, their table and their diagnostics.
+# speed, peer         Speed at batch 64, alone and beside PyTorch.
+# forecast            The H100 forecast, to hold against `speed`.
+#
+# PYTHON        The interpreter. For `peer`, name one with PyTorch.
+# WHEELS        A folder of wheels that it lacks, such as ml_collections, clu, google-crc32c, msgspec,
+#               chardet, python-calamine and defusedxml. They are unpacked into the output folder.
+# BACKBONE      Real weights on this machine: a short name or a path. Default: dinov2_s14. Without
+#               them, `weights` is skipped, and the runs use a small random ViT.
+# PART_SECONDS  Another time limit.
+# REHEARSE      If set, the parts run on the CPU, at a tiny size.
 set -uo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Does PIB help? Runs the ladder from VPT to routed PIB on VTAB-1k, and writes the paper's tables.
-# The same command resumes. docs/reproduce.md has the details.
+# The same command resumes. docs/vtab.md has the details.
 #   launch/reproduce.sh [--quick] [--dry_run] [--workdir=DIR] [--config.KEY=VALUE ...]
 # --quick        One task from each group, and no search: within an hour on an H100.
 # --dry_run      Only says what is missing, and forecasts the hours.
@@ -38,7 +38,7 @@ fi
 pib() { "$python" -m pib_jax.main "$@"; }
 
 echo "== The data. A task that lacks its files is left out; add them, and repeat this command."
-pib prepare "${wanted[@]}" --dry-run
+pib prepare "${wanted[@]}" --dry_run
 echo "== The runs"
 # A job on Slurm is forecast for an H100, with no card at hand. This submits nothing.
 pib "${suite[@]}" "--config.suite.tasks=$tasks" --dry_run \

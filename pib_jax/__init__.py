@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from pib_jax.api import Model, fit, load, pretrained
     from pib_jax.estimator import Classifier, Regressor
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 __all__ = ["Classifier", "Model", "Regressor", "RunError", "UserError", "fit", "load", "pretrained"]
 
 

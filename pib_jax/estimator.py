@@ -1,4 +1,13 @@
-"""`pib_jax.Classifier` and `Regressor`: `fit` and the model, as scikit-learn estimators."""
+"""`pib_jax.Classifier` and `Regressor`: `fit` and the model, as scikit-learn estimators.
+
+`X` holds a path or an image for each sample, or is a uint8 array of images. A parameter left at
+None is chosen as `fit` chooses it, and `settings` holds any other config keys. The estimators set
+validation images aside for calibration, and no test images.
+
+`fit(X, y, groups)` keeps each group on one side of that split. In cross-validation, pass
+`params={"groups": groups}`. `model_` is the trained `Model`. A pickle holds the run's files, but
+not the backbone; it can run code, so load only your own.
+"""
 
 import os
 import shutil
@@ -41,11 +50,7 @@ class _TemporaryFolder:
 
 
 class _Estimator(BaseEstimator):
-    """Takes a path or an image for each sample. A parameter left at None is chosen as `fit` does.
-
-    `settings` holds any other config keys. The run lies in a temporary folder, and a pickle holds
-    its files, though not the backbone.
-    """
+    """What `Classifier` and `Regressor` share. The run lies in a temporary folder."""
 
     __metadata_request__fit: ClassVar = {"groups": True}  # Routing passes them on unasked.
 
@@ -164,7 +169,7 @@ class Regressor(RegressorMixin, _Estimator):
         return np.array(self.model_.predict(_samples(X)), float)
 
     def predict_interval(self, X: Any) -> np.ndarray:
-        """[samples, 2]: the ends of each one's 90% interval, or NaN if too few were held out."""
+        """`[samples, 2]`: the ends of each 90% interval, or NaN if too few were held out."""
         check_is_fitted(self)
         found: Any = self.model_.classify(_samples(X))
         return np.array([one.interval or (np.nan, np.nan) for one in found]).reshape(-1, 2)

@@ -55,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         _say(str(error))
         return 2 if isinstance(error, UserError) else 1
     except MemoryError:
-        _say("this machine ran out of memory. Lower the batch or image size.")
+        _say("this machine ran out of memory. Lower train.batch_size or data.image_size.")
         return 1
     except KeyboardInterrupt:
         resumes = " The same command goes on from what was saved." * (command in _RESUMABLE)

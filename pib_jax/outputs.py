@@ -1,7 +1,16 @@
 """Writes files for the user without losing one of theirs, and knows those files again.
 
-A hidden record in an output's folder has the digest of each file that pib_jax wrote there. Such a
-file is replaced only while it is unchanged.
+pib_jax notes the digest of each file that it writes in a hidden `.pib_jax.json` in the output's
+folder, beside an empty `.pib_jax.lock`. So it never overwrites your work:
+
+- A file that is still as pib_jax wrote it, or is empty, is replaced.
+- If a file that you asked for by name is yours or was edited, the command stops before its work.
+- Any other such file stays, and the new one goes beside it, as in `paper.new.tex`.
+- A file of pib_jax's that has no record, as after `cp out/* elsewhere`, is first moved to
+  `kept_by_pib_jax/`.
+
+Pages and tables name no folder of the machine that made them. The exceptions are the tables of
+`predict`, `check` and `suggest`, whose paths must lead to the images.
 """
 
 import contextlib

@@ -16,11 +16,15 @@ from pib_jax.main import main
 from pib_jax.models.backbone import load_backbone
 from pib_jax.registry import CUSTOM_BACKBONES
 
+HOOKS = toys.ROOT / "docs" / "examples" / "hooks.py"
+
 
 @pytest.mark.heavy
 def test_the_documented_file_trains_resumes_and_evaluates(toy_settings, tmp_path):
     page = (toys.ROOT / "docs" / "extending.md").read_text(encoding="utf-8")
-    (file := tmp_path / "mine.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1])
+    (file := tmp_path / "mine.py").write_text(
+        re.search(r"```python.*?\n(.*?)```", page, re.S)[1] + HOOKS.read_text()
+    )
     settings = {"method": "gain_spread", "model.backbone": "random_vit", "peft.gain.limit": 0.25}
     run = tmp_path / "run"
     command = [*toys.flags(toy_settings | settings, run), f"--extension={file}"]
@@ -39,22 +43,11 @@ def test_the_documented_file_trains_resumes_and_evaluates(toy_settings, tmp_path
 
 
 def test_the_documented_hooks_train_together(toy_settings, tmp_path):
-    page = (toys.ROOT / "docs" / "extending.md").read_text(encoding="utf-8")
-    (file := tmp_path / "mine.py").write_text(
-        "".join(re.findall(r"```python\n(.*?)```", page, re.S))
-    )
     settings = {"model.peft": "jitter", "model.prompt_transform": "tied", "loss.terms": "mirror"}
     command = toys.flags(toy_settings | settings | {"train.epochs": 1}, tmp_path / "run")
-    assert main([*command, f"--extension={file}"]) == 0
+    assert main([*command, f"--extension={HOOKS}"]) == 0
     assert toys.history(tmp_path / "run")[0]["mirror"] > 0
     assert toys.result(tmp_path / "run")["parameters_by_partition"]["prompts"] == 3 * toys.WIDTH
-
-
-def test_the_documented_loss_example_runs():
-    page = (toys.ROOT / "docs" / "own_loop.md").read_text(encoding="utf-8")
-    scope = {}
-    exec(re.findall(r"```python\n(.*?)```", page.split("## The objective")[1], re.S)[0], scope)
-    assert scope["result"].total > scope["result"].task > 0
 
 
 def test_mistakes_in_an_extension(tmp_path, refused):

@@ -87,7 +87,7 @@ def test_the_forms_that_an_image_may_take(finished_run, toy_settings):
     model, path = pib_jax.load(finished_run), Path(toy_settings["data.source"], "images/test_0.png")
     np.testing.assert_array_equal(model.embed(path.read_bytes()), model.embed(path))
     np.testing.assert_array_equal(model.embed([path.read_bytes()] * 2), model.embed([path] * 2))
-    assert len(model.predict(np.zeros((4, 64, 64), np.uint8))) == 4  # As docs/python.md says.
+    assert len(model.predict(np.zeros((4, 64, 64), np.uint8))) == 4  # As the reference says.
     with pytest.raises(pib_jax.UserError, match="flattened"):
         model.predict(flat := np.zeros((10, 784), np.uint8))
     assert len(model.predict([flat])) == 1

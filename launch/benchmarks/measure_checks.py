@@ -1,4 +1,4 @@
-"""Measures `pib check --deep` on the last test images of a list folder, as docs/checking.md does.
+"""Measures `pib check --deep` on the last test images of a list folder.
 
 copies: the share of planted near-copies that is found, and of other images that is flagged.
 flips:  the share of flipped labels in the top tenth of the suspects.

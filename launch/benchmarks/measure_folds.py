@@ -1,4 +1,4 @@
-"""How often cross-validation's interval and a promised recall hold, as docs/folds.md reports it.
+"""How often cross-validation's interval and a promised recall hold, for docs/results.md.
 
 python launch/benchmarks/measure_folds.py                # Simulated features, 200 draws of each.
 python launch/benchmarks/measure_folds.py CELLS          # A probe on real features.

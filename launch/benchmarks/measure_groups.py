@@ -1,4 +1,4 @@
-"""What the inferred groups do to ten drawn splits of a data set, as docs/checking.md reports it.
+"""What the inferred groups do to ten drawn splits of a data set, for docs/results.md.
 
 It gives a linear probe's mean test accuracy with the groups and with none. With `--parts`, a table
 of each image's `path` and true `part`, it also gives the share of held-out images that leak.

@@ -1,4 +1,4 @@
-"""The processor time that the training loop's own thread takes for a step, as docs/ reports it.
+"""The processor time that the training loop's own thread takes for a step.
 
 python launch/benchmarks/measure_host.py DEVICES [--config.KEY=VALUE ...]
 

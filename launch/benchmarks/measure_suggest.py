@@ -1,4 +1,4 @@
-"""How much `pib suggest` gains over labelling at random, as docs/shipping.md reports it.
+"""How much `pib suggest` gains over labelling at random.
 
 python launch/benchmarks/measure_suggest.py TASK FEATURES.npz
 

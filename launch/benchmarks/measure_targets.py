@@ -1,8 +1,8 @@
-"""Several labels, grades, numbers and small flaws: one run of docs/targets.md's table.
+"""Several labels, grades, numbers and small flaws: one run of docs/results.md's table.
 
 python launch/benchmarks/measure_targets.py DATA TASK pib_jax|lora --minutes=3 --seed=1
 
-It prints a row of docs/panel/targets.csv. scikit-learn scores both contenders, on every test image.
+It prints a row of docs/measurements/targets.csv. scikit-learn scores both on every test image.
 """
 
 import argparse
@@ -15,8 +15,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import lora_baseline
 import numpy as np
-import panel_peer
 from PIL import Image
 
 # Each task's source, its one setting, and what someone who knows it would give peft's LoRA.
@@ -97,8 +97,8 @@ def lora(args: argparse.Namespace, scratch: Path) -> tuple[np.ndarray, dict[str,
         images = np.stack(
             [Image.open(path).convert("RGB").resize((width, height)) for path in paths]
         )
-        pixels = (images / np.float32(255) - np.float32(panel_peer.MEAN)) / np.float32(
-            panel_peer.STD
+        pixels = (images / np.float32(255) - np.float32(lora_baseline.MEAN)) / np.float32(
+            lora_baseline.STD
         )
         return torch.tensor(pixels).permute(0, 3, 1, 2), torch.tensor(values, dtype=torch.float32)
 
@@ -106,8 +106,8 @@ def lora(args: argparse.Namespace, scratch: Path) -> tuple[np.ndarray, dict[str,
     (images, labels), numeric = load("train", "val"), args.task in ("food", "severity")
     centre, scale = (labels.mean(), labels.std()) if numeric else (0, 1)
     loss = torch.nn.SmoothL1Loss(beta=0.5) if numeric else torch.nn.BCEWithLogitsLoss()
-    model = panel_peer.build("lora", labels.shape[1], height, width)
-    predict, about = panel_peer.fit(model, images, (labels - centre) / scale, loss, args)
+    model = lora_baseline.build(labels.shape[1], height, width)
+    predict, about = lora_baseline.fit(model, images, (labels - centre) / scale, loss, args)
     said = (centre + scale * predict(load("test")[0])).numpy()
     shape = f"dinov2_s14 {height}x{width} {args.augment}"
     return said, {"seconds": about["seconds"], "model": shape, "notes": f"steps={about['steps']}"}

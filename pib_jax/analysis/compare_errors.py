@@ -67,7 +67,7 @@ class ErrorComparison:
     def sentences(self, record: Record) -> list[str]:
         lines = [
             gap_verdict(f"The {measure_name(self.after.measure)}", record["headline"]),
-            "The second run errs less on {better:,} {unit}, and more on {worse:,}.".format(
+            "The second run does better on {better:,} {unit}, and worse on {worse:,}.".format(
                 **record
             ),
             *self.pair.cautions,

@@ -51,7 +51,7 @@ def write(run: TrainedRun, found: Sequence[Explanation], output: Path) -> Path:
             row += [trained[near.path], near.label, f"{near.distance:.6f}"]
         rows.append(row)
     lead = (
-        "A heat map glows where the image speaks for the class, the label or a higher number, and "
+        "A heat map is bright at the evidence for the class, the label or a higher number, and "
         "is scaled to its own peak. It shows what the model used, which may be a shortcut and not "
         "the cause."
     )

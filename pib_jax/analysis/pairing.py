@@ -15,9 +15,7 @@ from pib_jax.targets import Scores
 
 logger = logging.getLogger(__name__)
 
-_OF_FOLDS = (
-    "Where a run has learnt from an image, its answer is that of the model which lacked its fold."
-)
+_OF_FOLDS = "For an image that a run trained on, its cross-validated prediction is used."
 
 
 class Pair(NamedTuple):

@@ -1,4 +1,14 @@
-"""Writes the tables, the figures and `report.html`. Its sentences state numbers and no verdict."""
+"""Writes the tables, the figures and `report.html`. Its sentences state numbers and no verdict.
+
+- `layers.csv`, `reference.csv`: the scores, in a row for each run and block; and the bare
+  backbone's.
+- `thirds.csv`, `thirds.tex`: their means over the early, middle and late third of the blocks, as in
+  the paper's Table S7.
+- `robustness.csv`: accuracy by run, corruption and strength, and its `share_of_clean` in percent.
+- `figures/`: each figure as PDF and PNG, with its data as CSV. `0-overview`, `N-attention`,
+  `N-logits` and `N-prompt_rows` match the paper's Figures S1 to S4, where N numbers the backbones
+  and task groups.
+"""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -80,7 +90,7 @@ def _compared(groups: list[Panel], options: Options, split: str) -> list[str]:
         f"Each run was measured on {images} {split} images, in {options.precision}. "
         "Separability and "
         f"path score are means over shuffled groups of {min(GROUP, counts[-1])} images. A line is "
-        "the mean over seeds, and its band their range. Where a panel has several tasks, each "
+        "the mean over seeds, and its band their range. Where a plot has several tasks, each "
         "seed is first averaged over them. The bare backbone has nothing trained."
     )
     method += f" {charts.RELATIVE}" * any(

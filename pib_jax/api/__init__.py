@@ -1,4 +1,12 @@
-"""pib_jax from Python: `fit`, `load` and `pretrained`."""
+"""pib_jax from Python: `fit`, `load` and `pretrained`.
+
+A mistake in the input raises `pib_jax.UserError`. A run that fails for another known reason, such
+as a loss that diverges, raises `pib_jax.RunError`.
+
+The library leaves the process's environment and logging alone. Its messages appear after
+`logging.basicConfig(level="INFO")`. It keeps compiled steps between processes only if you set
+`JAX_COMPILATION_CACHE_DIR`, and it keeps Pillow's limit of 179 megapixels.
+"""
 
 import os
 from collections.abc import Sequence
@@ -31,9 +39,14 @@ def fit(
 ) -> Model:
     """Trains a model, as `pib --config=folder:DATA` does. The same call again resumes it.
 
+    If the data has changed, a new run starts in a new folder; with a `workdir`, an error says what
+    has changed. Images that are given in memory are not stored with the run.
+
     Args:
         data: Anything that `data.source` takes; or images, with their `labels`.
-        labels: For each image a name, a number, a list of names, or a row of 0 and 1.
+        labels: One for each image, in order. Names and integers are classes, which are named by
+            their text. Floats are numbers to predict. Lists of names, or rows of 0, 1 and NaN, are
+            several labels. The setting `target` overrules that.
         groups: A value for each image, such as its patient. Images that share one stay in one
             split. The setting `group` takes these too, or a column's name or a pattern.
         workdir: By default a folder under `runs/`, named for the data and the settings.
@@ -60,6 +73,7 @@ def load(run: PathLike, *, backbone: PathLike | None = None, precision: str | No
     """Opens a finished run. Models on the same backbone share one copy of its weights.
 
     Args:
+        run: The run's folder.
         backbone: Where the run's backbone now lies, if it has moved.
         precision: `float32`, `bfloat16` or `auto`; by default the run's setting.
     """

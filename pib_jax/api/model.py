@@ -94,10 +94,12 @@ class Model:
 
     @property
     def classes(self) -> tuple[str, ...]:
+        """The names of the classes or labels, or of the number."""
         return self._run.classes
 
     @property
     def workdir(self) -> Path:
+        """The run's folder."""
         return self._run.folder.path
 
     @property
@@ -109,12 +111,16 @@ class Model:
         return summarise(self._run.result, self.workdir)
 
     def predict(self, images: Images) -> list[Any]:
-        """For each image a name, a list of names or a number. A folder goes by its paths' order."""
+        """For each image a name, a list of names or a number, at any operating point."""
         answers = self._run.predictor.answers
         return [answers.label(row.label) for row in self._classify(images)]
 
     def classify(self, images: Images) -> list[Prediction | Estimate]:
-        """For each image, its path, label and confidence, and whether it is foreign."""
+        """A named tuple for each image, which `pandas.DataFrame` takes as it is.
+
+        It has `path` (None for an image in memory), `label`, `confidence`, `foreign`, `distance`,
+        and `probabilities` by class. A number has its 90% `interval` in place of the probabilities.
+        """
         each, kind = each_image(images), Prediction if self._has_probabilities else Estimate
         self._say_what_it_lacks()
         return [
@@ -125,7 +131,11 @@ class Model:
     def classify_groups(
         self, images: Images, group: str | Sequence[Any]
     ) -> list[GroupPrediction | GroupEstimate]:
-        """One verdict for each group. `group` is a pattern on the paths, or each image's group."""
+        """One verdict for each group. `group` is a pattern on the paths, or each image's group.
+
+        A verdict has `group`, `label`, `confidence`, `images`, `foreign`, and `probabilities` or
+        `interval`.
+        """
         given = [images] if isinstance(images, str | os.PathLike) else images
         each, predictor = each_image(given), self._run.predictor
         if isinstance(group, str):
@@ -153,7 +163,10 @@ class Model:
     ) -> list[Explanation]:
         """For each image, a heat map for its own label or this one, and its nearest neighbours.
 
-        `output` names a folder for the files of `pib explain`.
+        An explanation has `path`, `label`, `confidence` and `foreign`; the class that is
+        `explained` and its `probability`; the model's `pixels`; `heat`, as float32 `[height,
+        width]` from 0 to 1; and `nearest`, whose items have `path`, `label` and `distance`. Its
+        `picture()` is a PIL image. `output` names a folder for the files of `pib explain`.
         """
         from pib_jax.analysis import explain
 
@@ -177,6 +190,7 @@ class Model:
     ) -> list[Suggestion]:
         """The images whose labels would teach most, the best first.
 
+        Each has its `number` among those given, its `path`, the model's `guesses` and `why`.
         `output` names a folder for the files of `pib suggest`.
         """
         each, folder = each_image(images), None if output is None else given_path(output)
@@ -202,7 +216,12 @@ class Model:
         calibration: PathLike | None = None,
         group: str | None = None,
     ) -> dict[str, Any]:
-        """Sets and stores the thresholds, as `pib threshold` does, and returns them."""
+        """Sets and stores the thresholds, as `pib threshold` does with these flags.
+
+        It returns a dict with the `foreign` limit, the `operating_point`, any `group_point`, and
+        the tables of recall against false alarms as `trades`. Without arguments, it changes
+        nothing.
+        """
         place = None if calibration is None else str(given_path(calibration))
         others = at, miss_cost, alarm_cost, place, group
         request = ThresholdRequest(recall, of, all_but, confidence, foreign, clear, force, *others)
@@ -217,7 +236,7 @@ class Model:
         *,
         output: PathLike | None = None,
     ) -> dict[str, Any]:
-        """Scores this model and a later one on the images that neither has learnt from."""
+        """Compares this model with a later one, and returns what `pib compare --json` prints."""
         from pib_jax.analysis import compare_page
         from pib_jax.analysis.comparing import compare
         from pib_jax.analysis.pairing import pair
@@ -229,7 +248,7 @@ class Model:
         return compare(both, None if output is None else given_path(output))[0]
 
     def refit(self, workdir: PathLike, *, cross_validate: int | None = None) -> "Model":
-        """Repeats this run on all of its images, and scores that by so many folds (5)."""
+        """Repeats this run on all of its images, as `pib refit` does, and returns the new model."""
         backbone = self._run.settings["model.backbone"]
         place = RunFolder(given_path(workdir).absolute())
         if cross_validate is None and copied_if_whole(self._run.folder, place):
@@ -239,14 +258,14 @@ class Model:
         return Model(trained(given, workdir, self._run.given), self._run.given)
 
     def predict_proba(self, images: Images) -> np.ndarray:
-        """Calibrated probabilities, [images, classes], in the order of `classes`."""
+        """Calibrated probabilities, float32 `[images, classes]`, in the order of `classes`."""
         if not self._has_probabilities:
             raise UserError("This model gives numbers. `classify` has each one's interval.")
         rows = [row.probabilities for row in self._classify(images)]
         return np.array(rows, np.float32).reshape(len(rows), len(self.classes))
 
     def embed(self, images: Images) -> np.ndarray:
-        """The features that the head reads, [images, width]."""
+        """The features that the head reads, float32 `[images, width]`."""
         rows = [row.features for row in self._classify(images)]
         return np.array(rows, np.float32).reshape(len(rows), self._run.engine.model.feature_width)
 
@@ -261,8 +280,11 @@ class Model:
     def apply(self, variables: Tree, pixels: Any, rng_keys: Any = None) -> Output:
         """A pure float32 function, for any JAX transformation. The logits are not calibrated.
 
+        It returns `logits`, `features` and `layers`.
+
         Args:
-            pixels: [images, height, width, 3] from 0 to 255, as `preprocess` gives them.
+            variables: As `Model.variables` gives them.
+            pixels: `[images, height, width, 3]` from 0 to 255, as `preprocess` gives them.
             rng_keys: A random key for each image, to switch on the noise of training.
         """
         refuse_fork()
@@ -272,7 +294,7 @@ class Model:
         return plain.apply(variables["params"], variables, pixels, rng_keys)
 
     def preprocess(self, images: Images) -> np.ndarray:
-        """The images as the model sees them: uint8 [images, height, width, 3]."""
+        """The images as the model sees them, uint8 `[images, height, width, 3]`."""
         return np.stack(list(map(self._run.loading.transform.read, each_image(images))))
 
     def evaluate(
@@ -286,12 +308,21 @@ class Model:
         group: str | None = None,
         regions: PathLike | None = None,
     ) -> dict[str, Any]:
-        """The `headline`, then `accuracy`, its `interval`, `recall` by class, and more.
+        """Scores a split of the run's own data, the data at a path, or images with labels.
 
-        Scores the run's own data, the data at a path, or images with their labels. `report`
-        names an HTML page to write. With `present_classes`, the model chooses only among the
-        classes that the images have. `group` adds `by_group`, with one verdict for each. `regions`
-        names boxes or masks to score the heat maps against.
+        It returns a dict with the `headline`, and these scores on all of the images:
+
+        - Classes: `accuracy`, `interval`, `balanced_accuracy`, `recall` by class,
+          `calibration_error`, `loss`, `images` and `groups`. Accuracies are in percent.
+        - Grades: the same, and `quadratic_kappa`, `kappa_interval`, `mean_absolute_error` and
+          `within_one`.
+        - Several labels: `mean_average_precision`, `interval`, `f1`, `f1_interval`, `exact`, and
+          each label's own under `labels`.
+        - A number: `mean_absolute_error`, `interval`, `r2`, `r2_interval`, `coverage` and `width`.
+
+        Where the run has them, `foreign` is the share that is marked, `operating_point` the
+        threshold's cost, and `by_group` the score of one verdict for each group. The keywords are
+        the flags of `pib evaluate`.
         """
         page = None if report is None else given_path(report)
         dataset = self._run.dataset_to_score(*source_or_listing(data, labels), split)

@@ -31,6 +31,8 @@ class Pretrained(NamedTuple):
 def pretrained(backbone: PathLike, *, fast_kernels: bool = False, **settings: Any) -> Pretrained:
     """A pretrained Flax module with fresh prompts, for a training loop of your own.
 
+    It returns `(module, variables, normalise)`.
+
     Args:
         backbone: A short name, a Hub id or a path.
         fast_kernels: Takes the kernels that `fit` trains with. They have no forward mode, so

@@ -1,6 +1,22 @@
-"""Read a data set fully, and say what is in it and what is wrong with it.
+"""Say how a data set is read, and what is wrong with it.
 
-The exit status is 2 if an image is unreadable, and otherwise 0.
+Every file is either used or counted under a reason. Training runs the same checks first, apart from
+`--deep`. The exit status is 2 if an image is unreadable.
+
+The check warns if one picture has two labels or lies in two splits; if a file's format or size
+alone gives its label away; if most images are nearly black; if frames or bands are dropped; if a
+twentieth of the images have very different proportions; and if a class has fewer than five training
+images.
+
+`--output` writes `images.csv`, with the `path`, `label`, `split`, `group` and `fold` that a run
+would use. An image that is left out has its reason under `left_out`. You can correct this table and
+give it as the data: its column `root` leads to the images.
+
+`--deep` also embeds every image, and ranks the labels by how strongly a cross-validated linear
+discriminant disputes them (confident learning). It writes `report.html` with pictures,
+`suspects.csv` (`path`, `label`, `suggested`, their two probabilities and `split`) and
+`duplicates.csv` (`path`, `group`, `split` and `label`). It judges the labels of classes and grades
+only.
 """
 
 import argparse
@@ -22,20 +38,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="class folders, a table, list files, a task such as vtab/dtd, or tfds:NAME",
     )
     parser.add_argument("--root", default="", help="where benchmark data lies (data.root)")
-    parser.add_argument("--split-seed", type=int, default=0, help="as data.split_seed")
-    parser.add_argument("--val-fraction", type=float, help="default: as --config=folder chooses")
-    parser.add_argument("--test-fraction", type=float, help="likewise")
-    parser.add_argument("--cross_validate", metavar="FOLDS", help="likewise")
-    parser.add_argument("--workers", type=int, default=0, help="decoders (default: one per core)")
+    parser.add_argument("--split_seed", type=int, default=0, help="the seed of a drawn split")
+    parser.add_argument(
+        "--val_fraction", type=float, help="the share of validation images (default: as a run)"
+    )
+    parser.add_argument(
+        "--test_fraction", type=float, help="the share of test images (default: as a run)"
+    )
+    parser.add_argument(
+        "--cross_validate", metavar="FOLDS", help="the number of folds (default: as a run)"
+    )
+    parser.add_argument(
+        "--workers", type=int, default=0, help="decoding threads (default: one per core)"
+    )
     parser.add_argument("--all", action="store_true", help="list every duplicate and file left out")
     parser.add_argument(
         "--output", type=Path, metavar="DIR", help="for images.csv, and the files of --deep"
     )
     options.add_reading(parser, (*reading.KEYS, "target"))
     deep = parser.add_argument_group("near-copies and wrong labels")
-    deep.add_argument("--deep", action="store_true", help="also look with a backbone")
-    deep.add_argument("--backbone", default="dinov2_s14", help="default: %(default)s")
-    deep.add_argument("--image_size", help="default: 112 for DINOv2, or else 224")
+    deep.add_argument(
+        "--deep", action="store_true", help="also look for wrong labels, with a backbone"
+    )
+    deep.add_argument("--backbone", default="dinov2_s14", help="for --deep (default: %(default)s)")
+    deep.add_argument("--image_size", help="for --deep (default: 112 for DINOv2, or else 224)")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,4 +1,12 @@
-"""Score two runs on the images that neither has learnt from."""
+"""Score two runs on the same images, and test the difference.
+
+An image that either run trained or validated on is left out, with its near-copies and its group. A
+run that cross-validated answers for its own images with their stored predictions.
+
+The paired test covers the classes that both runs know, since a new class would make any later run
+look better. A second test lets both runs name only those classes. `--output` writes
+`comparison.html` and `changes.csv`.
+"""
 
 import argparse
 import json

@@ -1,4 +1,13 @@
-"""Measure what each layer of finished runs keeps and drops, and write a report."""
+"""Measure what each layer of finished runs keeps and drops, and write a report.
+
+Runs that differ only in their seed become one line with a band, and the bare backbone is the
+reference. Suites are grouped by method, backbone and VTAB group. Those under different protocols
+are never averaged together.
+
+The statistics are streamed, so memory does not grow with the number of images. No score depends on
+`--batch_size` or on the number of devices. A run that cross-validated and has no test split is
+measured on training images.
+"""
 
 import argparse
 import dataclasses
@@ -15,20 +24,30 @@ logger = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("runs", type=Path, nargs="+", metavar="RUN", help="runs on the same data, or suites")
-    add("--output", type=Path, required=True, metavar="DIR")
+    add(
+        "--output",
+        type=Path,
+        required=True,
+        metavar="DIR",
+        help="for the report, tables and figures",
+    )
     add("--split", choices=("train", "val", "test"), help="default: test, if the runs scored it")
     add("--images", metavar="N", help="a seeded sample of that split (default: all of it)")
-    add("--train_images", metavar="N", help="at most so many for the class means (default: 5000)")
-    add("--robustness_images", metavar="N", help="per corruption; 0 is off (default: 256)")
+    add("--train_images", metavar="N", help="the most images for the class means (default: 5000)")
+    add("--robustness_images", metavar="N", help="the images to corrupt; 0 is off (default: 256)")
     add("--layers", metavar="1,4,8", help="the blocks of the attention figures (default: four)")
     add("--labels", metavar="TEXT", help="names for the figures, as 'vpt=VPT; pib_routed=Ours'")
-    add("--seed", help="of the sample and the corruptions (default: 0)")
+    add("--seed", help="the seed of the sample and the corruptions (default: 0)")
     add("--batch_size", metavar="N", help="changes memory and speed only (default: 32)")
-    add("--devices", metavar="N", help="default: all")
-    add("--precision", choices=KEYS["train.precision"].choices, help="default: float32")
+    add("--devices", metavar="N", help="how many to use (default: all)")
+    add(
+        "--precision",
+        choices=KEYS["train.precision"].choices,
+        help="the precision to compute in (default: float32)",
+    )
     add("--backbone", metavar="PATH", help="the runs' backbone, if it has moved")
     add("--data", metavar="PATH", help="the runs' data, if it has moved")
-    add("--root", metavar="DIR", help="data.root, if benchmark data has moved")
+    add("--root", metavar="DIR", help="where benchmark data lies, if it has moved")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,4 +1,16 @@
-"""Score a finished run, on its own data or on other data."""
+"""Score a finished run, on its own data or on other data.
+
+With `--data`, the main score leaves out the images that the model has seen, their near-copies, and
+their groups. A run keeps no pixels, so near-copies are found only while its own images are still in
+place. Otherwise only exact copies are, and the score says so.
+
+A run that cross-validated gives its stored predictions for `--split=val`, and for `test` if it has
+no test split. `--group` adds a score with one verdict for each group. It takes a pattern, the run's
+column of groups, or `own` for the groups that the run found.
+
+In that score, a group is to be caught if any of its images is labelled so, and otherwise it has
+their rarest label. A group with an image in another split does not count.
+"""
 
 import argparse
 import json
@@ -11,9 +23,14 @@ from pib_jax.data.reading import COLUMN_KEYS
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("run", type=Path, metavar="RUN", help="a run's work directory")
-    add("--split", default="test", choices=("train", "val", "trainval", "test"))
-    add("--data", metavar="PATH", help="other data; classes are matched by name")
-    add("--root", metavar="DIR", help="data.root, if benchmark data has moved")
+    add(
+        "--split",
+        default="test",
+        choices=("train", "val", "trainval", "test"),
+        help="default: test",
+    )
+    add("--data", metavar="PATH", help="other labelled images; classes are matched by name")
+    add("--root", metavar="DIR", help="where benchmark data lies, if it has moved")
     add("--skip_unreadable", action="store_true", help="leave out broken files of --data")
     add(
         "--present_classes",

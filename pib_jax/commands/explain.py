@@ -1,4 +1,10 @@
-"""Show why images got their labels: heat maps, and the nearest training images."""
+"""Show why images got their labels: heat maps, and the nearest training images.
+
+It writes `explanations.html`, `explanations.csv` and `heat_maps/`, for up to 500 images. A map is
+no finer than a patch. It is scaled to its own peak, so it is bright somewhere even for a class that
+is absent. For several labels it shows the likeliest one, and for a number the evidence for a higher
+value.
+"""
 
 import argparse
 import logging
@@ -13,8 +19,8 @@ logger = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("run", type=Path, metavar="RUN", help="a run's work directory")
-    add("images", type=Path, nargs="+", metavar="IMAGE_OR_FOLDER")
-    add("--output", type=Path, required=True, metavar="DIR")
+    add("images", type=Path, nargs="+", metavar="IMAGE_OR_FOLDER", help="the images")
+    add("--output", type=Path, required=True, metavar="DIR", help="for the page and the heat maps")
     add("--label", metavar="CLASS", help="the class to explain; default: each image's own label")
     add("--nearest", default="3", metavar="K", help="training images to show (default: 3)")
     options.add_restore(parser)

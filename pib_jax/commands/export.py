@@ -1,4 +1,16 @@
-"""Write a finished run as ONNX and StableHLO, to serve without pib_jax."""
+"""Write a finished run as ONNX and StableHLO, to serve without pib_jax.
+
+Each file is compared with the run's float32 model on three images. If a probability is off by more
+than 0.001, or its logarithm by more than 0.02, the export fails and leaves the folder as it was.
+Backbones over 2 GB are refused. A run without a digest of its weights, or whose extension file was
+edited, must reach its validation score again.
+
+`onnx_int8` uses onnxruntime's dynamic quantiser. Both ONNX files then label up to 1,000 held-out
+images, and the export is refused if more than `--int8_tolerance` percent of the answers change, and
+more than two. That covers labels, `foreign` marks and the images that an operating point must
+catch. A number counts as changed if it moves halfway to the end of its interval. A run with no
+held-out images is checked on training images, unless you give `--data`.
+"""
 
 import argparse
 from pathlib import Path
@@ -10,8 +22,12 @@ from pib_jax.export.request import FILES, INT8_TOLERANCE, PAGES, check_request
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("run", type=Path, metavar="RUN", help="a run's work directory")
-    add("--output", type=Path, required=True, metavar="DIR")
-    add("--formats", default="onnx,stablehlo", help="any of those two (the default) and onnx_int8")
+    add("--output", type=Path, required=True, metavar="DIR", help="the export's folder")
+    add(
+        "--formats",
+        default="onnx,stablehlo",
+        help="any of onnx, onnx_int8 and stablehlo (default: %(default)s)",
+    )
     add("--data", metavar="PATH", help="labelled images to check int8 on; default: the run's own")
     add(
         "--int8_tolerance",

@@ -1,4 +1,16 @@
-"""Turn a checkpoint of the PIB authors' PyTorch code into a run."""
+"""Turn a checkpoint of the PIB authors' PyTorch code into a run.
+
+It needs no PyTorch, and runs nothing that the file's pickle names. The run serves `evaluate`,
+`predict`, `export`, `diagnose` and `train.init_from`. Its `config.json` has all that decides the
+logits and the resizing, but not the loss weights, and its `result.json` has no scores.
+
+The checkpoint's classes are numbers. Named classes take those numbers in their order, and class
+folders in sorted order, as in the authors' code.
+
+Prompts, LoRA, adapters, SSF, gates and the head on the mean token are imported. Their MLP head and
+`prompt_reparam` are refused, as is a centre crop from another size than 256/224 of the image. The
+tests write checkpoints in their layout; none of their released files has been opened.
+"""
 
 import argparse
 import shlex

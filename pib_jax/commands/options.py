@@ -19,8 +19,8 @@ def add_config(parser: argparse.ArgumentParser, required: bool = True) -> None:
         "--config",
         required=required,
         metavar="FILE[:ARG]",
-        help="a config file, or a bundled one: demo, folder:PATH, vtab:TASK, fgvc:TASK, hta:TASK. "
-        "Set any key with --config.KEY=VALUE; `pib keys` lists them",
+        help="a config file, or a bundled one such as demo, folder:PATH or vtab:TASK. "
+        "--config.KEY=VALUE then sets any key that `pib keys` lists",
     )
     parser.set_defaults(overrides=[])
 
@@ -29,10 +29,11 @@ def add_reading(parser: argparse.ArgumentParser, names: Sequence[str]) -> None:
     """For these keys under `data`, as `--label_column` or `--config.data.label_column`."""
     for name in names:
         key = f"data.{name}"
-        spellings = (name, name.replace("_", "-"), key, f"config.{key}")
-        parser.add_argument(f"--{name}", dest=key, metavar="VALUE", help=KEYS[key].help)
-        others = {f"--{spelling}" for spelling in spellings[1:]} - {f"--{name}"}
-        parser.add_argument(*sorted(others), dest=key, help=argparse.SUPPRESS)
+        about = KEYS[key].help
+        parser.add_argument(
+            f"--{name}", dest=key, metavar="VALUE", help=about[0].lower() + about[1:]
+        )
+        parser.add_argument(f"--{key}", f"--config.{key}", dest=key, help=argparse.SUPPRESS)
 
 
 def reading_settings(args: argparse.Namespace) -> dict[str, Any]:
@@ -44,7 +45,9 @@ def add_restore(parser: argparse.ArgumentParser) -> None:
     """The flags of a command that opens a finished run."""
     parser.add_argument("--backbone", metavar="PATH", help="the run's backbone, if it has moved")
     parser.add_argument(
-        "--precision", choices=KEYS["train.precision"].choices, help="default: the run's setting"
+        "--precision",
+        choices=KEYS["train.precision"].choices,
+        help="the precision to compute in (default: the run's own)",
     )
 
 

@@ -1,7 +1,20 @@
-"""Reads the command line, and finds the module of its command."""
+"""Reads the command line, and finds the module of its command.
+
+`pib` and `python -m pib_jax.main` are the same program. Without a command, it trains. Flags are
+spelt with underscores, and hyphens work in their place.
+
+Results go to standard output, and progress and errors to standard error. The exit status is 0 on
+success, 2 for a mistake in the input, and 1 for any other failure.
+
+Every path must be local. A URL such as `gs://bucket/run` is refused before any work starts, so copy
+the files or mount the bucket. An `--output` file may also be a pipe, `/dev/stdout` or a symbolic
+link.
+"""
 
 import argparse
+import re
 import sys
+import textwrap
 from pathlib import Path
 
 import pib_jax
@@ -27,27 +40,34 @@ from pib_jax.errors import UserError, unknown_choice
 from pib_jax.storage import local_path, refuse_url
 
 COMMANDS = {
+    "check": check,
     "train": train,
     "evaluate": evaluate,
     "predict": predict,
     "explain": explain,
     "threshold": threshold,
+    "export": export,
     "suggest": suggest,
     "compare": compare,
     "refit": refit,
-    "export": export,
-    "import": imports,
-    "diagnose": diagnose,
-    "suite": suite,
     "prepare": prepare,
-    "check": check,
+    "suite": suite,
+    "diagnose": diagnose,
+    "import": imports,
     "speed": speed,
     "keys": keys,
 }
 _NOT_PATHS = ("config", "coordinator")  # --config=folder:/photos only looks like a URL.
 
 
-def parse(argv: list[str]) -> argparse.Namespace:
+class _Paragraphs(argparse.HelpFormatter):
+    """Wraps each paragraph of a description by itself."""
+
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        return "\n\n".join(textwrap.fill(part, width) for part in text.split("\n\n"))
+
+
+def build() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="pib",
         description=pib_jax.__doc__.splitlines()[0],
@@ -57,8 +77,14 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=f"pib_jax {pib_jax.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, module in COMMANDS.items():
-        about = (module.__doc__ or "").splitlines()[0]
-        command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        about = module.__doc__ or ""
+        command = commands.add_parser(
+            name,
+            help=about.splitlines()[0],
+            description=about,
+            formatter_class=_Paragraphs,
+            allow_abbrev=False,
+        )
         command.register("type", Path, _filled_path)
         module.add_arguments(command)
         command.add_argument(
@@ -68,6 +94,11 @@ def parse(argv: list[str]) -> argparse.Namespace:
             metavar="FILE",
             help="a Python file of yours that adds a method, regulariser or backbone",
         )
+    return parser
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    parser, argv = build(), _with_underscores(argv)
     if not argv:
         parser.print_help(sys.stderr)
         raise SystemExit(2)
@@ -84,6 +115,13 @@ def parse(argv: list[str]) -> argparse.Namespace:
     elif rest:
         raise UserError(f"Unexpected argument {rest[0]!r}. See `pib {args.command} --help`.")
     return args
+
+
+def _with_underscores(argv: list[str]) -> list[str]:
+    """`--dry-run` means `--dry_run`. A flag's value, and all that follows `--`, stay as typed."""
+    end, name = [*argv, "--"].index("--"), re.compile(r"(?<=^--)[\w.-]+(?==|$)")
+    flags = [name.sub(lambda found: found[0].replace("-", "_"), word) for word in argv[:end]]
+    return flags + argv[end:]
 
 
 def _filled_path(text: str) -> Path:

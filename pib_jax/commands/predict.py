@@ -1,4 +1,18 @@
-"""Label images with a finished run: one CSV row per image, or per group of images."""
+"""Label images, with a CSV row for each image or group.
+
+The columns are `path`, `label` and its calibrated `confidence`; the runners-up as `label_2`,
+`confidence_2` and so on; and `foreign`, which is `true` for an image unlike the training images.
+For several labels, `label` is a list such as `miner; rust`, and `confidence` is that of the least
+sure decision. For a number, `low` and `high` are the ends of its 90% interval.
+
+An unreadable file gets no row, and neither does its group. The other rows are still written, and
+the exit status is 2. A name that a spreadsheet would run as a formula gets a leading apostrophe.
+With `--excel`, other programs see `007` as `="007"`.
+
+With `--group`, images share a row if the pattern's brackets match the same text. The columns
+`group` and `images` then take the place of `path`. The pattern is searched in the path below the
+folder that you give, or in a file's own name; if it matches nowhere, from one folder higher.
+"""
 
 import argparse
 import logging
@@ -23,8 +37,12 @@ logger = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", type=Path, metavar="RUN", help="a run's work directory")
-    parser.add_argument("images", type=Path, nargs="+", metavar="IMAGE_OR_FOLDER")
-    parser.add_argument("--output", type=Path, metavar="FILE.csv", help="default: standard output")
+    parser.add_argument(
+        "images", type=Path, nargs="+", metavar="IMAGE_OR_FOLDER", help="the images"
+    )
+    parser.add_argument(
+        "--output", type=Path, metavar="FILE.csv", help="the table (default: standard output)"
+    )
     add = parser.add_argument
     add("--group", metavar="PATTERN", help=r"one row for each group, as with '(part\d+)_'")
     add("--top_k", default="3", metavar="K", help="classes per image (default: 3)")

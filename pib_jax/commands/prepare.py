@@ -1,6 +1,16 @@
-"""Fetch and build benchmark data.
+"""Download and build benchmark data.
 
-A task that fails does not stop the others, and the same command again redoes only that one.
+A task that fails does not stop the others, and the same command again redoes only that one. Files
+that you fetch by hand go in `--manual_dir`, which also works for any file whose link is dead.
+
+A download that breaks, or is silent for `$HF_HUB_DOWNLOAD_TIMEOUT` (10) seconds, resumes from
+`ROOT/downloads/NAME/*.partial`, even after a kill. A file is used only once its checksum is right.
+If EuroSAT's own host fails, the same archive comes from `torchgeo/eurosat` on the Hugging Face Hub.
+A `tfds:NAME` with several configs, without checksums or on Google Drive is fetched by TFDS itself,
+and cannot resume.
+
+`--copy_to` writes only the images that a task uses, as `vtab-eurosat.pib.zip` and so on. A copy has
+the fingerprint of its original.
 """
 
 import argparse
@@ -15,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "names",
         nargs="+",
         metavar="TASK_OR_BENCHMARK",
-        help="vtab, fgvc or hta; a task such as vtab/dtd; or tfds:NAME",
+        help="a benchmark (vtab, fgvc or hta), a task such as vtab/dtd, or tfds:NAME",
     )
     parser.add_argument(
         "--root",
@@ -23,15 +33,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="where the data goes (data.root; default: $TFDS_DATA_DIR or ~/tensorflow_datasets)",
     )
     parser.add_argument(
-        "--manual-dir", type=Path, help="files fetched by hand (default: ROOT/downloads/manual)"
+        "--manual_dir", type=Path, help="files fetched by hand (default: ROOT/downloads/manual)"
     )
     parser.add_argument(
-        "--copy-to",
+        "--copy_to",
         type=Path,
         metavar="DIR",
         help="also write each task as one lossless file; DIR then serves as data.root elsewhere",
     )
-    parser.add_argument("--dry-run", action="store_true", help="only say what would be fetched")
+    parser.add_argument("--dry_run", action="store_true", help="only say what would be fetched")
 
 
 def run(args: argparse.Namespace) -> None:

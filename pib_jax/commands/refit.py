@@ -1,4 +1,14 @@
-"""Repeat a run on all of its images, and score that by cross-validation."""
+"""Repeat a run on all of its images, and score that by cross-validation.
+
+The new run trains for as many epochs as the old one kept, which with five folds takes about seven
+times the steps. It has its own score, calibration and limit for foreign images. Set any threshold
+again. It keeps the old run's choice between the probe and tuning, which can flatter its score
+slightly.
+
+With `--cross_validate=0` it has no score or calibration, a threshold needs `--calibration` images,
+and a tuned model has no limit for foreign images. A run that has already trained on every image is
+only copied. One that kept the weights of `train.init_from` unchanged is refused.
+"""
 
 import argparse
 from pathlib import Path
@@ -11,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--cross_validate",
         metavar="FOLDS",
-        help="default: 5; 0 takes a fifth of the time, and gives no score",
+        help="the number of folds (default: 5); 0 is five times as fast, and gives no score",
     )
     add("--data", metavar="PATH", help="the run's data, if it has moved")
     add("--backbone", metavar="PATH", help="the run's backbone, if it has moved")

@@ -1,4 +1,22 @@
-"""Measure this machine's speed, optionally beside PyTorch, or forecast a GPU's."""
+"""Measure this machine's speed, optionally beside PyTorch, or forecast a GPU's.
+
+It times the real steps on one device, with random weights and pixels, and downloads nothing. Each
+implementation has its own process, and they alternate for `--rounds` rounds. The report gives the
+median and the range, the compile time and the peak memory.
+
+The PyTorch baseline is timm's ViT with fused attention, in the same precision, both eager and under
+`torch.compile`. For the `paper` recipe it has concatenated prompts and the same objective. For
+`tuned` it has peft's LoRA and cross-entropy alone, so it does less work.
+
+`--target` compiles the real step for a card that need not be present, and adds up the cost of its
+kernels. It needs Linux and the `cuda12` or `cuda13` extra.
+
+`--agreement` takes one training step in bfloat16 and one in float32. It passes if each loss term is
+within 2%, and the gradients' cosine is above 0.99 overall and above 0.98 in each block. Real
+weights often miss in one block, so after a miss it also shows how far float32 moves when the pixels
+change by 1 in 255. On a CPU, `XLA_FLAGS=--xla_allow_excess_precision=false` makes it round as a GPU
+would.
+"""
 
 import argparse
 import dataclasses
@@ -30,18 +48,26 @@ _SIDE = Key(0, "", least=1, most=KEYS["data.image_size"].most)  # The baseline t
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--peer", action="store_true", help="add the PyTorch baseline (needs the `peer` extra)")
-    add("--no_compile", action="store_true", help="do not also try it under torch.compile")
+    add("--no_compile", action="store_true", help="with --peer, leave out torch.compile")
     add("--output", type=Path, metavar="FILE.json", help="also save the figures")
-    add("--recipe", choices=STANDARD, help="default: both; or paper, beside any of the next five")
+    add(
+        "--recipe",
+        choices=STANDARD,
+        help="default: both, or paper if you set one of the next five flags",
+    )
     add("--backbone", help="a short name (random weights) or a path")
     add("--method", choices=METHODS, help="default: pib_routed")
-    add("--image_size")
+    add("--image_size", help="the side in pixels (default: the recipe's)")
     add("--train_prompts", help="prompt lengths to time training at, such as 10,50,200")
     add("--eval_prompts", help="the same for evaluation; either may be empty")
     add("--batch_size", help="default: 8 or 16, or 64 with --target")
-    add("--precision", default="auto", choices=KEYS["train.precision"].choices)
-    add("--attention", default="auto", choices=KEYS["train.attention"].choices)
-    add("--rounds", default="4", help="timed turns of each contender")
+    add(
+        "--precision", default="auto", choices=KEYS["train.precision"].choices, help="default: auto"
+    )
+    add(
+        "--attention", default="auto", choices=KEYS["train.attention"].choices, help="default: auto"
+    )
+    add("--rounds", default="4", help="how often each implementation is timed (default: 4)")
     add("--agreement", action="store_true", help="instead, check bfloat16 and cuDNN for accuracy")
     add("--data", metavar="SOURCE", help="for --agreement on real weights; default: demo/digits")
     add("--target", choices=CARDS, help="instead, forecast for this card, which need not be here")

@@ -1,4 +1,13 @@
-"""Pick the unlabelled images that would teach a run most, with a page to label them on."""
+"""Pick the images to label next, and write a page to label them on.
+
+It prefers images that the model doubts and that resemble many others, above all those of rare
+classes (greedy transductive design, Yu et al., 2006). It skips labelled images and copies, and
+picks at most 1,000, from a weighted draw of 3,000.
+
+The folder gets `to_label.html`, `to_label.csv`, and the run's own labels in `labelled.csv` and
+`hard_cases.csv`. Once the new labels are in, train on that folder. An image without a label is left
+out, and a new name adds a class. The new images only train, since hard cases would bias a score.
+"""
 
 import argparse
 from pathlib import Path
@@ -9,9 +18,9 @@ from pib_jax.commands import options
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("run", type=Path, metavar="RUN", help="a run's work directory")
-    add("images", type=Path, nargs="+", metavar="IMAGE_OR_FOLDER")
+    add("images", type=Path, nargs="+", metavar="IMAGE_OR_FOLDER", help="the unlabelled images")
     add("--count", default="50", metavar="N", help="how many images to pick (default: 50)")
-    add("--output", type=Path, required=True, metavar="DIR")
+    add("--output", type=Path, required=True, metavar="DIR", help="for the page and its tables")
     options.add_restore(parser)
 
 

@@ -1,4 +1,26 @@
-"""Search, final runs over seeds, and tables, for many tasks and methods."""
+"""Search settings, run the best over several seeds, and write the tables.
+
+Any config key applies to all runs, and the `suite.*` keys say what varies. A suite may have up to
+100,000 runs. Search runs have a seed of their own, and never score the test split. A tie goes to
+the lower learning rate. With `recipe=release`, or with `train.learning_rate` set, no rate is
+searched unless you set `suite.learning_rates`.
+
+Under the `tuned` recipe, a task's first run makes the automatic choices and the others take them,
+so all methods get the same budget. Each row is its own method on the whole backbone:
+`train.keep_probe` and `train.use_clock` are off and `model.blocks` is 0, unless you set them.
+
+The same command resumes, and so does `--workdir` alone. The folder remembers the plan and the
+defaults of its first command. It never supplies code, so give `--extension` again, and any
+`suite.slurm` that has commands. A failed run is recorded in its `failure.json`, the rest go on, and
+the exit status is 1. The next command retries all that did not diverge.
+
+A later command may add tasks, methods, seeds and grid values. Any other change is refused, and so
+are changed data and an edited extension file. To drop something, delete `suite.json` and give the
+command that you want; finished runs are found again.
+
+`--dry_run` downloads and writes nothing. It estimates the hours from this machine's speed, or for
+Slurm jobs with GPUs it forecasts them for H100s.
+"""
 
 import argparse
 import dataclasses
@@ -24,10 +46,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--workdir",
         type=Path,
         default="runs/suite",
-        help="if it holds a suite, --config may be left out",
+        metavar="DIR",
+        help="the suite's folder (default: %(default)s)",
     )
     add("--dry_run", action="store_true", help="list the runs and estimate the hours")
-    add("--no_estimate", action="store_true", help="with --dry_run, measure nothing")
+    add("--no_estimate", action="store_true", help="with --dry_run, leave out the hours")
     add("--tables_only", action="store_true", help="write the tables of what has finished")
 
 

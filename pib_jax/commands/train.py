@@ -1,4 +1,13 @@
-"""Train one run; the same command again resumes it."""
+"""Train a model. The same command again resumes it.
+
+A resumed run ends with the same batches, logs and weights as an unbroken one. On a GPU, that holds
+to the last bit only with `train.deterministic=True`. For a finished run, the command checks that
+the data is unchanged and prints the summary again.
+
+A run saves every `train.save_seconds`, and after Ctrl-C, SIGTERM or Slurm's pre-emption. A second
+Ctrl-C stops it at once. After an error, or a loss that is not finite, it keeps the last whole
+epoch. A kill during a save leaves the previous checkpoint whole.
+"""
 
 import argparse
 import json
@@ -14,12 +23,17 @@ logger = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_config(parser)
-    parser.add_argument("--workdir", type=Path, help="default: under runs/, named for the settings")
+    parser.add_argument(
+        "--workdir",
+        type=Path,
+        metavar="DIR",
+        help="the run's folder (default: a new one under runs/)",
+    )
     parser.add_argument("--show_config", action="store_true", help="print the settings, and stop")
     hosts = parser.add_argument_group("several hosts (start one process on each)")
     hosts.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
-    hosts.add_argument("--processes", type=int, default=1, help="how many there are")
-    hosts.add_argument("--process_id", type=int, default=0, help="this one's number, from 0")
+    hosts.add_argument("--processes", type=int, default=1, help="the number of hosts")
+    hosts.add_argument("--process_id", type=int, default=0, help="this host's number, from 0")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,4 +1,14 @@
-"""Reads `--config=FILE[:ARG]` and the `--config.KEY=VALUE` flags that follow it."""
+"""Reads `--config=FILE[:ARG]` and the `--config.KEY=VALUE` flags that follow it.
+
+`--config=FILE[:ARG]` names a bundled config, or a Python file whose `get_config` returns the
+settings. `--config=RUN/config.json` repeats a stored run with all of its automatic choices.
+
+`--config.KEY=VALUE` overrides one key. Write a tuple as `1,2`, `(1,2)` or `3`, and an empty one as
+`()`. `--show_config` prints the result without training.
+
+A key takes its default first, then the recipe's value, then the method's, and last what you set
+yourself.
+"""
 
 import inspect
 import os

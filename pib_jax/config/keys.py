@@ -23,8 +23,8 @@ def _by_depth(default: tuple[float, ...], help: str) -> Key:
 
 KEYS: dict[str, Key] = {
     "seed": Key(0, "Decides the starting weights, batches and augmentation", least=0, below=2**31),
-    "method": Key("pib_routed", "What trains, and on which losses"),
-    "recipe": Key("paper", "A named set of the other keys"),
+    "method": Key("pib_routed", "What trains, and on which losses, such as `vpt` or `lora`"),
+    "recipe": Key("paper", "A named set of the other keys: `paper`, `release`, `tuned` or `vpt`"),
     "auto": Key(
         (),
         "The keys that are chosen from the data, backbone and hardware, unless you set them",
@@ -42,20 +42,26 @@ KEYS: dict[str, Key] = {
     "data.source": Key("", "A benchmark task such as `vtab/eurosat`, `tfds:NAME`, or a path"),
     "data.root": Key("", "Where benchmark data lies; by default, TFDS's own folder"),
     "data.path_column": Key("", "The table's column that names the images"),
-    "data.label_column": Key("", "Its column of labels; `folders` reads class folders instead"),
+    "data.label_column": Key(
+        "",
+        "The table's column of labels, or several columns of 0 and 1; `folders` reads class "
+        "folders instead",
+    ),
     "data.target": Key(
         "auto",
         "What is predicted; `auto` goes by the labels",
         ("auto", "classification", "multilabel", "regression", "ordinal"),
     ),
     "data.grades": Key(
-        (), "An `ordinal` target's classes from the lowest up, unless numbers tell", item=str
+        (),
+        "The classes of an `ordinal` target from the lowest up, if their names are not numbers",
+        item=str,
     ),
-    "data.split_column": Key("", "Its column of splits; `none` looks for none"),
+    "data.split_column": Key("", "The table's column of splits; `none` ignores any"),
     "data.group": Key(
         "",
-        "What stays in one split, if it is not to be inferred: a column, a pattern on the path, a "
-        "CSV file, or `none`",
+        "Which images must stay in one split: a column, a pattern on the path, a CSV file, or "
+        "`none`. By default the groups are inferred",
     ),
     "data.near_copies": Key(True, "Looks for near-copies and bursts, and keeps each in one split"),
     "data.exclude": Key(
@@ -74,11 +80,17 @@ KEYS: dict[str, Key] = {
         224, "The model's input in pixels: a square's side, or `HEIGHTxWIDTH`", least=1, most=4096
     ),
     "data.tile_size": Key(
-        0, "Cuts the input into equal tiles with no longer side; 0 is off", least=0, most=4096
+        0,
+        "Cuts the input into equal tiles of at most this side, each a whole number of patches; 0 "
+        "is off",
+        least=0,
+        most=4096,
     ),
     "data.augment": Key(
         "rrc",
-        "`auto` tests whether `flip` or `d4` keeps the labels",
+        "`flip` mirrors, and `d4` also turns by quarters. `crop` and `rrc` (random resized crops) "
+        "need a square, and evaluate on a centre crop of 224/256. `auto` tests whether `flip` or "
+        "`d4` keeps the labels",
         ("none", "flip", "d4", "crop", "rrc", "auto"),
     ),
     "data.crop_scale": Key(
@@ -87,9 +99,15 @@ KEYS: dict[str, Key] = {
     "data.shift": Key(
         0.0, "Shifts each training image by up to this share of its side", least=0, most=0.5
     ),
-    "data.balanced": Key(True, "Draws at least two images of each class in a batch"),
+    "data.balanced": Key(
+        True,
+        "Makes every class equally likely in a batch, with at least two images of each class that "
+        "is drawn",
+    ),
     "data.train_split": Key(
-        "train", "`trainval` adds the validation images", ("train", "trainval")
+        "train",
+        "`trainval` trains on the validation images too, and keeps the last epoch",
+        ("train", "trainval"),
     ),
     "data.split_seed": Key(
         0, "The seed of a split that pib_jax makes itself", least=0, below=2**31
@@ -106,22 +124,28 @@ KEYS: dict[str, Key] = {
     ),
     "data.folds": Key(
         0,
-        "Pools train and val into this many folds, of which `seed` picks one; 0 is off",
+        "Pools train and val into this many folds, and validates on the one that `seed` picks; 0 "
+        "is off",
         least=0,
         most=100_000,
     ),
     "data.shots": Key(
-        0, "Training images per class, drawn by `seed`; 0 is all", least=0, most=1_000_000
+        0,
+        "Training images per class, drawn by `seed`, so that a larger draw holds a smaller one; 0 "
+        "is all",
+        least=0,
+        most=1_000_000,
     ),
     "data.other_tests": Key(
         (),
-        "More test sets, each scored among its own classes; `{task}` stands for the task's name",
+        "More test sets. Their classes are matched by name, and the model chooses only among those "
+        "that a set has. In a suite, `{task}` in a path stands for the task's name",
         item=str,
     ),
     "data.skip_unreadable": Key(False, "Leaves unreadable files out instead of stopping"),
     "data.workers": Key(
         0,
-        "Image decoders; 0 is one per core, up to 16 for each card",
+        "Threads that decode images; 0 is one per core, up to 16 for each card",
         least=0,
         most=4096,
         free=True,
@@ -160,7 +184,12 @@ KEYS: dict[str, Key] = {
         least=1e-6,
         most=1000,
     ),
-    "model.prompts": Key("deep", "How prompts enter", ("deep", "shallow", "none")),
+    "model.prompts": Key(
+        "deep",
+        "`deep` gives each block its own prompts; `shallow` ones enter before the first block and "
+        "flow through all",
+        ("deep", "shallow", "none"),
+    ),
     "model.prompt_length": Key(10, "Tokens per prompted layer", least=0, most=_MOST_PROMPTS),
     "model.prompt_lengths": Key(
         (),
@@ -177,17 +206,24 @@ KEYS: dict[str, Key] = {
     ),
     "model.prompt_init": Key(
         "normal",
-        "`patches` samples the task's own tokens at each layer, and `blends` means of alike ones",
+        "`xavier` is VPT's uniform range. `patches` samples the tokens that enter each block, "
+        "over 32 training images. `blends` averages the most alike tokens of ten images, so that "
+        "no prompt gives an image away",
         ("normal", "xavier", "patches", "blends"),
     ),
     "model.prompt_spread": Key(
-        0.0, "Shrinks deep `patches` prompts to at most this standard deviation; 0 is off", least=0
+        0.0,
+        "Shrinks deep `patches` or `blends` prompts to at most this standard deviation, so that "
+        "one learning rate suits backbones with tokens of different sizes; 0 is off",
+        least=0,
     ),
     "model.prompt_dropout": _rate(0.0, "Dropout on the prompts"),
     "model.drop_path": _rate(
         0.0, "Drop-path in the last frozen block; it rises from 0 in the first"
     ),
-    "model.head_init": Key("zero", "`probe` starts from a linear probe", ("zero", "probe")),
+    "model.head_init": Key(
+        "zero", "`probe` starts the head from a linear probe", ("zero", "probe")
+    ),
     "model.head_type": Key("", "A head of your own, in place of the linear one"),
     "model.patch_head": Key(
         False, "The head scores each patch, and pools those scores by log-sum-exp"
@@ -233,7 +269,11 @@ KEYS: dict[str, Key] = {
     "peft.fact.fact_rank": Key(16, "Rank of FacT's factors", least=1, most=_MOST_CHANNELS),
     "peft.fact.fact_scale": Key(1.0, "Multiplies FacT's updates"),
     "peft.fact.fact_dropout": _rate(0.1, "Dropout between FacT's cores and its last factor"),
-    "loss.terms": Key(("compression", "sufficiency", "path"), "The terms beside the task loss"),
+    "loss.terms": Key(
+        ("compression", "sufficiency", "path"),
+        "The terms beside the task loss. `path` reads both compression and sufficiency, even if "
+        "they are left out here",
+    ),
     "loss.routing": Key(True, "Trains a gate per layer between compression and sufficiency"),
     "loss.strength": Key(1.0, "Multiplies every term's weight", least=0),
     "loss.weights.compression": _by_depth((0.01, 0.1), "λ, the weight of compression"),
@@ -246,17 +286,22 @@ KEYS: dict[str, Key] = {
     "loss.delta": _by_depth((0.05,), "δ, the path's margin"),
     "loss.normalization": Key(
         "mean",
-        "Divides each term by its mean over layers; `fixed` takes the untuned backbone's",
+        "`mean` divides each term by its mean over the layers. `fixed` takes the untuned "
+        "backbone's means over four batches, so a penalty fades as it falls",
         ("mean", "fixed", "none"),
     ),
     "loss.gate_rule": Key(
-        "published", "What trains the gates", ("published", "relative", "held_out")
+        "published",
+        "What trains the gates. Under `relative`, a gate settles at c / (c + s). Under "
+        "`held_out`, it follows the task loss of half of each batch after a look-ahead step, "
+        "which doubles a step's time",
+        ("published", "relative", "held_out"),
     ),
     "loss.gate_init": Key(0.0, "The gates' starting logit"),
     "loss.ramp_fraction": _share(0.1, "The share of the run over which the terms rise from 0"),
     "loss.label_smoothing": _rate(0.0, "Label smoothing"),
     "train.init_from": Key(
-        "", "A finished run to start from; its split is kept, and classes match by name"
+        "", "A finished run to start from. Its model and split are kept, and classes match by name"
     ),
     "train.refit_of": Key("", "The run that `pib refit` repeats on all of its images"),
     "train.rules": Key(
@@ -273,21 +318,28 @@ KEYS: dict[str, Key] = {
         1.0, "Runs the whole schedule in this share of the epochs, and at least one"
     ),
     "train.minutes": Key(
-        10.0, "The time that the `auto` choices fit the run into", least=0.01, most=1e9
+        10.0,
+        "The time that a `tuned` run is planned to take, apart from downloads and scoring the "
+        "test split",
+        least=0.01,
+        most=1e9,
     ),
     "train.use_clock": Key(
-        False, "Those choices go by this machine's measured speed and the method; off in a suite"
+        False,
+        "Plans by this machine's measured speed and by the method. Off, as in a suite, the plan "
+        "assumes a fixed speed for a core or a card",
     ),
     "train.batch_size": Key(64, "Images per step, over all devices", least=1, most=65_536),
     "train.optimizer": Key(
         "adamw",
-        "`muon` is for the matrices of `model.peft`, with AdamW for the rest",
+        "`muon` is for the matrices of `model.peft`, with AdamW for the rest. `sgd` adds its "
+        "weight decay to the gradient",
         ("adamw", "sgd", "muon"),
     ),
     "train.learning_rate": Key(1e-3, "The peak of the warm-up and cosine schedule", least=0),
     **{
         f"train.rate_scale.{part}": Key(
-            1.0, f"Multiplies the learning rate of the {part}; 0 freezes them", least=0
+            1.0, f"Multiplies the learning rate of the `{part}` partition; 0 freezes it", least=0
         )
         for part in ("prompts", "peft", "head", "gates")
     },
@@ -296,7 +348,9 @@ KEYS: dict[str, Key] = {
     ),
     "train.layer_decay": _share(0.75, "Multiplies that rate again for each block below the head"),
     "train.centre_head": Key(
-        False, "Updates the head as if the features had zero mean; needs a batch of 4"
+        False,
+        "Updates the head as if the features had zero mean, which keeps a short run from "
+        "stalling; needs a batch of 4",
     ),
     "train.solve_head": Key(
         False, "Ends the last epoch by fitting the head anew, as a probe on the tuned features"
@@ -312,8 +366,8 @@ KEYS: dict[str, Key] = {
     ),
     "train.select_by": Key(
         "headline",
-        "What selects: the `headline`'s measure on the validation images that do not leak, or "
-        "`accuracy` on all of them",
+        "What selects the model: the main score on the validation images that do not leak "
+        "(`headline`), or `accuracy` on all of them",
         ("headline", "accuracy"),
     ),
     "train.validate": Key(
@@ -336,7 +390,7 @@ KEYS: dict[str, Key] = {
     ),
     "train.probe_size": SizeKey(
         0,
-        "Gives this probe images of this size, and all of the blocks; 0 is as the tuned model",
+        "Gives this probe images of this size, and all of the blocks; 0 is the tuned model's input",
         least=0,
         most=4096,
     ),
@@ -347,13 +401,13 @@ KEYS: dict[str, Key] = {
         most=4096,
     ),
     "train.keep_probe": Key(
-        False, "Makes that probe the model if it beats tuning on the validation images"
+        False, "Keeps the linear probe as the model if it beats tuning on the validation images"
     ),
-    "train.probe_only": Key(False, "Makes that linear probe the model, and tunes nothing"),
+    "train.probe_only": Key(False, "Fits only a linear probe, and tunes nothing"),
     "train.report": Key(False, "Writes the score as `report.html`", free=True),
     "train.feature_bank": Key(
         5000,
-        "The most training images whose features are kept, to tell foreign images; 0 in a suite",
+        "The most training images whose features are kept, to mark foreign images; 0 in a suite",
         least=0,
         most=100_000,
         free=True,
@@ -364,7 +418,8 @@ KEYS: dict[str, Key] = {
     ),
     "train.precision": Key(
         "auto",
-        "The precision of the matrix products; `auto` is bfloat16 where the hardware has it",
+        "The precision of the matrix multiplications. `auto` is bfloat16 where the hardware has "
+        "it, and `float32` never uses TF32",
         ("auto", "bfloat16", "float32"),
     ),
     "train.devices": Key(
@@ -375,15 +430,25 @@ KEYS: dict[str, Key] = {
     ),
     "train.layout": Key(
         "auto",
-        "Whose form of the bfloat16 step runs; `gpu` on a CPU is slow, and rehearses a GPU's run",
+        "Which device's form of the bfloat16 step runs; `gpu` on a CPU is slow, and rehearses a "
+        "GPU's run",
         ("auto", "cpu", "gpu"),
         free=True,
     ),
     "train.remat": Key(
         False, "Recomputes activations even where they seem to fit in memory", free=True
     ),
-    "train.deterministic": Key(False, "Asks a GPU for repeatable, slower kernels", free=True),
+    "train.deterministic": Key(
+        False, "Asks a GPU for repeatable, slower kernels, and turns cuDNN off", free=True
+    ),
 }
+
+COMMON = (
+    *("train.minutes", "model.backbone", "data.image_size", "data.augment", "data.target"),
+    *("data.label_column", "data.group", "train.init_from", "method", "train.learning_rate"),
+    *("train.epochs", "seed"),
+)
+"""The keys that most users need."""
 
 
 def run_key(name: str) -> Key:
@@ -421,24 +486,40 @@ SUITE_KEYS: dict[str, Key] = {
     "suite.search": Grid("", "More keys to search, as `KEY=1,2; OTHER=3,4`", key_of=run_key),
     "suite.search_seeds": Key((100,), "The seeds of the search runs", least=0, below=2**31),
     "suite.early_stopping": Key(
-        False, "Tries the grid in short runs, and only its best quarter in full"
+        False,
+        "First runs the grid with a fifth of the epochs, and then its best quarter in full. Short "
+        "runs favour high rates, so this can drop the winner",
     ),
     "suite.reuse": Key(
-        (), "Other suites, or folders of them, to copy finished runs from", item=str
+        (),
+        "Other suites, or folders of them, whose finished runs are copied where the settings, "
+        "data and code are the same",
+        item=str,
     ),
     "suite.arms": Arms("", "Named sets of settings, to compare like methods", key_of=_arm_key),
-    "suite.by_task": Key("", "A table with a row for each task, and a column for each setting"),
+    "suite.by_task": Key(
+        "",
+        "A table with a column `task`, and a column for each key that it sets. A row overrules "
+        "other settings, and what it sets is not searched",
+    ),
     "suite.sweep": Grid("", "One key whose values are all reported, as `KEY=1,2`", key_of=run_key),
     "suite.baseline": Key("", "The method to subtract; by default `vpt`, or the first"),
     "suite.names": TableKey(
         "", "How `paper.tex` and the figures name methods and tasks, as `vpt=VPT; mine=Ours`"
     ),
     "suite.label": Key("results", "The LaTeX label of the tables in `paper.tex`, after `tab:`"),
-    "suite.executor": Key("here", "Where trials run", ("here", "local", "slurm")),
-    "suite.jobs": Key(
-        0, "Trials at once; 0 is one per GPU here, and 16 on Slurm", least=0, most=100_000
+    "suite.executor": Key(
+        "here",
+        "Where runs happen: in this machine's processes, the same through submitit (`local`), or "
+        "as Slurm jobs",
+        ("here", "local", "slurm"),
     ),
-    "suite.slurm": TableKey("", "For submitit, as `partition=gpu; time=240; gpus_per_node=1`"),
+    "suite.jobs": Key(0, "Runs at once; 0 is one per GPU, or 16 on Slurm", least=0, most=100_000),
+    "suite.slurm": TableKey(
+        "",
+        "submitit's options, as `partition=gpu; time=240`. By default a job has 240 minutes and "
+        "one GPU, with 8 cores and 32 GB. A value of 0 leaves that request out",
+    ),
 }
 """Only `pib suite` reads these, and no run stores them."""
 

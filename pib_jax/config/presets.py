@@ -1,4 +1,30 @@
-"""Methods and recipes: named sets of the other keys."""
+"""Methods and recipes: named sets of the other keys.
+
+A method says what trains beside the head, and on which losses. All work on ViT and Swin. `vpt`,
+`pib` and `pib_routed` differ only in their losses, so they are a matched comparison. The parts
+combine: `model.peft=lora,ssf` adds those to any method, and `model.peft=lora` with
+`model.prompts=none` trains LoRA with PIB's regularisers.
+
+`full` trains the backbone at `train.rate_scale.pretrained` times the learning rate, and its
+checkpoints hold the backbone four times. `pace` builds on that paper's additive LoRA, and its
+second pass doubles a step's cost. `linear` trains the head by gradient steps, where
+`train.probe_only=True` solves for it.
+
+A recipe is a set of training settings:
+
+- `paper` is the keys' defaults. On VTAB-1k it has 50 prompts and no augmentation.
+- `release` is the PIB authors' tuned settings for each VTAB-1k task, of which six add LoRA,
+  adapters or SSF. Add `data.train_split=trainval` to train on all 1,000 images, as they do.
+- `vpt` is VPT's own: SGD, prompt dropout, ImageNet's pixel statistics, and for each task the prompt
+  length with which Adapter+'s authors repeated it. Here the images are resized by Pillow's bicubic
+  filter.
+- `tuned` is for short runs on your own images. It adds LoRA to the prompts, and chooses the model
+  and the steps to fit `train.minutes`.
+
+Unlike in the authors' code, the head starts at zero and the schedules move at every step. On
+backbones with large features, `paper` and `tuned` limit the head's learning rate, to 0.003 for MAE
+and 0.001 for DINOv2 and Swin. Setting `train.rate_scale.head` overrules that.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import Any, TypedDict
@@ -37,6 +63,25 @@ METHODS: dict[str, Settings] = {
     "vfpt": with_transformed_prompts("vfpt"),
     "pace": without_prompts("pace") | {"loss.terms": ("pace",)},
 }
+TRAINS = {
+    "pib_routed": "Deep prompts and gates, with all of PIB's losses",
+    "pib": "Deep prompts, with PIB's losses and no gates",
+    "vpt": "Deep prompts (VPT-Deep)",
+    "vpt_shallow": "Prompts that enter before the first block, and flow through the others",
+    "linear": "Only the head",
+    "bias": "An offset to every bias (BitFit)",
+    "lora": "A low-rank update at `peft.lora.sites`",
+    "adapter": "A ReLU bottleneck beside each MLP",
+    "ssf": "A scale and a shift after each norm and linear layer",
+    "dora": "A low-rank update of a matrix's directions, and their lengths (arXiv 2402.09353)",
+    "convpass": "A narrow convolution beside attention and beside the MLP (arXiv 2207.07039)",
+    "fact": "Updates from two factors that all blocks share (FacT-TT, arXiv 2212.03145)",
+    "full": "Every weight of the backbone",
+    "adapter_plus": "A scaled bottleneck after each block, with drop-path (arXiv 2406.06820)",
+    "vfpt": "Deep prompts, of which a share pass through a Fourier transform (arXiv 2411.01327)",
+    "pace": "LoRA with noise, and a loss on two passes' disagreement (arXiv 2409.17137)",
+}
+"""What each built-in method trains, for the reference."""
 
 AS_PROBE = METHODS["linear"] | {"model.train_backbone": False, "model.head_type": ""}
 """Over any run's settings, these describe its linear probe."""
@@ -156,7 +201,9 @@ BASELINES: dict[str, Settings] = {
 
 _PAPER: Settings = {"auto": ("train.rate_scale.head",)}
 
-# What won in docs/study/README.md and docs/panel/README.md.
+# Chosen on validation images, with DINOv2-S. At the published `loss.strength` the regularisers
+# cost accuracy here. Dropping patches, starting on smaller images, drop-path, longer prompts and
+# label smoothing did not help. Without `train.centre_head`, a short run can stay at chance.
 _TUNED: Settings = {
     "auto": (
         *("data.val_fraction", "data.test_fraction", "data.balanced", "data.augment", "data.shift"),

@@ -1,4 +1,16 @@
-"""Opens any data source by its name or path."""
+"""Opens any data source by its name or path.
+
+`data.source`, `--data` and `pib check` take any of these:
+
+- The path of class folders, a table, or list files.
+- A benchmark task: `vtab/TASK`, `fgvc/TASK` or `hta/TASK`.
+- `tfds:NAME[/CONFIG][:VERSION]`: any TensorFlow Datasets set with one image and one class to a
+  record. Records whose label is withheld are left out.
+- `demo/digits`: scikit-learn's 1,797 handwritten digits (Alpaydin and Kaynak, UCI).
+- `synthetic/angle`, `synthetic/position` or `synthetic/count`: generated triangles of 64 px, with
+  800 training, 200 validation and 2,000 test images. They stand in for VTAB's Structured tasks
+  where nothing can be downloaded.
+"""
 
 import dataclasses
 import functools

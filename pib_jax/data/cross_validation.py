@@ -1,4 +1,22 @@
-"""When a held-out split would be too small to say much, and the folds that take its place."""
+"""When a held-out split would be too small to say much, and the folds that take its place.
+
+Splits that the data lacks are drawn for each class with `data.split_seed`, whatever the files are
+called. The `tuned` recipe gives validation and test 20% each of under 500 images, and otherwise
+15%, up to about 1,500 images. Each class keeps at least two images or groups for training.
+
+It cross-validates instead if there are at most 10,000 images outside your test split, two classes
+have three groups or more, and one of these holds:
+
+- The validation split would have under 100 groups, where a single image counts as a group.
+- It would have under 45 groups outside its largest class, too few to promise a recall of 95%.
+- The drawn test split would give a balanced accuracy that is no surer than an accuracy on 100
+  images.
+
+Your own test split always stays. So does your validation split if there is no test split, or if the
+target is a number and that split has 20 groups. Benchmarks, suites and the scikit-learn estimators
+keep a split. So does a run that sets `data.val_fraction`, `data.test_fraction`, `data.folds`,
+`data.shots`, `data.train_split=trainval`, `train.select=best` or `train.test=False`.
+"""
 
 import dataclasses
 
@@ -75,7 +93,7 @@ def with_folds(
     rows = table[pool := np.isin(table["split"], ("train", "val"))]
     if (count := len(set(rows["group"]))) < folds:
         raise UserError(
-            f"{folds} folds take as many images or groups of images, and there are {count}. "
+            f"{folds} folds need as many images or groups of images, and there are {count}. "
             "Lower data.cross_validate, or set it to 0."
         )
     places = np.full(len(rows), _UNPLACED)

@@ -143,7 +143,7 @@ class _Images:
 
     name: str
     classes: tuple[str, ...]
-    variant: str  # The form that the images came in; see docs/data.md.
+    variant: str  # The form that the images came in, such as `tfds` or `folders`.
     images: StoredSource
     table: np.ndarray  # Of `table.ROW`.
     root: Path | None = None  # A stored table names its images relative to this folder.

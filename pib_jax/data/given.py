@@ -1,4 +1,16 @@
-"""What a Python caller may give as data, as images or as a path."""
+"""What a Python caller may give as data, as images or as a path.
+
+Wherever a call takes images, it takes one of these, or a list or generator of them:
+
+- A file's path, its bytes, or a PIL image.
+- A folder's path, for every image in it and below it, in the order of their paths.
+- An array `[height, width]` or `[height, width, channels]`, with 1 to 4 channels.
+- An array `[images, height, width]` or `[images, height, width, channels]`.
+
+Arrays hold uint8 values in RGB order, so reverse the channels of OpenCV's. Shapes such as `(3, 64,
+64)` and `(10, 784)` are refused, since they are usually channels first or flattened. Put such an
+image in a list if you do mean it.
+"""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,4 +1,20 @@
-"""Images in the forms that users give them."""
+"""Images in the forms that users give them.
+
+One decoder serves training, prediction and the exported script. It reads what Pillow reads, apart
+from EPS, and finds JPEG, PNG, WebP, TIFF, BMP, GIF and PPM whatever the extension says. HEIC needs
+the `heic` extra. Camera RAW files are left out. Every resize is Pillow's antialiased bicubic.
+
+- EXIF rotation and colour profiles are applied. Benchmarks ignore RGB and grey profiles, as
+  published scores do.
+- Transparency is composited on white. Of several frames or pages, the first is used.
+- Images of more than 8 bits are scaled to the sensor's range, which is found from the training
+  images and stored as `data.pixel_range`. A 16-bit colour TIFF in separate planes is refused,
+  unless it is compressed and fills its range.
+- An image of over 67 megapixels is shrunk as it is decoded. One of over 300 megapixels, or 2 GB, is
+  refused.
+- Unreadable files are listed before training starts. `data.skip_unreadable=True` trains without
+  them.
+"""
 
 import io
 import os

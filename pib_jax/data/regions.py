@@ -1,4 +1,12 @@
-"""Where in its image a flaw lies, from the user's boxes or masks. It only scores heat maps."""
+"""Where in its image a flaw lies, from the user's boxes or masks. It only scores heat maps.
+
+`pib evaluate --regions` takes a table or a folder. A table has the columns
+`path,left,top,right,bottom`, or `xmin,ymin,xmax,ymax` or `x1,y1,x2,y2` after the path. They are
+pixels, or shares of the width and height if none is over 1.5. An image may have several rows.
+
+A folder has a mask for each marked image, with that image's name apart from its suffix and a word
+such as `mask`. Whatever is not black, or not transparent, is marked.
+"""
 
 import collections
 import re

@@ -21,7 +21,9 @@ def restart_with_huge_pages() -> None:
     """Replaces this process with one whose allocator asks Linux for 2 MB pages.
 
     On a CPU, XLA maps a step's working memory anew at every step, and faulting it in 4 kB at a
-    time takes about a sixth of the step. glibc reads the switch only when a process starts.
+    time takes about a sixth of the step. glibc reads the switch only when a process starts, and
+    `GLIBC_TUNABLES=glibc.malloc.hugetlb=0` prevents the restart. Having glibc keep freed memory
+    gains as much, but its heap then grows to eight copies of a step's memory.
     """
     tunables = os.environ.get("GLIBC_TUNABLES", "")
     started_as = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]

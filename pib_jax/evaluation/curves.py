@@ -11,7 +11,7 @@ from pib_jax.store.thresholds import OperatingPoint, Rate, Trade
 from pib_jax.targets.classification import ClassScores, probabilities
 
 _PANELS, _ACROSS = 12, 4
-_HOW_TO_MOVE = "`pib threshold RUN --of=CLASS` shows what each recall costs, and --recall sets one."
+_HOW_TO_MOVE = "To see what each recall costs, and to set one, run: pib threshold RUN --of=CLASS"
 
 
 def trade_off(

@@ -39,7 +39,7 @@ def in_own_split(dataset: Dataset, split: str, trained: str, inherited: np.ndarr
         return Leaks({}, np.ones(len(dataset.rows[split]), bool))
     if split in ("train", "trainval") or (split, trained) == ("val", "trainval"):
         everything = np.ones(len(dataset.rows[split]), bool)
-        return Leaks({"had a part in making the model": everything}, ~everything)
+        return Leaks({"helped to choose the model": everything}, ~everything)
     kinds = overlaps(dataset, split, trained) | {_OF_PARENT: inherited}
     leaks = _gathered(dataset, split, kinds)
     if split != "test" or trained != "train" or not (close := overlaps(dataset, split, "val")):

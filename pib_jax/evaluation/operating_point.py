@@ -67,7 +67,7 @@ def check_enough(
     size, needed = rates.effective_size(count, groups), _needed(recall, confidence)
     text = (
         f"A recall of {100 * recall:g}% for {target.name(classes)}, with {100 * confidence:g}% "
-        f"confidence, takes {needed:,} such {unit}, and there are {size:,}"
+        f"confidence, needs {needed:,} {unit} of that kind, and there are {size:,}"
         f"{' (counting groups)' * (size < count)}: {needed - size:,} too few. Give enough as "
         "--calibration, or train with more."
     )

@@ -85,7 +85,7 @@ def _gallery(
     explained = worst[:_EXPLAINED] if alone and has_heat_maps(model.engine, model.trainable) else []
     rows = []
     if explained:
-        lead += " The heat maps show what spoke for the prediction."
+        lead += " The heat maps show the evidence for the prediction."
         lead += " They are of the final model, which has since learnt these images." * folded
         lead += " Beside them are the nearest training images." * bool(model.bank)
         labels = [model.classes.index(classes[mistakes[index][2]]) for index in explained]

@@ -54,7 +54,7 @@ def describe_headline(headline: Headline, classes: Sequence[str], data: str = ""
     text += "." if headline["classes"] is None else f", covering {coverage(headline, classes)}."
     if left_out:
         text += (
-            f" With the {left_out:,} more that are not new to the model, it would be "
+            f" Counting the {left_out:,} image(s) that are not new to the model, it would be "
             f"{show(measure, on_all, 2)}."
         )
     return text

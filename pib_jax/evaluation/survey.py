@@ -116,9 +116,9 @@ def late_blocks_help(dataset: Dataset, engine: Engine, loading: Loading) -> bool
         "Explained variance: %.2f from the middle block, %.2f from the last.", middle, last
     )
     if helps:
-        logger.info("The backbone already knows such images, so the time goes to larger ones.")
+        logger.info("The backbone already tells these classes apart, so larger images are used.")
     else:
-        logger.info("The backbone has yet to learn such images, so the time goes to more steps.")
+        logger.info("This task is new to the backbone, so the time goes to more training steps.")
     return helps
 
 

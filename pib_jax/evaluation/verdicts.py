@@ -38,7 +38,7 @@ def _compiled(pattern: str) -> re.Pattern[str]:
     try:
         return re.compile(pattern)
     except re.error as error:
-        raise ValueError(f"The group {pattern} is no regular expression ({error}).") from None
+        raise ValueError(f"The group {pattern} is not a regular expression ({error}).") from None
 
 
 def rows_by_group(names: Sequence[Any]) -> dict[Any, list[int]]:

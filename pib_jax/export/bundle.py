@@ -1,4 +1,33 @@
-"""Writes an export, and puts it in place only if it gives the run's own predictions."""
+"""Writes an export, and puts it in place only if it gives the run's own predictions.
+
+- `model.onnx`, `model.int8.onnx`: from `image`, uint8 RGB `[batch, height, width, 3]`, to the
+  outputs below, in opset 17. Pixel scaling, tiling and calibration are inside, and the metadata
+  repeats the main fields of `model.json`.
+- `model.stablehlo`: for `jax.export.deserialize(bytearray(data)).call(pixels)`. It gives the
+  probabilities; or with an operating point, several labels or a number, a dict of the outputs. It
+  is lowered for CPU, CUDA and TPU.
+- `model.json`: the `headline`, `target`, `target_state`, `classes`, `image_size`, `input`, the
+  `output` that decides, `preprocessing`, `backbone`, `scores`, `thresholds`, and the measured
+  `parity` and `int8`.
+- `classify.py`: a script and a `Classifier` class. It takes files or folders, `--group`, `--int8`
+  and `--check`. `Classifier.run` gives every output.
+- `README.md`, `index.html`: a model card for the Hugging Face Hub, and a page for the browser.
+- `reference.png`, `reference_input.npy`, `reference_output.npy`: a test pattern, its pixels after
+  resizing, and its probabilities.
+- `trained.safetensors`: only what was trained, as `prompts.*`, `peft.*`, `head.*`, `gates` and for
+  `full` also `pretrained.*`. Matrices are `[in, out]`.
+
+The outputs, for each image:
+
+- `probabilities`: float32 `[classes]`.
+- `label`: the class's number, at the operating point if there is one. For several labels, `labels`
+  takes its place: bool `[labels]`.
+- `estimate`, `value`: for a number, in place of those two. The first is float32 `[3]`, the number
+  and the ends of its interval (NaN without one).
+- `embedding`: the features that the head reads.
+- `patch_scores`: a patch head's heat map, float32 `[rows, columns, classes]`.
+- `foreign`, `distance`: the mark and the distance from the training images, if the run has a limit.
+"""
 
 import dataclasses
 import json

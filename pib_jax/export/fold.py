@@ -1,4 +1,13 @@
-"""Folds a run's linear PEFT weights into the frozen ones, and its prompts into keys and values."""
+"""Folds a run's linear PEFT weights into the frozen ones, and its prompts into keys and values.
+
+Deep prompts become constant keys and values. LoRA, DoRA, FacT, SSF, PACE, trained biases and any
+method of yours that is one linear map of each token go into the weights, and add no operation.
+Adapters and Convpass keep their small layers.
+
+Any other method or head of yours is traced and written out. That covers products, convolutions,
+sums, maxima, slices, joins, pads, reshapes and the usual elementwise functions. For anything else,
+or for an architecture of your own, use `--formats=stablehlo`.
+"""
 
 import dataclasses
 import functools

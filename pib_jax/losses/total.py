@@ -83,10 +83,13 @@ def objective(
     task_loss: Callable[[Array, Array, Any], Array] = cross_entropy,
     likeness: Callable[[Array], Array] | None = None,
 ) -> Losses:
-    """The whole PIB loss of one batch.
+    """The whole PIB loss of one batch: its `total`, `task`, `regulariser`, `path` and `raw` terms.
 
     Args:
+        logits: `[batch, classes]`.
+        labels: One for each image.
         layers: The outputs of the prompted blocks, as `(tokens, pooled)` pairs.
+        coefficients: From `Coefficients.create`.
         gate_logits: Routes between compression and sufficiency; None for unrouted PIB.
         ramp: Scales everything but the task loss.
         terms: The regularisers that count, and "path".
@@ -98,7 +101,7 @@ def objective(
         gram_dtype: Of the operands of compression's matrix products. bfloat16 puts them on a
             GPU's tensor cores; they still accumulate in float32.
         task_loss: Of the logits, the labels and the label smoothing.
-        likeness: For labels that are no classes: from those of the whole batch to a [B, B] matrix
+        likeness: For labels other than classes: from those of the whole batch to a square matrix
             of how alike each pair is, from 0 to 1. Sufficiency takes it in their place.
     """
     task = task_loss(logits, labels, coefficients.label_smoothing)

@@ -74,7 +74,7 @@ def select(candidates: Sequence[Candidate], say: Callable[..., None] = logger.in
             winner = rival if is_start and theirs.judged_loss <= ours.judged_loss else winner
         elif not rival.is_parent and leads_by_luck(theirs, ours):
             say(
-                "The lead of %s, %s, could be luck. Keeping %s, whose loss is lower: %.3f "
+                "The lead of %s, %s, could be chance. Keeping %s, whose loss is lower: %.3f "
                 "against %.3f.",
                 *(rival.title, lead, winner.title),
                 *(ours.calibrated_loss, theirs.calibrated_loss),

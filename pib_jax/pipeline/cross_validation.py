@@ -64,7 +64,7 @@ def fit_and_select(
     found[name] = dataclasses.replace(best, validation=(scores := _unflattered(setup, found, best)))
     if (lucky := best.validation) and scores.merit < lucky.merit and scores.shown != lucky.shown:
         logger.info(
-            "That was the best of several tries. Without its luck, it scores %s.", scores.shown
+            "Corrected for picking the best of several models, the score is %s.", scores.shown
         )
     return found, found[name], _record(setup, folded[name], scores)
 

@@ -71,7 +71,7 @@ def choose(
 def _announce_time(config: ConfigDict, minutes: float) -> None:
     if "train.steps" in open_keys(config) and minutes > _TOLERANCE * config.train.minutes:
         logger.warning(
-            "train.minutes=%g is too little here: the least possible run takes about %g minutes. "
+            "train.minutes=%g is too short here: the shortest possible run takes about %g minutes. "
             "This will be that run. For a better model, allow more.",
             *(config.train.minutes, math.ceil(10 * minutes) / 10),
         )

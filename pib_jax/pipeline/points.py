@@ -36,7 +36,7 @@ class Fit:
         """Before any long work. Returns how many may be missed under a promised recall."""
         known, request = self._view(self.images.unscored()), self.request
         if request.miss_cost and len({*self.target.among(known.labels).tolist()}) < 2:
-            raise UserError(f"A cost takes {self.unit} of both kinds: to catch, and to let pass.")
+            raise UserError(f"Costs need {self.unit} of both kinds: to catch, and to let pass.")
         if not request.recall:
             return 0
         asked = self.target, request.recall, request.confidence, self.classes, self.unit

@@ -238,7 +238,9 @@ def _open(config: ConfigDict, folder: RunFolder, data: Dataset | Listing | None)
     if (split := config.data.train_split) not in dataset.splits:
         raise UserError(f"{dataset.name} has no {split} split. Use data.train_split=train.")
     if len(dataset.classes) < 2 and not dataset.outputs:
-        raise UserError(f"{dataset.name} has only the class {dataset.classes[0]!r}; it takes two.")
+        raise UserError(
+            f"{dataset.name} has only the class {dataset.classes[0]!r}. Training needs two."
+        )
     return dataset
 
 

@@ -80,7 +80,7 @@ def lacks(folder: RunFolder, result: Result, bank: FeatureBank | None, tuned: bo
             return f"{text}, because it had too few images."
     elif "refit_of" in result:
         if tuned:
-            return f"{text}, because it is a refit, whose tuned weights have met every image."
+            return f"{text}, because it is a refit, which has trained on every image."
     elif result["val_score"] is None:
         return f"{text}, because it had no validation images."
     elif result["data"]["images"]["val"] < LEAST_GROUPS:

@@ -65,7 +65,7 @@ def evaluate(
         extras["regions"] = pointing.score(run.predictor, dataset, split, marked, counted)
     if headline["left_out"]:
         logger.warning(
-            "%d of these %d images are not new to the model, so only the headline is fair.",
+            "%d of these %d images are not new to the model, so go by the main score.",
             *(headline["left_out"], len(scores.labels)),
         )
     if page:

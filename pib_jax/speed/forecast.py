@@ -12,7 +12,20 @@ from pib_jax.speed.cases import Case
 from pib_jax.speed.ours import Ours
 
 LIKELY = (1.2, 2.5)
-"""A step's real time, over the model's. docs/performance.md has the public runs that span this."""
+"""A step's real time, over the model's. Published runs of ViT-B/16 span this range.
+
+Each line has the published images per second, and then our best case for the same work:
+
+    RTX 4090, 16-bit inference at batch 1,024   3,376 compiled, 2,993 eager   3,988
+        github.com/huggingface/pytorch-image-models at 90cae8c, results/
+    A100 and T4, float32 inference at batch 16  400 and 99                    510 and 133
+        github.com/huggingface/transformers at 0559c47, perf_torch_compile.md
+    A100 and H100, full bfloat16 training       900 and 1,459                 1,611 and 3,626
+        github.com/NVIDIA/JAX-Toolbox at 00eff41, rosetta/projects/vit
+
+The training runs include loading and the traffic between cards. The rates of the A100, RTX 4090 and
+T4 were assumed with these runs in view, so they are no independent test.
+"""
 
 
 def forecast(case: Case, card: Card, hlo: Path | None) -> dict[str, Any]:

@@ -91,7 +91,7 @@ def format_report(report: dict[str, Any]) -> str:
     lines = [
         f"{machine['hardware']['device']}, {machine['precision']}, "
         f"jax {machine['versions']['jax']}; matrix rate {machine['matrix_gflops']:,.0f} GFLOP/s",
-        "Images per second, as median (slowest to fastest turn)",
+        "Images per second, as median (slowest to fastest round)",
     ]
     for row in rows:
         share = row["share_of_matrix_rate"]

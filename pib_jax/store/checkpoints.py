@@ -1,7 +1,18 @@
 """Orbax checkpoints of what was trained.
 
-One checkpoint holds the latest state, the selected (best or last) weights and the history, so
-the three can never disagree. The one before it is deleted only when it is complete.
+One checkpoint holds the latest state, the selected weights and the history, so the three can never
+disagree. The one before it is deleted only when it is complete. `progress` has the `step`, the
+`history` and the `selected_epoch`. `arrays` has the internal `optimiser`, and these float32 weights
+under both `selected` and `latest`:
+
+- `head/kernel`, `head/bias`: `[features, classes]` and `[classes]`, without the temperature.
+- `prompts/block{i}/tokens`: a block's `[prompts, width]`, counting from 0. Shallow ones are
+  `prompts/tokens`.
+- `peft/block{i}/{site}_{method}/`: what the method's `init` returned. LoRA has `down`, `[inputs,
+  rank]`, and `up`, `[rank, outputs]`. Sites outside the blocks lie directly in `peft`, and shared
+  weights in `peft/shared{width}_{method}/`.
+- `gates`: a logit for each regularised block.
+- `pretrained/`: the backbone's weights, only where they train.
 """
 
 import contextlib

@@ -38,27 +38,27 @@ MEASURES: dict[str, Scale] = {
 SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
 SPLIT_NAMES |= {"trainval": "training and validation", "calibration": "calibration"}
 SPLIT_NAMES |= {"folds": "cross-validated"}
-OF_VALIDATION = "The validation images had a part in making this model, so their score is high."
+OF_VALIDATION = "The validation images helped to choose this model, so their score is too high."
 
 
 class Headline(TypedDict):
     """On the test split, or without one on the folds or validation split."""
 
-    measure: Measure
-    value: float | None  # None if no held-out image is new to the model.
+    measure: Measure  # Such as `accuracy` or `balanced_accuracy`.
+    value: float | None  # The score. Null if no held-out image is new to the model.
     interval: list[float] | None  # At 95%, counting a group once.
-    split: str | None
-    images: int  # That `value` counts, and the groups that they are in.
-    groups: int
-    classes: list[str] | None  # That those images have. Runs of early releases do not say.
-    model_classes: int
-    chance: float | None  # What the best guess scores, in this measure.
+    split: str | None  # `test`, `folds` or `val`.
+    images: int  # How many `value` counts.
+    groups: int  # How many groups those are in.
+    classes: list[str] | None  # The classes that those images have. Early releases do not say.
+    model_classes: int  # How many the model knows.
+    chance: float | None  # What the best constant guess scores.
     left_out: int  # The split's other images, which are not new to the model.
-    value_on_all: float | None  # With those too.
-    cautions: list[str]
+    value_on_all: float | None  # The score with those too.
+    cautions: list[str]  # Sentences on what limits the score.
     commonest_share: float | None  # The plain accuracy of always naming one class.
-    calibration_error: float | None
-    uncalibrated_error: float | None
+    calibration_error: float | None  # The mean gap between confidence and accuracy, in points.
+    uncalibrated_error: float | None  # The same without the temperature.
 
 
 def unscored(measure: Measure, model_classes: int, *cautions: str) -> Headline:

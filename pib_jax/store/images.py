@@ -1,4 +1,22 @@
-"""A run's `images.parquet`: the table of the images that it read. Imports no JAX."""
+"""A run's `images.parquet`: the table of the images that it read. Imports no JAX.
+
+It opens in pandas, Polars or DuckDB. Later commands take the labels, splits and groups from it, and
+check each image against its digest, so files may be moved or renamed.
+
+- `path`: the file, relative to the data's folder; or a record's name, such as `train[7]`.
+  `path_bytes` has the exact path, and `column` the Parquet column that holds the image.
+- `label`, `label_id`: the class's name and number. For other targets, the labels or the number as
+  text, and the image's stratum.
+- `split`: `train`, `val` or `test` in this run, or null if `data.shots` left the image out.
+- `given_split`, `base_split`: the split that the source gave (`all` if none), and that before
+  folds, shots or a refit pooled it.
+- `trainval`: whether `data.train_split=trainval` trains on it.
+- `group`, `copy`: numbers that it shares with its group, and with its near-copies.
+- `fold`: the fold that scores it, or null.
+- `digest`: half of a SHA-256, of a JPEG's bytes or of any other image's pixels.
+
+The metadata under `pib_jax` has the `format_version`, the classes and the rule of a drawn split.
+"""
 
 import json
 from collections.abc import Callable

@@ -47,13 +47,13 @@ class Refit(TypedDict):
 class Inputs(TypedDict):
     """What a run learns from. It is stored when the run starts."""
 
-    target: str
+    target: str  # As `data.target`.
     target_state: NotRequired[dict[str, Any]]  # A number's scale, or each label's threshold.
-    classes: list[str]  # Or labels, or the number's name.
-    data: DataRecord
-    backbone: BackboneRecord
-    extensions: NotRequired[dict[str, ExtensionRecord]]  # By the name that each one added.
-    refit_of: NotRequired[Refit]
+    classes: list[str]  # The names of the classes or labels, or of the number.
+    data: DataRecord  # Its name, variant, fingerprint and images by split, and if it is official.
+    backbone: BackboneRecord  # Its name, licence, fingerprint and pixel statistics.
+    extensions: NotRequired[dict[str, ExtensionRecord]]  # Each one's copy and digest.
+    refit_of: NotRequired[Refit]  # The run that this one repeats, and that run's test score.
 
 
 class RunInputs(Inputs):
@@ -114,53 +114,52 @@ class Overlap(TypedDict):
 
 
 class Result(Inputs):
-    format_version: int
-    model: ModelRecord
+    format_version: int  # Of this file.
+    model: ModelRecord  # The `candidate` that won, the `file` of its weights, and their `sha256`.
     digests: dict[str, str]  # SHA-256, by file.
     imported_from: NotRequired[str]  # The file's name. Such a run has numbers for classes.
     started_from: NotRequired[str]  # The run of `train.init_from`.
     reused_from: NotRequired[str]  # The run of another suite that this is a copy of.
-    other_tests: NotRequired[dict[str, OtherTest]]  # By the name that the key gives it.
-    folds: NotRequired[int]  # Of cross-validation, whose predictions then give the `val_` scores,
-    headline: Headline  # and without a test split this and the `test_` scores.
-    class_recall: NotRequired[dict[str, Rate]]  # On the headline's images.
-    scores: NotRequired[dict[str, Any]]  # Likewise what `evaluate` gives, unless accuracy leads.
+    other_tests: NotRequired[dict[str, OtherTest]]  # The scores on `data.other_tests`.
+    folds: NotRequired[int]  # How many gave the `val_` scores, and without a test split all.
+    headline: Headline  # The main score.
+    class_recall: NotRequired[dict[str, Rate]]  # Each one's `percent`, `interval` and `images`.
+    scores: NotRequired[dict[str, Any]]  # For other targets than classes, what `evaluate` gives.
     val_score: float | None  # What selected this model. Higher is better, so an error is negative.
-    val_accuracy: float | None
-    test_accuracy: float | None
-    test_interval: list[float] | None
-    test_balanced_accuracy: float | None
-    test_images: int
-    test_groups: NotRequired[int]  # Which the interval counts.
-    overlaps: NotRequired[list[Overlap]]
+    val_accuracy: float | None  # Plain accuracy on the whole validation split, leaks included.
+    test_accuracy: float | None  # The same on the test split.
+    test_interval: list[float] | None  # Wilson's 95% interval of that.
+    test_balanced_accuracy: float | None  # The mean of the classes' recalls there.
+    test_images: int  # The size of the test split.
+    test_groups: NotRequired[int]  # The number of groups in it, which the interval counts.
+    overlaps: NotRequired[list[Overlap]]  # Held-out images that are not new to the model.
     data_warnings: NotRequired[int]  # How many the run gave at its start.
     grouping: NotRequired[str]  # A sentence: what was kept in one split, and why.
-    # Only if the probe is the model: the validation accuracy of the tuned weights that it beat.
-    beaten_val_accuracy: NotRequired[float]
-    beaten_val_score: NotRequired[float]
-    counted_seconds: NotRequired[float]  # Against `train.minutes`, if that sized the run.
-    selected_epoch: int  # 0 unless the tuned candidate won.
-    temperature: float
-    probe: ProbeComparison | None
-    method: str
-    recipe: str
-    seed: int
-    epochs: int
-    learning_rate: float
-    image_size: int | str  # As `data.image_size`.
-    patch_head: NotRequired[bool]
-    blocks: NotRequired[int]  # Only if the model leaves the backbone's later ones out.
-    trainable_parameters: int
-    parameters_by_partition: dict[str, int]
-    precision: str
-    attention: NotRequired[str]
-    devices: int
-    resumed_from_step: int
-    train_images_per_second: float | None
-    seconds: float
-    peak_memory_mb: int
-    versions: dict[str, str]
-    hardware: Hardware
+    beaten_val_accuracy: NotRequired[float]  # If the probe won, the tuned model's `val_accuracy`.
+    beaten_val_score: NotRequired[float]  # If the probe won, the tuned model's `val_score`.
+    counted_seconds: NotRequired[float]  # The time that counts against `train.minutes`.
+    selected_epoch: int  # The epoch that was kept; 0 unless the tuned candidate won.
+    temperature: float  # It divides the logits, to calibrate the confidence.
+    probe: ProbeComparison | None  # The linear probe's scores, and the paired test against it.
+    method: str  # As the key.
+    recipe: str  # As the key.
+    seed: int  # As the key.
+    epochs: int  # How many were trained.
+    learning_rate: float  # As `train.learning_rate`.
+    image_size: int | str  # The model's input: a side, or `HEIGHTxWIDTH`.
+    patch_head: NotRequired[bool]  # Whether the head scores each patch.
+    blocks: NotRequired[int]  # How many the model has, if it leaves some out.
+    trainable_parameters: int  # With the head.
+    parameters_by_partition: dict[str, int]  # The same for prompts, PEFT weights, head and gates.
+    precision: str  # `bfloat16` or `float32`.
+    attention: NotRequired[str]  # What ran: `cudnn`, `padded` (XLA's, in the GPU's form) or `xla`.
+    devices: int  # How many took part.
+    resumed_from_step: int  # 0 if the run was never interrupted.
+    train_images_per_second: float | None  # The speed of training.
+    seconds: float  # The wall time.
+    peak_memory_mb: int  # The most memory in use.
+    versions: dict[str, str]  # Of pib_jax and its libraries.
+    hardware: Hardware  # The platform, device, hosts and cores.
 
 
 def method_of(result: Result) -> str:

@@ -1,4 +1,32 @@
-"""A run's folder: its lock, and the files that say which run it is. Imports no JAX."""
+"""A run's folder: its lock, and the files that say which run it is. Imports no JAX.
+
+- `result.json`: the scores. It is written last, and marks the run as finished.
+- `report.html`, `probe.json`: the score page, and the linear probe's scores.
+- `config.json`: the value of every key. `auto` lists those that pib_jax chose.
+- `inputs.json`: the keys that you gave, the classes, and the fingerprints of the data and the
+  backbone.
+- `images.parquet`: a row for each image.
+- `metrics.jsonl`, `tensorboard/`: a row for each epoch, with `epoch`, `train_loss`, `task_loss`,
+  `regulariser_loss`, `path_loss` and `val_accuracy` or `val_score`. The raw `compression` and
+  `sufficiency`, and the `gate`, are lists for the blocks in `layers`.
+- `checkpoints/NUMBER/`: the Orbax checkpoint of the tuned model.
+- `probe.safetensors`, `patches.safetensors`, `start.safetensors`, `parent.safetensors`: the weights
+  of the other candidates, where the run has them.
+- `folds.safetensors`, `folds/NUMBER/`: cross-validation's predictions, and each fold's weights.
+- `features.npz`, `thresholds.json`: the training images' features and paths; and the limit for
+  foreign images and the operating point.
+- `extensions/`: a copy of each extension file that the run uses.
+
+The files have digests and are tied to their run. One that is damaged, edited, missing or another
+run's is refused by name, so do not edit them. To train with other settings, edit a copy of
+`config.json` and give it as `--config`. `pib threshold` makes `features.npz` and `thresholds.json`
+anew.
+
+The folder may be moved or copied. Data, a backbone or a parent run that has moved with it is found;
+otherwise give `--data` or `--backbone`. Orbax misreads some paths, so a folder is refused if its
+path is not UTF-8, has a backslash or square brackets, or has a part that ends in `gs:`, `s3:` or
+`.__lock`.
+"""
 
 import hashlib
 import os

@@ -1,4 +1,10 @@
-"""`suite.by_task`: a table with a row for each task and a column for each setting."""
+"""`suite.by_task`: a table with a row for each task and a column for each setting.
+
+The table is a CSV file or a workbook. A key's column has its full name or its last part. An empty
+cell sets nothing, a column `notes` is ignored, and every task needs one row. Inside an arm, the
+table applies to that arm; otherwise to every arm without one of its own. The suite stores the
+values, and refuses a later table that changes them.
+"""
 
 import re
 from pathlib import Path

@@ -1,4 +1,24 @@
-"""Writes all that a suite shows: its tables, its figures and the HTML page."""
+"""Writes all that a suite shows: its tables, its figures and the HTML page.
+
+- `report.html`: the tables, plots, search and any failures. Each score links to its run.
+- `table.md`, `table.tex`: mean ± standard deviation, group and overall means, trainable parameters,
+  and the differences from `suite.baseline`. The LaTeX needs `booktabs`.
+- `paper.tex`: tables for a paper, with methods as rows and the best in bold; the means alone; the
+  paired differences; and each other test set. It needs `booktabs` and `graphicx`.
+- `figures/`: each plot as PDF and PNG.
+- `results.csv`: a row for each final run, with `task`, `method`, `seed`, `learning_rate`,
+  `test_accuracy`, the other varied keys, its `run` folder, and its scores on any other test sets.
+  If a main score is not plain accuracy, `score`, `measure`, `score_low`, `score_high`,
+  `scored_images` and `scored_classes` follow `seed`.
+- `search.csv`, `summary.csv`: a row for each search run; and the tables' numbers, unrounded.
+- `suite.json`, `runs/`: the plan, and an ordinary folder for each run.
+
+Each number is a mean of the runs' main scores, and a mean over tasks appears only once all of their
+seeds have finished. Errors of numbers have their task's own unit, so they are never averaged over
+tasks. Warnings mark a winner at the edge of its grid, and a seed that lies over 3 points from the
+others and fails Grubbs's test; such a seed is kept. Published figures appear, marked, only for
+official splits with `vit_b16_in21k` at 224 px.
+"""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,9 @@
-"""`suite.reuse`: finished runs of other suites, copied in place of training them again."""
+"""`suite.reuse`: finished runs of other suites, copied in place of training them again.
+
+A run is copied wherever the settings come to the same, whatever the arms are called, and its
+`result.json` says where from. One that `tuned` sizes, or with `train.init_from` or
+`data.other_tests`, is never copied.
+"""
 
 import json
 import shutil

@@ -106,7 +106,7 @@ class LabelScores(Scores):
 
     @property
     def why_unscored(self) -> str:
-        return "None has a label, and average precision takes one." * (not len(self.present))
+        return "None has a label, and average precision needs one." * (not len(self.present))
 
     def about(self, names: Sequence[str]) -> dict[str, Any]:
         return {"classes": [names[label] for label in self.present]}

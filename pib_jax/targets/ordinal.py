@@ -60,7 +60,7 @@ class GradeScores(ClassScores):
 
     @property
     def why_unscored(self) -> str:
-        return "They all have one grade, and kappa takes two." * (not np.ptp(self.labels))
+        return "They all have one grade, and kappa needs two." * (not np.ptp(self.labels))
 
     def against(self, rival: Any) -> Paired:
         return Scores.against(self, rival)

@@ -107,7 +107,7 @@ def test_bad_requests_are_refused(audited, vit, tmp_path, refused):
     one_class = toys.write_folders(tmp_path / "photos", {"a": 3})
     assert "one class only" in refused(*deep(one_class, vit, tmp_path / "out"))
     assert "one group" in refused(
-        *deep(audited / "photos", vit, tmp_path / "out"), "--group=png", "--val-fraction=0"
+        *deep(audited / "photos", vit, tmp_path / "out"), "--group=png", "--val_fraction=0"
     )
 
 

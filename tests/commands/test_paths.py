@@ -48,9 +48,9 @@ def leaves_nothing(tmp_path, monkeypatch):
         "diagnose {run} --output={url}",
         "diagnose {run} {url} --output=out",
         "check {url}",
-        "prepare vtab --dry-run --root={url}",
-        "prepare vtab --dry-run --copy-to={url}",
-        "prepare vtab --dry-run --manual-dir={url}",
+        "prepare vtab --dry_run --root={url}",
+        "prepare vtab --dry_run --copy_to={url}",
+        "prepare vtab --dry_run --manual_dir={url}",
         "speed --output={url}",
     ],
 )

@@ -8,6 +8,7 @@ import re
 import pytest
 import toys
 
+from pib_jax.commands.parser import parse
 from pib_jax.config.keys import KEYS, SUITE_KEYS, check_setting
 from pib_jax.main import main
 
@@ -22,7 +23,16 @@ def released(request):
 def test_flags(released, capsys):
     for command, flags in released["flags"].items():
         assert main([command, "--help"]) == 0
-        assert set(flags) <= set(re.findall(r"--[\w-]+", capsys.readouterr().out)), command
+        shown = set(re.findall(r"--[\w-]+", capsys.readouterr().out))
+        assert {f"--{flag[2:].replace('-', '_')}" for flag in flags} <= shown, command
+        assert not [flag for flag in shown if "-" in flag[2:]], command
+
+
+def test_a_flag_may_have_hyphens_and_its_value_keeps_them():
+    args = parse(["prepare", "--dry-run", "--copy-to=a-b", "--manual-dir", "c-d", "--", "--e-f"])
+    assert args.dry_run and args.names == ["--e-f"]
+    assert (str(args.copy_to), str(args.manual_dir)) == ("a-b", "c-d")
+    assert vars(parse(["check", "x", "--label-column=a-b"]))["data.label_column"] == "a-b"
 
 
 def test_calls_take_the_same_arguments_in_the_same_places(released):

@@ -2,21 +2,22 @@
 
 import dataclasses
 import json
+import runpy
 import subprocess
 import sys
 
 import pytest
 import toys
 
-from pib_jax.commands import keys
 from pib_jax.config import default_config
 from pib_jax.config.build import flatten
 from pib_jax.config.files import parse_overrides, read_config
-from pib_jax.config.keys import KEYS
+from pib_jax.config.keys import COMMON, KEYS, SUITE_KEYS
 from pib_jax.config.presets import METHODS
 from pib_jax.data.benchmarks.tasks import BENCHMARKS
 from pib_jax.main import main
 from pib_jax.pipeline.request import default_workdir, run_config
+from pib_jax.suite.planning import make_plan
 
 
 def resolved(spec, **settings):
@@ -195,8 +196,16 @@ def test_help_and_config_errors_load_no_heavy_package():
     subprocess.run([sys.executable, "-c", code], cwd=toys.ROOT, check=True, capture_output=True)
 
 
-def test_the_docs_list_every_key_as_it_is():
-    listed = (toys.ROOT / "docs" / "config.md").read_text(encoding="utf-8")
-    extended = ("`peft.gain.", "`loss.weights.token_spread`")  # test_extend adds these.
-    for line in keys.table().splitlines():
-        assert line in listed or any(name in line for name in extended), "Paste in `pib keys`."
+def test_keys_lists_each_once_and_the_common_ones_first(capsys):
+    assert main(["keys"]) == 0
+    names = [line.split("`")[1] for line in capsys.readouterr().out.splitlines()[2:]]
+    assert names[:12] == [*COMMON] and sorted(names) == sorted(KEYS | SUITE_KEYS)
+
+
+def test_every_stage_of_the_study_makes_a_plan():
+    arms = {}
+    for stage in runpy.run_path(str(toys.ROOT / "configs" / "study.py"))["STAGES"]:
+        plan = make_plan(read_config(f"study:{stage}", ["--config.suite.tasks=synthetic/count"]))
+        assert plan.scored_split == ("test" if stage in ("final", "long") else "val")
+        for name, arm in plan.arms.items():
+            assert arms.setdefault(name, arm) == arm  # The rows know an arm by its name alone.

@@ -77,7 +77,7 @@ def test_advice_quotes_the_users_path(tmp_path, caplog):
 
 
 def test_prepare_says_first_what_it_would_fetch(tmp_path, capsys):
-    run(prepare, "vtab", "fgvc/nabirds", "--dry-run", "--root", tmp_path / "new")
+    run(prepare, "vtab", "fgvc/nabirds", "--dry_run", "--root", tmp_path / "new")
     plan = " ".join(capsys.readouterr().out.split())
     assert "vtab/eurosat eurosat/rgb:2.0.0, 94.3 MB" in plan
     assert "vtab/clevr_dist shares clevr:3.1.0" in plan
@@ -90,7 +90,7 @@ def test_prepare_says_first_what_it_would_fetch(tmp_path, capsys):
 @pytest.mark.parametrize("name", ["cub", "svhn"])
 def test_a_copy_is_lossless_and_serves_as_a_root(tmp_path, capsys, name):
     source, _, _ = miniatures.write(name, tmp_path / "root")
-    arguments = (source, "--root", tmp_path / "root", "--copy-to", tmp_path / "travel")
+    arguments = (source, "--root", tmp_path / "root", "--copy_to", tmp_path / "travel")
     run(prepare, *arguments)
     (copy,) = (tmp_path / "travel").iterdir()
     original, copied = (open_dataset(source, root=str(tmp_path / r)) for r in ("root", "travel"))

@@ -91,7 +91,7 @@ def test_a_model_answers_for_each_frame_of_a_camera(finished_run, toy_settings):
         ([1, 2, 1, 10**5000], "Label 3 is over 1,000 characters"),
         ([1, 2, 1, "9" * 5000], "Label 3 is over 1,000 characters"),
         ([1, 2, None, 2], "Label 2 is None"),
-        ([["a"], "b", ["a"], []], "Label 1 is no list"),
+        ([["a"], "b", ["a"], []], "Label 1 is not a list"),
         ([1.5, 2.5, float("nan"), 1.5], "Label 2 is nan"),
         (np.full((4, 2), 2), "a row of 0, 1 and NaN"),
     ],

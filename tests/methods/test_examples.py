@@ -29,6 +29,7 @@ from pib_jax.train import stacks
 from pib_jax.train.step import model_weights
 
 EXAMPLES = sorted((toys.ROOT / "docs" / "examples").glob("*.py"))
+EXAMPLES.remove(toys.ROOT / "docs" / "examples" / "hooks.py")  # It is no published method.
 SEVEN = {
     **{name: {"method": name} for name in ("dora", "convpass", "fact", "image_prompts")},
     **{name: {"method": "pib_routed", "train.rules": name} for name in ("spt", "mixup", "ema")},

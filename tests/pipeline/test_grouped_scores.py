@@ -84,7 +84,7 @@ def test_check_lists_the_images_as_a_run_would(toy_settings, tmp_path):
     (photos / "unlabelled").mkdir()
     shots.scene(99).save(photos / "unlabelled/new.png")
     for _ in range(2):  # Its own table is no table of labels.
-        assert main(["check", str(photos), "--split-seed=3", f"--output={photos}"]) == 0
+        assert main(["check", str(photos), "--split_seed=3", f"--output={photos}"]) == 0
     train(
         toy_settings, photos, tmp_path / "run", **{"data.split_seed": 3, "data.cross_validate": 5}
     )
@@ -99,7 +99,7 @@ def test_check_lists_the_images_as_a_run_would(toy_settings, tmp_path):
     assert (left_out["path"], left_out["label"]) == ("unlabelled/new.png", "")
     assert "unlabelled" in left_out["left_out"]
     # It is a table that trains, from any folder, on the same split.
-    assert main(["check", str(photos), "--split-seed=3", f"--output={tmp_path / 'out'}"]) == 0
+    assert main(["check", str(photos), "--split_seed=3", f"--output={tmp_path / 'out'}"]) == 0
     again = open_dataset(str(tmp_path / "out/images.csv"), val_fraction=0)
     assert again.fingerprint == toys.result(tmp_path / "run")["data"]["fingerprint"]
 

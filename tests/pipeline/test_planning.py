@@ -88,7 +88,7 @@ def test_a_time_that_cannot_be_kept_is_told_once_and_first(open_run, tmp_path, c
     caplog.set_level(logging.INFO, "pib_jax")
     source = open_run.pop("data.source")
     pib_jax.fit(source, workdir=tmp_path, **open_run, minutes=0.01, cross_validate=0)
-    (told,) = (n for n, line in enumerate(caplog.messages) if "is too little here" in line)
+    (told,) = (n for n, line in enumerate(caplog.messages) if "is too short here" in line)
     assert not any("A linear probe" in m or "Training has" in m for m in caplog.messages[:told])
     assert RunFolder(tmp_path).settings()["train.steps"] == LEAST_STEPS
     assert toys.history(tmp_path)[-1]["step"] == LEAST_STEPS

@@ -15,7 +15,7 @@ from pib_jax.main import main
 from pib_jax.suite import by_task
 from pib_jax.suite.folder import SuiteFolder
 
-(APPENDIX,) = re.findall(r"```csv\n(.*?)```", (toys.ROOT / "docs/suites.md").read_text(), re.S)
+(APPENDIX,) = re.findall(r"```csv.*?\n(.*?)```", (toys.ROOT / "docs/vtab.md").read_text(), re.S)
 ROWS = {
     "dtd": {"train.learning_rate": 0.003, "train.weight_decay": 0.01, "model.prompt_length": 10},
     "EuroSAT": {

@@ -1,7 +1,6 @@
-"""A head and training rules of the user's own, as docs/extending.md has them."""
+"""A head and training rules of the user's own, as docs/examples/hooks.py has them."""
 
 import dataclasses
-import re
 
 import jax
 import numpy as np
@@ -17,8 +16,7 @@ from pib_jax.main import main
 
 @pytest.fixture(autouse=True)
 def documented():
-    page = (toys.ROOT / "docs" / "extending.md").read_text("utf-8")
-    exec("".join(re.findall(r"```python\n(.*?)```", page, re.S)), {"__name__": __name__})
+    extend.load(toys.ROOT / "docs" / "examples" / "hooks.py")
 
 
 def features_of(rig, batch):

@@ -64,7 +64,7 @@ def manual_folder(folder: Path, manual_dir: Path | None = None) -> Path:
 
 
 def prepare_command(source: str, folder: Path, manual_dir: Path | None = None) -> str:
-    manual = [f"--manual-dir={manual_dir}"] if manual_dir else []
+    manual = [f"--manual_dir={manual_dir}"] if manual_dir else []
     return shlex.join(["pib", "prepare", source, f"--root={folder}", *manual])
 
 
@@ -120,7 +120,7 @@ def build(name: str, folder: Path, source: str, manual_dir: Path | None = None) 
             f"Could not build {source}: {_first_line(error)} {steps}".rstrip(),
             *([f"You can also put these files in {by_hand} yourself:", *files] if files else []),
             f"Check the network and the disk space, then run: {again}",
-            "Without a network, run that elsewhere with --copy-to=DIR, bring DIR here, and set "
+            "Without a network, run that elsewhere with --copy_to=DIR, bring DIR here, and set "
             "data.root to it.",
         ]
         raise UserError("\n".join(lines)) from None

@@ -1,4 +1,14 @@
-"""Finds a benchmark task or a TFDS data set under `data.root`, in whichever form it lies there."""
+"""Finds a benchmark task or a TFDS data set under `data.root`, in whichever form it lies there.
+
+Benchmark data lies under `data.root`, by default `$TFDS_DATA_DIR` or `~/tensorflow_datasets`. A
+task that is not there is built on first use. Existing TFDS builds are read as they are, as TFRecord
+or ArrayRecord, if they have the same major version. A task whose split sizes differ from the
+official ones is marked unofficial.
+
+The `vtab-1k` folder release is found there too. It saved every image again as JPEG, and its users
+report CIFAR-100 about ten points lower. A run on it warns and records the variant `vtab-1k-jpeg`,
+and a suite never mixes it with the original pixels.
+"""
 
 import dataclasses
 import functools

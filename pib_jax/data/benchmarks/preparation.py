@@ -35,7 +35,7 @@ def expand(names: Iterable[str]) -> list[str]:
 
 def check_copyable(sources: Iterable[str]) -> None:
     if others := [source for source in sources if source not in TASKS]:
-        raise UserError(f"--copy-to is for benchmark tasks. For {others[0]}, copy its TFDS folder.")
+        raise UserError(f"--copy_to is for benchmark tasks. For {others[0]}, copy its TFDS folder.")
 
 
 def missing(sources: Iterable[str], root: str = "") -> dict[str, str]:

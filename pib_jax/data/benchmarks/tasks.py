@@ -29,7 +29,13 @@ def _closest_vehicle(record: Features) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class VtabTask:
-    """One task, as google-research/task_adaptation defines it."""
+    """One task, as google-research/task_adaptation defines it.
+
+    The slices and label rules are those of Zhai et al. (2019). Each task has 800 training and 200
+    validation images. Caltech101 can differ between machines, because its builder draws from
+    unsorted directory listings, so compare the fingerprints. For `oxford_iiit_pet`, version 3 is
+    accepted too.
+    """
 
     group: str
     builder: str  # TFDS name, config and pinned version.
@@ -92,7 +98,17 @@ VTAB: dict[str, VtabTask] = {
 
 @dataclasses.dataclass(frozen=True)
 class FullTask:
-    """A whole data set of FGVC or HTA, split as the PIB authors split it."""
+    """A whole data set of FGVC or HTA, split as the PIB authors split it.
+
+    Unpack the official archive under `data.root`, or let TFDS build the set. If the folder holds
+    VPT's three JSON files, they decide the splits. The test set is always the official one.
+    Validation sets are cut by the PIB authors' rules and seed, but have not been compared with
+    their lists. Their transform is `data.augment=crop`.
+
+    TFDS gives the same cut as the archive, with two exceptions. Food-101's records keep no order,
+    so from TFDS it is marked unofficial. For Dogs, the cut agrees only if the archive numbers the
+    breeds by folder name.
+    """
 
     num_classes: int
     sizes: tuple[int, int]  # Of train and val together, and of test.

@@ -1,4 +1,10 @@
-"""Finds the near-copies in a data set: sketches propose pairs, and the pixels confirm them."""
+"""Finds the near-copies in a data set: sketches propose pairs, and the pixels confirm them.
+
+Copies are found after recompression, a change of brightness, shifts of up to about a tenth of a
+side, and crops that keep about three quarters. Quarter turns and mirrors are found within a class,
+and turns by other angles are not. Each image is compared with the 10,000 before it and after it.
+`data.near_copies=False` finds only exact copies.
+"""
 
 import functools
 import itertools

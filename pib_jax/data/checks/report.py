@@ -154,7 +154,7 @@ def _losses(inventory: Inventory | None, shown: int | None) -> list[str]:
 def _warnings(found: Inspection) -> list[str]:
     shared_with_training = [
         f"{int(shared.sum()):,} of the {len(shared):,} {split} images {what}, such as "
-        f"{found.dataset.rows[split]['path'][shared.argmax()]}. The leading score leaves them out."
+        f"{found.dataset.rows[split]['path'][shared.argmax()]}. The main score leaves them out."
         for split in ("val", "test")
         for what, shared in overlaps(found.dataset, split).items()
     ]
@@ -194,7 +194,7 @@ def _usual_group(dataset: Dataset) -> str:
     groups = sorted((rows for rows in members(table["group"]) if len(rows) > 1), key=len)
     paths = dataset.relative_paths(table[groups[len(groups) // 2]])
     more = f" and {len(paths) - 3:,} more" * (len(paths) > 3)
-    return f"The largest has {len(groups[-1]):,}. A usual one is {', '.join(paths[:3])}{more}."
+    return f"The largest has {len(groups[-1]):,}. A typical one is {', '.join(paths[:3])}{more}."
 
 
 def _folds(dataset: Dataset) -> str:

@@ -29,7 +29,7 @@ _SHIFTED = np.exp(
     * np.outer(np.arange(-_MOST_SHIFT, _MOST_SHIFT + 1), np.arange(-_ALIGNED, _ALIGNED + 1))
 ).astype(np.complex64)
 _FINE, _COARSE, _TILE, _MARGIN = 1.0, 1.5, 8, 2  # In pixels of a thumbnail.
-# These were set on the training images of two data sets; docs/checking.md has the outcome.
+# These were set on the training images of two data sets. measure_checks.py tries them.
 _LEAST_PEAK = 0.18
 _NOISE, _FAINT = 0.2, 0.01  # Variances of a tile's detail, in grey levels squared.
 _MOST_TILES, _EVERY_TILE, _BEYOND_DOUBT = 0.35, 0.6, 0.85  # Correlations.

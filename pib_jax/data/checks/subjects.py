@@ -1,6 +1,19 @@
 """Groups that nobody declared. Any clue may give them, if they are many and small.
 
-Inferred groups never cost a run its test score. Where they would, a caution says so instead.
+Groups are inferred from a column whose values repeat within classes, a folder level, a part of the
+file names, or a burst of similar photos. They must be many and small, so that a camera or a site is
+not taken for a subject: at least eight values repeat, and a typical group has at most 30 images. A
+word such as `patient` or `video` lifts the limit on size, and one such as `camera` rules the values
+out.
+
+Inferred groups never cost a run its test score. Where they would, the images are split anyway, and
+a caution stands beside the score. An inferred group of over eight times the usual size always
+trains. Declared groups and copies are never split, and with fewer than four groups in each of two
+classes there is no test score.
+
+In `data.group`, a column or a pattern replaces the inference. A pattern must match every image's
+path below the data's folder. A CSV file with `path` and `group` adds to the inference, and `none`
+keeps only copies together.
 """
 
 import dataclasses

@@ -99,7 +99,9 @@ def _lists_as_sets(labels: Sequence[Any]) -> tuple[list[str], tuple[str, ...]]:
         for place, label in enumerate(labels)
     ]
     if None in sets:
-        raise UserError(f"Label {sets.index(None)} is no list, and others are. Give each a list.")
+        raise UserError(
+            f"Label {sets.index(None)} is not a list, and others are. Give each a list."
+        )
     if not (names := natural_order(name for one in sets for name in one or ())):
         raise UserError("Every list of labels is empty.")
     return [label_sets.as_text(dict.fromkeys(one or (), True)) for one in sets], names

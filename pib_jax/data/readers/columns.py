@@ -1,4 +1,25 @@
-"""What a table's columns mean: by the user's word, by their names, or else by their content."""
+"""What a table's columns mean: by the user's word, by their names, or else by their content.
+
+```csv
+path,label,split
+images/1.jpg,cat,train
+images/2.jpg,dog,test
+```
+
+- The image's column has a header such as `path`, `file`, `filename` or `image`, or is the one
+  column whose cells name images. `data.path_column` names another.
+- The label's column has a header such as `label`, `class`, `category` or `target`. There may also
+  be a column of 0 and 1 for each class. `data.label_column` names another, and without a header
+  `data.label_column=2` is the second column.
+- The split's column has a header such as `split` or `is_valid`. Without one, the split is that in
+  the table's name, its folder's name or the images' folders. `data.split_column` names another, or
+  `none`.
+- The group's column has a header such as `group`, `patient_id` or `video_id`, in any table of the
+  folder. `data.group` names another, or `none`.
+
+Columns may come in any order and letter case, and others are ignored. Bare `path,label` rows need
+no header.
+"""
 
 import collections
 import dataclasses

@@ -1,4 +1,25 @@
-"""Which of a folder's tables give its labels or its groups, and why each other one does not."""
+"""Which of a folder's tables give its labels or its groups, and why each other one does not.
+
+Give a table itself, or its folder. In a folder, tables are looked for at the top, and then up to
+two levels down. So these layouts open as they were downloaded:
+
+- Kaggle: `train_labels.csv` with ids, and the images in `train_images/`.
+- Hugging Face: `train/metadata.csv` or `.jsonl`, or Parquet files that hold the images.
+- Roboflow: `train/_classes.csv`, with a column of 0 and 1 for each class.
+- Label Studio: its CSV, JSON or JSON-MIN export of choices.
+- CVAT: "CVAT for images" XML. The labels are the tags, and also the shapes' labels if some image
+  has only shapes. Subsets such as `Train` and `Test` are the splits.
+- COCO: a JSON file for each split, or one for all. The labels are the annotations' categories.
+- fastai: a column `is_valid`.
+
+They are tested on files written in those forms, not on downloads. In the files of Label Studio,
+CVAT and COCO, an image without a label is left out and counted. So if no annotation means a good
+part, tag those images too.
+
+A table beside class folders gives the labels. If it contradicts the folders, the run stops until
+`data.label_column` names the column, or is `folders`. Of two tables that differ for one split, give
+one by itself, or leave one out with `data.exclude`.
+"""
 
 import contextlib
 import os

@@ -1,4 +1,24 @@
-"""One folder per class, with or without `train`, `val` and `test` folders above them."""
+"""One folder per class, with or without `train`, `val` and `test` folders above them.
+
+```text
+photos/cat/1.jpg          photos/train/cat/1.jpg
+photos/dog/2.jpg    or    photos/val/cat/2.jpg
+                          photos/test/dog/3.jpg
+```
+
+- A split's folder is named `train` or `training`; `val`, `valid`, `validation` or `dev`; or `test`
+  or `testing`, in any letter case. The name may have more words, as in `training_set`, and the
+  folder may be doubled, as in `seg_train/seg_train/`.
+- A class's images may lie in subfolders. Numbered classes sort by value, and `Oak` and `oak` are
+  one class. Every class must have a folder in `train`.
+- Links are followed, but not to a folder above them. Folders more than 64 levels deep are refused,
+  and so are links that reach one folder in more than 16 ways.
+
+The run stops if the folders do not look like classes: they have names such as `images_part_1`, they
+all hold the same named subfolders, or one looks like a data set itself. If they are the classes
+after all, set `data.label_column=folders`. Pascal VOC's and LabelMe's annotation files are not
+read.
+"""
 
 import dataclasses
 import os
@@ -149,7 +169,7 @@ def refuse_dangling_links(folder: Folder) -> None:
     for path in folder.files if folder.folders else ():
         if not re.search(r"\.\w{1,7}$", path) and not os.path.exists(path):  # noqa: PTH110
             raise UserError(
-                f"{path} is a link that leads nowhere. Mend it or remove it, or leave it out with "
+                f"{path} is a link that leads nowhere. Repair or remove it, or leave it out with "
                 "data.exclude."
             )
 

@@ -49,7 +49,7 @@ def _by_pattern(listing: Listing) -> list[str]:
         if reading.optional:
             return ""
         raise UserError(
-            f"data.group={reading.group} is no column, and as a regular expression it does not "
+            f"data.group={reading.group} is not a column, and as a regular expression it does not "
             f"match {path}. For names such as part7_shot2.jpg, write '(part\\d+)_'."
         )
 

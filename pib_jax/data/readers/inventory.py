@@ -1,4 +1,19 @@
-"""Every file in a data set's folder: it was used, or left out for a reason."""
+"""Every file in a data set's folder: it was used, or left out for a reason.
+
+Three kinds of file are left out and counted, with no setting:
+
+- Masks. The name must suggest one, as with `x.png` beside `x.jpg` or a word such as `mask` or `gt`,
+  and the pixels must be plain areas.
+- Unlabelled images, by a label or folder such as `unlabeled`, `no_label` or `to_sort`. `unknown`
+  and `other` are classes.
+- pib_jax's own output. A table of predictions counts as yours once you have edited it, and a table
+  that you give by its own path is always read.
+
+Where the evidence conflicts, the run stops and names a file. `data.exclude=old,*_thumb.jpg` leaves
+out files, folders and table rows. A pattern matches any one name, or a path from the top, in any
+letter case. One that starts with `!` keeps files instead: `data.exclude='!no_label'` keeps that
+class, and `'!*'` keeps everything.
+"""
 
 # This runs once per file, where strings are several times quicker than pathlib.
 # ruff: noqa: PTH110, PTH112, PTH114, PTH118, PTH119, PTH122

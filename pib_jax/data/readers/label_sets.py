@@ -1,7 +1,21 @@
 """Any number of labels for an image: from lists in a cell, or from a row for each label.
 
-A set is kept as text that a table may hold too: `miner; rust`, or `(none)`. `?rust` says that
-nobody knows whether the image has that label.
+A table gives several labels in any of these forms:
+
+- A column for each label. Marks are 1 and 0, true and false, yes and no, Y and N, or `x`. Beside
+  other columns, name them, as in `data.label_column=miner,rust,phoma`.
+- A list in a cell, with `;`, `|` or `,` between the names, or as `["miner", "rust"]`. Spaces work
+  too, if many different lists share few words.
+- A row for each label. If 2% of the images or fewer are repeated, the run takes that for a mistake
+  and stops.
+
+An image without a label is a row of zeros, or `(none)` in a list. An unknown label is `?`, `NA` or
+`-1` in a column, or `?rust` in a list. An empty cell is unknown if the table has any zeros. If it
+has none, then `-1`, a dash or else the empty cell means absent. In other data that you score, a
+label without a column is unknown.
+
+If all but 2% of the rows have exactly one mark, the columns are read as classes. Set
+`data.target=multilabel` if they are not.
 """
 
 import ast

@@ -1,4 +1,13 @@
-"""A list of paths and labels for each split: as text, such as `train800.txt`, or as JSON."""
+"""A list of paths and labels for each split: as text, such as `train800.txt`, or as JSON.
+
+The folder holds `train800.txt`, `val200.txt`, `test.txt` and optionally `train800val200.txt`; or
+`train.txt`, `val.txt` and `test.txt`. Only the training list is required. A line is a path, a space
+and a label, as in `images/Forest_687.jpg 1`. In an optional `classes.txt`, line n (from 0) names
+label n, and the number of lines is the number of classes.
+
+VPT's `train.json`, `val.json` and `test.json` each map paths to class ids. The ids are numbered
+across all three files, so a split that lacks a class keeps its labels.
+"""
 
 import dataclasses
 import itertools

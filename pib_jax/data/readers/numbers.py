@@ -1,4 +1,14 @@
-"""A column of measurements as people write them: with a unit, a decimal comma, or thousands."""
+"""A column of measurements as people write them: with a unit, a decimal comma, or thousands.
+
+The column has a header such as `label` or `target`, is named by `data.label_column`, or is the only
+column of numbers. It is read as a measurement if it has ten or more different values, and also has
+decimals, or a header such as `age`, or whole numbers that leave gaps and seldom repeat. Other
+numbers are classes until you set `data.target`.
+
+A unit, a currency sign, a decimal comma and thousands separators are read if the whole column
+agrees. Mixed units, or `1.250` beside `950`, stop the run. Other data that a model is scored on
+must have the same unit.
+"""
 
 import re
 import unicodedata

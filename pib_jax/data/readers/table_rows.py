@@ -1,4 +1,18 @@
-"""From a table's lines to rows of an image and its label."""
+"""From a table's lines to rows of an image and its label.
+
+- Titles above the header, empty rows, repeated headers and comments that start with `#` are
+  skipped. So are totals and notes, with a warning. A repeated row counts once.
+- A path is absolute, or relative to the table or to an `images` folder beside it. Backslashes and
+  another letter case work. If most paths lead nowhere, the images are found by name anywhere under
+  the folder, with or without the extension and leading zeros.
+- A label is a name of up to 1,000 characters, or a number. `7`, `07` and `7.0` are one class. So
+  are `Cat` and `cat`, except in names of one or two letters and in symbols.
+
+These mistakes stop the run, and the error names the file and the line: an empty label, or a mark
+such as `N/A` or `#REF!`; two labels for one image where nearly all others have one; a name that
+fits two images; more cells than the header has; an unclosed quote; and a class that appears only
+outside `train`.
+"""
 
 import collections
 import itertools

@@ -1,4 +1,18 @@
-"""A file's tables as text: from CSV, a workbook, JSON, Parquet or an annotation file."""
+"""A file's tables as text: from CSV, a workbook, JSON, Parquet or an annotation file.
+
+A table is a CSV, TSV, JSON Lines, JSON or Parquet file, a workbook, or a `.txt` file with a header.
+Text may be up to 256 MB. Parquet has no limit, and any images in it are copied once to
+`$PIB_CACHE_DIR/parquet`.
+
+- The encoding is UTF-8, UTF-16 or UTF-32, or Windows-1252 if the labels are plain Western European
+  words. Any other is refused, since a few short names do not show which it is.
+- The delimiter is a comma, semicolon, tab or `|`, or spaces that align the columns. Quotes may be
+  double, single or curly. A spreadsheet's apostrophe, as in `'007`, is dropped.
+- Workbooks are `.xlsx`, `.xlsm`, `.xlsb`, `.xls` or `.ods`; only the first and the last are tested.
+  All visible sheets that list images are joined, and sheets with names such as `Training set` or
+  `test` are splits. A formula gives its saved value. A cell that is merged downwards counts for
+  each row, except in `.ods`.
+"""
 
 import dataclasses
 import json
@@ -89,7 +103,9 @@ def _json_table(path: Path, text: str, guessed: bool) -> Table:
     records = [(n, record) for n, value in values for record in _records(path, n, value)]
     header = list(dict.fromkeys(name for _, record in records for name in record))
     if len(header) > _MOST_COLUMNS:
-        raise UserError(f"{path} has over {_MOST_COLUMNS:,} columns, so it is no list of images.")
+        raise UserError(
+            f"{path} has over {_MOST_COLUMNS:,} columns, so it is not a list of images."
+        )
     lines = [Line(n, [as_text(record.get(name)) for name in header]) for n, record in records]
     return Table(path, header, lines, guessed=guessed)
 

@@ -31,7 +31,9 @@ def read_sheets(path: Path) -> dict[str, list[Line]]:
     except calamine.PasswordError:
         raise UserError(f"{path} has a password. Save it without one.") from None
     except (calamine.CalamineError, OSError) as error:
-        raise UserError(f"{path} is damaged, or is no workbook ({error}). Save it again.") from None
+        raise UserError(
+            f"{path} is damaged, or is not a workbook ({error}). Save it again."
+        ) from None
     if not any(sheets.values()):
         raise UserError(f"{path} is empty.")
     return {name: lines for name, lines in sheets.items() if lines}

@@ -1,6 +1,9 @@
 """The arithmetic of a block. `Kernels` is the one interface through which a model computes.
 
 Each fast kernel lies beside its reference: plain JAX, which `jax.jvp` also takes.
+
+On a CPU the frozen products take two thirds of a step, at PyTorch's rate. These did not speed them
+up: int8 with its rounding, transposed weights, oneDNN's kernels, and smaller blocks of rows.
 """
 
 import dataclasses

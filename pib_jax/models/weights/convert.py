@@ -1,4 +1,20 @@
-"""Recognises a checkpoint's layout from its keys, converts it once, and keeps the result."""
+"""Recognises a checkpoint's layout from its keys, converts it once, and keeps the result.
+
+The layouts are those of transformers; timm's ViT, DINOv2 and Swin; the official `.pth` files of
+MAE, MoCo v3 and Swin; and Google's `.npz`. A `.pth` file is read without running anything that its
+pickle names. A missing, extra or misshapen tensor is an error. Distillation tokens, Swin version 2,
+unmerged peft adapters and timm ViTs that pool their patches are refused.
+
+The LayerNorm epsilon, the activation and the pixel statistics come from the checkpoint, and a run
+warns wherever it has to guess. A bare file takes the statistics of its layout's family, or else
+needs `model.pixel_mean` and `model.pixel_std`. Its attention heads are taken to be 64 wide, unless
+`model.heads` is set. Google's `.npz` runs with the exact GELU, as in timm and VPT. Hugging Face's
+ViT has an epsilon of 1e-12, where timm's copy of the same weights, which the PIB authors use, has
+1e-6.
+
+The converted copy lies in `backbones/` under `$PIB_CACHE_DIR`, and may be deleted at any time. A
+run refuses to open on any other weights than its own.
+"""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,10 @@
-"""The ViT families that transformers writes: a row and a name map for each. Imports no JAX."""
+"""The ViT families that transformers writes: a row and a name map for each. Imports no JAX.
+
+Any Hub model of these types loads: `vit`, `vit_mae`, `vit_msn`, `dinov2`, `dinov2_with_registers`,
+`dinov3_vit`, `clip`, `siglip` (with SigLIP 2 at a fixed size) and `swin`. Any other is refused
+before its weights download. CLIP gives its class token before the projection. DINOv3's random
+rescaling of positions in training is left out.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple

@@ -1,4 +1,12 @@
-"""From a short name, a Hub id or a path to files on this machine. Imports no JAX."""
+"""From a short name, a Hub id or a path to files on this machine. Imports no JAX.
+
+`model.backbone` takes a short name, a Hugging Face Hub id (`OWNER/NAME` or `OWNER/NAME@REVISION`),
+or a local folder or file. None needs PyTorch. MoCo v3 is not on the Hub, so its error gives the
+command that fetches the authors' file.
+
+A ViT takes any image size that is a multiple of its patch. Swin takes only squares that divide into
+whole windows, and the error lists the nearest sizes.
+"""
 
 import contextlib
 import os

@@ -136,7 +136,7 @@ def test_the_split_column_is_found_by_name_or_by_content(folder, header):
             "path,label,split\nimg/a.png,cat,train\nimg/b c.png,cats,test\n",
             "line 3.*'cats'. Did you mean 'cat'",
         ),
-        (b"PK\x03\x04", "damaged, or is no workbook"),
+        (b"PK\x03\x04", "damaged, or is not a workbook"),
         (b"\xef\xbb\xbfpath,label\nimg/a.png,cat\nb.png,\x81\n", "line 3.*UTF-8"),
     ],
 )
