@@ -52,7 +52,7 @@ def test_every_page_and_picture_is_reached():
 def test_the_keys_flags_and_files_in_the_guides_exist():
     text = "".join(page.read_text("utf-8") for page in GUIDES)
     named = set(re.findall(r"(?:`|--config\.)((?:data|model|train|loss|suite)\.[\w.]+)", text))
-    assert named - {*KEYS, *SUITE_KEYS} <= {"model.json"}
+    assert named - {*KEYS, *SUITE_KEYS} <= {"model.json", "train.minute"}  # A typo, on purpose.
     (commands,) = (one.choices for one in build()._actions if isinstance(one.choices, dict))
     flags = {flag for command in commands.values() for flag in command._option_string_actions}
     assert set(re.findall(r"`(--[\w-]+)", text)) - flags <= {"--preload", "--check", "--quick"}
