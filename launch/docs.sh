@@ -10,4 +10,5 @@ cd "$ROOT"
 [ -n "${CI:-}" ] || "$VENV/bin/python" launch/reference.py # In CI, a test checks it as it is.
 rm -rf build/manual && mkdir -p build/manual
 cp -r docs launch/site/zensical.toml build/manual # Zensical wants the pages below its config.
+cp launch/site/extra.css build/manual/docs
 PYTHONPATH=launch/site "$VENV/bin/zensical" build --strict --config-file build/manual/zensical.toml

@@ -113,7 +113,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     if hasattr(args, "overrides"):
         args.overrides = rest
     elif rest:
-        raise UserError(f"Unexpected argument {rest[0]!r}. See `pib {args.command} --help`.")
+        hint = "Put a path with spaces in quotes. " * (not rest[0].startswith("-"))
+        raise UserError(f"Unexpected argument {rest[0]!r}. {hint}See `pib {args.command} --help`.")
     return args
 
 

@@ -1,9 +1,10 @@
 """Label images, with a CSV row for each image or group.
 
-The columns are `path`, `label` and its calibrated `confidence`; the runners-up as `label_2`,
-`confidence_2` and so on; and `foreign`, which is `true` for an image unlike the training images.
-For several labels, `label` is a list such as `miner; rust`, and `confidence` is that of the least
-sure decision. For a number, `low` and `high` are the ends of its 90% interval.
+The columns are `path`, `label` and its calibrated `confidence`; the next likeliest classes as
+`label_2`, `confidence_2` and so on; and `foreign`, which is `true` for an image unlike the training
+images. For several labels, `label` is a list such as `miner; rust`, and `confidence` is that of the
+least sure decision. For a number, `low` and `high` are the ends of its 90% interval. Under a
+threshold, `label` need not be the likeliest class.
 
 An unreadable file gets no row, and neither does its group. The other rows are still written, and
 the exit status is 2. A name that a spreadsheet would run as a formula gets a leading apostrophe.

@@ -4,9 +4,12 @@ It prefers images that the model doubts and that resemble many others, above all
 classes (greedy transductive design, Yu et al., 2006). It skips labelled images and copies, and
 picks at most 1,000, from a weighted draw of 3,000.
 
-The folder gets `to_label.html`, `to_label.csv`, and the run's own labels in `labelled.csv` and
-`hard_cases.csv`. Once the new labels are in, train on that folder. An image without a label is left
-out, and a new name adds a class. The new images only train, since hard cases would bias a score.
+The folder gets `to_label.html` and `to_label.csv`, whose `model_guess` is the likeliest class,
+whatever threshold the run has. The run's own labels go in `labelled.csv`, and those of its images
+that only trained and were never scored in `hard_cases.csv`.
+
+Once the new labels are in, train on that folder. An image without a label is left out, and a new
+name adds a class. The new images only train, since hard cases would bias a score.
 """
 
 import argparse

@@ -88,6 +88,13 @@ def run(args: argparse.Namespace) -> None:
         others = other_tests(plan.settings.get("data.other_tests", ()), task)
         for source in (task, *others.values()):
             catalog.locate(source, plan.settings.get("data.root", ""))
+        unset = given.get("recipe", "paper") == "paper" and "data.augment" not in given
+        if unset and Path(task, "train800.txt").is_file():
+            logger.warning(
+                "%s looks like a VTAB-1k task, but as a plain folder it does not get VTAB-1k's "
+                "settings. For those, name it as vtab/TASK, and set data.root to the folder above.",
+                task,
+            )
     sameness.require_same_code(folder, plan)
     sameness.require_same_pixels(folder, plan, cells)
     if args.dry_run:

@@ -22,9 +22,12 @@ validation images, and 45 to promise 5%.
 import argparse
 import dataclasses
 import json
+import logging
 from pathlib import Path
 
 from pib_jax.commands import options
+
+logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -70,3 +73,5 @@ def run(args: argparse.Namespace) -> None:
         rules.require_present(folder)
     _, thresholds = rules.stored(folder, folder.result()["model"]["sha256"])
     print(json.dumps(thresholds) if args.json else in_full(thresholds))
+    if args.recall or args.at or args.miss_cost:
+        logger.info("The run now applies this threshold. An earlier export does not: export again.")

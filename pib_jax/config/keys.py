@@ -505,7 +505,7 @@ SUITE_KEYS: dict[str, Key] = {
     "suite.sweep": Grid("", "One key whose values are all reported, as `KEY=1,2`", key_of=run_key),
     "suite.baseline": Key("", "The method to subtract; by default `vpt`, or the first"),
     "suite.names": TableKey(
-        "", "How `paper.tex` and the figures name methods and tasks, as `vpt=VPT; mine=Ours`"
+        "", "How `paper.tex` and a suite's plots name methods and tasks, as `vpt=VPT; mine=Ours`"
     ),
     "suite.label": Key("results", "The LaTeX label of the tables in `paper.tex`, after `tab:`"),
     "suite.executor": Key(

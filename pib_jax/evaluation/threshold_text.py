@@ -71,7 +71,7 @@ def of_trade(trade: Trade) -> tuple[str, list[str], list[list[str]]]:
     )
     rows = []
     for one in trade["promises"]:
-        row = [f"takes {one['lacks']:,} more to catch", "", ""]
+        row = [f"needs {one['lacks']:,} more examples", "", ""]
         if one["cost"] and one["log_odds"] is not None:
             at = _probability(one["log_odds"] * (-1 if trade["all_but"] else 1))
             row = [at, *cells(one["cost"])[:2]]

@@ -31,8 +31,9 @@ def model_card(run: TrainedRun, card: dict[str, Any], files: Collection[str]) ->
         f"# {target.title}: {markdown(data)}",
         f"This model gives an image {target.predicts}: {names}"
         f"{' and more' * (len(classes) > _LISTED_CLASSES)}. It is {markdown(backbone['name'])}"
-        f"{first_blocks(result)} at {size} px, adapted with {markdown(card['method'])} in pib_jax"
-        f"{f' on {images:,} images' if images else ''}. The files hold that backbone, whose "
+        f"{first_blocks(result)} at {size} px, adapted in pib_jax"
+        f"{f' on {images:,} images' if images else ''} (method: {markdown(card['method'])}). "
+        "The files hold that backbone, whose "
         f"licence is {markdown(backbone['licence'])}.",
         "## Scores",
         *_scores(run, card),

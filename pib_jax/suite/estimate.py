@@ -134,10 +134,10 @@ def _hours(trials: list[Trial], executor: Executor) -> str:
     if on_cluster:
         jobs = min(executor.jobs, len({trial.cell for trial in trials}))
         return (
-            f"Forecast: about {hours:,.2f} GPU-hours on H100s, without starting and compiling; "
-            f"at best {hours / (jobs * cards):,.2f} hours in {jobs} job(s) at a time. "
-            f"A real H100 is likely to need {hours * LIKELY[0]:,.2f} to {hours * LIKELY[1]:,.2f}. "
-            "Nothing was timed, and older cards take longer."
+            f"Forecast: H100s are likely to need {hours * LIKELY[0]:,.2f} to "
+            f"{hours * LIKELY[1]:,.2f} GPU-hours, without starting and compiling. The best case is "
+            f"{hours:,.2f} GPU-hours, or {hours / (jobs * cards):,.2f} hours with {jobs} job(s) at "
+            "a time. Nothing was timed, and older cards take longer."
         )
     text = f"About {hours:,.2f} hours on one device of this machine, without compiling."
     if executor.gpus and executor.jobs > 1:

@@ -210,10 +210,20 @@ class Results:
             f"{r['data']['variant']} ({'un' * (not r['data']['official'])}official split)"
             for r in results
         )
+        cells = dict.fromkeys(trial.cell for trial, _ in self.finished())
+        known = [one for one in map(self.settings, cells) if one]
+        prompted = [one for one in known if one["model.prompts"] != "none"]
+        lengths = each(
+            show(s["model.prompt_lengths"] or s["model.prompt_length"]) for s in prompted
+        )
+        augments = each(one["data.augment"] or "auto" for one in known)
+        varied = f"prompts: {lengths}; " * bool(lengths) + f"augmentation: {augments}; " * bool(
+            known
+        )
         return (
             f"Backbone: {each(r['backbone']['name'] + first_blocks(r) for r in results)} at "
             f"{each(r['image_size'] for r in results)} px. "
-            f"Recipe: {each(r['recipe'] for r in results)}; "
+            f"Recipe: {each(r['recipe'] for r in results)}; {varied}"
             f"epochs: {each(r['epochs'] for r in results)}. Data: {each(data)}."
             if results
             else "No final run has finished."

@@ -1,9 +1,9 @@
 """What a suite asks of Slurm, and how it submits its jobs and waits for them.
 
 With `suite.executor=slurm`, each task and method is an array job. A job gets `train.devices` GPUs,
-or one. By default it has 8 cores and 24 GB for each GPU, and four times `data.cache_mb` more; that
-memory is a guess. A default is dropped if `suite.slurm` has a rival option, such as `gres`,
-`cpus_per_gpu` or `mem_per_cpu`.
+or one. By default it has 8 cores and 24 GB for each GPU, and four times `data.cache_mb` more, which
+makes 32 GB for one GPU. That memory is a guess. A default is dropped if `suite.slurm` has a rival
+option, such as `gres`, `cpus_per_gpu` or `mem_per_cpu`.
 
 The command builds any missing data before it submits, so no job downloads. Jobs that ask for GPUs
 are not submitted if the installed JAX is for CPUs only, unless `setup` or `srun_args` may change

@@ -146,6 +146,7 @@ def test_a_bad_setting_is_refused_before_anything_is_written(
         (["--workdir=x"], "--config"),
         (["evalute", "x"], "Did you mean 'evaluate'"),
         (["evaluate", "x", "--config.seed=1"], "Unexpected argument"),
+        (["check", "my", "photos"], "with spaces in quotes"),
         (["evaluate", "/no/such/run"], "is not a run"),
     ],
 )

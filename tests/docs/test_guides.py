@@ -111,6 +111,7 @@ def test_the_readme(desk, capsys):
 
 @pytest.mark.heavy
 def test_the_researchers_guides(desk):
+    toys.write_lists(Path("eurosat"))
     for page in RESEARCHER:
         follow(page)
     for table in ("trial/results.csv", "diagnosis/layers.csv"):

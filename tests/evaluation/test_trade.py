@@ -56,7 +56,7 @@ def test_a_class_alone_shows_the_table_whose_rows_can_be_set_by_hand(own_run, to
     before = model.predict(paths)
     assert main(["threshold", str(own_run), f"--all_but={RED}"]) == 0
     rows = {line[:3]: line.split() for line in capsys.readouterr().out.splitlines()}
-    assert " ".join(rows["90%"]) == "90% takes 14 more to catch"
+    assert " ".join(rows["90%"]) == "90% needs 14 more examples"
     assert pib_jax.load(own_run).predict(paths) == before
     promised = model.threshold(0.7, all_but=RED)["operating_point"]
     by_hand = model.threshold(at=rows["70%"][1], all_but=RED)["operating_point"]
@@ -138,4 +138,4 @@ def test_the_page_shows_the_table(own_run):
     with viewers.browse(own_run / "report.html") as page:
         assert page.get_by_alt_text("Recall against false alarms").count() == 1
         rows = page.locator("table", has_text="Promise").locator("tr").all_inner_texts()
-    assert f"{first['cost']['recall']['percent']:.1f}% (" in rows[1] and "more to catch" in rows[-1]
+    assert f"{first['cost']['recall']['percent']:.1f}% (" in rows[1] and "more examples" in rows[-1]

@@ -31,7 +31,7 @@ def test_the_dry_run_names_the_manual_files_and_the_quick_form_fits_an_hour(tmp_
     assert whole.index("NWPU-RESISC45.rar") < whole.index("570 runs to do") and "all 1,000" in whole
     quick = toys.finish(start(tmp_path, "--quick", "--dry_run"))[0]
     page = (toys.ROOT / "docs/results.md").read_text("utf-8")
-    likely = [text.split("likely to need ")[1].split(". ")[0] for text in (whole, quick)]
+    likely = [text.split("likely to need ")[1].split(" GPU-hours")[0] for text in (whole, quick)]
     assert all(hours in page for hours in likely) and float(likely[1].split()[-1]) <= 1
     assert "45 runs to do" in quick and not list(tmp_path.iterdir())
     assert "--quick " in toys.finish(start(tmp_path, "--quik"), 2)[1]

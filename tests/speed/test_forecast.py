@@ -146,7 +146,7 @@ def test_a_clusters_dry_run_forecasts_gpu_hours_and_names_what_is_missing(tmp_pa
     assert dry_run(tmp_path, "vtab:dtd", **settings) == 0
     shown, warned = capsys.readouterr()
     assert "pib prepare vtab/dtd" in warned and "Missing weights for moco_v3_b16" in warned
-    hours = float(re.search(r"Forecast: about ([\d.]+) GPU-hours on H100s", shown)[1])
+    hours = float(re.search(r"The best case is ([\d.]+) GPU-hours", shown)[1])
     # Three searches on 800 images and three finals on 1,000, at about 4,500 images a second.
     assert hours == pytest.approx(1000 * 3 * (800 + 1000) / 4500 / 3600, rel=0.25)
     assert not list(tmp_path.iterdir())

@@ -59,6 +59,20 @@ def test_a_suite_keeps_the_protocol_that_it_began_with(tmp_path, capsys):
     assert "the 800 training images and keeps its best" in capsys.readouterr().out
 
 
+def test_a_vtab_task_given_as_a_plain_folder_is_pointed_out(tmp_path, capsys):
+    folder = toys.write_lists(tmp_path / "eurosat")
+    flags = [
+        "suite",
+        "--config=vtab",
+        f"--workdir={tmp_path / 'out'}",
+        "--dry_run",
+        "--no_estimate",
+    ]
+    for task, warned in ((folder, True), ("vtab/eurosat", False)):
+        assert main([*flags, f"--config.suite.tasks={task}", f"--config.data.root={tmp_path}"]) == 0
+        assert ("as a plain folder" in capsys.readouterr().err) == warned
+
+
 @pytest.mark.parametrize(
     ("protocol", "same"),
     [("vtab", ["Linear", "Full", "VPT-Deep", "PIB release"]), ("paper", ["PIB"])],

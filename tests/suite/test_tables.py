@@ -180,6 +180,7 @@ def test_every_table_says_what_trained(tmp_path):
     for name, tables in {"table.md": 2, "table.tex": 2, "paper.tex": 3, "report.html": 2}.items():
         page = (tmp_path / name).read_text(encoding="utf-8")
         assert page.count("every method trains deep prompts, SSF (on SVHN)") == tables
+        assert page.count("prompts: 1, 10; augmentation: none, d4;") == tables
     write(tmp_path, papers, {"suite.tasks": VTAB[:1], "suite.methods": ("vpt", "pib", "full")})
     sentence = "VPT-Deep and PIB train deep prompts; Full trains the backbone."
     assert sentence in (tmp_path / "paper.tex").read_text(encoding="utf-8")

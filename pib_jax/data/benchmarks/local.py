@@ -2,12 +2,14 @@
 
 Benchmark data lies under `data.root`, by default `$TFDS_DATA_DIR` or `~/tensorflow_datasets`. A
 task that is not there is built on first use. Existing TFDS builds are read as they are, as TFRecord
-or ArrayRecord, if they have the same major version. A task whose split sizes differ from the
-official ones is marked unofficial.
+or ArrayRecord, if they have the same major version. A split is marked official if the data is named
+as a benchmark task and has the official sizes.
 
-The `vtab-1k` folder release is found there too. It saved every image again as JPEG, and its users
-report CIFAR-100 about ten points lower. A run on it warns and records the variant `vtab-1k-jpeg`,
-and a suite never mixes it with the original pixels.
+A VTAB task may also be a folder of list files under `data.root`, named for the task, as in the
+`vtab-1k` folder release. That release saved every image again as JPEG, and its users report
+CIFAR-100 about ten points lower. pib_jax cannot tell those files from original JPEGs, so any task
+with JPEG files gets a warning and the variant `vtab-1k-jpeg`. A suite never mixes that variant with
+others.
 """
 
 import dataclasses

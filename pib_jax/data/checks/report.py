@@ -201,11 +201,15 @@ def _folds(dataset: Dataset) -> str:
     if not dataset.folds:
         return ""
     trained, scored = len(dataset.rows["train"]), len(dataset.rows[FOLDS])
+    rest = (
+        f" The other {trained - scored:,} cannot be held out fairly: they are in an outsized "
+        "group, in a class of one group, picked by `pib suggest`, or known to an earlier run."
+    ) * (scored < trained)
     return (
         f"All {trained:,} images{' outside the test split' * ('test' in dataset.rows)} train, and "
         f"cross-validation in {dataset.folds} folds scores "
-        f"{'each' if scored == trained else f'{scored:,}'} of them. For a validation split "
-        "instead, set data.cross_validate=0."
+        f"{'each' if scored == trained else f'{scored:,}'} of them.{rest} For a validation "
+        "split instead, set data.cross_validate=0."
     )
 
 

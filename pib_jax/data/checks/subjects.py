@@ -8,8 +8,8 @@ out.
 
 Inferred groups never cost a run its test score. Where they would, the images are split anyway, and
 a caution stands beside the score. An inferred group of over eight times the usual size always
-trains. Declared groups and copies are never split, and with fewer than four groups in each of two
-classes there is no test score.
+trains, and is never scored. Declared groups and copies are never split, and with fewer than four
+groups in each of two classes there is no test score.
 
 In `data.group`, a column or a pattern replaces the inference. A pattern must match every image's
 path below the data's folder. A CSV file with `path` and `group` adds to the inference, and `none`

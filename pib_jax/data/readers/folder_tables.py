@@ -207,7 +207,7 @@ class FolderTables:
         if not self.reading.label_column and all(self._folders_say_the_same([m]) for m in same):
             return []
         raise UserError(
-            f"{self.root.path} has several manifests, such as {paths[0]} and {paths[1]}. Give one "
+            f"{self.root.path} has several tables, such as {paths[0]} and {paths[1]}. Give one "
             "of them, or leave the others out with data.exclude."
         )
 

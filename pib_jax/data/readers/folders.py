@@ -98,7 +98,8 @@ def read_folders(root: Folder, splits: dict[str, Folder], confirmed: bool) -> Li
     if not places:
         raise UserError(
             f"{root.path} has no class folders with images in them. Put each class's images in a "
-            "folder of its own, or give the path of a CSV manifest."
+            "folder of its own, or give the path of a table of labels. Unlabelled images are for "
+            "`pib predict`."
         )
     if empty := [str(folder.path) for name, folder in main.items() if names[name] not in places]:
         remark(f"Not classes, because they hold no images: {', '.join(empty)}.")

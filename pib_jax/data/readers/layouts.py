@@ -77,7 +77,9 @@ def _read_file(path: Path, root: Folder, reading: Reading) -> Listing:
     if name.endswith(_ARCHIVES):
         raise UserError(f"{path} is an archive. Unpack it, and give the folder.")
     if is_image_file(path):
-        raise UserError(f"{path} is one image. Give a folder of class folders, or a CSV manifest.")
+        raise UserError(
+            f"{path} is one image. Give a folder of class folders, or a table of labels."
+        )
     is_text = name.endswith((".txt", ".lst", ".list")) and not tables.has_header(path, reading)
     if is_text or (name.endswith(".json") and not tables.is_json_table(path)):
         return _read_lists({UNSPLIT: path}, path.parent)

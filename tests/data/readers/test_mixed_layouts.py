@@ -262,5 +262,5 @@ def test_shards_belong_together_by_their_names(tmp_path):
     assert splits_of(listing)["train"][1][0].tobytes() == noise(1).tobytes()
     assert "Only 1 of the 3 files" in remarks(listing)
     pq.write_table(shard, tmp_path / "train_blurred-00000-of-00003.parquet")
-    with pytest.raises(UserError, match="several manifests"):
+    with pytest.raises(UserError, match="several tables"):
         read(tmp_path)

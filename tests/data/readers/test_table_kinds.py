@@ -118,7 +118,7 @@ def test_two_tables_must_be_chosen_between(root):
         (root / name).write_text(TABLES.get(name, TABLES["marks.csv"]))
     assert read(root) == RIGHT
     (root / "marks.csv").write_text(TABLES["marks.csv"].replace("TRUE;FALSE", "0;1"))
-    with pytest.raises(UserError, match="several manifests"):
+    with pytest.raises(UserError, match="several tables"):
         read(root)
     assert read(root, exclude=("marks.csv",)) == RIGHT
 
