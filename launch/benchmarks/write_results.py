@@ -162,7 +162,7 @@ TABLES = {one.__name__: one for one in (headline, classes, targets, study, long_
 
 def fill(page: str) -> str:
     """A table lies between `<!-- NAME -->` and `<!-- end -->`."""
-    block = re.compile(r"(<!-- (\w+) -->\n).*?(?=<!-- end -->)", re.S)
+    block = re.compile(r"(<!-- (?!end)(\w+) -->\n).*?(?=<!-- end -->)", re.S)
     return block.sub(lambda found: f"{found[1]}\n{TABLES[found[2]]()}\n", page)
 
 
