@@ -216,7 +216,7 @@ class Results:
         lengths = each(
             show(s["model.prompt_lengths"] or s["model.prompt_length"]) for s in prompted
         )
-        augments = each(one["data.augment"] or "auto" for one in known)
+        augments = each(one.get("data.augment", "auto") for one in known)
         varied = f"prompts: {lengths}; " * bool(lengths) + f"augmentation: {augments}; " * bool(
             known
         )

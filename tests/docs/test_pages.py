@@ -55,7 +55,8 @@ def test_the_keys_flags_and_files_in_the_guides_exist():
     assert named - {*KEYS, *SUITE_KEYS} <= {"model.json", "train.minute"}  # A typo, on purpose.
     (commands,) = (one.choices for one in build()._actions if isinstance(one.choices, dict))
     flags = {flag for command in commands.values() for flag in command._option_string_actions}
-    assert set(re.findall(r"`(--[\w-]+)", text)) - flags <= {"--preload", "--check", "--quick"}
+    others = {"--preload", "--check", "--quick", "--xla_gpu_enable_triton_gemm"}
+    assert set(re.findall(r"`(--[\w-]+)", text)) - flags <= others
     paths = set(
         re.findall(r"`((?:\w+/)+(?:\w+\.(?:py|sh))?)`", (DOCS / "contributing.md").read_text())
     )

@@ -70,7 +70,7 @@ def test_a_pattern_never_matches_the_folders_above(tmp_path):
             assert by_group.of_files(pattern, given, files) == ["part1"] * 2 + ["part2"] * 2
     with pytest.raises(pib_jax.UserError, match=r"does not match stray\.png"):
         by_group.of_files(PATTERN, [top], [*files, top / "stray.png"])
-    with pytest.raises(pib_jax.UserError, match="no regular expression"):
+    with pytest.raises(pib_jax.UserError, match="not a regular expression"):
         by_group.of_files("(", [top], files)
 
 

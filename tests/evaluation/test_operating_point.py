@@ -106,7 +106,9 @@ def test_predict_python_and_the_export_apply_it(
 def test_bad_requests_change_nothing(own_run, refused, tmp_path):
     before, command = (own_run / "thresholds.json").read_bytes(), ("threshold", own_run)
     message = refused(*command, "--recall=0.95", f"--of={RED}")
-    assert "takes 45 such validation images, and there are 5" in message and "0.63" in message
+    assert (
+        "needs 45 validation images of that kind, and there are 5" in message and "0.63" in message
+    )
     assert "below 1, not 95" in refused(*command, "--recall=95", f"--of={RED}")
     assert "one class" in refused(*command, "--recall=0.5")
     assert "one class" in refused(*command, "--recall=0.5", f"--of={RED}", f"--all_but={RED}")
