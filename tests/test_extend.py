@@ -2,13 +2,13 @@
 
 import dataclasses
 import json
-import re
 
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import toys
+from docs.manual import DOCS, blocks
 
 from pib_jax import extend
 from pib_jax.errors import UserError
@@ -16,14 +16,13 @@ from pib_jax.main import main
 from pib_jax.models.backbone import load_backbone
 from pib_jax.registry import CUSTOM_BACKBONES
 
-HOOKS = toys.ROOT / "docs" / "examples" / "hooks.py"
+HOOKS = DOCS / "examples" / "hooks.py"
 
 
 @pytest.mark.heavy
 def test_the_documented_file_trains_resumes_and_evaluates(toy_settings, tmp_path):
-    page = (toys.ROOT / "docs" / "extending.md").read_text(encoding="utf-8")
     (file := tmp_path / "mine.py").write_text(
-        re.search(r"```python.*?\n(.*?)```", page, re.S)[1] + HOOKS.read_text()
+        blocks(DOCS / "extending.md")[0].text + HOOKS.read_text()
     )
     settings = {"method": "gain_spread", "model.backbone": "random_vit", "peft.gain.limit": 0.25}
     run = tmp_path / "run"

@@ -1,7 +1,6 @@
 """Forward mode, NNX and Orbax, as docs/own_loop.md has them."""
 
 import functools
-import re
 import shutil
 import subprocess
 import sys
@@ -10,15 +9,16 @@ import jax
 import numpy as np
 import pytest
 import toys
+from docs.manual import DOCS, blocks
 
 import pib_jax
 
-PAGE = (toys.ROOT / "docs" / "own_loop.md").read_text("utf-8")
+SNIPPETS = [one.text for one in blocks(DOCS / "own_loop.md") if one.language == "python"]
 PIXELS = np.random.default_rng(1).integers(0, 256, (4, 16, 16, 3), np.uint8)
 
 
 def block(word):
-    return next(code for code in re.findall(r"```python\n(.*?)```", PAGE, re.S) if word in code)
+    return next(code for code in SNIPPETS if word in code)
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@ import shutil
 import openpyxl
 import pytest
 import toys
+from docs.manual import DOCS, blocks
 from suite.test_suite import count, plan, rows
 from suite.test_tables import RECORD, VTAB, body, papers, write
 
@@ -15,7 +16,7 @@ from pib_jax.main import main
 from pib_jax.suite import by_task
 from pib_jax.suite.folder import SuiteFolder
 
-(APPENDIX,) = re.findall(r"```csv.*?\n(.*?)```", (toys.ROOT / "docs/vtab.md").read_text(), re.S)
+(APPENDIX,) = (one.text for one in blocks(DOCS / "vtab.md") if one.language == "csv")
 ROWS = {
     "dtd": {"train.learning_rate": 0.003, "train.weight_decay": 0.01, "model.prompt_length": 10},
     "EuroSAT": {
