@@ -19,7 +19,7 @@ from PIL import Image, ImageOps
 from pib_jax.data.dataset import Dataset
 from pib_jax.data.images import IMAGE_SUFFIXES
 from pib_jax.data.readers import numbers
-from pib_jax.data.readers.columns import named
+from pib_jax.data.readers.column_names import named
 from pib_jax.data.readers.delimited import Table
 from pib_jax.data.readers.masks import mask_words
 from pib_jax.data.readers.paths import path_parts

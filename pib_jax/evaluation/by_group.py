@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pib_jax.data.dataset import Dataset
-from pib_jax.data.readers.columns import called
+from pib_jax.data.readers.column_names import called
 from pib_jax.data.table import FOLDS, distinct_within, members
 from pib_jax.errors import UserError
 from pib_jax.evaluation import operating_point, verdicts

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pib_jax.data.dataset import Listing
-from pib_jax.data.readers.columns import group_of_cell
+from pib_jax.data.readers.group_columns import group_of_cell
 from pib_jax.data.readers.text import words_of
 
 _SUBJECT = re.compile(

@@ -21,53 +21,26 @@ Columns may come in any order and letter case, and others are ignored. Bare `pat
 no header.
 """
 
-import collections
 import dataclasses
-import functools
 import itertools
 import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pib_jax.data.readers import label_sets, numbers
+from pib_jax.data.readers.column_cells import is_binary, is_marked, sample, truth, values_of
+from pib_jax.data.readers.column_names import called, is_label_header, named
 from pib_jax.data.readers.delimited import Line, Table
+from pib_jax.data.readers.group_columns import GROUP_NAMES, group_column
 from pib_jax.data.readers.inventory import doubt
 from pib_jax.data.readers.rows import NO_VALUE
-from pib_jax.data.readers.text import bare_name, class_key, fold, split_name, whole_number
-from pib_jax.data.reading import FOLDERS, NONE, NUMBER, SET, Reading, remark
+from pib_jax.data.readers.text import bare_name, split_name
+from pib_jax.data.reading import NONE, SET, Reading, remark
 from pib_jax.data.table import UNSPLIT
 from pib_jax.errors import UserError
 
-# Headers without case, spaces or punctuation. An earlier tier wins over a later one.
-_HEADERS = {
-    "path": (
-        "path",
-        "paths filepath filepaths imagepath imgpath relativepath",
-        "file filename filenames fname image images img imagefile imagename imagefilename",
-    ),
-    "label": (
-        "label",
-        "labels class classes classname classlabel labelname category target",
-        "classid labelid categoryid classindex species",
-        "choice",
-    ),
-    "split": ("split", "splits subset partition"),
-}
-GROUP_NAMES = re.compile(
-    r"(group|patient|subject|person|participant|specimen)(id|no|number)?"
-    r"|(case|study|lesion|slide|part|video|sequence|session)(id|no|number)|serial(no|number)?"
-)
-# These may also name a motif, a kind of product or a whole campaign, of which there are few.
-_VAGUE_GROUPS = re.compile(r"subject|person|(study|sequence|session)\w+|part(no|number)")
-# Of several, the first of these is taken, or else a column whose groups hold its groups whole.
-_GROUP_ORDER = ("group", "patient", "subject", "person", "participant", "specimen", "case", "study")
-LEAST_GROUPS = 4
-"""In a class: two for training, and one for each other split."""
 # The header of a column of truth values that marks the rows of one split.
 _FLAG = re.compile(r"(is)?(train(?:ing)?|val(?:id|idation)?|test(?:ing)?)(?:image|set|data)?")
-_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_TICKS = {"": False, "n": False, **dict.fromkeys("xy✓✔", True)}
-_SAMPLE = 50
 _NOT_KNOWN = re.compile(rf"{NO_VALUE.pattern}|na|unknown|unsure|-1([.,]0+)?", re.IGNORECASE)
 _BOOKKEEPING = re.compile(
     r"(image|img|row|file)?(id|index|no|number)|unnamed\d*|k?fold|width|height|(note|remark|comment)s?"
@@ -86,34 +59,6 @@ class Columns(NamedTuple):
     @property
     def labelled(self) -> bool:
         return self.label is not None or bool(self.one_hot)
-
-
-def named(header: Sequence[str], role: str, reading: Reading) -> list[int]:
-    """The columns whose names give them this role."""
-    keys = list(map(bare_name, header))
-    if given := getattr(reading, f"{role}_column"):
-        found = called(header, given)
-        if found or not (reading.optional or given == FOLDERS):
-            return found
-    matches = ([i for i, key in enumerate(keys) if key in tier.split()] for tier in _HEADERS[role])
-    return next(filter(None, matches), [])
-
-
-def is_label_header(name: str) -> bool:
-    return bare_name(name) in " ".join(_HEADERS["label"]).split()
-
-
-def called(header: Sequence[str], name: str) -> list[int]:
-    """Case and spacing may differ, unless the name could be a regular expression."""
-    exact = [i for i, cell in enumerate(header) if cell in (name, f"column {name}")]
-    if exact or not bare_name(name) or re.search(r"[\\^$*+?\[{|]", name):
-        return exact
-    return [i for i, cell in enumerate(header) if bare_name(cell) == bare_name(name)]
-
-
-def sample(lines: Sequence[Line]) -> Sequence[Line]:
-    """Rows from all over the table."""
-    return lines[:: max(1, len(lines) // _SAMPLE)]
 
 
 def find_columns(
@@ -138,7 +83,7 @@ def find_columns(
     splits = _split_column(rest, reading, {path, label}, split)
     if label is None and reading.only_tables and not reading.label_column:
         label = _lone_numbers(table, reading, {path, splits})
-    group = _group_column(rest, reading, {path, label, splits}, label)
+    group = group_column(rest, reading, {path, label, splits}, label)
     others = [i for i, name in enumerate(table.header) if name and i not in (path, splits, group)]
     if label is None and (several := _several_marks(table, reading, others)):
         return Columns(path, None, several, splits, group, _meanings(table, several))
@@ -156,7 +101,7 @@ def _lone_numbers(table: Table, reading: Reading, taken: set[int | None]) -> int
         column
         for column, key in enumerate(map(bare_name, table.header))
         if key and column not in {*taken, *called(table.header, reading.group)}
-        if not GROUP_NAMES.fullmatch(key) or _is_binary(table, column)
+        if not GROUP_NAMES.fullmatch(key) or is_binary(table, column)
     ]
     left = [column for column in left if not _is_bookkeeping(table, column, len(left))]
     if len(left) != 1 or reading.form == SET:
@@ -187,7 +132,7 @@ def _several_marks(table: Table, reading: Reading, others: list[int]) -> tuple[i
         column
         for column in others
         if column in found
-        or (any(_values(table, column)) and not _is_bookkeeping(table, column, 2))
+        or (any(values_of(table, column)) and not _is_bookkeeping(table, column, 2))
     ]
     if reading.form == SET:
         if found and (rest := [repr(table.header[i]) for i in others if i not in found]):
@@ -212,7 +157,7 @@ def _holds_marks(table: Table, column: int) -> bool:
 
 def _meanings(table: Table, columns: Sequence[int]) -> dict[str, bool | None]:
     """A table says "absent" in one way: by a 0 if it has any, or else by -1, a dash or nothing."""
-    cells = set().union(*(_values(table, column) for column in columns))
+    cells = set().union(*(values_of(table, column) for column in columns))
     meanings = {cell: is_marked(cell) for cell in cells if cell and is_marked(cell) is not None}
     gaps = {cell for cell in cells if _NOT_KNOWN.fullmatch(cell)}
     absent = set()
@@ -226,7 +171,7 @@ def _marks(table: Table, path: int) -> list[int]:
     found = [
         column
         for column, name in enumerate(table.header)
-        if name and column != path and not _flag(name, prefixed=True) and _is_binary(table, column)
+        if name and column != path and not _flag(name, prefixed=True) and is_binary(table, column)
     ]
     lines = sample(table.lines)
     single = sum(sum(bool(truth(line.cell(c))) for c in found) == 1 for line in lines)
@@ -236,7 +181,7 @@ def _marks(table: Table, path: int) -> list[int]:
 def _legend(table: Table, path: int) -> list[int]:
     """A short list of classes, beyond an empty column to the right of the table."""
     width = len(table.header)
-    gaps = (i for i in range(path, width) if not table.header[i] and _values(table, i) == {""})
+    gaps = (i for i in range(path, width) if not table.header[i] and values_of(table, i) == {""})
     return [
         column
         for column in range(next(gaps, width), width)
@@ -245,17 +190,13 @@ def _legend(table: Table, path: int) -> list[int]:
     ]
 
 
-def _is_binary(table: Table, column: int) -> bool:
-    return all(truth(value) is not None for value in _values(table, column))
-
-
 def _remark_on_rival(table: Table, label: int) -> None:
     """A column that only numbers the same classes is no rival."""
     name = table.header[label]
     for column, rival in enumerate(table.header):
-        if is_label_header(rival) and len(values := _values(table, column)) > 1:
+        if is_label_header(rival) and len(values := values_of(table, column)) > 1:
             pairs = {(line.cell(label), line.cell(column)) for line in table.lines}
-            if len(pairs) > min(len(values), len(_values(table, label))):
+            if len(pairs) > min(len(values), len(values_of(table, label))):
                 remark(
                     f"{table.path}: the labels were taken from {name!r}, and {rival!r} differs. "
                     "Name the right one as data.label_column."
@@ -290,10 +231,6 @@ def _column_of_images(table: Table, names_image: Callable[[str], bool]) -> int |
     return _only(table, "path", words or found)
 
 
-def _values(table: Table, column: int) -> set[str]:
-    return {line.cell(column) for line in table.lines}
-
-
 def _are_one_hot(table: Table, columns: list[int]) -> bool:
     """A 0 or a 1 in most cells of every column, and a 1 in most rows; or one tick in each row."""
     rows = (tuple(is_marked(line.cell(column)) for column in columns) for line in table.lines)
@@ -307,20 +244,10 @@ def _are_one_hot(table: Table, columns: list[int]) -> bool:
     return 2 * marked > len(table.lines)
 
 
-def truth(cell: str) -> bool | None:
-    number = whole_number(cell)
-    return _TRUTH.get(fold(cell) if number is None else str(number))
-
-
-def is_marked(cell: str) -> bool | None:
-    """In a class's column."""
-    return _TICKS.get(fold(cell), truth(cell))
-
-
 def _split_column(table: Table, reading: Reading, taken: set[int | None], split: str) -> int | None:
     column = _one(table, "split", reading)
     if column is not None:
-        return column if any(_values(table, column)) else None
+        return column if any(values_of(table, column)) else None
     if reading.split_column == NONE:
         return None
     flags = [i for i, name in enumerate(table.header) if _flag(name, prefixed=True)]
@@ -345,8 +272,8 @@ def _split_column(table: Table, reading: Reading, taken: set[int | None], split:
 
 def _hints_at_splits(table: Table, column: int) -> bool:
     if _flag(table.header[column]):
-        return _is_binary(table, column)
-    values = _values(table, column)
+        return is_binary(table, column)
+    values = values_of(table, column)
     return len(values) < 6 and "train" in map(split_name, values)
 
 
@@ -369,57 +296,3 @@ def split_of_cell(header: str, cell: str) -> str | None:
     if (marked := _flag(header)) and (mark := truth(cell)) is not None:
         return marked if mark else "test" if marked == "train" else "train"
     return split_name(cell)
-
-
-def group_of_cell(cell: str) -> str:
-    return "" if NO_VALUE.fullmatch(cell) else class_key(cell)
-
-
-def most_groups(labels: Sequence[object], groups: Sequence[object]) -> int:
-    """In any one class."""
-    pairs = set(zip(labels, groups, strict=True))
-    return max(collections.Counter(label for label, _ in pairs).values())
-
-
-def _declares_groups(header: str, cells: list[str], labels: list[str]) -> bool:
-    """Any other column is only a clue, from which groups may be inferred."""
-    if all(fold(cell) in _TRUTH and not cell.isdecimal() for cell in set(cells) - {""}):
-        return False
-    keys = [cell or row for row, cell in enumerate(cells)]
-    vague = _VAGUE_GROUPS.fullmatch(bare_name(header))
-    return not vague or most_groups(labels, keys) >= LEAST_GROUPS
-
-
-def _group_column(
-    table: Table, reading: Reading, taken: set[int | None], label: int | None
-) -> int | None:
-    if reading.group == NONE:
-        return None
-    if reading.group and (found := called(table.header, reading.group)):
-        return found[0]
-
-    keys = enumerate(map(bare_name, table.header))
-    found = [i for i, key in keys if i not in taken and GROUP_NAMES.fullmatch(key)]
-    found = [i for i in found if not _is_binary(table, i) or label is not None]  # A class's marks.
-    cells = {i: [group_of_cell(line.cell(i)) for line in table.lines] for i in found}
-    labels = [line.cell(label) for line in table.lines]
-    header = "" if label is None or is_label_header(table.header[label]) else table.header[label]
-    if reading.form == NUMBER or numbers.are_measurements(set(labels), len(labels), header):
-        labels = [""] * len(labels)  # Each subject may well have a value of its own.
-    found = [i for i in found if _declares_groups(table.header[i], cells[i], labels)]
-    few = {i for i in found if most_groups(labels, cells[i]) < LEAST_GROUPS}
-
-    def rank(column: int) -> list[bool]:
-        name = bare_name(table.header[column])
-        idle = len(set(cells[column])) == 1 or (name == "group" and column in few)
-        return [idle, *(not name.startswith(word) for word in _GROUP_ORDER), column in few]
-
-    def encloses(outer: int, inner: int) -> bool:
-        pairs = {pair for pair in zip(cells[inner], cells[outer], strict=True) if pair[0]}
-        return len(pairs) == len(dict(pairs)) > len(set(dict(pairs).values()) - {""}) > 0
-
-    def widest(inner: int, outer: int) -> int:
-        return outer if outer not in few and all(cells[outer]) and encloses(outer, inner) else inner
-
-    found = sorted((i for i in found if any(cells[i])), key=rank)
-    return functools.reduce(widest, found) if found else None

@@ -10,7 +10,7 @@ import numpy as np
 
 from pib_jax.data.dataset import Dataset, Listing
 from pib_jax.data.readers import label_sets, numbers
-from pib_jax.data.readers.columns import is_label_header
+from pib_jax.data.readers.column_names import is_label_header
 from pib_jax.data.readers.rows import TableImages
 from pib_jax.data.readers.text import ClassMatcher
 from pib_jax.data.reading import CLASS, GRADE, NUMBER, SET

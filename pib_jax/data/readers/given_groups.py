@@ -8,7 +8,8 @@ from pathlib import Path
 
 from pib_jax.data.checks.groups import clusters
 from pib_jax.data.dataset import Listing
-from pib_jax.data.readers.columns import called, most_groups
+from pib_jax.data.readers.column_names import called
+from pib_jax.data.readers.group_columns import most_groups
 from pib_jax.data.readers.text import read_text
 from pib_jax.data.reading import NONE, collecting_remarks
 from pib_jax.errors import UserError

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from pib_jax.data.images import IMAGE_SUFFIXES
-from pib_jax.data.readers import columns
+from pib_jax.data.readers import column_names, columns
 from pib_jax.data.readers.delimited import Line
 from pib_jax.data.reading import Reading
 
@@ -22,7 +22,7 @@ def find_header(tops: Tops, reading: Reading, names_image: Callable[[str], bool]
 def named_header(tops: Tops, reading: Reading) -> Header | None:
     for delimiter, lines in tops.items():
         for line in lines:
-            if all(columns.named(line.cells, role, reading) for role in ("path", "label")):
+            if all(column_names.named(line.cells, role, reading) for role in ("path", "label")):
                 return delimiter, line.number, line.cells
     return None
 

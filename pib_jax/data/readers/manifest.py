@@ -10,7 +10,9 @@ from pathlib import Path
 
 from pib_jax.data.readers import labelling
 from pib_jax.data.readers.annotations import NoImagesError
-from pib_jax.data.readers.columns import Columns, find_columns, named, sample, split_of_cell
+from pib_jax.data.readers.column_cells import sample
+from pib_jax.data.readers.column_names import named
+from pib_jax.data.readers.columns import Columns, find_columns, split_of_cell
 from pib_jax.data.readers.delimited import Line, Table, place_in
 from pib_jax.data.readers.headers import has_image_suffix
 from pib_jax.data.readers.paths import ImageIndex, PathFinder, path_parts

@@ -4,7 +4,7 @@ import os
 import re
 
 from pib_jax.data.readers import text
-from pib_jax.data.readers.columns import GROUP_NAMES
+from pib_jax.data.readers.group_columns import GROUP_NAMES
 from pib_jax.data.readers.inventory import TABLE_SUFFIXES
 from pib_jax.data.readers.manifest import Manifest
 from pib_jax.data.readers.tree import Folder

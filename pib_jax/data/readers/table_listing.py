@@ -8,7 +8,8 @@ from pathlib import Path
 
 from pib_jax.data.dataset import Listing
 from pib_jax.data.readers import label_sets
-from pib_jax.data.readers.columns import named, truth
+from pib_jax.data.readers.column_cells import truth
+from pib_jax.data.readers.column_names import named
 from pib_jax.data.readers.inventory import UNLABELLED_TABLES, Inventory, doubt
 from pib_jax.data.readers.manifest import Manifest
 from pib_jax.data.readers.masks import MASKS, find_masks, mask_words

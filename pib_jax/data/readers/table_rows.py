@@ -22,8 +22,10 @@ from pathlib import Path
 
 from pib_jax.data.images import IMAGE_SUFFIXES
 from pib_jax.data.readers import label_sets
-from pib_jax.data.readers.columns import Columns, group_of_cell, is_marked, split_of_cell
+from pib_jax.data.readers.column_cells import is_marked
+from pib_jax.data.readers.columns import Columns, split_of_cell
 from pib_jax.data.readers.delimited import SPACES, Line, Table
+from pib_jax.data.readers.group_columns import group_of_cell
 from pib_jax.data.readers.inventory import doubt
 from pib_jax.data.readers.rows import Row
 from pib_jax.data.readers.text import bare_name, split_name, tidy, why_illegible

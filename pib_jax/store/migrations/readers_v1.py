@@ -12,7 +12,7 @@ from pathlib import Path
 from pib_jax.data import reopen
 from pib_jax.data.dataset import Listing
 from pib_jax.data.images import is_common_image
-from pib_jax.data.readers import columns, layouts, text
+from pib_jax.data.readers import column_names, columns, group_columns, layouts, text
 from pib_jax.data.readers.folder_tables import FolderTables
 from pib_jax.data.readers.given_groups import with_given_groups
 from pib_jax.data.readers.inventory import WORKBOOK_SUFFIXES, Inventory
@@ -69,13 +69,16 @@ def _grouped(listing: Listing, how: Reading) -> Listing:
     listing, table = dataclasses.replace(listing, reading=how), listing.table
     if listing.group_name and listing.inventory and not how.group:
         others = {
-            name: [columns.group_of_cell(cells.get(path, "")) for path in table["path"]]
+            name: [group_columns.group_of_cell(cells.get(path, "")) for path in table["path"]]
             for name, cells in listing.inventory.cells.items()
-            if columns.GROUP_NAMES.fullmatch(text.bare_name(name))
+            if group_columns.GROUP_NAMES.fullmatch(text.bare_name(name))
         }
         for name, groups in ({listing.group_name: table["given_group"]} | others).items():
             keys = [group or row for row, group in enumerate(groups)]
-            if any(groups) and columns.most_groups(table["label"].tolist(), keys) >= _LEAST_GROUPS:
+            if (
+                any(groups)
+                and group_columns.most_groups(table["label"].tolist(), keys) >= _LEAST_GROUPS
+            ):
                 return listing.with_given_groups(groups, name)
         return listing.with_given_groups("", "")
     return with_given_groups(listing)
@@ -123,7 +126,7 @@ def _manifests(files: dict[str, Path], name: str, root: Path) -> Listing:
         table = read_tables(file, Reading(), find.finds)[0]
         lines = [n for n in table.lines if find.finds(n.cell(0)) or n.cell(0)[:2] != "# "]
         path, label, part = (
-            next(iter(columns.named(table.header, role, Reading())), None)
+            next(iter(column_names.named(table.header, role, Reading())), None)
             for role in ("path", "label", "split")
         )
         if part is None and lines:
